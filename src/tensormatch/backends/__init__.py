@@ -1,0 +1,83 @@
+"""One small adapter for each kind of array, behind `view_of`.
+
+No framework is imported to recognise its arrays: if the program has not imported it, the value
+cannot be one of them.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tensormatch.backends import foreign, numpy_arrays
+from tensormatch.core.view import View
+
+Adapter = Callable[[Any], View | None]
+
+_adapters: dict[type, Adapter] = {}
+
+
+def view_of(value: Any) -> View | None:
+    """A view of an array of any framework, or ``None`` for anything else.
+
+    Python's numbers and lists are not arrays, and nor are arrays that hold several tensors:
+    see `members_of`. An array without data raises `Error`.
+    """
+    kind = type(value)
+    adapter = _adapters.get(kind)
+    if adapter is None:
+        adapter = _adapters[kind] = _adapter_for(value)
+    return adapter(value)
+
+
+def members_of(value: Any) -> Any:
+    """The dict or list that a structured, object or nested array stands for; else ``value``."""
+    if hasattr(type(value), "__tensormatch_view__") or _is(value, "xarray", "DataArray"):
+        value = getattr(value, "array", getattr(value, "data", value))
+    if isinstance(value, np.ndarray | np.void):
+        if value.dtype.names is not None:
+            return {name: value[name] for name in value.dtype.names}
+        return value.tolist()
+    if _is(value, "torch", "Tensor"):
+        return list(value.unbind())
+    return value
+
+
+def _is(value: Any, module: str, name: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def _adapter_for(value: Any) -> Adapter:
+    if hasattr(type(value), "__tensormatch_view__"):
+        return _own_view
+    if _is(value, "numpy.ma", "MaskedArray"):
+        return numpy_arrays.masked_view
+    if isinstance(value, np.ndarray | np.generic) and not isinstance(value, str | bytes):
+        return numpy_arrays.array_view
+    if _is(value, "torch", "Tensor"):
+        from tensormatch.backends.torch_tensors import tensor_view
+
+        return tensor_view
+    if _is(value, "jax", "Array"):
+        from tensormatch.backends.jax_arrays import jax_view
+
+        return jax_view
+    if _is(value, "xarray", "DataArray") or _is(value, "xarray", "Variable"):
+        return _xarray_view
+    if _is(value, "scipy.sparse", "sparray") or _is(value, "scipy.sparse", "spmatrix"):
+        from tensormatch.backends.sparse import scipy_view
+
+        return scipy_view
+    return foreign.adapter_for(value)
+
+
+def _own_view(value: Any) -> View | None:
+    """``__tensormatch_view__`` returns a View, or any array that `view_of` knows."""
+    supplied = value.__tensormatch_view__()
+    return supplied if isinstance(supplied, View) else view_of(supplied)
+
+
+def _xarray_view(value: Any) -> View | None:
+    view = view_of(value.data)
+    return view and view.replace(names=tuple(map(str, value.dims)))

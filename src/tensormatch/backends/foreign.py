@@ -1,0 +1,79 @@
+"""Arrays of any other library: DLPack, NumPy's array protocols and the buffer protocol."""
+
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+
+from tensormatch.backends.numpy_arrays import array_view
+from tensormatch.core.boxes import Box
+from tensormatch.core.dtypes import DType, dtype_of
+from tensormatch.core.errors import Error
+from tensormatch.core.view import View
+
+_DLPACK_GPUS = (2, 10)  # kDLCUDA and kDLROCM
+
+
+def adapter_for(value: Any) -> Callable[[Any], View | None]:
+    if hasattr(value, "__dlpack__"):
+        return _dlpack_view
+    if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
+        return array_view
+    return _no_view if isinstance(value, str | bytes) else _buffer_view
+
+
+def _no_view(value: Any) -> None:
+    return None
+
+
+def _buffer_view(value: Any) -> View | None:
+    try:
+        return array_view(memoryview(value))
+    except TypeError:
+        return None
+
+
+def _dlpack_view(value: Any) -> View | None:
+    device, index = value.__dlpack_device__()
+    if device in _DLPACK_GPUS and hasattr(value, "get"):  # CuPy, which can slice and download.
+        # PyTorch has no negative strides, and aborts the process when DLPack offers it one.
+        if min(value.strides, default=0) >= 0 and (view := through_torch(value)):
+            return view
+        return SlicedView(value, dtype_of(value.dtype), f"cuda:{index}", type(value).get)
+    try:
+        return array_view(np.from_dlpack(value))
+    except (BufferError, RuntimeError, TypeError) as error:  # A device or type that NumPy lacks.
+        if view := through_torch(value):
+            return view
+        raise Error(f"cannot read a {type(value).__name__} through DLPack: {error}") from error
+
+
+def through_torch(value: Any) -> View | None:
+    """A view of a DLPack array by way of PyTorch, if that is installed and can take it."""
+    if find_spec("torch") is None:
+        return None
+    import torch
+
+    from tensormatch.backends.torch_tensors import tensor_view
+
+    try:
+        tensor = torch.from_dlpack(value)
+    except (AssertionError, BufferError, RuntimeError, TypeError):  # A CPU-only build asserts.
+        return None
+    return tensor_view(tensor)
+
+
+class SlicedView(View):
+    """A device array that is sliced by its own library and copied to the host in blocks."""
+
+    def __init__(
+        self, array: Any, dtype: DType, device: str, to_host: Callable[[Any], np.ndarray]
+    ) -> None:
+        super().__init__(dtype, tuple(array.shape))
+        self.array = array
+        self.device = device
+        self.to_host = to_host
+
+    def block(self, box: Box) -> np.ndarray:
+        return self.to_host(self.array[box]).view(self.dtype.carrier)

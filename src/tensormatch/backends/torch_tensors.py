@@ -1,0 +1,169 @@
+"""PyTorch's tensors, on any device."""
+
+import sys
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.dlpack import to_dlpack
+
+from tensormatch.core.boxes import Box, Shape
+from tensormatch.core.dtypes import DTYPES, DType, dtype_of
+from tensormatch.core.errors import Error
+from tensormatch.core.names import Names
+from tensormatch.core.packing import Unpacked
+from tensormatch.core.view import ArrayView, Points, View
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_WORDS = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32}
+
+
+def tensor_view(tensor: torch.Tensor) -> View | None:
+    """``None`` for a nested tensor, which is a list of tensors."""
+    if tensor.is_nested:
+        return None
+    if type(tensor) not in _PLAIN:
+        return _subclass_view(tensor)
+    if tensor.is_meta:
+        raise Error("a tensor on the meta device has no values")
+    if tensor.layout is not torch.strided:
+        return _unstrided_view(tensor)
+    dtype = _plain_dtype(tensor.dtype)
+    if dtype is None:
+        return _coded_view(tensor)
+    if tensor.is_cpu and not (tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()):
+        return ArrayView(_carriers(tensor, dtype), dtype)
+    return TorchView(tensor, dtype)
+
+
+@cache
+def _plain_dtype(dtype: torch.dtype) -> DType | None:
+    """The type, unless its values are quantised or narrower than their storage."""
+    found = DTYPES.get(str(dtype).removeprefix("torch."))
+    return found if found is not None and found.bits >= 8 else None
+
+
+class _Exported:
+    """A DLPack capsule, as NumPy wants to be given one."""
+
+    __slots__ = ("capsule",)
+
+    def __init__(self, capsule: Any) -> None:
+        self.capsule = capsule
+
+    def __dlpack__(self, **_: Any) -> Any:
+        return self.capsule
+
+
+def _carriers(tensor: torch.Tensor, dtype: DType) -> np.ndarray:
+    """A host tensor's memory. `Tensor.numpy` would forbid the user ever to resize it."""
+    if not dtype.native:
+        tensor = tensor.view(_WORDS[dtype.carrier.itemsize])
+    try:
+        return np.from_dlpack(_Exported(to_dlpack(tensor)))
+    except (BufferError, RuntimeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise Error(f"this tensor's values cannot be read (inside vmap?): {cause}") from error
+
+
+class TorchView(View):
+    """A tensor that NumPy cannot view: on a device, or conjugated or negated lazily."""
+
+    def __init__(self, tensor: torch.Tensor, dtype: DType, names: Names | None = None) -> None:
+        super().__init__(dtype, tuple(tensor.shape), names)
+        self.tensor = tensor.detach() if tensor.requires_grad else tensor
+        self.device = str(tensor.device)
+        self.gpu = tensor.is_cuda
+        if self.gpu and not (tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()):
+            self.data = self.tensor
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return self.tensor.stride()
+
+    def block(self, box: Box) -> Any:
+        block = self.tensor[box]
+        if self.data is None:
+            block = block.clone() if block._is_zerotensor() else block.resolve_conj().resolve_neg()
+        return block if self.gpu else self.download(block)
+
+    def download(self, block: Any) -> np.ndarray:
+        return block if isinstance(block, np.ndarray) else _carriers(block.cpu(), self.dtype)
+
+    def take(self, points: Points) -> np.ndarray:
+        if self.data is None:
+            return super().take(points)
+        # Indexing is not implemented for every type, so gather signed words of the same width.
+        width = self.dtype.bits
+        words = self.data if width > 64 else self.data.view(getattr(torch, f"int{width}"))
+        indices = torch.from_numpy(np.stack(points)).to(self.data.device)
+        return words[indices.unbind()].cpu().numpy().view(self.dtype.carrier)
+
+    def permute(self, order: Sequence[int]) -> View:
+        names = tuple(self.names[axis] for axis in order)
+        return TorchView(self.tensor.permute(tuple(order)), self.dtype, names)
+
+    def crop(self, box: Box) -> View:
+        return TorchView(self.tensor[box], self.dtype, self.names)
+
+    def reshape(self, shape: Shape) -> View:
+        if self.tensor.is_contiguous():
+            return TorchView(self.tensor.view(shape), self.dtype)
+        return super().reshape(shape)
+
+    def broadcast(self, shape: Shape) -> View:
+        return TorchView(self.tensor.expand(shape), self.dtype, self.names)
+
+
+def _subclass_view(tensor: Any) -> View | None:
+    if isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())):
+        from tensormatch.backends.sharded import ShardedView
+
+        return ShardedView(tensor)
+    if torch.nn.parameter.is_lazy(tensor):
+        raise Error("an uninitialised parameter has no values")
+    if hasattr(tensor, "trigger_wait"):  # The pending result of a collective.
+        return tensor_view(tensor.trigger_wait())
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise Error(
+            f"a {type(tensor).__name__} does not keep its values in plain storage; convert it to "
+            "a torch.Tensor, or give its class a __tensormatch_view__ method"
+        )
+    return tensor_view(torch.Tensor.as_subclass(tensor, torch.Tensor))
+
+
+def _unstrided_view(tensor: torch.Tensor) -> View | None:
+    tensor = tensor.detach()
+    if tensor.is_mkldnn:
+        return tensor_view(tensor.to_dense())
+    from tensormatch.backends.sparse import SparseView
+
+    entries = tensor.to_sparse_coo().coalesce()  # Adds up repeated entries, in a copy.
+    values = tensor_view(entries.values())
+    assert values is not None
+    indices = entries.indices().cpu().numpy()
+    view = SparseView(tuple(indices), values.read(), values.dtype, tuple(tensor.shape))
+    view.device = values.device
+    return view
+
+
+def _coded_view(tensor: torch.Tensor) -> View:
+    if tensor.is_quantized:
+        from tensormatch.backends.quantised import QuantisedView
+
+        return QuantisedView(tensor)
+    stored = tensor_view(tensor.detach().view(torch.uint8))
+    assert stored is not None
+    if tensor.dtype is torch.float4_e2m1fn_x2:
+        return Unpacked(stored, DTYPES["float4_e2m1fn"])
+    dtype = dtype_of(tensor.dtype)
+
+    def one_to_a_byte(block: np.ndarray) -> np.ndarray:
+        low = block & (2**dtype.bits - 1)
+        if ((block != low) & (block.view(np.int8) != dtype.decode(block))).any():
+            raise Error(f"a byte of this {tensor.dtype} tensor holds more than one {dtype} value")
+        return low
+
+    return stored.map(one_to_a_byte, dtype)

@@ -1,0 +1,1 @@
+"""Types, names, layouts and views of values, in plain Python and NumPy."""

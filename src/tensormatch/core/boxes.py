@@ -1,0 +1,81 @@
+"""Rectangular regions of a tensor, and how to cut a tensor into them."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+Shape = tuple[int, ...]
+Box = tuple[slice, ...]
+"""One slice for each axis, with an integer start and stop inside the tensor, and no step."""
+
+_RUN = 256
+"""Neighbouring values that a tile keeps together for each side: several cache lines."""
+
+
+def whole(shape: Shape) -> Box:
+    return tuple([slice(0, size) for size in shape])
+
+
+def extent(box: Box) -> Shape:
+    return tuple([part.stop - part.start for part in box])
+
+
+def corner(box: Box) -> tuple[int, ...]:
+    return tuple([part.start for part in box])
+
+
+def moved(box: Box, origin: Sequence[int]) -> Box:
+    """``box``, which counts from ``origin``, counted from zero."""
+    return tuple([slice(p.start + by, p.stop + by) for p, by in zip(box, origin, strict=True)])
+
+
+def halves(box: Box, axis: int) -> list[Box]:
+    start, stop = box[axis].start, box[axis].stop
+    parts = slice(start, (start + stop) // 2), slice((start + stop) // 2, stop)
+    return [(*box[:axis], part, *box[axis + 1 :]) for part in parts]
+
+
+def row_major_strides(shape: Shape) -> tuple[int, ...]:
+    strides = [1] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * max(shape[axis], 1)
+    return tuple(strides)
+
+
+def storage_order(strides: Sequence[int]) -> tuple[int, ...]:
+    """The axes from outermost to innermost. Broadcast axes count as outermost."""
+    return tuple(sorted(range(len(strides)), key=lambda axis: -abs(strides[axis] or math.inf)))
+
+
+def tiles(shape: Shape, limit: int, *orders: Sequence[int]) -> Iterator[Box]:
+    """Cover ``shape`` with boxes of at most ``limit`` values.
+
+    Boxes follow the first of ``orders`` (see `storage_order`; row-major by default) and also keep
+    runs of neighbours for the others, so that a transposed side is read in whole cache lines.
+    An axis is cut at multiples of a power of two, which keeps packed and blocked data aligned.
+    """
+    if 0 in shape:
+        return
+    first, *others = orders or [range(len(shape))]
+    sizes = [1] * len(shape)
+    for order in others:
+        _grow(sizes, shape, order, limit, run=min(_RUN, math.isqrt(limit)))
+    _grow(sizes, shape, first, limit, run=limit)
+    cuts = [
+        [slice(at, min(at + sizes[axis], shape[axis])) for at in range(0, shape[axis], sizes[axis])]
+        for axis in first
+    ]
+    places = [list(first).index(axis) for axis in range(len(shape))]
+    for parts in itertools.product(*cuts):
+        yield tuple([parts[place] for place in places])
+
+
+def _grow(sizes: list[int], shape: Shape, order: Sequence[int], limit: int, run: int) -> None:
+    """Widen a tile from the innermost axis outwards, until it holds ``run`` neighbours."""
+    for axis in reversed(order):
+        room = min(run, limit // (math.prod(sizes) // sizes[axis]))
+        if room < shape[axis]:
+            sizes[axis] = max(sizes[axis], 1 << max(room.bit_length() - 1, 0))
+            return
+        sizes[axis] = shape[axis]
+        run //= shape[axis]
