@@ -1,0 +1,71 @@
+"""A tensor's logical values, read from storage that is reordered, blocked and padded."""
+
+import numpy as np
+
+from tensormatch.core.boxes import Box, Shape, corner, extent, moved
+from tensormatch.core.derived import Derived
+from tensormatch.core.errors import Error
+from tensormatch.core.layout import Layout, LayoutLike
+from tensormatch.core.names import Names
+from tensormatch.core.view import Array, Points, View
+
+
+class BlockedView(Derived):
+    """The values of logical ``shape`` that ``flat``, a view with one axis, holds in ``layout``.
+
+    Narrow types come already decoded to one value an index, as from `packing.Unpacked`.
+    ``array`` is the framework's own array behind ``flat``, if there is one to hand out.
+    """
+
+    layout: Layout
+
+    def __init__(
+        self,
+        flat: View,
+        shape: Shape,
+        layout: LayoutLike,
+        names: Names | None = None,
+        array: Array | None = None,
+    ) -> None:
+        self.layout = Layout(layout)
+        self.tiling = tiling = self.layout.tiling(shape, flat.dtype, names)
+        self.storage_shape = tiling.storage_shape
+        self.nbytes = flat.dtype.nbytes(tiling.size)
+        if flat.size > tiling.size and flat.dtype.nbytes(flat.size) == self.nbytes:
+            flat = flat.crop((slice(0, tiling.size),))  # The spare bits of the last byte.
+        if flat.size != tiling.size:
+            raise Error(
+                f"{flat.dtype}{list(shape)} in {self.layout} is stored as "
+                f"{list(self.storage_shape)}, which is {tiling.size:,} values, "
+                f"but the storage holds {flat.size:,}"
+            )
+        super().__init__(flat.reshape(tiling.digit_shape), shape, names)
+        self.flat = flat
+        self._array = array
+        if len(tiling.digits) == len(shape) and self.source.data is not None:
+            self.data = self.source.permute(tiling.logical_order).data
+
+    @property
+    def storage(self) -> Array:
+        """The stored values, padding included. Storage that is only in a file is read whole."""
+        if self._array is not None:
+            return self._array
+        return self.flat.read().view(self.dtype.to_numpy()).reshape(self.storage_shape)
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """Exact within a block. Boxes that follow them hold whole blocks."""
+        return self.tiling.strides
+
+    def block(self, box: Box) -> Array:
+        if 0 in extent(box):
+            nothing = tuple([slice(0, 0) for _ in self.source.shape])
+            return self.source.block(nothing).reshape(extent(box))
+        digit_box, covered = self.tiling.cover(box)
+        digits = self.source.block(digit_box)
+        ordered = (digits.permute if self.gpu else digits.transpose)(self.tiling.logical_order)
+        unpacked = ordered.reshape(extent(covered))
+        return unpacked if covered == box else unpacked[moved(box, [-at for at in corner(covered)])]
+
+    def take(self, points: Points) -> np.ndarray:
+        return self.flat.take((self.tiling.offsets(points),))
