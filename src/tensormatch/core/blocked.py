@@ -1,5 +1,7 @@
 """A tensor's logical values, read from storage that is reordered, blocked and padded."""
 
+import math
+
 import numpy as np
 
 from tensormatch.core.boxes import Box, Shape, corner, extent, moved
@@ -41,16 +43,19 @@ class BlockedView(Derived):
             )
         super().__init__(flat.reshape(tiling.digit_shape), shape, names)
         self.flat = flat
-        self._array = array
+        self.array = array
         if len(tiling.digits) == len(shape) and self.source.data is not None:
             self.data = self.source.permute(tiling.logical_order).data
 
     @property
     def storage(self) -> Array:
-        """The stored values, padding included. Storage that is only in a file is read whole."""
-        if self._array is not None:
-            return self._array
-        return self.flat.read().view(self.dtype.to_numpy()).reshape(self.storage_shape)
+        """The stored values with their padding, in the storage shape unless packed into bytes."""
+        if self.array is None:
+            return self.flat.read().view(self.dtype.to_numpy()).reshape(self.storage_shape)
+        is_packed = math.prod(self.array.shape) != self.tiling.size
+        if is_packed or tuple(self.array.shape) == self.storage_shape:
+            return self.array
+        return self.array.reshape(self.storage_shape)
 
     @property
     def strides(self) -> tuple[int, ...]:

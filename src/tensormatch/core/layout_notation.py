@@ -77,6 +77,8 @@ def parse(text: str) -> Notation:
     matches: list[re.Match[str]] = []
     while start < len(text) or not matches:
         match = _TERM.match(text, start)
+        if match is None and text[start:].isdigit():
+            raise _fault(text, start, "a block needs its axis's small letter after it, as in 16c")
         if match is None or match[1] == "#":
             raise _fault(text, start, "expected an axis such as C, or a block such as 16c")
         matches.append(match)
@@ -133,7 +135,7 @@ def _fault(text: str, position: int, problem: str) -> Error:
 
     if "_" in text and text.replace("_", "").isalnum():  # Only vendors' names have one.
         position, problem = 0, "no vendor's layout has this name"
-    message = f"bad layout: {problem}\n    {text!r}\n    {' ' * len(repr(text[:position]))}"[:-1]
-    near = get_close_matches(text.upper(), _ALIASES_BY_CAPITALS, 3, cutoff=0.8)
-    names = " or ".join(_ALIASES_BY_CAPITALS[name] for name in near)
-    return Error(f"{message}^" + (f"\nDid you mean {names}?" if near else ""))
+    lines = [f"bad layout: {problem}", f"    {text!r}", f"   {' ' * len(repr(text[:position]))}^"]
+    if near := get_close_matches(text.upper(), _ALIASES_BY_CAPITALS, 3, cutoff=0.8):
+        lines.append(f"Similar names: {', '.join(_ALIASES_BY_CAPITALS[name] for name in near)}")
+    return Error("\n".join(lines))

@@ -1,0 +1,177 @@
+"""`Allocator`: guarded, poisoned buffers for testing kernels that take pointers."""
+
+import itertools
+import os
+import sys
+from types import TracebackType
+from typing import Any, Self
+
+from tensormatch.core.blocked import BlockedView
+from tensormatch.core.boxes import Shape
+from tensormatch.core.dtypes import DType, dtype_of
+from tensormatch.core.errors import Error
+from tensormatch.core.layout import Layout, LayoutLike
+from tensormatch.core.names import Names, parse_names
+from tensormatch.tensor import blocked
+from tensormatch.tensor.allocator_block import Block
+from tensormatch.tensor.frameworks import framework_of
+from tensormatch.tensor.tensor import Tensor
+
+_QUARANTINE = 32 << 20
+"""Released blocks are kept up to this many bytes, since a kernel may still hold their address."""
+_WIDEST_VALUE = 16
+
+
+class Allocator:
+    """Hands out tensors that give away a kernel's stray and missing writes.
+
+    >>> with Allocator() as allocator:
+    ...     out = allocator.empty((4, 37), "float32")
+    ...     out.array[:] = 1  # Or pass out.address to a kernel.
+
+    Each block starts at a multiple of ``alignment`` bytes, is padded to one, and has ``guard``
+    bytes on either side. Leaving the ``with`` calls `check`.
+    """
+
+    __module__ = "tensormatch"
+
+    def __init__(self, *, alignment: int = 32, guard: int = 4096) -> None:
+        if not isinstance(alignment, int) or alignment < 1 or alignment.bit_count() != 1:
+            raise Error(f"the alignment must be a power of two, not {alignment!r}")
+        if not isinstance(guard, int) or guard < 1:
+            raise Error(f"the guard must be at least one byte, not {guard!r}")
+        self._alignment = alignment
+        self._guard = -(-guard // _WIDEST_VALUE) * _WIDEST_VALUE
+        self._numbers = itertools.count(1)
+        self._blocks: list[Block] = []
+        self._past_faults: list[str] = []
+        self._unswept = 0
+
+    def empty(
+        self,
+        shape: Any,
+        dtype: Any = "float32",
+        *,
+        layout: LayoutLike | None = None,
+        names: Any = None,
+        backend: str | None = None,
+        device: Any = None,
+        scratch: bool = False,
+    ) -> Tensor:
+        """A poisoned tensor, every value of which must be written unless it is ``scratch``.
+
+        ``backend`` is ``"numpy"`` or, by default when a ``device`` is given, ``"torch"``.
+        """
+        shape, dtype = blocked.parse_shape(shape), dtype_of(dtype)
+        names = parse_names(names, len(shape))
+        backend = backend or ("numpy" if device is None else "torch")
+        block = self._block(shape, dtype, layout, names, backend, device)
+        block.poison(must_be_written=not scratch)
+        return self._lend(block, shape, dtype, layout, names)
+
+    def like(self, array: Any, *, backend: str | None = None, device: Any = None) -> Tensor:
+        """A guarded copy of an input: row-major, or in its `Layout` if it has one.
+
+        A PyTorch tensor keeps its framework and device by default. Anything else becomes NumPy's.
+        """
+        view = blocked.storable_view(array)
+        source = blocked.framework_array(array)
+        is_torch = source is not None and framework_of(source).name == "torch"
+        if backend is None:
+            backend = "torch" if is_torch or device is not None else "numpy"
+        if device is None and backend == "torch" and is_torch:
+            device = view.device
+        block = self._block(view.shape, view.dtype, view.layout, view.names, backend, device)
+        block.fill(view.flat if isinstance(view, BlockedView) else view.reshape((view.size,)))
+        return self._lend(block, view.shape, view.dtype, view.layout, view.names)
+
+    @property
+    def blocks(self) -> list[Block]:
+        """The blocks that still have a view, each with `address`, `nbytes` and `sharers`."""
+        return [block for block in self._blocks if not block.released]
+
+    @property
+    def live_blocks(self) -> int:
+        return len(self.blocks)
+
+    @property
+    def live_bytes(self) -> int:
+        """The size of the live blocks, with their padding but not their guards."""
+        return sum(block.nbytes for block in self.blocks)
+
+    def check(self) -> None:
+        """Raise `AssertionError` for stray writes and unwritten values in any block so far."""
+        __tracebackhide__ = True
+        if faults := self._faults():
+            raise AssertionError(faults)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        __tracebackhide__ = True
+        if error is None:
+            self.check()
+        elif isinstance(error, AssertionError):
+            # A comparison that failed on poison is best explained by the fault behind it.
+            faults = self._faults()
+            if faults and faults != str(error):
+                error.add_note(faults)
+
+    def _faults(self) -> str:
+        lines = self._past_faults + [line for block in self._blocks for line in block.faults()]
+        return "\n".join(["the allocator found faults", *lines]) if lines else ""
+
+    def _block(
+        self,
+        shape: Shape,
+        dtype: DType,
+        layout: LayoutLike | None,
+        names: Names,
+        backend: str,
+        device: Any,
+    ) -> Block:
+        if dtype.kind == "other" or dtype.part.bits not in (1, 2, 4, 8, 16, 32, 64):
+            raise Error(f"the allocator has no poison for {dtype}")
+        tiling = Layout("ND" if layout is None else layout).tiling(shape, dtype, names)
+        number, caller = next(self._numbers), sys._getframe(2)
+        stored = "" if layout is None else f" in {Layout(layout)}"
+        origin = f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}"
+        return Block(
+            f"block {number}, {dtype}{list(shape)}{stored} from {origin}",
+            dtype,
+            tiling,
+            names,
+            alignment=max(self._alignment, dtype.carrier.itemsize),
+            guard=self._guard,
+            backend=backend,
+            device=device,
+            seed=number,
+        )
+
+    def _lend(
+        self, block: Block, shape: Shape, dtype: DType, layout: LayoutLike | None, names: Names
+    ) -> Tensor:
+        stored = "ND" if layout is None else layout
+        view = blocked.from_storage(block.lend(), shape, stored, names, dtype)
+        is_plain = layout is None and dtype.bits >= 8
+        tensor = Tensor(view.storage, names) if is_plain else Tensor(view)
+        self._sweep(block.footprint)
+        self._blocks.append(block)
+        return tensor
+
+    def _sweep(self, added: int) -> None:
+        """Now and then, inspect the released blocks for the last time and free them."""
+        if self._unswept > _QUARANTINE:
+            blocks, self._blocks, self._unswept = self._blocks, [], 0
+            room = _QUARANTINE
+            for block in reversed(blocks):
+                if block.released and room < 0:
+                    self._past_faults += block.faults()
+                else:
+                    self._blocks.append(block)
+                    room -= block.footprint * block.released
+            self._blocks.reverse()
+        self._unswept += added

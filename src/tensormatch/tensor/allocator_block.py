@@ -1,0 +1,160 @@
+"""One guarded allocation, and the faults that its bytes give away."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensormatch.core.boxes import tiles
+from tensormatch.core.dtypes import DType
+from tensormatch.core.layout_tiling import Tiling
+from tensormatch.core.names import Names
+from tensormatch.core.packing import pack_bits
+from tensormatch.core.view import Array, Points, View
+from tensormatch.tensor.allocator_memory import allocate
+from tensormatch.tensor.allocator_poison import CHUNK, guard_bytes, poison_for
+
+
+class Block:
+    """Memory that holds, in order: a guard, a tensor's own bytes, padding, and another guard."""
+
+    def __init__(
+        self,
+        label: str,
+        dtype: DType,
+        tiling: Tiling,
+        names: Names,
+        *,
+        alignment: int,
+        guard: int,
+        backend: str,
+        device: Any,
+        seed: int,
+    ) -> None:
+        self._label, self._dtype, self._tiling, self._names = label, dtype, tiling, names
+        self._own = dtype.nbytes(tiling.size)
+        self.nbytes = -(-self._own // alignment) * alignment
+        """The tensor's bytes, padded to the alignment."""
+        self.footprint = guard + alignment + self.nbytes + guard
+        self._memory = memory = allocate(self.footprint, backend, device)
+        self._start = guard + -(memory.address + guard) % alignment
+        self.address = memory.address + self._start
+        self._must_be_written = False
+        fence = guard_bytes(2 * guard + self.nbytes - self._own, dtype, seed)
+        self._before, self._after = fence[:guard], fence[guard:]
+        memory.write(self._start - guard, self._before)
+        memory.write(self._start + self._own, self._after)
+
+    def __repr__(self) -> str:
+        return f"<{self._label}>"
+
+    @property
+    def released(self) -> bool:
+        return not self._memory.lent
+
+    @property
+    def sharers(self) -> int:
+        """How many arrays share the block. A Tensor with a layout holds more than one."""
+        return self._memory.sharers
+
+    def lend(self) -> Array:
+        """The tensor's own bytes. The block is released with the last view of them."""
+        self._memory.wait()  # A kernel on another stream must find the block filled.
+        return self._memory.lend(self._start, self._start + self._own)
+
+    def poison(self, must_be_written: bool) -> None:
+        self._must_be_written = must_be_written
+        poison = poison_for(self._dtype)
+        width = poison.word.itemsize
+        for (part,) in tiles((self._own // width,), CHUNK):
+            self._memory.write(
+                self._start + part.start * width, poison.words(part.start, part.stop)
+            )
+
+    def fill(self, flat: View) -> None:
+        for box in tiles(flat.shape, CHUNK):
+            values = np.ascontiguousarray(flat.read(box))
+            if self._dtype.bits < 8:
+                values = pack_bits(values, self._dtype.bits)
+            self._memory.write(self._start + self._dtype.nbytes(box[0].start), values)
+
+    def faults(self) -> list[str]:
+        """The block's label and a line for each fault, or nothing."""
+        self._memory.wait()
+        lines = [
+            self._stray_writes(-len(self._before), self._before),
+            self._stray_writes(self._own, self._after),
+            self._must_be_written and self._unwritten(),
+        ]
+        found = [f"    {line}" for line in lines if line]
+        return [f"  {self._label}{', since released' * self.released}", *found] if found else []
+
+    def _stray_writes(self, offset: int, guard: np.ndarray) -> str | None:
+        found = self._memory.read(self._start + offset, self._start + offset + len(guard))
+        changed = np.flatnonzero(found != guard)
+        if not len(changed):
+            return None
+        # Whole values, because one byte of a value may happen to be written as it was.
+        width = self._dtype.carrier.itemsize
+        low, high = (offset + changed[0]) // width, (offset + changed[-1]) // width + 1
+        count = len(np.unique((offset + changed) // width))
+        unit = "byte" if self._dtype.bits < 8 else "value"
+        outermost = low * width == offset if offset < 0 else high * width == offset + len(guard)
+        return (
+            f"{_counted(count, unit)} written {'before the start' if offset < 0 else 'past the end'}"
+            f", at flat offsets {low}:{high} (bytes {low * width}:{high * width}; "
+            f"its own are 0:{self._own})" + ", and perhaps beyond the guard" * bool(outermost)
+        )
+
+    def _unwritten(self) -> str | None:
+        count = 0
+        corners: list[list[int]] = []
+        first: list[int] = []
+        for points in self._unwritten_points():
+            first = first or [int(axis[0]) for axis in points]
+            count += len(points[0])
+            corners += [[int(edge(axis)) for axis in points] for edge in (np.min, np.max)]
+        if not count:
+            return None
+        low, high = np.min(corners, 0), np.max(corners, 0) + 1
+        box = self._index([f"{start}:{stop}" for start, stop in zip(low, high, strict=True)])
+        if count == 1:
+            place = f"at {self._index(first)}"
+        elif count == np.prod(high - low):
+            place = f"all of {box}"
+        else:
+            place = f"within {box}, first at {self._index(first)}"
+        total = _counted(int(np.prod(self._tiling.shape)), "value")
+        return f"{count:,} of {total} never written, {place}"
+
+    def _unwritten_points(self) -> Iterator[Points]:
+        poison = poison_for(self._dtype)
+        width, bits = poison.word.itemsize, self._dtype.bits
+        tiling = self._tiling if self._tiling.shape else Tiling((1,), [(0, 0)])
+
+        def read(start: int, stop: int) -> np.ndarray:
+            span = self._memory.read(self._start + start * width, self._start + stop * width)
+            return span.view(poison.word)
+
+        def is_value(offsets: np.ndarray) -> np.ndarray:
+            """A layout's padding may be written or not."""
+            inside = [at < n for at, n in zip(tiling.points(offsets), tiling.shape, strict=True)]
+            return np.all(inside, 0) & (offsets < tiling.size)
+
+        def counts(words: np.ndarray) -> np.ndarray:
+            return is_value(words * width * 8 // bits)
+
+        for words in poison.survivors(read, self._own // width, counts):
+            # A word is a value, half of a complex one, or a byte of several.
+            offsets = (words[:, None] * width * 8 // bits + np.arange(max(8 // bits, 1))).ravel()
+            offsets = offsets[(np.diff(offsets, prepend=-1) > 0) & is_value(offsets)]
+            if len(offsets):
+                yield tiling.points(offsets)
+
+    def _index(self, parts: Sequence[object]) -> str:
+        labelled = (f"{n}={p}" if n else str(p) for n, p in zip(self._names, parts, strict=False))
+        return f"[{', '.join(labelled)}]"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

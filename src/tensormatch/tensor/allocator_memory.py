@@ -1,0 +1,88 @@
+"""Raw bytes on the host or on a PyTorch device, lent out so that their last use can be seen."""
+
+import sys
+import weakref
+from typing import Any
+
+import numpy as np
+
+from tensormatch.core.errors import Error
+from tensormatch.core.view import Array
+
+
+class HostMemory:
+    def __init__(self, size: int) -> None:
+        self.bytes: Array = np.empty(size, np.uint8)
+        self.address: int = self.bytes.ctypes.data
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return self.bytes[start:stop]
+
+    def write(self, start: int, values: np.ndarray) -> None:
+        self.bytes[start : start + values.nbytes] = values.view(np.uint8)
+
+    def wait(self) -> None:
+        """Let the kernels that are already queued finish."""
+
+    def lend(self, start: int, stop: int) -> Array:
+        """These bytes, as an array that all its views keep alive and that this object does not."""
+        # A view's base is the array nearest to the memory, so put a memoryview in between.
+        array = np.frombuffer(self.bytes[start:stop].data, np.uint8)
+        self._loan: weakref.ref[Any] = weakref.ref(array)
+        return array
+
+    @property
+    def lent(self) -> bool:
+        return self._loan() is not None
+
+    @property
+    def sharers(self) -> int:
+        # Each view holds one reference to the lent array, and so does the call that counts them.
+        return sys.getrefcount(self._loan()) - 1 if self.lent else 0
+
+
+class TorchMemory(HostMemory):
+    def __init__(self, size: int, device: Any) -> None:
+        import torch
+
+        self.torch = torch
+        try:
+            self.bytes = torch.empty(size, dtype=torch.uint8, device=device or "cpu")
+        except (AssertionError, RuntimeError, TypeError) as error:  # A CPU-only build asserts.
+            cause = str(error).partition("\n")[0]
+            raise Error(f"cannot allocate {size:,} bytes on {device!r}: {cause}") from error
+        if self.bytes.is_meta:
+            raise Error("the meta device has no memory to allocate")
+        self.address = self.bytes.data_ptr()
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return self.bytes[start:stop].cpu().numpy()
+
+    def write(self, start: int, values: np.ndarray) -> None:
+        source = self.torch.from_numpy(values.view(np.uint8).copy())
+        self.bytes[start : start + values.nbytes] = source
+
+    def wait(self) -> None:
+        if not self.bytes.is_cpu:
+            self.torch.accelerator.synchronize(self.bytes.device)
+
+    def lend(self, start: int, stop: int) -> Array:
+        # DLPack gives the same memory a storage of its own, which dies with its last view.
+        tensor = self.torch.from_dlpack(self.bytes[start:stop])
+        self._loan = weakref.ref(tensor.untyped_storage())
+        return tensor
+
+    @property
+    def sharers(self) -> int:
+        storage = self._loan()
+        return 0 if storage is None else self.torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+def allocate(size: int, backend: str, device: Any) -> HostMemory:
+    if backend == "torch":
+        return TorchMemory(size, device)
+    if backend != "numpy":
+        raise Error(f"the backend must be 'numpy' or 'torch', which can be written to: {backend!r}")
+    if str(device) not in ("None", "cpu"):
+        raise Error(f"NumPy has no device {device!r}; pass backend='torch'")
+    return HostMemory(size)

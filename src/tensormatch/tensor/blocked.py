@@ -1,0 +1,142 @@
+"""Putting a tensor's values into a storage layout, and adopting storage that is already in one."""
+
+import operator
+import sys
+from typing import Any
+
+import numpy as np
+
+from tensormatch.backends import view_of
+from tensormatch.core.blocked import BlockedView
+from tensormatch.core.boxes import Shape, extent, tiles, whole
+from tensormatch.core.dtypes import DTYPES, DType, dtype_of
+from tensormatch.core.errors import Error
+from tensormatch.core.layout import Layout, LayoutLike
+from tensormatch.core.layout_tiling import Tiling
+from tensormatch.core.names import parse_names
+from tensormatch.core.packing import Unpacked
+from tensormatch.core.view import Array, View
+from tensormatch.tensor.base import TensorBase
+from tensormatch.tensor.frameworks import framework_of
+
+_HOST_STEP = 1 << 18
+"""Values packed at a time: few enough to be transposed within the cache."""
+_GPU_STEP = 1 << 23
+
+
+def to_layout(tensor: TensorBase, layout: LayoutLike) -> View:
+    """A copy of ``tensor`` in ``layout``, padded with zeros, in its own framework and device."""
+    view = storable_view(tensor)
+    tiling = Layout(layout).tiling(view.shape, view.dtype, view.names)
+    storage = _packed(view, tiling).reshape(tiling.storage_shape)
+    if not view.gpu:
+        storage = _in_framework(storage, view.dtype, framework_array(tensor))
+    return from_storage(storage, view.shape, layout, view.names, None)
+
+
+def from_storage(raw: Any, shape: Any, layout: LayoutLike, names: Any, dtype: Any) -> BlockedView:
+    """A view of ``raw``, which is flat or in the storage shape. With ``dtype``, it may be bytes."""
+    shape = parse_shape(shape)
+    stored = storable_view(np.frombuffer(raw, np.uint8) if isinstance(raw, bytes) else raw)
+    array = framework_array(raw)
+    flat = stored.reshape((stored.size,))
+    reinterpret = dtype is not None and dtype_of(dtype) != stored.dtype
+    if reinterpret:
+        flat, array = _reinterpreted(flat, array, dtype_of(dtype))
+    view = BlockedView(flat, shape, layout, parse_names(names, len(shape)), array)
+    given, needed = list(stored.shape), list(view.storage_shape)
+    if not reinterpret and len(given) == len(needed) > 1 and given != needed:
+        raise Error(
+            f"{list(shape)} in {view.layout} is stored as {needed}, but the storage is {given}; "
+            "flatten it if its order is right"
+        )
+    return view
+
+
+def parse_shape(shape: Any) -> Shape:
+    try:
+        sizes = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
+    except TypeError:
+        raise Error(f"a shape is a sequence of integers, not {shape!r}") from None
+    if min(sizes, default=0) < 0:
+        raise Error(f"the shape {list(sizes)} has a negative size")
+    return sizes
+
+
+def storable_view(value: Any) -> View:
+    """A view of an array of plain numbers, which is all that bare storage can hold."""
+    view = view_of(value)
+    if view is None or view.dtype.kind == "other":
+        raise Error(f"this {type(value).__name__} is not an array of numbers")
+    if view.encoding or view.present:
+        lost = "scales" if view.encoding else "mask"
+        raise Error(f"bare storage has no place for this array's {lost}; pass its plain values")
+    return view
+
+
+def framework_array(value: Any) -> Array | None:
+    """The PyTorch or JAX array that holds ``value``'s storage. NumPy's is found from its view."""
+    data = value._data if isinstance(value, TensorBase) else value
+    if isinstance(data, BlockedView):
+        return data.array
+    return None if framework_of(data).name == "numpy" else data
+
+
+def _packed(view: View, tiling: Tiling) -> Array:
+    """``view``'s values with one axis for each digit: on its GPU, or as carriers on the host."""
+    if view.gpu:
+        sample = view.block(whole((0,) * len(view.shape)))
+        zeros, read, step = sample.new_zeros, view.block, _GPU_STEP
+    else:
+        zeros, read, step = lambda shape: np.zeros(shape, view.dtype.carrier), view.read, _HOST_STEP
+    storage = zeros(tiling.digit_shape)
+    order, volumes = tiling.logical_order, tiling.block_shape
+    by_axis = (storage.permute if view.gpu else storage.transpose)(order)
+    counts = tuple(-(-size // volume) for size, volume in zip(view.shape, volumes, strict=True))
+    for blocks in tiles(counts, max(1, step // int(np.prod(volumes)))):
+        padded = [slice(b.start * v, b.stop * v) for b, v in zip(blocks, volumes, strict=True)]
+        box = tuple(slice(p.start, min(p.stop, n)) for p, n in zip(padded, view.shape, strict=True))
+        values = read(box)
+        if box != tuple(padded):
+            values, inside = zeros(extent(tuple(padded))), values
+            values[whole(extent(box))] = inside
+        digit_box, _ = tiling.cover(tuple(padded))
+        target = tuple(digit_box[at] for at in order)
+        by_axis[target] = values.reshape(extent(target))
+    return storage
+
+
+def _in_framework(carriers: np.ndarray, dtype: DType, model: Array | None) -> Array:
+    """``carriers`` as an array of ``model``'s framework, on its device."""
+    backend = "numpy" if model is None else framework_of(model).name
+    if model is not None and backend == "torch" and dtype.bits >= 8:
+        return sys.modules["torch"].from_numpy(carriers).view(torch_dtype(dtype)).to(model.device)
+    values = carriers.view(dtype.to_numpy())
+    if model is not None and backend == "jax":
+        return sys.modules["jax"].device_put(values, min(model.devices(), key=lambda d: d.id))
+    return values
+
+
+def torch_dtype(dtype: DType) -> Any:
+    found = getattr(sys.modules["torch"], dtype.name, None)
+    if found is None:
+        raise Error(f"PyTorch has no {dtype}")
+    return found
+
+
+def _reinterpreted(flat: View, array: Array | None, dtype: DType) -> tuple[View, Array | None]:
+    """Bytes, or unsigned words of the same width, read as values of ``dtype``."""
+    if flat.dtype not in (DTYPES["uint8"], DTYPES.get(f"uint{dtype.bits}")):
+        raise Error(f"storage of {flat.dtype} cannot be read as {dtype}; pass its bytes as uint8")
+    if dtype.bits < 8:
+        if 8 % dtype.bits or flat.dtype.bits != 8:
+            raise Error(f"pass {dtype} values unpacked, as an array of that type, or use load")
+        return Unpacked(flat, dtype), flat.read() if array is None else array
+    if flat.dtype.nbytes(flat.size) % dtype.carrier.itemsize:
+        raise Error(f"{flat.size:,} bytes are not a whole number of {dtype} values")
+    if array is None:
+        words = np.ascontiguousarray(flat.read()).view(dtype.to_numpy())
+        return storable_view(words), None
+    spelling = torch_dtype(dtype) if framework_of(array).name == "torch" else dtype.to_numpy()
+    array = array.reshape(-1).view(spelling)
+    return storable_view(array), array
