@@ -5,7 +5,7 @@ cannot be one of them.
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -33,15 +33,16 @@ def view_of(value: Any) -> View | None:
 
 def members_of(value: Any) -> Any:
     """The dict or list that a structured, object or nested array stands for; else ``value``."""
-    if hasattr(type(value), "__tensormatch_view__") or _is(value, "xarray", "DataArray"):
-        value = getattr(value, "array", getattr(value, "data", value))
-    if isinstance(value, np.ndarray | np.void):
-        if value.dtype.names is not None:
-            return {name: value[name] for name in value.dtype.names}
-        return value.tolist()
     if _is(value, "torch", "Tensor"):
         return list(value.unbind())
-    return value
+    if hasattr(type(value), "__tensormatch_view__"):
+        return getattr(value, "array", value)
+    if isinstance(value, str | bytes | Mapping) or not hasattr(type(value), "__array__"):
+        return value
+    array = np.asanyarray(value)
+    if array.dtype.names is not None:
+        return {name: array[name] for name in array.dtype.names}
+    return array.tolist()
 
 
 def _is(value: Any, module: str, name: str) -> bool:

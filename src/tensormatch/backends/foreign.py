@@ -1,6 +1,6 @@
 """Arrays of any other library: DLPack, NumPy's array protocols and the buffer protocol."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib.util import find_spec
 from typing import Any
 
@@ -12,15 +12,18 @@ from tensormatch.core.dtypes import DType, dtype_of
 from tensormatch.core.errors import Error
 from tensormatch.core.view import View
 
+_PYTHON = (bool, int, float, complex, list, tuple, type(None))
 _DLPACK_GPUS = (2, 10)  # kDLCUDA and kDLROCM
 
 
 def adapter_for(value: Any) -> Callable[[Any], View | None]:
+    if isinstance(value, str | bytes | Mapping | type) or type(value) in _PYTHON:
+        return _no_view
     if hasattr(value, "__dlpack__"):
         return _dlpack_view
     if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
         return array_view
-    return _no_view if isinstance(value, str | bytes) else _buffer_view
+    return _buffer_view
 
 
 def _no_view(value: Any) -> None:

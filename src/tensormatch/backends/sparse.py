@@ -13,6 +13,8 @@ from tensormatch.core.view import Points, View
 class SparseView(View):
     """Zero but for ``stored``, which lie at the rising row-major ``positions``."""
 
+    sparse = True
+
     def __init__(self, points: Points, values: np.ndarray, dtype: DType, shape: Shape) -> None:
         """``points`` are distinct, and index the leading axes; ``values`` hold the other axes."""
         super().__init__(dtype, shape)

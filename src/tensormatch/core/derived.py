@@ -133,3 +133,18 @@ class Mapped(Derived):
 
     def take(self, points: Points) -> np.ndarray:
         return self.function(self.source.take(points))
+
+
+class Combined(View):
+    """Two views of one shape and type, joined value by value on the host."""
+
+    def __init__(self, one: View, other: View, join: np.ufunc) -> None:
+        super().__init__(one.dtype, one.shape)
+        self.sides = one, other
+        self.join = join
+
+    def block(self, box: Box) -> np.ndarray:
+        return np.asarray(self.join(*(side.read(box) for side in self.sides)))
+
+    def take(self, points: Points) -> np.ndarray:
+        return self.join(*(side.take(points) for side in self.sides))

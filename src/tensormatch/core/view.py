@@ -41,6 +41,12 @@ class View:
     """All the values as one strided array, where they exist in that form."""
     sequential: bool = False
     """Whether blocks are only cheap in storage order and from one thread, as in a zip stream."""
+    mapped: bool = False
+    """Whether row-major blocks cost no copy, as from a mapped file, so large ones are best."""
+    sparse: bool = False
+    """Whether this is a `backends.sparse.SparseView`."""
+    sharded: bool = False
+    """Whether the values are spread over processes, so that only a scan can read them."""
     layout: "Layout | None" = None
     """The blocked storage layout, if there is one."""
     encoding: str | None = None
@@ -172,6 +178,9 @@ class ArrayView(View):
 
     def block(self, box: Box) -> np.ndarray:
         return self.data[box] if box else self.data
+
+    def read(self, box: Box | None = None) -> np.ndarray:
+        return _in_native_order(self.data[box] if box else self.data)
 
     def take(self, points: Points) -> np.ndarray:
         return _in_native_order(self.data[points])

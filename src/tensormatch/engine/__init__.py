@@ -1,0 +1,1 @@
+"""Scans a `Pair` under a `Criterion`, in bounded memory, wherever its values are."""

@@ -1,0 +1,106 @@
+"""Python's numbers and rectangular lists of them, which have no dtype of their own."""
+
+import struct
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from tensormatch.core.dtypes import DTYPES, DType, dtype_of
+from tensormatch.core.view import ArrayView, View
+
+_LISTS = {list, tuple}
+_NUMBERS = {bool, int, float, complex}
+_FLOAT64, _COMPLEX128 = DTYPES["float64"], DTYPES["complex128"]
+
+
+class Listed(ArrayView):
+    """Values that were given as a Python number or list, which `listed` keeps."""
+
+    listed: Any
+
+
+class Numbers(Listed):
+    """Holds the numbers exactly: in a type of NumPy's where one can, and else as objects."""
+
+    def __init__(self, data: np.ndarray, listed: Any, nominal: DType, mixed: bool = False) -> None:
+        super().__init__(data, dtype_of(data.dtype))
+        self.listed = listed
+        self.nominal = nominal
+        """The type whose default tolerances apply."""
+        self.mixed = mixed
+        """Whether some of the floats stand for ints."""
+
+    @property
+    def type_name(self) -> str:
+        return self.nominal.kind.removeprefix("u")
+
+    def beside(self, other: DType) -> "Numbers":
+        """With floats rounded to the float type of the other side, short of infinity."""
+        grid = other.grid
+        if grid is None or self.nominal.grid is None or grid.mantissa >= 52:
+            return self
+        data = self.data
+        if data.dtype != object:
+            parts = np.ascontiguousarray(data).reshape(-1).view(np.float64)
+            rounded = grid.round(parts)
+            data = np.where(abs(rounded) <= grid.max, rounded, parts).view(data.dtype)
+            data = data.reshape(self.shape)
+            if self.mixed:
+                is_int = np.frompyfunc(lambda x: isinstance(x, int), 1, 1)
+                data = np.where(is_int(np.array(self.listed, object)), self.data, data)
+        return Numbers(data, self.listed, other).replace(names=self.names)
+
+    def stored_as(self, dtype: DType) -> "Numbers | None":
+        """The same numbers in the bits of ``dtype``, if it holds them all exactly."""
+        if "other" in (dtype.kind, self.dtype.kind) or dtype.kind != "complex" == self.dtype.kind:
+            return None
+        with np.errstate(all="ignore"):
+            data = self.data.astype(dtype.to_numpy()).view(dtype.carrier)
+        values = zip(dtype.decode(data).ravel().tolist(), self.data.ravel().tolist(), strict=True)
+        if all(new == old or (new != new and old != old) for new, old in values):
+            return self.replace(data=data, dtype=dtype)
+        return None
+
+
+def numbers_view(value: Any) -> View | None:
+    """A view of a number or a rectangular list of them; ``None`` for anything else."""
+    shape, items, kinds = [], [value], {type(value)}
+    while kinds and kinds <= _LISTS:
+        lengths = set(map(len, items))
+        if len(lengths) > 1 or len(shape) == 64:
+            return None
+        shape.append(lengths.pop())
+        items = items[0] if len(items) == 1 else list(chain.from_iterable(items))
+        kinds = set(map(type, items))
+    if not kinds <= _NUMBERS:
+        if not all(issubclass(kind, (*_NUMBERS, np.number, np.bool_)) for kind in kinds):
+            return None
+        if len(kinds) == 1 and isinstance(items[0], np.generic):  # These do have a dtype.
+            typed = np.array(items).reshape(shape)
+            return Listed(typed, dtype_of(typed.dtype)).replace(listed=value)
+        items = [np.asarray(item).item() for item in items]
+        kinds = set(map(type, items))
+    whole = kinds <= {bool, int} and bool(kinds)
+    nominal = DTYPES["bool" if kinds == {bool} else "int64"] if whole else _FLOAT64
+    if complex in kinds:
+        nominal = _COMPLEX128
+    data = _exact_array(items, kinds, nominal)
+    if data is None:
+        return None
+    return Numbers(data.reshape(shape), value, nominal, not whole and int in kinds)
+
+
+def _exact_array(items: Any, kinds: set[type], nominal: DType) -> np.ndarray | None:
+    if kinds == {float}:  # Three times as fast as `numpy.array`.
+        return np.frombuffer(struct.pack(f"{len(items)}d", *items))
+    try:
+        data = np.array(items, nominal.carrier)
+        rounded = nominal.grid and int in kinds and (abs(data) >= 2.0**53).any()
+        if kinds <= _NUMBERS and not rounded:
+            return data
+    except OverflowError:
+        pass
+    if any(isinstance(item, int) and abs(item) >> 1000 for item in items):
+        return None  # No tolerance in float64 can apply, so such ints are compared with ``==``.
+    return np.array(items, object)

@@ -1,0 +1,163 @@
+"""Scans on the host: cuts a pair into blocks, flattens each, and feeds them to a loop."""
+
+import math
+from collections.abc import Iterator
+from functools import reduce
+
+import numpy as np
+
+from tensormatch.core.boxes import Box, extent, moved, storage_order, tiles, whole
+from tensormatch.core.view import ArrayView, View
+from tensormatch.engine import threads
+from tensormatch.engine.loops import Loop, Method, loop_for
+from tensormatch.engine.numpy_loop import UNCLEAR, numpy_loop, same_bytes
+from tensormatch.engine.pair import Pair
+from tensormatch.engine.plan import Limits, Plan
+from tensormatch.engine.spots import add_block
+from tensormatch.engine.tally import Tally
+
+_SMALL = 1 << 16
+"""A pair of up to this many values is one block."""
+_COPIED = 1 << 18
+"""The most values in a block that has to be copied: the copy should stay in the core's cache."""
+_BUDGET = 32 << 20
+"""Bytes that the blocks of all threads may take together."""
+
+
+def decide(pair: Pair, plan: Plan) -> float:
+    """The largest finite ``|expected|`` if every value matches; `UNCLEAR` at the first miss.
+
+    A pass on equal bytes looks at no value, and gives infinity.
+    """
+    size = pair.actual.size
+    if size <= _SMALL:
+        return _decide_block(pair, None, plan, _loop(pair, plan, "screen")) if size else 0.0
+    pair = _in_storage_order(pair)
+    loop = _loop(pair, plan, "screen")
+
+    def work(boxes: Iterator[Box]) -> float:
+        peak = 0.0
+        for box in boxes:
+            top = _decide_block(pair, box, plan, loop)
+            if top == UNCLEAR:
+                return UNCLEAR
+            peak = max(peak, top)
+        return peak
+
+    peaks = threads.share(work, *_cut(pair, 1 << 20 if plan.bytewise else loop.block))
+    return UNCLEAR if UNCLEAR in peaks else max(peaks)
+
+
+def _decide_block(pair: Pair, box: Box | None, plan: Plan, loop: Loop) -> float:
+    actual, expected, limits, _ = _flat(pair, box, plan.limits)
+    if plan.bytewise:
+        if same_bytes(actual, expected):
+            return math.inf
+    elif (peak := loop.screen(actual, expected, limits)) != UNCLEAR:
+        return peak
+    # A value is close to its limit, NaN, or wrong. The exact rule tells which.
+    exact, peak = _loop(pair, plan, "tally", actual.size), 0.0
+    for start in range(0, actual.size, step := min(exact.block, _COPIED)):
+        a, e = actual[start : start + step], expected[start : start + step]
+        sums = exact.tally(a, e, limits, np.zeros(a.size, bool))
+        if sums.mismatched:
+            return UNCLEAR
+        peak = max(peak, sums.peak)
+    return peak
+
+
+def tally(pair: Pair, plan: Plan, flags: np.ndarray | None = None) -> Tally:
+    """Everything about a pair's values. Also sets ``flags``, of its shape, at the mismatches."""
+    loop = _loop(pair, plan, "tally")
+    shape, origin = pair.placed()
+
+    def work(boxes: Iterator[Box]) -> Tally:
+        found = Tally(shape, unit=plan.limits.unit)
+        for box in boxes:
+            actual, expected, limits, count = _flat(pair, box, plan.limits)
+            marks = np.zeros(actual.size, bool)
+            sums = loop.tally(actual, expected, limits, marks)
+            found.count += count
+            add_block(found, sums, moved(box, origin), actual, expected, marks, plan.traits)
+            if flags is not None and sums.mismatched:
+                flags[box] = marks.reshape(extent(box))
+        return found
+
+    if 0 < pair.actual.size <= _SMALL:
+        return work(iter([whole(pair.shape)]))
+    return reduce(Tally.merge, threads.share(work, *_cut(pair, loop.block)))
+
+
+def _loop(pair: Pair, plan: Plan, method: Method, size: int | None = None) -> Loop:
+    if pair.slack is not None or (plan.bytewise and method == "screen"):
+        return numpy_loop(plan.traits)
+    return loop_for(plan.traits, method, pair.actual.size if size is None else size)
+
+
+def _flat(
+    pair: Pair, box: Box | None, limits: Limits
+) -> tuple[np.ndarray, np.ndarray, Limits, int]:
+    """Both sides of a box in row-major order, its limits, and how many of its values count."""
+    actual, expected = _raveled(pair.actual, box), _raveled(pair.expected, box)
+    count = actual.size
+    if pair.mask is not None:
+        mask = _raveled(pair.mask, box)
+        count = int(np.count_nonzero(mask))
+        if count < mask.size:
+            actual, expected = _zeroed(actual, mask), _zeroed(expected, mask)
+    if pair.slack is not None:
+        slack = pair.slack.dtype.decode(_raveled(pair.slack, box))
+        atol = np.add(np.nan_to_num(slack, posinf=0), limits.atol, dtype=np.float64)
+        limits = limits._replace(atol=atol, screen_atol=atol * (1 - 2.0**-20) - 2.0**-120)
+    return actual, expected, limits, count
+
+
+def _raveled(view: View, box: Box | None) -> np.ndarray:
+    return view.read(box).ravel()
+
+
+def _zeroed(block: np.ndarray, keep: np.ndarray) -> np.ndarray:
+    if block.itemsize in (1, 2, 4, 8) and block.dtype.kind in "biufc":
+        # Unlike `where`, a product has no branch to mispredict.
+        return (block.view(f"u{block.itemsize}") * keep).view(block.dtype)
+    return np.where(keep, block, np.zeros((), block.dtype))
+
+
+def _order(view: View) -> tuple[int, ...]:
+    strides = view.strides
+    return tuple(range(len(view.shape))) if strides is None else storage_order(strides)
+
+
+def _leader(pair: Pair) -> tuple[View, View]:
+    """The side whose storage order the scan follows, and the other."""
+    if pair.expected.sequential or 0 in (pair.actual.strides or ()):
+        return pair.expected, pair.actual
+    return pair.actual, pair.expected
+
+
+def _in_storage_order(pair: Pair) -> Pair:
+    """With axes permuted so that a side needs no copy. Indices then no longer mean anything."""
+    order = _order(_leader(pair)[0])
+    return pair if list(order) == sorted(order) else pair.rearranged(lambda v: v.permute(order))
+
+
+def _cut(pair: Pair, limit: int) -> tuple[Iterator[Box], int]:
+    """The blocks of a pair, and how many threads should share them."""
+    leader, other = _leader(pair)
+    workers = 1 if leader.sequential or other.sequential else threads.cores()
+    if pair.mask is not None or not (_in_place(leader) and _in_place(other)):
+        limit = min(limit, _COPIED)
+    if leader.device != "cpu" or other.device != "cpu":
+        workers = 1  # Only the caller's thread is on the caller's stream.
+    width = 1 + leader.dtype.carrier.itemsize + other.dtype.carrier.itemsize
+    workers = min(workers, -(-leader.size // _COPIED), 4 if limit <= _SMALL else workers)
+    limit = min(limit, _BUDGET // (max(workers, 1) * width), max(leader.size // 8, _COPIED))
+    orders = [_order(leader)] if leader.sequential else [_order(leader), _order(other)]
+    return tiles(pair.shape, max(limit, 1), *orders), workers
+
+
+def _in_place(view: View) -> bool:
+    """Whether row-major blocks come without a copy, as they do from mapped files."""
+    if isinstance(view, ArrayView):
+        return view.data.flags.c_contiguous and view.data.dtype.isnative
+    return view.mapped

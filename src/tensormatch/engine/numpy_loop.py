@@ -1,0 +1,184 @@
+"""The rules on NumPy's arrays: for small jobs, which need no compiler, and for rare types."""
+
+from fractions import Fraction
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from tensormatch.core.dtypes import DType
+from tensormatch.engine import rules
+from tensormatch.engine.plan import Limits, Traits
+from tensormatch.engine.porting import port
+from tensormatch.engine.tally import Sums
+
+UNCLEAR = -1.0
+"""What a screen returns, in place of the peak, for a block that it cannot vouch for."""
+
+
+def _all(flags: np.ndarray) -> bool:
+    return np.count_nonzero(flags) == flags.size  # A fifth of ``all``'s time on small arrays.
+
+
+def _where(condition: Any, yes: Any, no: Any) -> Any:
+    if type(condition) is np.ndarray and _all(condition):
+        return yes
+    return np.where(condition, yes, no)
+
+
+_PRIMITIVES = {
+    "where": _where,
+    "sqrt": lambda x: np.sqrt(x.astype(float) if x.dtype == object else x),
+    "to_bits": lambda x: np.asarray(x, np.float64).view(np.int64),
+    "from_bits": lambda bits: np.asarray(bits).view(np.float64),
+}
+
+
+class NumpyLoop:
+    """Takes flat blocks of carriers, as every host loop does."""
+
+    block = 1 << 16
+
+    def __init__(self, traits: Traits) -> None:
+        self.traits = traits
+        self.kind = traits.kind
+        self.compilable = traits.compilable
+        self.screen_type = np.float32 if traits.narrow else np.float64
+        self.constants = traits.constants()
+        self.rules = port(self.constants | _PRIMITIVES)
+
+    @np.errstate(all="ignore")
+    def screen(self, actual: np.ndarray, expected: np.ndarray, limits: Limits) -> float:
+        """The largest finite ``|expected|`` if all values clearly match, and else `UNCLEAR`."""
+        if self.traits.bitwise or not self.compilable:
+            return UNCLEAR
+        a, a2, e, e2 = self._numbers(actual, expected, limits, self.screen_type)
+        if not _all(self.rules["clearly_close"](a, a2, e, e2, limits[0], limits[1])):
+            return UNCLEAR
+        peak = _max(self.rules["modulus"](e, e2))
+        return peak if peak < rules.INF else _max(self.rules["finite_modulus"](e, e2))
+
+    @np.errstate(all="ignore")
+    def tally(
+        self, actual: np.ndarray, expected: np.ndarray, limits: Limits, flags: np.ndarray
+    ) -> Sums:
+        """Measure and judge every value, and set ``flags``, which start false, at mismatches."""
+        numbers = self._numbers(actual, expected, limits, np.float64)
+        error, relative, *sizes = self.rules["measure"](*numbers)
+        largest_at = int(error.argmax())
+        uncast = self.constants["ROUNDED"] and np.count_nonzero(self.rules["uncast"](*numbers))
+        sums = Sums(
+            0,
+            0,
+            0,
+            int(uncast),
+            *(_sum_of_squares(x, limits.unit) for x in (error, *sizes)),  # type: ignore[call-arg]
+            peak=_max(self.rules["finite_modulus"](*numbers[2:])),
+            max_rel=_max(relative),
+            max_excess=0.0,
+            largest=_as_float(error[largest_at]),
+            largest_at=largest_at,
+            worst=-1.0,
+            worst_at=-1,
+            nonfinite_at=-1,
+        )
+        screened = self.compilable and not self.traits.bitwise
+        if screened and _all(self.rules["clearly_close"](*numbers, limits[0], limits[1])):
+            return sums
+
+        same = self.traits.bitwise and same_bits(actual, expected)
+        agree, close, nan, error, excess = self.rules["judge"](*numbers, same, *limits[4:8])
+        np.logical_not(agree & close, out=flags)
+        missed = flags & agree
+        misses = _where(missed, error, -1)
+        worst_at = int(misses.argmax())
+        nonfinite = agree.size - int(np.count_nonzero(agree))
+        return sums._replace(
+            mismatched=int(np.count_nonzero(flags)),
+            nonfinite_mismatched=nonfinite,
+            nan_matched=int(np.count_nonzero(nan & ~flags)),
+            max_excess=max(_max(_where(missed, excess, 0)), 0.0),
+            worst=_as_float(misses[worst_at]),
+            worst_at=worst_at if missed[worst_at] else -1,
+            nonfinite_at=int(agree.argmin()) if nonfinite else -1,
+        )
+
+    def _numbers(
+        self, actual: np.ndarray, expected: np.ndarray, limits: Limits, real: Any
+    ) -> tuple[Any, Any, Any, Any]:
+        """Both blocks as the rules take them."""
+        a, e = self.traits.actual.decode(actual), self.traits.expected.decode(expected)
+        if not self.compilable:
+            a, e, real = _widened(a, e, self.traits.actual, self.traits.expected)
+        if self.kind == rules.REAL and real is not object:
+            a, a2, e, e2 = a.astype(real, copy=False), 0.0, e.astype(real, copy=False), 0.0
+        else:
+            (a, a2), (e, e2) = _parts(a, self.kind, real), _parts(e, self.kind, real)
+        if limits.gain != 1 or limits.bias:
+            return a * limits.gain + limits.bias, a2 * limits.gain, e, e2
+        return a, a2, e, e2
+
+
+numpy_loop = cache(NumpyLoop)
+
+
+def _parts(values: np.ndarray, kind: int, real: Any) -> tuple[Any, Any]:
+    if kind == rules.WIDE:
+        wide = values if values.itemsize == 8 else values.astype(np.int64)
+        return (wide >> 32) * 2.0**32, (wide & 0xFFFFFFFF).astype(np.float64)
+    if real is not object:
+        return values.real.astype(real), values.imag.astype(real)
+    listed = values.tolist()
+    first = np.array([_exactly(x.real) for x in listed], object)
+    return first, np.array([_exactly(x.imag) for x in listed], object)
+
+
+def _exactly(number: Any) -> Any:
+    finite = not isinstance(number, int) and abs(number) < rules.INF
+    return Fraction(*number.as_integer_ratio()) if finite else number
+
+
+def _widened(a: np.ndarray, e: np.ndarray, *types: DType) -> tuple[np.ndarray, np.ndarray, Any]:
+    """Values of a rare pair of types, and the cheapest type that holds them all exactly."""
+    if any(side.kind == "other" and side.name != "object" for side in types):
+        # Strings and dates are equal or not. A missing date behaves as NaN does.
+        try:
+            unequal = a != e
+        except TypeError:
+            unequal = np.True_
+        return np.where(a != a, np.nan, unequal & (e == e)), np.where(e != e, np.nan, 0), np.float64
+    for side in (a, e):
+        if side.dtype == object or (side.dtype.kind in "iu" and _max(abs(side + 0.0)) >= 2.0**53):
+            return a, e, object
+    return a, e, np.result_type(a.real.dtype, e.real.dtype, np.float64)
+
+
+def same_bits(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    if actual.dtype.kind in "SUTO":
+        return actual == expected
+    if actual.dtype.char == "g":  # An x86 longdouble has six bytes of padding.
+        equal = (actual == expected) | ((actual != actual) & (expected != expected))
+        return equal & (np.signbit(actual) == np.signbit(expected))
+    if actual.dtype.char in "DG":
+        return same_bits(actual.real, expected.real) & same_bits(actual.imag, expected.imag)
+    words = f"u{actual.itemsize}" if actual.itemsize in (1, 2, 4, 8) else f"V{actual.itemsize}"
+    return actual.view(words) == expected.view(words)
+
+
+def same_bytes(actual: np.ndarray, expected: np.ndarray) -> bool:
+    if actual.dtype.kind in "SUTO" or actual.dtype.char in "gG" or actual.nbytes % 8:
+        return _all(same_bits(actual, expected))
+    return _all(actual.view(np.uint64) == expected.view(np.uint64))
+
+
+def _as_float(value: Any) -> float:
+    return min(float(value), rules.MAX)
+
+
+def _max(values: np.ndarray) -> float:
+    return float(values[values.argmax()])  # Unlike ``max``, it has no Python wrapper.
+
+
+def _sum_of_squares(values: np.ndarray, unit: float) -> float:
+    scaled = np.asarray(values if unit == 1 else values * unit, np.float64)
+    return float(np.einsum("i,i", scaled, scaled))  # `dot` would wake the threads of BLAS.

@@ -1,0 +1,37 @@
+"""Two views of one shape, ready to scan."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tensormatch.core.boxes import Box, Shape, corner, moved
+from tensormatch.core.view import View
+
+
+class Pair(NamedTuple):
+    actual: View
+    expected: View
+    mask: View | None = None
+    """Booleans of the same shape: only values where it is true are compared."""
+    slack: View | None = None
+    """Floats of the same shape, which add to the absolute tolerance value by value."""
+    frame: tuple[Shape, tuple[int, ...]] | None = None
+    """For a part of a larger pair: the whole's shape, and where in it the part starts."""
+
+    @property
+    def shape(self) -> Shape:
+        return self.actual.shape
+
+    def placed(self) -> tuple[Shape, tuple[int, ...]]:
+        """The shape that a tally's indices refer to, and this pair's origin in it."""
+        return self.frame or (self.shape, (0,) * len(self.shape))
+
+    def rearranged(self, change: Callable[[View], View]) -> "Pair":
+        """A new pair with the same change made to every view: ``lambda v: v.permute(order)``."""
+        mask, slack = self.mask and change(self.mask), self.slack and change(self.slack)
+        return Pair(change(self.actual), change(self.expected), mask, slack)
+
+    def part(self, box: Box) -> "Pair":
+        """The values in ``box``. Tallies of parts keep the whole's indices, and so merge."""
+        shape, origin = self.placed()
+        frame = shape, corner(moved(box, origin))
+        return self.rearranged(lambda view: view.crop(box))._replace(frame=frame)

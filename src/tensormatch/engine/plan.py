@@ -1,0 +1,118 @@
+"""How to run the rules for two types and a criterion: worked out once, used by every loop."""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensormatch.core.dtypes import DTYPES, DType
+from tensormatch.engine import rules
+from tensormatch.engine.criterion import Criterion
+
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+class Traits(NamedTuple):
+    """What a loop is compiled for."""
+
+    actual: DType
+    expected: DType
+    bitwise: bool
+    ulps: bool
+
+    @property
+    def kind(self) -> int:
+        sides = self.actual, self.expected
+        if any(side.kind == "complex" for side in sides):
+            return rules.COMPLEX
+        return rules.WIDE if self.integers and max(s.bits for s in sides) == 64 else rules.REAL
+
+    @property
+    def integers(self) -> bool:
+        return {self.actual.kind, self.expected.kind} <= {"bool", "int", "uint"}
+
+    @property
+    def compilable(self) -> bool:
+        """Whether two floats hold each value exactly. The rest are the NumPy loop's alone."""
+        return self.kind == rules.WIDE or all(_fits(s, 53) for s in (self.actual, self.expected))
+
+    @property
+    def narrow(self) -> bool:
+        """Whether float32 holds each value exactly, so that the screen can run in it."""
+        return self.kind == rules.REAL and _fits(self.actual, 24) and _fits(self.expected, 24)
+
+    @property
+    def coarser(self) -> DType | None:
+        """The float side with the fewest digits."""
+        floats = [(s.grid.mantissa, i) for i, s in enumerate(self[:2]) if s.grid]
+        return (self.actual, self.expected)[min(floats)[1]] if floats else None
+
+    def constants(self) -> dict[str, Any]:
+        """The traits as `rules` names them."""
+        coarser = self.coarser
+        grid = (coarser or DTYPES["float64"]).grid
+        assert grid is not None
+        rounded = rules.NEITHER
+        if self.actual.grid and self.expected.grid and self.actual.grid != self.expected.grid:
+            rounded = rules.ACTUAL if coarser is self.actual else rules.EXPECTED
+        return {
+            "KIND": self.kind,
+            "OVERFLOWS": any(s.grid and s.grid.mantissa > 23 for s in (self.actual, self.expected)),
+            "BITWISE": self.bitwise,
+            "ULPS": self.ulps,
+            "ROUNDED": rounded,
+            "MANTISSA": min(grid.mantissa, 52),
+            "TINY": 2.0 ** max(grid.min_exponent, -1022),
+            "ROUNDER": 1.5 * 2.0 ** (52 - grid.mantissa) if grid.mantissa < 52 else 0.0,
+        }
+
+
+def _fits(dtype: DType, digits: int) -> bool:
+    if dtype.grid:
+        return dtype.grid.mantissa < digits
+    return dtype.kind != "other" and dtype.bits <= digits
+
+
+class Limits(NamedTuple):
+    """What a loop is given at run time."""
+
+    screen_rtol: Any
+    screen_atol: Any
+    gain: float
+    bias: float
+    rtol: float
+    atol: Any
+    max_ulp: int
+    equal_nan: bool
+    unit: float
+
+
+class Plan(NamedTuple):
+    traits: Traits
+    limits: Limits
+    bytewise: bool
+    """Whether matching means having equal bytes, so that a pass needs no arithmetic."""
+
+
+@lru_cache(maxsize=1024)
+def plan_for(actual: DType, expected: DType, criterion: Criterion, unit: float = 1.0) -> Plan:
+    c = criterion
+    traits = Traits(actual, expected, c.bitwise, c.max_ulp is not None)
+    # The screen rounds three times. This margin is wider than that, and than any underflow.
+    margin, underflow = 1 - 2.0**-20, (2.0**-120 if traits.narrow else 2.0**-1000)
+    largest = _FLOAT32_MAX if traits.narrow else rules.MAX
+    rtol, atol = (0.0, 0.0) if traits.ulps else (min(c.rtol, largest), min(c.atol, largest))
+    limits = Limits(
+        screen_rtol=rtol * margin if rtol > underflow else 0.0,
+        screen_atol=atol * margin - underflow,
+        gain=c.gain,
+        bias=c.bias,
+        rtol=c.rtol,
+        atol=c.atol,
+        max_ulp=min(c.max_ulp or 0, 2**62),
+        equal_nan=c.equal_nan,
+        unit=unit,
+    )
+    exact = actual is expected and traits.integers and (c.rtol, c.atol) == (0, 0)
+    bytewise = (exact or (c.bitwise and c.equal_nan)) and (c.gain, c.bias) == (1, 0)
+    return Plan(traits, limits, bytewise)

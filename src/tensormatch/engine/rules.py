@@ -1,0 +1,167 @@
+"""What it means for two values to match. Every loop runs these very functions.
+
+They use only operators and the primitives below, so `porting.port` can rebuild them for NumPy's
+arrays, Numba's scalars and Triton's blocks. Branches test only the traits, which are constants
+of each rebuilt copy.
+
+A number comes as two floats. A real number ignores the second, a complex number is its real and
+imaginary parts, and a 64-bit integer is its upper and lower 32 bits, so that each part, and each
+difference of parts, is exact.
+"""
+
+from typing import Any
+
+Lanes = Any
+"""Many values at once: an array, a vectorised scalar or a block."""
+
+REAL, WIDE, COMPLEX = range(3)
+NEITHER, ACTUAL, EXPECTED = range(3)
+
+INF = float("inf")
+MAX = 1.7976931348623157e308
+BIG, SMALL = 2.0**500, 2.0**-500
+GROW, SHRINK = 2.0**600, 2.0**-600
+
+# `porting.port` gives each copy its own traits (see `plan.Traits`) and its loop's primitives.
+_PORTED: Any = None
+KIND = OVERFLOWS = BITWISE = ULPS = ROUNDED = MANTISSA = TINY = ROUNDER = _PORTED
+where = sqrt = to_bits = from_bits = _PORTED
+
+
+def modulus(x: Lanes, x2: Lanes) -> Lanes:
+    if KIND == REAL:
+        size = abs(x)
+    elif KIND == WIDE:
+        size = abs(x + x2)
+    elif OVERFLOWS:  # Each library's hypot rounds in its own way, so scale by hand.
+        span = abs(x) + abs(x2)
+        scale = where(span > BIG, SHRINK, where(span < SMALL, GROW, 1.0))
+        back = where(span > BIG, GROW, where(span < SMALL, SHRINK, 1.0))
+        size = sqrt((x * scale) * (x * scale) + (x2 * scale) * (x2 * scale)) * back
+    else:
+        size = sqrt(x * x + x2 * x2)
+    return size
+
+
+def finite_modulus(x: Lanes, x2: Lanes) -> Lanes:
+    size = modulus(x, x2)
+    return where(size < INF, size, 0.0)
+
+
+def clearly_close(a: Lanes, a2: Lanes, e: Lanes, e2: Lanes, rtol: Lanes, atol: Lanes) -> Lanes:
+    """A cheap test that is never true of a mismatch, given tolerances with a safety margin.
+
+    It may run in float32. NaN and overflow make it false, which leaves the value to `judge`.
+    """
+    size = modulus(e, e2)
+    near = modulus(a - e, a2 - e2) - rtol * size <= atol
+    equal = a == e
+    if KIND != REAL:
+        near = near & (size < INF)
+        equal = equal & (a2 == e2)
+    return near | equal
+
+
+def finite_parts(a: Lanes, e: Lanes) -> tuple[Lanes, Lanes, Lanes]:
+    """Both values where both are finite and otherwise zeros, and where that is."""
+    finite = (abs(a) < INF) & (abs(e) < INF)
+    return where(finite, a, 0.0), where(finite, e, 0.0), finite
+
+
+def saturated(size: Lanes) -> Lanes:
+    if OVERFLOWS:
+        size = where(size < INF, size, MAX)
+    return size
+
+
+def measure(a: Lanes, a2: Lanes, e: Lanes, e2: Lanes) -> tuple[Lanes, Lanes, Lanes, Lanes]:
+    """The absolute and relative error and both moduli; all finite, and zero for NaN and inf."""
+    a, e, _ = finite_parts(a, e)
+    if KIND == COMPLEX:
+        a2, e2, _ = finite_parts(a2, e2)
+    error = saturated(modulus(a - e, a2 - e2))
+    size = saturated(modulus(e, e2))
+    relative = saturated(error / where(size > 0, size, INF))
+    return error, relative, saturated(modulus(a, a2)), size
+
+
+def settle(a: Lanes, e: Lanes, equal_nan: Lanes) -> tuple[Lanes, Lanes, Lanes, Lanes]:
+    """The finite parts, whether the others agree, and whether they are both NaN."""
+    x, y, finite = finite_parts(a, e)
+    nan = (a != a) & (e != e)
+    return x, y, finite | (a == e) | (nan & equal_nan), nan
+
+
+def judge(
+    a: Lanes,
+    a2: Lanes,
+    e: Lanes,
+    e2: Lanes,
+    same_bits: Lanes,
+    rtol: Lanes,
+    atol: Lanes,
+    max_ulp: Lanes,
+    equal_nan: Lanes,
+) -> tuple[Lanes, Lanes, Lanes, Lanes, Lanes]:
+    """The verdict on each value: ``|a - e| <= atol + rtol * |e|``, in float64.
+
+    Returns whether NaN and infinity agree, whether the finite parts are close, whether both are
+    NaN, the error, and by how much the error exceeds its limit.
+    """
+    a, e, agree, nan = settle(a, e, equal_nan)
+    if KIND == COMPLEX:
+        a2, e2, agree2, nan2 = settle(a2, e2, equal_nan)
+        agree = agree & agree2
+        nan = nan | nan2
+    error = modulus(a - e, a2 - e2)
+    size = modulus(e, e2)
+    limit = atol + rtol * size
+    if KIND == WIDE:  # Past 2**53 the error is rounded, so what was lost breaks a tie.
+        gap = (a - e) + (a2 - e2)
+        lost = (a2 - e2) - (gap - (a - e))
+        close = (error < limit) | ((error == limit) & (lost * gap <= 0))
+    elif OVERFLOWS:  # A quarter of everything is exact, and cannot overflow.
+        quarter = modulus(a * 0.25 - e * 0.25, a2 * 0.25 - e2 * 0.25)
+        fits = quarter <= atol * 0.25 + rtol * modulus(e * 0.25, e2 * 0.25)
+        close = where((error < INF) & (size < INF), error <= limit, fits)
+    else:
+        close = error <= limit
+    if ULPS:
+        close = close & within_ulps(a, e, max_ulp)
+        if KIND == COMPLEX:
+            close = close & within_ulps(a2, e2, max_ulp)
+    if BITWISE:
+        close = same_bits
+    return agree, close, nan, saturated(error), saturated(error) - saturated(limit)
+
+
+def rounded(x: Lanes) -> Lanes:
+    """``x`` rounded to the coarser side's type, by adding a number whose last bit is one step."""
+    binade = from_bits(to_bits(x) & 0x7FF0000000000000)
+    shifter = where(binade > TINY, where(binade < BIG, binade, BIG), TINY) * ROUNDER
+    return (x + shifter) - shifter
+
+
+def uncast(a: Lanes, a2: Lanes, e: Lanes, e2: Lanes) -> Lanes:
+    """Whether the coarser side is not the other, correctly rounded. NaN and inf never count."""
+    if ROUNDED == ACTUAL:
+        error = finite_modulus(a - rounded(e), a2 - rounded(e2))
+    else:
+        error = finite_modulus(rounded(a) - e, rounded(a2) - e2)
+    return error > 0
+
+
+def steps_from_zero(x: Lanes) -> Lanes:
+    """How many values of the coarser side's type lie above zero, up to ``|x|``."""
+    size = abs(x) if MANTISSA == 52 else abs(rounded(x))
+    subnormal = size < TINY
+    # Subnormals have the step of the lowest binade: count them there, and take that binade off.
+    lifted = where(subnormal, size + TINY, size)
+    steps = (to_bits(lifted) - to_bits(lifted * 0 + TINY)) >> (52 - MANTISSA)
+    return where(subnormal, steps, steps + (1 << MANTISSA))
+
+
+def within_ulps(a: Lanes, e: Lanes, max_ulp: Lanes) -> Lanes:
+    x = steps_from_zero(a)
+    y = steps_from_zero(e)
+    return where((a < 0) == (e < 0), abs(x - y) <= max_ulp, x <= max_ulp - y)

@@ -1,0 +1,93 @@
+"""The engine's entrance: sends a pair to wherever its values are best scanned."""
+
+import math
+from collections.abc import Callable
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from tensormatch.core.boxes import Box
+from tensormatch.engine import host
+from tensormatch.engine.criterion import Criterion
+from tensormatch.engine.numpy_loop import UNCLEAR
+from tensormatch.engine.pair import Pair
+from tensormatch.engine.plan import Plan, plan_for
+from tensormatch.engine.tally import Tally
+
+Scanner = Callable[[Pair, Plan], Tally]
+
+
+def decide(pair: Pair, criterion: Criterion) -> float | None:
+    """The least work that gives the verdict: ``None`` for a mismatch.
+
+    For a match it gives the largest finite ``|expected|``, or infinity if equal bytes settled it.
+    """
+    if criterion.max_rel_l2 is None:
+        plan = plan_for(pair.actual.dtype, pair.expected.dtype, criterion)
+        peak = _engine(pair, plan).decide(pair, plan)
+        if peak != UNCLEAR:
+            return peak
+        if not criterion.outliers:
+            return None
+    found = scan(pair, criterion)
+    return found.peak if criterion.accepts(found) else None
+
+
+def passes(pair: Pair, criterion: Criterion) -> bool:
+    """Whether the pair matches: at the speed of memory, and with an early exit on the host."""
+    return decide(pair, criterion) is not None
+
+
+def tally(pair: Pair, plan: Plan) -> Tally:
+    return _engine(pair, plan).tally(pair, plan)
+
+
+def scan(pair: Pair, criterion: Criterion, scanner: Scanner = tally) -> Tally:
+    """Counts, worst values, sums and the places of the mismatches, in one pass."""
+    types = pair.actual.dtype, pair.expected.dtype
+    found = scanner(pair, plan_for(*types, criterion))
+    top = max(found.peak, float(found.max_abs))
+    if top and not 2.0**-400 < top < 2.0**400:  # The squares overflowed or underflowed.
+        unit = math.ldexp(1.0, min(-math.frexp(top)[1], 1000))
+        found = scanner(pair, plan_for(*types, criterion, unit))
+    return found
+
+
+def mismatches(pair: Pair, criterion: Criterion, box: Box | None = None) -> np.ndarray:
+    """A flag for each value in ``box``, true at mismatches. For small pieces: it uses the host."""
+    if box is not None:
+        pair = pair.rearranged(lambda view: view.crop(box))
+    flags = np.zeros(pair.shape, bool)
+    host.tally(pair, plan_for(pair.actual.dtype, pair.expected.dtype, criterion), flags)
+    return flags
+
+
+def _engine(pair: Pair, plan: Plan) -> Any:
+    """A module with `host`'s ``decide`` and ``tally``."""
+    actual, expected = pair.actual, pair.expected
+    if actual.sharded or expected.sharded:
+        from tensormatch.engine import ranks
+
+        return ranks
+    if actual.gpu or expected.gpu:
+        device = _device_engine()
+        if device is not None and device.accepts(pair, plan):
+            return device
+    elif actual.sparse and expected.sparse and pair.mask is None and pair.frame is None:
+        from tensormatch.engine import stored
+
+        return stored
+    return host
+
+
+@cache
+def _device_engine() -> ModuleType | None:
+    try:
+        import triton  # noqa: F401
+    except ImportError:
+        return None
+    from tensormatch.engine import device
+
+    return device

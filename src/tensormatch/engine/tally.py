@@ -1,0 +1,177 @@
+"""What a scan found. Blocks, threads, devices, ranks and cluster workers all merge these."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensormatch.core.boxes import Box, Shape
+
+_BINS = 18
+"""An axis longer than two to this power shares each entry of `Tally.hits` among neighbours."""
+
+
+def bin_bits(size: int) -> int:
+    """Index ``i`` of an axis of this size is entry ``i >> bin_bits(size)`` of its hits."""
+    return max((size - 1).bit_length() - _BINS, 0)
+
+
+def bin_count(size: int) -> int:
+    return ((size - 1) >> bin_bits(size)) + 1
+
+
+class Spot(NamedTuple):
+    """One place in the tensors."""
+
+    error: Any
+    """A float, or an exact int between integers. Zero for NaN and infinity."""
+    at: tuple[int, ...]
+    actual: Any
+    expected: Any
+
+
+class Sums(NamedTuple):
+    """What a loop returns for one block. Indices are row-major within it, and -1 for none."""
+
+    mismatched: int
+    nonfinite_mismatched: int
+    nan_matched: int
+    uncast: int
+    error_squares: float
+    actual_squares: float
+    expected_squares: float
+    peak: float
+    max_rel: float
+    max_excess: float
+    largest: float
+    largest_at: int
+    worst: float
+    worst_at: int
+    nonfinite_at: int
+
+
+@dataclass(slots=True)
+class Tally:
+    """Counts, extremes and sums. Those of errors and magnitudes cover finite values only."""
+
+    shape: Shape
+    count: int = 0
+    mismatched: int = 0
+    nonfinite_mismatched: int = 0
+    """Of the mismatches, those where NaN or infinity disagree."""
+    nan_matched: int = 0
+    uncast: int = 0
+    """Between two float types: values of the coarser that are not the other's, rounded."""
+
+    unit: float = 1.0
+    """Values are multiplied by this power of two before they are squared."""
+    error_squares: float = 0.0
+    actual_squares: float = 0.0
+    expected_squares: float = 0.0
+
+    peak: float = 0.0
+    """The largest ``|expected|``."""
+    max_rel: float = 0.0
+    """The largest ``error / |expected|``, where expected is not zero."""
+    max_excess: float = 0.0
+    """How much more ``atol`` would have let every finite value match."""
+
+    # Ties go to the first index in row-major order.
+    largest: Spot | None = None
+    """The largest error, whether or not it is a mismatch."""
+    worst: Spot | None = None
+    """The finite mismatch with the largest error."""
+    nonfinite: Spot | None = None
+    """The first mismatch of NaN or infinity."""
+
+    hits: list[np.ndarray] | None = None
+    """For each axis, which indices hold a mismatch (see `bin_bits`). ``None`` without any."""
+
+    def add(self, other: "Tally | Sums") -> None:
+        """Take in the counts, sums and maxima of other values."""
+        self.mismatched += other.mismatched
+        self.nonfinite_mismatched += other.nonfinite_mismatched
+        self.nan_matched += other.nan_matched
+        self.uncast += other.uncast
+        self.error_squares += other.error_squares
+        self.actual_squares += other.actual_squares
+        self.expected_squares += other.expected_squares
+        self.peak = max(self.peak, other.peak)
+        self.max_rel = max(self.max_rel, other.max_rel)
+        self.max_excess = max(self.max_excess, other.max_excess)
+
+    def merge(self, other: "Tally") -> "Tally":
+        """Take in the tally of another part of the same tensors."""
+        self.add(other)
+        self.count += other.count
+        self.largest = worse(self.largest, other.largest)
+        self.worst = worse(self.worst, other.worst)
+        self.nonfinite = worse(self.nonfinite, other.nonfinite)
+        if other.hits is not None:
+            for mine, theirs in zip(self._hits(), other.hits, strict=True):
+                mine |= theirs
+        return self
+
+    def mark(self, box: Box, flags: np.ndarray) -> None:
+        """Add the mismatches in ``box``, which are true in ``flags``, to `hits`."""
+        hits = self._hits()
+        for axis, (part, size) in enumerate(zip(box, self.shape, strict=True)):
+            rows = flags.reshape(part.stop - part.start, -1)
+            along = rows.any(1) if rows.shape[1] > 1 else rows[:, 0]
+            bits = bin_bits(size)
+            first, last = part.start >> bits, (part.stop - 1) >> bits
+            if bits:
+                starts = np.maximum((np.arange(first, last + 1) << bits) - part.start, 0)
+                along = np.logical_or.reduceat(along, starts)
+            hits[axis][first : last + 1] |= along
+            if all(later.all() for later in hits[axis + 1 :]):
+                return
+            flags = rows.any(0) if len(rows) > 1 else rows
+
+    def _hits(self) -> list[np.ndarray]:
+        if self.hits is None:
+            self.hits = [np.zeros(bin_count(size), bool) for size in self.shape]
+        return self.hits
+
+    @property
+    def max_abs(self) -> Any:
+        return 0 if self.largest is None else self.largest.error
+
+    @property
+    def error_norm(self) -> float:
+        return max(math.sqrt(self.error_squares) / self.unit, float(self.max_abs))
+
+    @property
+    def expected_norm(self) -> float:
+        return math.sqrt(self.expected_squares) / self.unit
+
+    @property
+    def rel_l2(self) -> float:
+        """``|actual - expected| / |expected|`` in the L2 norm; infinite against all zeros."""
+        if not self.max_abs:
+            return 0.0
+        if not self.expected_squares:
+            return math.inf
+        # The squares of errors far smaller than the values underflow; the largest error does not.
+        error = max(math.sqrt(self.error_squares), float(self.max_abs) * self.unit)
+        return max(_steady(error / math.sqrt(self.expected_squares)), math.ulp(0.0))
+
+    @property
+    def cosine(self) -> float | None:
+        norms = math.sqrt(self.actual_squares) * math.sqrt(self.expected_squares)
+        if not norms:
+            return None
+        product = (self.actual_squares + self.expected_squares - self.error_squares) / 2
+        return round(min(max(product / norms, -1.0), 1.0), 9)
+
+
+def worse(one: Spot | None, other: Spot | None) -> Spot | None:
+    if one is None or other is None:
+        return one or other
+    return one if (one.error, other.at) >= (other.error, one.at) else other
+
+
+def _steady(value: float) -> float:
+    """Without the last digits, which depend on the order in which squares were added."""
+    return float(f"{value:.9g}")
