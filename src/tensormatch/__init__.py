@@ -32,7 +32,29 @@ _HOMES = {
 __all__ = ["named", *(name for names in _HOMES.values() for name in names)]
 
 if TYPE_CHECKING:
-    pass
+    from tensormatch import named as named
+    from tensormatch.check.assertions import all_close as all_close
+    from tensormatch.check.assertions import all_equal as all_equal
+    from tensormatch.check.assertions import assert_close as assert_close
+    from tensormatch.check.assertions import assert_equal as assert_equal
+    from tensormatch.check.assertions import assert_not_close as assert_not_close
+    from tensormatch.check.assertions import assert_not_equal as assert_not_equal
+    from tensormatch.check.assertions import compare as compare
+    from tensormatch.check.collector import collect as collect
+    from tensormatch.check.matchers import close_to as close_to
+    from tensormatch.check.matchers import equal_to as equal_to
+    from tensormatch.check.memory import assert_same_memory as assert_same_memory
+    from tensormatch.core.errors import Error as Error
+    from tensormatch.core.errors import WeakCheckWarning as WeakCheckWarning
+    from tensormatch.core.layout import Layout as Layout
+    from tensormatch.formats import load as load
+    from tensormatch.formats import save as save
+    from tensormatch.report.model import MismatchError as MismatchError
+    from tensormatch.report.model import Report as Report
+    from tensormatch.tensor.allocator import Allocator as Allocator
+    from tensormatch.tensor.factory import Factory as Factory
+    from tensormatch.tensor.tensor import Tensor as Tensor
+    from tensormatch.tensor.tensor_map import TensorMap as TensorMap
 else:
 
     def __getattr__(name: str) -> Any:

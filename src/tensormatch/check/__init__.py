@@ -1,0 +1,1 @@
+"""Options, walking containers, pairing, the verdict, assertions and matchers."""

@@ -1,0 +1,1 @@
+"""`Report` as plain data, and its renderers."""

@@ -1,0 +1,92 @@
+"""Everything but the values: whether two views agree in it, and how their axes line up."""
+
+from collections.abc import Callable
+
+from tensormatch.backends.numbers import Listed, Numbers
+from tensormatch.check.options import Options
+from tensormatch.core.boxes import row_major_strides
+from tensormatch.core.errors import Error
+from tensormatch.core.names import Names
+from tensormatch.core.view import View
+
+
+def differences(actual: View, expected: View, options: Options) -> dict[str, str]:
+    """One line for each problem, by its name."""
+    found = {}
+    if options.flatten:
+        if actual.size != expected.size:
+            found["shape"] = f"{actual.size:,} values, expected {expected.size:,}"
+    elif actual.shape != expected.shape:
+        found["shape"] = f"shape {actual.shape}, expected {expected.shape}"
+    if (
+        actual.names != expected.names
+        and not options.flatten
+        and clash(actual.names, expected.names)
+    ):
+        found["names"] = f"names {actual.names}, expected {expected.names}"
+    if options.check_dtype and actual.type_name != expected.type_name:
+        untyped = isinstance(actual, Numbers) or isinstance(expected, Numbers)
+        if not untyped and options.baseline is None:
+            found["dtype"] = f"dtype {actual.type_name}, expected {expected.type_name}"
+    return found
+
+
+def storage_differences(actual: View, expected: View, options: Options) -> dict[str, str]:
+    """The same for the optional checks of how values are stored. Lists are not stored."""
+    found: dict[str, str] = {}
+    if isinstance(actual, Listed) or isinstance(expected, Listed):
+        return found
+    if options.check_device and actual.device != expected.device:
+        found["device"] = f"device {actual.device}, expected {expected.device}"
+    if options.check_stride:
+        mine, theirs = (v.strides or row_major_strides(v.shape) for v in (actual, expected))
+        if _steps(actual, mine) != _steps(expected, theirs):
+            found["stride"] = f"strides {mine}, expected {theirs}"
+    if options.check_layout:
+        from tensormatch.check.storage import layout_difference
+
+        if difference := layout_difference(actual, expected):
+            found["layout"] = difference
+    return found
+
+
+def _steps(view: View, strides: tuple[int, ...]) -> list[int]:
+    """The strides that matter: frameworks make up the rest, each in its own way."""
+    return [step for step, size in zip(strides, view.shape, strict=True) if size > 1 and view.size]
+
+
+def clash(actual: Names, expected: Names) -> bool:
+    """Whether one position has two names, or one name two positions."""
+    return len(actual) == len(expected) and any(
+        a != e and ((a and e) or (a or e) in (expected if a else actual))
+        for a, e in zip(actual, expected, strict=True)
+    )
+
+
+def merged(actual: Names, expected: Names) -> Names:
+    return tuple([e or a for a, e in zip(actual, expected, strict=True)])
+
+
+def labelled(view: View, names: Names) -> View:
+    """With ``names`` on its unnamed axes, if it has that many."""
+    if len(names) != len(view.shape):
+        return view
+    fresh = tuple([None if name in view.names else name for name in names])
+    return view.replace(names=merged(fresh, view.names))
+
+
+def aligned(view: View, names: Names) -> View:
+    """With the axes that ``names`` has in its places, and the others between them in order."""
+    if len(names) != len(view.names):
+        return view
+    others = (axis for axis, name in enumerate(view.names) if not name or name not in names)
+    order = [view.names.index(n) if n and n in view.names else next(others) for n in names]
+    return view if order == sorted(order) else carried(view, lambda v: v.permute(order))
+
+
+def carried(view: View, change: Callable[[View], View]) -> View:
+    """A rearranged view that is still quantised or masked."""
+    if view.sharded:
+        raise Error("the axes of a DTensor cannot be rearranged; give it expected's shape first")
+    slack, present = view.slack and change(view.slack), view.present and change(view.present)
+    return change(view).replace(encoding=view.encoding, slack=slack, present=present)

@@ -1,0 +1,213 @@
+"""Writes down the outcome for one path as a report's `Entry`."""
+
+import math
+import reprlib
+from typing import Any
+
+from tensormatch.backends.numbers import Numbers
+from tensormatch.check import attributes, tolerances
+from tensormatch.check.case import BITWISE, Case
+from tensormatch.check.walk import Leaf, Other
+from tensormatch.core.view import View
+from tensormatch.engine import scan
+from tensormatch.engine.criterion import Criterion
+from tensormatch.engine.pair import Pair
+from tensormatch.engine.tally import Spot, Tally
+from tensormatch.explain import Failure
+from tensormatch.report.model import Entry, Side, Value
+from tensormatch.report.words import counted, described, labelled, number
+
+_SHOWN = 12
+"""A failing tensor of up to this many values shows them all."""
+
+
+def side_of(leaf: Leaf) -> Side:
+    if isinstance(leaf, View):
+        return Side(leaf.type_name, leaf.shape, leaf.names)
+    return Side(type(leaf.value).__name__ if isinstance(leaf, Other) else "tensor", None)
+
+
+def other_entry(path: str, actual: Leaf, expected: Leaf, equal: bool) -> Entry:
+    """For two leaves that are not both tensors."""
+    entry = Entry(path, actual=side_of(actual), expected=side_of(expected), count=1)
+    if equal:
+        entry.agreement = "identical"
+    else:
+        entry.mismatched = 1
+        entry.fail("values", f"{_brief(actual)}, expected {_brief(expected)}")
+    return entry
+
+
+def _brief(leaf: Leaf) -> str:
+    if isinstance(leaf, Numbers):
+        return reprlib.repr(leaf.listed)
+    return reprlib.repr(leaf.value) if isinstance(leaf, Other) else described(side_of(leaf))
+
+
+def tensor_entry(path: str, case: Case, scanner: scan.Scanner) -> tuple[Entry, Failure | None]:
+    """The entry, and what an explanation needs if there is something to explain."""
+    entry = Entry(path, actual=side_of(case.actual), expected=side_of(case.expected))
+    for problem, difference in case.differences.items():
+        entry.fail(problem, difference)
+    if case.differences and not case.options.align and _matches_aligned(case):
+        entry.notes.append("the tensors match once their axes are paired by name: align=True")
+    pair = case.pair
+    if pair is None:
+        return entry, Failure(entry, case.actual, case.expected, _strictest(case), None, None)
+
+    criterion, tally = case.measure(scanner)
+    passed = criterion.accepts(tally)
+    entry.criterion, entry.rtol = _in_words(case, criterion), criterion.rtol
+    entry.atol = None if criterion.atol == tolerances.ANY_FINITE else criterion.atol
+    if not passed:
+        entry.fail("values")
+        criterion, tally = _add_failure(entry, case, criterion, tally, scanner)
+    _add_statistics(entry, case, tally)
+    _add_riders(entry, case)
+    if "values" not in entry.problems:
+        entry.agreement = _agreement(case, tally)
+        entry.weak = case.weakness(tally.peak) if entry.ok and not criterion.bitwise else None
+    if passed:
+        return entry, None
+    return entry, Failure(entry, pair.actual, pair.expected, criterion, pair, tally)
+
+
+def _strictest(case: Case) -> Criterion:
+    """The criterion for a tensor that was not scanned, so whose cap is not known yet."""
+    criterion, expected = case.tolerance.criterion, case.expected
+    if case.options.baseline is not None:
+        return tolerances.resolve(*case.types, case.options._replace(baseline=None)).criterion
+    if case.tolerance.floor is None or case.actual.size != expected.size:
+        return criterion
+    return (
+        case.tolerance.capped(scan.decide(Pair(expected, expected), Criterion()) or 0) or criterion
+    )
+
+
+def _matches_aligned(case: Case) -> bool:
+    options = case.options
+    if case.actual.sharded or options.mask is not None or options.baseline is not None:
+        return False
+    if attributes.aligned(case.actual, case.expected.names) is case.actual:
+        return False
+    return Case(case.actual, case.expected, options._replace(align=True)).passes() is not None
+
+
+def _agreement(case: Case, tally: Tally) -> Any:
+    actual, expected = case.types
+    untyped = isinstance(case.actual, Numbers) or isinstance(case.expected, Numbers)
+    if not tally.mismatched and not tally.max_abs:
+        return "identical" if untyped or actual == expected else "cast"
+    rounded = actual.grid and expected.grid and actual.grid != expected.grid and not untyped
+    return "cast" if rounded and not (tally.mismatched or tally.uncast) else "close"
+
+
+def _add_statistics(entry: Entry, case: Case, tally: Tally) -> None:
+    entry.count, entry.mismatched = tally.count, tally.mismatched
+    entry.nan_matched, entry.nonfinite_mismatched = tally.nan_matched, tally.nonfinite_mismatched
+    if tally.largest is None or any(dtype.kind == "other" for dtype in case.types):
+        return
+    if tally.nonfinite_mismatched + tally.nan_matched == tally.count and not tally.max_abs:
+        return  # No value is finite.
+    entry.max_abs, entry.max_rel, entry.cosine = tally.max_abs, tally.max_rel, tally.cosine
+    if tally.max_abs:
+        entry.max_abs_index = tally.largest.at
+    if (rel_l2 := tally.rel_l2) < math.inf:
+        entry.rel_l2 = rel_l2
+    if 0 < rel_l2 < math.inf:
+        entry.snr_db = -20 * math.log10(rel_l2)
+        if grids := [dtype.grid for dtype in case.types if dtype.grid]:
+            entry.roundings = rel_l2 / min(grids).rounding
+
+
+def _add_failure(
+    entry: Entry, case: Case, criterion: Criterion, tally: Tally, scanner: scan.Scanner
+) -> tuple[Criterion, Tally]:
+    """Returns a criterion for single values that some miss, and its tally."""
+    pair = case.pair
+    assert pair is not None
+    entry.passes_with = _just_enough(case, criterion, tally)
+    if case.baseline is not None:
+        entry.notes.append(_against_baseline(tally, case.baseline))
+    if criterion.max_rel_l2 is not None and tally.rel_l2 > criterion.max_rel_l2:
+        limit = f"relative L2 error {number(tally.rel_l2)}, over {number(criterion.max_rel_l2)}"
+        entry.differences["values"] = limit
+    if criterion.max_rel_l2 is not None and not tally.worst and "values" in entry.differences:
+        # To say where, count the values whose error is over the mean that the limit allows.
+        allowed = criterion.max_rel_l2 * tally.expected_norm / math.sqrt(tally.count)
+        criterion = Criterion(atol=allowed, equal_nan=criterion.equal_nan)
+        tally = scan.scan(pair, criterion, scanner)
+        entry.criterion = f"off by more than the {number(allowed)} that it allows on average"
+    if case.tolerance.capped(tally.peak):
+        entry.notes.append(
+            "every expected value is tiny, so the default atol was capped at 1% of the largest; "
+            "an explicit atol lifts the cap"
+        )
+    entry.worst, entry.first_nonfinite = _value(tally.worst), _value(tally.nonfinite)
+    if 1 < pair.actual.size <= _SHOWN and not (pair.actual.sharded or pair.expected.sharded):
+        entry.values = pair.actual.values().tolist(), pair.expected.values().tolist()
+    return criterion._replace(max_rel_l2=None), tally
+
+
+def _value(spot: Spot | None) -> Value | None:
+    return None if spot is None else Value(spot.at, spot.actual, spot.expected)
+
+
+def _add_riders(entry: Entry, case: Case) -> None:
+    for what, pair in case.riders.items():
+        tally = scan.scan(pair, BITWISE)
+        if tally.worst or tally.nonfinite:
+            at = min(spot.at for spot in (tally.worst, tally.nonfinite) if spot)
+            places = counted(tally.mismatched, "place")
+            entry.fail("values", f"the {what} differ at {places}, such as {labelled(at, ())}")
+
+
+def _in_words(case: Case, criterion: Criterion) -> str:
+    """What a mismatch is, to follow "3 of 8 values"."""
+    c = criterion
+    if c.bitwise:
+        return "with other bits"
+    limits = []
+    if case.pair and case.pair.slack:
+        limits.append("what quantising explains")
+    elif case.baseline is not None:
+        limits.append(f"{number(c.atol)}, the error that the baseline allows")
+    elif c.atol != tolerances.ANY_FINITE:
+        limits.append(f"rtol={c.rtol:g}, atol={c.atol:g}")
+    if c.max_ulp is not None:
+        limits.append(f"max_ulp={c.max_ulp}")
+    words = f"beyond {', '.join(limits)}" if limits else "where NaN or infinity differ"
+    if c.outliers:
+        words += f", where {c.outliers:.3g} of them may miss by up to {c.outlier_atol:g}"
+    return words
+
+
+def _against_baseline(tally: Tally, baseline: Tally) -> str:
+    if not baseline.max_abs:
+        return "the baseline has no error, so the limit is one rounding"
+    l2, worst = tally.error_norm / baseline.error_norm, tally.max_abs / baseline.max_abs
+    return (
+        f"the error is {number(l2)}x the baseline's in L2 (limit {tolerances.BASELINE_L2:g}x) "
+        f"and {number(worst)}x at the worst value (limit {tolerances.BASELINE_WORST:g}x)"
+    )
+
+
+def _just_enough(case: Case, criterion: Criterion, tally: Tally) -> dict[str, float] | None:
+    """The options under which the values would just pass."""
+    if tally.nonfinite_mismatched or criterion.bitwise or not tally.max_abs < 1e300:
+        return None
+    if any(dtype.kind == "other" for dtype in case.types):
+        return None
+    if criterion.max_rel_l2 is not None and tally.rel_l2 < 1e300:
+        return {"max_rel_l2": _rounded_up(tally.rel_l2)}
+    if criterion.max_ulp is None and criterion.rtol and not (case.pair and case.pair.slack):
+        return {"rtol": criterion.rtol, "atol": _rounded_up(criterion.atol + tally.max_excess)}
+    return {"rtol": 0.0, "atol": _rounded_up(tally.max_abs)}
+
+
+def _rounded_up(value: float) -> float:
+    """To two digits."""
+    nearest = float(f"{value:.2g}")
+    if nearest == value or nearest > value * (1 + 1e-9):
+        return nearest
+    return float(f"{nearest + 10.0 ** (math.floor(math.log10(value)) - 1):.2g}")

@@ -1,0 +1,59 @@
+"""Turns the ``mask`` option, and masked arrays, into one boolean view of the tensors' shape."""
+
+import numpy as np
+
+from tensormatch.core.boxes import Shape, tiles
+from tensormatch.core.derived import Combined
+from tensormatch.core.dtypes import DTYPES
+from tensormatch.core.errors import Error
+from tensormatch.core.names import Names
+from tensormatch.core.view import ArrayView, View
+
+_BOOL = DTYPES["bool"]
+
+
+def fitted(mask: View, shape: Shape, names: Names) -> View:
+    """``mask`` broadcast to ``shape``: by name if it has names, and else from the last axis."""
+    if mask.sharded:
+        raise Error("a mask cannot be a DTensor; pass its full_tensor()")
+    given = mask.shape
+    if mask.dtype is not _BOOL:
+        mask = _as_flags(mask)
+    places = list(range(len(shape) - len(given), len(shape)))
+    if any(mask.names):
+        if not all(name and name in names for name in mask.names):
+            raise Error(f"the mask's names {mask.names} are not all among the tensor's, {names}")
+        places = [names.index(name) for name in mask.names]
+    sizes = dict(zip(places, given, strict=True))
+    if len(given) > len(shape) or any(size not in (1, shape[at]) for at, size in sizes.items()):
+        raise Error(f"a mask of shape {given} does not broadcast to the shape {shape}")
+    if 0 not in shape:
+        require_some(mask, "the mask is false everywhere")
+    ordered = mask.permute(sorted(range(len(places)), key=places.__getitem__))
+    return ordered.reshape(tuple(sizes.get(at, 1) for at in range(len(shape)))).broadcast(shape)
+
+
+def _as_flags(mask: View) -> View:
+    def flags(carried: np.ndarray) -> np.ndarray:
+        values = mask.dtype.decode(carried)
+        ones = values == 1
+        if not (ones | (values == 0)).all():  # Such as an additive mask, where 0 means "keep".
+            raise Error("a mask holds booleans, or only zeros and ones")
+        return ones
+
+    lazy = mask.map(flags, _BOOL)
+    return lazy if mask.size > 1 << 22 else ArrayView(lazy.read(), _BOOL, mask.names)
+
+
+def both(one: View | None, other: View | None) -> View | None:
+    return Combined(one, other, np.logical_and) if one and other else one or other
+
+
+def require_some(mask: View, otherwise: str) -> None:
+    if not any(mask.block(box).any() for box in tiles(mask.shape, 1 << 22)):
+        raise Error(f"{otherwise}, so there is nothing to compare")
+
+
+def presence(view: View) -> View:
+    """True where a masked array has a value, and everywhere for any other."""
+    return view.present or ArrayView(np.broadcast_to(True, view.shape), _BOOL)

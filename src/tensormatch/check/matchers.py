@@ -1,0 +1,50 @@
+"""Objects that equal whatever matches: ``assert out == tm.close_to(reference)``."""
+
+from typing import TYPE_CHECKING, Any, Unpack
+
+from tensormatch.check.assertions import full_report, matches
+from tensormatch.check.options import Keywords, Options, parse, parse_exact
+
+if TYPE_CHECKING:
+    from tensormatch.report.model import Report
+
+__tracebackhide__ = True
+
+
+class Matcher:
+    # Without these, NumPy and its kin would compare each element with the matcher.
+    __array_ufunc__ = None
+    __array_priority__ = __pandas_priority__ = 1_000_000
+    __hash__ = None  # type: ignore[assignment]
+
+    def __init__(self, name: str, expected: Any, options: Options) -> None:
+        self.name = name
+        self.expected = expected
+        self.options = options
+
+    def __eq__(self, actual: object) -> bool:
+        return matches(actual, self.expected, self.options)
+
+    def __ne__(self, actual: object) -> bool:
+        return not matches(actual, self.expected, self.options, warn=False)
+
+    def __bool__(self) -> bool:
+        raise TypeError(f"compare a value with it: assert actual == {self.name}(expected)")
+
+    def __repr__(self) -> str:
+        shape = getattr(self.expected, "shape", None)
+        kind = type(self.expected).__name__
+        return f"{self.name}({kind}{'' if shape is None else list(shape)})"
+
+    def report(self, actual: Any) -> "Report":
+        return full_report(actual, self.expected, self.options)
+
+
+def close_to(expected: Any, **options: Unpack[Keywords]) -> Matcher:
+    """Equal to whatever `assert_close` accepts for ``expected``."""
+    return Matcher("close_to", expected, parse(options))
+
+
+def equal_to(expected: Any, **options: Unpack[Keywords]) -> Matcher:
+    """Equal to whatever `assert_equal` accepts for ``expected``."""
+    return Matcher("equal_to", expected, parse_exact(options))

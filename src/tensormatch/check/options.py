@@ -1,0 +1,227 @@
+"""The options of a comparison, checked once."""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping
+from fnmatch import translate
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
+
+from tensormatch.core.errors import Error
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+
+class Keywords(TypedDict, total=False):
+    """The options as users pass them. `docs/reference.md` describes each."""
+
+    rtol: float | None
+    atol: float | None
+    equal_nan: bool
+    check_dtype: bool
+    check_device: bool
+    check_stride: bool
+    check_layout: bool
+    flatten: bool
+    bitwise: bool
+    names: str | Iterable[str | None] | None
+    align: bool
+    mask: Any
+    max_ulp: int | None
+    max_rel_l2: float | None
+    baseline: Any
+    outliers: float | None
+    outlier_atol: float | None
+    include: str | Iterable[str] | None
+    exclude: str | Iterable[str] | None
+    rename_keys: Mapping[str, str] | Iterable[tuple[str, str]] | None
+    overrides: Mapping[str, "Keywords"] | None
+    ignore_missing: bool
+    ignore_unexpected: bool
+    executor: "Executor | None"
+    msg: str | None
+
+
+Glob = Callable[[str], object]
+"""Tells whether a path matches."""
+
+
+class Options(NamedTuple):
+    rtol: float | None = None
+    atol: float | None = None
+    equal_nan: bool = True
+    check_dtype: bool = True
+    check_device: bool = False
+    check_stride: bool = False
+    check_layout: bool = False
+    flatten: bool = False
+    bitwise: bool = False
+    names: tuple[str | None, ...] | None = None
+    align: bool = False
+    mask: Any = None
+    max_ulp: int | None = None
+    max_rel_l2: float | None = None
+    baseline: Any = None
+    outliers: float | None = None
+    outlier_atol: float | None = None
+    include: Glob | None = None
+    exclude: Glob | None = None
+    rename_keys: tuple[tuple[re.Pattern[str], str], ...] | None = None
+    overrides: tuple[tuple[str, Glob, dict[str, Any]], ...] | None = None
+    ignore_missing: bool = False
+    ignore_unexpected: bool = False
+    executor: "Executor | None" = None
+    msg: str | None = None
+
+    @property
+    def plain(self) -> bool:
+        """Whether two lone tensors need no walking, pairing or filtering under these options."""
+        by_path = self.include or self.exclude or self.rename_keys or self.overrides
+        return not by_path and self.mask is self.baseline is self.names is self.executor is None
+
+    def at(self, path: str) -> "Options":
+        """With the overrides for ``path``, in order. One's criterion replaces the whole former."""
+        options = self
+        for _, matches, changes in self.overrides or ():
+            if matches(path):
+                if not CRITERIA.keys().isdisjoint(changes):
+                    changes = CRITERIA | changes
+                options = _consistent(options._replace(**changes))
+        return options
+
+    def renamed(self, path: str) -> str:
+        for pattern, replacement in self.rename_keys or ():
+            path = pattern.sub(replacement, path)
+        return path
+
+    def selects(self, path: str) -> bool:
+        included = self.include is None or self.include(path)
+        return bool(included) and not (self.exclude and self.exclude(path))
+
+
+DEFAULTS = Options()
+CRITERIA: dict[str, Any] = dict.fromkeys(["rtol", "atol", "max_ulp", "max_rel_l2", "baseline"])
+CRITERIA["bitwise"] = False
+"""The options that each replace the default tolerances, with their unset values."""
+_WHOLE_CALL = {"include", "exclude", "rename_keys", "overrides", "executor", "msg"}
+
+
+def parse(keywords: Mapping[str, Any]) -> Options:
+    return _consistent(Options(**_checked(keywords))) if keywords else DEFAULTS
+
+
+def parse_exact(keywords: Mapping[str, Any]) -> Options:
+    """The options of a test for equality."""
+    if not keywords:
+        return _EXACT
+    for name in (*CRITERIA, "outliers"):
+        if name != "bitwise" and keywords.get(name) is not None:
+            raise Error(f"a test for equality takes no {name}; use its 'close' twin")
+    return parse(keywords if keywords.get("bitwise") else {**keywords, "rtol": 0, "atol": 0})
+
+
+def _checked(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    checked = {}
+    for name, value in keywords.items():
+        if name not in _CHECKS:
+            from difflib import get_close_matches
+
+            near = "".join(f"; did you mean {n}?" for n in get_close_matches(name, _CHECKS, 1))
+            raise Error(f"there is no option {name!r}{near}")
+        unset = value is None and Options._field_defaults[name] is None
+        checked[name] = None if unset else _CHECKS[name](name, value)
+    return checked
+
+
+def _consistent(options: Options) -> Options:
+    if (options.outliers is None) != (options.outlier_atol is None):
+        raise Error("outliers and outlier_atol go together: how many may miss, and by how much")
+    for alone in ("bitwise", "baseline"):
+        if getattr(options, alone) is not CRITERIA[alone]:
+            for name in CRITERIA:
+                value = getattr(options, name)
+                zero = alone == "bitwise" and name in ("rtol", "atol") and not value
+                if name != alone and value is not CRITERIA[name] and not zero:
+                    raise Error(f"{alone} and {name} are two different criteria; give one")
+    return options
+
+
+def _amount(name: str, value: Any, most: float = math.inf) -> float:
+    try:
+        amount = math.nan if isinstance(value, str | bytes | bool) else float(value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        amount = math.nan
+    if not 0 <= amount < math.inf:
+        raise Error(f"{name} must be a finite number, zero or more, not {value!r}")
+    if amount > most:
+        raise Error(f"{name} is a share of the values, from 0 to {most:g}, not {value!r}")
+    # Rounding a large integer up would let a wider gap pass.
+    return math.nextafter(amount, 0) if isinstance(value, int) and amount > value else amount
+
+
+def _count(name: str, value: Any) -> int:
+    if not _amount(name, value).is_integer():
+        raise Error(f"{name} must be a whole number, not {value!r}")
+    return int(value)
+
+
+def _flag(name: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise Error(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def _names(name: str, value: Any) -> tuple[str | None, ...]:
+    from tensormatch.core.names import parse_names
+
+    if not isinstance(value, Iterable):
+        raise Error(f"{name} must be a string such as 'N C H W', or a sequence, not {value!r}")
+    listed = value.split() if isinstance(value, str) else list(value)
+    return parse_names(listed, len(listed))
+
+
+def _glob(name: str, value: Any) -> Glob:
+    """A pattern matches a path, and everything below one."""
+    patterns = (
+        list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    )
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise Error(f"{name} takes glob patterns as strings, not {value!r}")
+    choices = [translate(pattern + below) for pattern in patterns for below in ("", ".*")]
+    return re.compile("|".join(choices) or "(?!)").match
+
+
+def _renames(name: str, value: Any) -> tuple[tuple[re.Pattern[str], str], ...]:
+    try:
+        pairs = value.items() if isinstance(value, Mapping) else value
+        renames = tuple((re.compile(pattern), replacement) for pattern, replacement in pairs)
+        for pattern, replacement in renames:
+            pattern.sub(replacement, "")  # Finds a bad group reference now.
+    except (re.error, IndexError, TypeError, ValueError) as error:
+        raise Error(f"{name} maps regular expressions to replacements: {error}") from error
+    return renames
+
+
+def _overrides(name: str, value: Any) -> tuple[tuple[str, Glob, dict[str, Any]], ...]:
+    if not isinstance(value, Mapping) or not all(isinstance(v, Mapping) for v in value.values()):
+        raise Error(f"{name} maps glob patterns to dicts of options, not {value!r}")
+    for changes in value.values():
+        if misplaced := _WHOLE_CALL.intersection(changes):
+            raise Error(f"{min(misplaced)} applies to the whole comparison, not to one path")
+    return tuple((glob, _glob(name, glob), _checked(changes)) for glob, changes in value.items())
+
+
+_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    **{name: _flag for name, unset in Options._field_defaults.items() if unset is not None},
+    **dict.fromkeys(["rtol", "atol", "max_rel_l2", "outlier_atol"], _amount),
+    **dict.fromkeys(["mask", "baseline", "executor"], lambda _, value: value),
+    "outliers": lambda name, value: _amount(name, value, most=1),
+    "max_ulp": _count,
+    "names": _names,
+    "include": _glob,
+    "exclude": _glob,
+    "rename_keys": _renames,
+    "overrides": _overrides,
+    "msg": lambda _, value: str(value),
+}
+_EXACT = Options(rtol=0.0, atol=0.0)

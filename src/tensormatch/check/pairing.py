@@ -1,0 +1,100 @@
+"""Decides which leaf of one side faces which of the other."""
+
+from typing import Any, NamedTuple
+
+from tensormatch.backends.numbers import Listed
+from tensormatch.check.options import Options
+from tensormatch.check.walk import Leaf, Other, children, is_tensor_map, joined, leaves
+from tensormatch.core.errors import Error
+from tensormatch.core.view import View
+
+Leaves = dict[str, Leaf]
+
+
+class Pairing(NamedTuple):
+    """Both sides' leaves after renames and filters. Those at one path face each other."""
+
+    actual: Leaves
+    expected: Leaves
+    notes: list[str]
+    not_compared: dict[str, str]
+
+    def paired(self) -> list[str]:
+        return [path for path in self.expected if path in self.actual]
+
+    def missing(self) -> list[str]:
+        return [path for path in self.expected if path not in self.actual]
+
+    def unexpected(self) -> list[str]:
+        return [path for path in self.actual if path not in self.expected]
+
+
+def pair_up(actual: Any, expected: Any, options: Options) -> Pairing:
+    mine, theirs = leaves(actual), leaves(expected)
+    notes: list[str] = []
+    not_compared: dict[str, str] = {}
+    if maps := [side for side in (actual, expected) if is_tensor_map(side)]:
+        mine, theirs, notes = _reconciled(mine, actual, theirs, expected)
+        not_compared = {p: t for m in maps for p, t in m.skipped.items() if options.selects(p)}
+    if options.rename_keys:
+        mine = _renamed(mine, options, keep={})
+        theirs = _renamed(theirs, options, keep=mine)
+    if mine.keys() != theirs.keys():
+        while _open_up(mine, theirs) | _open_up(theirs, mine):
+            pass
+    for glob, matches, _ in options.overrides or ():
+        if not any(map(matches, mine.keys() | theirs.keys())):
+            raise Error(f"the override for {glob!r} matches no path")
+    if options.include or options.exclude:
+        mine, theirs = ({p: v for p, v in s.items() if options.selects(p)} for s in (mine, theirs))
+        if not mine and not theirs:
+            raise Error("include and exclude leave nothing to compare")
+    return Pairing(mine, theirs, notes, not_compared)
+
+
+def _reconciled(
+    mine: Leaves, actual: Any, theirs: Leaves, expected: Any
+) -> tuple[Leaves, Leaves, list[str]]:
+    """With the names and orders that the files' formats account for brought into line."""
+    from tensormatch.formats.conventions import reconcile
+
+    views = [{p: v for p, v in side.items() if isinstance(v, View)} for side in (mine, theirs)]
+    metadata = [side.metadata if is_tensor_map(side) else {} for side in (actual, expected)]
+    new_mine, new_theirs, notes = reconcile(views[0], metadata[0], views[1], metadata[1])
+    rest = [{p: v for p, v in side.items() if not isinstance(v, View)} for side in (mine, theirs)]
+    return {**new_mine, **rest[0]}, {**new_theirs, **rest[1]}, notes
+
+
+def _renamed(side: Leaves, options: Options, keep: Leaves) -> Leaves:
+    """``side`` under its new paths. A path that is in ``keep`` has a partner, and stays."""
+    renamed: Leaves = {}
+    origins: dict[str, str] = {}
+    for path, leaf in side.items():
+        new = options.renamed(path)
+        if keep and (path in keep or new not in keep):
+            new = path
+        if new in renamed:
+            raise Error(f"rename_keys gives {origins[new]!r} and {path!r} one path, {new!r}")
+        renamed[new], origins[new] = leaf, path
+    return renamed
+
+
+def _open_up(side: Leaves, other: Leaves) -> bool:
+    """Walk into the lists of numbers and empty dicts that face a container with leaves."""
+    closed = [path for path, leaf in side.items() if path not in other and _items(leaf) is not None]
+    if not closed:
+        return False
+    parents = {path[:at] for path in other for at, letter in enumerate(path) if letter == "."}
+    opened = [path for path in closed if path in parents or (path == "" and other)]
+    for path in opened:
+        for key, item in _items(side.pop(path)):
+            for below, leaf in leaves(item, joined(path, key)).items():
+                if side.setdefault(below, leaf) is not leaf:
+                    raise Error(f"two values have the path {below!r}")
+    return bool(opened)
+
+
+def _items(leaf: Leaf) -> Any:
+    if isinstance(leaf, Other):
+        return children(leaf.value)
+    return children(leaf.listed) if isinstance(leaf, Listed) else None

@@ -1,0 +1,94 @@
+"""Flattens containers into leaves by path."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tensormatch.backends import members_of, view_of
+from tensormatch.backends.numbers import numbers_view
+from tensormatch.core.errors import Error
+from tensormatch.core.view import View
+
+MAX_DEPTH = 100
+
+
+class Unreadable(NamedTuple):
+    """An array without values. That is an error only if a filter does not drop it."""
+
+    error: Error
+
+
+class Other(NamedTuple):
+    """Anything that is no tensor, an empty container included. Compared with ``==``."""
+
+    value: Any
+
+
+Leaf = View | Other | Unreadable
+
+
+def leaves(value: Any, root: str = "") -> dict[str, Leaf]:
+    """Every leaf under ``value``, by its keys joined with dots."""
+    found: dict[str, Leaf] = {}
+    _collect(value, root, found, 0)
+    return found
+
+
+def children(value: Any) -> Iterable[tuple[Any, Any]] | None:
+    """The keys and items of a container, or ``None`` for anything else."""
+    if isinstance(value, Mapping):
+        return (value.views() if is_tensor_map(value) else value).items()
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return zip(value._fields, value, strict=True)
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return enumerate(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
+    return None
+
+
+def is_tensor_map(value: Any) -> Any:
+    return hasattr(type(value), "views") and hasattr(value, "skipped")
+
+
+def joined(path: str, key: Any) -> str:
+    return f"{path}.{key}" if path and key != "" else path or str(key)
+
+
+def _collect(value: Any, path: str, found: dict[str, Leaf], depth: int) -> None:
+    leaf: Leaf | None
+    try:
+        leaf = view_of(value) or numbers_view(value)
+    except Error as error:
+        leaf = Unreadable(error)
+    if leaf is None:
+        members = members_of(value)
+        if members is not value:
+            return _collect(members, path, found, depth)
+        if depth == MAX_DEPTH:
+            raise Error(f"containers nest over {MAX_DEPTH} deep, or hold themselves: {path[:60]}")
+        before = len(found)
+        for key, item in children(value) or ():
+            _collect(item, joined(path, key), found, depth + 1)
+        if len(found) > before:
+            return None
+        leaf = _other(value, depth)
+    if path in found:
+        raise Error(f"two values have the path {path!r}")
+    found[path] = leaf
+    return None
+
+
+def _other(value: Any, depth: int) -> Leaf:
+    if depth == 0 and isinstance(value, os.PathLike):
+        raise Error(
+            f"{value} is a path; to compare the file's tensors, pass tensormatch.load(path)"
+        )
+    if is_tensor_map(value) and "path" in value.metadata:
+        raise Error(f"{value.metadata['path']} holds no tensors, so there is nothing to compare")
+    if isinstance(value, Mapping):
+        return Other({})
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return numbers_view([]) or Other(value)
+    return Other(value)

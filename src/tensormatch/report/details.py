@@ -1,0 +1,100 @@
+"""One entry in words: a headline, and labelled lines of detail."""
+
+from collections.abc import Iterator
+
+from tensormatch.report.model import Entry, Value
+from tensormatch.report.words import counted, described, distinct, labelled, number, share
+
+
+def subject(entry: Entry) -> str:
+    """What the tensor is."""
+    side = entry.expected or entry.actual
+    if side is None:
+        return ""
+    if entry.actual and entry.expected and entry.actual[:2] != side[:2]:
+        return f"{described(entry.actual)} against {described(side)}"
+    return described(side, entry.names or None)
+
+
+def headline(entry: Entry) -> str:
+    """What is wrong, in one line."""
+    if entry.status in ("missing", "unexpected"):
+        return f"only in {'expected' if entry.status == 'missing' else 'actual'}"
+    parts = list(entry.differences.values())
+    if entry.mismatched and entry.criterion:
+        values = f"{entry.mismatched:,} of {counted(entry.count, 'value')}"
+        parts.append(f"{values} ({share(entry.mismatched, entry.count)}) {entry.criterion}")
+    elif entry.agreement and entry.count:
+        agreements = {"identical": "identical", "cast": "an exact cast", "close": "close"}
+        parts.append(f"the values are {agreements[entry.agreement]}")
+    return "; ".join(parts)
+
+
+def gist(entry: Entry) -> str:
+    """The most telling thing known about a failure, in one line."""
+    cause = next((cause for cause in entry.causes if cause.verified), None)
+    if cause is not None:
+        return "; ".join([*entry.differences.values(), f"{cause.kind}: {cause.text}"])
+    if entry.status != "differs":
+        return "; ".join([subject(entry), *entry.notes])
+    errors = [f"worst error {number(entry.max_abs)}"] * bool(entry.mismatched and entry.max_abs)
+    nonfinite = [f"{entry.nonfinite_mismatched:,} NaN or inf"] * bool(entry.nonfinite_mismatched)
+    return "; ".join([headline(entry), *errors, *nonfinite])
+
+
+def details(entry: Entry) -> Iterator[tuple[str, str]]:
+    """Pairs of a label and a line."""
+    if entry.values is not None:
+        yield from zip(("actual", "expected"), _shown(entry), strict=True)
+    if entry.worst is not None:
+        yield "worst", _at(entry, entry.worst)
+    if entry.first_nonfinite is not None:
+        count = f"{entry.nonfinite_mismatched:,} of the mismatches"
+        yield "NaN/inf", f"{count}, first at {_at(entry, entry.first_nonfinite)}"
+    if entry.mismatched and entry.max_abs:
+        yield "error", ", ".join(_errors(entry))
+    if entry.where_text:
+        yield "where", entry.where_text
+    for cause in entry.causes:
+        yield "why" if cause.verified else "hint", f"{cause.kind}: {cause.text}"
+    if entry.explained and not entry.causes:
+        yield "why", "no known cause fits"
+    if entry.passes_with:
+        options = ", ".join(f"{name}={value:g}" for name, value in entry.passes_with.items())
+        yield "passes", f"with {options}"
+    if entry.mismatched and entry.nan_matched:
+        yield "note", f"NaN matches NaN at {counted(entry.nan_matched, 'place')}"
+    for note in entry.notes:
+        yield "note", note
+
+
+def _at(entry: Entry, value: Value) -> str:
+    actual, expected = distinct(value.actual, value.expected)
+    place = f"{labelled(value.at, entry.names)}  " if value.at else ""
+    return f"{place}actual {actual}  expected {expected}"
+
+
+def _errors(entry: Entry) -> Iterator[str]:
+    yield f"largest {number(entry.max_abs)}"
+    if entry.rel_l2 is not None:
+        rounding = f" ({number(entry.roundings)}x rounding)" if entry.roundings else ""
+        yield f"relative L2 {number(entry.rel_l2)}{rounding}"
+    if entry.cosine is not None and entry.count > 1:
+        yield f"cosine {entry.cosine:.6f}"
+    if entry.snr_db is not None:
+        yield f"SNR {entry.snr_db:.1f} dB"
+
+
+def _shown(entry: Entry) -> tuple[str, str]:
+    """A small tensor's values, one side above the other."""
+
+    def spell(actual: object, expected: object) -> tuple[str, str]:
+        if isinstance(actual, list) and isinstance(expected, list):
+            columns = [spell(a, e) for a, e in zip(actual, expected, strict=True)]
+            upper, lower = (", ".join(column[side] for column in columns) for side in (0, 1))
+            return f"[{upper}]", f"[{lower}]"
+        upper, lower = distinct(actual, expected)
+        return upper.rjust(len(lower)), lower.rjust(len(upper))
+
+    assert entry.values is not None
+    return spell(*entry.values)

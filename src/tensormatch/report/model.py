@@ -1,0 +1,142 @@
+"""The result of a comparison. It holds numbers and text, never tensors."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from tensormatch.core.boxes import Shape
+from tensormatch.core.names import Names
+from tensormatch.report.findings import Cause, Picture, Where
+
+Status = Literal["match", "differs", "missing", "unexpected"]
+
+
+class Side(NamedTuple):
+    """What one operand is. For a leaf that is no tensor, `dtype` is its type and `shape` None."""
+
+    dtype: str
+    shape: Shape | None
+    names: Names = ()
+
+
+class Value(NamedTuple):
+    at: tuple[int, ...]
+    actual: Any
+    expected: Any
+
+
+@dataclass(slots=True)
+class Entry:
+    """The outcome for one path. `docs/reference.md` describes the fields, as JSON has them."""
+
+    path: str
+    status: Status = "match"
+    problems: list[str] = field(default_factory=list)
+    agreement: Literal["identical", "cast", "close"] | None = None
+    ignored: bool = False
+    actual: Side | None = None
+    expected: Side | None = None
+
+    count: int = 0
+    mismatched: int = 0
+    nan_matched: int = 0
+    nonfinite_mismatched: int = 0
+    max_abs: float | None = None
+    max_abs_index: tuple[int, ...] | None = None
+    max_rel: float | None = None
+    rel_l2: float | None = None
+    cosine: float | None = None
+    snr_db: float | None = None
+    roundings: float | None = None
+
+    criterion: str | None = None
+    rtol: float | None = None
+    atol: float | None = None
+    passes_with: dict[str, float] | None = None
+    worst: Value | None = None
+    first_nonfinite: Value | None = None
+    values: tuple[Any, Any] | None = None
+    differences: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    weak: str | None = None
+
+    where: list[Where] = field(default_factory=list)
+    where_text: str | None = None
+    causes: list[Cause] = field(default_factory=list)
+    explained: bool = False
+    picture: Picture | None = None
+
+    @property
+    def ok(self) -> bool:
+        return self.status == "match" or self.ignored
+
+    @property
+    def names(self) -> Names:
+        """The names of the axes that indices refer to: expected's, filled in from actual's."""
+        if self.expected is None or self.actual is None:
+            return ()
+        if self.actual.shape != self.expected.shape:
+            return self.expected.names
+        return tuple(e or a for a, e in zip(self.actual.names, self.expected.names, strict=True))
+
+    def fail(self, problem: str, difference: str | None = None) -> None:
+        self.status = "differs"
+        if problem not in self.problems:
+            self.problems.append(problem)
+        if difference is not None:
+            self.differences[problem] = difference
+
+
+@dataclass(repr=False, eq=False)
+class Report:
+    """What a comparison found: one entry for each path, worst first. True if all match."""
+
+    entries: list[Entry]
+    notes: list[str] = field(default_factory=list)
+    not_compared: dict[str, str] = field(default_factory=dict)
+    """Objects in a file that hold no values: their types, by path."""
+    msg: str | None = None
+
+    @property
+    def ok(self) -> bool:
+        return all(entry.ok for entry in self.entries)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        from tensormatch.report.text import render
+
+        return render(self)
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as strict JSON values: what ``tensormatch diff --json`` prints."""
+        from tensormatch.report.data import to_dict
+
+        return to_dict(self)
+
+    def to_html(self) -> str:
+        """One self-contained page."""
+        from tensormatch.report.html import page
+
+        return page(self)
+
+    def _repr_html_(self) -> str:
+        from tensormatch.report.html import embedded
+
+        return embedded(self)
+
+
+class MismatchError(AssertionError):
+    """An assertion failed. `report` has the details."""
+
+    __module__ = "tensormatch"
+
+    def __init__(self, report: Report, text: str | None = None) -> None:
+        super().__init__(str(report) if text is None else text)
+        self.report = report
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.report, *self.args), vars(self)

@@ -1,0 +1,56 @@
+"""How numbers, shapes and paths are spelled, in every kind of report."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tensormatch.core.names import Names
+from tensormatch.report.model import Side
+
+
+def printable(text: str) -> str:
+    """With control characters escaped, so that a key cannot move a terminal's cursor."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + "s" * (count != 1)
+
+
+def share(part: int, total: int) -> str:
+    """A percentage that is 0% or 100% only when that is exact."""
+    if part in (0, total):
+        return "100%" if part else "0%"
+    nearest_end = 100 * min(part, total - part) / total
+    decimals = max(1, -math.floor(math.log10(nearest_end)))
+    return f"{100 * part / total:.{decimals}f}%"
+
+
+def number(value: Any, digits: int = 3) -> str:
+    if isinstance(value, np.longdouble):
+        return np.format_float_scientific(value, digits - 1, trim="-")
+    return f"{value:.{digits}g}" if isinstance(value, float | complex) else repr(value)
+
+
+def distinct(actual: Any, expected: Any) -> tuple[str, str]:
+    """Two values with as many digits as it takes to tell them apart, and one more."""
+    digits = next((n for n in range(3, 36) if number(actual, n) != number(expected, n)), 3)
+    return number(actual, digits + 1), number(expected, digits + 1)
+
+
+def labelled(values: Sequence[int], names: Names) -> str:
+    """An index or a shape: ``[head=3, seq=197, 12]``."""
+    names = names or (None,) * len(values)
+    parts = (f"{name}={v}" if name else str(v) for name, v in zip(names, values, strict=True))
+    return f"[{', '.join(parts)}]"
+
+
+def described(side: Side, names: Names | None = None) -> str:
+    """``bfloat16[head=8, seq=200]``."""
+    if side.shape is None:
+        return side.dtype
+    return side.dtype + labelled(side.shape, side.names if names is None else names)
