@@ -1,5 +1,6 @@
 """What ``check_layout`` compares: how two tensors are stored, and every stored value."""
 
+from tensormatch.check.attributes import clash
 from tensormatch.core.blocked import BlockedView
 from tensormatch.core.boxes import row_major_strides, storage_order
 from tensormatch.core.layout_tiling import Tiling
@@ -10,7 +11,7 @@ def layout_difference(actual: View, expected: View) -> str | None:
     """One line on what differs in origin shape and format, or else in storage shape and format."""
     if actual.shape != expected.shape:
         return f"origin shape {list(actual.shape)}, expected {list(expected.shape)}"
-    if any(a and e and a != e for a, e in zip(actual.names, expected.names, strict=True)):
+    if clash(actual.names, expected.names):
         return f"origin format {actual.names}, expected {expected.names}"
     if stored_alike(actual, expected):
         return None

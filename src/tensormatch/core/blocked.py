@@ -1,6 +1,6 @@
 """A tensor's logical values, read from storage that is reordered, blocked and padded."""
 
-import math
+from typing import Any, Self
 
 import numpy as np
 
@@ -16,18 +16,12 @@ class BlockedView(Derived):
     """The values of logical ``shape`` that ``flat``, a view with one axis, holds in ``layout``.
 
     Narrow types come already decoded to one value an index, as from `packing.Unpacked`.
-    ``array`` is the framework's own array behind ``flat``, if there is one to hand out.
     """
 
     layout: Layout
 
     def __init__(
-        self,
-        flat: View,
-        shape: Shape,
-        layout: LayoutLike,
-        names: Names | None = None,
-        array: Array | None = None,
+        self, flat: View, shape: Shape, layout: LayoutLike, names: Names | None = None
     ) -> None:
         self.layout = Layout(layout)
         self.tiling = tiling = self.layout.tiling(shape, flat.dtype, names)
@@ -43,19 +37,25 @@ class BlockedView(Derived):
             )
         super().__init__(flat.reshape(tiling.digit_shape), shape, names)
         self.flat = flat
-        self.array = array
+        self.layout_names = self.names
+        """The names that the layout's letters refer to, which renaming leaves as they were."""
         if len(tiling.digits) == len(shape) and self.source.data is not None:
             self.data = self.source.permute(tiling.logical_order).data
 
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Several attributes view the storage, and each would be pickled as a copy of its own.
+        arguments = self.flat, self.shape, self.layout, self.layout_names
+        return BlockedView, arguments, {"names": self.names}
+
     @property
     def storage(self) -> Array:
-        """The stored values with their padding, in the storage shape unless packed into bytes."""
-        if self.array is None:
-            return self.flat.read().view(self.dtype.to_numpy()).reshape(self.storage_shape)
-        is_packed = math.prod(self.array.shape) != self.tiling.size
-        if is_packed or tuple(self.array.shape) == self.storage_shape:
-            return self.array
-        return self.array.reshape(self.storage_shape)
+        """The stored values with their padding. Storage that is not in memory is read whole."""
+        return self.flat.read().view(self.dtype.to_numpy()).reshape(self.storage_shape)
 
     @property
     def strides(self) -> tuple[int, ...]:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from numbers import Integral
-from typing import TypeAlias
+from typing import TypeAlias, Union
 
 from tensormatch.core.boxes import Shape
 from tensormatch.core.dtypes import DType
@@ -20,7 +20,7 @@ from tensormatch.core.layout_notation import (
 from tensormatch.core.layout_tiling import Tiling
 from tensormatch.core.names import Names
 
-LayoutLike: TypeAlias = "Layout | str | Sequence[int]"
+LayoutLike: TypeAlias = Union["Layout", str, Sequence[int]]
 
 _USUAL_ORDERS = ("NCDHW", "NCL", "GOIDHW", "BMK", "BMN")
 _WORDS = {"BATCH": "N", "CHANNEL": "C", "CHANNELS": "C", "DEPTH": "D", "HEIGHT": "H", "WIDTH": "W"}

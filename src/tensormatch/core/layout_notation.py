@@ -71,8 +71,9 @@ class Notation(NamedTuple):
 
 def parse(text: str) -> Notation:
     """Read a vendor's name, a spelling such as ``NCHW16c``, or a tag in oneDNN's style."""
-    if name := _ALIASES_BY_CAPITALS.get(text.upper()):
-        return _parse_alias(name)
+    for name in (text, text.upper()):
+        if name in ALIASES:
+            return _parse_alias(name)
     start = 3 if text.startswith("...") else int(text.startswith("…"))
     matches: list[re.Match[str]] = []
     while start < len(text) or not matches:

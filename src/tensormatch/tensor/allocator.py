@@ -81,9 +81,13 @@ class Allocator:
             backend = "torch" if is_torch or device is not None else "numpy"
         if device is None and backend == "torch" and is_torch:
             device = view.device
-        block = self._block(view.shape, view.dtype, view.layout, view.names, backend, device)
-        block.fill(view.flat if isinstance(view, BlockedView) else view.reshape((view.size,)))
-        return self._lend(block, view.shape, view.dtype, view.layout, view.names)
+        if isinstance(view, BlockedView):
+            flat, names = view.flat, view.layout_names
+        else:
+            flat, names = view.reshape((view.size,)), view.names
+        block = self._block(view.shape, view.dtype, view.layout, names, backend, device)
+        block.fill(flat)
+        return Tensor(self._lend(block, view.shape, view.dtype, view.layout, names), view.names)
 
     @property
     def blocks(self) -> list[Block]:
@@ -157,7 +161,8 @@ class Allocator:
         stored = "ND" if layout is None else layout
         view = blocked.from_storage(block.lend(), shape, stored, names, dtype)
         is_plain = layout is None and dtype.bits >= 8
-        tensor = Tensor(view.storage, names) if is_plain else Tensor(view)
+        # Always a view, so that the first array counts as one sharer like those cut from it.
+        tensor = Tensor(view.storage[...], names) if is_plain else Tensor(view)
         self._sweep(block.footprint)
         self._blocks.append(block)
         return tensor

@@ -99,11 +99,12 @@ class Block:
         low, high = (offset + changed[0]) // width, (offset + changed[-1]) // width + 1
         count = len(np.unique((offset + changed) // width))
         unit = "byte" if self._dtype.bits < 8 else "value"
-        outermost = low * width == offset if offset < 0 else high * width == offset + len(guard)
+        side = "before the start" if offset < 0 else "past the end"
+        at_edge = low * width == offset if offset < 0 else high * width == offset + len(guard)
         return (
-            f"{_counted(count, unit)} written {'before the start' if offset < 0 else 'past the end'}"
-            f", at flat offsets {low}:{high} (bytes {low * width}:{high * width}; "
-            f"its own are 0:{self._own})" + ", and perhaps beyond the guard" * bool(outermost)
+            f"{_counted(count, unit)} written {side}, at flat offsets {low}:{high} "
+            f"(bytes {low * width}:{high * width}; its own are 0:{self._own})"
+            + (", and perhaps beyond the guard" if at_edge else "")
         )
 
     def _unwritten(self) -> str | None:

@@ -12,7 +12,10 @@ from tensormatch.core.view import Array
 
 class HostMemory:
     def __init__(self, size: int) -> None:
-        self.bytes: Array = np.empty(size, np.uint8)
+        try:
+            self.bytes: Array = np.empty(size, np.uint8)
+        except (MemoryError, ValueError) as error:
+            raise Error(f"cannot allocate {size:,} bytes") from error
         self.address: int = self.bytes.ctypes.data
 
     def read(self, start: int, stop: int) -> np.ndarray:
@@ -75,7 +78,10 @@ class TorchMemory(HostMemory):
     @property
     def sharers(self) -> int:
         storage = self._loan()
-        return 0 if storage is None else self.torch._C._storage_Use_Count(storage._cdata) - 1
+        if storage is None:
+            return 0
+        # Python's storage object is one user, and the base that the views refer to is another.
+        return max(self.torch._C._storage_Use_Count(storage._cdata) - 2, 1)
 
 
 def allocate(size: int, backend: str, device: Any) -> HostMemory:

@@ -1,5 +1,6 @@
 """Putting a tensor's values into a storage layout, and adopting storage that is already in one."""
 
+import math
 import operator
 import sys
 from typing import Any
@@ -24,6 +25,23 @@ _HOST_STEP = 1 << 18
 _GPU_STEP = 1 << 23
 
 
+class AdoptedView(BlockedView):
+    """Storage that came as another framework's array, or as packed bytes, and stays so."""
+
+    array: Array
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        arguments = self.array, self.shape, self.layout, self.layout_names, self.dtype
+        return from_storage, arguments, {"names": self.names}
+
+    @property
+    def storage(self) -> Array:
+        is_packed = math.prod(self.array.shape) != self.tiling.size
+        if is_packed or tuple(self.array.shape) == self.storage_shape:
+            return self.array
+        return self.array.reshape(self.storage_shape)
+
+
 def to_layout(tensor: TensorBase, layout: LayoutLike) -> View:
     """A copy of ``tensor`` in ``layout``, padded with zeros, in its own framework and device."""
     view = storable_view(tensor)
@@ -43,7 +61,10 @@ def from_storage(raw: Any, shape: Any, layout: LayoutLike, names: Any, dtype: An
     reinterpret = dtype is not None and dtype_of(dtype) != stored.dtype
     if reinterpret:
         flat, array = _reinterpreted(flat, array, dtype_of(dtype))
-    view = BlockedView(flat, shape, layout, parse_names(names, len(shape)), array)
+    kind = BlockedView if array is None else AdoptedView
+    view = kind(flat, shape, layout, parse_names(names, len(shape)))
+    if isinstance(view, AdoptedView):
+        view.array = array
     given, needed = list(stored.shape), list(view.storage_shape)
     if not reinterpret and len(given) == len(needed) > 1 and given != needed:
         raise Error(
@@ -75,9 +96,9 @@ def storable_view(value: Any) -> View:
 
 
 def framework_array(value: Any) -> Array | None:
-    """The PyTorch or JAX array that holds ``value``'s storage. NumPy's is found from its view."""
+    """The array that holds ``value``'s storage, unless its view gives that back as NumPy's."""
     data = value._data if isinstance(value, TensorBase) else value
-    if isinstance(data, BlockedView):
+    if isinstance(data, AdoptedView):
         return data.array
     return None if framework_of(data).name == "numpy" else data
 
@@ -93,7 +114,7 @@ def _packed(view: View, tiling: Tiling) -> Array:
     order, volumes = tiling.logical_order, tiling.block_shape
     by_axis = (storage.permute if view.gpu else storage.transpose)(order)
     counts = tuple(-(-size // volume) for size, volume in zip(view.shape, volumes, strict=True))
-    for blocks in tiles(counts, max(1, step // int(np.prod(volumes)))):
+    for blocks in tiles(counts, max(1, step // math.prod(volumes))):
         padded = [slice(b.start * v, b.stop * v) for b, v in zip(blocks, volumes, strict=True)]
         box = tuple(slice(p.start, min(p.stop, n)) for p, n in zip(padded, view.shape, strict=True))
         values = read(box)
