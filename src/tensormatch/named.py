@@ -1,0 +1,34 @@
+"""Functions on Tensors, spelled as in PyTorch. They also take plain arrays, as unnamed ones."""
+
+from tensormatch.tensor import methods, table
+from tensormatch.tensor.creation import (
+    empty,
+    empty_like,
+    full,
+    full_like,
+    ones,
+    ones_like,
+    rand,
+    rand_like,
+    randn,
+    randn_like,
+    tensor,
+    zeros,
+    zeros_like,
+)
+from tensormatch.tensor.meta import TensorMeta
+from tensormatch.tensor.tensor import Tensor
+from tensormatch.tensor.vmap import vmap
+
+_FUNCTIONS = {
+    name: methods.function(name, Tensor, __name__)
+    for name in table.OPS
+    if name not in table.ONLY_METHODS
+} | {name: methods.forwarding(name, Tensor, __name__) for name in table.FORWARDED}
+globals().update(_FUNCTIONS)
+
+__all__ = [
+    "Tensor", "TensorMeta", "empty", "empty_like", "full", "full_like", "ones", "ones_like", "rand",
+    "rand_like", "randn", "randn_like", "tensor", "vmap", "zeros", "zeros_like",
+]  # fmt: skip
+__all__ += list(_FUNCTIONS)

@@ -1,0 +1,111 @@
+"""Indexing: keys by name, and the names of what a key selects."""
+
+from functools import reduce
+from typing import Any
+
+from tensormatch.core.errors import Error
+from tensormatch.core.names import DimensionError, Names, distinct, position, unify
+from tensormatch.tensor.dispatch import Call, data_of, is_operand, names_of
+from tensormatch.tensor.frameworks import framework_of
+
+
+def indexes(call: Call) -> Names | None:
+    tensor, key = call.args[:2]
+    names = names_of(tensor)
+    if isinstance(key, dict):
+        key = call.args[1] = _positional(names, key)
+    elif isinstance(key, list) and names_of(key) != (None,):
+        return None  # PyTorch reads a nested list as a tuple, and NumPy as an array.
+    parts = key if isinstance(key, tuple) else (key,)
+    framework = framework_of(data_of(tensor)).name
+    if framework == "jax":
+        _check_bounds(parts, tensor.shape)
+    elif framework == "numpy" and not any(part is ... for part in parts):
+        call.args[1] = (*parts, ...)  # A single value is then a view too, as in PyTorch.
+    if any(isinstance(part, str) for part in parts):
+        raise Error(f"a name is not an index: write x[{{{key!r}: 0}}]")
+    if any(isinstance(part, bool) or (_is_mask(part) and not names_of(part)) for part in parts):
+        return None
+    return _selected(names, parts, integers_are_arrays=framework != "torch")
+
+
+def assigns(call: Call) -> None:
+    region = indexes(call)
+    if region is not None:
+        unify(region, names_of(call.args[2]))
+
+
+def _positional(names: Names, key: dict[Any, Any]) -> tuple[Any, ...]:
+    found = {position(names, dim): index for dim, index in key.items()}
+    if len(found) < len(key):
+        raise Error(f"a dimension appears more than once in {list(key)}")
+    for index in found.values():
+        if index is None or index is ... or isinstance(index, bool) or _span(index) != 1:
+            raise Error("an index by name is an integer, a slice, or an array for one dimension")
+    return tuple([found.get(at, slice(None)) for at in range(len(names))])
+
+
+def _selected(names: Names, parts: tuple[Any, ...], integers_are_arrays: bool) -> Names:
+    """Index arrays broadcast together, and their dimensions lie where they did if adjacent.
+
+    NumPy and JAX count integers among the arrays to decide that. PyTorch applies them first.
+    """
+    spare = _spare(len(names), parts)
+    result: list[str | None] = []
+    arrays: list[Names] = []
+    covered: list[str | None] = []
+    runs: list[int] = []
+    at, in_run = 0, False
+    for part in parts:
+        own = names[at : at + (spare if part is ... else _span(part))]
+        at += len(own)
+        if part is None or part is ... or isinstance(part, slice):
+            result += [None] if part is None else own
+            in_run = in_run and part is ... and not own and not integers_are_arrays
+            continue
+        given = names_of(part)
+        if _is_mask(part):
+            unified = unify(own, given)
+            given = unified if len(unified) == 1 else (None,)
+        if given:
+            arrays.append(given)
+            covered += own
+        if (given or integers_are_arrays) and not in_run:
+            runs.append(len(result))
+            in_run = True
+    if arrays:
+        new = reduce(unify, arrays)
+        if new == (None,) and len(covered) == 1:  # A plain list of positions keeps the name.
+            new = tuple(covered)
+        place = runs[0] if len(runs) == 1 else 0
+        result[place:place] = new
+    return distinct((*result, *names[at:]))
+
+
+def _spare(rank: int, parts: tuple[Any, ...]) -> int:
+    """The number of dimensions that an Ellipsis covers."""
+    spare = rank - sum([_span(part) for part in parts])
+    if spare < 0:
+        raise DimensionError(f"too many indices for a tensor of {rank} dimensions")
+    return spare
+
+
+def _span(part: Any) -> int:
+    if part is None or part is ... or isinstance(part, bool):
+        return 0
+    return len(names_of(part)) if _is_mask(part) else 1
+
+
+def _is_mask(part: Any) -> bool:
+    if isinstance(part, list | tuple):
+        return bool(part) and (isinstance(part[0], bool) or _is_mask(part[0]))
+    return is_operand(part) and str(data_of(part).dtype) in ("bool", "torch.bool", "torch.uint8")
+
+
+def _check_bounds(parts: tuple[Any, ...], shape: tuple[int, ...]) -> None:
+    """JAX clamps an integer that is out of range."""
+    at, spare = 0, _spare(len(shape), parts)
+    for part in parts:
+        if type(part) is int and not -shape[at] <= part < shape[at]:
+            raise DimensionError(f"index {part} is out of range for size {shape[at]}")
+        at += spare if part is ... else _span(part)
