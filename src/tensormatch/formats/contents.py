@@ -1,0 +1,110 @@
+"""What a reader finds in a file, and the checks that several readers share."""
+
+import json
+import os
+import re
+from importlib import import_module
+from typing import Any
+
+from tensormatch.core.view import View
+from tensormatch.formats import limits
+from tensormatch.formats.source import File, Labelled, Source
+
+_CACHED_REPOSITORY = re.compile(r"(.*)/snapshots/[^/]+(/.*)?")
+
+
+class Contents(Labelled):
+    """The makings of a `TensorMap`."""
+
+    def __init__(self, format: str, label: str) -> None:
+        self.format = format
+        self.label = label
+        self.views: dict[str, View] = {}
+        self.skipped: dict[str, str] = {}
+        self.metadata: dict[str, str] = {}
+        self.companions: set[str] = set()
+        """The paths of other files that this one has drawn on, such as shards."""
+
+    def add(self, key: str, view: View) -> None:
+        if key in self.views:
+            raise self.error(f"the name {key!r} is repeated")
+        self.views[key] = view
+
+    def merge(self, other: "Contents", prefix: str = "") -> None:
+        for key, view in other.views.items():
+            self.add(joined(prefix, key), view)
+        self.skipped |= {joined(prefix, key): kind for key, kind in other.skipped.items()}
+
+
+def joined(prefix: str, key: str) -> str:
+    return f"{prefix}.{key}" if prefix and key else prefix or key
+
+
+def require_small(source: Source, size: int, what: str) -> None:
+    if size > limits.HEADER_BYTES:
+        raise source.error(f"{what} takes {size:,} bytes; the limit is {limits.HEADER_BYTES:,}")
+
+
+def require_shallow(source: Labelled, depth: int) -> None:
+    if depth > limits.NESTING:
+        raise source.error(f"its nesting is deeper than the limit of {limits.NESTING} levels")
+
+
+def parse_json(source: Source, text: bytes | str, what: str) -> dict[str, Any]:
+    """A JSON object. Parsers disagree on what a repeated name means, so one is refused."""
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        found = dict(pairs)
+        if len(found) < len(pairs):
+            name = next(name for name, _ in pairs if found.pop(name, pairs) is pairs)
+            raise source.error(f"the name {name!r} is repeated in {what}")
+        return found
+
+    with source.parsing(what):
+        try:
+            parsed = json.loads(text, object_pairs_hook=unique)
+        except RecursionError:
+            require_shallow(source, limits.NESTING + 1)
+    if not isinstance(parsed, dict):
+        raise source.error(f"{what} is not a JSON object")
+    return parsed
+
+
+def read_json(file: File, what: str) -> dict[str, Any]:
+    require_small(file, file.size, what)
+    return parse_json(file, file.head(file.size), what)
+
+
+def companion(file: File, name: Any, what: str) -> File:
+    """The file that ``file`` calls ``name``, which must lie in or below its own folder.
+
+    In a Hugging Face cache, a snapshot's files may also be links to their repository's blobs.
+    """
+    if not isinstance(name, str) or not name or not name.isprintable():
+        raise file.error(f"{what} has no valid file name")
+    folder = os.path.realpath(os.path.dirname(file.path))
+    allowed = [folder]
+    if cached := _CACHED_REPOSITORY.fullmatch(folder):
+        allowed.append(os.path.join(cached[1], "blobs"))
+    real = os.path.realpath(os.path.join(folder, name))
+    climbs = os.path.isabs(name) or os.path.normpath(name).split(os.sep)[0] == os.pardir
+    if climbs or not any(os.path.commonpath([real, root]) == root for root in allowed):
+        raise file.error(f"{what} {name!r} lies outside the folder")
+    if not os.path.exists(real):
+        raise file.error(f"{what} {name!r} is missing")
+    return refuse_pointer(File(os.path.join(os.path.dirname(file.given), name)))
+
+
+def refuse_pointer(file: File) -> File:
+    if file.size < 1024 and b"version https://git-lfs" in file.head(32):
+        raise file.error("this is a Git LFS pointer, not the data; run `git lfs pull`")
+    return file
+
+
+def library(source: Source, module: str, extra: str) -> Any:
+    """The optional library that reading ``source`` needs."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        advice = f"pip install 'tensormatch[{extra}]'"
+        raise source.error(f"reading it needs the {module} package: {advice}") from error

@@ -1,0 +1,10 @@
+"""Limits on what a file may declare. Each is well above anything real."""
+
+HEADER_BYTES = 100_000_000
+"""A header, index or pickle that has to be parsed whole. This is also safetensors' own limit."""
+NESTING = 100
+"""Levels of containers, groups, subgraphs or folders."""
+ENTRIES = 2_000_000
+"""Tensors and other objects in a file, each counted as often as it is referred to."""
+RANK = 32
+"""Dimensions of a tensor."""

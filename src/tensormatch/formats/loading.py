@@ -1,0 +1,74 @@
+"""`load`: from a path to a lazy `TensorMap`."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tensormatch.formats import manifest
+from tensormatch.formats.contents import Contents
+from tensormatch.formats.raw import Hints, described, hints_in_name, read_lone_dump
+from tensormatch.formats.recognise import format_of, read_file
+from tensormatch.formats.source import File
+from tensormatch.tensor.tensor_map import TensorMap
+
+PathLike = str | os.PathLike[str]
+
+
+def load(path: PathLike, dtype: Any = None, shape: Any = None, layout: Any = None) -> TensorMap:
+    """The tensors in a file or folder. Only headers are read now, and values when they are used.
+
+    The format is recognised by content. ``dtype``, ``shape`` and ``layout`` describe a raw dump;
+    ``dtype`` also serves for arrays that lost theirs, as bfloat16 does in an npy file.
+    """
+    return _load(os.fspath(path), Hints.of(dtype, shape, layout))
+
+
+def load_pair(
+    actual: PathLike,
+    expected: PathLike,
+    actual_hints: Mapping[str, Any] | None = None,
+    expected_hints: Mapping[str, Any] | None = None,
+) -> tuple[TensorMap, TensorMap]:
+    """Both sides of a comparison, each with `load`'s other arguments as its hints.
+
+    A raw dump takes the dtype and shape that it was not given from the other side.
+    """
+    paths = os.fspath(actual), os.fspath(expected)
+    hints = [Hints.of(**(given or {})) for given in (actual_hints, expected_hints)]
+    needs = [_need(path) for path in paths]
+    loaded: dict[int, TensorMap] = {}
+    for side in sorted((0, 1), key=needs.__getitem__):
+        other = hints[1 - side].filled(hints_in_name(paths[1 - side]))
+        others = loaded[1 - side].views() if loaded else {}
+        loaded[side] = _load(paths[side], hints[side]._replace(other=other, others=others))
+    return loaded[0], loaded[1]
+
+
+def _need(path: str) -> int:
+    """How much a side may need from the other, which is then loaded first."""
+    if os.path.isdir(path):
+        return int(any(Path(path).glob("*.raw")) or any(Path(path).glob("*.bin")))
+    return 2 * (format_of(File(path)) is None)
+
+
+def _load(path: str, hints: Hints) -> TensorMap:
+    contents = _read(path, hints)
+    metadata = contents.metadata | {"format": contents.format, "path": path}
+    return TensorMap._of_views(contents.views, metadata, contents.skipped)
+
+
+def _read(path: str, hints: Hints) -> Contents:
+    if os.path.isdir(path):
+        from tensormatch.formats.folders import read_folder
+
+        contents = read_folder(path, hints)
+        if not contents.views and manifest.FILE_NAME not in os.listdir(path):
+            raise contents.error("the folder holds no tensors in any known format")
+        return contents
+    file = File(path)
+    format = format_of(file)
+    if format is None:
+        return read_lone_dump(file, hints)
+    contents = read_file(file, format, hints.lost_dtype)
+    return described(file, contents, hints)

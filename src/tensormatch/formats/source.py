@@ -1,0 +1,218 @@
+"""Sources of bytes: read by range from any thread or process, and never at stale offsets."""
+
+import io
+import mmap
+import os
+import stat
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from tensormatch.core.errors import Error
+
+_MAP_FROM = 1 << 21
+"""From the page cache, shorter ranges are faster to copy, and longer ones faster to map."""
+_WINDOW = 1 << 22
+
+
+class Labelled:
+    """Something that messages call ``label``."""
+
+    label: str
+
+    def error(self, cause: str) -> Error:
+        return Error(f"{self.label}: {cause}")
+
+
+def label_of(path: str) -> str:
+    return path if path.isprintable() else repr(path)
+
+
+class Source(Labelled):
+    size: int
+    sequential = False
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """The bytes of a range that lies inside the source."""
+        raise NotImplementedError
+
+    def require(self, stop: int, what: str) -> None:
+        if stop > self.size:
+            raise self.error(f"cut short: {what} needs {stop:,} bytes, but there are {self.size:,}")
+
+    def fetch(self, start: int, stop: int, what: str) -> bytes:
+        """A range that the file itself has named, and so may not exist."""
+        self.require(stop, what)
+        return self.read(start, stop).tobytes()
+
+    def head(self, count: int) -> bytes:
+        return self.read(0, min(count, self.size)).tobytes()
+
+    def gather(self, starts: np.ndarray, width: int) -> np.ndarray:
+        """One row of ``width`` bytes from each of ``starts``."""
+        rows = np.empty((len(starts), width), np.uint8)
+        order = np.argsort(starts)
+        for group in np.split(order, np.flatnonzero(np.diff(starts[order] // _WINDOW)) + 1):
+            if len(group):
+                rows[group] = self._gather_near(starts[group], width)
+        return rows
+
+    def _gather_near(self, starts: np.ndarray, width: int) -> np.ndarray:
+        span = self.read(int(starts[0]), int(starts[-1]) + width)
+        return span[(starts - starts[0])[:, None] + np.arange(width)]
+
+    def stream(self, start: int = 0) -> io.BufferedReader:
+        """A file object with a position of its own, for libraries that want one."""
+        stream = io.BufferedReader(_Stream(self))
+        stream.seek(start)
+        return stream
+
+    @contextmanager
+    def parsing(self, what: str) -> Iterator[None]:
+        """Around another library's parser: on damaged input, each raises whatever it runs into."""
+        try:
+            yield
+        except Error:
+            raise
+        except Exception as error:
+            detail = ascii(str(error) or type(error).__name__)[1:-1][:200]
+            raise self.error(f"{what} is damaged or cut short ({detail})") from error
+
+
+class Recent:
+    """Bounds how many sources hold something scarce. The one that has held it longest lets go."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.holders: deque[weakref.ref] = deque()
+
+    def admit(self, holder: Any) -> None:
+        self.holders.append(weakref.ref(holder))
+        if len(self.holders) > self.limit and (oldest := self.holders.popleft()()):
+            oldest.release()
+
+
+class _Descriptor(int):
+    """Closes when its last user drops it, so no thread can have it closed in mid-read."""
+
+    def __del__(self, close: Any = os.close) -> None:
+        close(self)
+
+
+_open_files = Recent(64)
+
+
+class File(Source):
+    """A file as it was when first opened. Reading gives that content, or raises."""
+
+    _descriptor: _Descriptor | None = None
+
+    def __init__(self, path: str) -> None:
+        self.given = path
+        self.label = label_of(path)
+        self.path = os.path.join(os.getcwd(), path) if not os.path.isabs(path) else path
+        status = os.fstat(self._open())
+        if not stat.S_ISREG(status.st_mode):
+            raise self.error("not a regular file")
+        self.size = status.st_size
+        self.stamp: tuple[int, ...] = (status.st_size, status.st_mtime_ns, status.st_ino)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Another machine's mount of the same storage may number its inodes differently.
+        return {**vars(self), "_descriptor": None, "stamp": self.stamp[:2]}
+
+    def release(self) -> None:
+        self._descriptor = None
+
+    def _open(self) -> _Descriptor:
+        try:  # Without O_NONBLOCK, opening a named pipe would wait for a writer.
+            descriptor = _Descriptor(os.open(self.path, os.O_RDONLY | os.O_NONBLOCK))
+        except (OSError, ValueError) as error:
+            raise self._unreadable(error) from error
+        self._descriptor = descriptor
+        _open_files.admit(self)
+        return descriptor
+
+    def _unreadable(self, error: Exception) -> Error:
+        return self.error(getattr(error, "strerror", None) or str(error))
+
+    def _unchanged(self) -> _Descriptor:
+        descriptor = self._descriptor or self._open()
+        status = os.fstat(descriptor)
+        if (status.st_size, status.st_mtime_ns, status.st_ino)[: len(self.stamp)] != self.stamp:
+            raise self.error("the file has changed since it was loaded; load it again")
+        return descriptor
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        try:
+            descriptor = self._unchanged()
+            if stop - start < _MAP_FROM:
+                return np.frombuffer(os.pread(descriptor, stop - start, start), np.uint8)
+            # Only this range is mapped, so its pages stop being resident when the array is dropped.
+            skip = start % mmap.ALLOCATIONGRANULARITY
+            length, offset = stop - start + skip, start - skip
+            mapping = mmap.mmap(descriptor, length, access=mmap.ACCESS_READ, offset=offset)
+        except OSError as error:
+            raise self._unreadable(error) from error
+        return np.frombuffer(mapping, np.uint8, offset=skip)
+
+    def _gather_near(self, starts: np.ndarray, width: int) -> np.ndarray:
+        if len(starts) > 64:
+            return super()._gather_near(starts, width)
+        descriptor = self._unchanged()
+        rows = b"".join([os.pread(descriptor, width, start) for start in starts.tolist()])
+        return np.frombuffer(rows, np.uint8).reshape(len(starts), width)
+
+
+class Part(Source):
+    """A range of another source."""
+
+    def __init__(self, source: Source, start: int, size: int, label: str) -> None:
+        self.source, self.start, self.size, self.label = source, start, size, label
+        self.sequential = source.sequential
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return self.source.read(self.start + start, self.start + stop)
+
+    def gather(self, starts: np.ndarray, width: int) -> np.ndarray:
+        return self.source.gather(starts + self.start, width)
+
+
+class Held(Source):
+    """Bytes that a parser has already brought into memory."""
+
+    def __init__(self, content: bytes, label: str) -> None:
+        self.content, self.size, self.label = content, len(content), label
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return np.frombuffer(self.content, np.uint8)[start:stop]
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self.position, self.source.size)[whence]
+        if position < 0:
+            raise OSError("an offset lies before the start of the file")
+        self.position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        count = max(min(len(buffer), self.source.size - self.position, _WINDOW), 0)
+        if count:
+            buffer[:count] = self.source.read(self.position, self.position + count).data
+        self.position += count
+        return count
