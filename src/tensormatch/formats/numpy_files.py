@@ -87,7 +87,7 @@ def add_array(
                 field, shift = part.fields[name][:2]
                 add(joined(key, name), at + shift, field, shape, steps)
         else:
-            dtype, order = _element(source, part, given), part.byteorder
+            dtype, order = element_type(source, part, given), part.byteorder
             view = Stored(source, at, dtype, shape, strides if fortran else None, order)
             contents.add(key, view if part is spelt else Field(view, steps))
 
@@ -95,7 +95,7 @@ def add_array(
     return end
 
 
-def _element(source: Source, spelt: np.dtype, given: DType | None) -> DType:
+def element_type(source: Source, spelt: np.dtype, given: DType | None) -> DType:
     if not spelt.itemsize:
         raise source.error("its dtype has no size")
     if spelt.kind != "V":

@@ -9,6 +9,7 @@ import numpy as np
 from tensormatch.core.boxes import Box, Shape, extent, row_major_strides
 from tensormatch.core.derived import Derived
 from tensormatch.core.dtypes import DTYPES, DType
+from tensormatch.core.errors import Error
 from tensormatch.core.packing import unpack_bits
 from tensormatch.core.spans import boxes_of_span, read_strided
 from tensormatch.core.view import Points, View
@@ -152,3 +153,14 @@ def row_major_blocks(view: View) -> Iterator[np.ndarray]:
             pieces = [np.concatenate(pieces)]
         for piece in pieces:
             yield piece.view(np.uint8)
+
+
+class Unreadable(View):
+    """A tensor whose values cannot be had. It can be listed or excluded, but never passes."""
+
+    def __init__(self, source: Source, key: str, dtype: DType, shape: Shape, cause: str) -> None:
+        super().__init__(dtype, shape)
+        self.message = str(source.error(f"{key!r} {cause}"))
+
+    def block(self, box: Box) -> np.ndarray:
+        raise Error(self.message)

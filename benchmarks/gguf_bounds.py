@@ -1,0 +1,80 @@
+"""Measure how far llama.cpp's own quantisers move real weights, in steps of each GGUF type.
+
+    python benchmarks/gguf_bounds.py PATH/TO/libggml-base.so [VALUES]
+
+The `gguf` package cannot write K and IQ types, so this calls ggml's library. Each type is run
+on rows from every matrix of three models, plainly and under an importance matrix.
+"""
+
+import ctypes
+import sys
+
+import gguf
+import numpy as np
+from huggingface_hub import hf_hub_download
+
+import tensormatch as tm
+from tensormatch.formats.gguf_quants import SCHEMES, step_of
+
+MODELS = (
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "sentence-transformers/all-MiniLM-L6-v2",
+    "distilbert/distilgpt2",
+)
+ROW = 512
+
+
+def sample_rows(count, rng):
+    """Random rows of each matrix, and always the row that holds its largest weight."""
+    models = [tm.load(hf_hub_download(name, "model.safetensors")).views() for name in MODELS]
+    matrices = [
+        view
+        for views in models
+        for view in views.values()
+        if len(view.shape) == 2 and view.size > 64 * ROW
+    ]
+    picked = []
+    for view in matrices:
+        rows = view.values().reshape(-1)[: view.size // ROW * ROW].reshape(-1, ROW)
+        chosen = rng.choice(len(rows), min(len(rows), count // ROW // len(matrices)), replace=False)
+        picked.append(rows[[*chosen, abs(rows).argmax() // ROW]])
+    return np.concatenate(picked, dtype=np.float32)
+
+
+def round_trip(ggml, kind, rows, importance):
+    length, width = gguf.GGML_QUANT_SIZES[kind]
+    packed = np.empty(rows.size // length * width, np.uint8)
+    pointers = [ctypes.c_void_p(each.ctypes.data) for each in (rows, packed)]
+    sizes = map(ctypes.c_int64, (0, len(rows), ROW))
+    guide = None if importance is None else ctypes.c_void_p(importance.ctypes.data)
+    ggml.ggml_quantize_chunk(int(kind), *pointers, *sizes, guide)
+    return gguf.dequantize(packed.reshape(len(rows), -1), kind).reshape(-1, length)
+
+
+def errors_in_steps(decoded, rows, name):
+    gap = abs(decoded - rows.reshape(decoded.shape)) - SCHEMES[name].underflow
+    return np.maximum(gap, 0) / np.maximum(step_of(decoded, name), 1e-30)[:, None]
+
+
+def main(library, count=4_000_000):
+    ggml, rng = ctypes.CDLL(library), np.random.default_rng(0)
+    ggml.ggml_quantize_requires_imatrix.restype = ctypes.c_bool
+    rows = sample_rows(int(count), rng)
+    importance = rng.lognormal(0, 1.5, ROW).astype(np.float32)
+    print(f"{rows.size:,} weights. Each cell: worst error, bound, share of wrong rows caught.\n")
+    print("| Type | Plain | With an importance matrix |\n|---|---|---|")
+    for name, scheme in SCHEMES.items():
+        kind, cells = gguf.GGMLQuantizationType[name], []
+        for guide, bound in ((None, scheme.bound), (importance, scheme.weighted_bound)):
+            if guide is None and ggml.ggml_quantize_requires_imatrix(int(kind)):
+                cells.append("")
+                continue
+            decoded = round_trip(ggml, kind, rows, guide)
+            worst = errors_in_steps(decoded, rows, name).max()
+            wrong = errors_in_steps(decoded, np.roll(rows, 1, 0), name).reshape(rows.shape)
+            cells.append(f"{worst:.3f}, {bound}, {(wrong.max(1) > bound).mean():.0%}")
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

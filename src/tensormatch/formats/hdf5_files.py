@@ -1,0 +1,134 @@
+"""HDF5, through `h5py`. A dataset that is stored in one piece is then read directly."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from tensormatch.core.boxes import Box, Shape, extent
+from tensormatch.core.dtypes import DType, dtype_of
+from tensormatch.core.view import Points, View
+from tensormatch.formats import limits
+from tensormatch.formats.contents import Contents, joined, library, require_shallow
+from tensormatch.formats.numpy_files import element_type
+from tensormatch.formats.source import Source
+from tensormatch.formats.stored import Stored, Unreadable, checked_shape
+
+
+@contextmanager
+def _opened(source: Source) -> Iterator[Any]:
+    h5py = library(source, "h5py", "hdf5")
+    with source.parsing("the HDF5 data"), h5py.File(source.stream(), "r") as root:
+        yield root
+
+
+def read_hdf5(source: Source, dtype: DType | None = None) -> Contents:
+    h5py = library(source, "h5py", "hdf5")
+    contents = Contents("hdf5", source.label)
+    visits = 0
+
+    def add(path: str, group: Any, above: list[Any]) -> None:
+        nonlocal visits
+        require_shallow(source, len(above))
+        for name in group:
+            if (visits := visits + 1) > min(limits.ENTRIES, source.size):
+                raise source.error("its links lead to more entries than the limit")
+            key = joined(path, str(name))
+            if isinstance(group.get(name, getlink=True), h5py.ExternalLink):
+                raise source.error(f"{key!r} is a link to another file, which is not followed")
+            member = group[name]
+            if isinstance(member, h5py.Dataset):
+                _add_dataset(contents, source, key, member, dtype)
+            elif isinstance(member, h5py.Group) and member not in above:
+                add(key, member, [*above, member])
+
+    with _opened(source) as root:
+        texts = {name: root.attrs[name] for name in root.attrs if _is_text(root, name)}
+        contents.metadata = {str(name): _text(text) for name, text in texts.items()}
+        add("", root, [root])
+    return contents
+
+
+def _is_text(holder: Any, name: str) -> bool:
+    attribute = holder.attrs.get_id(name)
+    return attribute.shape == () and attribute.dtype.kind in "SO"
+
+
+def _text(value: Any) -> str:
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+
+
+def _add_dataset(
+    contents: Contents, source: Source, key: str, dataset: Any, given: DType | None
+) -> None:
+    if dataset.shape is None:
+        contents.skipped[key] = "dataset without a shape"
+        return
+    shape = checked_shape(source, key, dataset.shape)
+    for field in dataset.dtype.names or [None]:
+        path = joined(key, field or "")
+        spelt = dataset.dtype[field] if field else dataset.dtype
+        if spelt.hasobject or spelt.base.names:
+            contents.skipped[path] = "dataset of strings, references or records"
+            continue
+        if spelt.base.kind == "V" and "dtype" in dataset.attrs:  # As Keras marks bfloat16.
+            given = dtype_of(_text(dataset.attrs["dtype"]))
+        dtype = element_type(source, spelt.base, given)
+        view: View
+        if dataset.external or dataset.is_virtual:
+            view = Unreadable(source, path, dtype, shape, "keeps its values in other files")
+        elif not (field or spelt.shape) and (offset := _offset(dataset)) is not None:
+            view = Stored(source, offset, dtype, shape, None, spelt.byteorder).checked(path)
+        else:
+            view = _Dataset(source, dataset, field, dtype, shape + spelt.shape)
+        contents.add(path, view)
+
+
+def _offset(dataset: Any) -> int | None:
+    """Where the values start, if they lie in one piece and just as NumPy would hold them."""
+    import h5py
+
+    plain = dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype, logical=True)
+    written = dataset.nbytes and dataset.id.get_storage_size() == dataset.nbytes
+    return dataset.id.get_offset() if plain and written else None
+
+
+class _Dataset(View):
+    """A dataset that only HDF5 can read. The file is opened for each block, and holds nothing."""
+
+    def __init__(
+        self, source: Source, dataset: Any, field: str | None, dtype: DType, shape: Shape
+    ) -> None:
+        super().__init__(dtype, shape)
+        self.source, self.name, self.field = source, dataset.name, field
+        self.rank = len(dataset.shape)
+        self.chunks = dataset.chunks
+        self.sequential = True  # h5py runs under one lock.
+
+    def _read(self, dataset: Any, box: Box) -> np.ndarray:
+        dataset = dataset.fields(self.field) if self.field else dataset
+        block = np.asarray(dataset[box[: self.rank]])[(..., *box[self.rank :])]
+        if not self.dtype.native:
+            return block.view(self.dtype.carrier)
+        return block.astype(self.dtype.carrier, copy=False)
+
+    def block(self, box: Box) -> np.ndarray:
+        if 0 in extent(box):
+            return np.empty(extent(box), self.dtype.carrier)
+        with _opened(self.source) as root:
+            return self._read(root[self.name], box)
+
+    def take(self, points: Points) -> np.ndarray:
+        if not self.chunks or len(points) > self.rank:
+            return super().take(points)
+        taken = np.empty(len(points[0]), self.dtype.carrier)
+        homes = np.stack(points, -1) // self.chunks
+        with _opened(self.source) as root:
+            dataset = root[self.name]
+            for home in np.unique(homes, axis=0):  # Each chunk is decompressed once.
+                group, corner = (homes == home).all(-1), home * self.chunks
+                box = tuple(map(slice, corner, corner + self.chunks))
+                local = tuple(i[group] - at for i, at in zip(points, corner, strict=True))
+                taken[group] = self._read(dataset, box)[local]
+        return taken

@@ -1,0 +1,189 @@
+"""What an ONNX graph says about its constants: which form one quantised tensor, and whose it is."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from tensormatch.core.boxes import Box
+from tensormatch.core.derived import Derived
+from tensormatch.core.dtypes import DTYPES
+from tensormatch.core.packing import Unpacked
+from tensormatch.core.view import Array, Points, View
+from tensormatch.formats import affine
+from tensormatch.formats.contents import Contents
+
+_ANONYMOUS = re.compile(r"onnx::.*|(val|_v|permute|t|transpose)(_\d+)?|\d+")
+_QUANTISED = re.compile(r"(_quantized|_Q\d|_DQ_Q\d)$")
+_PASSING = ("DequantizeLinear", "QuantizeLinear", "Cast")
+_MATMULS = {
+    **dict.fromkeys(("MatMul", "MatMulInteger", "MatMulNBits", "FusedMatMul"), 1),
+    "DynamicQuantizeMatMul": 1,
+    "MatMulIntegerToFloat": 1,
+    "QLinearMatMul": 3,
+}
+"""Operators that take a weight as (inputs, outputs), and the position of that weight."""
+_OTHER_ROLES = {
+    **{(op, 1): "weight" for op in ("Gemm", "Conv", "ConvInteger", "ConvTranspose")},
+    **{(op, 2): "bias" for op in ("Gemm", "Conv", "ConvTranspose")},
+    ("QLinearConv", 3): "weight",
+    ("QGemm", 3): "weight",
+    ("Gather", 0): "weight",
+}
+
+
+class Use(NamedTuple):
+    key: str
+    """The parameter's key in the model that was exported."""
+    transposed: bool
+    """Whether the graph holds it as (inputs, outputs), the other way round than ``nn.Linear``."""
+
+
+class Weight(Derived):
+    """A constant that the exporter has renamed or transposed, with what its nodes say of it."""
+
+    def __init__(self, source: View, uses: list[Use]) -> None:
+        super().__init__(source, source.shape)
+        self.slack = source.slack
+        self.uses = uses
+
+    @property
+    def strides(self) -> tuple[int, ...] | None:
+        return self.source.strides
+
+    def block(self, box: Box) -> Array:
+        return self.source.block(box)
+
+    def take(self, points: Points) -> Any:
+        return self.source.take(points)
+
+
+def interpret(contents: Contents, nodes: list[Any]) -> None:
+    """Join each quantised tensor to its scales, and mark the weights that have lost their names."""
+    views = dict(contents.views)
+    readers: dict[str, list[tuple[Any, int]]] = defaultdict(list)
+    for node in nodes:
+        for position, name in enumerate(node.input):
+            readers[name].append((node, position))
+        # PyTorch stores equal parameters once, and gives the others' names to copies of it.
+        if node.op_type == "Identity" and node.input and node.input[0] in views and node.output:
+            views.setdefault(str(node.output[0]), views[node.input[0]])
+    joins = {name: found for name in views if (found := _joined(name, views, readers))}
+    absorbed = {term for _, terms in joins.values() for term in terms}
+    contents.views = {}
+    for name, view in views.items():
+        key = name
+        if name in joins:
+            view, stem = joins[name][0], _QUANTISED.sub("", name)
+            key = name if stem in views or stem in contents.views else stem
+        elif name in absorbed:
+            continue
+        uses = dict.fromkeys(_uses(key, view, _consumers(name, readers)))
+        contents.add(key, Weight(view, list(uses)) if uses else view)
+
+
+def _consumers(name: str, readers: dict[str, list[tuple[Any, int]]]) -> list[tuple[Any, int]]:
+    """The nodes that use a constant, past any that only change its type."""
+    found, pending, seen = [], [name], {name}
+    while pending:
+        for node, position in readers.get(pending.pop(), ()):
+            if node.op_type not in _PASSING:
+                found.append((node, position))
+            elif position == 0:
+                pending += set(node.output) - seen
+                seen.update(node.output)
+    return found
+
+
+def _uses(key: str, view: View, consumers: list[tuple[Any, int]]) -> Iterator[Use]:
+    for node, position in consumers:
+        by_matmul = _MATMULS.get(node.op_type) == position and len(view.shape) == 2
+        role = "weight" if by_matmul else _OTHER_ROLES.get((node.op_type, position))
+        if role and _ANONYMOUS.fullmatch(key) and (module := _module_of(node)):
+            yield Use(f"{module}.{role}", by_matmul)
+        elif by_matmul and re.search(r"Gemm(_\d+)?_MatMul", str(node.name)):
+            # ONNX Runtime's quantiser turns a Gemm into a MatMul, and transposes in place.
+            yield Use(key, True)
+
+
+def _module_of(node: Any) -> str | None:
+    """The path of the PyTorch module that a node was traced in."""
+    for entry in node.metadata_props:
+        if entry.key == "pkg.torch.onnx.name_scopes":
+            scopes = json.loads(entry.value.replace("'", '"'))
+            return scopes[-2] if len(scopes) > 1 else None
+    if not str(node.name).startswith("/"):
+        return None
+    path: list[str] = []
+    for scope in node.name.split("/")[1:-1]:
+        if path and scope.startswith(f"{path[-1]}."):  # A Sequential's children repeat its name.
+            path.pop()
+        path.append(scope)
+    return ".".join(path)
+
+
+def _attribute(node: Any, name: str, default: int) -> int:
+    return next((each.i for each in node.attribute if each.name == name), default)
+
+
+def _joined(
+    name: str, views: dict[str, View], readers: dict[str, list[tuple[Any, int]]]
+) -> tuple[View, list[str]] | None:
+    """The dequantised tensor and the names of its other parts, if ``name`` holds its codes."""
+    codes = views[name]
+    if codes.dtype.kind not in ("int", "uint") and codes.dtype.bits > 8:
+        return None
+    for node, position in readers.get(name, ()):
+        op, axis, block = node.op_type, -1, 0
+        if (op, position) == ("MatMulNBits", 1):
+            return _joined_blocks(node, codes, views)
+        if "Conv" in op or (op == "QGemm" and _attribute(node, "transB", 0)):
+            axis = 0
+        if (op, position) == ("DequantizeLinear", 0):
+            axis, block = _attribute(node, "axis", 1), _attribute(node, "block_size", 0)
+            terms = node.input[1:3]
+        elif op in ("QLinearMatMul", "QLinearConv", "QGemm") and position == 3:
+            terms = node.input[4:6]
+        elif name.endswith("_quantized"):  # The scale is applied later, and only its name tells.
+            terms = [name.removesuffix("quantized") + term for term in ("scale", "zero_point")]
+            terms = terms if terms[1] in views else terms[:1]
+        else:
+            continue
+        terms = [term for term in terms if term]
+        if terms and all(term in views for term in terms):
+            given = [*(views[term] for term in terms), affine.constant(0)][:2]
+            scale, zero = (affine.spread(term, codes, axis, block) for term in given)
+            if scale and zero:
+                return affine.dequantised(codes, scale, zero, codes.dtype.name), terms
+    return None
+
+
+def _joined_blocks(
+    node: Any, packed: View, views: dict[str, View]
+) -> tuple[View, list[str]] | None:
+    """MatMulNBits keeps each output's codes in a row of whole blocks, packed into bytes."""
+    inputs, outputs, block = (_attribute(node, name, 0) for name in ("K", "N", "block_size"))
+    bits, terms = _attribute(node, "bits", 4), [term for term in node.input[2:4] if term]
+    reordered = any(node.input[4:5])
+    if bits not in (2, 4, 8) or min(inputs, outputs, block) < 1 or reordered:
+        return None
+    blocks = -(-inputs // block)
+
+    def rows(view: View | None, length: int) -> View | None:
+        if view is None or view.size % outputs:
+            return None
+        view = view.reshape((outputs, view.size // outputs))
+        if view.dtype == "uint8" and bits < 8:
+            view = Unpacked(view, DTYPES[f"uint{bits}"])
+        return view.crop((slice(0, outputs), slice(0, length))) if view.shape[1] >= length else None
+
+    codes, parts = rows(packed, inputs), [rows(views.get(term), blocks) for term in terms]
+    if codes is None or not parts or None in parts:
+        return None
+    codes = codes.permute((1, 0))
+    given = [*(part.permute((1, 0)) for part in parts if part), affine.constant(2 ** (bits - 1))]
+    scale, zero = (affine.spread(term, codes, 0, block) for term in given[:2])
+    return (
+        (affine.dequantised(codes, scale, zero, f"uint{bits}"), terms) if scale and zero else None
+    )

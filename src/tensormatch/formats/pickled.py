@@ -1,0 +1,183 @@
+"""Finding the tensors and numbers among the objects of a pickle."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from tensormatch.core.dtypes import DTYPES, DType, dtype_of
+from tensormatch.core.view import ArrayView
+from tensormatch.formats import limits
+from tensormatch.formats.contents import Contents, joined, require_shallow
+from tensormatch.formats.numpy_files import add_array
+from tensormatch.formats.pickles import Call, name_of
+from tensormatch.formats.source import Held, Source
+from tensormatch.formats.stored import checked_shape
+from tensormatch.formats.torch_tensors import Storage, tensor_view
+
+_NUMBERS = (bool, int, float, complex)
+_MAPPINGS = ("collections.OrderedDict", "collections.defaultdict", "collections.Counter")
+_MODULE_PARTS = ("_parameters", "_buffers", "_modules")
+_NUMPY = re.compile(r"numpy\._?core\.\w+\.(scalar|_reconstruct|_frombuffer)")
+_PLAIN_DTYPE = re.compile(r"[biufcSUO]\d+")
+
+
+def add_objects(contents: Contents, source: Source, root: Any, pickle_bytes: int) -> None:
+    """Add the tensors and numbers in ``root`` by their paths, and list the rest as skipped."""
+    # Objects can be shared, so a few bytes could stand for endless paths.
+    allowance = min(limits.ENTRIES, 50_000 + 4 * pickle_bytes)
+    with source.parsing("the pickle"):
+        _Walk(contents, source, allowance).visit("", root, 0, inside=False)
+
+
+class _Walk:
+    def __init__(self, contents: Contents, source: Source, allowance: int) -> None:
+        self.contents, self.source = contents, source
+        self.allowance = allowance
+        self.visits = 0.0
+        self.open: set[int] = set()
+        """The containers around the current one, and all that were met inside other objects."""
+
+    def visit(self, path: str, value: Any, depth: int, inside: bool) -> None:
+        """``inside`` an object of an unknown class, only tensors count."""
+        self._spend(1, depth)
+        if isinstance(value, Call) and self._add_tensor(path, value, depth, inside):
+            return
+        if not inside and (numbers := self._numbers(value, depth)) is not None:
+            self.contents.add(path, ArrayView(numbers, dtype_of(numbers.dtype)))
+            return
+        members, known = _members(value) if id(value) not in self.open else ([], False)
+        if not (known or inside):
+            self.contents.skipped[path] = _type_name(value)
+        if members:
+            self.open.add(id(value))
+            for name, member in members:
+                self.visit(joined(path, _spell(name)), member, depth + 1, inside or not known)
+            if not inside:
+                self.open.remove(id(value))
+
+    def _spend(self, visits: float, depth: int) -> None:
+        require_shallow(self.source, depth)
+        self.visits += visits
+        if self.visits > self.allowance:
+            raise self.source.error(f"it has more than the limit of {self.allowance:,} entries")
+
+    def _numbers(self, value: Any, depth: int) -> np.ndarray | None:
+        """A number, or a rectangular list of them, as the array that it is compared as."""
+        if isinstance(value, Call) and value.maker in ("torch.Size", "builtins.complex"):
+            value = value.args[0] if value.maker == "torch.Size" else complex(*value.args)
+        if isinstance(value, list | tuple):
+            if depth > limits.RANK:
+                return None
+            self._spend(1 + len(value) / 64, depth)
+            if not all(type(item) in _NUMBERS for item in value):
+                rows: list[np.ndarray] = []
+                for item in value:
+                    row = self._numbers(item, depth + 1)
+                    if row is None or (rows and row.shape != rows[0].shape):
+                        return None
+                    rows.append(row)
+                return np.stack(rows)
+        elif type(value) not in _NUMBERS:
+            return None
+        numbers = np.array(value)
+        if numbers.dtype.kind == "f" and numbers.ndim and numbers.tolist() != list(value):
+            # Integers that only share float64 were rounded, and must go one by one.
+            return None if any(type(n) is int and abs(n) > 2**53 for n in value) else numbers
+        return None if numbers.dtype.hasobject else numbers
+
+    def _add_tensor(self, path: str, call: Call, depth: int, inside: bool) -> bool:
+        if call.maker.startswith("torch._utils._rebuild_device_tensor_from"):
+            self.visit(path, call.args[0], depth + 1, inside)
+        elif call.maker.startswith("torch.") and (view := tensor_view(self.source, path, call)):
+            self.contents.add(path, view)
+        elif made := _NUMPY.fullmatch(call.maker):
+            return self._add_array(path, made[1], call, depth, inside)
+        else:
+            return False
+        return True
+
+    def _add_array(self, path: str, maker: str, call: Call, depth: int, inside: bool) -> bool:
+        if maker == "scalar":
+            (dtype, data), sizes, fortran = call.args, (), False
+        elif maker == "_frombuffer":
+            data, dtype, sizes, order = call.args[:4]
+            if order not in ("C", "F"):
+                return False
+            fortran = order == "F"
+        else:
+            sizes, dtype, fortran, data = call.state[-4:]
+        spelt, shape = _numpy_dtype(dtype), checked_shape(self.source, path, sizes)
+        if spelt is None:
+            return False
+        if isinstance(data, list):  # An array of objects, in row-major order.
+            self._spend(len(data), depth)
+            items = np.fromiter(data, object, len(data)).reshape(shape if data else 0).tolist()
+            self.visit(path, items, depth + 1, inside)
+        elif isinstance(spelt, np.dtype) and (spelt.hasobject or not spelt.itemsize):
+            return False
+        else:
+            held = Held(_bytes(data), self.source.label)
+            add_array(self.contents, path, held, 0, spelt, shape, bool(fortran))
+        return True
+
+
+def _members(value: Any) -> tuple[list[tuple[Any, Any]], bool]:
+    """What ``value`` holds, by name, and whether that is all there is to it."""
+    if isinstance(value, dict):
+        return list(value.items()), True
+    if isinstance(value, list | tuple):
+        return list(enumerate(value)), True
+    if not isinstance(value, Call):
+        return [], False
+    entries, state = list(value.entries.items()), value.state
+    if value.maker in _MAPPINGS:  # Counters, and Python 2, pass their entries as an argument.
+        given = [arg for arg in value.args if isinstance(arg, dict | list)]
+        return [*dict(*given).items(), *entries], True
+    if value.maker.startswith("torch._tensor._rebuild_from_type"):
+        return _members(value.args[3])[0], False
+    if isinstance(state, dict) and all(part in state for part in _MODULE_PARTS):
+        # The paths of its state dict, which leaves out what is empty or not persistent.
+        passing = state.get("_non_persistent_buffers_set", ())
+        passing = passing.args[0] if isinstance(passing, Call) else passing
+        parts = [pair for part in _MODULE_PARTS for pair in _members(state[part])[0]]
+        return [
+            (name, part) for name, part in parts if part is not None and name not in passing
+        ], True
+    if entries:  # A dict of some other class, which may repeat its entries as attributes.
+        return entries, True
+    attributes = list(state.items()) if isinstance(state, dict) else [("state", state)]
+    return [*enumerate([*value.args, *value.items]), *attributes], False
+
+
+def _spell(name: Any) -> str:
+    if isinstance(name, Call):  # An enum's member, say. Its address would differ between files.
+        return f"{name.maker}({', '.join(str(a) for a in name.args if isinstance(a, int | str))})"
+    return name_of(name) or str(name)
+
+
+def _type_name(value: Any) -> str:
+    if not isinstance(value, Call):
+        return "storage" if isinstance(value, Storage) else name_of(value) or type(value).__name__
+    named = [name for arg in value.args[:2] if (name := name_of(arg))]
+    if named and value.maker.startswith(("torch._tensor._rebuild", "copyreg.", "copy_reg.")):
+        return named[-1] if value.maker.startswith("torch") else named[0]
+    return {"_codecs.encode": "bytes"}.get(value.maker, value.maker.removeprefix("builtins."))
+
+
+def _numpy_dtype(call: Call) -> np.dtype | DType | None:
+    code = call.args[0]
+    if name := name_of(code):
+        return DTYPES.get(name.removeprefix("ml_dtypes."))
+    if not _PLAIN_DTYPE.fullmatch(code):
+        return None
+    return np.dtype("O" if code[0] == "O" else code).newbyteorder(call.state[1])
+
+
+def _bytes(data: Any) -> bytes:
+    """Protocol 2 has no bytes, and spells them as a call that encodes text."""
+    if isinstance(data, Call):
+        return data.args[0].encode("latin-1") if data.args else b""
+    if not isinstance(data, str | bytes):
+        raise TypeError("an array's data is not bytes")
+    return data.encode(errors="surrogateescape") if isinstance(data, str) else data
