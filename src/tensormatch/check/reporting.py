@@ -2,31 +2,63 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeGuard
 
+from tensormatch.check.case import Case
 from tensormatch.check.comparison import Comparison, located
 from tensormatch.check.entries import other_entry, side_of, tensor_entry
 from tensormatch.check.walk import Leaf
 from tensormatch.core.errors import Error
 from tensormatch.core.view import View
 from tensormatch.engine import loops, scan
-from tensormatch.engine.plan import Traits
+from tensormatch.engine.pair import Pair
+from tensormatch.engine.plan import Plan, Traits, plan_for
 from tensormatch.explain import Failure, explain_all
 from tensormatch.report.model import Entry, Report
 
 Outcome = tuple[Entry, Failure | None]
+Located = tuple[str, Case | bool]
+Progress = Callable[[int, int], None]
+"""Is told after each tensor how many values are done, and how many there are."""
 
 
-def report_of(comparison: Comparison, scanner: scan.Scanner = scan.tally) -> Report:
+def report_of(comparison: Comparison, progress: Progress | None = None) -> Report:
     pairing = comparison.pairing
-    _announce(comparison)
-    outcomes = [_outcome(comparison, path, scanner) for path in comparison.paths]
-    outcomes += [(entry, None) for entry in _unpaired(comparison)]
+    outcomes = []
+    done, total = 0, sum(_size(pairing.expected[path]) for path in comparison.paths)
+    with _scans(comparison) as (cases, scanner):
+        for path, case in cases:
+            outcomes.append(_outcome(comparison, path, case, scanner))
+            if progress is not None:
+                done += _size(pairing.expected[path])
+                progress(done, total)
+    unpaired, notes = _unpaired(comparison), list(pairing.notes)
+    if not all(entry.ignored for entry in unpaired):
+        from tensormatch.check.unpaired import add_evidence
+
+        notes += add_evidence(pairing, comparison.options, unpaired)
+    outcomes += [(entry, None) for entry in unpaired]
     outcomes.sort(key=lambda outcome: severity(outcome[0]), reverse=True)
     if failures := [failure for _, failure in outcomes if failure is not None]:
         explain_all(failures)
     entries = [entry for entry, _ in outcomes]
-    return Report(entries, pairing.notes, pairing.not_compared, comparison.options.msg)
+    return Report(entries, notes, pairing.not_compared, comparison.options.msg)
+
+
+def passes_on_workers(comparison: Comparison, weak: list[tuple[str, str]]) -> bool:
+    """`Comparison.passes` through the executor. The first failure cancels the other scans."""
+    if comparison.lacks_something():
+        return False
+    with _scans(comparison) as (cases, scanner):
+        for path, case in cases:
+            entry, _ = _outcome(comparison, path, case, scanner)
+            if not entry.ok:
+                return False
+            if entry.weak:
+                weak.append((path, entry.weak))
+    return True
 
 
 def severity(entry: Entry) -> tuple[int, float, float]:
@@ -41,13 +73,48 @@ def severity(entry: Entry) -> tuple[int, float, float]:
     return 3, math.inf if unbounded else entry.rel_l2 or 0, entry.max_abs or 0
 
 
-def _outcome(comparison: Comparison, path: str, scanner: scan.Scanner) -> Outcome:
-    try:
-        case = comparison.case(path)
-        if not isinstance(case, bool):
+@contextmanager
+def _scans(comparison: Comparison) -> Iterator[tuple[Iterator[Located], scan.Scanner]]:
+    """The cases in order, and what scans them: this process, or the executor's workers."""
+    if comparison.options.executor is None:
+        _announce(comparison)
+        yield _cases(comparison), scan.tally
+    else:
+        from tensormatch.engine.cluster import Cluster
+
+        with Cluster(comparison.options.executor) as cluster:
+            yield cluster.ahead(_cases(comparison), _first_scan), cluster.tally
+
+
+def _cases(comparison: Comparison) -> Iterator[Located]:
+    for path in comparison.paths:
+        try:
+            case = comparison.case(path)
+        except Error as error:
+            raise located(error, path) from error.__cause__
+        yield path, case
+
+
+def _first_scan(item: Located) -> tuple[Pair, Plan] | None:
+    """The scan that `Case.measure` will ask for."""
+    _, case = item
+    if isinstance(case, bool) or (pair := case.pair) is None:
+        return None
+    return pair, plan_for(pair.actual.dtype, pair.expected.dtype, case.tolerance.criterion)
+
+
+def _size(leaf: Leaf) -> int:
+    return leaf.size if isinstance(leaf, View) else 1
+
+
+def _outcome(
+    comparison: Comparison, path: str, case: Case | bool, scanner: scan.Scanner
+) -> Outcome:
+    if isinstance(case, Case):
+        try:
             return tensor_entry(path, case, scanner)
-    except Error as error:
-        raise located(error, path) from error.__cause__
+        except Error as error:
+            raise located(error, path) from error.__cause__
     actual, expected = comparison.pairing.actual[path], comparison.pairing.expected[path]
     return other_entry(path, actual, expected, case), None
 

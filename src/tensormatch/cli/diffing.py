@@ -1,0 +1,106 @@
+"""Carries out ``tensormatch diff``: from paths to a report, and from that to the output."""
+
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tensormatch.check.comparison import Comparison
+from tensormatch.check.options import parse
+from tensormatch.check.reporting import report_of
+from tensormatch.cli import DIFFER, MATCH, terminal
+from tensormatch.core.errors import Error
+from tensormatch.formats import load, load_pair
+from tensormatch.formats.recognise import format_of
+from tensormatch.formats.source import File
+from tensormatch.report.model import Report
+from tensormatch.report.text import render
+
+Keywords = dict[str, Any]
+_FILE_OPTIONS = ("mask", "baseline")
+
+
+class Request(NamedTuple):
+    paths: tuple[str, str]
+    options: Keywords
+    """As `compare` takes them, but with paths for the mask and the baseline."""
+    dump_hints: Keywords
+    """For whichever side is a raw dump."""
+    side_hints: tuple[Keywords, Keywords]
+    first_divergence: bool
+    scheduler: str | None
+
+    def answer(self, *, everything: bool, as_json: bool, html: str | None) -> int:
+        started = time.perf_counter()
+        parse(self.options)  # A bad flag should not wait for a large file or a cluster.
+        if html is not None:
+            self._check_destination(html)
+        report = self._report()
+        if as_json:
+            terminal.write(json.dumps(report.to_dict(), allow_nan=False))
+        else:
+            text = render(report, everything=everything, blocks=terminal.draws_blocks())
+            terminal.write(f"{text}\n{_closing(report, started)}", terminal.REPORT)
+        if html is not None:
+            try:
+                Path(html).write_text(report.to_html(), "utf-8", "backslashreplace")
+            except OSError as error:
+                raise Error(f"{html}: {error.strerror}") from error
+        return MATCH if report.ok else DIFFER
+
+    def _report(self) -> Report:
+        actual, expected = load_pair(*self.paths, *self._hints())
+        files = {name: self.options[name] for name in _FILE_OPTIONS if name in self.options}
+        options = self.options | {name: load(path) for name, path in files.items()}
+        with _executor(self.scheduler) as executor, terminal.progress("comparing") as progress:
+            options |= {"executor": executor} if executor else {}
+            if self.first_divergence:
+                from tensormatch.models import compare_recordings
+
+                return compare_recordings(actual, expected, **options)
+            return report_of(Comparison(actual, expected, parse(options)), progress)
+
+    def _hints(self) -> list[Keywords]:
+        if not self.dump_hints:
+            return list(self.side_hints)
+        dumps = [not os.path.isdir(path) and format_of(File(path)) is None for path in self.paths]
+        return [
+            self.dump_hints | own if dump or not any(dumps) else own
+            for dump, own in zip(dumps, self.side_hints, strict=True)
+        ]
+
+    def _check_destination(self, html: str) -> None:
+        if not Path(html).parent.is_dir() or Path(html).is_dir():
+            raise Error(f"{html}: --html needs a file name in a folder that exists")
+        # In `--html a.npy b.npy c.npy`, the page's own name was probably forgotten.
+        if os.path.isfile(html) and Path(html).suffix.lower() not in (".html", ".htm"):
+            raise Error(f"{html}: --html replaces only files that end in .html")
+
+
+@contextmanager
+def _executor(scheduler: str | None) -> Iterator[Any]:
+    if scheduler is None:
+        yield None
+        return
+    try:
+        from distributed import Client
+    except ImportError as error:
+        raise Error("--scheduler needs Dask: pip install 'tensormatch[cluster]'") from error
+    try:
+        client = Client(scheduler, set_as_default=False)
+    except (OSError, ValueError, TypeError) as error:
+        raise Error(f"{scheduler}: cannot reach a Dask scheduler there ({error})") from error
+    with client:
+        if not client.nthreads():
+            terminal.tell(f"waiting for a worker to join {scheduler}")
+        yield client.get_executor(pure=False)  # A pure task's arguments are hashed to name it.
+
+
+def _closing(report: Report, started: float) -> str:
+    count = sum(entry.count for entry in report.entries)
+    seconds = time.perf_counter() - started
+    values = f"{terminal.compact(count)} value" + "s" * (count != 1)
+    return f"{values} compared in {seconds:.{1 if seconds >= 1 else 2}f} s"
