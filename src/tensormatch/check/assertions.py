@@ -63,8 +63,14 @@ def matches(actual: Any, expected: Any, options: Options, warn: bool = True) -> 
             _warn([("", reason)])
         return peak is not None
     weak: list[tuple[str, str]] = []
-    passed = _comparison(actual, expected, options).passes(weak if warn else None)
-    if passed:
+    comparison = _comparison(actual, expected, options)
+    if options.executor is None:
+        passed = comparison.passes(weak if warn else None)
+    else:
+        from tensormatch.check.reporting import passes_on_workers
+
+        passed = passes_on_workers(comparison, weak)
+    if passed and warn:
         _warn(weak)
     return passed
 
