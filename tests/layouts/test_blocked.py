@@ -160,7 +160,7 @@ def test_narrow_types_are_packed_across_rows():
         (np.zeros(48, "f4"), {"dtype": "float16"}, "pass its bytes"),
         (bytes(191), {"dtype": "float16"}, "not a whole number"),
         (np.zeros(96), {"shape": (1, -1, 2, 3)}, "negative"),
-        (np.zeros(96), {"shape": "1 4 2 3"}, "sequence of integers"),
+        (np.zeros(96), {"shape": "1 4 2 3"}, "whole numbers"),
         ("dump.bin", {}, "not an array"),
         (np.ma.masked_less(np.zeros(96), 1), {}, "mask"),
     ],
@@ -219,6 +219,16 @@ def test_check_layout():
     assert problems(plain.to_layout("NC1HWC0"), values) == ["layout"]
     assert problems(last, values) == ["layout"]
     assert problems(last[:, :1], values[:, :1]) == []
+
+
+def test_check_layout_sees_through_aligned_axes():
+    first = tm.Tensor(np.random.default_rng(0).random((2, 19, 3, 5)), "N C H W")
+    last = tm.Tensor(first.array.transpose(0, 2, 3, 1), "N H W C")
+    actual, options = first.to_layout("NC1HWC0"), {"align": True, "bitwise": True}
+    assert problems(actual, last, **options) == ["layout"]
+    assert problems(actual, last.to_layout("NC1HWC0"), **options) == []
+    actual.storage[0, 1, 0, 0, 15] = 1
+    assert problems(actual, last.to_layout("NC1HWC0"), **options) != []
 
 
 def test_bitwise_check_layout_sees_padding():

@@ -76,7 +76,7 @@ def test_blocked_tensors():
     tm.assert_same_memory(stored(torch.from_numpy(raw), "NCHW16c"), stored(raw, "NC1HWC0"))
     tm.assert_same_memory(stored(raw, "NHWC"), raw.reshape(1, 3, 3, 32).transpose(0, 3, 1, 2))
     assert differing(stored(raw.copy(), "NC1HWC0"), stored(raw, "NC1HWC0")) == {"address"}
-    assert differing(stored(raw, "nChw8c"), stored(raw, "NC1HWC0")) == {"layout", "stride"}
+    assert differing(stored(raw, "nChw8c"), stored(raw, "NC1HWC0")) == {"layout"}
 
 
 @pytest.mark.gpu

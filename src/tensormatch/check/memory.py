@@ -68,7 +68,7 @@ def _differences(a: _Memory, e: _Memory) -> dict[str, str]:
     if (x.layout or y.layout) and not (x.shape == y.shape and stored_alike(x, y)):
         found["layout"] = f"layout {storage_format(x)}, expected {storage_format(y)}"
     moves = _steps(x.shape, a.strides) != _steps(y.shape, e.strides)
-    note("stride", "strides", a.strides, e.strides, moves)
+    note("stride", "strides", a.strides or None, e.strides or None, moves)
     # NumPy cannot tell that memory is pinned, so at one address that is no difference.
     elsewhere = x.device != y.device or a.address != e.address
     note("device", "placement", a.placement, e.placement, elsewhere)
@@ -86,7 +86,7 @@ def _memory_of(value: Any, role: str) -> _Memory:
     view = view_of(value)
     if view is None:
         raise Error(f"{role} is a {type(value).__name__}, which is not one array in memory")
-    array = framework_array(value)
+    array: Any = framework_array(value)
     if array is None:
         array = view.flat.data if isinstance(view, BlockedView) else view.data
     framework = framework_of(array)
@@ -110,6 +110,6 @@ def _memory_of(value: Any, role: str) -> _Memory:
     if isinstance(view, BlockedView):
         shape = tuple(array.shape)
         if _steps(shape, strides) == _steps(shape, row_major_strides(shape)):
-            strides = view.strides
+            strides = view.strides or ()
     pinned = framework.placement(array) == "pinned"
     return _Memory(view, strides, address, nbytes, pinned, transforms)

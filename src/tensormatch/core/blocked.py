@@ -39,7 +39,7 @@ class BlockedView(Derived):
         self.flat = flat
         self.layout_names = self.names
         """The names that the layout's letters refer to, which renaming leaves as they were."""
-        if len(tiling.digits) == len(shape) and self.source.data is not None:
+        if tiling.strides is not None and self.source.data is not None:
             self.data = self.source.permute(tiling.logical_order).data
 
     def __copy__(self) -> Self:
@@ -58,8 +58,7 @@ class BlockedView(Derived):
         return self.flat.read().view(self.dtype.to_numpy()).reshape(self.storage_shape)
 
     @property
-    def strides(self) -> tuple[int, ...]:
-        """Exact within a block. Boxes that follow them hold whole blocks."""
+    def strides(self) -> tuple[int, ...] | None:
         return self.tiling.strides
 
     def block(self, box: Box) -> Array:
@@ -69,8 +68,16 @@ class BlockedView(Derived):
         digit_box, covered = self.tiling.cover(box)
         digits = self.source.block(digit_box)
         ordered = (digits.permute if self.gpu else digits.transpose)(self.tiling.logical_order)
-        unpacked = ordered.reshape(extent(covered))
+        unpacked = (ordered if self.gpu else _gathered(ordered)).reshape(extent(covered))
         return unpacked if covered == box else unpacked[moved(box, [-at for at in corner(covered)])]
 
     def take(self, points: Points) -> np.ndarray:
         return self.flat.take((self.tiling.offsets(points),))
+
+
+def _gathered(digits: np.ndarray) -> np.ndarray:
+    """Copy short runs of neighbours as one item each: NumPy starts a loop for every run."""
+    run = digits.shape[-1] * digits.itemsize if digits.ndim else 0
+    if 0 < run <= 64 and digits.strides[-1] == digits.itemsize:
+        return np.ascontiguousarray(digits.view(f"V{run}")).view(digits.dtype)
+    return digits

@@ -54,11 +54,11 @@ class Tiling:
         """The digits sorted by logical axis, each axis's most significant first."""
 
     @property
-    def strides(self) -> tuple[int, ...]:
-        """The distance between neighbours inside a block, along each logical axis."""
-        return tuple(
-            {self.digits[at].axis: self.digit_strides[at] for at in self.logical_order}.values()
-        )
+    def strides(self) -> tuple[int, ...] | None:
+        """The distance between neighbours along each axis, if the layout is only a dim order."""
+        if len(self.digits) > len(self.shape):
+            return None
+        return tuple(self.digit_strides[at] for at in self.logical_order)
 
     @property
     def signature(self) -> tuple[Digit, ...]:

@@ -15,6 +15,7 @@ from tensormatch.core.names import Names, parse_names
 from tensormatch.tensor import blocked
 from tensormatch.tensor.allocator_block import Block
 from tensormatch.tensor.frameworks import framework_of
+from tensormatch.tensor.memory import parse_shape
 from tensormatch.tensor.tensor import Tensor
 
 _QUARANTINE = 32 << 20
@@ -62,7 +63,7 @@ class Allocator:
 
         ``backend`` is ``"numpy"`` or, by default when a ``device`` is given, ``"torch"``.
         """
-        shape, dtype = blocked.parse_shape(shape), dtype_of(dtype)
+        shape, dtype = parse_shape(shape), dtype_of(dtype)
         names = parse_names(names, len(shape))
         backend = backend or ("numpy" if device is None else "torch")
         block = self._block(shape, dtype, layout, names, backend, device)

@@ -74,7 +74,8 @@ class Poison:
         for start in range(0, count, CHUNK):
             words = read(start, min(start + CHUNK, count))
             in_band = words - self.lowest < _BAND
-            others += np.count_nonzero(in_band & (words != self.words(start, start + len(words))))
+            written = words != self.words(start, start + len(words))
+            others += int(np.count_nonzero(in_band & written))
         if not others:
             return runs(1)
         length = math.ceil((math.log(same + others) + _SURPRISE) / math.log(_BAND))

@@ -1,15 +1,13 @@
 """Putting a tensor's values into a storage layout, and adopting storage that is already in one."""
 
 import math
-import operator
-import sys
 from typing import Any
 
 import numpy as np
 
 from tensormatch.backends import view_of
 from tensormatch.core.blocked import BlockedView
-from tensormatch.core.boxes import Shape, extent, tiles, whole
+from tensormatch.core.boxes import extent, tiles, whole
 from tensormatch.core.dtypes import DTYPES, DType, dtype_of
 from tensormatch.core.errors import Error
 from tensormatch.core.layout import Layout, LayoutLike
@@ -19,6 +17,7 @@ from tensormatch.core.packing import Unpacked
 from tensormatch.core.view import Array, View
 from tensormatch.tensor.base import TensorBase
 from tensormatch.tensor.frameworks import framework_of
+from tensormatch.tensor.memory import parse_shape
 
 _HOST_STEP = 1 << 18
 """Values packed at a time: few enough to be transposed within the cache."""
@@ -48,7 +47,7 @@ def to_layout(tensor: TensorBase, layout: LayoutLike) -> View:
     tiling = Layout(layout).tiling(view.shape, view.dtype, view.names)
     storage = _packed(view, tiling).reshape(tiling.storage_shape)
     if not view.gpu:
-        storage = _in_framework(storage, view.dtype, framework_array(tensor))
+        storage = _in_framework(storage.view(view.dtype.to_numpy()), framework_array(tensor), view)
     return from_storage(storage, view.shape, layout, view.names, None)
 
 
@@ -72,16 +71,6 @@ def from_storage(raw: Any, shape: Any, layout: LayoutLike, names: Any, dtype: An
             "flatten it if its order is right"
         )
     return view
-
-
-def parse_shape(shape: Any) -> Shape:
-    try:
-        sizes = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
-    except TypeError:
-        raise Error(f"a shape is a sequence of integers, not {shape!r}") from None
-    if min(sizes, default=0) < 0:
-        raise Error(f"the shape {list(sizes)} has a negative size")
-    return sizes
 
 
 def storable_view(value: Any) -> View:
@@ -127,22 +116,12 @@ def _packed(view: View, tiling: Tiling) -> Array:
     return storage
 
 
-def _in_framework(carriers: np.ndarray, dtype: DType, model: Array | None) -> Array:
-    """``carriers`` as an array of ``model``'s framework, on its device."""
-    backend = "numpy" if model is None else framework_of(model).name
-    if model is not None and backend == "torch" and dtype.bits >= 8:
-        return sys.modules["torch"].from_numpy(carriers).view(torch_dtype(dtype)).to(model.device)
-    values = carriers.view(dtype.to_numpy())
-    if model is not None and backend == "jax":
-        return sys.modules["jax"].device_put(values, min(model.devices(), key=lambda d: d.id))
-    return values
-
-
-def torch_dtype(dtype: DType) -> Any:
-    found = getattr(sys.modules["torch"], dtype.name, None)
-    if found is None:
-        raise Error(f"PyTorch has no {dtype}")
-    return found
+def _in_framework(values: np.ndarray, model: Array | None, view: View) -> Array:
+    """``values`` as an array of ``model``'s framework, on its device."""
+    framework = framework_of(model)
+    if framework.name == "numpy" or (framework.name == "torch" and view.dtype.bits < 8):
+        return values  # PyTorch has no arrays of single narrow values.
+    return framework.from_numpy(values, view.device.partition(",")[0])
 
 
 def _reinterpreted(flat: View, array: Array | None, dtype: DType) -> tuple[View, Array | None]:
@@ -158,6 +137,5 @@ def _reinterpreted(flat: View, array: Array | None, dtype: DType) -> tuple[View,
     if array is None:
         words = np.ascontiguousarray(flat.read()).view(dtype.to_numpy())
         return storable_view(words), None
-    spelling = torch_dtype(dtype) if framework_of(array).name == "torch" else dtype.to_numpy()
-    array = array.reshape(-1).view(spelling)
+    array = array.reshape(-1).view(framework_of(array).dtype(dtype))
     return storable_view(array), array
