@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Unpack
 
 from tensormatch.backends import view_of
@@ -14,6 +15,9 @@ if TYPE_CHECKING:
     from tensormatch.report.model import Report
 
 __tracebackhide__ = True  # pytest leaves this module's frames out of its tracebacks.
+
+watchers: list[Callable[["Report", Any, Any, Options], None]] = []
+"""Each is shown a failure while its operands are at hand: how the pytest plugin saves them."""
 
 
 def compare(actual: Any, expected: Any, **options: Unpack[Keywords]) -> "Report":
@@ -88,6 +92,8 @@ def failure(actual: Any, expected: Any, options: Options) -> "Report | None":
     report = full_report(actual, expected, options)
     if report.ok:
         raise Error("the values changed while they were being compared")
+    for watcher in watchers:
+        watcher(report, actual, expected, options)
     return report
 
 
