@@ -157,9 +157,7 @@ class Case:
         self.baseline = scan.scan(
             pair._replace(actual=baseline), criterion._replace(equal_nan=True)
         )
-        # The floor is the baseline's rounding: a coarser actual must not loosen its own limit.
-        types = _nominal(baseline), self.types[1]
-        criterion = tolerances.against_baseline(criterion, self.baseline, *types)
+        criterion = tolerances.against_baseline(criterion, self.baseline, *self.types)
         self.tolerance = tolerances.Tolerance(criterion)
 
 

@@ -26,6 +26,19 @@ def _where(condition: Any, yes: Any, no: Any) -> Any:
     return np.where(condition, yes, no)
 
 
+def _abs_of_exact(number: Any) -> Any:
+    """Gaps between ints stay exact; any other is rounded to float64, as in every loop."""
+    size = abs(number)
+    if not isinstance(size, Fraction):
+        return size
+    return float(size) if size <= rules.MAX else rules.INF
+
+
+def _abs_of_any(values: Any) -> Any:
+    exact = isinstance(values, np.ndarray) and values.dtype == object
+    return np.frompyfunc(_abs_of_exact, 1, 1)(values) if exact else abs(values)
+
+
 _PRIMITIVES = {
     "where": _where,
     "sqrt": lambda x: np.sqrt(x.astype(float) if x.dtype == object else x),
@@ -45,7 +58,8 @@ class NumpyLoop:
         self.compilable = traits.compilable
         self.screen_type = np.float32 if traits.narrow else np.float64
         self.constants = traits.constants()
-        self.rules = port(self.constants | _PRIMITIVES)
+        exact = {} if self.compilable else {"abs": _abs_of_any, "OVERFLOWS": True}
+        self.rules = port(self.constants | _PRIMITIVES | exact)
 
     @np.errstate(all="ignore")
     def screen(self, actual: np.ndarray, expected: np.ndarray, limits: Limits) -> float:

@@ -52,6 +52,7 @@ class Traits(NamedTuple):
         coarser = self.coarser
         grid = (coarser or DTYPES["float64"]).grid
         assert grid is not None
+        spare = max(52 - grid.mantissa, 0)
         rounded = rules.NEITHER
         if self.actual.grid and self.expected.grid and self.actual.grid != self.expected.grid:
             rounded = rules.ACTUAL if coarser is self.actual else rules.EXPECTED
@@ -61,9 +62,12 @@ class Traits(NamedTuple):
             "BITWISE": self.bitwise,
             "ULPS": self.ulps,
             "ROUNDED": rounded,
-            "MANTISSA": min(grid.mantissa, 52),
+            # The coarser type's grid: how many of float64's fraction bits it lacks, the values
+            # between two powers of two, the least normal value, and `rules.rounded`'s factor.
+            "SPARE_BITS": spare,
+            "BINADE": 2 ** (52 - spare),
             "TINY": 2.0 ** max(grid.min_exponent, -1022),
-            "ROUNDER": 1.5 * 2.0 ** (52 - grid.mantissa) if grid.mantissa < 52 else 0.0,
+            "ROUNDER": 1.5 * 2.0**spare if spare else 0.0,
         }
 
 

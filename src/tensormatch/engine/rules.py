@@ -24,7 +24,7 @@ GROW, SHRINK = 2.0**600, 2.0**-600
 
 # `porting.port` gives each copy its own traits (see `plan.Traits`) and its loop's primitives.
 _PORTED: Any = None
-KIND = OVERFLOWS = BITWISE = ULPS = ROUNDED = MANTISSA = TINY = ROUNDER = _PORTED
+KIND = OVERFLOWS = BITWISE = ULPS = ROUNDED = BINADE = SPARE_BITS = TINY = ROUNDER = _PORTED
 where = sqrt = to_bits = from_bits = _PORTED
 
 
@@ -153,12 +153,12 @@ def uncast(a: Lanes, a2: Lanes, e: Lanes, e2: Lanes) -> Lanes:
 
 def steps_from_zero(x: Lanes) -> Lanes:
     """How many values of the coarser side's type lie above zero, up to ``|x|``."""
-    size = abs(x) if MANTISSA == 52 else abs(rounded(x))
+    size = abs(x) if SPARE_BITS == 0 else abs(rounded(x))
     subnormal = size < TINY
     # Subnormals have the step of the lowest binade: count them there, and take that binade off.
     lifted = where(subnormal, size + TINY, size)
-    steps = (to_bits(lifted) - to_bits(lifted * 0 + TINY)) >> (52 - MANTISSA)
-    return where(subnormal, steps, steps + (1 << MANTISSA))
+    steps = (to_bits(lifted) - to_bits(lifted * 0 + TINY)) >> SPARE_BITS
+    return where(subnormal, steps, steps + BINADE)
 
 
 def within_ulps(a: Lanes, e: Lanes, max_ulp: Lanes) -> Lanes:

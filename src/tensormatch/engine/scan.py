@@ -26,7 +26,7 @@ def decide(pair: Pair, criterion: Criterion) -> float | None:
     """
     if criterion.max_rel_l2 is None:
         plan = plan_for(pair.actual.dtype, pair.expected.dtype, criterion)
-        peak = _engine(pair, plan).decide(pair, plan)
+        peak = engine_for(pair, plan).decide(pair, plan)
         if peak != UNCLEAR:
             return peak
         if not criterion.outliers:
@@ -41,7 +41,7 @@ def passes(pair: Pair, criterion: Criterion) -> bool:
 
 
 def tally(pair: Pair, plan: Plan) -> Tally:
-    return _engine(pair, plan).tally(pair, plan)
+    return engine_for(pair, plan).tally(pair, plan)
 
 
 def scan(pair: Pair, criterion: Criterion, scanner: Scanner = tally) -> Tally:
@@ -64,7 +64,7 @@ def mismatches(pair: Pair, criterion: Criterion, box: Box | None = None) -> np.n
     return flags
 
 
-def _engine(pair: Pair, plan: Plan) -> Any:
+def engine_for(pair: Pair, plan: Plan) -> Any:
     """A module with `host`'s ``decide`` and ``tally``."""
     actual, expected = pair.actual, pair.expected
     if actual.sharded or expected.sharded:
