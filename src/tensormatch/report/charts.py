@@ -150,6 +150,7 @@ def layer_errors(layers: Sequence[Layer], first: str | None) -> str:
         return floor - 18 - (power - low) / (high - low) * (floor - ceiling - 36)
 
     step = _WIDE / len(layers)
+    radius = min(max(step / 2, 1.5), 4)
     diverged = next((i for i, layer in enumerate(layers) if layer.path == first), len(layers))
     ticks = [(y_of(p), _power(p)) for p in _powers(low, high)]
     marks = [f'<path class="grid" d="M0 {y:.1f}h{_WIDE}"/>' for y, _ in ticks]
@@ -167,7 +168,7 @@ def layer_errors(layers: Sequence[Layer], first: str | None) -> str:
         x = (i + 0.5) * step
         line.append(f"{x:.1f},{y:.1f}")
         dots.append(
-            f'<circle class="{shade}" cx="{x:.1f}" cy="{y:.1f}" r="{min(max(step / 2, 1.5), 4):.1f}">'
+            f'<circle class="{shade}" cx="{x:.1f}" cy="{y:.1f}" r="{radius:.1f}">'
             f"<title>{safe(layer.path)}: {said}</title></circle>"
         )
     marks += [f'<polyline points="{" ".join(line)}"/>', *dots]

@@ -24,8 +24,9 @@ _NOTEBOOK_CARDS, _NOTEBOOK_ROWS = 20, 1000
 _COLUMNS = "Tensor", "Status", "Type", "Mismatched", "Largest error", "Relative L2", "Finding"
 
 
-def page(report: Report) -> str:
-    return _document(report, _CARDS, len(report.entries))
+def page(report: Report, title: str | None = None) -> str:
+    """The ``title`` is by default the report's verdict."""
+    return _document(report, title or verdict(report), _CARDS, len(report.entries))
 
 
 def embedded(report: Report) -> str:
@@ -33,23 +34,24 @@ def embedded(report: Report) -> str:
     failures = [entry for entry in report.entries if not entry.ok]
     height = 130 + 340 * bool(getattr(report, "layers", None))
     height += sum(500 if entry.picture else 160 for entry in failures[:2])
-    if len(report.entries) > 1 or not failures:
+    if len(report.entries) > min(len(failures), 1):
         height += 110 + 32 * min(len(report.entries), 10)
+    document = _document(report, verdict(report), _NOTEBOOK_CARDS, _NOTEBOOK_ROWS)
     return (
         f'<iframe title="tensormatch report" sandbox="allow-scripts" style="width:100%;'
         f'height:{min(height, 800)}px;border:0;resize:vertical" '
-        f'srcdoc="{escape(_document(report, _NOTEBOOK_CARDS, _NOTEBOOK_ROWS))}"></iframe>'
+        f'srcdoc="{escape(document)}"></iframe>'
     )
 
 
-def _document(report: Report, cards: int, rows: int) -> str:
+def _document(report: Report, title: str, cards: int, rows: int) -> str:
     failures = [(i, entry) for i, entry in enumerate(report.entries) if not entry.ok]
     carded = dict(failures[:cards])
-    parts = [_header(report)]
+    parts = [_header(report, title)]
     if layers := getattr(report, "layers", None):
         chart = charts.layer_errors(layers, getattr(report, "first_divergence", None))
         parts.append(f'<section id="layers">{chart}</section>')
-    if len(report.entries) > 1 or not failures:
+    if len(report.entries) > min(len(failures), 1):
         parts.append(_table(report.entries, rows, carded))
     parts += [_card(i, entry) for i, entry in carded.items()]
     if len(failures) > cards:
@@ -61,7 +63,7 @@ def _document(report: Report, cards: int, rows: int) -> str:
         '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">\n'
         f'<meta http-equiv="Content-Security-Policy" content="{policy}">\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
-        f"<title>tensormatch: {safe(verdict(report))}</title>\n"
+        f"<title>tensormatch: {safe(title)}</title>\n"
         f"<style>{_asset('page.css')}</style></head>\n"
         "<body><main>" + "\n".join(parts) + f"</main>\n<script>{script}</script></body></html>\n"
     )
@@ -74,10 +76,10 @@ def _asset(name: str) -> str:
     return (files("tensormatch.report") / name).read_text("ascii")
 
 
-def _header(report: Report) -> str:
+def _header(report: Report, title: str) -> str:
     lines = [*(report.msg or "").splitlines(), *closing(report)]
     return (
-        f'<header><h1 class="{"match" if report.ok else "differs"}">{safe(verdict(report))}</h1>'
+        f'<header><h1 class="{"match" if report.ok else "differs"}">{safe(title)}</h1>'
         + "".join(f"<p>{safe(line)}</p>" for line in lines)
         + "</header>"
     )

@@ -1,0 +1,109 @@
+"""The pytest plugin. Every session loads this module, so all else is imported when it is used."""
+
+import sys
+from collections.abc import Generator, Iterator
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+import tensormatch
+from tensormatch.pytest_plugin.summary import summary_of
+
+if TYPE_CHECKING:
+    from tensormatch.check.collector import Collector
+    from tensormatch.pytest_plugin.snapshots import Snapshot
+
+__tracebackhide__ = True
+
+_PATCHED = pytest.StashKey[bool]()
+_COLLECTOR = pytest.StashKey["Collector"]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add = parser.getgroup("tensormatch").addoption
+    patch = "speed up and explain torch.testing.assert_close and numpy.testing.assert_allclose"
+    parser.addini("tensormatch_patch", patch, type="bool", default=False)
+    add("--tensormatch-patch", action="store_true", help=patch)
+    add("--tensormatch-update", action="store_true", help="write missing and differing snapshots")
+    add("--tensormatch-report", metavar="FILE", help="write one HTML page of all tensor failures")
+    add("--tensormatch-save", metavar="DIR", help="save both sides of each tensor failure")
+
+
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """A conftest file may import the patched functions by name, so this comes before them."""
+    _patch(early_config, early_config.known_args_namespace)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    _patch(config, config.option)
+    config.pluginmanager.register(summary_of(config), "tensormatch-summary")
+    if config.option.tensormatch_report is not None or config.option.tensormatch_save is not None:
+        from tensormatch.pytest_plugin.keeper import Keeper
+
+        config.pluginmanager.register(Keeper(config), "tensormatch-keeper")
+
+
+def pytest_unconfigure() -> None:
+    """After a session inside another, pytester unloads its modules. So forget names from them."""
+    for name in tensormatch.__all__:
+        vars(tensormatch).pop(name, None)
+
+
+def _patch(config: pytest.Config, options: Any) -> None:
+    if _PATCHED not in config.stash and (
+        options.tensormatch_patch or config.getini("tensormatch_patch")
+    ):
+        from tensormatch.pytest_plugin.patching import Patches
+
+        config.stash[_PATCHED] = True
+        config.add_cleanup(Patches(summary_of(config).found.calls).remove)
+
+
+@pytest.fixture
+def tensor_snapshot(request: pytest.FixtureRequest) -> "Snapshot":
+    """``tensor_snapshot.check(value)`` compares tensors with a file beside the test."""
+    from tensormatch.pytest_plugin.snapshots import Snapshot
+
+    return Snapshot(request.node, request.config.option.tensormatch_update)
+
+
+@pytest.fixture
+def tensor_check(request: pytest.FixtureRequest) -> Iterator["Collector"]:
+    """``tensor_check.close(a, b)`` goes on after a mismatch, and the test fails at its end."""
+    from tensormatch.check.collector import collect
+
+    with collect() as check:
+        request.node.stash[_COLLECTOR] = check
+        yield check
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    """Ends `tensor_check` with the test. In its teardown, a failure would count as an error."""
+    try:
+        return (yield)
+    finally:
+        if (check := item.stash.get(_COLLECTOR, None)) is not None:
+            try:
+                check.__exit__(*sys.exc_info())
+            finally:
+                check.__enter__()  # Other fixtures may still check something as they end.
+
+
+def pytest_assertrepr_compare(
+    config: pytest.Config, op: str, left: object, right: object
+) -> list[str] | None:
+    if "tensormatch.check.matchers" not in sys.modules:
+        return None
+    from tensormatch.pytest_plugin.explaining import explain_matcher
+
+    return explain_matcher(config, op, left, right)
+
+
+def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> None:
+    """Runs after unittest's errors have been put in ``call``, and before they are rendered."""
+    matchers = "tensormatch.pytest_plugin.explaining" in sys.modules
+    if matchers or (call.excinfo and _PATCHED in item.config.stash):
+        from tensormatch.pytest_plugin.explaining import complete
+
+        complete(item.config, call.excinfo and call.excinfo.value)

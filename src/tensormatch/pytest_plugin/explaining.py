@@ -1,0 +1,78 @@
+"""Adds our report to the failures of matchers and of patched functions."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+
+import numpy as np
+import pytest
+
+from tensormatch.check.assertions import failure
+from tensormatch.check.matchers import Matcher
+from tensormatch.check.options import parse
+from tensormatch.pytest_plugin.patching import failed_call
+
+_EXPLAINED = pytest.StashKey[list[list[str]]]()
+"""The explanations of matchers that pytest was given in this phase of the test."""
+
+
+def explain_matcher(
+    config: pytest.Config, op: str, left: object, right: object
+) -> list[str] | None:
+    matcher, actual = (right, left) if isinstance(right, Matcher) else (left, right)
+    if op not in ("==", "!=") or not isinstance(matcher, Matcher):
+        return None
+    report = failure(actual, matcher.expected, matcher.options) if op == "==" else None
+    if report is None:
+        report = matcher.report(actual)
+    sides = (repr(side) if side is matcher else _brief(side) for side in (left, right))
+    lines = [f" {op} ".join(sides), *str(report).splitlines()]
+    config.stash.setdefault(_EXPLAINED, []).append(lines)
+    return lines
+
+
+def _brief(value: object) -> str:
+    shape = getattr(value, "shape", None)
+    return type(value).__name__ + (str(list(shape)) if isinstance(shape, tuple) else "")
+
+
+def complete(config: pytest.Config, raised: BaseException | None) -> None:
+    """Once a test has ended, so that nothing it does can depend on the additions."""
+    explained, config.stash[_EXPLAINED] = config.stash.get(_EXPLAINED, []), []
+    for error in chain_of(raised):
+        if isinstance(error, AssertionError):
+            _restore(error, explained)
+            # The test has failed already, and no trouble of ours may replace its error.
+            with suppress(Exception), warnings.catch_warnings(action="ignore"):
+                _explain_patched(error)
+
+
+def chain_of(raised: BaseException | None) -> Iterator[BaseException]:
+    """An error, and all that its traceback shows with it."""
+    pending, seen = [raised], set()
+    while pending:
+        error = pending.pop()
+        if error is not None and id(error) not in seen:
+            seen.add(id(error))
+            yield error
+            pending.append(error.__cause__ if error.__suppress_context__ else error.__context__)
+            if isinstance(error, BaseExceptionGroup):
+                pending += reversed(error.exceptions)
+
+
+def _restore(error: AssertionError, explained: list[list[str]]) -> None:
+    """Without ``-vv``, pytest cuts an explanation short, just before where and why."""
+    for title, *lines in reversed(explained):
+        before, found, after = str(error).rpartition(title)
+        if found and "truncated" in after and lines[-1] not in after:
+            error.args = ("\n  ".join([before + title, *lines]),)
+            return
+
+
+def _explain_patched(error: AssertionError) -> None:
+    if call := failed_call(error):
+        actual, expected, keywords = call
+        with np.errstate(all="ignore"):
+            report = failure(actual, expected, parse(keywords))
+        found = "no value differs when compared in float64" if report is None else report
+        error.add_note(f"\ntensormatch: {found}")

@@ -1,0 +1,104 @@
+"""Saves both sides of a failure, and spells the ``tensormatch diff`` command that repeats it."""
+
+import shlex
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from tensormatch.backends.numbers import Numbers
+from tensormatch.check.options import DEFAULTS, Options
+from tensormatch.check.pairing import Leaves, pair_up
+from tensormatch.check.walk import Leaf, leaves
+from tensormatch.core.view import ArrayView, View
+from tensormatch.formats import save
+from tensormatch.report.model import Report
+from tensormatch.report.words import printable
+
+_NUMBERS = "rtol", "atol", "max_ulp", "max_rel_l2", "outliers", "outlier_atol"
+_SWITCHES = {
+    "equal_nan": "--no-equal-nan",
+    "check_dtype": "--ignore-dtype",
+    "flatten": "--flatten",
+    "bitwise": "--bitwise",
+    "align": "--align",
+    "ignore_missing": "--ignore-missing",
+    "ignore_unexpected": "--ignore-unexpected",
+}
+"""By option, the flag that changes its default."""
+_STORAGE = {"device", "stride", "layout"}
+
+
+class Saved:
+    """The tensors of one failure, written to a ``scratch`` folder until they are known to count.
+
+    They are saved renamed and filtered, as they were compared.
+    """
+
+    def __init__(
+        self, report: Report, actual: Any, expected: Any, options: Options, scratch: Path
+    ) -> None:
+        pairing = pair_up(actual, expected, options)
+        sides = {
+            "actual": _tensors(pairing.actual, pairing.expected),
+            "expected": _tensors(pairing.expected, pairing.actual),
+        }
+        for role in ("mask", "baseline"):
+            if getattr(options, role) is not None:
+                sides[role] = _tensors(leaves(getattr(options, role)), {})
+        self._files = {role: scratch / f"{role}.safetensors" for role in sides}
+        for role, tensors in sides.items():
+            save(tensors, self._files[role])
+
+        paths = sides["actual"].keys() | sides["expected"].keys()
+        failures = [entry for entry in report.entries if not entry.ok]
+        problems = {problem for entry in failures for problem in entry.problems}
+        untyped = any(isinstance(v, Numbers) for side in sides.values() for v in side.values())
+        if untyped and "dtype" not in problems:
+            options = options._replace(check_dtype=False)
+        self._lost = sorted(problems & _STORAGE)
+        """What the failure depends on, but the files or the command cannot hold."""
+        self._lost += ["values that are no tensors"] * any(e.path not in paths for e in failures)
+        self._flags = [*_flags(options), *self._overrides(options, paths)]
+
+    def keep(self, stem: Path, shown: Callable[[Path], str]) -> list[str]:
+        """Move the files to their place. Returns the command, and any caveat."""
+        stem.parent.mkdir(parents=True, exist_ok=True)
+        kept = {
+            role: shown(file.replace(f"{stem}.{file.name}")) for role, file in self._files.items()
+        }
+        words = ["tensormatch", "diff", kept.pop("actual"), kept.pop("expected")]
+        words += [f"--{role}={file}" for role, file in kept.items()] + self._flags
+        caveat = f"(this leaves out: {', '.join(self._lost)})"
+        return [printable(shlex.join(words)), *[caveat] * bool(self._lost)]
+
+    def _overrides(self, options: Options, paths: set[str]) -> Iterator[str]:
+        for glob, matches, changes in options.overrides or ():
+            spelt = {name: v for name, v in changes.items() if isinstance(v, int | float)}
+            self._lost += [f"the {name} for {glob!r}" for name in changes if name not in spelt]
+            if spelt and any(map(matches, paths)):
+                settings = ",".join(f"{name}={value}".lower() for name, value in spelt.items())
+                yield f"--override={glob}:{settings}"
+
+
+def _flags(options: Options) -> Iterator[str]:
+    for name in _NUMBERS:
+        if (value := getattr(options, name)) is not None:
+            yield f"--{name.replace('_', '-')}={value!r}"
+    for name, flag in _SWITCHES.items():
+        if getattr(options, name) != getattr(DEFAULTS, name):
+            yield flag
+    if options.names:
+        yield f"--names={','.join(name or '*' for name in options.names)}"
+
+
+def _tensors(side: Leaves, other: Leaves) -> dict[str, View]:
+    return {p: _typed(leaf, other.get(p)) for p, leaf in side.items() if isinstance(leaf, View)}
+
+
+def _typed(view: View, other: Leaf | None) -> View:
+    """Python's numbers take the other side's type, as they did in the comparison."""
+    if isinstance(view, Numbers) and isinstance(other, View):
+        alike = bool(view.nominal.grid) == bool(other.dtype.grid)
+        if alike and (stored := view.beside(other.dtype).stored_as(other.dtype)):
+            return ArrayView(stored.data, stored.dtype)
+    return view
