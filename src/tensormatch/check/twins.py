@@ -33,34 +33,36 @@ class Twins:
             if isinstance(leaf, View) and _readable(leaf):
                 self._groups.setdefault(leaf.shape, {}).setdefault(leaf.dtype, {})[path] = leaf
 
-    def find(self, view: object, claim: bool) -> str | None:
-        """The path of ``view``'s twin. One that is claimed is not found again.
+    def find(self, view: object, rivals: "Twins | None" = None) -> str | None:
+        """The path of ``view``'s twin. If ``view`` is one of ``rivals``, no other of them gets it.
 
-        Biases of zeros and gains of ones are all alike by chance, so a constant counts only if it
-        is being claimed and has no rival.
+        Biases of zeros and gains of ones are all alike by chance, so a constant counts only as
+        the one of its kind among both the candidates and the rivals.
         """
         if not isinstance(view, View) or not _readable(view) or view.shape not in self._groups:
             return None
         sample = _sample(view)
-        constant = (sample == sample[:1]).all()
+        constant = sample[1:].tobytes() == sample[:-1].tobytes()
+        if constant and (rivals is None or len(rivals._alike(view, sample, view.dtype)) > 1):
+            return None
         for dtype, group in self._groups[view.shape].items():
-            alike = self._index(view, dtype).get(_fingerprint(sample, view.dtype, dtype), [])
-            if constant and (not claim or len(alike) > 1):
+            alike = self._alike(view, sample, dtype)
+            if constant and len(alike) > 1:
                 continue
             for place in range(len(alike))[: -_TRIES - 1 : -1]:
                 if _same(view, group[alike[place]]):
-                    return alike.pop(place) if claim else alike[place]
+                    return alike.pop(place) if rivals else alike[place]
         return None
 
-    def _index(self, view: View, dtype: DType) -> dict[bytes, list[str]]:
-        """The candidates of one type by fingerprint, each list from last to first."""
+    def _alike(self, view: View, sample: np.ndarray, dtype: DType) -> list[str]:
+        """The candidates of one type that have ``view``'s fingerprint, from last to first."""
         key = view.shape, view.dtype, dtype
         if key not in self._indexes:
             index = self._indexes[key] = {}
             for path, candidate in reversed(self._groups[view.shape][dtype].items()):
                 fingerprint = _fingerprint(_sample(candidate), view.dtype, dtype)
                 index.setdefault(fingerprint, []).append(path)
-        return self._indexes[key]
+        return self._indexes[key].get(_fingerprint(sample, view.dtype, dtype), [])
 
 
 def _readable(view: View) -> bool:

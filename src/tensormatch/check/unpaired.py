@@ -87,11 +87,12 @@ class _Search:
 
     def by_content(self) -> None:
         actual, expected = self.pairing.actual, self.pairing.expected
-        candidates = Twins({entry.path: actual[entry.path] for entry in self.unexpected.values()})
         unexpected = {entry.path: entry for entry in self.unexpected.values()}
+        candidates = Twins({path: actual[path] for path in unexpected})
+        rivals = Twins({path: expected[path] for path in self.missing})
         twins = []
         for theirs in self.missing.values():
-            if (path := candidates.find(expected[theirs.path], claim=True)) in unexpected:
+            if (path := candidates.find(expected[theirs.path], rivals)) in unexpected:
                 twins.append((unexpected.pop(path), theirs))
                 self._note(*twins[-1], "same values as")
         self._generalise(twins)
@@ -134,7 +135,7 @@ class _Search:
             for path, entry in left.items():
                 if entry.ignored or not path:
                     continue
-                if (twin := candidates.find(leaves[entry.path], claim=False)) is not None:
+                if (twin := candidates.find(leaves[entry.path])) is not None:
                     entry.notes.append(f"same values as {_named(twin)}: a tied weight saved once?")
                     pattern = glob.escape(path)
                     flag = _flag("exclude", pattern, pattern)

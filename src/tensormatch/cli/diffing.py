@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from tensormatch.check.comparison import Comparison
 from tensormatch.check.options import parse
 from tensormatch.check.reporting import report_of
-from tensormatch.cli import DIFFER, MATCH, terminal
+from tensormatch.cli import DIFFER, MATCH, flags, terminal
 from tensormatch.core.errors import Error
 from tensormatch.formats import load, load_pair
 from tensormatch.formats.recognise import format_of
@@ -20,7 +20,6 @@ from tensormatch.report.model import Report
 from tensormatch.report.text import render
 
 Keywords = dict[str, Any]
-_FILE_OPTIONS = ("mask", "baseline")
 
 
 class Request(NamedTuple):
@@ -53,7 +52,7 @@ class Request(NamedTuple):
 
     def _report(self) -> Report:
         actual, expected = load_pair(*self.paths, *self._hints())
-        files = {name: self.options[name] for name in _FILE_OPTIONS if name in self.options}
+        files = {name: self.options[name] for name in flags.FILES if name in self.options}
         options = self.options | {name: load(path) for name, path in files.items()}
         with _executor(self.scheduler) as executor, terminal.progress("comparing") as progress:
             options |= {"executor": executor} if executor else {}

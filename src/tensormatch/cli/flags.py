@@ -21,7 +21,9 @@ def _file(name: str, help: str) -> Any:
     return typer.Argument(metavar=name, help=help, show_default=False)
 
 
-Number, Text, Texts = float | None, str | None, list[str] | None
+Number = float | None
+Text = str | None
+Texts = list[str] | None
 
 Actual = Annotated[str, _file("ACTUAL", "The file or folder under test.")]
 Expected = Annotated[str, _file("EXPECTED", "The reference. Relative errors are relative to it.")]
@@ -93,6 +95,8 @@ Json = Annotated[bool, _flag(_OUTPUT, "--json", "Print JSON instead of text.")]
 Html = Annotated[Text, _flag(_OUTPUT, "--html FILE", "Also write a self-contained page.")]
 Stats = Annotated[bool, _flag(_OUTPUT, "--stats", "Read the values: range, NaN and infinities.")]
 
+FILES = ("mask", "baseline")
+"""The options whose values are tensors, and so come from files."""
 _TRUTHS = {"true": True, "false": False}
 
 
@@ -116,6 +120,8 @@ def overrides(given: Texts) -> dict[str, dict[str, Any]] | None:
                 f"--override takes GLOB:OPTION=VALUE, as in '*.bias:atol=1e-3', not '{text}'"
             )
         changes = {name.strip().replace("-", "_"): _value(value) for name, _, value in settings}
+        if files := changes.keys() & FILES:
+            raise Error(f"--override takes no file; in the file of --{min(files)}, keys are paths")
         found[glob] = found.pop(glob, {}) | changes  # Later overrides win, so it moves to the end.
     return found or None
 

@@ -34,6 +34,7 @@ class _Task:
         self.jobs: list[Job] = []
         self.cost = 0
         self.future: Future[list[Tally]] | None = None
+        self.retried = False
 
 
 class _Started(NamedTuple):
@@ -96,27 +97,33 @@ class Cluster:
         return _Started(pair, plan, places)
 
     def _submit(self) -> None:
-        task = self._filling
-        if task.jobs:
-            try:
-                task.future = self._executor.submit(tally_all, task.jobs)
-            except Exception as error:
-                raise _failed(error) from error
-            self._running.add(task.future)
+        if self._filling.jobs:
+            self._send(self._filling)
             self._filling = _Task()
+
+    def _send(self, task: _Task) -> None:
+        try:
+            task.future = self._executor.submit(tally_all, task.jobs)
+        except Exception as error:
+            raise _failed(error) from error
+        self._running.add(task.future)
 
     def _result(self, task: _Task) -> list[Tally]:
         if task.future is None:
             self._submit()
         assert task.future is not None
+        self._running.discard(task.future)
         try:
-            tallies = task.future.result()
+            return task.future.result()
         except Error as error:
             raise Error(f"on a worker: {error}") from error
         except Exception as error:
-            raise _failed(error) from error
-        self._running.discard(task.future)
-        return tallies
+            if task.retried:
+                raise _failed(error) from error
+        # Dask's executor fails a task whose worker dies just as it hands over the result.
+        task.retried = True
+        self._send(task)
+        return self._result(task)
 
 
 def tally_all(jobs: list[Job]) -> list[Tally]:
