@@ -1,0 +1,137 @@
+"""Values that went through a narrower type."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from tensormatch.core.dtypes import DTYPES, Grid
+from tensormatch.explain.sample import all_true, finite
+from tensormatch.explain.trial import Trial, guess
+from tensormatch.report.findings import Cause
+from tensormatch.report.words import number
+
+
+class _Steps(NamedTuple):
+    """The values that something narrower holds: a float type's, or multiples of `least`."""
+
+    name: str
+    mantissa: int | None
+    least: float
+
+    def at(self, value: float) -> float:
+        """The distance between neighbours around ``value``."""
+        if self.mantissa is None or not value:
+            return self.least
+        return max(math.ldexp(1, math.frexp(value)[1] - 1 - self.mantissa), self.least)
+
+    def around(self, values: np.ndarray) -> np.ndarray:
+        if self.mantissa is None:
+            return np.full(len(values), self.least)
+        steps = np.ldexp(1.0 * (values != 0), np.frexp(values)[1] - 1 - self.mantissa)
+        return np.maximum(steps, self.least)
+
+
+def _float(name: str, grid: Grid | None = None) -> _Steps:
+    grid = grid or DTYPES[name].grid
+    assert grid is not None
+    return _Steps(name, grid.mantissa, grid.step)
+
+
+_BFLOAT16, _FLOAT16, _FLOAT32 = map(_float, ("bfloat16", "float16", "float32"))
+_TF32 = _float("tf32", Grid(10, -126, 3.4e38))
+_KNOWN = (
+    *(_BFLOAT16, _FLOAT16, _TF32, _FLOAT32),
+    *map(_float, ("float8_e4m3fn", "float8_e5m2")),
+    _Steps("whole numbers", None, 1.0),
+)
+
+
+def rounded(trial: Trial) -> Iterator[Cause | None]:
+    tally, spot = trial.tally, trial.tally.worst
+    kinds = trial.actual.dtype.kind, trial.expected.dtype.kind
+    if spot is None or tally.nonfinite or "complex" in kinds or "float" not in kinds:
+        return
+    a, e, error = float(spot.actual), float(spot.expected), float(spot.error)
+    if not 0 < error < 1e300 or max(abs(a), abs(e)) > 1e300:
+        return
+    noise = trial.each.atol + trial.each.rtol * abs(e)
+    digits = round(-math.log2(error / abs(e or a)) - 0.5)
+    decimals = max(-math.ceil(math.log10(1.9 * error)), 1)
+    others = [_Steps(f"{m} mantissa bits", m, 1e-300) for m in (digits, digits - 1) if m > 0]
+    others += [_Steps(f"{decimals} decimal places", None, 10.0**-decimals)] * (decimals < 9)
+    for side, value in (("actual", a), ("expected", e)):
+        for steps in (*_KNOWN, *others) if side == "actual" else _KNOWN[:4]:
+            # The worst value alone rules out most types, and costs nothing to look at.
+            step = steps.at(max(abs(a), abs(e)))
+            play = min(noise, step / 4) + abs(value) * 2.0**-23 * (steps.mantissa is None)
+            if error <= step + play and abs(math.remainder(value, steps.at(value))) <= play:
+                yield _test(trial, side, steps)
+
+
+def _test(trial: Trial, side: str, steps: _Steps) -> Cause | None:
+    sample = trial.sample
+    narrow, wide = finite(sample.actual), finite(sample.expected)
+    if side == "expected":
+        narrow, wide = wide, narrow
+    own = getattr(trial, side).dtype.grid
+    if own and steps.mantissa is not None and steps.mantissa >= own.mantissa:
+        other = (trial.expected if side == "actual" else trial.actual).dtype.grid
+        if steps.name != getattr(trial, side).dtype.name or not other or other <= own:
+            return None
+    step = steps.around(narrow)
+    multiples = np.rint(narrow / step)
+    if 16 * np.count_nonzero(multiples) < np.count_nonzero(wide):
+        return None  # Zero is on every grid.
+    off = abs(narrow - multiples * step)
+    source = steps.around(wide)
+    changed = abs(wide - np.rint(wide / source) * source)[sample.bad] > 0
+    if 2 * np.count_nonzero(changed) <= len(changed):
+        return None  # Rounding would have left these values as they were.
+    step = np.maximum(step, source)
+    play = np.minimum(sample.limit, step / 4)
+    if all_true(sample.error <= step / 2 + play):
+        verb, reach = "rounded", 0.5
+    elif all_true(sample.error <= step + play) and (
+        all_true(abs(narrow) <= abs(wide) + play) or all_true(narrow <= wide + play)
+    ):
+        verb, reach = "truncated", 1.0
+    else:
+        return None
+
+    text = f"{side} is {'expected' if side == 'actual' else 'actual'} {verb} to {steps.name}"
+    if steps is _FLOAT16 and own != DTYPES["float16"].grid:
+        text += " (or tf32, which has the same digits)"
+    if steps.name == getattr(trial, side).dtype.name:
+        text += ", its own type" + ", so the tolerance is too tight" * (verb == "rounded")
+    relative = 0.0 if steps.mantissa is None else reach * 2.0**-steps.mantissa
+    criterion = trial.loosened(relative * (1 + relative), reach * steps.least)
+    cause = guess("rounded", text, side=side, to=steps.name, truncated=verb == "truncated")
+    # Being on the narrow grid is the evidence. What the whole must show is that no error is larger.
+    left = np.where(off <= play + sample.magnitude * 2.0**-23, off, np.maximum(sample.error, off))
+    if not all_true(off <= sample.limit):
+        return None
+    return trial.test(cause, left, [trial.pair], criterion)
+
+
+def rounding_noise(trial: Trial) -> Iterator[Cause | None]:
+    """A hint for small errors all over, as arithmetic in a narrow type leaves."""
+    tally = trial.tally
+    grids = [view.dtype.grid for view in trial.pair[:2] if view.dtype.grid]
+    if not grids or tally.nonfinite or tally.count < 64 or not 0 < tally.rel_l2 < 0.1:
+        return
+    if tally.max_abs > tally.error_norm * 12 / math.sqrt(tally.count):
+        return  # A few values hold the error.
+    own = min(grids).rounding
+    if tally.rel_l2 <= 8 * own:
+        text = (
+            f"the error is only {number(tally.rel_l2 / own, 2)}x one rounding, as summing in "
+            "another order gives; baseline= or max_rel_l2= judges that fairly"
+        )
+        yield guess("rounded", text)
+        return
+    for name, steps in (("tf32 or float16", _TF32), ("bfloat16", _BFLOAT16), ("float32", _FLOAT32)):
+        if 0.35 <= tally.rel_l2 / (steps.at(1) / 2) <= 1.5:
+            text = f"errors of this size, all over, are typical of a step computed in {name}"
+            yield guess("rounded", text)

@@ -1,0 +1,37 @@
+"""Reads the same few places from many slices of an axis, to compare slice with slice."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tensormatch.explain.axes import Axis
+from tensormatch.explain.sample import spread, values_at
+from tensormatch.explain.trial import Trial
+
+
+def rows_at(
+    trial: Trial, wanted: Sequence[tuple[Axis, np.ndarray]], width: int
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """For each axis and its indices, both sides' values: a row of up to ``width`` an index.
+
+    Each side is read once, since on a device every read is a wait. Masked values are NaN.
+    """
+    groups = []
+    for axis, indices in wanted:
+        k = axis.number
+        others = spread((*trial.shape[:k], 1, *trial.shape[k + 1 :]), width)
+        points = np.empty((len(others), len(indices), len(others[0])), np.int64)
+        points[:] = np.array(others)[:, None]
+        points[k] = indices[:, None]
+        groups.append(points)
+    flat = [points.reshape(len(points), -1) for points in groups]
+    joined = tuple(np.concatenate(flat, 1) if flat[1:] else flat[0])
+    a, e = values_at(trial.actual, joined), values_at(trial.expected, joined)
+    if trial.pair.mask is not None:
+        kept = trial.pair.mask.take(joined)
+        a, e = np.where(kept, a, np.nan), np.where(kept, e, np.nan)
+    rows, start = [], 0
+    for points in groups:
+        part, shape = slice(start, start := start + points[0].size), points.shape[1:]
+        rows.append((a[part].reshape(shape), e[part].reshape(shape)))
+    return rows

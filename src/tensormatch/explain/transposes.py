@@ -1,0 +1,184 @@
+"""Moves that involve several axes: transposes and storage layouts."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache
+
+import numpy as np
+
+from tensormatch.core.blocked import BlockedView
+from tensormatch.core.boxes import Shape, row_major_strides
+from tensormatch.core.dtypes import DType
+from tensormatch.core.layout import Layout, known_layouts
+from tensormatch.core.layout_tiling import Tiling
+from tensormatch.core.names import Names
+from tensormatch.core.view import View
+from tensormatch.explain.axes import divisors
+from tensormatch.explain.moves import Moves
+from tensormatch.explain.trial import Trial, guess
+from tensormatch.report.findings import Cause
+
+Order = tuple[int, ...]
+_BLOCKED_FROM = 64
+"""Fewer values than this hardly fill the blocks of a vendor's layout."""
+
+
+def _inverse(order: Sequence[int]) -> Order:
+    return tuple(sorted(range(len(order)), key=order.__getitem__))
+
+
+def _permuted(shape: Shape, order: Order) -> Shape:
+    return tuple([shape[axis] for axis in order])
+
+
+@lru_cache(maxsize=64)
+def _orders(shape: Shape, stored: Shape) -> tuple[list[Order], np.ndarray]:
+    """The distinct orders of the axes, simplest first, and each one's strides by original axis."""
+    rank = len(shape)
+    orders: list[Order] = list(itertools.permutations(range(rank))) if rank <= 6 else []
+    for i, j in itertools.combinations(range(rank) if 6 < rank <= 16 else (), 2):
+        orders.append(tuple({i: j, j: i}.get(axis, axis) for axis in range(rank)))
+    orders.sort(key=lambda o: (_permuted(shape, o) != stored, sum(i != a for i, a in enumerate(o))))
+    plain = tuple(axis for axis in range(rank) if shape[axis] > 1)
+    distinct: dict[Order, Order] = {}
+    for order in orders:
+        moved = tuple(axis for axis in order if shape[axis] > 1)
+        if moved != plain or _permuted(shape, order) == stored != shape:
+            distinct.setdefault(moved, order)
+    orders = list(distinct.values())
+    strides = [_permuted(row_major_strides(_permuted(shape, o)), _inverse(o)) for o in orders]
+    return orders, np.array(strides, np.int64).reshape(len(orders), rank)
+
+
+def transposes(trial: Trial) -> Iterator[Moves]:
+    """Expected permuted and then given actual's shape; or reshaped, and then permuted."""
+    shape, stored, points = trial.shape, trial.stored.shape, np.array(trial.anchor_points)
+    orders, strides = _orders(shape, stored)
+    yield Moves(strides @ points, lambda row: _test_permuted(trial, orders[row]))
+
+    back, strides = _orders(stored, stored)
+    rows = [row for row, order in enumerate(back) if _permuted(stored, order) != shape]
+    if rows:
+        flat = np.ravel_multi_index(trial.anchor_points, shape)
+        indices = flat // strides[rows][:, :, None] % np.array(stored)[:, None]
+        offsets = np.array(row_major_strides(stored)) @ indices
+        yield Moves(offsets, lambda row: [_test_reshaped_first(trial, back[rows[row]])])
+
+
+def _test_permuted(trial: Trial, order: Order) -> Iterator[Cause | None]:
+    stored, shape = trial.stored, _permuted(trial.shape, order)
+    moved = [trial.axes[axis] for place, axis in enumerate(order) if axis != place]
+    if len(moved) == 2:
+        first, second = moved
+        named = first.name or second.name
+        text = (
+            f"{first.title} and {second.title}"
+            if named
+            else f"axes {first.number} and {second.number}"
+        )
+        text, fix = f"{text} are swapped", f"swapaxes({first.number}, {second.number})"
+    else:
+        listed = ", ".join(trial.axes[axis].name or str(axis) for axis in order)
+        text, fix = f"the axes are in the order ({listed})", f"permute{_inverse(order)}"
+    reshaped = shape != stored.shape
+    if reshaped:
+        text += f", and the result reshaped to {stored.shape}"
+        stored, fix = stored.reshape(shape), f"reshape{shape}.{fix}"
+    cause = guess("transposed", text, f"actual.{fix}", order=list(order), reshaped=reshaped)
+    tested = trial.test_view(cause, stored.permute(_inverse(order)))
+    if tested is not None and tested.verified and len(order) >= 4:
+        signature = Layout(order).tiling(trial.shape, stored.dtype).signature
+        for layout, tiling in _layouts(trial.shape, stored.dtype, trial.names):
+            if tiling.signature == signature:
+                same = replace(_in_layout(trial, layout), verified=True)
+                trial.equivalents.append(replace(same, error_left=tested.error_left))
+    yield tested
+
+
+def _test_reshaped_first(trial: Trial, order: Order) -> Cause | None:
+    permuted = trial.stored.permute(order)
+    text = f"the values were reshaped to {permuted.shape}, and then permuted by {_inverse(order)}"
+    fix = f"actual.permute{order}.reshape{_tuple(trial.shape)}"
+    cause = guess("transposed", text, fix, order=list(_inverse(order)), reshaped=True)
+    return trial.test_view(cause, permuted.reshape(trial.shape))
+
+
+def _tuple(shape: Shape) -> str:
+    return f"({', '.join(map(str, shape))})"
+
+
+def split_heads(trial: Trial) -> Iterator[Moves]:
+    """The last axis is heads x values, and the heads changed places with the axis before."""
+    if len(trial.shape) < 2 or trial.shape[-2] == 1:
+        return
+    *leading, rows, columns = trial.shape
+    widths = np.array(divisors(columns, min(columns // 2, 512)), np.int64)[:, None]
+    row, column = trial.anchor_points[-2:]
+    within = row * columns + column
+    base = np.ravel_multi_index(trial.anchor_points, trial.shape) - within
+    split = (column // widths * rows + row) * widths + column % widths
+    merged = (
+        within // widths % rows * columns + within // (widths * rows) * widths + within % widths
+    )
+
+    def test(index: int) -> Iterator[Cause | None]:
+        width = int(widths[index % len(widths), 0])
+        heads, axes = columns // width, trial.axes
+        pair = (heads, rows) if index < len(widths) else (rows, heads)
+        shape, at = (*leading, *pair, width), len(leading)
+        text = (
+            f"with {axes[-1].title} split into {heads} heads of {width}, the heads and "
+            f"{axes[-2].title} are swapped: a reshape without its transpose?"
+        )
+        fix = f"actual.reshape{shape}.swapaxes({at}, {at + 1}).reshape{trial.shape}"
+        order = [*range(at), at + 1, at, at + 2]
+        undone = trial.stored.reshape(shape).permute(order).reshape(trial.shape)
+        yield trial.test_view(guess("transposed", text, fix, order=order, split=shape), undone)
+
+    yield Moves(base + np.concatenate([split, merged]), test)
+
+
+@lru_cache(maxsize=64)
+def _layouts(shape: Shape, dtype: DType, names: Names) -> list[tuple[Layout, Tiling]]:
+    return [
+        (found, found.tiling(shape, dtype, names)) for found in known_layouts(shape, dtype, names)
+    ]
+
+
+def storage_of(view: View) -> View:
+    """What was stored: a layout that the user stated may be the wrong one."""
+    return view.flat if isinstance(view, BlockedView) else view
+
+
+def layouts(trial: Trial) -> Iterator[Moves]:
+    storage = storage_of(trial.stored)
+    if storage.size < _BLOCKED_FROM and storage.shape == trial.shape:
+        return
+    fitting = [
+        (layout, tiling)
+        for layout, tiling in _layouts(trial.shape, storage.dtype, trial.names)
+        if tiling.size == storage.size and (storage is not trial.stored or not _is_plain(tiling))
+    ]
+
+    def test(row: int) -> Iterator[Cause | None]:
+        layout = fitting[row][0]
+        undone = BlockedView(storage.reshape((storage.size,)), trial.shape, layout, trial.names)
+        yield trial.test_view(_in_layout(trial, layout), undone)
+
+    yield Moves(np.array([tiling.offsets(trial.anchor_points) for _, tiling in fitting]), test)
+
+
+def _is_plain(tiling: Tiling) -> bool:
+    axes = [digit.axis for digit in tiling.signature]
+    return tiling.size == math.prod(tiling.shape) and axes == sorted(set(axes))
+
+
+def _in_layout(trial: Trial, layout: Layout) -> Cause:
+    text, fix = f"these values are in {layout}", None
+    if trial.stored.layout is not None:
+        text += f", not {trial.stored.layout}"
+    else:
+        fix = f"Tensor.from_storage(actual, shape={trial.shape}, layout={str(layout)!r})"
+    return guess("layout", text, fix, layout=str(layout))

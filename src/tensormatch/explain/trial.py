@@ -1,0 +1,214 @@
+"""Puts a guess to the test: on the sample first, and then on the whole tensor."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from tensormatch.core.names import Names
+from tensormatch.core.view import Points, View
+from tensormatch.engine import scan
+from tensormatch.engine.criterion import Criterion
+from tensormatch.engine.pair import Pair
+from tensormatch.engine.tally import Tally
+from tensormatch.explain.axes import Axis, axes_of
+from tensormatch.explain.region import Region
+from tensormatch.explain.sample import Sample, finite, largest, tolerances
+from tensormatch.report.findings import Cause
+from tensormatch.report.words import number
+
+Finder = Callable[["Trial"], Iterator[Cause | None]]
+"""Yields the outcome of each guess that it tests."""
+Check = tuple[Pair, Criterion]
+
+BITS = 20.0
+"""The evidence that a verified cause needs: noise fits as well once in two to this power."""
+FEW_BITS = 6.0
+"""The same for a guess without free numbers, such as a flip, which noise can hardly imitate."""
+_ANCHORS = 16
+_PASSES = 3
+"""Confirming may read each value this often, over all guesses."""
+_SPARE = 1 << 23
+
+
+class Trial:
+    """One failing pair, and all that is known of it. Its axes are at least one."""
+
+    def __init__(
+        self,
+        pair: Pair,
+        criterion: Criterion,
+        tally: Tally,
+        region: Region,
+        names: Names,
+        verdict: Criterion | None = None,
+    ) -> None:
+        self.pair, self.tally, self.region, self.names = pair, tally, region, names
+        self.actual, self.expected, self.shape = pair.actual, pair.expected, pair.shape
+        self.each = criterion
+        """What made each mismatch one."""
+        self.criterion = verdict or criterion
+        """What has to pass once a fault is undone."""
+        self.stored = pair.actual
+        """Actual in the shape that it came in."""
+        self.equivalents: list[Cause] = []
+        """Other names for the cause that was verified."""
+        self.size = pair.expected.size
+        sparse = pair.actual.sparse or pair.expected.sparse
+        self.allowance = _SPARE + (0 if sparse else _PASSES * self.size)
+        """How many more values may be read to confirm guesses."""
+
+    @cached_property
+    def axes(self) -> list[Axis]:
+        return axes_of(self.shape, self.names)
+
+    @cached_property
+    def sample(self) -> Sample:
+        return Sample(
+            self.pair, self.each, self.tally if self.tally.mismatched else None, self.region
+        )
+
+    @cached_property
+    def anchors(self) -> np.ndarray:
+        """A few of the sample's points that are plainly wrong, from all over it."""
+        sample = self.sample
+        wrong = sample.bad.nonzero()[0]
+        if len(wrong) > _ANCHORS:
+            errors = sample.error[wrong]
+            wrong = wrong[errors >= np.partition(errors, len(wrong) // 2)[len(wrong) // 2]]
+        if len(wrong) > _ANCHORS:  # An even step could follow one column.
+            wrong = wrong[(np.arange(_ANCHORS) * 0.618034 % 1 * len(wrong)).astype(int)]
+        return wrong
+
+    @cached_property
+    def anchor_points(self) -> Points:
+        return tuple([indices[self.anchors] for indices in self.sample.points])
+
+    @property
+    def gross(self) -> bool:
+        """Whether some errors are as large as those between unrelated values would be."""
+        tally = self.tally
+        if tally.nonfinite_mismatched or not tally.mismatched:
+            return True
+        return 16 * tally.max_abs >= min(tally.expected_norm / math.sqrt(tally.count), self._spread)
+
+    @cached_property
+    def _spread(self) -> float:
+        values = finite(self.sample.expected[:256]).real
+        return largest(abs(values - values[:1])) / 2
+
+    def loosened(self, rtol: float, atol: float) -> Criterion:
+        """The criterion with room for more rounding."""
+        c, rounding = self.criterion, self.sample.rounding
+        base_rtol, base_atol = tolerances(c, rounding)
+        return c._replace(
+            rtol=base_rtol + rtol,
+            atol=base_atol + atol,
+            bitwise=False,
+            max_ulp=None,
+            max_rel_l2=c.max_rel_l2 and c.max_rel_l2 + rounding,
+        )
+
+    def afford(self, values: int) -> bool:
+        if values > self.allowance:
+            return False
+        self.allowance -= values
+        return True
+
+    def passes(self, checks: Iterable[Check]) -> bool | None:
+        """Whether every check passes, or ``None`` if it is too much work to tell."""
+        for pair, criterion in checks:
+            on_host = [view.device != "cpu" and not view.gpu for view in pair[:2]]
+            if not self.afford(pair.actual.size * (8 if any(on_host) else 1)):
+                return None
+            if not scan.passes(pair, criterion):
+                return False
+        return True
+
+    def test_view(self, cause: Cause, undone: View, needed: float = FEW_BITS) -> Cause | None:
+        """Test a cause that leaves ``undone`` in the place of actual."""
+        left = self.sample.gap_of(undone)
+        return self.test(cause, left, [self.pair._replace(actual=undone)], needed=needed)
+
+    def test(
+        self,
+        cause: Cause,
+        left: np.ndarray,
+        parts: Iterable[Pair | Check],
+        criterion: Criterion | None = None,
+        fitted: int = 0,
+        needed: float = BITS,
+    ) -> Cause | None:
+        """``cause`` as verified or as a hint, or ``None`` if it does not help.
+
+        ``left`` is each sampled value's error once the fault is undone. If they all match under
+        ``criterion``, ``parts`` have to as well. ``fitted`` counts the numbers that were chosen
+        to suit the sample, and ``needed`` is the evidence that rules out chance.
+        """
+        sample, criterion = self.sample, criterion or self.criterion
+        top = largest(finite(sample.error)) or largest(sample.magnitude) or 1.0
+        before, after = (_norm(np.minimum(x / top, 4)) for x in (sample.error, left))
+        if not 2 * after <= before or not before:
+            return None
+        exact = not np.count_nonzero(left)
+        bits = self._evidence(left, fitted)
+        relative = _norm(finite(left) / top) / (_norm(sample.magnitude / top) or 1.0)
+        cause = replace(cause, error_left=float(f"{relative:.3g}"))
+        missed = int(np.count_nonzero(left > sample.limits(criterion)))
+        if missed > (2 * criterion.outliers * sample.size + 3 if criterion.outliers else 0):
+            if bits < max(needed, BITS) or 3 * after > before:
+                return None
+            rest = f"{missed:,} of {sample.size:,}{'' if sample.whole else ' sampled'} values"
+            return _hint(cause, f"undone, {rest} still miss (relative L2 {number(relative)})")
+        if bits < needed:
+            return _hint(cause, "so few values could fit by chance") if bits > 3 else None
+
+        checks = [(part, criterion) if isinstance(part, Pair) else part for part in parts]
+        if exact and criterion is self.criterion and not criterion.bitwise:
+            strict = Criterion(equal_nan=criterion.equal_nan)
+            exact = bool(self.passes((pair, strict) for pair, _ in checks))
+            passed = exact or self.passes(checks)
+        else:
+            exact, passed = exact and sample.whole, self.passes(checks)
+        return concluded(cause, passed, _outcome(cause, exact))
+
+    def _evidence(self, left: np.ndarray, fitted: int) -> float:
+        """How many bits of the errors a guess accounts for, less those that it was fitted to."""
+        sample = self.sample
+        grids = [view.dtype.grid for view in self.pair[:2] if view.dtype.grid]
+        floor = sample.magnitude * max(grids).rounding + max(grids).step if grids else 0.25
+        ratio = np.maximum(sample.error, floor) / np.maximum(left, floor)
+        bits = np.minimum(np.maximum(np.log2(ratio[ratio == ratio]), -4), 24)
+        if fitted:
+            bits.sort()
+        return float(bits[: max(len(bits) - fitted, 0)].sum())
+
+
+def concluded(cause: Cause, passed: bool | None, outcome: str = "") -> Cause:
+    """A cause that holds on the sample, given what the whole tensor said."""
+    if passed:
+        return replace(cause, verified=True, text=cause.text + outcome)
+    if passed is None:
+        return _hint(cause, "true of a sample, but the whole was not checked")
+    return _hint(cause, "true of a sample, but not of every value")
+
+
+def guess(kind: str, text: str, fix: str | None = None, **parameters: object) -> Cause:
+    return Cause(kind, False, text, parameters, None, fix)
+
+
+def _hint(cause: Cause, doubt: str) -> Cause:
+    return replace(cause, text=f"{cause.text}; {doubt}")
+
+
+def _outcome(cause: Cause, exact: bool) -> str:
+    if cause.kind in ("rounded", "saturated"):
+        return "; that accounts for every mismatch"
+    left = f" (relative L2 {number(cause.error_left, 2)})" if cause.error_left else ""
+    return f"; {cause.fix or 'undone, it'} matches{' exactly' if exact else left}"
+
+
+def _norm(values: np.ndarray) -> float:
+    return math.sqrt(np.einsum("i,i", values, values))  # `dot` would wake the threads of BLAS.
