@@ -56,7 +56,7 @@ def tensor_entry(path: str, case: Case, scanner: scan.Scanner) -> tuple[Entry, F
         return entry, Failure(entry, case.actual, case.expected, _strictest(case), None, None)
 
     criterion, tally = case.measure(scanner)
-    passed = criterion.accepts(tally)
+    verdict, passed = criterion, criterion.accepts(tally)
     entry.criterion, entry.rtol = _in_words(case, criterion), criterion.rtol
     entry.atol = None if criterion.atol == tolerances.ANY_FINITE else criterion.atol
     if not passed:
@@ -69,7 +69,7 @@ def tensor_entry(path: str, case: Case, scanner: scan.Scanner) -> tuple[Entry, F
         entry.weak = case.weakness(tally.peak) if entry.ok and not criterion.bitwise else None
     if passed:
         return entry, None
-    return entry, Failure(entry, pair.actual, pair.expected, criterion, pair, tally)
+    return entry, Failure(entry, pair.actual, pair.expected, criterion, pair, tally, verdict)
 
 
 def _strictest(case: Case) -> Criterion:
