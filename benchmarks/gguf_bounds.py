@@ -1,6 +1,6 @@
 """Measure how far llama.cpp's own quantisers move real weights, in steps of each GGUF type.
 
-    python benchmarks/gguf_bounds.py PATH/TO/libggml-base.so [VALUES]
+    python benchmarks/gguf_bounds.py PATH/TO/libggml-base.so [VALUES [SEED]]
 
 The `gguf` package cannot write K and IQ types, so this calls ggml's library. Each type is run
 on rows from every matrix of three models, plainly and under an importance matrix.
@@ -14,7 +14,7 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 
 import tensormatch as tm
-from tensormatch.formats.gguf_quants import SCHEMES, step_of
+from tensormatch.formats.gguf_bounds import SCHEMES, step_of
 
 MODELS = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -38,7 +38,7 @@ def sample_rows(count, rng):
         rows = view.values().reshape(-1)[: view.size // ROW * ROW].reshape(-1, ROW)
         chosen = rng.choice(len(rows), min(len(rows), count // ROW // len(matrices)), replace=False)
         picked.append(rows[[*chosen, abs(rows).argmax() // ROW]])
-    return np.concatenate(picked, dtype=np.float32)
+    return np.concatenate(picked, dtype=np.float32), np.cumsum([len(each) for each in picked])[:-1]
 
 
 def round_trip(ggml, kind, rows, importance):
@@ -56,15 +56,16 @@ def errors_in_steps(decoded, rows, name):
     return np.maximum(gap, 0) / np.maximum(step_of(decoded, name), 1e-30)[:, None]
 
 
-def main(library, count=4_000_000):
-    ggml, rng = ctypes.CDLL(library), np.random.default_rng(0)
+def main(library, count=8_000_000, seed=0):
+    ggml, rng = ctypes.CDLL(library), np.random.default_rng(int(seed))
     ggml.ggml_quantize_requires_imatrix.restype = ctypes.c_bool
-    rows = sample_rows(int(count), rng)
+    rows, cuts = sample_rows(int(count), rng)
     importance = rng.lognormal(0, 1.5, ROW).astype(np.float32)
     print(f"{rows.size:,} weights. Each cell: worst error, bound, share of wrong rows caught.\n")
-    print("| Type | Plain | With an importance matrix |\n|---|---|---|")
+    print("| Type | Plain | With an importance matrix | Worst relative L2 error of a matrix |")
+    print("|---|---|---|---|")
     for name, scheme in SCHEMES.items():
-        kind, cells = gguf.GGMLQuantizationType[name], []
+        kind, cells, noise = gguf.GGMLQuantizationType[name], [], 0
         for guide, bound in ((None, scheme.bound), (importance, scheme.weighted_bound)):
             if guide is None and ggml.ggml_quantize_requires_imatrix(int(kind)):
                 cells.append("")
@@ -73,7 +74,10 @@ def main(library, count=4_000_000):
             worst = errors_in_steps(decoded, rows, name).max()
             wrong = errors_in_steps(decoded, np.roll(rows, 1, 0), name).reshape(rows.shape)
             cells.append(f"{worst:.3f}, {bound}, {(wrong.max(1) > bound).mean():.0%}")
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+            gaps = np.split(decoded.reshape(rows.shape) - rows, cuts)
+            for gap, matrix in zip(gaps, np.split(rows, cuts), strict=True):
+                noise = max(noise, np.linalg.norm(gap) / np.linalg.norm(matrix))
+        print(f"| {name} | {' | '.join(cells)} | {noise:.3f} |", flush=True)
 
 
 if __name__ == "__main__":

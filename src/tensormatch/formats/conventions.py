@@ -84,7 +84,7 @@ def _from_onnx(views: Views, other: Views) -> tuple[Views, Counter[str]]:
         for use in uses:
             turn = use.transposed and not (conv1d and _CONV1D.fullmatch(use.key))
             found[use.key] = _transposed(view) if turn else view
-            changes["{} without a name took that of the ONNX node that uses it"] += use.key != key
+            changes["{} named after the ONNX node that uses it"] += use.key != key
             changes["{} transposed, as ONNX stores a MatMul's weight"] += turn
         if not uses:
             found[key] = view

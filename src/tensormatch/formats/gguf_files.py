@@ -16,6 +16,7 @@ from tensormatch.formats.contents import (
     require_shallow,
     require_small,
 )
+from tensormatch.formats.gguf_bounds import SCHEMES
 from tensormatch.formats.shards import numbered_names
 from tensormatch.formats.source import File
 from tensormatch.formats.stored import Stored, Unreadable, checked_shape, refuse_overlap
@@ -95,7 +96,7 @@ def _read_part(file: File, inherited: dict[str, str] | None = None) -> Contents:
 def _tensor(
     file: File, key: str, start: int, shape: tuple[int, ...], kind: str, order: str, weighted: bool
 ) -> View:
-    from tensormatch.formats.gguf_quants import SCHEMES, quantised
+    from tensormatch.formats.gguf_quants import quantised
 
     if kind in _PLAIN:
         return Stored(file, start, DTYPES[_PLAIN[kind]], shape, None, order)
@@ -107,7 +108,7 @@ def _tensor(
 
 @cache
 def _reader_type(base: Any) -> Any:
-    class Reader(base):
+    class Reader(base):  # type: ignore[misc]
         """The package's reader, with its bounds checked, that only describes the tensors.
 
         It also steps over arrays: as it stands, it takes seconds and hundreds of megabytes to

@@ -108,7 +108,8 @@ class _Dataset(View):
 
     def _read(self, dataset: Any, box: Box) -> np.ndarray:
         dataset = dataset.fields(self.field) if self.field else dataset
-        block = np.asarray(dataset[box[: self.rank]])[(..., *box[self.rank :])]
+        within: Any = (..., *box[self.rank :])  # A field can itself be an array.
+        block = np.asarray(dataset[box[: self.rank]])[within]
         if not self.dtype.native:
             return block.view(self.dtype.carrier)
         return block.astype(self.dtype.carrier, copy=False)

@@ -34,7 +34,9 @@ def write_manifest(**fields: Any) -> str:
 
 def read_manifest(source: Source, text: bytes | str) -> dict[str, Any]:
     """The fields, among which ``metadata`` and ``tensors`` (notes by key) are always present."""
-    fields = {"metadata": {}, "tensors": {}} | parse_json(source, text, "the manifest")
+    fields: dict[str, Any] = {"metadata": {}, "tensors": {}} | parse_json(
+        source, text, "the manifest"
+    )
     version = fields.get(MARK)
     if isinstance(version, int) and version > VERSION:
         raise source.error(

@@ -73,7 +73,8 @@ def add_array(
 ) -> int:
     """Add an array in NumPy's storage, with a key for each field, and return where it ends."""
     if isinstance(spelt, DType):
-        spelt, given = np.dtype(f"V{spelt.carrier.itemsize}"), spelt
+        given = spelt
+        spelt = np.dtype(f"V{given.carrier.itemsize}")
     strides = row_major_strides(shape[::-1])[::-1] if fortran else row_major_strides(shape)
     end = offset + spelt.itemsize * math.prod(shape)
     source.require(end, f"an array of shape {shape}")

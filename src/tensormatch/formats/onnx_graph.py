@@ -103,8 +103,9 @@ def _uses(key: str, view: View, consumers: list[tuple[Any, int]]) -> Iterator[Us
         if role and _ANONYMOUS.fullmatch(key) and (module := _module_of(node)):
             yield Use(f"{module}.{role}", by_matmul)
         elif by_matmul and re.search(r"Gemm(_\d+)?_MatMul", str(node.name)):
-            # ONNX Runtime's quantiser turns a Gemm into a MatMul, and transposes in place.
-            yield Use(key, True)
+            # ONNX Runtime's quantiser turns a Gemm into a MatMul. Only its later versions
+            # rename the weight when they transpose it.
+            yield Use(key.removesuffix("_Transposed"), True)
 
 
 def _module_of(node: Any) -> str | None:

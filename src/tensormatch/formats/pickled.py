@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from tensormatch.core.dtypes import DTYPES, DType, dtype_of
-from tensormatch.core.view import ArrayView
+from tensormatch.backends.numbers import numbers_view
+from tensormatch.core.dtypes import DTYPES, DType
+from tensormatch.core.view import View
 from tensormatch.formats import limits
 from tensormatch.formats.contents import Contents, joined, require_shallow
 from tensormatch.formats.numpy_files import add_array
@@ -44,10 +45,10 @@ class _Walk:
         if isinstance(value, Call) and self._add_tensor(path, value, depth, inside):
             return
         if not inside and (numbers := self._numbers(value, depth)) is not None:
-            self.contents.add(path, ArrayView(numbers, dtype_of(numbers.dtype)))
+            self.contents.add(path, numbers)
             return
         members, known = _members(value) if id(value) not in self.open else ([], False)
-        if not (known or inside):
+        if not (inside or (known and members) or (known and not path)):
             self.contents.skipped[path] = _type_name(value)
         if members:
             self.open.add(id(value))
@@ -62,29 +63,17 @@ class _Walk:
         if self.visits > self.allowance:
             raise self.source.error(f"it has more than the limit of {self.allowance:,} entries")
 
-    def _numbers(self, value: Any, depth: int) -> np.ndarray | None:
-        """A number, or a rectangular list of them, as the array that it is compared as."""
+    def _numbers(self, value: Any, depth: int) -> View | None:
+        """A number, or a rectangular list of them, just as it would be compared in memory."""
         if isinstance(value, Call) and value.maker in ("torch.Size", "builtins.complex"):
             value = value.args[0] if value.maker == "torch.Size" else complex(*value.args)
-        if isinstance(value, list | tuple):
-            if depth > limits.RANK:
-                return None
-            self._spend(1 + len(value) / 64, depth)
-            if not all(type(item) in _NUMBERS for item in value):
-                rows: list[np.ndarray] = []
-                for item in value:
-                    row = self._numbers(item, depth + 1)
-                    if row is None or (rows and row.shape != rows[0].shape):
-                        return None
-                    rows.append(row)
-                return np.stack(rows)
-        elif type(value) not in _NUMBERS:
+        first, count, rank = value, 1, 0
+        while isinstance(first, list | tuple) and first and rank <= limits.RANK:
+            first, count, rank = first[0], count * len(first), rank + 1
+        if rank > limits.RANK or not (isinstance(first, _NUMBERS) or first in ([], ())):
             return None
-        numbers = np.array(value)
-        if numbers.dtype.kind == "f" and numbers.ndim and numbers.tolist() != list(value):
-            # Integers that only share float64 were rounded, and must go one by one.
-            return None if any(type(n) is int and abs(n) > 2**53 for n in value) else numbers
-        return None if numbers.dtype.hasobject else numbers
+        self._spend(count / 64, depth)  # Rows can be shared too.
+        return numbers_view(value)
 
     def _add_tensor(self, path: str, call: Call, depth: int, inside: bool) -> bool:
         if call.maker.startswith("torch._utils._rebuild_device_tensor_from"):

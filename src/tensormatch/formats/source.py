@@ -67,7 +67,7 @@ class Source(Labelled):
 
     def stream(self, start: int = 0) -> io.BufferedReader:
         """A file object with a position of its own, for libraries that want one."""
-        stream = io.BufferedReader(_Stream(self))
+        stream: io.BufferedReader = io.BufferedReader(_Stream(self))
         stream.seek(start)
         return stream
 

@@ -1,0 +1,68 @@
+"""How far a correct quantiser may move a value, for each of GGUF's types."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+_HALF_SUBNORMAL = 2.0**-25
+"""The error of rounding a tiny scale to float16."""
+
+
+class Scheme(NamedTuple):
+    """A step is measured on a block's decoded values, so an inflated scale cannot excuse itself."""
+
+    steps: float
+    """How many steps lie between zero and the largest magnitude, or across an `offset` range."""
+    underflow: float
+    """The error that remains where the scale is too small for its type."""
+    bound: float
+    """The largest error of a correct quantisation, in steps. See benchmarks/gguf_bounds.py."""
+    weighted_bound: float
+    """The same for a quantiser that an importance matrix guides."""
+    offset: bool = False
+
+
+def _f16(multiplier: float) -> float:
+    """The underflow of a type whose float16 scale is multiplied by at most this much."""
+    return multiplier * _HALF_SUBNORMAL
+
+
+SCHEMES = {
+    "Q8_0": Scheme(127, _f16(128), 0.57, 0.57),
+    "Q5_0": Scheme(16, _f16(16), 1.01, 1.01),
+    "Q5_1": Scheme(31, _f16(32), 0.52, 0.52, offset=True),
+    "Q4_0": Scheme(8, _f16(8), 1.01, 1.01),
+    "Q4_1": Scheme(15, _f16(16), 0.51, 0.51, offset=True),
+    "Q6_K": Scheme(32, _f16(128 * 32), 1, 1),
+    "Q5_K": Scheme(31, _f16(63 * 32), 1, 1, offset=True),
+    "Q4_K": Scheme(15, _f16(63 * 16), 1, 1, offset=True),
+    "Q3_K": Scheme(4, _f16(32 * 4), 1, 1),
+    "Q2_K": Scheme(3, _f16(15 * 4), 1, 1, offset=True),
+    "IQ4_NL": Scheme(127 / 24, _f16(127), 1, 1),
+    "IQ4_XS": Scheme(127 / 24, _f16(32 * 127), 1, 1),
+    "IQ3_S": Scheme(7.5, _f16(31 * 15), 1, 1),
+    "IQ3_XXS": Scheme(6.2, _f16(8 * 62), 1, 1),
+    "IQ2_S": Scheme(2.4, _f16(4 * 43), 1, 1),
+    "IQ2_XS": Scheme(2.4, _f16(4 * 43), 1, 1),
+    "IQ2_XXS": Scheme(2.4, _f16(4 * 43), 1, 1),
+    "IQ1_M": Scheme(1, _f16(17), 1, 1),
+    "IQ1_S": Scheme(1, _f16(17), 1, 1),
+    "TQ2_0": Scheme(1, _f16(1), 0.51, 0.51),
+    "TQ1_0": Scheme(1, _f16(1), 0.51, 0.51),
+    "MXFP4": Scheme(3, 2.0**-126, 1.01, 1.01),
+    "NVFP4": Scheme(3, 6 * 2.0**-10, 1, 1),
+}
+
+
+def step_of(blocks: np.ndarray, encoding: str) -> np.ndarray:
+    """The coarsest step of each row of decoded ``blocks``."""
+    scheme = SCHEMES[encoding]
+    # With blocks this short, NumPy reduces several times faster along the outer axis.
+    columns = np.ascontiguousarray(blocks.T)
+    low, high = columns.min(0), columns.max(0)
+    largest = np.maximum(high, -low)
+    if not scheme.offset:
+        return largest / np.float32(scheme.steps)
+    if encoding.endswith("_K"):  # Their offsets cannot be positive.
+        low, high = np.minimum(low, 0), np.maximum(high, 0)
+    return (high - low) / np.float32(scheme.steps) + largest * np.float32(2.0**-10)

@@ -1,0 +1,116 @@
+import os
+import sys
+
+import gguf
+import numpy as np
+import pytest
+from formats.writers import check_view, normal, not_matching, refused, write_gguf
+
+import tensormatch as tm
+from tensormatch.formats.gguf_bounds import SCHEMES
+
+WRITABLE = ["Q8_0", "Q5_0", "Q5_1", "Q4_0", "Q4_1", "TQ1_0", "TQ2_0", "MXFP4"]
+HEADS = {"llama.attention.head_count": 4, "llama.attention.head_count_kv": 2}
+
+
+@pytest.mark.parametrize("order", list(gguf.GGUFEndian))
+def test_plain_types(order):
+    tensors = {name: (normal(2, 3, 4) * 9).astype(name) for name in ("f2", "f4", "f8", "i1", "i8")}
+    copies = {name: values.copy() for name, values in tensors.items()}
+    write_gguf("model", copies, "llama", fields=HEADS, endianess=order)
+    loaded = tm.load("model")
+    tm.assert_equal(loaded, tensors)
+    assert loaded.metadata.items() >= {"format": "gguf", "llama.attention.head_count": "4"}.items()
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+def test_any_box_decodes_as_the_whole_does(name):
+    kind = gguf.GGMLQuantizationType[name]
+    width = gguf.GGML_QUANT_SIZES[kind][1]
+    packed = np.random.default_rng(0).integers(0, 100, (5, 3 * width), np.uint8)
+    write_gguf("a.gguf", {"w": packed}, kind=name)
+    view = tm.load("a.gguf").views()["w"]
+    assert (view.encoding, view.dtype) == (name, "float32")
+    check_view(view, gguf.dequantize(packed, kind).astype(np.float32))
+    check_view(view.slack, view.slack.read())
+
+
+@pytest.mark.parametrize("kind", WRITABLE)
+def test_a_correct_quantisation_passes_and_a_wrong_one_does_not(kind):
+    values = normal(64, 256) * np.logspace(-4, 2, 64, dtype=np.float32)[:, None]
+    zeroed = values * (np.arange(64) != 9)[:, None]
+    tensors = {
+        "right": values,
+        "offset": values + 5,
+        "zeroed": zeroed,
+        "shifted": np.roll(values, 1),
+    }
+    write_gguf("a.gguf", tensors, kind=kind)
+    expected = dict.fromkeys(tensors, values) | {"offset": values + 5}
+    assert not_matching("a.gguf", expected, check_dtype=False) == {"zeroed", "shifted"}
+    assert not_matching("a.gguf", expected) == set(tensors)
+
+
+def test_split_files():
+    tensors = {name: normal(2, 3, seed=seed) for seed, name in enumerate("abc")}
+    os.mkdir("model")
+    write_gguf("model/m.gguf", tensors, split_max_tensors=2)
+    for path in ("model/m-00001-of-00002.gguf", "model/m-00002-of-00002.gguf", "model"):
+        tm.assert_equal(tm.load(path), tensors)
+        assert tm.load(path).metadata["general.architecture"] == "demo"
+    os.rename("model/m-00002-of-00002.gguf", "renamed.gguf")
+    refused("model/m-00001-of-00002.gguf", "00002-of-00002.gguf' is missing")
+    refused("renamed.gguf", "one of 2 parts")
+
+
+def llama():
+    shapes = {"self_attn.q_proj": 32, "self_attn.k_proj": 16, "self_attn.v_proj": 16}
+    original = {
+        f"model.layers.0.{k}.weight": normal(n, 32, seed=ord(k[10])) for k, n in shapes.items()
+    }
+    q, k, v = original.values()
+    q, k = (w.reshape(n, 2, -1, 32).swapaxes(1, 2).reshape(w.shape) for w, n in ((q, 4), (k, 2)))
+    return original, {"blk.0.attn_q.weight": q, "blk.0.attn_k.weight": k, "blk.0.attn_v.weight": v}
+
+
+def test_hugging_face_names_and_row_order_on_either_side():
+    original, converted = llama()
+    write_gguf("a.gguf", converted, "llama", "Q8_0", HEADS)
+    for sides in ((tm.load("a.gguf"), original), (original, tm.load("a.gguf"))):
+        report = tm.compare(*sides, check_dtype=False)
+        assert report.ok and "query or key rows" in str(report)
+        assert {entry["path"] for entry in report.to_dict()["entries"]} == set(original)
+    assert not not_matching("a.gguf", "a.gguf") | not_matching(
+        "a.gguf", converted, check_dtype=False
+    )
+
+
+def test_a_conversion_that_forgot_the_row_order_differs():
+    original, converted = llama()
+    write_gguf("a.gguf", dict(zip(converted, original.values(), strict=True)), "llama", None, HEADS)
+    assert not_matching("a.gguf", original) == set(list(original)[:2])
+
+
+def test_stacked_experts():
+    stacked = normal(3, 4, 32)
+    write_gguf("a.gguf", {"blk.0.ffn_gate_exps.weight": stacked}, "llama", "Q8_0")
+    keys = [f"model.layers.0.block_sparse_moe.experts.{n}.w1.weight" for n in range(3)]
+    original = dict(zip(keys[:2], stacked, strict=False))
+    assert not_matching("a.gguf", original, check_dtype=False) == {keys[2]}
+
+
+def test_a_type_that_cannot_be_decoded_never_passes():
+    write_gguf("a.gguf", {"w": np.zeros((1, 292), np.uint8)}, kind="Q8_K")
+    refused("a.gguf", "Q8_K, which the gguf package cannot decode")
+
+
+def test_a_missing_extra_gives_the_install_command(monkeypatch):
+    write_gguf("a.gguf", {"w": normal(2)})
+    monkeypatch.setitem(sys.modules, "gguf", None)
+    refused("a.gguf", r"pip install 'tensormatch\[gguf\]'")
+
+
+def test_quantised_values_are_not_saved_as_floats_in_silence():
+    write_gguf("a.gguf", {"w": normal(2, 32)}, kind="Q8_0")
+    with pytest.raises(tm.Error, match="lose its Q8_0"):
+        tm.save(tm.load("a.gguf"), "a.safetensors")

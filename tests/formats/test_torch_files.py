@@ -1,0 +1,153 @@
+import argparse
+import os
+import pickle
+import zipfile
+
+import numpy as np
+import pytest
+import torch
+from formats.writers import check_view, normal, not_matching, refused
+
+import tensormatch as tm
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
+
+
+@pytest.fixture(params=["zip", "legacy", "protocol 5"])
+def saved(request):
+    def save(value):
+        options = {"pickle_protocol": 5} if request.param == "protocol 5" else {}
+        torch.save(
+            value, "a.bin", _use_new_zipfile_serialization=request.param != "legacy", **options
+        )
+        return tm.load("a.bin")
+
+    return save
+
+
+def write_pickle(content):
+    with zipfile.ZipFile("a.pt", "w") as archive:
+        archive.writestr("a/data.pkl", content)
+    return "a.pt"
+
+
+def test_strides_shared_storage_and_types(saved):
+    base = torch.from_numpy(normal(6, 8))
+    tensors = {
+        "base": torch.nn.Parameter(base),
+        "transposed": base.T,
+        "window": base[1:5:2, 3:],
+        "expanded": base[0].expand(3, 8),
+        "scalar": base[2, 2],
+        "empty": base[:0],
+        "conj": torch.complex(base, base).conj(),
+        "neg": torch.complex(base, base).conj().imag,
+        "fp4": torch.arange(6, dtype=torch.uint8).view(torch.float4_e2m1fn_x2),
+    }
+    for name in ("bfloat16", "float16", "float8_e4m3fn", "uint16", "int64", "bool", "complex32"):
+        tensors[name] = base.abs().to(getattr(torch, name))[1:].T
+    tensors["neg"] = tensors["neg"].clone()._neg_view()
+    loaded = saved(tensors)
+    assert list(loaded) == list(tensors) and not loaded.skipped
+    tm.assert_equal(loaded, tensors, bitwise=True)
+    for key in ("transposed", "window", "expanded"):
+        check_view(loaded.views()[key], tensors[key].numpy())
+
+
+def test_a_training_checkpoint(saved):
+    model = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.BatchNorm1d(2))
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.ones(4, 3)).sum().backward()
+    optimizer.step()
+    state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": 7}
+    state |= {"best": np.float64(0.5), "history": np.asfortranarray(normal(2, 3))}
+    loaded = saved(state | {"args": argparse.Namespace(lr=1), "name": "run"})
+    assert loaded.item("step") == 7 and "optimizer.state.0.exp_avg" in loaded
+    assert loaded.skipped["args"] == "argparse.Namespace" and loaded.skipped["name"] == "str"
+    assert not_matching(loaded, state | {"step": 8}, exclude=list(loaded.skipped)) == {"step"}
+
+
+def test_tensors_inside_other_objects_are_compared(saved):
+    model = torch.nn.Sequential(torch.nn.Linear(3, 2, bias=False), torch.nn.BatchNorm1d(2))
+    model.register_buffer("cache", torch.ones(1), persistent=False)
+    holder = argparse.Namespace(w=torch.ones(2), note="x")
+    holder.me = holder
+    loaded = saved({"model": model, "holder": holder})
+    tm.assert_equal(loaded, {"model": model.state_dict(), "holder.w": holder.w})
+    assert loaded.skipped == {"holder": "argparse.Namespace"}
+
+
+def test_a_lone_tensor(saved):
+    tm.assert_equal(saved(torch.ones(3)), torch.ones(3))
+
+
+def test_sparse_and_quantised(saved):
+    dense = torch.from_numpy(normal(4, 6)).relu()
+    repeated = torch.sparse_coo_tensor([[0, 0, 2]], [1.0, 2.0, 4.0], (3,))
+    scales, zeros = torch.full((6,), 0.1), torch.arange(6)
+    tensors = {
+        "coo": dense.to_sparse(),
+        "csr": dense.to_sparse_csr(),
+        "csc": dense.to_sparse_csc(),
+        "repeated": repeated,
+        "q": torch.quantize_per_tensor(dense, 0.1, 3, torch.quint8),
+        "channels": torch.quantize_per_channel(dense, scales, zeros, 1, torch.qint8),
+    }
+    loaded = saved(tensors)
+    tm.assert_close(loaded, tensors)
+    tm.assert_close(loaded["channels"], dense, check_dtype=False)
+    tm.assert_not_close(loaded["channels"], dense + 0.06, check_dtype=False)
+
+
+def test_a_meta_tensor_never_passes(saved):
+    loaded = saved({"w": torch.empty(2, device="meta")})
+    with pytest.raises(tm.Error, match="meta device"):
+        tm.compare(loaded, loaded)
+
+
+def test_torchscript():
+    model = torch.nn.Sequential(torch.nn.Linear(3, 2))
+    torch.jit.trace(model, torch.ones(3)).save("a.pt")
+    tm.assert_equal(tm.load("a.pt"), model.state_dict())
+
+
+def test_nothing_in_the_pickle_is_imported_or_called(saved):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, ("sprung",)
+
+    assert saved({"trap": Trap()}).skipped["trap"].endswith(".mkdir")
+    assert not os.path.exists("sprung")
+    assert tm.load(write_pickle(b"cno_such_module\nthing\n)R.")).skipped == {
+        "": "no_such_module.thing"
+    }
+
+
+def test_a_storage_that_is_too_short():
+    torch.save({"w": torch.ones(8)}, "whole.pt")
+    with zipfile.ZipFile("whole.pt") as whole, zipfile.ZipFile("a.pt", "w") as short:
+        for name in whole.namelist():
+            short.writestr(name, whole.read(name)[: 8 if name.endswith("data/0") else None])
+    refused("a.pt", "cut short")
+
+
+@pytest.mark.parametrize("leaf", [1, "text"])
+def test_shared_containers_cannot_multiply_without_end(leaf):
+    for _ in range(25):
+        leaf = [leaf] * 4
+    refused(write_pickle(pickle.dumps(leaf)), "limit of .* entries")
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        pytest.param(b"]" * 5000 + b"a" * 4999 + b".", "nesting", id="deep list"),
+        pytest.param(b"})" + b"\x85" * 200_000 + b"Ns.", "nesting", id="deep key"),
+        (b"\x96" + (1 << 40).to_bytes(8, "little"), "cut short"),
+        (b"Nr\xff\xff\xff\xff", "cut short"),
+        (b"\x82\x01.", "damaged"),
+        (pickle.dumps({"a.b": 1, "a": {"b": 2}}), "repeated"),
+    ],
+)
+def test_bad_pickles(content, cause):
+    refused(write_pickle(content), cause)
