@@ -49,6 +49,8 @@ if TYPE_CHECKING:
     from tensormatch.core.layout import Layout as Layout
     from tensormatch.formats import load as load
     from tensormatch.formats import save as save
+    from tensormatch.models import compare_models as compare_models
+    from tensormatch.models import record as record
     from tensormatch.report.model import MismatchError as MismatchError
     from tensormatch.report.model import Report as Report
     from tensormatch.tensor.allocator import Allocator as Allocator

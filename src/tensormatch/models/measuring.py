@@ -1,0 +1,128 @@
+"""The error of one pair of outputs."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from tensormatch.backends import view_of
+from tensormatch.backends.numbers import numbers_view
+from tensormatch.check.case import Case
+from tensormatch.check.options import CRITERIA, Options
+from tensormatch.check.tolerances import ANY_FINITE
+from tensormatch.core.boxes import Box
+from tensormatch.core.dtypes import DTYPES
+from tensormatch.core.errors import Error
+from tensormatch.core.view import View
+from tensormatch.engine import scan
+from tensormatch.engine.criterion import Criterion
+from tensormatch.engine.pair import Pair
+from tensormatch.engine.tally import Tally
+from tensormatch.models.keys import Key
+from tensormatch.models.pairing import Paired, spellings
+
+_FILL = 9e3
+"""From this size on, a value may be what a mask filled in: -1e4, -1e9, or a type's lowest."""
+
+
+class Measure(NamedTuple):
+    case: Case
+    """Under the options for this layer, with its mask."""
+    tally: Tally | None
+    """``None`` if the shapes differ."""
+
+    @property
+    def rel_l2(self) -> float:
+        tally = self.tally
+        return math.inf if tally is None or tally.nonfinite_mismatched else tally.rel_l2
+
+    @property
+    def explicit(self) -> bool:
+        """Whether the user chose a criterion."""
+        options = self.case.options
+        chosen = any(getattr(options, name) is not unset for name, unset in CRITERIA.items())
+        return chosen or options.outliers is not None
+
+
+class Meter:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.masked = False
+        """Whether a mask has applied to any output."""
+        self._known: dict[tuple[int, int, int], Measure] = {}
+        self._options: dict[tuple[str, ...], Options] = {}
+
+    def distance(self, pair: Paired) -> float:
+        return self.measure(pair).rel_l2
+
+    def measure(self, pair: Paired) -> Measure:
+        """A module that returns what its last child did shares its view, and so its scan."""
+        options = self._options_at(pair.expected.key)
+        key = id(pair.actual.view), id(pair.expected.view), id(options)
+        if key not in self._known:
+            try:
+                self._known[key] = self._measure(pair.actual.view, pair.expected.view, options)
+            except Error as error:
+                raise Error(f"{str(pair.expected.key) or 'the output'}: {error}") from error
+        return self._known[key]
+
+    def _options_at(self, key: Key) -> Options:
+        """With the overrides that match any spelling of the key, and a mask that is a view."""
+        found = [o for o in self.options.overrides or () if any(map(o[1], spellings(key)))]
+        globs = tuple(glob for glob, _, _ in found)
+        if globs not in self._options:
+            always = tuple((glob, bool, changes) for glob, _, changes in found)
+            options = self.options._replace(overrides=always).at("any path")
+            for name in ("baseline", "executor"):
+                if getattr(options, name) is not None:
+                    raise Error(f"a comparison of models takes no {name}")
+            self._options[globs] = options._replace(mask=_mask(options.mask), overrides=None)
+        return self._options[globs]
+
+    def _measure(self, actual: View, expected: View, options: Options) -> Measure:
+        mask = options.mask
+        if mask is not None and expected.shape[: len(mask.shape)] == mask.shape:
+            mask = mask.reshape(mask.shape + (1,) * (len(expected.shape) - len(mask.shape)))
+            self.masked = True
+        else:
+            mask = None
+        case = Case(actual, expected, options._replace(mask=mask), mask)
+        if case.pair is None:
+            return Measure(case, None)
+        sums_only = Criterion(atol=ANY_FINITE, equal_nan=options.equal_nan)
+        tally = scan.scan(case.pair, sums_only)
+        floats = actual.dtype.kind == expected.dtype.kind == "float"
+        if floats and tally.max_abs and tally.peak >= _FILL and not tally.nonfinite_mismatched:
+            rest = scan.scan(case.pair._replace(mask=_WithoutFills(case.pair)), sums_only)
+            if rest.peak < tally.peak / 2:  # Otherwise the values are simply large.
+                tally = replace(rest, count=tally.count)
+        return Measure(case, tally)
+
+
+def _mask(given: object) -> View | None:
+    if given is None:
+        return None
+    mask = view_of(given) or numbers_view(given)
+    if mask is None:
+        raise Error(f"the mask must be one tensor, not a {type(given).__name__}")
+    return mask
+
+
+class _WithoutFills(View):
+    """A pair's mask, false also at huge values that agree: beside them, any error looks tiny."""
+
+    def __init__(self, pair: Pair) -> None:
+        super().__init__(DTYPES["bool"], pair.shape)
+        self.pair = pair
+
+    def block(self, box: Box) -> np.ndarray:
+        actual, expected, mask = self.pair[:3]
+        grid = min(view.dtype.grid for view in (actual, expected) if view.dtype.grid)
+        # Two types round one fill differently, and each has a lowest value of its own.
+        mine, theirs = (
+            grid.round(view.values(box).astype(np.float64).clip(-grid.max, grid.max))
+            for view in (actual, expected)
+        )
+        kept = (mine != theirs) | (abs(theirs) < _FILL)
+        return np.asarray(kept & mask.read(box) if mask else kept)

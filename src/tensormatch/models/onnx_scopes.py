@@ -1,0 +1,110 @@
+"""Recovers the calls of modules from an ONNX graph, where only nodes' names are left of them."""
+
+import ast
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from tensormatch.models.keys import lineage
+
+_SCOPES = "pkg.torch.onnx.name_scopes"
+"""The metadata in which the exporter that is built on `torch.export` lists a node's modules."""
+_REPEAT = re.compile(r"(.+)_\d+")
+
+
+@dataclass(eq=False)
+class Call:
+    """A run of nodes within one module. Values go by their names in the graph."""
+
+    module: str
+    spelling: str | None
+    """How its own nodes spell the module, which changes from one call to the next."""
+    last: int = 0
+    inputs: list[str] = field(default_factory=list)
+    outputs: list[str] = field(default_factory=list)
+    """What it computes that is used outside it."""
+
+
+def calls_in(graph: Any) -> list[Call]:
+    """The calls in the order that they finish, without the whole model's."""
+    weights = {weight.name for weight in graph.initializer}
+    owners = {path for name in weights for path in lineage(name)}
+    variable = {value.name for value in graph.input} - weights
+    sizes: set[str] = set()
+    calls: list[Call] = []
+    stack: list[Call] = []
+    known: set[str] = set()
+    makers: dict[str, list[Call]] = {}
+    used: dict[Call, set[str]] = defaultdict(set)
+    for index, node in enumerate(graph.node):
+        sources = [name for name in _sources(node) if name in variable]
+        if not sources:  # Constants are moved and shared freely, so their names mislead.
+            continue
+        variable.update(node.output)
+        weighted = any(name.endswith("weight") for name in node.input)  # As a table of positions.
+        if node.op_type in ("Shape", "Size") or (sizes.issuperset(sources) and not weighted):
+            sizes.update(node.output)  # So is arithmetic on shapes.
+            continue
+        scopes = _scopes(node, known, owners)
+        known.update(module for module, _ in scopes)
+        kept = 0
+        while kept < min(len(stack), len(scopes)) and _continues(stack[kept], *scopes[kept]):
+            kept += 1
+        stack = stack[:kept] + [Call(*scope) for scope in scopes[kept:]]
+        calls += stack[kept:]
+        for name in sources:
+            inside = makers.get(name, [])
+            for call in stack:
+                if call not in inside and name not in sizes and name not in call.inputs:
+                    call.inputs.append(name)
+            for call in inside:
+                if call not in stack:
+                    used[call].add(name)
+        for call in stack:
+            call.last = index
+        makers |= dict.fromkeys(filter(None, node.output), stack)
+    final = {value.name for value in graph.output}
+    for name, inside in makers.items():
+        for call in inside:
+            if name in final or name in used[call]:
+                call.outputs.append(name)
+    return sorted(calls, key=lambda call: (call.last, -len(call.module)))
+
+
+def _continues(call: Call, module: str, spelling: str | None) -> bool:
+    if call.module != module or (spelling and call.spelling and spelling != call.spelling):
+        return False
+    call.spelling = call.spelling or spelling
+    return True
+
+
+def _sources(node: Any) -> Iterator[str]:
+    """The values that a node reads, those that its branches and loop bodies read included."""
+    yield from node.input
+    for attribute in node.attribute:
+        for inner in attribute.g.node:
+            yield from _sources(inner)
+
+
+def _scopes(node: Any, known: set[str], owners: set[str]) -> list[tuple[str, str | None]]:
+    """The path and spelling of each module around a node, outermost first."""
+    for entry in node.metadata_props:
+        if entry.key == _SCOPES:  # It starts with the whole model, and ends with the node itself.
+            paths = [path.partition("@")[0] for path in ast.literal_eval(entry.value)[1:-1]]
+            return [(path, None) for path in dict.fromkeys(paths) if path]
+    scopes: list[tuple[str, str | None]] = []
+    path = previous = ""
+    for step in node.name.split("/")[1:-1] if node.name.startswith("/") else ():
+        # An index comes with its list's name: /layer1/layer1.0/conv is layer1.0.conv.
+        own = step.removeprefix(f"{previous}.") if previous else step
+        path, previous = f"{path}.{own}" if path else own, step
+        scopes.append((path, None))
+    if scopes:  # In a second call, the innermost is relu_1. A module with weights may be ln_1.
+        repeat = _REPEAT.fullmatch(path)
+        scopes[-1] = (
+            repeat[1] if repeat and repeat[1] in known and path not in owners else path,
+            path,
+        )
+    return scopes

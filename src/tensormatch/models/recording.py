@@ -1,0 +1,59 @@
+"""`record`: runs a model of either kind, and keeps what each module returns."""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from tensormatch import formats
+from tensormatch.core.errors import Error
+from tensormatch.models.tape import FileTape, Tape
+from tensormatch.tensor.tensor_map import TensorMap
+
+
+def record(
+    model: Any,
+    inputs: Any,
+    path: str | os.PathLike[str] | None = None,
+    *,
+    layer_inputs: bool = False,
+) -> TensorMap:
+    """Every module's outputs, in the order that the modules finished.
+
+    ``model`` is a PyTorch module or an ONNX file, and ``inputs`` a tensor, a tuple or a dict.
+    With a ``path``, the outputs go to that file and not to memory. ``layer_inputs`` also keeps each
+    call's first argument, which tells a module's own fault from one in the code that calls it.
+    """
+    if path is None:
+        return _run(model, inputs, Tape(layer_inputs))
+    target = Path(path)
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        # Beside the target, because the system's temporary folder may itself be in memory.
+        folder = tempfile.TemporaryDirectory(prefix=".tensormatch-", dir=target.parent)
+    except OSError as error:
+        raise Error(f"cannot save {path}: {error.strerror}") from error
+    with folder, open(Path(folder.name, "outputs"), "xb") as scratch:
+        formats.save(_run(model, inputs, FileTape(layer_inputs, scratch)), path)
+    return formats.load(path)
+
+
+def is_module(model: Any) -> bool:
+    return isinstance(model, getattr(sys.modules.get("torch.nn"), "Module", ()))
+
+
+def _run(model: Any, inputs: Any, tape: Tape) -> TensorMap:
+    if is_module(model):
+        from tensormatch.models import torch_models
+
+        torch_models.run(model, inputs, tape)
+        return tape.recording("pytorch")
+    if isinstance(model, str | os.PathLike):
+        from tensormatch.models import onnx_models
+
+        onnx_models.run(os.fspath(model), inputs, tape)
+        return tape.recording("onnx")
+    raise Error(
+        f"a model is a PyTorch module or the path of an ONNX file, not a {type(model).__name__}"
+    )

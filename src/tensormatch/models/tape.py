@@ -1,0 +1,97 @@
+"""Where a running model's outputs are kept: in memory, or in a file."""
+
+import json
+from collections import Counter, deque
+from typing import IO, Any
+
+import numpy as np
+
+from tensormatch.check.case import BITWISE
+from tensormatch.check.walk import Other, Unreadable, leaves
+from tensormatch.core.boxes import Shape
+from tensormatch.core.dtypes import DType
+from tensormatch.core.errors import Error
+from tensormatch.core.view import ArrayView, View
+from tensormatch.engine import scan
+from tensormatch.engine.pair import Pair
+from tensormatch.formats.source import File
+from tensormatch.formats.stored import Stored, row_major_blocks
+from tensormatch.models.keys import INPUT, Key
+from tensormatch.tensor.tensor_map import TensorMap
+
+VERSION = "1"
+"""Of the keys and the metadata. Changing what either means starts the next."""
+
+
+class Tape:
+    """Takes copies at once, since a later layer may overwrite an output in place."""
+
+    def __init__(self, layer_inputs: bool) -> None:
+        self.layer_inputs = layer_inputs
+        self.views: dict[str, View] = {}
+        self.opaque: dict[str, str] = {}
+        """The objects in the model's own output that are no tensors: their types, by key."""
+        self._calls: Counter[str] = Counter()
+        self._recent: deque[View] = deque(maxlen=3)
+
+    def enter(self, module: str, argument: View) -> None:
+        key = str(Key(module, self._calls[module] + 1, INPUT))
+        if key not in self.views:  # A module may call itself.
+            self.views[key] = self._keep(argument)
+
+    def leave(self, module: str, output: Any) -> None:
+        self._calls[module] += 1
+        for part, leaf in leaves(output).items():
+            key = str(Key(module, self._calls[module], part))
+            if isinstance(leaf, Unreadable):
+                raise Error(f"cannot record {key or 'the output'}: {leaf.error}")
+            if not isinstance(leaf, Other):
+                self.views[key] = self._keep(leaf)
+            elif not module and leaf.value is not None:
+                self.opaque[key] = type(leaf.value).__name__
+
+    def recording(self, runtime: str) -> TensorMap:
+        metadata = {"recording": VERSION, "runtime": runtime, "opaque": json.dumps(self.opaque)}
+        return TensorMap(self.views, metadata=metadata)
+
+    def _keep(self, view: View) -> View:
+        # Modules often hand on what another returned. Only the values can tell: a custom kernel
+        # changes a tensor without raising its version.
+        live = ArrayView(view.read(), view.dtype)
+        for kept in reversed(self._recent):
+            alike = kept.shape == live.shape and kept.dtype is live.dtype
+            if alike and scan.passes(Pair(live, kept), BITWISE):
+                return kept
+        copy = ArrayView(np.array(live.data, copy=None if view.gpu else True), view.dtype)
+        self._recent.append(copy)
+        return copy
+
+
+class FileTape(Tape):
+    """Appends each tensor to a scratch file, and holds none in memory."""
+
+    def __init__(self, layer_inputs: bool, scratch: IO[bytes]) -> None:
+        super().__init__(layer_inputs)
+        self._scratch = scratch
+
+    def recording(self, runtime: str) -> TensorMap:
+        self._scratch.flush()
+        file = File(self._scratch.name)
+        for key, view in self.views.items():
+            if isinstance(view, _Written):
+                self.views[key] = Stored(file, view.offset, view.dtype, view.shape)
+        return super().recording(runtime)
+
+    def _keep(self, view: View) -> View:
+        written = _Written(view.dtype, view.shape, self._scratch.tell())
+        for block in row_major_blocks(view):
+            self._scratch.write(block.data)
+        return written
+
+
+class _Written(View):
+    """A place in a file that is still growing, and so cannot be read yet."""
+
+    def __init__(self, dtype: DType, shape: Shape, offset: int) -> None:
+        super().__init__(dtype, shape)
+        self.offset = offset
