@@ -4,26 +4,23 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from html import escape
-from itertools import groupby
-from typing import Protocol
+from itertools import groupby, pairwise
 
 from tensormatch.report.findings import Histogram, Picture, PictureAxis
-from tensormatch.report.picture import title_of
+from tensormatch.report.layers import Layer
+from tensormatch.report.picture import UNSEEN, title_of
 from tensormatch.report.words import counted, number, printable
 
-_SHADES = 6
+_KINDS = {
+    "bad": "mismatch",
+    "nan": "NaN or inf",
+    "maybe": "may hold a mismatch",
+    "ok": "within tolerance",
+}
+_GRADED, _SHADES = ("bad", "ok"), 6
 _LEFT, _TOP, _HEIGHT = 68, 10, 190
 """Where a chart's plot lies in its drawing."""
 _WIDTH, _WIDE = 400, 900
-
-
-class Layer(Protocol):
-    @property
-    def path(self) -> str: ...
-    @property
-    def rel_l2(self) -> float | None: ...
-    @property
-    def nonfinite(self) -> bool: ...
 
 
 def safe(text: str) -> str:
@@ -34,54 +31,57 @@ def safe(text: str) -> str:
 def heat_map(picture: Picture) -> str:
     """Each cell's largest error: warm where values mismatch, grey where they all pass."""
     rows, columns = picture.rows, picture.columns
-    cells = [
-        list(zip(shares, errors, strict=True))
-        for shares, errors in zip(picture.shares, picture.errors, strict=True)
-    ]
-    failing = _failing_from(picture.histogram)
+    cells = _classified(picture)
     spans = {
         kind: (min(errors), max(errors))
-        for kind in ("ok", "bad", "nan")
-        if (errors := [e for row in cells for s, e in row if _kind(s, e, failing) == kind])
+        for kind in _KINDS
+        if (errors := [error for row in cells for its, error in row if its == kind])
     }
+    xs = [round(edge / columns.size * _WIDTH) for edge in columns.edges]
+    ys = [round(edge / rows.size * _HEIGHT) for edge in rows.edges]
     runs = defaultdict(list)
-    for y, row in enumerate(cells):
-        x = 0
-        for shade, run in groupby(_shade(_kind(s, e, failing), e, spans) for s, e in row):
-            runs[shade].append(f"M{x} {y}h{(length := len(list(run)))}v1H{x}")
-            x += length
-    scale = f"scale({_WIDTH / len(cells[0]):.5f} {_HEIGHT / len(cells):.5f})"
-    paths = (f'<path class="{shade}" d="{"".join(d)}"/>' for shade, d in runs.items() if shade)
-    words = {"bad": "mismatch", "ok": "within tolerance", "nan": "NaN or inf"}
+    for (top, bottom), row in zip(pairwise(ys), cells, strict=True):
+        stop = 0
+        for shade, run in groupby(_shade(kind, error, spans) for kind, error in row):
+            start, stop = stop, stop + len(list(run))
+            # The last cell of an axis can be narrow, and is where faults like to be.
+            left, upper = min(xs[start], _WIDTH - 3), min(top, _HEIGHT - 3)
+            runs[shade].append(f"M{left} {upper}H{xs[stop]}V{bottom}H{left}")
+    order = sorted(filter(None, runs), key=lambda shade: not shade.startswith("ok"))
+    paths = "".join(f'<path class="{shade}" d="{"".join(runs[shade])}"/>' for shade in order)
     keys = [
-        _key(kind, words[kind] + ("" if kind == "nan" else _extent(*spans[kind])))
-        for kind in words
-        if kind in spans
+        _key(kind, _KINDS[kind] + (_extent(*span) if kind in _GRADED else ""))
+        for kind, span in spans.items()
     ]
     marks = [
-        f'<g class="cells" transform="{scale}">{"".join(paths)}</g>',
+        f'<g class="cells">{paths}</g>',
         _x_axis(_index_ticks(columns, _WIDTH), title_of(columns), _WIDTH),
         _y_axis(_index_ticks(rows, _HEIGHT), title_of(rows)),
     ]
     return _figure("Largest error" + ", of a sample" * picture.sampled, marks, keys)
 
 
-def _failing_from(histogram: Histogram) -> float:
-    """The error below which a cell can only mismatch through a NaN or an infinity."""
-    if not histogram.nonfinite:
-        return 0.0
-    bins = zip(histogram.edges, histogram.mismatched, strict=False)
-    return next((edge for edge, count in bins if count), math.inf)
+def _classified(picture: Picture) -> list[list[tuple[str, float]]]:
+    """Each cell's kind and error. An exact cell has no kind."""
+    found = picture.histogram
+    bins = zip(found.edges, found.mismatched, strict=False)
+    least_mismatch = next((edge for edge, count in bins if count), math.inf)
 
+    def kind(share: float, error: float) -> str:
+        if not share:
+            return "ok" if error else ""
+        if picture.sampled and share <= UNSEEN:
+            return "maybe"
+        return "nan" if found.nonfinite and error < least_mismatch else "bad"
 
-def _kind(share: float, error: float, failing: float) -> str:
-    if share:
-        return "nan" if error < failing else "bad"
-    return "ok" if error else ""
+    return [
+        [(kind(share, error), error) for share, error in zip(*row, strict=True)]
+        for row in zip(picture.shares, picture.errors, strict=True)
+    ]
 
 
 def _shade(kind: str, error: float, spans: dict[str, tuple[float, float]]) -> str:
-    if kind in ("", "nan"):
+    if kind not in _GRADED:
         return kind
     low, high = spans[kind]
     if not error:
@@ -98,18 +98,19 @@ def _extent(low: float, high: float) -> str:
 
 
 def _index_ticks(axis: PictureAxis, length: float) -> list[tuple[float, str]]:
-    """At the middle of each index of a short axis, and else at the borders of some cells."""
-    cells = len(axis.edges) - 1
+    """At the middle of each index of a short axis, and else at multiples of a power of two."""
     if axis.axis is None:
         return []
-    if axis.size == cells <= 12:
-        return [((i + 0.5) * length / cells, str(i)) for i in range(cells)]
-    borders = [cells * quarter // 4 for quarter in range(5)]
-    return [(i * length / cells, _brief(axis.edges[i])) for i in borders]
+    if axis.size <= 12:
+        return [((i + 0.5) * length / axis.size, str(i)) for i in range(axis.size)]
+    step = 1 << (axis.size // 6).bit_length()
+    places = [*range(0, axis.size - step // 2, step), axis.size]
+    return [(i * length / axis.size, _brief(i)) for i in places]
 
 
-def histogram(found: Histogram) -> str:
+def histogram(picture: Picture) -> str:
     """Counts are on a logarithmic scale, or a few mismatches would not show beside the rest."""
+    found = picture.histogram
     if not any(found.counts):
         return ""
     width, decades = _WIDTH / len(found.counts), math.log10(max(found.counts)) + 0.5
@@ -134,10 +135,11 @@ def histogram(found: Histogram) -> str:
         errors_at = [(0, number(found.edges[0])), (_WIDTH, number(found.edges[-1]))]
     counts_at = [(_HEIGHT - height_of(10**p), _brief(10**p)) for p in _powers(0, decades - 0.5)]
     marks += [_x_axis(errors_at, "absolute error", _WIDTH), _y_axis(counts_at, "values")]
-    keys = [_key("bad4", "mismatch"), _key("ok4", "within tolerance")]
+    keys = [_key("bad4", _KINDS["bad"])] * any(found.mismatched)
+    keys += [_key("ok4", _KINDS["ok"])] * (found.counts != found.mismatched)
     unplotted = {"exact": found.exact, "NaN or inf": found.nonfinite}
     keys += [f"<span>{count:,} {what}</span>" for what, count in unplotted.items() if count]
-    return _figure("Errors by size", marks, keys)
+    return _figure("Errors by size" + ", of a sample" * picture.sampled, marks, keys)
 
 
 def layer_errors(layers: Sequence[Layer], first: str | None) -> str:
@@ -151,12 +153,12 @@ def layer_errors(layers: Sequence[Layer], first: str | None) -> str:
 
     step = _WIDE / len(layers)
     radius = min(max(step / 2, 1.5), 4)
-    diverged = next((i for i, layer in enumerate(layers) if layer.path == first), len(layers))
+    diverged = next((i for i, layer in enumerate(layers) if layer.diverges), len(layers))
     ticks = [(y_of(p), _power(p)) for p in _powers(low, high)]
     marks = [f'<path class="grid" d="M0 {y:.1f}h{_WIDE}"/>' for y, _ in ticks]
     line, dots, lanes = [], [], {}
     for i, layer in enumerate(layers):
-        shade, error = "bad4" if i >= diverged else "ok5", layer.rel_l2
+        shade, error = "bad4" if layer.diverges else "ok5", layer.rel_l2
         if layer.nonfinite:
             y, shade, lanes[ceiling], said = float(ceiling), "nan", "NaN/inf", "NaN or inf"
         elif error is None or not error < math.inf:
@@ -169,16 +171,17 @@ def layer_errors(layers: Sequence[Layer], first: str | None) -> str:
         line.append(f"{x:.1f},{y:.1f}")
         dots.append(
             f'<circle class="{shade}" cx="{x:.1f}" cy="{y:.1f}" r="{radius:.1f}">'
-            f"<title>{safe(layer.path)}: {said}</title></circle>"
+            f"<title>{safe(layer.key or 'the output')}: {said}</title></circle>"
         )
     marks += [f'<polyline points="{" ".join(line)}"/>', *dots]
     if first is not None and diverged < len(layers):
         x = (diverged + 0.5) * step
+        name = safe(first or "the top-level module")
         anchor, dx = ("start", 8) if x < _WIDE / 2 else ("end", -8)
         y = floor - 8 if anchor == "start" else ceiling + 12  # Errors rise, so these are empty.
         marks.append(
             f'<path class="first" d="M{x:.1f} 0v{_HEIGHT}"/><text class="first" x="{x + dx:.1f}" '
-            f'y="{y}" text-anchor="{anchor}">first divergence: {safe(first or "output")}</text>'
+            f'y="{y}" text-anchor="{anchor}">first divergence: {name}</text>'
         )
     places = sorted({(len(layers) - 1) * part // 8 for part in range(9)})
     marks += [
@@ -199,10 +202,9 @@ def _power(power: int) -> str:
 
 
 def _brief(count: int) -> str:
-    for unit, letter in ((10**9, "G"), (10**6, "M")):
-        if count >= unit:
-            return f"{count / unit:.3g}{letter}"
-    return str(count)
+    if count < 10**6:
+        return str(count)
+    return f"{count / 1e6:.3g}M" if count < 999_500_000 else f"{count / 1e9:.3g}G"
 
 
 def _x_axis(ticks: list[tuple[float, str]], title: str, width: int) -> str:
@@ -230,7 +232,7 @@ def _key(shade: str, text: str) -> str:
 
 
 def _figure(title: str, marks: list[str], keys: list[str], width: int = _WIDTH) -> str:
-    box = f"{-_LEFT} {-_TOP} {_LEFT + width + 22} {_TOP + _HEIGHT + 42}"
+    box = f"{-_LEFT} {-_TOP} {_LEFT + width + 28} {_TOP + _HEIGHT + 42}"
     frame = f'<rect class="rule" width="{width}" height="{_HEIGHT}"/>'
     return (
         f'<figure><figcaption>{title}</figcaption><svg viewBox="{box}" role="img" '

@@ -13,6 +13,7 @@ from typing import Any
 from tensormatch.report import charts
 from tensormatch.report.charts import safe
 from tensormatch.report.details import details, gist, headline, subject
+from tensormatch.report.layers import ModelReport
 from tensormatch.report.model import Entry, Report
 from tensormatch.report.text import closing, verdict
 from tensormatch.report.words import counted, number, printable, share
@@ -26,17 +27,17 @@ _COLUMNS = "Tensor", "Status", "Type", "Mismatched", "Largest error", "Relative 
 
 def page(report: Report, title: str | None = None) -> str:
     """The ``title`` is by default the report's verdict."""
-    return _document(report, title or verdict(report), _CARDS, len(report.entries))
+    return _document(report, title or _verdict(report), _CARDS, len(report.entries))
 
 
 def embedded(report: Report) -> str:
     """For a notebook: in a frame, which keeps styles and scripts apart in both directions."""
     failures = [entry for entry in report.entries if not entry.ok]
-    height = 130 + 340 * bool(getattr(report, "layers", None))
+    height = 130 + 340 * isinstance(report, ModelReport)
     height += sum(500 if entry.picture else 160 for entry in failures[:2])
     if len(report.entries) > min(len(failures), 1):
         height += 110 + 32 * min(len(report.entries), 10)
-    document = _document(report, verdict(report), _NOTEBOOK_CARDS, _NOTEBOOK_ROWS)
+    document = _document(report, _verdict(report), _NOTEBOOK_CARDS, _NOTEBOOK_ROWS)
     return (
         f'<iframe title="tensormatch report" sandbox="allow-scripts" style="width:100%;'
         f'height:{min(height, 800)}px;border:0;resize:vertical" '
@@ -44,12 +45,18 @@ def embedded(report: Report) -> str:
     )
 
 
+def _verdict(report: Report) -> str:
+    if isinstance(report, ModelReport) and report.first_divergence is not None:
+        return f"first divergence: {report.first_divergence or 'the top-level module'}"
+    return verdict(report)
+
+
 def _document(report: Report, title: str, cards: int, rows: int) -> str:
     failures = [(i, entry) for i, entry in enumerate(report.entries) if not entry.ok]
     carded = dict(failures[:cards])
     parts = [_header(report, title)]
-    if layers := getattr(report, "layers", None):
-        chart = charts.layer_errors(layers, getattr(report, "first_divergence", None))
+    if isinstance(report, ModelReport) and report.layers:
+        chart = charts.layer_errors(report.layers, report.first_divergence)
         parts.append(f'<section id="layers">{chart}</section>')
     if len(report.entries) > min(len(failures), 1):
         parts.append(_table(report.entries, rows, carded))
@@ -77,7 +84,8 @@ def _asset(name: str) -> str:
 
 
 def _header(report: Report, title: str) -> str:
-    lines = [*(report.msg or "").splitlines(), *closing(report)]
+    reason = report.reason if isinstance(report, ModelReport) else None
+    lines = [*(report.msg or "").splitlines(), *filter(None, [reason]), *closing(report)]
     return (
         f'<header><h1 class="{"match" if report.ok else "differs"}">{safe(title)}</h1>'
         + "".join(f"<p>{safe(line)}</p>" for line in lines)
@@ -108,7 +116,10 @@ def _row(entry: Entry, carded: bool) -> list[Any]:
         count = f"{entry.mismatched:,} ({share(entry.mismatched, entry.count)})"
         mismatched = [count, entry.mismatched]
     if entry.status == "differs":
-        finding = gist(entry)
+        # Without a cause, the gist would repeat the other columns.
+        caused = any(cause.verified for cause in entry.causes)
+        placed = entry.where_text and not (caused or entry.differences)
+        finding = str(entry.where_text) if placed else gist(entry)
     elif entry.status == "match":
         finding = "; ".join(filter(None, [entry.agreement, entry.weak]))
     else:
@@ -133,13 +144,14 @@ def _amount(value: float | None) -> list[Any] | None:
 
 
 def _card(index: int, entry: Entry) -> str:
+    stressed = {"why": "why" * bool(entry.causes), "hint": "hint"}
     lines = "".join(
-        f'<dt class="{safe(label)}">{safe(label)}</dt><dd>{safe(line)}</dd>'
+        f'<dt class="{stressed.get(label, "")}">{safe(label)}</dt><dd>{safe(line)}</dd>'
         for label, line in details(entry)
     )
     pictures = ""
     if entry.picture is not None:
-        pictures = charts.heat_map(entry.picture) + charts.histogram(entry.picture.histogram)
+        pictures = charts.heat_map(entry.picture) + charts.histogram(entry.picture)
     return (
         f'<section class="failure" id="t{index}"><h2>{safe(entry.path)} '
         f"<small>{safe(subject(entry))}</small></h2><p>{safe(headline(entry))}</p>"

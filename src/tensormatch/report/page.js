@@ -40,12 +40,12 @@ if (section) {
     find(".scroll").scrollTop = 0;
   };
 
+  const textOf = (row) =>
+    (row.text ??= row.cells.filter((cell) => typeof cell === "string").join(" ").toLowerCase());
+
   const filter = () => {
-    const words = find("input").value.toLowerCase().split(" ");
-    shown = rows.filter((row) => {
-      row.text ??= row.cells.filter((cell) => typeof cell === "string").join(" ").toLowerCase();
-      return words.every((word) => row.text.includes(word));
-    });
+    const words = find("input").value.toLowerCase().split(" ").filter(Boolean);
+    shown = rows.filter((row) => words.every((word) => textOf(row).includes(word)));
     show(0);
   };
 

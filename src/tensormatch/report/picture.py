@@ -4,8 +4,11 @@ import numpy as np
 
 from tensormatch.report.findings import Picture, PictureAxis
 
-_MARKS = {False: ".+#", True: "·▒█"}
-"""For cells where no value, some values and most values differ."""
+UNSEEN = 1e-9
+"""The share of a cell that may hold a mismatch, though the sample has none there."""
+
+_MARKS = {False: ".?+#", True: "·░▒█"}
+_MEANINGS = "none", "maybe", "some", "most"
 _LINES, _WIDTH = 4, 64
 _FEW = 12
 """Up to this many cells, words say it all."""
@@ -26,8 +29,9 @@ def draw(picture: Picture, blocks: bool) -> list[str]:
     labels = [""] if strip else _row_labels(_title(rows, blocks), starts)
     room = _WIDTH - len(labels[0])
     shares = _pooled(shares.T, columns, room)[1].T
-    levels = (shares > 0).astype(int) + (shares > 0.5)
-    if levels.min() == levels.max():
+    levels = np.digitize(shares, [0, 1.01 * UNSEEN * picture.sampled, 0.5], right=True)
+    present = set(levels.flat)
+    if len(present) == 1 or present == {1, 2}:
         return []
 
     marks = _MARKS[blocks]
@@ -35,7 +39,7 @@ def draw(picture: Picture, blocks: bool) -> list[str]:
     lines = ["".join(marks[level] * stretch for level in row) for row in levels]
     last = str(columns.size - 1)
     ruler = "0" + f" {_title(columns, blocks)} ".center(len(lines[0]) - 1 - len(last)) + last
-    key = f"{marks[2]} most differ  {marks[1]} some  {marks[0]} none"
+    key = "differing: " + "  ".join(f"{marks[i]} {_MEANINGS[i]}" for i in sorted(present)[::-1])
     margins = labels + [" " * len(labels[0])] * 2
     return [margin + line for margin, line in zip(margins, [*lines, ruler, key], strict=True)]
 
@@ -47,10 +51,9 @@ def title_of(axis: PictureAxis) -> str:
 def _pooled(shares: np.ndarray, axis: PictureAxis, most: int) -> tuple[list[int], np.ndarray]:
     """With neighbouring rows merged until at most ``most`` are left, and where each starts."""
     firsts = np.arange(0, len(shares), -(-len(shares) // most))
-    sizes = np.diff(axis.edges)[:, None]
+    sizes = np.diff(axis.edges)[:, None].astype(float)
     pooled = np.add.reduceat(shares * sizes, firsts) / np.add.reduceat(sizes, firsts)
-    touched = np.logical_or.reduceat(shares > 0, firsts)  # A tiny share could underflow.
-    return [axis.edges[first] for first in firsts], np.maximum(pooled, touched * 1e-9)
+    return [axis.edges[first] for first in firsts], pooled
 
 
 def _row_labels(title: str, starts: list[int]) -> list[str]:
