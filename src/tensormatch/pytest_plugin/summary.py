@@ -1,7 +1,6 @@
 """What a session found, gathered from pytest-xdist's workers and listed at its end."""
 
 import os
-import pickle
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
@@ -57,11 +56,15 @@ class Summary:
 
             self.found.unused |= unused(self.config, self._collected, self._passed, self.used)
         if hasattr(self.config, "workeroutput"):
+            import pickle
+
             self.config.workeroutput["tensormatch"] = pickle.dumps(self.found)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
         if sent := getattr(node, "workeroutput", {}).pop("tensormatch", None):
+            import pickle
+
             self.found.add(pickle.loads(sent))
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from html import escape
 from itertools import groupby, pairwise
 
-from tensormatch.report.findings import Histogram, Picture, PictureAxis
+from tensormatch.report.findings import Picture, PictureAxis
 from tensormatch.report.layers import Layer
 from tensormatch.report.picture import UNSEEN, title_of
 from tensormatch.report.words import counted, number, printable

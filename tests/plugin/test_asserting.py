@@ -1,0 +1,95 @@
+"""The plugin's start, matchers and `tensor_check`."""
+
+
+def test_registers_itself_and_imports_next_to_nothing(pytester):
+    pytester.makepyfile("""
+        import sys
+
+        def test_idle(pytestconfig):
+            assert pytestconfig.pluginmanager.has_plugin("tensormatch")
+            assert "numpy" not in sys.modules
+            assert sorted(name for name in sys.modules if name.startswith("tensormatch")) == [
+                "tensormatch", "tensormatch.pytest_plugin", "tensormatch.pytest_plugin.summary"
+            ]
+    """)
+    result = pytester.runpytest_subprocess()
+    result.assert_outcomes(passed=1, warnings=0)
+    result.stdout.no_fnmatch_line("*= tensormatch =*")
+
+
+def test_a_matcher_shows_the_whole_report(pytester, session):
+    pytester.makepyfile("""
+        import unittest
+        import numpy as np
+        import tensormatch as tm
+
+        expected = {f"layer{i}": np.full((4, 8), i + 1.0) for i in range(20)}
+        actual = {key: value + 1 for key, value in expected.items()} | {"last": 1}
+        expected["last"] = 1
+
+        def test_right():
+            assert actual == tm.close_to(expected), "my own words"
+
+        def test_left():
+            assert tm.equal_to(expected) == actual
+
+        class Case(unittest.TestCase):
+            def test_method(self):
+                assert actual == tm.close_to(expected)
+
+        def test_unequal():
+            assert np.ones(3) != tm.close_to(np.ones(3))
+
+        def test_passing():
+            assert np.ones(3) == tm.close_to(np.ones(3))
+    """)
+    result = session("-rN")
+    result.assert_outcomes(failed=4, passed=1)
+    text = result.stdout.str()
+    assert "truncated" not in text
+    assert text.count("20 of 21 tensors differ") == text.count("the others match: 1 identical") == 3
+    result.stdout.fnmatch_lines(["E*my own words", "E*assert dict == close_to(dict)"])
+    result.stdout.fnmatch_lines(["E*ndarray?3? != close_to(ndarray?3?)", "E*the tensors match"])
+
+
+def test_tensor_check_fails_the_test_at_its_end(pytester, session):
+    pytester.makepyfile("""
+        import pytest
+
+        def test_goes_on(tensor_check):
+            tensor_check.close([1.0], [2.0])
+            tensor_check.equal([1], [1])
+            tensor_check.equal([1], [3])
+
+        def test_asked_for_late(request):
+            request.getfixturevalue("tensor_check").close(1.0, 2.0)
+
+        def test_skip_hides_nothing(tensor_check):
+            tensor_check.close(1.0, 2.0)
+            pytest.skip()
+
+        def test_crash(tensor_check):
+            tensor_check.close(1.0, 2.0)
+            raise KeyError("crash")
+
+        @pytest.mark.xfail(strict=True)
+        def test_expected(tensor_check):
+            tensor_check.close(1.0, 2.0)
+
+        @pytest.fixture
+        def checks_last(tensor_check):
+            yield
+            tensor_check.close(1.0, 2.0)
+
+        def test_teardown(checks_last):
+            pass
+
+        def test_passing(tensor_check):
+            tensor_check.close(1.0, 1.0)
+    """)
+    result = session()
+    result.assert_outcomes(failed=4, xfailed=1, passed=2, errors=1)
+    result.stdout.fnmatch_lines(
+        ["E*2 of 3 checks failed", "*check 1 at *.py:4*", "*check 3 at *.py:6*"]
+    )
+    result.stdout.fnmatch_lines(["E*KeyError: 'crash'", "E*Before that, 1 of 1 check failed"])
