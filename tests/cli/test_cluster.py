@@ -6,8 +6,12 @@ import socket
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import dask
+import gguf
+import h5py
 import numpy as np
+import onnx
 import pytest
+import torch
 from distributed import Client, LocalCluster, WorkerPlugin
 
 import tensormatch as tm
@@ -79,6 +83,35 @@ def test_assertions_use_the_executor(paths):
         assert not tm.all_close({"a": 1}, {"a": 1, "b": 2}, executor=executor)
         with pytest.warns(tm.WeakCheckWarning):
             tm.assert_close(np.ones(3), np.ones(3), atol=5, executor=executor)
+
+
+@pytest.mark.parametrize("name", ["f.npz", "f.pt", "f.h5", "f.gguf", "f.onnx"])
+def test_every_format_travels_as_offsets(tmp_path, name):
+    path, values = tmp_path / name, np.random.default_rng(0).random((600, 512), np.float32)
+    if name == "f.npz":
+        np.savez_compressed(path, w=values)
+    elif name == "f.pt":
+        torch.save({"w": torch.from_numpy(values)}, path)
+    elif name == "f.h5":
+        with h5py.File(path, "w") as file:
+            file.create_dataset("w", data=values, compression="gzip")
+    elif name == "f.onnx":
+        weights = [onnx.numpy_helper.from_array(values, "w")]
+        onnx.save(onnx.helper.make_model(onnx.helper.make_graph([], "", [], [], weights)), path)
+    else:
+        writer, kind = gguf.GGUFWriter(path, "test"), gguf.GGMLQuantizationType.Q8_0
+        writer.add_tensor("w", gguf.quantize(values, kind), raw_dtype=kind)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+    values[550] = 0
+    tm.save({"w": values}, tmp_path / "e.safetensors")
+    sides = tm.load(path), tm.load(tmp_path / "e.safetensors")
+    with Watched() as executor:
+        report = tm.compare(*sides, check_dtype=False, executor=executor)
+    assert report.to_dict() == tm.compare(*sides, check_dtype=False).to_dict()
+    assert not report.ok and max(executor.sizes) < 20_000
 
 
 def test_a_process_pool_with_a_mask(paths):

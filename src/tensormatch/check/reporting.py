@@ -10,6 +10,7 @@ from tensormatch.check.case import Case
 from tensormatch.check.comparison import Comparison, located
 from tensormatch.check.entries import other_entry, side_of, tensor_entry
 from tensormatch.check.walk import Leaf
+from tensormatch.core.dtypes import DType
 from tensormatch.core.errors import Error
 from tensormatch.core.view import View
 from tensormatch.engine import loops, scan
@@ -27,7 +28,7 @@ Progress = Callable[[int, int], None]
 def report_of(comparison: Comparison, progress: Progress | None = None) -> Report:
     pairing = comparison.pairing
     outcomes = []
-    done, total = 0, sum(_size(pairing.expected[path]) for path in comparison.paths)
+    done, total = 0, sum(_size(pairing.expected[p]) for p in comparison.paths) if progress else 0
     with _scans(comparison) as (cases, scanner):
         for path, case in cases:
             outcomes.append(_outcome(comparison, path, case, scanner))
@@ -138,16 +139,14 @@ def _announce(comparison: Comparison) -> None:
     """Tell the engine the size of the whole job, so that it compiles first if it will at all."""
     if len(comparison.paths) == 1:
         return
-    work: Counter[Traits] = Counter()
-    options = comparison.options
+    work: Counter[tuple[DType, DType]] = Counter()
+    options, (mine, theirs, *_) = comparison.options, comparison.pairing
     for path in comparison.paths:
-        actual, expected = comparison.pairing.actual[path], comparison.pairing.expected[path]
+        actual, expected = mine[path], theirs[path]
         if _compiled_on_host(actual) and _compiled_on_host(expected):
-            ulps = options.max_ulp is not None
-            traits = Traits(actual.dtype, expected.dtype, options.bitwise, ulps)
-            work[traits] += loops.work("tally", actual.size)
-    for traits, amount in work.items():
-        loops.expect(traits, "tally", amount)
+            work[actual.dtype, expected.dtype] += loops.work("tally", actual.size)
+    for types, amount in work.items():
+        loops.expect(Traits(*types, options.bitwise, options.max_ulp is not None), "tally", amount)
 
 
 def _compiled_on_host(leaf: Leaf) -> TypeGuard[View]:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from tensormatch.check.options import Options
 from tensormatch.check.pairing import Pairing
 from tensormatch.check.twins import Twins
+from tensormatch.core.view import View
 from tensormatch.report.model import Entry
 from tensormatch.report.words import counted
 
@@ -46,7 +47,8 @@ def add_evidence(pairing: Pairing, options: Options, entries: list[Entry]) -> li
     search.by_content()
     search.lone()
     search.tied()
-    return search.advice
+    more = [f"{search.untold:,} more such flags stand with their tensors"] * bool(search.untold)
+    return search.advice + more
 
 
 class _Search:
@@ -59,6 +61,7 @@ class _Search:
         self.paired = set(pairing.paired())
         self.renames: list[tuple[re.Pattern[str], str]] = []
         self.advice: list[str] = []
+        self.untold = 0
 
     def by_prefix(self) -> None:
         for old, new, side in self._prefixes():
@@ -66,7 +69,8 @@ class _Search:
             if pairs := self._apply(rename):
                 what = f"{old!r} for {new!r}" if new else f"{old!r} in {side}"
                 for mine, theirs in pairs:
-                    self._note(mine, theirs, "but for a prefix, the path of")
+                    for entry in (mine, theirs):
+                        entry.notes.append(f"unpaired by the prefix {what}")
                 purpose = f"pair {counted(len(pairs), 'path')} despite the prefix {what}"
                 self._advise(purpose, pairs, rename.spelt())
 
@@ -118,8 +122,12 @@ class _Search:
 
     def lone(self) -> None:
         """A tensor without a name can only be meant for the other side's only one."""
-        sides = self.pairing.actual, self.pairing.expected
-        if len(sides[0]) == len(sides[1]) == 1 and ("" in self.missing or "" in self.unexpected):
+        if "" not in self.missing and "" not in self.unexpected:
+            return
+        leaves = [*self.pairing.actual.values(), *self.pairing.expected.values()]
+        if len(leaves) == 2 * len(self.missing) == 2 and all(
+            isinstance(leaf, View) for leaf in leaves
+        ):
             (mine,), (theirs,) = self.unexpected.values(), self.missing.values()
             self._note(mine, theirs, "the only tensor, like")
             self._pair_one(mine, theirs)
@@ -210,6 +218,7 @@ class _Search:
     def _tell(self, purpose: str, flags: list[Flag], entry: Entry) -> None:
         command, python = " ".join(f for f, _ in flags), ", ".join(o for _, o in flags)
         notes = self.advice if len(self.advice) < _LINES else entry.notes
+        self.untold += notes is entry.notes
         notes.append(f"to {purpose}: {command}  (in Python, {python})")
 
 
