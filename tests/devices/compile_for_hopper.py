@@ -41,7 +41,7 @@ def main():
     )
     for mine, theirs, shape, criterion, masked in [
         ("bfloat16", "bfloat16", (4096,), Criterion(), False),
-        ("float8_e4m3fn", "float64", (3, 40, 50), Criterion(max_ulp=1), True),
+        ("float8_e4m3fn", "float64", (3, 40, 50), Criterion(max_ulp=1, gain=2.0), True),
         ("uint64", "int64", (), Criterion(bitwise=True), False),
         ("complex128", "complex64", (40, 3), Criterion(equal_nan=False), False),
     ]:

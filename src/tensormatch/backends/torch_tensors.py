@@ -74,8 +74,8 @@ class TorchView(View):
     def __init__(self, tensor: torch.Tensor, dtype: DType, names: Names | None = None) -> None:
         super().__init__(dtype, tuple(tensor.shape), names)
         self.tensor = tensor.detach() if tensor.requires_grad else tensor
-        self.device = str(tensor.device)
         self.gpu = tensor.is_cuda
+        self.device = f"cuda:{tensor.get_device()}" if self.gpu else str(tensor.device)
         if self.gpu and not (tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()):
             self.data = self.tensor
 

@@ -73,7 +73,10 @@ class Case:
                 return None
         peak = scan.decide(self.pair, self.tolerance.criterion)
         if peak and (capped := self.tolerance.capped(peak)):
-            return scan.decide(self.pair, capped)
+            peak = scan.decide(self.pair, capped)
+            if peak is None and self.pair.expected.dtype.kind == "complex":  # Its peak was low.
+                criterion, tally = self.measure()
+                return tally.peak if criterion.accepts(tally) else None
         return peak
 
     def measure(self, scanner: scan.Scanner = scan.tally) -> tuple[Criterion, Tally]:

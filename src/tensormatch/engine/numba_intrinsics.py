@@ -11,7 +11,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from tensormatch.core.dtypes import DType
-from tensormatch.engine.rules import COMPLEX, WIDE
+from tensormatch.engine.rules import WIDE
 
 _F32, _F64, _I32, _I64 = ir.FloatType(), ir.DoubleType(), ir.IntType(32), ir.IntType(64)
 
@@ -32,15 +32,23 @@ def _add(_: Any, x: Any, y: Any) -> Any:
     return _operation(x, (x, x), lambda b, p, q: b.fadd(p, q, flags=["reassoc"]))
 
 
+def _llvm(name: str, *flags: str) -> Callable[..., Any]:
+    def emit(builder: Any, *operands: Any) -> Any:
+        real = operands[0].type
+        kind = ir.FunctionType(real, [real] * len(operands))
+        function = builder.module.declare_intrinsic(name, [real], kind)
+        return builder.call(function, operands, fastmath=flags)
+
+    return emit
+
+
+def _multiply_add(_: Any, x: Any, y: Any, z: Any) -> Any:
+    return _operation(x, (x, x, x), _llvm("llvm.fmuladd", "reassoc"))
+
+
 def _larger(_: Any, x: Any, y: Any) -> Any:
     """The maximum of two floats, neither of which is NaN."""
-
-    def emit(builder: Any, p: Any, q: Any) -> Any:
-        kind = ir.FunctionType(p.type, [p.type] * 2)
-        maximum = builder.module.declare_intrinsic("llvm.maxnum", [p.type], kind)
-        return builder.call(maximum, [p, q], fastmath=["nnan", "nsz"])
-
-    return _operation(x, (x, x), emit)
+    return _operation(x, (x, x), _llvm("llvm.maxnum", "nnan", "nsz"))
 
 
 def _to_bits(_: Any, x: Any) -> Any:
@@ -54,6 +62,7 @@ def _from_bits(_: Any, x: Any) -> Any:
 PRIMITIVES = {
     "where": intrinsic(_where),
     "add": intrinsic(_add),
+    "multiply_add": intrinsic(_multiply_add),
     "larger": intrinsic(_larger),
     "to_bits": intrinsic(_to_bits),
     "from_bits": intrinsic(_from_bits),
@@ -90,7 +99,7 @@ def word_loader(dtype: DType) -> Any:
 def loader(dtype: DType, kind: int) -> Any:
     """Loads a value as the two floats that the rules take."""
     part = dtype.part
-    double = kind in (WIDE, COMPLEX) or part.bits > (32 if part.grid else 16)
+    double = kind == WIDE or part.bits > (32 if part.grid else 16)
     real = _F64 if double else _F32
 
     def convert(context: Any, builder: Any, words: list[Any]) -> list[Any]:

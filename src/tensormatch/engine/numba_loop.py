@@ -22,16 +22,26 @@ from tensormatch.engine.tally import Sums
 if TYPE_CHECKING:  # `port` supplies these to each compiled copy of the functions below.
     from tensormatch.engine.rules import (
         BITWISE,
+        COMPLEX,
+        INF,
+        KIND,
         ROUNDED,
         clearly_close,
-        finite_modulus,
+        finite,
+        in_units,
         judge,
+        least_modulus,
         measure,
+        modulus,
+        relative,
+        settle,
         uncast,
         where,
     )
 
-    load_actual = load_expected = load_words = screen_type = add = larger = rules.where
+    load_actual = load_expected = load_words = screen_type = add = multiply_add = larger = (
+        rules.where
+    )
 
 CHUNK = 2048
 """Values between branches. A chunk stays in the first-level cache for its later passes."""
@@ -40,76 +50,90 @@ CHUNK = 2048
 def read(actual: Any, expected: Any, i: int, gain: Any, bias: Any, real: Any) -> Any:
     a, a2 = load_actual(actual, i)
     e, e2 = load_expected(expected, i)
-    return real(a) * real(gain) + real(bias), real(a2) * real(gain), real(e), real(e2)
+    return multiply_add(real(a), real(gain), real(bias)), real(a2) * real(gain), real(e), real(e2)
+
+
+def add_square(total: float, value: float) -> float:
+    return multiply_add(value, value, total)
 
 
 def screen_chunk(actual: Any, expected: Any, start: int, stop: int, limits: Any) -> Any:
+    """Whether all values clearly match, their peak, and whether all are surely finite."""
     rtol, atol = screen_type(limits[0]), screen_type(limits[1])
-    clear, peak = True, screen_type(0)
+    unclear = peak = gaps = screen_type(0)
     for i in range(start, stop):
         a, a2, e, e2 = read(actual, expected, i, limits[2], limits[3], screen_type)
-        clear &= clearly_close(a, a2, e, e2, rtol, atol)
-        peak = larger(peak, finite_modulus(e, e2))
-    return clear, peak
+        clear = clearly_close(a, a2, e, e2, rtol, atol)
+        unclear = add(unclear, where(clear, screen_type(0), screen_type(1)))
+        peak = larger(peak, finite(least_modulus(e, e2)))
+        gaps = add(gaps, a - e + (a2 - e2) if KIND == COMPLEX else a - e)
+    return unclear == 0, peak, abs(gaps) < INF
 
 
 def screen(actual: Any, expected: Any, count: int, limits: Any) -> float:
     peak = 0.0
     for start in range(0, count, CHUNK):
-        clear, top = screen_chunk(actual, expected, start, min(start + CHUNK, count), limits)
+        clear, top, _ = screen_chunk(actual, expected, start, min(start + CHUNK, count), limits)
         if not clear:
             return UNCLEAR
         peak = max(peak, top)
     return peak
 
 
-def measure_chunk(actual: Any, expected: Any, start: int, stop: int, limits: Any) -> Any:
-    unit = limits[8]
-    errors = actuals = expecteds = largest = max_rel = 0.0
-    uncasts = 0
-    for i in range(start, stop):
-        a, a2, e, e2 = read(actual, expected, i, limits[2], limits[3], np.float64)
-        error, relative, size_a, size_e = measure(a, a2, e, e2)
-        errors = add(errors, (error * unit) * (error * unit))
-        actuals = add(actuals, (size_a * unit) * (size_a * unit))
-        expecteds = add(expecteds, (size_e * unit) * (size_e * unit))
-        largest = larger(largest, error)
-        max_rel = larger(max_rel, relative)
-        if ROUNDED:
-            uncasts += uncast(a, a2, e, e2)
-    return errors, actuals, expecteds, largest, max_rel, uncasts
-
-
-def judge_at(actual: Any, expected: Any, i: int, limits: Any) -> Any:
+def examine(actual: Any, expected: Any, i: int, limits: Any, careful: bool) -> Any:
+    """Everything about one value. Unless ``careful``, it must be finite on both sides."""
     a, a2, e, e2 = read(actual, expected, i, limits[2], limits[3], np.float64)
-    same = True
+    top = modulus(e, e2)
+    agree, nan, same = True, False, True
+    if careful:
+        a, a2, e, e2, agree, nan = settle(a, a2, e, e2, limits[7])
     if BITWISE:
         x, x2 = load_words(actual, i)
         y, y2 = load_words(expected, i)
         same = (x == y) & (x2 == y2)
-    return judge(a, a2, e, e2, same, limits[4], limits[5], limits[6], limits[7])
+    close, excess = judge(a, a2, e, e2, same, limits[4], limits[5], limits[6])
+    inexact = uncast(a, a2, e, e2) if ROUNDED else False
+    return measure(a, a2, e, e2), finite(top), agree, nan, close, excess, inexact
 
 
-def judge_chunk(actual: Any, expected: Any, start: int, stop: int, limits: Any, flags: Any) -> Any:
-    mismatched = agreed = nans = 0
-    worst, max_excess = -1.0, 0.0
-    for i in range(start, stop):
-        agree, close, nan, error, excess = judge_at(actual, expected, i, limits)
-        bad = not (agree & close)
-        flags[np.uintp(i)] = bad
-        mismatched += bad
-        agreed += agree
-        nans += nan & agree & close
-        worst = larger(worst, where(bad & agree, error, -1.0))
-        max_excess = larger(max_excess, where(bad & agree, excess, 0.0))
-    return mismatched, stop - start - agreed, nans, worst, max_excess
+def survey(
+    actual: Any, expected: Any, chunk: Any, limits: Any, flags: Any, judging: bool, careful: bool
+) -> Any:
+    """Sums over a chunk. Callers pass constants, so each call compiles to only what it needs."""
+    # Counts are floats: they then share the vector lanes of the values that they count.
+    errors = actuals = expecteds = largest = max_rel = peak = uncasts = 0.0
+    mismatched = nonfinite = nans = max_excess = 0.0
+    worst = -1.0
+    for i in range(chunk[0], chunk[1]):
+        sizes, top, agree, nan, close, excess, inexact = examine(
+            actual, expected, i, limits, careful
+        )
+        errors = add_square(errors, in_units(sizes[0], limits[8]))
+        actuals = add_square(actuals, in_units(sizes[1], limits[8]))
+        expecteds = add_square(expecteds, in_units(sizes[2], limits[8]))
+        largest = larger(largest, sizes[0])
+        max_rel = larger(max_rel, relative(sizes[0], sizes[2]))
+        if KIND == COMPLEX:
+            peak = larger(peak, top)
+        if ROUNDED:
+            uncasts = add(uncasts, where(inexact, 1.0, 0.0))
+        if judging:
+            flags[np.uintp(i)] = not (agree & close)
+            mismatched = add(mismatched, where(agree & close, 0.0, 1.0))
+            worst = larger(worst, where(close | (not agree), -1.0, sizes[0]))
+            max_excess = larger(max_excess, where(agree, excess, 0.0))
+        if careful:
+            nonfinite = add(nonfinite, where(agree, 0.0, 1.0))
+            nans = add(nans, where(nan & agree & close, 1.0, 0.0))
+    counts = mismatched, nonfinite, nans, uncasts
+    return counts, (errors, actuals, expecteds), (peak, max_rel, max_excess), largest, worst
 
 
 def find(actual: Any, expected: Any, start: int, limits: Any, error: float, wanted: int) -> int:
     """From ``start``, the first value with this error (0), such a mismatch (1), or NaN (2)."""
     while start >= 0:
-        agree, close, _, found, _ = judge_at(actual, expected, start, limits)
-        if (found == error, found == error and agree and not close, not agree)[wanted]:
+        sizes, _, agree, _, close, _, _ = examine(actual, expected, start, limits, True)
+        if (sizes[0] == error, sizes[0] == error and agree and not close, not agree)[wanted]:
             break
         start += 1
     return start
@@ -121,27 +145,31 @@ def tally(actual: Any, expected: Any, flags: Any, limits: Any) -> Any:
     largest = worst = -1.0
     largest_from = worst_from = nonfinite_from = -1
     for start in range(0, len(flags), CHUNK):
-        stop = min(start + CHUNK, len(flags))
-        measured = measure_chunk(actual, expected, start, stop, limits)
-        errors += measured[0]
-        actuals += measured[1]
-        expecteds += measured[2]
-        if measured[3] > largest:
-            largest, largest_from = measured[3], start
-        max_rel = max(max_rel, measured[4])
-        uncasts += measured[5]
-        clear, top = screen_chunk(actual, expected, start, stop, limits)
-        peak = max(peak, top)
-        if BITWISE or not clear:
-            judged = judge_chunk(actual, expected, start, stop, limits, flags)
-            if judged[1] and not nonfinite:
-                nonfinite_from = start
-            mismatched += judged[0]
-            nonfinite += judged[1]
-            nans += judged[2]
-            if judged[3] > worst:
-                worst, worst_from = judged[3], start
-            max_excess = max(max_excess, judged[4])
+        chunk = start, min(start + CHUNK, len(flags))
+        clear, top, plain = screen_chunk(actual, expected, chunk[0], chunk[1], limits)
+        if not plain:
+            found = survey(actual, expected, chunk, limits, flags, True, True)
+        elif BITWISE or not clear:
+            found = survey(actual, expected, chunk, limits, flags, True, False)
+        else:
+            found = survey(actual, expected, chunk, limits, flags, False, False)
+        counts, squares, maxima, chunk_largest, chunk_worst = found
+        if chunk_largest > largest:
+            largest, largest_from = chunk_largest, start
+        if chunk_worst > worst:
+            worst, worst_from = chunk_worst, start
+        if counts[1] and not nonfinite:
+            nonfinite_from = start
+        mismatched += int(counts[0])
+        nonfinite += int(counts[1])
+        nans += int(counts[2])
+        uncasts += int(counts[3])
+        errors += squares[0]
+        actuals += squares[1]
+        expecteds += squares[2]
+        peak = max(peak, top, maxima[0])
+        max_rel = max(max_rel, maxima[1])
+        max_excess = max(max_excess, maxima[2])
     return (
         (mismatched, nonfinite, nans, uncasts, errors, actuals, expecteds, peak, max_rel),
         (max_excess, largest, find(actual, expected, largest_from, limits, largest, 0)),
@@ -173,7 +201,7 @@ class NumbaLoop:
         self._scope = port(
             traits.constants() | PRIMITIVES | names,
             self._inlined,
-            [read, screen_chunk, screen, measure_chunk, judge_at, judge_chunk, find, tally],
+            [read, add_square, screen_chunk, screen, examine, survey, find, tally],
         )
 
     def screen(self, actual: np.ndarray, expected: np.ndarray, limits: Limits) -> float:

@@ -2,6 +2,7 @@
 
 from fractions import Fraction
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -15,14 +16,26 @@ from tensormatch.engine.tally import Sums
 UNCLEAR = -1.0
 """What a screen returns, in place of the peak, for a block that it cannot vouch for."""
 
+# Having freed a block this large, glibc keeps smaller ones for reuse. Until then it returns each
+# temporary array to the system, and the page faults make this loop three times slower.
+np.empty(8 << 20, np.uint8)
+
 
 def _all(flags: np.ndarray) -> bool:
     return np.count_nonzero(flags) == flags.size  # A fifth of ``all``'s time on small arrays.
 
 
+def _count(flags: np.ndarray) -> int:
+    return int(np.count_nonzero(flags))
+
+
 def _where(condition: Any, yes: Any, no: Any) -> Any:
-    if type(condition) is np.ndarray and _all(condition):
+    """`numpy.where`, but with no copy when, as usual, all values are on one side."""
+    chosen = np.count_nonzero(condition)
+    if chosen == condition.size and type(yes) is np.ndarray:
         return yes
+    if chosen == 0 and type(no) is np.ndarray:
+        return no
     return np.where(condition, yes, no)
 
 
@@ -57,65 +70,66 @@ class NumpyLoop:
         self.kind = traits.kind
         self.compilable = traits.compilable
         self.screen_type = np.float32 if traits.narrow else np.float64
-        self.constants = traits.constants()
+        self.screens = self.compilable and not traits.bitwise
         exact = {} if self.compilable else {"abs": _abs_of_any, "OVERFLOWS": True}
-        self.rules = port(self.constants | _PRIMITIVES | exact)
+        self.rules = SimpleNamespace(**port(traits.constants() | _PRIMITIVES | exact))
 
     @np.errstate(all="ignore")
     def screen(self, actual: np.ndarray, expected: np.ndarray, limits: Limits) -> float:
-        """The largest finite ``|expected|`` if all values clearly match, and else `UNCLEAR`."""
-        if self.traits.bitwise or not self.compilable:
+        """The peak (see `scan.decide`) if all values clearly match, and else `UNCLEAR`."""
+        if not self.screens:
             return UNCLEAR
         a, a2, e, e2 = self._numbers(actual, expected, limits, self.screen_type)
-        if not _all(self.rules["clearly_close"](a, a2, e, e2, limits[0], limits[1])):
+        if not _all(self.rules.clearly_close(a, a2, e, e2, limits[0], limits[1])):
             return UNCLEAR
-        peak = _max(self.rules["modulus"](e, e2))
-        return peak if peak < rules.INF else _max(self.rules["finite_modulus"](e, e2))
+        return self._peak(self.rules.least_modulus(e, e2))
 
     @np.errstate(all="ignore")
     def tally(
         self, actual: np.ndarray, expected: np.ndarray, limits: Limits, flags: np.ndarray
     ) -> Sums:
         """Measure and judge every value, and set ``flags``, which start false, at mismatches."""
+        rules = self.rules
         numbers = self._numbers(actual, expected, limits, np.float64)
-        error, relative, *sizes = self.rules["measure"](*numbers)
+        error, size_a, size_e = rules.measure(*numbers)
+        peak, agree, nan = _max(size_e), None, None
+        if not _max(error) + peak < rules.MAX or error.dtype == object:
+            peak = self._peak(rules.modulus(*numbers[2:]))
+            *numbers, agree, nan = rules.settle(*numbers, limits.equal_nan)
+            error, size_a, size_e = rules.measure(*numbers)
         largest_at = int(error.argmax())
-        uncast = self.constants["ROUNDED"] and np.count_nonzero(self.rules["uncast"](*numbers))
-        sums = Sums(
-            0,
-            0,
-            0,
-            int(uncast),
-            *(_sum_of_squares(x, limits.unit) for x in (error, *sizes)),  # type: ignore[call-arg]
-            peak=_max(self.rules["finite_modulus"](*numbers[2:])),
-            max_rel=_max(relative),
-            max_excess=0.0,
-            largest=_as_float(error[largest_at]),
-            largest_at=largest_at,
-            worst=-1.0,
-            worst_at=-1,
-            nonfinite_at=-1,
-        )
-        screened = self.compilable and not self.traits.bitwise
-        if screened and _all(self.rules["clearly_close"](*numbers, limits[0], limits[1])):
-            return sums
 
         same = self.traits.bitwise and same_bits(actual, expected)
-        agree, close, nan, error, excess = self.rules["judge"](*numbers, same, *limits[4:8])
-        np.logical_not(agree & close, out=flags)
-        missed = flags & agree
-        misses = _where(missed, error, -1)
-        worst_at = int(misses.argmax())
-        nonfinite = agree.size - int(np.count_nonzero(agree))
-        return sums._replace(
-            mismatched=int(np.count_nonzero(flags)),
+        close, excess = rules.judge(*numbers, same, limits.rtol, limits.atol, limits.max_ulp)
+        np.logical_not(close if agree is None else close & agree, out=flags)
+        mismatched = _count(flags)
+        nonfinite = 0 if agree is None else flags.size - _count(agree)
+        worst, worst_at, max_excess = -1.0, -1, 0.0
+        if mismatched > nonfinite:
+            missed = np.flatnonzero(flags & agree if nonfinite else flags)
+            worst_at = int(missed[error[missed].argmax()])
+            worst, max_excess = _as_float(error[worst_at]), max(_max(excess[missed]), 0.0)
+        return Sums(
+            mismatched=mismatched,
             nonfinite_mismatched=nonfinite,
-            nan_matched=int(np.count_nonzero(nan & ~flags)),
-            max_excess=max(_max(_where(missed, excess, 0)), 0.0),
-            worst=_as_float(misses[worst_at]),
-            worst_at=worst_at if missed[worst_at] else -1,
-            nonfinite_at=int(agree.argmin()) if nonfinite else -1,
+            nan_matched=0 if nan is None else _count(nan & ~flags),
+            uncast=rules.ROUNDED and _count(rules.uncast(*numbers)),
+            error_squares=_sum_of_squares(error, limits.unit),
+            actual_squares=_sum_of_squares(size_a, limits.unit),
+            expected_squares=_sum_of_squares(size_e, limits.unit),
+            peak=peak,
+            max_rel=_max(rules.relative(error, size_e)),
+            max_excess=max_excess,
+            largest=_as_float(error[largest_at]),
+            largest_at=largest_at,
+            worst=worst,
+            worst_at=worst_at,
+            nonfinite_at=int(np.argmin(agree)) if agree is not None and nonfinite else -1,
         )
+
+    def _peak(self, sizes: np.ndarray) -> float:
+        peak = _max(sizes) if sizes.dtype != object else rules.INF
+        return peak if peak < rules.INF else min(_max(self.rules.finite(sizes)), rules.MAX)
 
     def _numbers(
         self, actual: np.ndarray, expected: np.ndarray, limits: Limits, real: Any
@@ -195,4 +209,5 @@ def _max(values: np.ndarray) -> float:
 
 def _sum_of_squares(values: np.ndarray, unit: float) -> float:
     scaled = np.asarray(values if unit == 1 else values * unit, np.float64)
-    return float(np.einsum("i,i", scaled, scaled))  # `dot` would wake the threads of BLAS.
+    # `dot` is the quicker call, but on a long array it would wake the threads of BLAS.
+    return float(scaled.dot(scaled) if scaled.size < 8192 else np.einsum("i,i", scaled, scaled))

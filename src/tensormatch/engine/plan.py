@@ -39,7 +39,7 @@ class Traits(NamedTuple):
     @property
     def narrow(self) -> bool:
         """Whether float32 holds each value exactly, so that the screen can run in it."""
-        return self.kind == rules.REAL and _fits(self.actual, 24) and _fits(self.expected, 24)
+        return _fits(self.actual, 24) and _fits(self.expected, 24)
 
     @property
     def coarser(self) -> DType | None:

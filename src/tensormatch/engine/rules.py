@@ -43,8 +43,12 @@ def modulus(x: Lanes, x2: Lanes) -> Lanes:
     return size
 
 
-def finite_modulus(x: Lanes, x2: Lanes) -> Lanes:
-    size = modulus(x, x2)
+def least_modulus(x: Lanes, x2: Lanes) -> Lanes:
+    """The modulus, but for a complex number its larger part, which needs no square root."""
+    return where(abs(x2) > abs(x), abs(x2), abs(x)) if KIND == COMPLEX else modulus(x, x2)
+
+
+def finite(size: Lanes) -> Lanes:
     return where(size < INF, size, 0.0)
 
 
@@ -53,70 +57,63 @@ def clearly_close(a: Lanes, a2: Lanes, e: Lanes, e2: Lanes, rtol: Lanes, atol: L
 
     It may run in float32. NaN and overflow make it false, which leaves the value to `judge`.
     """
-    size = modulus(e, e2)
-    near = modulus(a - e, a2 - e2) - rtol * size <= atol
-    equal = a == e
-    if KIND != REAL:
-        near = near & (size < INF)
-        equal = equal & (a2 == e2)
-    return near | equal
+    most = abs(a - e) + abs(a2 - e2) if KIND == COMPLEX else modulus(a - e, a2 - e2)
+    equal = a == e if KIND == REAL else (a == e) & (a2 == e2)
+    return equal | (most - rtol * least_modulus(e, e2) <= atol)
 
 
-def finite_parts(a: Lanes, e: Lanes) -> tuple[Lanes, Lanes, Lanes]:
-    """Both values where both are finite and otherwise zeros, and where that is."""
-    finite = (abs(a) < INF) & (abs(e) < INF)
-    return where(finite, a, 0.0), where(finite, e, 0.0), finite
+def settle_part(a: Lanes, e: Lanes, equal_nan: Lanes) -> tuple[Lanes, Lanes, Lanes, Lanes]:
+    plain = (abs(a) < INF) & (abs(e) < INF)
+    nan = (a != a) & (e != e)
+    return where(plain, a, 0.0), where(plain, e, 0.0), plain | (a == e) | (nan & equal_nan), nan
+
+
+def settle(a: Lanes, a2: Lanes, e: Lanes, e2: Lanes, equal_nan: Lanes) -> tuple[Lanes, ...]:
+    """Deal with NaN and infinity, part by part. The rules below take what this leaves.
+
+    Returns the numbers with zeros where either side is not finite, whether the two sides agree
+    there, and whether they are both NaN.
+    """
+    a, e, agree, nan = settle_part(a, e, equal_nan)
+    if KIND == COMPLEX:
+        a2, e2, agree2, nan2 = settle_part(a2, e2, equal_nan)
+        agree = agree & agree2
+        nan = nan | nan2
+    return a, a2, e, e2, agree, nan
+
+
+def measure(a: Lanes, a2: Lanes, e: Lanes, e2: Lanes) -> tuple[Lanes, Lanes, Lanes]:
+    """The error, and the moduli of actual and expected."""
+    return saturated(modulus(a - e, a2 - e2)), saturated(modulus(a, a2)), saturated(modulus(e, e2))
 
 
 def saturated(size: Lanes) -> Lanes:
-    if OVERFLOWS:
-        size = where(size < INF, size, MAX)
-    return size
+    return where(size == INF, MAX, size) if OVERFLOWS else size
 
 
-def measure(a: Lanes, a2: Lanes, e: Lanes, e2: Lanes) -> tuple[Lanes, Lanes, Lanes, Lanes]:
-    """The absolute and relative error and both moduli; all finite, and zero for NaN and inf."""
-    a, e, _ = finite_parts(a, e)
-    if KIND == COMPLEX:
-        a2, e2, _ = finite_parts(a2, e2)
-    error = saturated(modulus(a - e, a2 - e2))
-    size = saturated(modulus(e, e2))
-    relative = saturated(error / where(size > 0, size, INF))
-    return error, relative, saturated(modulus(a, a2)), size
+def relative(error: Lanes, size: Lanes) -> Lanes:
+    """Zero where expected is, since the error there is relative to nothing."""
+    return saturated(error / where(size > 0, size, INF))
 
 
-def settle(a: Lanes, e: Lanes, equal_nan: Lanes) -> tuple[Lanes, Lanes, Lanes, Lanes]:
-    """The finite parts, whether the others agree, and whether they are both NaN."""
-    x, y, finite = finite_parts(a, e)
-    nan = (a != a) & (e != e)
-    return x, y, finite | (a == e) | (nan & equal_nan), nan
+def in_units(size: Lanes, unit: Lanes) -> Lanes:
+    """A size whose square is in range. Only float64 needs the help."""
+    return size * unit if OVERFLOWS else size
 
 
 def judge(
-    a: Lanes,
-    a2: Lanes,
-    e: Lanes,
-    e2: Lanes,
-    same_bits: Lanes,
-    rtol: Lanes,
-    atol: Lanes,
-    max_ulp: Lanes,
-    equal_nan: Lanes,
-) -> tuple[Lanes, Lanes, Lanes, Lanes, Lanes]:
-    """The verdict on each value: ``|a - e| <= atol + rtol * |e|``, in float64.
+    a: Lanes, a2: Lanes, e: Lanes, e2: Lanes, same: Lanes, rtol: Lanes, atol: Lanes, max_ulp: Lanes
+) -> tuple[Lanes, Lanes]:
+    """The verdict, ``|a - e| <= atol + rtol * |e|`` in float64, and the error's excess over it.
 
-    Returns whether NaN and infinity agree, whether the finite parts are close, whether both are
-    NaN, the error, and by how much the error exceeds its limit.
+    ``same`` tells whether the stored bits are equal, and is all that a bitwise test asks.
     """
-    a, e, agree, nan = settle(a, e, equal_nan)
-    if KIND == COMPLEX:
-        a2, e2, agree2, nan2 = settle(a2, e2, equal_nan)
-        agree = agree & agree2
-        nan = nan | nan2
     error = modulus(a - e, a2 - e2)
     size = modulus(e, e2)
     limit = atol + rtol * size
-    if KIND == WIDE:  # Past 2**53 the error is rounded, so what was lost breaks a tie.
+    if BITWISE:
+        close = same
+    elif KIND == WIDE:  # Past 2**53 the error is rounded, so what was lost breaks a tie.
         gap = (a - e) + (a2 - e2)
         lost = (a2 - e2) - (gap - (a - e))
         close = (error < limit) | ((error == limit) & (lost * gap <= 0))
@@ -130,9 +127,7 @@ def judge(
         close = close & within_ulps(a, e, max_ulp)
         if KIND == COMPLEX:
             close = close & within_ulps(a2, e2, max_ulp)
-    if BITWISE:
-        close = same_bits
-    return agree, close, nan, saturated(error), saturated(error) - saturated(limit)
+    return close, saturated(error) - finite(limit) if OVERFLOWS else error - limit
 
 
 def rounded(x: Lanes) -> Lanes:
@@ -143,11 +138,11 @@ def rounded(x: Lanes) -> Lanes:
 
 
 def uncast(a: Lanes, a2: Lanes, e: Lanes, e2: Lanes) -> Lanes:
-    """Whether the coarser side is not the other, correctly rounded. NaN and inf never count."""
+    """Whether the coarser side is anything but the other, correctly rounded."""
     if ROUNDED == ACTUAL:
-        error = finite_modulus(a - rounded(e), a2 - rounded(e2))
+        error = least_modulus(a - rounded(e), a2 - rounded(e2) if KIND == COMPLEX else a2)
     else:
-        error = finite_modulus(rounded(a) - e, rounded(a2) - e2)
+        error = least_modulus(rounded(a) - e, rounded(a2) - e2 if KIND == COMPLEX else a2)
     return error > 0
 
 

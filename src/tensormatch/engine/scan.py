@@ -22,7 +22,8 @@ Scanner = Callable[[Pair, Plan], Tally]
 def decide(pair: Pair, criterion: Criterion) -> float | None:
     """The least work that gives the verdict: ``None`` for a mismatch.
 
-    For a match it gives the largest finite ``|expected|``, or infinity if equal bytes settled it.
+    For a match it gives the *peak*: the largest finite ``|expected|``, or infinity if equal bytes
+    settled it. For complex values it may be only their largest part.
     """
     if criterion.max_rel_l2 is None:
         plan = plan_for(pair.actual.dtype, pair.expected.dtype, criterion)

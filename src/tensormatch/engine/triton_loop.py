@@ -20,15 +20,21 @@ if TYPE_CHECKING:  # `port` supplies these to each compiled copy of the function
     from tensormatch.engine.rules import (
         BITWISE,
         clearly_close,
-        finite_modulus,
+        finite,
+        in_units,
         judge,
+        least_modulus,
         measure,
+        modulus,
+        relative,
+        settle,
         uncast,
     )
 
     ACTUAL_TYPE = EXPECTED_TYPE = ACTUAL_PARTS = EXPECTED_PARTS = SCREEN_TYPE = KIND
 
 NOWHERE = 2**62
+EPSILON = 2.0**-51
 RESULTS = 28
 """What `tally_kernel` writes for each program: `Sums`, a count, and three spots' values."""
 
@@ -97,6 +103,8 @@ def load(
     word = tl.load(pointer + at, live, 0)
     word2 = word
     value = decode(word, table, TYPE)
+    if TYPE == "table":
+        value = tl.where(live, value, 0.0)  # The code for zero is not always 0.
     x = value.to(REAL)
     x2 = tl.zeros_like(x)
     if PARTS == 2:
@@ -122,8 +130,10 @@ def read(tensors: Any, row: Any, column: Any, live: Any, undo: Any, REAL: tl.con
     same = live
     if BITWISE:
         same = (x == y.to(x.dtype)) & (x2 == y2.to(x.dtype))
-    a = tl.where(live, a * undo[0].to(REAL) + undo[1].to(REAL), 0.0)
-    return a, a2 * undo[0].to(REAL), tl.where(live, e, 0.0), e2, same, live
+    if len(undo) > 0:
+        a = tl.where(live, a * undo[0].to(REAL) + undo[1].to(REAL), 0.0)
+        a2 = a2 * undo[0].to(REAL)
+    return a, a2, e, e2, same, live
 
 
 def exact(value: Any) -> Any:
@@ -144,15 +154,16 @@ def screen_kernel(
     atol: tl.float64,
     max_ulp: tl.int64,
     EQUAL_NAN: tl.constexpr,
+    UNDO: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     INDEX: tl.constexpr,
     VARIANT: tl.constexpr,
 ) -> None:
-    """Writes the largest finite ``|expected|`` of this program's tiles, or -1 for a mismatch."""
+    """Writes the peak (see `scan.decide`) of this program's tiles, or -1 for a mismatch."""
     first = tl.program_id(0).to(INDEX) * run
     stop = tl.minimum(first + run, grid[3])
-    undo = exact(gain), exact(bias)
+    undo = (exact(gain), exact(bias)) if UNDO else ()
     near = exact(screen_rtol).to(SCREEN_TYPE), exact(screen_atol).to(SCREEN_TYPE)
     clear = tl.full((ROWS, COLUMNS), 1, tl.int1)
     peaks = tl.zeros((ROWS, COLUMNS), SCREEN_TYPE)
@@ -164,19 +175,28 @@ def screen_kernel(
             clear &= same & (a == a) & (a2 == a2)
         else:
             clear &= clearly_close(a, a2, e, e2, near[0], near[1])
-        peaks = tl.maximum(peaks, finite_modulus(e, e2))
+        peaks = tl.maximum(peaks, finite(least_modulus(e, e2)))
         tile += 1
     peak = tl.max(peaks).to(tl.float64)
 
     # Values near their limit, NaN and mismatches are left to the exact rule.
-    tile = tl.where(tl.min(clear.to(tl.int32)) == 0, first, stop)
+    tile = tl.where(some(~clear), first, stop)
     while (tile < stop) & (peak >= 0):
         row, column, live = place(tile, grid, ROWS, COLUMNS)
         x, x2, y, y2, same, live = read(tensors, row, column, live, undo, tl.float64)
-        verdict = judge(x, x2, y, y2, same, exact(rtol), exact(atol), max_ulp, EQUAL_NAN)
-        peak = tl.where(tl.min((verdict[0] & verdict[1]).to(tl.int32)) == 0, -1.0, peak)
+        x, x2, y, y2, agree, _nan = settle(x, x2, y, y2, EQUAL_NAN)
+        close, _excess = judge(x, x2, y, y2, same, exact(rtol), exact(atol), max_ulp)
+        peak = tl.where(some(~(agree & close)), -1.0, peak)
         tile += 1
     tl.store(out + tl.program_id(0), peak)
+
+
+def some(flags: Any) -> Any:
+    return tl.max(flags.to(tl.int32)) > 0
+
+
+def add_square(total: Any, value: Any) -> Any:
+    return total + value * value
 
 
 def challenge(best: Any, best_at: Any, errors: Any, flat: Any) -> Any:
@@ -219,6 +239,7 @@ def tally_kernel(
     atol: tl.float64,
     max_ulp: tl.int64,
     EQUAL_NAN: tl.constexpr,
+    UNDO: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     INDEX: tl.constexpr,
@@ -226,55 +247,62 @@ def tally_kernel(
 ) -> None:
     tile = tl.program_id(0).to(INDEX) * run
     stop = tl.minimum(tile + run, grid[3])
-    undo = exact(gain), exact(bias)
-    scale = exact(unit)
+    undo = (exact(gain), exact(bias)) if UNDO else ()
     none = tl.full((), 0, tl.int64)
     count, mismatched, nonfinite, nans, uncasts = none, none, none, none, none
     largest_at, worst_at, nonfinite_at = none - 1, none - 1, none - 1
+    largest_row, worst_row = tile * 0, tile * 0
     zero = exact(0.0)
-    errors, actuals, expecteds, peak, max_rel, max_excess = zero, zero, zero, zero, zero, zero
+    peak, max_rel, max_excess = zero, zero, zero
     largest, worst, unsettled = zero - 1, zero - 1, zero - 1
+    errors = tl.zeros((ROWS, COLUMNS), tl.float64)
+    actuals, expecteds = errors, errors
     while tile < stop:
         row, column, inside = place(tile, grid, ROWS, COLUMNS)
-        flat = row.to(tl.int64) * grid[1] + column
         a, a2, e, e2, same, live = read(tensors, row, column, inside, undo, tl.float64)
-        error, relative, size_a, size_e = measure(a, a2, e, e2)
+        top = modulus(e, e2)
+        a, a2, e, e2, agree, nan = settle(a, a2, e, e2, EQUAL_NAN)
+        error, size_a, size_e = measure(a, a2, e, e2)
+        close, excess = judge(a, a2, e, e2, same, exact(rtol), exact(atol), max_ulp)
+        errors = add_square(errors, in_units(error, exact(unit)))
+        actuals = add_square(actuals, in_units(size_a, exact(unit)))
+        expecteds = add_square(expecteds, in_units(size_e, exact(unit)))
         if len(tensors[3]) > 0:
             count += tl.sum(live.to(tl.int32))
-        errors += tl.sum((error * scale) * (error * scale))
-        actuals += tl.sum((size_a * scale) * (size_a * scale))
-        expecteds += tl.sum((size_e * scale) * (size_e * scale))
-        peak = tl.maximum(peak, tl.max(finite_modulus(e, e2)))
-        max_rel = tl.maximum(max_rel, tl.max(relative))
-        largest, largest_at = challenge(largest, largest_at, tl.where(inside, error, -1.0), flat)
         if ROUNDED:
             uncasts += tl.sum(uncast(a, a2, e, e2).to(tl.int32))
 
-        verdict = judge(a, a2, e, e2, same, exact(rtol), exact(atol), max_ulp, EQUAL_NAN)
-        agree, close, nan, error, excess = verdict
-        good = agree & close
-        # A tile has under 2**16 values, so one sum takes three counts.
-        counts = tl.sum(
-            (~good).to(tl.int64) + ((~agree).to(tl.int64) << 16) + ((nan & good).to(tl.int64) << 32)
-        )
-        mismatched += counts & 0xFFFF
-        nonfinite += (counts >> 16) & 0xFFFF
-        nans += counts >> 32
-        if (counts & 0xFFFF) > 0:
-            missed = agree & ~close
-            max_excess = tl.maximum(max_excess, tl.max(tl.where(missed, excess, 0.0)))
-            worst, worst_at = challenge(worst, worst_at, tl.where(missed, error, -1.0), flat)
-            mark(hits, axes, tensors[0], row, column, ~good)
-        if ((counts >> 16) & 0xFFFF) > 0:
+        # Reductions and divisions are dear, and few tiles set a record. So one reduction counts
+        # the mismatches, and tells whether anything else in the tile needs a look.
+        news = (error > largest) | ((error == largest) & (row < largest_row)) | nan | ~agree
+        news |= (top > peak) | ((error > (max_rel + max_rel * EPSILON) * size_e) & (size_e > 0))
+        news |= ~close & ((error > worst) | ((error == worst) & (row < worst_row)))
+        news |= excess > max_excess
+        bad = ~(agree & close)
+        summary = tl.sum(bad.to(tl.int32) + (news.to(tl.int32) << 16))
+        mismatched += summary & 0xFFFF
+        if (summary & 0xFFFF) > 0:
+            mark(hits, axes, tensors[0], row, column, bad)
+        if summary > 0xFFFF:
+            flat = row.to(tl.int64) * grid[1] + column
+            nonfinite += tl.sum((~agree).to(tl.int32))
+            nans += tl.sum((nan & ~bad).to(tl.int32))
+            peak = tl.maximum(peak, tl.max(finite(top)))
+            max_rel = tl.maximum(max_rel, tl.max(relative(error, size_e)))
+            max_excess = tl.maximum(max_excess, tl.max(tl.where(agree, excess, 0.0)))
+            error = tl.where(inside, error, -1.0)
+            largest, largest_at = challenge(largest, largest_at, error, flat)
+            worst, worst_at = challenge(worst, worst_at, tl.where(bad & agree, error, -1.0), flat)
             first = tl.where(agree, zero - 1, zero)
             unsettled, nonfinite_at = challenge(unsettled, nonfinite_at, first, flat)
+            largest_row = (largest_at // grid[1]).to(INDEX)
+            worst_row = (worst_at // grid[1]).to(INDEX)
         tile += 1
 
-    sums = (mismatched, nonfinite, nans, uncasts, errors, actuals, expecteds, peak, max_rel)
-    spots = (max_excess, largest, largest_at, worst, worst_at, nonfinite_at, count)
     out += tl.program_id(0) * RESULTS
-    write(out, sums)
-    write(out + 9, spots)
+    write(out, (mismatched, nonfinite, nans, uncasts))
+    write(out + 4, (tl.sum(errors), tl.sum(actuals), tl.sum(expecteds), peak, max_rel, max_excess))
+    write(out + 10, (largest, largest_at, worst, worst_at, nonfinite_at, count))
     write_values(out + 16, tensors, grid[1], largest_at)
     write_values(out + 20, tensors, grid[1], worst_at)
     write_values(out + 24, tensors, grid[1], nonfinite_at)
@@ -287,8 +315,7 @@ def write(out: Any, values: Any) -> None:
 
 def write_values(out: Any, tensors: Any, columns: Any, at: Any) -> None:
     """The values at a spot go along, which spares the host another round trip."""
-    undo = exact(1.0), exact(-0.0)
-    a, a2, e, e2, _, _ = read(tensors, at // columns, at % columns, at >= 0, undo, tl.float64)
+    a, a2, e, e2, _, _ = read(tensors, at // columns, at % columns, at >= 0, (), tl.float64)
     write(out, (a, a2, e, e2))
 
 
@@ -309,7 +336,7 @@ def kernels(traits: Traits) -> Kernels:
         "EXPECTED_PARTS": 2 if traits.expected.kind == "complex" else 1,
         "SCREEN_TYPE": tl.float32 if traits.narrow else tl.float64,
     }
-    loops = [screen_kernel, tally_kernel, challenge, mark, write, write_values]
+    loops = [screen_kernel, tally_kernel, some, add_square, challenge, mark, write, write_values]
     decoding = [abs, sqrt, where, to_bits, from_bits, place, offsets, decode, load, read, exact]
     scope = port(traits.constants() | names, triton.jit, loops + decoding, tl.constexpr)
     return Kernels(scope["screen_kernel"], scope["tally_kernel"], str(traits))
