@@ -41,7 +41,10 @@ def plant(rng, kind, dtype):
         shape = (*shape[:axis], shape[axis] // 2 * 2 + 2, *shape[axis + 1 :])
     true = random_values(rng, shape)
     with np.errstate(all="ignore"):
-        faulty = _FAULTS[kind](rng, noisy(rng, true, dtype), axis, dtype)
+        if kind in ("reinterpreted", "unwritten") or rng.random() < 0.5:
+            faulty = _FAULTS[kind](rng, noisy(rng, true, dtype), axis, dtype)
+        else:
+            faulty = noisy(rng, _FAULTS[kind](rng, true.copy(), axis, dtype), dtype)
         return np.asarray(faulty).astype(dtype), true.astype(dtype)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tensormatch.core.boxes import Box
+from tensormatch.core.boxes import Box, whole
 from tensormatch.core.view import Array
 from tensormatch.engine.criterion import Criterion
 from tensormatch.explain.axes import Axis, ranges_of
@@ -66,11 +66,11 @@ def scaled(trial: Trial) -> Iterator[Cause | None]:
 
 
 def offset(trial: Trial) -> Iterator[Cause | None]:
-    sample, spot = trial.sample, trial.tally.worst
-    if not _suits(trial) or spot is None:
+    if not _suits(trial):
         return
+    sample = trial.sample
     errors = finite(sample.actual - sample.expected).real
-    if not errors.sum() ** 2 > 0.5 * sample.size * (errors * errors).sum():
+    if not errors.sum() ** 2 > 0.5 * len(errors) * (errors * errors).sum():
         return
     a, e, weights = _usable(sample.actual, sample.expected)
     best, doubt = map(float, _fit(1.0, a - e, weights))
@@ -91,12 +91,12 @@ def scaled_and_offset(trial: Trial) -> Iterator[Cause | None]:
     slope, doubt = map(float, _fit(e - centre, a, weights))
     if not 10 * doubt < min(abs(slope), abs(slope - 1)):
         return
-    factor, name = _recognised(trial, slope, doubt)
+    factor = _recognised(trial, slope, doubt)[0]
     best, doubt = map(float, _fit(1.0, a - factor * e, weights))
     if added := _shortest(best, 3 * doubt + abs(best) * 2.0**-24):
         text = f"actual is {factor:.6g} x expected {'+' if added > 0 else '-'} {abs(added):.6g}"
         fix = f"(actual {'-' if added > 0 else '+'} {abs(added):.9g}) / {factor:.9g}"
-        cause = guess("scaled", text + name, fix, factor=factor, offset=added)
+        cause = guess("scaled", text, fix, factor=factor, offset=added)
         yield _test_linear(trial, cause, factor, added, doubt)
 
 
@@ -113,7 +113,7 @@ def _test_linear(
 def _allowing(trial: Trial, factor: float, added: float, doubt: float) -> Criterion:
     """The criterion, with room for rounding the faulty result and for the doubt in an offset."""
     sample, grid = trial.sample, trial.actual.dtype.grid
-    rounding = max(sample.rounding, 2.0**-50)
+    rounding = max(trial.rounding, 2.0**-50)
     typical = float(sample.magnitude.sum()) / sample.size
     lost = added * (2 * rounding + min(trial.each.rtol, 0.02)) + min(4 * doubt, rounding * typical)
     return trial.loosened(3 * rounding, (lost + (grid.step if grid else 0)) / factor)
@@ -131,7 +131,9 @@ def _recognised(trial: Trial, factor: float, doubt: float) -> tuple[float, str]:
     within = 3 * doubt + size * 2.0**-24
     power = round(math.log2(size))
     known = [(1.0, "the sign is flipped")] * (sign < 0)
-    known += [(2.0**power, f"2^{power}, a power of two")] * bool(power)
+    known += [
+        (2.0**power, f"2^{power}, a power of two" if power != 1 else "a power of two")
+    ] * bool(power)
     for axis in trial.axes[::-1]:
         n, of = axis.size, f"the size of {axis.title}"
         if n > 2:
@@ -157,7 +159,7 @@ def _recognised(trial: Trial, factor: float, doubt: float) -> tuple[float, str]:
         return _shortest(factor, within) or factor, ""
     value = fitting[0][0]
     names = [name for other, name in fitting if math.isclose(other, value, rel_tol=1e-12)]
-    return sign * value, f" ({' and '.join(names[:2])})"
+    return sign * value, f" ({'; also '.join(names[:2])})"
 
 
 def per_index(trial: Trial) -> Iterator[Cause | None]:
@@ -219,8 +221,9 @@ def _test_per_index(trial: Trial, axis: Axis, kind: str) -> Cause | None:
     assert working is not None
     criterion = criterion._replace(rtol=criterion.rtol + 3 * working.rounding)
     # The other indices hold no mismatch, and nothing is undone there.
-    box = tuple([slice(0, n) for n in trial.shape])
-    box = (*box[: axis.number], slice(extent.start, extent.stop), *box[axis.number + 1 :])
+    box = whole(trial.shape)
+    if criterion.max_rel_l2 is None:
+        box = (*box[: axis.number], slice(extent.start, extent.stop), *box[axis.number + 1 :])
     undone = trial.pair._replace(actual=Computed(trial.actual, undo))
     fitted = math.ceil(len(indices) * min(1, 2 * sample.size / trial.region.size))
     part = undone.rearranged(lambda view: view.crop(box))

@@ -1,6 +1,6 @@
 """The right bytes, read as the wrong type or in the wrong order."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cache, partial
 
 import numpy as np
@@ -23,12 +23,12 @@ _TYPES = [
 
 
 def reinterpreted(trial: Trial) -> Iterator[Cause | None]:
-    actual, anchors, sample = trial.actual, trial.anchors, trial.sample
-    own = actual.dtype
-    if not trial.gross or not len(anchors) or own.kind == "bool" or actual.encoding:
+    own = trial.actual.dtype
+    # Misreading changes nearly every float, but between signed and unsigned only some integers.
+    likely = trial.scrambled if own.grid else trial.gross and len(trial.anchors)
+    if not likely or own.kind == "bool" or trial.actual.encoding:
         return
-    if trial.tally.mismatched * 16 < trial.tally.count and own.grid:
-        return  # Misreading changes nearly every float.
+    anchors, sample = trial.anchors, trial.sample
     carried, wanted = sample.carried[0][anchors], sample.expected[anchors]
     near = (
         np.minimum(sample.limit[anchors], sample.error[anchors] / 2)
@@ -36,20 +36,19 @@ def reinterpreted(trial: Trial) -> Iterator[Cause | None]:
     )
 
     def fits(dtype: DType, carriers: np.ndarray) -> bool:
-        return 4 * np.count_nonzero(gap(dtype.decode(carriers), wanted) <= near) >= 3 * len(near)
+        fitting = int(np.count_nonzero(abs(dtype.decode(carriers) - wanted) <= near))
+        return 2 * fitting > len(near)
 
-    if (own.bits >= 16 and own.kind != "complex") or (own.native and own.bits >= 16):
+    if own.bits == 16 or (own.native and own.bits > 16):
         for dtype in dict.fromkeys([own, trial.expected.dtype]):
             if dtype.bits == own.bits and fits(dtype, _swapped(dtype, carried)):
-                text = (
-                    "the bytes of each value are in the opposite order (big- against little-endian)"
-                )
+                text = "the bytes of each value are in the opposite order: big- for little-endian"
                 cause = guess("reinterpreted", text, "actual.byteswap()", byteswap=True)
-                yield _test(trial, cause, partial(_swapped, dtype), dtype)
+                yield _test(trial, cause, trial.actual.map(partial(_swapped, dtype), dtype))
     if own.kind == "complex":
         return
     values = own.decode(carried)
-    for read_as in [own, *(t for t in _misread_as(trial.expected.dtype) if t is not own)]:
+    for read_as in _misread_as(own, trial.expected.dtype):
         # The misread values may have been converted since, which is undone first.
         words = carried if read_as is own else _encoded(read_as, values)
         if read_as is not own and np.count_nonzero(gap(read_as.decode(words) + 0.0, values)):
@@ -60,7 +59,8 @@ def reinterpreted(trial: Trial) -> Iterator[Cause | None]:
                 text = f"the bytes are {true}, but were read as {read_as}{converted}"
                 fix = f"actual{f'.to({read_as})' * bool(converted)}.view({true})"
                 cause = guess("reinterpreted", text, fix, stored=true.name, read_as=read_as.name)
-                yield _test(trial, cause, partial(_reread, own, read_as, true), true)
+                undone = trial.actual.map(partial(_reread, own, read_as, true), true)
+                yield _test(trial, cause, undone)
 
 
 @cache
@@ -69,12 +69,12 @@ def _as_wide(dtype: DType) -> list[DType]:
 
 
 @cache
-def _misread_as(expected: DType) -> list[DType]:
-    return [
-        t
-        for t in _TYPES
-        if t.bits == expected.bits or (t.bits == 16 and t.grid) or t.name.endswith("int8")
-    ]
+def _misread_as(own: DType, expected: DType) -> list[DType]:
+    likely = (
+        own,
+        *(t for t in _TYPES if t.bits == expected.bits or t.name.endswith(("float16", "int8"))),
+    )
+    return list(dict.fromkeys(likely))
 
 
 def _swapped(dtype: DType, carried: np.ndarray) -> np.ndarray:
@@ -98,17 +98,11 @@ def _reread(own: DType, read_as: DType, true: DType, carried: np.ndarray) -> np.
     return words.view(true.carrier)
 
 
-def _test(
-    trial: Trial, cause: Cause, undo: Callable[[np.ndarray], np.ndarray], dtype: DType
-) -> Cause | None:
-    undone = trial.actual.map(undo, dtype)
-    criterion = trial.criterion
-    if (dtype.grid and dtype.grid.rounding > trial.sample.rounding) or (
-        dtype.grid and dtype is not trial.expected.dtype
-    ):
-        criterion = trial.loosened(dtype.grid.rounding, dtype.grid.step)
-    if criterion.bitwise and dtype.bits != trial.expected.dtype.bits:
-        criterion = trial.loosened(0, 0)
+def _test(trial: Trial, cause: Cause, undone: View) -> Cause | None:
+    dtype, criterion = undone.dtype, trial.criterion
+    if dtype is not trial.expected.dtype:
+        grid = dtype.grid
+        criterion = trial.loosened(grid.rounding, grid.step) if grid else trial.loosened(0, 0)
     left = trial.sample.gap_of(undone)
     return trial.test(cause, left, [trial.pair._replace(actual=undone)], criterion, needed=BITS / 2)
 
@@ -147,4 +141,4 @@ def other_width(trial: Trial) -> Iterator[Cause | None]:
             undone = Recut(stored.reshape((stored.size,)), true).reshape(trial.shape)
             text, fix = f"the bytes are {true}, but were read as {own}", f"actual.view({true})"
             cause = guess("reinterpreted", text, fix, stored=true.name, read_as=own.name)
-            yield trial.test_view(cause, undone, BITS)
+            yield _test(trial, cause, undone)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tensormatch.explain.axes import Axis
-from tensormatch.explain.moves import may_have_moved
+from tensormatch.explain.moves import keeps_norm, may_have_moved
 from tensormatch.explain.orders import LONGEST, test_order
 from tensormatch.explain.sample import all_true, finite, largest
 from tensormatch.explain.slices import rows_at
@@ -25,8 +25,7 @@ def any_order(trial: Trial) -> Iterator[Cause | None]:
     if not may_have_moved(trial):
         return
     tally, region = trial.tally, trial.region
-    kept = abs(tally.actual_squares - tally.expected_squares) <= tally.error_squares / 4
-    if not kept and trial.pair.mask is None and not tally.nonfinite:
+    if not keeps_norm(trial) and trial.pair.mask is None and not tally.nonfinite:
         yield from _repeated(trial)  # Any order keeps the norm.
         return
     for axis in sorted(trial.axes, key=lambda axis: region.shape[axis.number]):
@@ -69,7 +68,7 @@ def _read(
 def _same_values(trial: Trial, a: np.ndarray, e: np.ndarray) -> bool:
     """Whether sorting each column removes far more of the error than it would of noise."""
     before, after = abs(a - e).sum(), abs(np.sort(a, 0) - np.sort(e, 0)).sum()
-    noise = 4 * trial.sample.rounding * abs(e).sum()
+    noise = 4 * trial.rounding * abs(e).sum()
     return bool(after <= before / max(3, math.sqrt(len(a))) + min(noise, before / 3))
 
 

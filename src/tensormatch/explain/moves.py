@@ -27,18 +27,19 @@ class Moves(NamedTuple):
 
 def may_have_moved(trial: Trial) -> bool:
     """Moving values gives large errors or, if they are smooth, at least keeps their norm."""
+    return (keeps_norm(trial) or trial.gross) and len(trial.anchors) > 0
+
+
+def keeps_norm(trial: Trial) -> bool:
+    """Independent errors add their squares to the tensor's; moved values add nothing."""
     tally = trial.tally
-    if tally.mismatched == 1:
-        return False
-    return (
-        trial.gross or 4 * abs(tally.actual_squares - tally.expected_squares) <= tally.error_squares
-    )
+    return 4 * abs(tally.actual_squares - tally.expected_squares) <= tally.error_squares
 
 
 def search(trial: Trial, source: View, families: Iterable[Moves]) -> Iterator[Cause | None]:
     """Test the moves that fit best; of those that fit equally, the first."""
     anchors, sample = trial.anchors, trial.sample
-    found = [family for family in families if len(family.offsets)] if len(anchors) else []
+    found = [family for family in families if len(family.offsets)]
     if not found:
         return
     offsets = np.concatenate([family.offsets for family in found])

@@ -33,7 +33,8 @@ def along_axes(trial: Trial) -> Iterator[Moves]:
     flips = {
         axis: (axis.size - 1 - 2 * points[axis.number]) * strides[axis.number] for axis in axes
     }
-    sets = [(axis,) for axis in axes] + list(itertools.combinations(axes[-4:], 2))
+    sets: list[tuple[Axis, ...]] = [(axis,) for axis in axes]
+    sets += itertools.combinations(axes[-4:], 2)
     sets += [tuple(axes)] * (len(axes) > 2)
     offsets = [sum((flips[axis] for axis in flipped), flat) for flipped in sets]
     yield Moves(np.array(offsets), lambda row: [_test_flip(trial, sets[row])])
@@ -86,7 +87,7 @@ def _flipped(pair: Pair, axes: Sequence[Axis]) -> Iterator[Pair]:
     if not axes:
         yield pair
     elif isinstance(actual, ArrayView):
-        data = np.flip(actual.data, [axis.number for axis in axes])
+        data = np.flip(actual.data, tuple(axis.number for axis in axes))
         yield pair._replace(actual=ArrayView(data, actual.dtype))
     else:
         k, size = axes[0].number, axes[0].size
@@ -117,7 +118,7 @@ def _test_flat_shift(trial: Trial, row: int) -> Iterator[Cause | None]:
     left = _left(trial, dict(enumerate(np.unravel_index(index % trial.size, trial.shape))))
     text = f"every value lies {abs(by)} {'later' if by > 0 else 'earlier'} in row-major order"
     fix = f"roll(actual, {-by})"
-    cause = guess("shifted", f"{text}: a pointer or an offset that is off?", fix, axis=None, by=by)
+    cause = guess("shifted", f"{text}, as when a pointer is off", fix, axis=None, by=by)
     parts = _rolled(trial.pair.rearranged(lambda view: view.reshape((trial.size,))), 0, by)
     yield _test_roll(trial, cause, left, (index < 0) | (index >= trial.size), parts, by)
 
@@ -132,8 +133,8 @@ def _test_roll(
     rest = trial.test(cause, np.where(wrapped, 0, left), [body])
     if rest is None or not rest.verified or 2 * np.count_nonzero(wrapped) > len(wrapped):
         return trial.test(cause, left, [edge, body])
-    end = f"the {'last' if by > 0 else 'first'} {abs(by)}"
-    text = f"{cause.text}; all match but {end} of expected, which did not wrap around"
+    end = f"{'last' if by > 0 else 'first'}" + f" {abs(by)}" * (abs(by) > 1)
+    text = f"{cause.text}; all match but expected's {end}, which did not wrap around"
     return guess(cause.kind, text, None, **cause.parameters)
 
 

@@ -21,6 +21,8 @@ def picture_of(trial: Trial, diagonals: np.ndarray | None) -> Picture:
     axes = trial.axes[-2:] if diagonals is not None else _telling(trial)
     # A sampled cell needs a few values, for its share to mean anything.
     most = _CELLS if sample.complete or len(axes) == 1 else math.isqrt(sample.even // 4)
+    if sample.whole and len(axes) == 2:
+        most = _CELLS // 2  # A small tensor's failure should stay quick.
     sides = [_side(axis, most) for axis in axes]
     cells = np.zeros(sample.size, np.int64)
     inside = volume = np.ones(1)

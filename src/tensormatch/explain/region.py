@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from tensormatch.core.boxes import Box
+from tensormatch.core.boxes import Box, Shape
 from tensormatch.core.view import Points
 from tensormatch.engine import scan
 from tensormatch.engine.criterion import Criterion
@@ -64,6 +64,10 @@ class Region:
         self.extents = extents
         self.shape = tuple([extent.count for extent in extents])
         self.size = math.prod(self.shape)
+
+    @classmethod
+    def whole(cls, shape: Shape) -> "Region":
+        return cls([Extent.between(0, size, size) for size in shape])
 
     @property
     def box(self) -> Box:

@@ -1,14 +1,16 @@
 """Values that went through a narrower type."""
 
 import math
+import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from tensormatch.core.dtypes import DTYPES, Grid
+from tensormatch.engine.criterion import Criterion
 from tensormatch.explain.sample import all_true, finite
-from tensormatch.explain.trial import Trial, guess
+from tensormatch.explain.trial import Trial, concluded, guess
 from tensormatch.report.findings import Cause
 from tensormatch.report.words import number
 
@@ -54,19 +56,22 @@ def rounded(trial: Trial) -> Iterator[Cause | None]:
     if spot is None or tally.nonfinite or "complex" in kinds or "float" not in kinds:
         return
     a, e, error = float(spot.actual), float(spot.expected), float(spot.error)
-    if not 0 < error < 1e300 or max(abs(a), abs(e)) > 1e300:
+    if not 1e-150 < error < 1e150 or not 1e-150 < abs(e or a) < 1e150:
         return
     noise = trial.each.atol + trial.each.rtol * abs(e)
     digits = round(-math.log2(error / abs(e or a)) - 0.5)
     decimals = max(-math.ceil(math.log10(1.9 * error)), 1)
     others = [_Steps(f"{m} mantissa bits", m, 1e-300) for m in (digits, digits - 1) if m > 0]
     others += [_Steps(f"{decimals} decimal places", None, 10.0**-decimals)] * (decimals < 9)
-    for side, value in (("actual", a), ("expected", e)):
-        for steps in (*_KNOWN, *others) if side == "actual" else _KNOWN[:4]:
+    top = max(abs(a), abs(e))
+    for side, value, known in (("actual", a, (*_KNOWN, *others)), ("expected", e, _KNOWN[:4])):
+        for steps in known:
             # The worst value alone rules out most types, and costs nothing to look at.
-            step = steps.at(max(abs(a), abs(e)))
+            step = steps.at(top)
+            if error > 1.25 * step:
+                continue
             play = min(noise, step / 4) + abs(value) * 2.0**-23 * (steps.mantissa is None)
-            if error <= step + play and abs(math.remainder(value, steps.at(value))) <= play:
+            if abs(math.remainder(value, steps.at(value))) <= play:
                 yield _test(trial, side, steps)
 
 
@@ -115,23 +120,47 @@ def _test(trial: Trial, side: str, steps: _Steps) -> Cause | None:
     return trial.test(cause, left, [trial.pair], criterion)
 
 
+def truncated_alike(trial: Trial) -> Iterator[Cause | None]:
+    """Both sides were cast to one type, actual by truncation: half of it is a step nearer zero."""
+    tally, dtype = trial.tally, trial.actual.dtype
+    if dtype is not trial.expected.dtype or dtype.kind != "float" or tally.nonfinite:
+        return
+    if tally.mismatched < 32 or tally.max_abs > 2 * trial.rounding * tally.peak:
+        return
+    sample = trial.sample
+    a, e = abs(finite(sample.actual)), abs(finite(sample.expected))
+    lower = int(np.count_nonzero(a < e))
+    if lower < 32 or not 0.3 < lower / np.count_nonzero(e) < 0.7 or np.count_nonzero(a > e):
+        return
+    # A small factor would also lower values by a step, but mostly those high in their binade.
+    fraction = np.frexp(e)[0]
+    if abs(fraction[a < e].mean() - fraction[e > 0].mean()) > 0.002 + 0.4 / math.sqrt(lower):
+        return
+    one_step = Criterion(atol=sys.float_info.max, max_ulp=1, equal_nan=trial.each.equal_nan)
+    if trial.passes([(trial.pair, one_step)]):
+        text = f"actual is truncated to {dtype} where expected is rounded to the nearest"
+        cause = guess("rounded", text, side="actual", to=dtype.name, truncated=True)
+        yield concluded(cause, True, "; no value is off by more than one step")
+
+
 def rounding_noise(trial: Trial) -> Iterator[Cause | None]:
     """A hint for small errors all over, as arithmetic in a narrow type leaves."""
     tally = trial.tally
-    grids = [view.dtype.grid for view in trial.pair[:2] if view.dtype.grid]
-    if not grids or tally.nonfinite or tally.count < 64 or not 0 < tally.rel_l2 < 0.1:
+    if not trial.rounding or tally.nonfinite or tally.count < 64:
+        return
+    error, own = tally.rel_l2, trial.rounding
+    if not 0 < error < 0.1:
         return
     if tally.max_abs > tally.error_norm * 12 / math.sqrt(tally.count):
         return  # A few values hold the error.
-    own = min(grids).rounding
-    if tally.rel_l2 <= 8 * own:
+    if error <= 8 * own:
         text = (
-            f"the error is only {number(tally.rel_l2 / own, 2)}x one rounding, as summing in "
+            f"the error is only {number(error / own, 2)}x one rounding, as summing in "
             "another order gives; baseline= or max_rel_l2= judges that fairly"
         )
         yield guess("rounded", text)
         return
     for name, steps in (("tf32 or float16", _TF32), ("bfloat16", _BFLOAT16), ("float32", _FLOAT32)):
-        if 0.35 <= tally.rel_l2 / (steps.at(1) / 2) <= 1.5:
+        if 0.35 <= error / (steps.at(1) / 2) <= 1.5:
             text = f"errors of this size, all over, are typical of a step computed in {name}"
             yield guess("rounded", text)

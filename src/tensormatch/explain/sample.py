@@ -5,6 +5,7 @@ from functools import cache, lru_cache
 
 import numpy as np
 
+from tensormatch.backends.sparse import SparseView
 from tensormatch.core.boxes import Shape
 from tensormatch.core.dtypes import DTYPES
 from tensormatch.core.view import ArrayView, Points, View
@@ -74,6 +75,12 @@ def largest(values: np.ndarray) -> float:
     return float(values[values.argmax()]) if len(values) else 0.0
 
 
+def rounding_of(pair: Pair) -> float:
+    """The relative error of rounding to the coarser side's type; zero between integers."""
+    grids = [view.dtype.grid for view in pair[:2] if view.dtype.grid]
+    return min(grids).rounding if grids else 0.0
+
+
 def tolerances(criterion: Criterion, rounding: float) -> tuple[float, float]:
     """The (rtol, atol) that admit at least whatever single values ``criterion`` does."""
     if criterion.max_ulp is not None and not criterion.rtol and criterion.atol > 1e300:
@@ -84,7 +91,7 @@ def tolerances(criterion: Criterion, rounding: float) -> tuple[float, float]:
 class Sample:
     """Values of both sides at `points`. Those that a mask hides are left out."""
 
-    def __init__(self, pair: Pair, criterion: Criterion, tally: Tally | None, region: Region):
+    def __init__(self, pair: Pair, criterion: Criterion, tally: Tally, region: Region):
         actual, expected = pair.actual, pair.expected
         self.whole = expected.size <= WHOLE
         self.complete = region.size <= WHOLE
@@ -104,9 +111,7 @@ class Sample:
         self.size = len(self.carried[0])
         self.slack = None if pair.slack is None else finite(self.of(pair.slack))
         self.criterion = criterion
-        grids = [view.dtype.grid for view in (actual, expected) if view.dtype.grid]
-        self.rounding = min(grids).rounding if grids else 0.0
-        """The relative error of rounding to the coarser side's type."""
+        self.rounding = rounding_of(pair)
 
         if "other" in (actual.dtype.kind, expected.dtype.kind):
             self.actual = self.expected = np.zeros(self.size)
@@ -146,14 +151,22 @@ class Sample:
         return scan.mismatches(Pair(next(sides), next(sides), None, slack), c)
 
 
-def _chosen(pair: Pair, tally: Tally | None, region: Region) -> tuple[Points, int]:
+def _chosen(pair: Pair, tally: Tally, region: Region) -> tuple[Points, int]:
     shape, size = pair.shape, pair.expected.size
-    quick = pair.actual.device == pair.expected.device == "cpu" and size >= 1 << 22
-    count = WHOLE if region.size <= WHOLE else _MOST if quick else 2048
+    if region.size <= WHOLE:
+        count = WHOLE
+    elif all(view.data is not None or view.mapped or view.layout for view in pair[:2]):
+        count = _MOST if size >= 1 << 22 and pair.actual.device == "cpu" else 2048
+    else:
+        count = 1024  # Each value costs a read from a file, or the decoding of a block.
     groups = [region.points(spread(region.shape, count))]
     if region.size < size:
         groups.append(spread(shape, _CONTEXT))
-    if tally is not None and region.size > WHOLE:
+    for view in pair[:2] if region.size > WHOLE else ():
+        if isinstance(view, SparseView):  # Points from all over would find only zeros.
+            stored = view.positions[spread(view.positions.shape, _CONTEXT)[0]]
+            groups.append(np.unravel_index(stored, shape))
+    if tally.mismatched and region.size > WHOLE:
         spots = [spot.at for spot in (tally.worst, tally.nonfinite) if spot]
         groups.append(tuple(np.array(spots, np.int64).T))
     points = tuple([np.concatenate(parts) for parts in zip(*groups, strict=True)])

@@ -1,28 +1,19 @@
 """Moves that involve several axes: transposes and storage layouts."""
 
 import itertools
-import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
 
-from tensormatch.core.blocked import BlockedView
 from tensormatch.core.boxes import Shape, row_major_strides
-from tensormatch.core.dtypes import DType
-from tensormatch.core.layout import Layout, known_layouts
-from tensormatch.core.layout_tiling import Tiling
-from tensormatch.core.names import Names
-from tensormatch.core.view import View
 from tensormatch.explain.axes import divisors
+from tensormatch.explain.layouts import named_order
 from tensormatch.explain.moves import Moves
 from tensormatch.explain.trial import Trial, guess
 from tensormatch.report.findings import Cause
 
 Order = tuple[int, ...]
-_BLOCKED_FROM = 64
-"""Fewer values than this hardly fill the blocks of a vendor's layout."""
 
 
 def _inverse(order: Sequence[int]) -> Order:
@@ -71,7 +62,7 @@ def _test_permuted(trial: Trial, order: Order) -> Iterator[Cause | None]:
     stored, shape = trial.stored, _permuted(trial.shape, order)
     moved = [trial.axes[axis] for place, axis in enumerate(order) if axis != place]
     if len(moved) == 2:
-        first, second = moved
+        first, second = sorted(moved)
         named = first.name or second.name
         text = (
             f"{first.title} and {second.title}"
@@ -89,11 +80,7 @@ def _test_permuted(trial: Trial, order: Order) -> Iterator[Cause | None]:
     cause = guess("transposed", text, f"actual.{fix}", order=list(order), reshaped=reshaped)
     tested = trial.test_view(cause, stored.permute(_inverse(order)))
     if tested is not None and tested.verified and len(order) >= 4:
-        signature = Layout(order).tiling(trial.shape, stored.dtype).signature
-        for layout, tiling in _layouts(trial.shape, stored.dtype, trial.names):
-            if tiling.signature == signature:
-                same = replace(_in_layout(trial, layout), verified=True)
-                trial.equivalents.append(replace(same, error_left=tested.error_left))
+        trial.equivalents += filter(None, [named_order(trial, order)])
     yield tested
 
 
@@ -130,7 +117,7 @@ def split_heads(trial: Trial) -> Iterator[Moves]:
         shape, at = (*leading, *pair, width), len(leading)
         text = (
             f"with {axes[-1].title} split into {heads} heads of {width}, the heads and "
-            f"{axes[-2].title} are swapped: a reshape without its transpose?"
+            f"{axes[-2].title} are swapped, as when a reshape lacks its transpose"
         )
         fix = f"actual.reshape{shape}.swapaxes({at}, {at + 1}).reshape{trial.shape}"
         order = [*range(at), at + 1, at, at + 2]
@@ -138,47 +125,3 @@ def split_heads(trial: Trial) -> Iterator[Moves]:
         yield trial.test_view(guess("transposed", text, fix, order=order, split=shape), undone)
 
     yield Moves(base + np.concatenate([split, merged]), test)
-
-
-@lru_cache(maxsize=64)
-def _layouts(shape: Shape, dtype: DType, names: Names) -> list[tuple[Layout, Tiling]]:
-    return [
-        (found, found.tiling(shape, dtype, names)) for found in known_layouts(shape, dtype, names)
-    ]
-
-
-def storage_of(view: View) -> View:
-    """What was stored: a layout that the user stated may be the wrong one."""
-    return view.flat if isinstance(view, BlockedView) else view
-
-
-def layouts(trial: Trial) -> Iterator[Moves]:
-    storage = storage_of(trial.stored)
-    if storage.size < _BLOCKED_FROM and storage.shape == trial.shape:
-        return
-    fitting = [
-        (layout, tiling)
-        for layout, tiling in _layouts(trial.shape, storage.dtype, trial.names)
-        if tiling.size == storage.size and (storage is not trial.stored or not _is_plain(tiling))
-    ]
-
-    def test(row: int) -> Iterator[Cause | None]:
-        layout = fitting[row][0]
-        undone = BlockedView(storage.reshape((storage.size,)), trial.shape, layout, trial.names)
-        yield trial.test_view(_in_layout(trial, layout), undone)
-
-    yield Moves(np.array([tiling.offsets(trial.anchor_points) for _, tiling in fitting]), test)
-
-
-def _is_plain(tiling: Tiling) -> bool:
-    axes = [digit.axis for digit in tiling.signature]
-    return tiling.size == math.prod(tiling.shape) and axes == sorted(set(axes))
-
-
-def _in_layout(trial: Trial, layout: Layout) -> Cause:
-    text, fix = f"these values are in {layout}", None
-    if trial.stored.layout is not None:
-        text += f", not {trial.stored.layout}"
-    else:
-        fix = f"Tensor.from_storage(actual, shape={trial.shape}, layout={str(layout)!r})"
-    return guess("layout", text, fix, layout=str(layout))

@@ -1,21 +1,25 @@
 """Puts a guess to the test: on the sample first, and then on the whole tensor."""
 
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
+from tensormatch.core.boxes import corner, extent
+from tensormatch.core.derived import Combined
+from tensormatch.core.dtypes import DTYPES
 from tensormatch.core.names import Names
-from tensormatch.core.view import Points, View
+from tensormatch.core.view import ArrayView, Points, View
 from tensormatch.engine import scan
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
-from tensormatch.engine.tally import Tally
+from tensormatch.engine.tally import Spot, Tally
 from tensormatch.explain.axes import Axis, axes_of
 from tensormatch.explain.region import Region
-from tensormatch.explain.sample import Sample, finite, largest, tolerances
+from tensormatch.explain.sample import Sample, finite, largest, rounding_of, tolerances
 from tensormatch.report.findings import Cause
 from tensormatch.report.words import number
 
@@ -55,9 +59,8 @@ class Trial:
         """Actual in the shape that it came in."""
         self.equivalents: list[Cause] = []
         """Other names for the cause that was verified."""
-        self.size = pair.expected.size
-        sparse = pair.actual.sparse or pair.expected.sparse
-        self.allowance = _SPARE + (0 if sparse else _PASSES * self.size)
+        self.size, self.rounding = pair.expected.size, rounding_of(pair)
+        self.allowance = _allowance(pair.actual, pair.expected)
         """How many more values may be read to confirm guesses."""
 
     @cached_property
@@ -66,9 +69,7 @@ class Trial:
 
     @cached_property
     def sample(self) -> Sample:
-        return Sample(
-            self.pair, self.each, self.tally if self.tally.mismatched else None, self.region
-        )
+        return Sample(self.pair, self.each, self.tally, self.region)
 
     @cached_property
     def anchors(self) -> np.ndarray:
@@ -86,43 +87,82 @@ class Trial:
     def anchor_points(self) -> Points:
         return tuple([indices[self.anchors] for indices in self.sample.points])
 
-    @property
+    @cached_property
     def gross(self) -> bool:
         """Whether some errors are as large as those between unrelated values would be."""
         tally = self.tally
         if tally.nonfinite_mismatched or not tally.mismatched:
             return True
-        return 16 * tally.max_abs >= min(tally.expected_norm / math.sqrt(tally.count), self._spread)
+        if 16 * tally.max_abs >= tally.expected_norm / math.sqrt(tally.count):
+            return True
+        values = finite(self.sample.expected[:256]).real  # They may lie far from zero.
+        return 32 * tally.max_abs >= largest(abs(values - values[:1]))
 
     @cached_property
-    def _spread(self) -> float:
-        values = finite(self.sample.expected[:256]).real
-        return largest(abs(values - values[:1])) / 2
+    def scrambled(self) -> bool:
+        """Whether errors are gross, and all over."""
+        dense = 16 * self.tally.mismatched >= self.tally.count
+        return dense and self.gross and len(self.anchors) > 0
+
+    @property
+    def fits_float64(self) -> bool:
+        """Whether the sample's numbers are the values themselves, and not roundings of them."""
+        grids = [view.dtype.grid for view in self.pair[:2]]
+        if all(grids):
+            return all(grid and grid.mantissa <= 52 for grid in grids)
+        return self.tally.peak + self.tally.max_abs < 2.0**53
+
+    def within_region(self) -> "Trial":
+        """A trial of just the box around the mismatches, without scanning that again."""
+        box, sample, tally = self.region.box, self.sample, self.tally
+        origin, shape = corner(box), extent(box)
+        inside = np.ones(sample.size, bool)
+        for indices, part in zip(sample.points, box, strict=True):
+            inside &= (part.start <= indices) & (indices < part.stop)
+        a, e = finite(sample.actual[inside]), finite(sample.expected[inside])
+        weight = math.prod(shape) / max(len(a), 1)
+        squares = [weight * _norm(abs(values) * tally.unit) ** 2 for values in (a - e, a, e)]
+
+        def moved(spot: Spot | None) -> Spot | None:
+            return spot and spot._replace(at=tuple(map(operator.sub, spot.at, origin)))
+
+        found = replace(tally, shape=shape, count=math.prod(shape), hits=None)
+        found.error_squares, found.actual_squares, found.expected_squares = squares
+        found.worst, found.nonfinite = moved(tally.worst), moved(tally.nonfinite)
+        pair = self.pair.rearranged(lambda view: view.crop(box))
+        inner = Trial(pair, self.each, found, Region.whole(shape), self.names, self.criterion)
+        inner.allowance = self.allowance
+        return inner
 
     def loosened(self, rtol: float, atol: float) -> Criterion:
         """The criterion with room for more rounding."""
-        c, rounding = self.criterion, self.sample.rounding
-        base_rtol, base_atol = tolerances(c, rounding)
+        c = self.criterion
+        base_rtol, base_atol = tolerances(c, self.rounding)
         return c._replace(
             rtol=base_rtol + rtol,
             atol=base_atol + atol,
             bitwise=False,
             max_ulp=None,
-            max_rel_l2=c.max_rel_l2 and c.max_rel_l2 + rounding,
+            max_rel_l2=c.max_rel_l2 and c.max_rel_l2 + rtol / 2,  # Few values round by the most.
         )
 
-    def afford(self, values: int) -> bool:
-        if values > self.allowance:
-            return False
-        self.allowance -= values
-        return True
+    def none_among(self, flags: View, criterion: Criterion | None = None) -> bool | None:
+        """Whether no mismatch lies where ``flags`` are true, given that none in the sample does."""
+        if self.sample.complete:
+            return True
+        if self.pair.mask is not None:
+            flags = Combined(flags, self.pair.mask, np.logical_and)
+        pair, box = self.pair._replace(mask=flags), self.region.box
+        return self.passes([(pair.rearranged(lambda view: view.crop(box)), criterion or self.each)])
 
     def passes(self, checks: Iterable[Check]) -> bool | None:
         """Whether every check passes, or ``None`` if it is too much work to tell."""
         for pair, criterion in checks:
             on_host = [view.device != "cpu" and not view.gpu for view in pair[:2]]
-            if not self.afford(pair.actual.size * (8 if any(on_host) else 1)):
+            cost = pair.actual.size * (8 if any(on_host) else 1)
+            if cost > self.allowance:
                 return None
+            self.allowance -= cost
             if not scan.passes(pair, criterion):
                 return False
         return True
@@ -158,7 +198,8 @@ class Trial:
         cause = replace(cause, error_left=float(f"{relative:.3g}"))
         missed = int(np.count_nonzero(left > sample.limits(criterion)))
         if missed > (2 * criterion.outliers * sample.size + 3 if criterion.outliers else 0):
-            if bits < max(needed, BITS) or 3 * after > before:
+            lost = np.count_nonzero(left == np.inf) / sample.size
+            if bits < max(needed, BITS) or 3 * after > before or max(relative, lost) > 0.35:
                 return None
             rest = f"{missed:,} of {sample.size:,}{'' if sample.whole else ' sampled'} values"
             return _hint(cause, f"undone, {rest} still miss (relative L2 {number(relative)})")
@@ -186,6 +227,23 @@ class Trial:
         return float(bits[: max(len(bits) - fitted, 0)].sum())
 
 
+def without_pair(actual: View, expected: View, criterion: Criterion) -> Trial:
+    """A trial of tensors that were not scanned. Until it is rearranged, actual counts as NaN."""
+    shape = expected.shape
+    unknown = ArrayView(np.broadcast_to(np.float64("nan"), shape), DTYPES["float64"])
+    pair = Pair(unknown, expected)
+    each = criterion._replace(bitwise=False)
+    trial = Trial(pair, each, Tally(shape), Region.whole(shape), expected.names, criterion)
+    trial.stored = actual
+    trial.allowance = _allowance(actual, expected)
+    return trial
+
+
+def _allowance(*views: View) -> int:
+    """A sparse tensor's size says nothing of the work that its comparison took."""
+    return _SPARE + (0 if any(view.sparse for view in views) else _PASSES * views[-1].size)
+
+
 def concluded(cause: Cause, passed: bool | None, outcome: str = "") -> Cause:
     """A cause that holds on the sample, given what the whole tensor said."""
     if passed:
@@ -195,7 +253,7 @@ def concluded(cause: Cause, passed: bool | None, outcome: str = "") -> Cause:
     return _hint(cause, "true of a sample, but not of every value")
 
 
-def guess(kind: str, text: str, fix: str | None = None, **parameters: object) -> Cause:
+def guess(kind: str, text: str, fix: str | None = None, /, **parameters: object) -> Cause:
     return Cause(kind, False, text, parameters, None, fix)
 
 

@@ -24,10 +24,8 @@ def tile_of(index: int) -> int:
 
 def locate(
     axes: list[Axis], region: Region, tally: Tally, pattern: str | None = None
-) -> tuple[list[Where], str | None]:
+) -> tuple[list[Where], str]:
     """``pattern`` is what the values showed beyond the region, such as a diagonal."""
-    if tally.count == 1:
-        return [], None
     filled = 2 * tally.mismatched >= region.size
     found, phrases, free = [], [], []
     for axis, extent in zip(axes, region.extents, strict=True):
@@ -42,22 +40,25 @@ def locate(
     if pattern:
         return found, pattern
     if not found:
-        return [], "everywhere" if tally.mismatched >= 0.9 * tally.count else "scattered"
-    text = ", ".join(phrases) if all("," not in p for p in phrases[:-1]) else "; ".join(phrases)
-    covered = math.prod(
-        region.shape[w.axis] if w.exact or w.period else sum(b - a for a, b in w.ranges)
-        for w in found
-    )
+        if tally.mismatched == tally.count:
+            return [], "everywhere"
+        return [], "scattered" + ", almost everywhere" * (tally.mismatched >= 0.9 * tally.count)
+    phrases[1:] = [phrase.removeprefix("only ") for phrase in phrases[1:]]
+    covered = math.prod(_covered(where, region) for where in found)
     if 4 * tally.mismatched < covered * math.prod(axis.size for axis in free):
-        text = f"scattered within {text.removeprefix('only ')}"
+        phrases[0] = f"scattered within {phrases[0].removeprefix('only ')}"
     elif free and all(region.shape[axis.number] == axis.size for axis in free):
         named = len(axes) <= 2 or all(axis.name for axis in free)
-        text += (
-            f", every {' and '.join(a.one for a in free)}"
-            if named
-            else ", all along the other axes"
-        )
-    return found, f"{text}; all other values match"
+        every = f"every {' and '.join(axis.one for axis in free)}"
+        phrases.append(every if named else "all along the other axes")
+    lists = any(len(where.ranges) > 1 and not where.period for where in found)
+    return found, f"{('; ' if lists else ', ').join(phrases)}; all other values match"
+
+
+def _covered(where: Where, region: Region) -> int:
+    if where.exact or where.period or len(where.ranges) > _LISTED:
+        return region.shape[where.axis]
+    return sum(stop - start for start, stop in where.ranges)
 
 
 _Period = tuple[int, list[Range]] | tuple[None, None]
@@ -113,6 +114,8 @@ def _listed(axis: Axis, ranges: list[Range]) -> str:
     ((start, stop),) = ranges
     if stop - start == 1:
         return f"only {axis.at(ranges)}" + " (the last)" * (stop == axis.size > 2)
+    if start == 1 and stop == axis.size - 1 > 3:
+        return f"all but the first and last {axis.one}"
     if stop - start == axis.size - 1:
         return f"all but the {'first' if start else 'last'} {axis.one}"
     tile = tile_of(start)
