@@ -44,7 +44,7 @@ def forwarded(name):
 
 
 def operations():
-    ops = table.OPS | table.IN_PLACE | {f"{n}_": table.OPS[n] for n in table.RESHAPING_IN_PLACE}
+    ops = table.ALL | {f"{n}_": table.OPS[n] for n in table.RESHAPING_IN_PLACE}
     lines = [
         stub(name, op.portable, "Self", receiver="input")
         for name, op in sorted(ops.items())

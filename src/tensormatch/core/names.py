@@ -110,8 +110,10 @@ def positions(names: Names, dims: Any) -> tuple[int, ...]:
 
 def unify(left: Names, right: Names) -> Names:
     """The names after broadcasting, which lines both lists up at their right ends."""
-    if left == right or not right:
+    if left == right or not right or left[-len(right) :] == right:
         return left
+    if not left or right[-len(left) :] == left:
+        return right
     rank = max(len(left), len(right))
     a, b = (None,) * (rank - len(left)) + left, (None,) * (rank - len(right)) + right
     return tuple([merge(a[i], b[i], left, right) for i in reversed(range(rank))][::-1])

@@ -89,7 +89,7 @@ def full(size: Any = None, fill_value: Any = None, **options: Any) -> Tensor:
     if fill_value is None or isinstance(fill_value, tuple | list | Mapping):
         raise Error("full needs a fill_value")
     if options.get("dtype") is None:
-        options["dtype"] = _default_dtype(np.asarray(fill_value), options.get("backend"))
+        options["dtype"] = _default_dtype(fill_value, options.get("backend"))
     requires_grad = options.pop("requires_grad", False)
     made = empty(*([] if size is None else [size]), **options)
     if made.backend == "jax":
@@ -126,8 +126,11 @@ def tensor(
     return made.requires_grad_(requires_grad)
 
 
-def _default_dtype(numbers: np.ndarray, backend: str | None) -> Any:
+def _default_dtype(numbers: Any, backend: str | None) -> Any:
     """The type that Python's numbers get in PyTorch; in JAX, integers are 32 bits if they fit."""
+    if isinstance(numbers, float):  # Without NumPy, so that `torch.compile` can follow.
+        return "float32"
+    numbers = np.asarray(numbers)
     if backend == "jax" and numbers.dtype == np.int64 and (numbers.astype("i4") == numbers).all():
         return "int32"
     return {"f": "float32", "c": "complex64"}.get(numbers.dtype.kind, numbers.dtype)

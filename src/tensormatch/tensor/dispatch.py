@@ -144,7 +144,7 @@ def apply(
     """Run ``op``, or a framework's ``function`` under its rule. Results are of class ``cls``."""
     call = Call(op, args, kwargs, cls, function is not None)
     names = op.rule(call)
-    out = call.args[0] if op.in_place else call.get("out")
+    out = call.get("input" if op.in_place else "out")
     destinations = () if out is None else out if isinstance(out, tuple | list) else (out,)
     for destination in destinations:
         writable(destination)
@@ -166,7 +166,7 @@ def apply(
 
 def wrap(result: Any, names: Names | None, cls: Any) -> Any:
     """``result`` with a Tensor around each of its arrays."""
-    if find_framework(result) is not None:
+    if type(result) is np.ndarray or find_framework(result) is not None:
         if isinstance(result, np.generic):
             result = np.asarray(result)
         return assemble(cls, result, _fitting(names, result))

@@ -44,7 +44,7 @@ class Framework:
         kwargs = {_TORCH_KEYWORDS.get(key, key): value for key, value in kwargs.items()}
         if kwargs.get("dtype") is not None:
             kwargs["dtype"] = self.dtype(kwargs["dtype"])
-        out = args[0] if op.in_place else kwargs.pop("out", None)
+        out = args[op.places["input"]] if op.in_place else kwargs.pop("out", None)
         result = op.portable(self.xp, *args, **kwargs)
         if out is None:
             return result
@@ -55,6 +55,9 @@ class Framework:
                 raise Error(f"a result of shape {values.shape} does not fit {destination.shape}")
             np.copyto(destination, values)
         return out
+
+    def has_method(self, array: Any, name: str) -> bool:
+        return callable(getattr(array, name))
 
     def dtype(self, spec: Any) -> Any:
         """This framework's own spelling of a dtype."""
@@ -130,6 +133,7 @@ class _Lazy(Framework):
 
 NUMPY, LAZY = Framework(), _Lazy()
 
+BY_NAME = {"numpy": NUMPY}
 BY_TYPE: dict[type, Framework | None] = {np.ndarray: NUMPY}
 """Every type met so far. The usual ones are there at once, since a change recompiles a graph."""
 BY_TYPE |= dict.fromkeys(
@@ -151,15 +155,16 @@ def framework_of(data: Any) -> Framework:
 
 
 def framework_named(name: str) -> Framework:
-    if name == "numpy":
-        return NUMPY
+    if name in BY_NAME:
+        return BY_NAME[name]
     if name not in ("torch", "jax"):
         raise Error(f"unknown backend {name!r}; the backends are numpy, torch and jax")
     try:
         import_module(name)
     except ImportError as error:
         raise Error(f"the backend {name!r} is not installed: pip install {name}") from error
-    return import_module(f"tensormatch.tensor.with_{name}").FRAMEWORK
+    import_module(f"tensormatch.tensor.with_{name}")
+    return BY_NAME[name]
 
 
 def is_array(value: Any) -> bool:
@@ -173,7 +178,7 @@ def is_device(value: Any) -> bool:
 def _recognise(value: Any) -> Framework | None:
     if isinstance(value, View):
         return LAZY
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, (np.ndarray, np.generic)):  # `torch.compile` cannot trace `|` here.
         return NUMPY
     if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
         return framework_named("torch")

@@ -1,12 +1,32 @@
 """Indexing: keys by name, and the names of what a key selects."""
 
+import operator
 from functools import reduce
 from typing import Any
 
 from tensormatch.core.errors import Error
 from tensormatch.core.names import DimensionError, Names, distinct, position, unify
-from tensormatch.tensor.dispatch import Call, data_of, is_operand, names_of
+from tensormatch.tensor.base import TensorBase, assemble
+from tensormatch.tensor.dispatch import Call, Op, apply, data_of, is_operand, names_of, writable
 from tensormatch.tensor.frameworks import framework_of
+
+
+def get(tensor: TensorBase, key: Any) -> Any:
+    names, data = tensor._names, tensor._data
+    if isinstance(key, dict):
+        key = _positional(names, key)
+    parts, framework = key if type(key) is tuple else (key,), framework_of(data)
+    plain = [part for part in parts if type(part) is int or type(part) is slice]
+    if len(plain) < len(parts) or len(parts) > len(names) or framework.name == "jax":
+        return apply(_GET, (tensor, key), {}, type(tensor), operator.getitem)
+    # Integers and slices are most keys, and need none of the work below.
+    kept = [name for at, name in enumerate(names) if at >= len(parts) or type(parts[at]) is slice]
+    return assemble(type(tensor), framework.operand(data)[(*parts, ...)], tuple(kept))
+
+
+def put(tensor: TensorBase, key: Any, value: Any) -> None:
+    writable(tensor)
+    apply(_PUT, (tensor, key, value), {}, type(tensor), operator.setitem)
 
 
 def indexes(call: Call) -> Names | None:
@@ -35,14 +55,19 @@ def assigns(call: Call) -> None:
         unify(region, names_of(call.args[2]))
 
 
+_GET, _PUT = Op("getitem", indexes), Op("setitem", assigns)
+
+
 def _positional(names: Names, key: dict[Any, Any]) -> tuple[Any, ...]:
-    found = {position(names, dim): index for dim, index in key.items()}
-    if len(found) < len(key):
-        raise Error(f"a dimension appears more than once in {list(key)}")
-    for index in found.values():
-        if index is None or index is ... or isinstance(index, bool) or _span(index) != 1:
+    parts: list[Any] = [None] * len(names)
+    for dim, index in key.items():
+        at = position(names, dim)
+        if not names or parts[at] is not None:
+            raise Error(f"a dimension appears more than once in {list(key)}, or does not exist")
+        if type(index) is not int and _span(index) != 1:
             raise Error("an index by name is an integer, a slice, or an array for one dimension")
-    return tuple([found.get(at, slice(None)) for at in range(len(names))])
+        parts[at] = index
+    return tuple([slice(None) if part is None else part for part in parts])
 
 
 def _selected(names: Names, parts: tuple[Any, ...], integers_are_arrays: bool) -> Names:

@@ -14,39 +14,12 @@ from tensormatch.core.errors import Error
 from tensormatch.core.packing import Unpacked
 from tensormatch.core.view import ArrayView, View
 
-_ONNX_CODES = dict(
-    enumerate(
-        [
-            "-",
-            "float32",
-            "uint8",
-            "int8",
-            "uint16",
-            "int16",
-            "int32",
-            "int64",
-            "-",
-            "bool",
-            "float16",
-            "float64",
-            "uint32",
-            "uint64",
-            "complex64",
-            "complex128",
-            "bfloat16",
-            "float8_e4m3fn",
-            "float8_e4m3fnuz",
-            "float8_e5m2",
-            "float8_e5m2fnuz",
-            "uint4",
-            "int4",
-            "float4_e2m1fn",
-            "float8_e8m0fnu",
-            "uint2",
-            "int2",
-        ]
-    )
+_ONNX_TYPES = (
+    "undefined float32 uint8 int8 uint16 int16 int32 int64 string bool float16 float64 uint32 "
+    "uint64 complex64 complex128 bfloat16 float8_e4m3fn float8_e4m3fnuz float8_e5m2 "
+    "float8_e5m2fnuz uint4 int4 float4_e2m1fn float8_e8m0fnu uint2 int2"
 )
+_ONNX_CODES = dict(enumerate(_ONNX_TYPES.split()))
 
 
 class _Unknown(View):

@@ -155,10 +155,12 @@ def permutes(call: Call) -> Names:
     given = call.args[1:] or [call.get("dims")]
     if given[0] is None and call.foreign:
         return names[::-1]
-    before, after = name_rules.around_ellipsis(given)
-    order = list(positions(names, (*before, *(after or ()))))
-    if after is not None:
-        order[len(before) : len(before)] = [at for at in range(len(names)) if at not in order]
+    order = [names.index(dim) for dim in given if type(dim) is str and dim in names]
+    if len(set(order)) < len(given):  # Anything but plain names, which are quicker to find.
+        before, after = name_rules.around_ellipsis(given)
+        order = list(positions(names, (*before, *(after or ()))))
+        if after is not None:
+            order[len(before) : len(before)] = [at for at in range(len(names)) if at not in order]
     if len(order) != len(names):
         raise Error(f"permute needs every dimension of Tensor{list(names)} or '...', not {given}")
     call.rewrite(call.get("input"), tuple(order))

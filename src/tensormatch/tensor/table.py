@@ -4,7 +4,6 @@ PyTorch needs no entry of its own: an operation has the name and parameters of P
 After a change here, run ``scripts/write_stubs.py``.
 """
 
-import operator
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -16,11 +15,15 @@ from tensormatch.tensor.portable import copies, pointwise, pooling, products, re
 Code = dict[str, Callable[..., Any]]
 
 
+def _pairs(words: str) -> dict[str, str]:
+    """``"abs neg=negative"`` as ``{"abs": "abs", "neg": "negative"}``."""
+    return {word.split("=")[0]: word.split("=")[-1] for word in words.split()}
+
+
 def _from(source: ModuleType | Callable[[str], Any], words: str) -> Code:
-    """Code for each word, from a module or a factory. In ``neg=negative``, the second is its key."""
-    entries = [word.partition("=") for word in words.split()]
+    """The code for each word, from a module or a factory, which may know it by another name."""
     find = vars(source).__getitem__ if isinstance(source, ModuleType) else source
-    return {name: find(key or name) for name, _, key in entries}
+    return {name: find(key) for name, key in _pairs(words).items()}
 
 
 _CASTS = _from(
@@ -40,9 +43,9 @@ _UNARY = (
 )
 _BINARY = _from(
     pointwise.binary,
-    "mul=multiply true_divide floor_divide remainder fmod atan2 hypot eq=equal ne=not_equal lt=less "
-    "le=less_equal gt=greater ge=greater_equal logical_and logical_or logical_xor bitwise_and "
-    "bitwise_or bitwise_xor",
+    "mul=multiply true_divide floor_divide remainder fmod atan2 hypot eq=equal ne=not_equal "
+    "lt=less le=less_equal gt=greater ge=greater_equal logical_and logical_or logical_xor "
+    "bitwise_and bitwise_or bitwise_xor",
 ) | _from(pointwise, "add sub div pow addcmul addcdiv clamp clamp_min clamp_max")
 
 _FAMILIES: dict[Rule, Code] = {
@@ -98,21 +101,13 @@ _FAMILIES: dict[Rule, Code] = {
     contraction.einsums: _from(products, "einsum"),
 }
 
-_ALIASES = (
+_ALIASES = _pairs(
     "absolute=abs negative=neg arcsin=asin arccos=acos arctan=atan arcsinh=asinh arccosh=acosh "
     "arctanh=atanh arctan2=atan2 subtract=sub multiply=mul divide=div clip=clamp concat=cat "
     "concatenate=cat swapaxes=transpose swapdims=transpose moveaxis=movedim"
 )
 _ALSO_IN_PLACE = (
-    *_UNARY,
-    *_BINARY,
-    "masked_fill",
-    "index_fill",
-    "scatter",
-    "cumsum",
-    "cumprod",
-    "addmm",
-    "addmv",
+    _UNARY | _BINARY | _pairs("masked_fill index_fill scatter cumsum cumprod addmm addmv")
 )
 _ONLY_IN_PLACE: dict[Rule, Code] = {
     rules.keeps: _from(
@@ -127,7 +122,7 @@ OPS = {
     name: Op(name, rule, code) for rule, each in _FAMILIES.items() for name, code in each.items()
 }
 """Methods of `Tensor`, if they have an ``input``, and functions of `named`."""
-OPS |= {alias: OPS[name] for alias, name in (word.split("=") for word in _ALIASES.split())}
+OPS |= {alias: OPS[name] for alias, name in _ALIASES.items()}
 
 IN_PLACE = {
     f"{name}_": Op(f"{op.name}_", op.rule, op.portable, in_place=True)
@@ -140,6 +135,8 @@ IN_PLACE = {
 }
 """Methods that write to their receiver, under the destination rule."""
 
+ALL = OPS | IN_PLACE
+
 RESHAPING_IN_PLACE = ("squeeze", "unsqueeze", "transpose", "swapaxes", "t")
 """Operations whose form with an underscore makes the receiver into their result."""
 
@@ -147,31 +144,23 @@ ONLY_METHODS = (*_CASTS, "to", "type", "type_as")
 FORWARDED = ("rename", "refine_names", "align_to", "align_as", "contract", "equal")
 """Methods of `Tensor` itself that are also functions of `named`."""
 
-ARITHMETIC = (
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "pow",
-    "and",
-    "or",
-    "xor",
-    "lshift",
-    "rshift",
-    "matmul",
+ARITHMETIC = _pairs(
+    "add sub=subtract mul=multiply truediv=divide floordiv=floor_divide mod=remainder pow matmul "
+    "and=bitwise_and or=bitwise_or xor=bitwise_xor lshift=left_shift rshift=right_shift"
 )
-COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+"""Python's binary operators, and NumPy's ufunc for each."""
+COMPARISONS = _pairs("eq=equal ne=not_equal lt=less le=less_equal gt=greater ge=greater_equal")
 UNARY_OPERATORS = ("neg", "pos", "abs", "invert")
-
-
-def operator_op(name: str, in_place: bool = False) -> tuple[Op, Callable[..., Any]]:
-    """A binary operator, which each framework carries out by its own ``+`` or ``+=``."""
-    rule = contraction.multiplies if name == "matmul" else rules.unifies
-    function = getattr(operator, f"__{'i' * in_place}{name}__")
-    return Op(name, rule, parameters="input other", in_place=in_place), function
-
+OPERATORS = (
+    {name: Op(name, rules.unifies, None, "input other") for name in ARITHMETIC | COMPARISONS}
+    | {"matmul": Op("matmul", contraction.multiplies, None, "input other")}
+    | {
+        f"i{name}": Op(name, rules.unifies, in_place=True)
+        for name in ARITHMETIC
+        if name != "matmul"
+    }
+)
+"""By their names in `operator`. Each framework carries them out by its own ``+`` or ``+=``."""
 
 CONTRACT = Op("einsum", contraction.contracts, parameters="input other dims")
 CONTRACT.portable = products.einsum

@@ -1,7 +1,6 @@
 """`Tensor`: any framework's array, with a name for each dimension."""
 
 import math
-import operator
 import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Self
@@ -15,7 +14,7 @@ from tensormatch.core.names import Names, NameSpec, has_names, parse_names
 from tensormatch.core.view import View
 from tensormatch.tensor import indexing, memory, methods, printing, table
 from tensormatch.tensor.base import TensorBase, assemble
-from tensormatch.tensor.dispatch import Op, apply, data_of, names_of, wrap, writable
+from tensormatch.tensor.dispatch import apply, data_of, names_of, wrap, writable
 from tensormatch.tensor.frameworks import LAZY, find_framework, framework_of
 from tensormatch.tensor.meta import TensorMeta
 from tensormatch.tensor.portable import Dims, Sizes, as_tuple
@@ -24,8 +23,6 @@ if TYPE_CHECKING:
     from tensormatch.tensor.operations import Operations
 else:
     Operations = TensorBase  # `methods.install` adds them, below.
-
-_GET, _SET = Op("getitem", indexing.indexes), Op("setitem", indexing.assigns)
 
 
 class Tensor(Operations, metaclass=TensorMeta):
@@ -218,11 +215,10 @@ class Tensor(Operations, metaclass=TensorMeta):
 
     def __getitem__(self, key: Any) -> Self:
         """Index by position, or by name: ``x[{"C": 0, "H": slice(2, 5)}]``."""
-        return apply(_GET, (self, key), {}, type(self), operator.getitem)
+        return indexing.get(self, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        writable(self)
-        apply(_SET, (self, key, value), {}, type(self), operator.setitem)
+        indexing.put(self, key, value)
 
     def __iter__(self) -> Iterator[Self]:
         whole = self._with(self.array, self._names)  # Lazy data is decoded only once.

@@ -1,6 +1,5 @@
 """Mapping a function over a dimension that is given by name."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +17,6 @@ def vmap(function: Callable[..., Any], dim: str) -> Callable[..., Any]:
     lists and dicts are looked into. PyTorch and JAX use their own ``vmap``; NumPy loops.
     """
 
-    @functools.wraps(function)
     def mapped(*args: Any, **kwargs: Any) -> Any:
         def has_dim(value: Any) -> bool:
             return isinstance(value, TensorBase) and dim in value._names
@@ -46,7 +44,8 @@ def vmap(function: Callable[..., Any], dim: str) -> Callable[..., Any]:
             return [value.array for value in _leaves(result)]
 
         arrays = [value.movedim(dim, 0).array for value in batched]
-        backend = max((value.backend for value in batched), key=lambda name: name != "numpy")
+        backends = [value.backend for value in batched]
+        backend = "jax" if "jax" in backends else backends[0]  # JAX takes NumPy's arrays too.
         results = iter(framework_named(backend).vmap(one, arrays))
         return _mapped(
             lambda value: assemble(type(value), next(results), spliced(value.names, 0, 0, [dim])),

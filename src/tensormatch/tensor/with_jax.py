@@ -14,7 +14,7 @@ from tensormatch.core.boxes import Shape, row_major_strides
 from tensormatch.core.dtypes import DType
 from tensormatch.core.errors import Error
 from tensormatch.tensor import pytrees
-from tensormatch.tensor.frameworks import Framework, Placement
+from tensormatch.tensor.frameworks import BY_NAME, Framework, Placement
 
 
 class _Jax(Framework):
@@ -26,6 +26,11 @@ class _Jax(Framework):
             "JAX arrays are immutable, so in-place operations and out= are refused; "
             "write x = x + y in place of x += y or x.add_(y)"
         )
+
+    def dtype_of(self, data: Any) -> DType:
+        if isinstance(data.dtype, np.dtype):
+            return super().dtype_of(data)
+        return DType(str(data.dtype), "other", data.dtype.itemsize * 8)  # Random keys.
 
     def strides(self, data: Any) -> tuple[int, ...]:
         return row_major_strides(data.shape)
@@ -88,10 +93,10 @@ def register(cls: type) -> None:
     key = jax.tree_util.GetAttrKey("array")
     jax.tree_util.register_pytree_with_keys(
         cls,
-        lambda tensor: ([(key, pytrees.leaf(tensor))], tensor.names),
+        lambda tensor: ([(key, pytrees.leaf(tensor))], pytrees.context(tensor)),
         lambda names, leaves: pytrees.rebuild(cls, leaves, names),
-        lambda tensor: ([pytrees.leaf(tensor)], tensor.names),
+        lambda tensor: ([pytrees.leaf(tensor)], pytrees.context(tensor)),
     )
 
 
-FRAMEWORK = _Jax()
+BY_NAME["jax"] = _Jax()

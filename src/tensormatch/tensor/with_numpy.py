@@ -1,13 +1,13 @@
 """Tensors inside NumPy's functions and ufuncs."""
 
-from operator import attrgetter
+import operator
 from typing import Any
 
 import numpy as np
 
 from tensormatch.tensor import contraction, rules, table
-from tensormatch.tensor.base import TensorBase
-from tensormatch.tensor.dispatch import Op, Rule, apply, writable
+from tensormatch.tensor.base import TensorBase, assemble
+from tensormatch.tensor.dispatch import Op, Rule, apply, data_of, writable
 from tensormatch.tensor.frameworks import Framework, framework_of
 
 _FUNCTIONS: list[tuple[Rule, str, dict[str, Any], str]] = [
@@ -27,7 +27,8 @@ _FUNCTIONS: list[tuple[Rule, str, dict[str, Any], str]] = [
     (rules.along_several, "input=a shift dims=axis", {}, "roll"),
     (rules.keeps, "input=a", {}, "copy round around real imag nan_to_num pad tril triu astype"),
     (rules.keeps, "input=a", {}, "empty_like zeros_like ones_like full_like"),
-    (rules.unifies, "input", {}, "clip isclose allclose"),
+    (rules.unifies, "input=a a_min a_max out", {}, "clip"),
+    (rules.unifies, "input=a", {}, "isclose allclose"),
     (rules.chooses, "input", {}, "where"),
     (rules.squeezes, "input=a dim", {}, "squeeze"),
     (rules.unsqueezes, "input=a dim", {}, "expand_dims"),
@@ -44,7 +45,7 @@ _FUNCTIONS: list[tuple[Rule, str, dict[str, Any], str]] = [
     (contraction.einsums, "equation", {}, "einsum"),
 ]
 _KNOWN = {
-    attrgetter(name)(np): Op(name, rule, None, parameters, **defaults)
+    operator.attrgetter(name)(np): Op(name, rule, None, parameters, **defaults)
     for rule, parameters, defaults, names in _FUNCTIONS
     for name in names.split()
 }
@@ -54,32 +55,7 @@ _UFUNC_METHODS = {
     "accumulate": Op("accumulate", rules.along, None, "input dim", dim=0),
 }
 _OPERATORS = {
-    getattr(np, ufunc): table.operator_op(name)
-    for name, ufunc in zip(
-        table.ARITHMETIC + table.COMPARISONS,
-        [
-            "add",
-            "subtract",
-            "multiply",
-            "divide",
-            "floor_divide",
-            "remainder",
-            "power",
-            "bitwise_and",
-            "bitwise_or",
-            "bitwise_xor",
-            "left_shift",
-            "right_shift",
-            "matmul",
-            "equal",
-            "not_equal",
-            "less",
-            "less_equal",
-            "greater",
-            "greater_equal",
-        ],
-        strict=True,
-    )
+    getattr(np, ufunc): name for name, ufunc in (table.ARITHMETIC | table.COMPARISONS).items()
 }
 
 
@@ -93,30 +69,34 @@ def call_ufunc(
     cls, framework = type(tensor), framework_of(tensor._data)
     if method == "__call__" and ufunc in _OPERATORS and not kwargs:
         # This is also how `np.float32(2) * x` arrives, and x must keep its framework and gradient.
-        op, function = _OPERATORS[ufunc]
+        op, function = (
+            table.OPERATORS[_OPERATORS[ufunc]],
+            vars(operator)[f"__{_OPERATORS[ufunc]}__"],
+        )
         if framework.name == "numpy":
             return apply(op, args, {}, cls, ufunc)
         return apply(op, [_adopted(arg, framework) for arg in args], {}, cls, function)
     op = _UFUNC_METHODS.get(method, table.UNKNOWN) if ufunc.signature is None else table.UNKNOWN
     if ufunc is np.matmul and set(kwargs) <= {"out", "dtype"}:
-        op = _OPERATORS[ufunc][0]
+        op = table.OPERATORS["matmul"]
     if method == "at":
         writable(args[0])
     return _on_host(op, cls, getattr(ufunc, method), args, kwargs)
 
 
 def _on_host(op: Op, cls: type, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    def run(*arrays: Any, **options: Any) -> Any:
-        return function(*_to_numpy(arrays), **{k: _to_numpy(v) for k, v in options.items()})
-
-    return apply(op, args, dict(kwargs), cls, run)
+    options = {key: value if key == "out" else _in_numpy(value) for key, value in kwargs.items()}
+    return apply(op, _in_numpy(args), options, cls, function)
 
 
-def _to_numpy(value: Any) -> Any:
+def _in_numpy(value: Any) -> Any:
     if type(value) is tuple or type(value) is list:
-        return type(value)(map(_to_numpy, value))
-    framework = framework_of(value)
-    return value if framework.name == "numpy" else framework.to_numpy(value)
+        return type(value)(map(_in_numpy, value))
+    if framework_of(data_of(value)).name == "numpy":
+        return value
+    if isinstance(value, TensorBase):
+        return assemble(type(value), value.numpy(), value._names)
+    return framework_of(value).to_numpy(value)
 
 
 def _adopted(value: Any, framework: Framework) -> Any:
@@ -124,4 +104,5 @@ def _adopted(value: Any, framework: Framework) -> Any:
         return value
     if not value.ndim:
         return value.item()
+    value = np.asarray(value)
     return framework.from_numpy(value) if framework.name == "torch" else framework.xp.asarray(value)

@@ -1,6 +1,5 @@
 """PyTorch's tensors inside a `Tensor`, and Tensors inside PyTorch's functions and modules."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,15 +7,15 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch.utils import _pytree
-from torch.utils.hooks import BackwardHook
 
 from tensormatch.core.boxes import Shape
 from tensormatch.core.dtypes import DTYPES, DType, dtype_of
 from tensormatch.core.errors import Error
-from tensormatch.tensor import contraction, indexing, pytrees, rules, table
-from tensormatch.tensor.base import TensorBase, assemble
-from tensormatch.tensor.dispatch import Op, apply, data_of
-from tensormatch.tensor.frameworks import BY_TYPE, Framework, Placement, is_device
+from tensormatch.tensor import contraction, indexing, pytrees, rules, table, torch_patches
+from tensormatch.tensor.base import TensorBase
+from tensormatch.tensor.dispatch import Op, apply
+from tensormatch.tensor.frameworks import BY_NAME, BY_TYPE, Framework, Placement, is_device
+from tensormatch.tensor.torch_patches import SKIPPED_BACKWARD, inside_custom_function
 
 _DTYPES = {name: getattr(torch, name) for name in DTYPES if hasattr(torch, name)}
 _BY_DTYPE = {dtype: DTYPES[name] for name, dtype in _DTYPES.items()}
@@ -26,11 +25,8 @@ class _Torch(Framework):
     name = "torch"
 
     def operand(self, data: Any) -> Any:
-        if not torch.is_grad_enabled() and data.requires_grad and _inside_custom_function():
-            raise Error(
-                "an autograd.Function cannot see through a Tensor, and would skip its backward: "
-                "pass x.array to apply. To use names inside forward, wrap x.detach()"
-            )
+        if not torch.is_grad_enabled() and data.requires_grad and inside_custom_function():
+            raise Error(SKIPPED_BACKWARD)
         return data
 
     def run(self, op: Op, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -38,12 +34,18 @@ class _Torch(Framework):
             kwargs["dtype"] = self.dtype(kwargs["dtype"])
         if op.name in ("to", "type", "view"):
             args = [self.dtype(arg) if _is_dtype_name(arg) else arg for arg in args]
-        is_method = op.name in _METHODS and not op.places.get("input") and "out" not in kwargs
-        if op.name == "polygamma_":
-            return args[1].polygamma_(args[0])
-        if is_method and args and isinstance(args[0], torch.Tensor):
-            return getattr(args[0], op.name)(*args[1:], **kwargs)
+        at = op.places.get("input", len(args))
+        if (
+            at < len(args)
+            and op.name in _METHODS
+            and "out" not in kwargs
+            and isinstance(args[at], torch.Tensor)
+        ):
+            return getattr(args.pop(at), op.name)(*args, **kwargs)
         return _FUNCTIONS[op.name](*args, **kwargs)
+
+    def has_method(self, array: Any, name: str) -> bool:
+        return name in _METHODS  # `torch.compile` cannot trace `callable`.
 
     def dtype(self, spec: Any) -> Any:
         if isinstance(spec, torch.dtype):
@@ -96,29 +98,19 @@ class _Torch(Framework):
         return torch.vmap(function)(*arrays)
 
 
-def _inside_custom_function() -> bool:
-    """Only there, and in inference mode, does PyTorch turn forward-mode gradients off."""
-    return not (
-        torch.compiler.is_compiling()
-        or torch._C._is_fwd_grad_enabled()
-        or torch.is_inference_mode_enabled()
-    )
-
-
 def _is_dtype_name(value: Any) -> bool:
     return isinstance(value, DType | np.dtype) or (
         isinstance(value, str) and not is_device(value) and not value.endswith("Tensor")
     )
 
 
-FRAMEWORK = BY_TYPE[torch.Tensor] = BY_TYPE[torch.nn.Parameter] = _Torch()
+BY_NAME["torch"] = BY_TYPE[torch.Tensor] = BY_TYPE[torch.nn.Parameter] = _Torch()
 BY_TYPE[torch.dtype] = BY_TYPE[torch.device] = BY_TYPE[torch.Size] = BY_TYPE[DType] = None
 
-_ALL = table.OPS | table.IN_PLACE
-_METHODS = {name for name in _ALL if hasattr(torch.Tensor, name)}
-_FUNCTIONS = {
+_METHODS = {name for name in dir(torch.Tensor) if callable(getattr(torch.Tensor, name, None))}
+_FUNCTIONS: dict[str, Any] = {
     name: getattr(torch if name in _METHODS or not hasattr(F, name) else F, name, None)
-    for name in _ALL
+    for name in table.ALL
 }
 
 _KEEPING = (
@@ -136,7 +128,7 @@ _LOSSES = "mse_loss l1_loss smooth_l1_loss huber_loss"
 
 def _known_functions() -> dict[Any, Op]:
     """By identity, since a custom operator may share a name with one of PyTorch's."""
-    ops = dict(_ALL)
+    ops = dict(table.ALL)
     for rule, parameters, names in (
         (rules.keeps, "input", _KEEPING),
         (rules.unifies, "input", f"lerp logaddexp copysign xlogy rsub {_LOSSES}"),
@@ -146,10 +138,7 @@ def _known_functions() -> dict[Any, Op]:
         (indexing.assigns, "input", "__setitem__"),
     ):
         ops |= {name: Op(name, rule, parameters=parameters) for name in names.split()}
-    for name in table.ARITHMETIC + table.COMPARISONS:
-        ops[f"__{name}__"] = table.operator_op(name)[0]
-    for name in table.ARITHMETIC:
-        ops[f"__i{name}__"] = table.operator_op(name, in_place=True)[0]
+    ops |= {f"__{name}__": op for name, op in table.OPERATORS.items()}
     ops["swapaxes"] = Op("swapaxes", rules.transposes, parameters="input dim0=axis0 dim1=axis1")
     ops["polygamma_"] = Op("polygamma_", rules.keeps, in_place=True)
     known = {
@@ -165,47 +154,30 @@ def _known_functions() -> dict[Any, Op]:
 _KNOWN = _known_functions()
 
 
-def call_function(cls: type, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    return apply(_KNOWN.get(function, table.UNKNOWN), args, dict(kwargs), cls, function)
+def call_function(cls: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if function is torch.equal or function is torch.Tensor.equal:
+        return cls(args[0]).equal(*args[1:], **kwargs)
+    # These two are wrappers, and `torch.compile` fails on a dict that it finds them in.
+    wrapped = {"pow": "pow", "__floordiv__": "floor_divide"}.get(getattr(function, "__name__", ""))
+    op = table.OPS[wrapped] if wrapped else _KNOWN.get(function, table.UNKNOWN)
+    return apply(op, args, dict(kwargs), cls, function)
 
 
 def register(cls: type) -> None:
     key = _pytree.GetAttrKey("array")
     _pytree.register_pytree_node(
         cls,
-        lambda tensor: ([pytrees.leaf(tensor)], tensor.names),
-        lambda leaves, names: pytrees.rebuild(cls, leaves, tuple(names)),
-        flatten_with_keys_fn=lambda tensor: ([(key, pytrees.leaf(tensor))], tensor.names),
+        lambda tensor: ([pytrees.leaf(tensor)], pytrees.context(tensor)),
+        lambda leaves, names: pytrees.rebuild(cls, leaves, names),
+        flatten_with_keys_fn=lambda tensor: (
+            [(key, pytrees.leaf(tensor))],
+            pytrees.context(tensor),
+        ),
         serialized_type_name=f"{cls.__module__}.{cls.__qualname__}",
     )
+    torch_patches.silence_hook_warning(cls)
     if TensorBase in cls.__bases__:
         torch.serialization.add_safe_globals([cls])
 
 
-def _seeing_through(setup: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    """A module attaches its backward hooks only to values that are a `torch.Tensor`."""
-
-    @functools.wraps(setup)
-    def attach(hook: Any, values: Any) -> Any:
-        if isinstance(values, TensorBase):
-            return attach(hook, (values,))[0]
-        if not isinstance(values, tuple) or not any(isinstance(v, TensorBase) for v in values):
-            return setup(hook, values)
-        hooked = [
-            assemble(type(old), new, old._names) if isinstance(old, TensorBase) else new
-            for old, new in zip(values, setup(hook, tuple(map(data_of, values))), strict=True)
-        ]
-        return tuple(hooked) if type(values) is tuple else type(values)(*hooked)
-
-    return attach
-
-
-def _with_own_dtypes(_: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-    """Layers pass ``input.dtype`` on, as in ``torch.zeros(n, dtype=input.dtype)``."""
-    args, kwargs = _pytree.tree_map_only(DType, FRAMEWORK.dtype, (args, kwargs or {}))
-    return function(*args, **kwargs)
-
-
-BackwardHook.setup_input_hook = _seeing_through(BackwardHook.setup_input_hook)
-BackwardHook.setup_output_hook = _seeing_through(BackwardHook.setup_output_hook)
-DType.__torch_function__ = classmethod(_with_own_dtypes)  # type: ignore[attr-defined]
+torch_patches.install()

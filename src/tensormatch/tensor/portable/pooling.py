@@ -25,10 +25,10 @@ def max_pool(rank: int) -> Callable[..., Any]:
     ) -> Any:
         if input.ndim - rank not in (1, 2):
             raise Error(f"max_pool{rank}d takes {rank + 1} or {rank + 2} dims, not {input.ndim}")
-        options = kernel_size, stride or kernel_size, padding, dilation
+        options = kernel_size, stride or kernel_size, padding, dilation, ceil_mode
         spatial = input.shape[-rank:]
         each = zip(spatial, *[np.broadcast_to(option, rank) for option in options], strict=True)
-        windows = _flat_windows([_windows(*axis, ceil_mode) for axis in each], spatial)
+        windows = _flat_windows([_windows(*axis) for axis in each], spatial)
         values = input.reshape(*input.shape[:-rank], math.prod(spatial))[..., windows]
         if not return_indices:
             return values.max(-1)

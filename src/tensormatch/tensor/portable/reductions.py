@@ -49,7 +49,9 @@ def prod(
 
 def spread(name: str, with_mean: bool = False) -> Callable[..., Any]:
     """``var`` or ``std``, which PyTorch corrects for bias by default."""
-    measure = widened(lambda xp, input, **options: getattr(xp, name)(input, **options))
+    measure: Callable[..., Array] = widened(
+        lambda xp, input, **options: getattr(xp, name)(input, **options)
+    )
 
     def call(
         xp: Any,
@@ -61,7 +63,7 @@ def spread(name: str, with_mean: bool = False) -> Callable[..., Any]:
         correction: float | None = None,
     ) -> Array:
         if isinstance(dim, bool):  # The form std(input, unbiased).
-            dim, unbiased = None, dim
+            return call(xp, input, None, dim)
         ddof = int(unbiased) if correction is None else correction
         result = measure(xp, input, axis=_axes(dim), ddof=ddof, keepdims=keepdim)
         return (result, mean(xp, input, dim, keepdim)) if with_mean else result

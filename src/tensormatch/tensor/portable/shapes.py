@@ -26,7 +26,7 @@ def t(xp: Any, input: Array) -> Array:
 
 
 def permute(xp: Any, input: Array, *dims: Any) -> Array:
-    return xp.transpose(input, as_tuple(dims))
+    return input.transpose(*dims)
 
 
 def movedim(xp: Any, input: Array, source: Dims, destination: Sizes) -> Array:
@@ -105,7 +105,7 @@ def as_strided(
     if xp is np and input.size and not np.may_share_memory(flat, input):
         raise Error("as_strided needs an array without gaps; call contiguous() first")
     last = storage_offset + sum((n - 1) * step for n, step in zip(size, stride, strict=True))
-    if min(storage_offset, *stride, 0) < 0 or (math.prod(size) and last >= flat.size):
+    if min(storage_offset, *stride, 0) < 0 or (0 not in size and last >= flat.size):
         raise Error(f"as_strided would reach outside the tensor's {flat.size} values")
     if xp is np:
         steps = [step * flat.itemsize for step in stride]
