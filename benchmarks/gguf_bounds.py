@@ -1,6 +1,6 @@
 """Measure how far llama.cpp's own quantisers move real weights, in steps of each GGUF type.
 
-    python benchmarks/gguf_bounds.py PATH/TO/libggml-base.so [VALUES [SEED]]
+    python benchmarks/gguf_bounds.py PATH/TO/libggml-base.so [VALUES [SEED [TYPE...]]]
 
 The `gguf` package cannot write K and IQ types, so this calls ggml's library. Each type is run
 on rows from every matrix of three models, plainly and under an importance matrix.
@@ -56,7 +56,7 @@ def errors_in_steps(decoded, rows, name):
     return np.maximum(gap, 0) / np.maximum(step_of(decoded, name), 1e-30)[:, None]
 
 
-def main(library, count=8_000_000, seed=0):
+def main(library, count=8_000_000, seed=0, *types):
     ggml, rng = ctypes.CDLL(library), np.random.default_rng(int(seed))
     ggml.ggml_quantize_requires_imatrix.restype = ctypes.c_bool
     rows, cuts = sample_rows(int(count), rng)
@@ -64,7 +64,8 @@ def main(library, count=8_000_000, seed=0):
     print(f"{rows.size:,} weights. Each cell: worst error, bound, share of wrong rows caught.\n")
     print("| Type | Plain | With an importance matrix | Worst relative L2 error of a matrix |")
     print("|---|---|---|---|")
-    for name, scheme in SCHEMES.items():
+    for name in types or SCHEMES:
+        scheme = SCHEMES[name]
         kind, cells, noise = gguf.GGMLQuantizationType[name], [], 0
         for guide, bound in ((None, scheme.bound), (importance, scheme.weighted_bound)):
             if guide is None and ggml.ggml_quantize_requires_imatrix(int(kind)):
@@ -73,7 +74,8 @@ def main(library, count=8_000_000, seed=0):
             decoded = round_trip(ggml, kind, rows, guide)
             worst = errors_in_steps(decoded, rows, name).max()
             wrong = errors_in_steps(decoded, np.roll(rows, 1, 0), name).reshape(rows.shape)
-            cells.append(f"{worst:.3f}, {bound}, {(wrong.max(1) > bound).mean():.0%}")
+            caught = f"{bound}, {(wrong.max(1) > bound).mean():.0%}" if bound else "no bound"
+            cells.append(f"{worst:.3f}, {caught}")
             gaps = np.split(decoded.reshape(rows.shape) - rows, cuts)
             for gap, matrix in zip(gaps, np.split(rows, cuts), strict=True):
                 noise = max(noise, np.linalg.norm(gap) / np.linalg.norm(matrix))

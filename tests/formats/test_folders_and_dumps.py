@@ -105,6 +105,15 @@ def test_what_is_not_given_comes_from_the_other_side_or_the_name():
         tm.assert_equal(side, VALUES)
 
 
+def test_hints_for_npy_files_in_a_pair():
+    np.save("blocked.npy", blocked())
+    np.save("plain.npy", VALUES)
+    np.save("lost.npy", VALUES.astype(ml_dtypes.bfloat16))
+    tm.assert_equal(*load_pair("blocked.npy", "plain.npy", {"layout": "NC1HWC0"}))
+    both = {"dtype": "bfloat16"}
+    tm.assert_close(*load_pair("lost.npy", "plain.npy", both, both), check_dtype=False)
+
+
 def test_a_folder_of_dumps_takes_after_the_other_side():
     os.mkdir("dumps")
     VALUES.tofile("dumps/a.bin")

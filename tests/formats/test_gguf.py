@@ -32,7 +32,20 @@ def test_any_box_decodes_as_the_whole_does(name):
     view = tm.load("a.gguf").views()["w"]
     assert (view.encoding, view.dtype) == (name, "float32")
     check_view(view, gguf.dequantize(packed, kind).astype(np.float32))
-    check_view(view.slack, view.slack.read())
+    if view.slack:
+        check_view(view.slack, view.slack.read())
+
+
+@pytest.mark.parametrize("fields", [{}, {"quantize.imatrix.file": "imatrix.dat"}])
+@pytest.mark.parametrize("name", SCHEMES)
+def test_no_bound_is_so_wide_that_zeros_pass(name, fields):
+    kind = gguf.GGMLQuantizationType[name]
+    packed = np.random.default_rng(0).integers(
+        32, 64, (4, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8
+    )
+    write_gguf("a.gguf", {"w": packed}, kind=name, fields=fields)
+    zeros = np.zeros(tm.load("a.gguf")["w"].shape)
+    assert not_matching("a.gguf", {"w": zeros}, check_dtype=False)
 
 
 @pytest.mark.parametrize("kind", WRITABLE)

@@ -87,6 +87,12 @@ def test_bad_external_data():
         refused("inner/a.onnx", cause)
 
 
+def test_a_model_cut_just_after_its_graph():
+    write_onnx("a.onnx", {"w": normal(2)})
+    Path("a.onnx").write_bytes(Path("a.onnx").read_bytes()[:-4])
+    refused("a.onnx", "lacks its graph or operator sets")
+
+
 class Conv1D(torch.nn.Module):
     def __init__(self, inputs, outputs):
         super().__init__()

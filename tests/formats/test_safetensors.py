@@ -121,6 +121,10 @@ def test_the_links_of_a_hugging_face_cache():
         file.rename(blobs / str(number))
         file.symlink_to(f"../../blobs/{number}")
     assert list(tm.load(snapshot)) == ["x", "y"]
+    blob = (snapshot / "s1.safetensors").resolve()
+    blob.rename("elsewhere")
+    blob.symlink_to("../../elsewhere")
+    refused(snapshot, "outside the folder")
 
 
 def test_a_changed_file_is_never_read_at_stale_offsets():

@@ -123,6 +123,14 @@ def test_nothing_in_the_pickle_is_imported_or_called(saved):
     }
 
 
+@pytest.mark.parametrize("zipped", [True, False])
+def test_several_saves_in_one_file_are_not_taken_for_one(zipped):
+    with open("a.pt", "wb") as file:
+        for _ in range(2):
+            torch.save(torch.ones(2), file, _use_new_zipfile_serialization=zipped)
+    refused("a.pt", "appended")
+
+
 def test_a_storage_that_is_too_short():
     torch.save({"w": torch.ones(8)}, "whole.pt")
     with zipfile.ZipFile("whole.pt") as whole, zipfile.ZipFile("a.pt", "w") as short:

@@ -83,16 +83,26 @@ def companion(file: File, name: Any, what: str) -> File:
     if not isinstance(name, str) or not name or not name.isprintable():
         raise file.error(f"{what} has no valid file name")
     folder = os.path.realpath(os.path.dirname(file.path))
-    allowed = [folder]
-    if cached := _CACHED_REPOSITORY.fullmatch(folder):
-        allowed.append(os.path.join(cached[1], "blobs"))
-    real = os.path.realpath(os.path.join(folder, name))
+    path = os.path.join(folder, name)
+    real = os.path.realpath(path)
     climbs = os.path.isabs(name) or os.path.normpath(name).split(os.sep)[0] == os.pardir
-    if climbs or not any(os.path.commonpath([real, root]) == root for root in allowed):
+    if climbs or not (os.path.commonpath([real, folder]) == folder or _is_cached(folder, path)):
         raise file.error(f"{what} {name!r} lies outside the folder")
     if not os.path.exists(real):
         raise file.error(f"{what} {name!r} is missing")
     return refuse_pointer(File(os.path.join(os.path.dirname(file.given), name)))
+
+
+def _is_cached(folder: str, path: str) -> bool:
+    """Whether ``path`` links to a blob, which may in turn link into the cache's shared store."""
+    cached = _CACHED_REPOSITORY.fullmatch(folder)
+    if cached is None or not os.path.islink(path):
+        return False
+    target = os.path.join(os.path.dirname(path), os.readlink(path))
+    blobs, store = (os.path.join(root, "blobs") for root in (cached[1], os.path.dirname(cached[1])))
+    is_blob = os.path.realpath(os.path.dirname(target)) == os.path.realpath(blobs)
+    real = os.path.realpath(target)
+    return is_blob and any(real.startswith(os.path.realpath(r) + os.sep) for r in (blobs, store))
 
 
 def refuse_pointer(file: File) -> File:

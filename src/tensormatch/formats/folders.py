@@ -37,10 +37,11 @@ def read_folder(path: str, hints: Hints, above: tuple[str, ...] = ()) -> Content
     elif weights := _weights_among(names):
         return _read_model(path, weights, names, hints, above)
     parts = _read_each(contents, path, names, hints, above)
-    if len(parts) == 1 and len(above) == 1 and not contents.views:
-        ((name, only),) = parts.items()
+    filled = [name for name, part in parts.items() if part.views]
+    if len(filled) == 1 and len(above) == 1 and not contents.views:
+        name, only = filled[0], parts[filled[0]]
         if "" not in only.views and not os.path.isdir(os.path.join(path, name)):
-            only.skipped |= contents.skipped
+            only.skipped |= contents.skipped | {other: "file" for other in parts if other != name}
             return only
     for name, part in parts.items():
         contents.merge(part, name if os.path.isdir(os.path.join(path, name)) else _stem(name))
@@ -64,8 +65,9 @@ def _stem(name: str) -> str:
 
 def _weights_among(names: list[str]) -> str | None:
     """The file that stands for the folder, if this is a model's folder."""
-    found = next((name for name in _WEIGHTS if name in names), None)
-    return found if found and (found.endswith(".json") or _CONFIGS & set(names)) else None
+    found = [name for name in _WEIGHTS if name in names]
+    telling = found and (found[0].endswith(".json") or found[1:] or _CONFIGS & set(names))
+    return found[0] if telling else None
 
 
 def _read_model(
@@ -112,7 +114,7 @@ def _read_each(
     parts: dict[str, Contents] = {}
     used: set[str] = set()
     unknown: list[str] = []
-    folders = [name for name in names if os.path.isdir(os.path.join(path, name))]
+    folders = {name for name in names if os.path.isdir(os.path.join(path, name))}
     for name in sorted(names, key=lambda name: not name.endswith((".index.json", ".onnx"))):
         entry = os.path.join(path, name)
         if name in folders or os.path.abspath(entry) in used:
@@ -132,7 +134,7 @@ def _read_each(
             parts[name] = read_dump(File(entry), hints, hints.others.get(_stem(name)))
         elif not _PROSE.fullmatch(name):
             contents.skipped[name] = "file"
-    for name in folders:
+    for name in sorted(folders):
         entry = os.path.abspath(os.path.join(path, name))
         if not any(each.startswith(entry + os.sep) for each in used):
             part = read_folder(os.path.join(path, name), hints.below(name), above)

@@ -15,10 +15,13 @@ class Scheme(NamedTuple):
     """How many steps lie between zero and the largest magnitude, or across an `offset` range."""
     underflow: float
     """The error that remains where the scale is too small for its type."""
-    bound: float
-    """The largest error of a correct quantisation, in steps. See benchmarks/gguf_bounds.py."""
-    weighted_bound: float
-    """The same for a quantiser that an importance matrix guides."""
+    bound: float | None
+    """The largest error of a correct quantisation, in steps. See benchmarks/gguf_bounds.py.
+
+    ``None`` where that is as large as the values themselves, so that zeros would pass for them.
+    """
+    weighted_bound: float | None
+    """The same under an importance matrix, which gives up on the weights that matter least."""
     offset: bool = False
 
 
@@ -29,28 +32,28 @@ def _f16(multiplier: float) -> float:
 
 SCHEMES = {
     "Q8_0": Scheme(127, _f16(128), 0.57, 0.57),
-    "Q5_0": Scheme(16, _f16(16), 1.01, 1.01),
-    "Q5_1": Scheme(31, _f16(32), 0.52, 0.52, offset=True),
-    "Q4_0": Scheme(8, _f16(8), 1.01, 1.01),
-    "Q4_1": Scheme(15, _f16(16), 0.51, 0.51, offset=True),
-    "Q6_K": Scheme(32, _f16(128 * 32), 1, 1),
-    "Q5_K": Scheme(31, _f16(63 * 32), 1, 1, offset=True),
-    "Q4_K": Scheme(15, _f16(63 * 16), 1, 1, offset=True),
-    "Q3_K": Scheme(4, _f16(32 * 4), 1, 1),
-    "Q2_K": Scheme(3, _f16(15 * 4), 1, 1, offset=True),
-    "IQ4_NL": Scheme(127 / 24, _f16(127), 1, 1),
-    "IQ4_XS": Scheme(127 / 24, _f16(32 * 127), 1, 1),
-    "IQ3_S": Scheme(7.5, _f16(31 * 15), 1, 1),
-    "IQ3_XXS": Scheme(6.2, _f16(8 * 62), 1, 1),
-    "IQ2_S": Scheme(2.4, _f16(4 * 43), 1, 1),
-    "IQ2_XS": Scheme(2.4, _f16(4 * 43), 1, 1),
-    "IQ2_XXS": Scheme(2.4, _f16(4 * 43), 1, 1),
-    "IQ1_M": Scheme(1, _f16(17), 1, 1),
-    "IQ1_S": Scheme(1, _f16(17), 1, 1),
+    "Q5_0": Scheme(16, _f16(16), 1.01, 8.1),
+    "Q5_1": Scheme(31, _f16(32), 0.52, 5.2, offset=True),
+    "Q4_0": Scheme(8, _f16(8), 1.01, 6.6),
+    "Q4_1": Scheme(15, _f16(16), 0.51, 7.0, offset=True),
+    "Q6_K": Scheme(32, _f16(128 * 32), 0.7, 8.0),
+    "Q5_K": Scheme(31, _f16(63 * 32), 1.3, 5.0, offset=True),
+    "Q4_K": Scheme(15, _f16(63 * 16), 1.1, 5.0, offset=True),
+    "Q3_K": Scheme(4, _f16(32 * 4), 1.3, None),
+    "Q2_K": Scheme(3, _f16(15 * 4), 1.0, None, offset=True),
+    "IQ4_NL": Scheme(127 / 24, _f16(127), 0.9, 3.0),
+    "IQ4_XS": Scheme(127 / 24, _f16(32 * 127), 0.9, 2.5),
+    "IQ3_S": Scheme(7.5, _f16(31 * 15), 3.8, 6.0),
+    "IQ3_XXS": Scheme(6.2, _f16(8 * 62), 4.7, None),
+    "IQ2_S": Scheme(2.4, _f16(4 * 43), 1.9, None),
+    "IQ2_XS": Scheme(2.4, _f16(4 * 43), None, None),
+    "IQ2_XXS": Scheme(2.4, _f16(4 * 43), None, None),
+    "IQ1_M": Scheme(1, _f16(17), None, None),
+    "IQ1_S": Scheme(1, _f16(17), None, None),
     "TQ2_0": Scheme(1, _f16(1), 0.51, 0.51),
     "TQ1_0": Scheme(1, _f16(1), 0.51, 0.51),
     "MXFP4": Scheme(3, 2.0**-126, 1.01, 1.01),
-    "NVFP4": Scheme(3, 6 * 2.0**-10, 1, 1),
+    "NVFP4": Scheme(3, 6 * 2.0**-10, 0.65, 0.65),
 }
 
 

@@ -18,8 +18,8 @@ def quantised(source: Source, offset: int, shape: Shape, encoding: str, weighted
     view = _Values(source, offset, shape, encoding)
     scheme = SCHEMES[encoding]
     view.encoding = encoding
-    view.slack = slack = _Slack(source, offset, shape, encoding)
-    slack.bound = scheme.weighted_bound if weighted else scheme.bound
+    if bound := scheme.weighted_bound if weighted else scheme.bound:
+        view.slack = _Slack(source, offset, shape, encoding).replace(bound=bound)
     return view
 
 

@@ -1,5 +1,6 @@
 """`load`: from a path to a lazy `TensorMap`."""
 
+import gc
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -36,7 +37,7 @@ def load_pair(
     """
     paths = os.fspath(actual), os.fspath(expected)
     hints = [Hints.of(**(given or {})) for given in (actual_hints, expected_hints)]
-    needs = [_need(path) for path in paths]
+    needs = [_need(path, given) for path, given in zip(paths, hints, strict=True)]
     loaded: dict[int, TensorMap] = {}
     for side in sorted((0, 1), key=needs.__getitem__):
         other = hints[1 - side].filled(hints_in_name(paths[1 - side]))
@@ -45,15 +46,22 @@ def load_pair(
     return loaded[0], loaded[1]
 
 
-def _need(path: str) -> int:
+def _need(path: str, hints: Hints) -> int:
     """How much a side may need from the other, which is then loaded first."""
     if os.path.isdir(path):
         return int(any(Path(path).glob("*.raw")) or any(Path(path).glob("*.bin")))
-    return 2 * (format_of(File(path)) is None)
+    return 2 * (format_of(File(path)) is None) + (hints.layout is not None)
 
 
 def _load(path: str, hints: Hints) -> TensorMap:
-    contents = _read(path, hints)
+    # A large header makes many lasting objects, which the collector would scan again and again.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        contents = _read(path, hints)
+    finally:
+        if collecting:
+            gc.enable()
     metadata = contents.metadata | {"format": contents.format, "path": path}
     return TensorMap._of_views(contents.views, metadata, contents.skipped)
 

@@ -32,8 +32,8 @@ def read_onnx(file: File) -> Contents:
         message.ParseFromString(onnx_wire.skeleton(file, kind))
         if kind == "tensor":
             reader.add_tensor("", message)
-        elif not message.HasField("graph"):
-            raise file.error("cut short or not an ONNX model: it has no graph")
+        elif not message.HasField("graph") or (message.ir_version > 2 and not message.opset_import):
+            raise file.error("cut short or not an ONNX model: it lacks its graph or operator sets")
         else:
             reader.contents.metadata = {str(p.key): str(p.value) for p in message.metadata_props}
             nodes = list(reader.add_graph(message.graph, ""))

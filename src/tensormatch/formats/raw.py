@@ -137,9 +137,10 @@ def described(file: File, contents: Contents, hints: Hints) -> Contents:
     view, (dtype, shape, layout, *_) = contents.views[""], hints
     if dtype is not None and dtype != view.dtype:
         holds_bits = view.dtype.kind in ("int", "uint") and not dtype.native
-        if not holds_bits or not view.dtype.bits == dtype.bits >= 8:
+        if holds_bits and view.dtype.bits == dtype.bits >= 8:
+            view = view.map(operator.methodcaller("view", dtype.carrier), dtype)
+        elif hints.other is None:  # In a pair, it may have been meant for the other side alone.
             raise file.error(f"this {contents.format} file holds {view.dtype}, not {dtype}")
-        view = view.map(operator.methodcaller("view", dtype.carrier), dtype)
     if layout is not None:
         counterpart = next(iter(hints.others.values())) if len(hints.others) == 1 else None
         if (shape := hints.filled(counterpart).filled(hints.other).shape) is None:

@@ -71,8 +71,8 @@ class Stored(View):
         return self
 
     def block(self, box: Box) -> np.ndarray:
-        if self._strides is None and extent(box) == self.shape:  # Every small tensor.
-            return self._span(0, self.size).reshape(self.shape)
+        if self._strides is None and extent(box) == self.shape:  # As for every small tensor.
+            return self._span(0, math.prod(self.shape)).reshape(self.shape)
         return read_strided(self._span, self.strides, box)
 
     def take(self, points: Points) -> np.ndarray:

@@ -57,6 +57,8 @@ def read_legacy(source: Source) -> Contents:
         storage.source = Part(source, at + 8, storage.nbytes, source.label)
         at += 8 + storage.nbytes
         source.require(at, "a storage")
+    if at < source.size:
+        raise source.error(f"{source.size - at:,} bytes follow the tensors; was more appended?")
     contents = Contents("pytorch", source.label)
     add_objects(contents, source, root, pickle_bytes)
     return contents

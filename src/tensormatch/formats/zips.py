@@ -22,7 +22,10 @@ class Archive:
         self.source = source
         with source.parsing("the zip archive"), zipfile.ZipFile(source.stream()) as archive:
             self.comment = archive.comment
+            lead = min((info.header_offset for info in archive.infolist()), default=0)
             listed = [info for info in archive.infolist() if not _is_clutter(info.filename)]
+        if lead > 0:  # Only the last of several would be seen.
+            raise source.error(f"{lead:,} bytes precede the zip archive; were several appended?")
         self.members: dict[str, zipfile.ZipInfo] = {}
         for info in listed:
             if self.members.setdefault(info.filename, info) is not info:
