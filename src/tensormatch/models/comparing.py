@@ -6,9 +6,9 @@ from typing import Any, Literal, Unpack
 from tensormatch.check.options import Keywords, Options, parse
 from tensormatch.core.errors import Error
 from tensormatch.models.divergence import report_on
-from tensormatch.models.pairing import runs
 from tensormatch.models.recording import is_module, record
 from tensormatch.report.layers import ModelReport
+from tensormatch.report.words import number
 from tensormatch.tensor.tensor_map import TensorMap
 
 _DEFAULTS = {"check_dtype": False, "equal_nan": False}
@@ -35,7 +35,7 @@ def compare_models(
     if recheck and not (is_module(actual) and is_module(expected)):
         raise Error("recheck needs two PyTorch modules, to make float32 copies of")
     recordings = _recording(actual, expected, inputs), _recording(expected, actual, inputs)
-    report = report_on(*runs(*recordings, parsed), parsed)
+    report = report_on(*recordings, parsed)
     del recordings
     return _rechecked(report, actual, expected, inputs, parsed) if recheck else report
 
@@ -44,8 +44,7 @@ def compare_recordings(
     actual: TensorMap, expected: TensorMap, **options: Unpack[Keywords]
 ) -> ModelReport:
     """`compare_models`, for two results of `record`."""
-    parsed = _parse(options)
-    return report_on(*runs(actual, expected, parsed), parsed)
+    return report_on(actual, expected, _parse(options))
 
 
 def _parse(options: Mapping[str, Any]) -> Options:
@@ -79,13 +78,13 @@ def _rechecked(
         return record(copy, cast(inputs, torch.float32), layer_inputs=True)
 
     recordings = recording(actual, expected), recording(expected, actual)
-    second = report_on(*runs(*recordings, options), options)
+    second = report_on(*recordings, options)
     if second.ok and not first.ok:
         first.notes.append("float32 copies agree, so this comes from the models' own types")
         return first
-    outcome = "within noise" if first.ok else "not within noise"
+    outcome = f"are within a noise of {number(first.noise)}" if first.ok else "differ too"
     second.notes.append(
         f"these are float32 copies with equally rounded weights; in {first.precision}, "
-        f"the models are {outcome}"
+        f"the models {outcome}"
     )
     return second

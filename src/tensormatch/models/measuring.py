@@ -20,7 +20,8 @@ from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.tally import Tally
 from tensormatch.models.keys import Key
-from tensormatch.models.pairing import Paired, spellings
+from tensormatch.models.pairing import Paired
+from tensormatch.models.runs import spellings
 
 _FILL = 9e3
 """From this size on, a value may be what a mask filled in: -1e4, -1e9, or a type's lowest."""
@@ -36,6 +37,10 @@ class Measure(NamedTuple):
     def rel_l2(self) -> float:
         tally = self.tally
         return math.inf if tally is None or tally.nonfinite_mismatched else tally.rel_l2
+
+    @property
+    def floats(self) -> bool:
+        return all(dtype.grid for dtype in self.case.types)
 
     @property
     def explicit(self) -> bool:

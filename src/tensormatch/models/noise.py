@@ -4,6 +4,7 @@ Tolerances cannot: a correct model's error grows with depth until it misses them
 fault may stay inside them. But noise grows by small steps, and a fault is a jump.
 """
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,12 +12,14 @@ from tensormatch.core.dtypes import DType
 from tensormatch.models.measuring import Measure
 from tensormatch.report.words import counted, number
 
-JUMP = 6.0
-"""In a text encoder, clean layers had up to 2.5 times the error before them, and faults 12."""
+JUMP = 4.0
+"""In real models, clean layers had up to 2.5 times the error before them; a wrong epsilon had 5."""
 _FEW = 16
 """The relative error of fewer values than this is large whenever they happen to be near zero."""
-_SPIKE = 4.0
-"""No one value may be off by more than this many ceilings of the largest."""
+_SPIKE = 20.0
+"""The worst error, as a share of the largest value, was up to 9 times the noise in a ResNet."""
+_HEADROOM = 3.0
+"""Inner layers may pass the ceiling by this factor, if the final outputs come back under it."""
 
 
 class Band(NamedTuple):
@@ -49,17 +52,30 @@ class Noise:
     band: Band = _BANDS["float64"]
     """Of the coarsest type so far: its noise stays when values are widened again."""
 
+    headroom: float = 1.0
+
+    @classmethod
+    def before(cls, measures: list[Measure], finals: list[Measure]) -> "Noise":
+        """At the start of a run with these outputs."""
+        last = cls()
+        for measure in measures:
+            last.meet(measure.case.types)
+        settles = finals and all(final.rel_l2 <= last.band.ceiling for final in finals)
+        return cls(headroom=_HEADROOM if settles else 1.0)
+
     def meet(self, types: tuple[DType, DType]) -> None:
         self.band = max(self.band, *(_BANDS.get(dtype.part.name, self.band) for dtype in types))
 
     @property
     def limit(self) -> float:
         """The largest error that the next layer may have. Only a tolerance lifts the ceiling."""
-        ceiling = max(self.band.ceiling, self.level * JUMP * (self.level > self.band.ceiling))
-        return min(max(JUMP * self.level, self.band.floor), ceiling)
+        step, ceiling = max(JUMP * self.level, self.band.floor), self.band.ceiling * self.headroom
+        return step if self.level > ceiling else min(step, ceiling)
 
     def admit(self, measure: Measure) -> None:
-        if _telling(measure) and measure.rel_l2 < 1:
+        """Take in a layer that did not diverge."""
+        typical = measure.rel_l2 <= self.limit or (measure.explicit and measure.rel_l2 < math.inf)
+        if typical and measure.floats:
             self.level = max(self.level, measure.rel_l2)
 
     def objection(self, measure: Measure) -> str | None:
@@ -73,9 +89,9 @@ class Noise:
             return "it misses the given tolerance" if case.passes() is None else None
         if not tally.max_abs:
             return None
-        if not all(dtype.grid for dtype in case.types):
+        if not measure.floats:
             return "its integers differ"
-        if not _telling(measure) and case.passes() is not None:
+        if (tally.count < _FEW or not tally.peak) and case.passes() is not None:
             return None
         error = f"its relative L2 error is {number(tally.rel_l2)}"
         if tally.rel_l2 > max(JUMP * self.level, self.band.floor):
@@ -83,13 +99,6 @@ class Noise:
             return f"{error}, after {before} in the layers before it"
         if tally.rel_l2 > self.limit:
             return f"{error}: it has drifted past the {self.limit:g} that {self.band.name} explains"
-        if tally.max_abs > _SPIKE * max(self.band.ceiling, self.limit) * tally.peak:
+        if tally.max_abs > max(self.band.ceiling, _SPIKE * self.level) * tally.peak:
             return f"a value is off by {number(tally.max_abs)}; the largest is {number(tally.peak)}"
         return None
-
-
-def _telling(measure: Measure) -> bool:
-    """Whether the relative error says how precise the layer is."""
-    tally = measure.tally
-    floats = all(dtype.grid for dtype in measure.case.types)
-    return floats and tally is not None and tally.count >= _FEW and tally.peak > 0

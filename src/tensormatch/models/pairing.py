@@ -1,27 +1,21 @@
 """Decides which output of one recording faces which of the other."""
 
-import json
 from collections import defaultdict
 from collections.abc import Callable
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from tensormatch.check.options import Options
 from tensormatch.core.errors import Error
-from tensormatch.core.view import View
-from tensormatch.models.keys import INPUT, Key
-from tensormatch.models.tape import VERSION
+from tensormatch.models.keys import Key
+from tensormatch.models.runs import Output, Run, runs, spellings
 from tensormatch.tensor.tensor_map import TensorMap
+
+Side = Literal["actual", "expected"]
+SIDES: tuple[Side, Side] = "actual", "expected"
 
 _CANDIDATES = 8
 """How many outputs of one module are tried as the partner of an ONNX value."""
-
-
-class Output(NamedTuple):
-    key: Key
-    view: View
-    position: int
-    """In the order of running."""
 
 
 class Paired(NamedTuple):
@@ -32,84 +26,55 @@ class Paired(NamedTuple):
 Distance = Callable[[Paired], float]
 
 
-class Run:
-    """One recording, after renames and filters."""
+class Pairing(NamedTuple):
+    actual: Run
+    expected: Run
+    pairs: list[Paired]
+    """In the order that expected ran them."""
 
-    def __init__(
-        self, recording: TensorMap, role: str, options: Options, rename: Callable[[str], str]
-    ) -> None:
-        metadata = recording.metadata
-        _require_recording(metadata, metadata.get("path", role))
-        self.inferred = metadata.get("runtime") == "onnx"
-        """Whether the modules' outputs were inferred from a graph, and so have no true names."""
-        self.opaque: dict[str, str] = json.loads(metadata.get("opaque", "{}"))
-        self.inputs: dict[Key, Output] = {}
-        self.outputs: list[Output] = []
-        self.modules: dict[str, list[Output]] = defaultdict(list)
-        origins: dict[str, str] = {}
-        for position, (text, view) in enumerate(recording.views().items()):
-            key = Key.parse(text)
-            module = key.module and rename(key.module)
-            if (first := origins.setdefault(module, key.module)) != key.module:
-                raise Error(f"rename_keys gives {first!r} and {key.module!r} one path, {module!r}")
-            output = Output(key._replace(module=module), view, position)
-            if key.part == INPUT:
-                self.inputs[output.key] = output
-            elif _selected(output.key, options):
-                self.outputs.append(output)
-                self.modules[module].append(output)
-        self.paths = origins.keys()
-        if "" not in origins:
-            found = "".join(f", only a {kind}" for kind in list(self.opaque.values())[:1])
-            raise Error(f"the {role} model's output holds no tensor{found}")
+    @property
+    def inferred(self) -> bool:
+        return self.actual.inferred or self.expected.inferred
+
+    def path(self, pair: Paired) -> str:
+        """The module's. Of two that were fused, it is the one whose name the graph has kept."""
+        return (pair.expected if self.expected.inferred else pair.actual).key.module
+
+    def unpaired(self, side: Side) -> dict[Key, Output]:
+        taken = {getattr(pair, side).key for pair in self.pairs}
+        return {o.key: o for o in getattr(self, side).outputs if o.key not in taken}
 
 
-def _require_recording(metadata: dict[str, str], name: str) -> None:
-    version = metadata.get("recording")
-    if version is None:
+def pair_up(
+    actual: TensorMap, expected: TensorMap, options: Options, distance: Distance
+) -> Pairing:
+    mine, theirs = runs(actual, expected, options)
+    pairing = Pairing(mine, theirs, [])
+    for module, outputs in theirs.modules.items():
+        sides = mine.modules.get(module, []), outputs
+        inferred = module and pairing.inferred
+        pairing.pairs.extend(_by_value(*sides, distance) if inferred else _by_name(*sides))
+    if mine.inferred != theirs.inferred:
+        _follow_fusions(pairing, distance)
+    pairing.pairs.sort(key=lambda pair: pair.expected.position)
+    _require_pairs(pairing, options)
+    return pairing
+
+
+def _require_pairs(pairing: Pairing, options: Options) -> None:
+    actual, expected, pairs = pairing
+    keys = [output.key for output in actual.outputs + expected.outputs]
+    if not keys:
+        raise Error("include and exclude leave nothing to compare")
+    for glob, matches, _ in options.overrides or ():
+        if not any(matches(name) for key in keys for name in spellings(key)):
+            raise Error(f"the override for {glob!r} matches no layer")
+    if not pairs or (any(key.module for key in keys) and not any(map(pairing.path, pairs))):
+        mine, theirs = ([*filter(None, run.modules)][:3] for run in (actual, expected))
         raise Error(
-            f"{name} is not a recording, so its order means nothing; see tensormatch.record"
+            f"no layer is in both models: actual has {mine or 'none'} and expected "
+            f"{theirs or 'none'}; pair them with rename_keys, or use compare for the outputs alone"
         )
-    if version != VERSION:
-        raise Error(
-            f"{name} is a recording in format {version}, and this tensormatch reads {VERSION}"
-        )
-
-
-def spellings(key: Key) -> list[str]:
-    """What a glob may match: a module, one call, one part, or the name of a final output."""
-    return [key.module or key.part, str(key._replace(part="")), str(key)]
-
-
-def _selected(key: Key, options: Options) -> bool:
-    names = spellings(key)
-    included = options.include is None or any(map(options.include, names))
-    return included and not (options.exclude and any(map(options.exclude, names)))
-
-
-def runs(actual: TensorMap, expected: TensorMap, options: Options) -> tuple[Run, Run]:
-    """As for files, expected's paths are renamed only where that gives them a partner."""
-    mine = Run(actual, "actual", options, options.renamed)
-
-    def rename(path: str) -> str:
-        new = options.renamed(path)
-        return new if path not in mine.paths and new in mine.paths else path
-
-    return mine, Run(expected, "expected", options, rename)
-
-
-def pair_up(actual: Run, expected: Run, distance: Distance) -> list[Paired]:
-    """The pairs, in the order that expected ran them."""
-    pairs = []
-    for module, theirs in expected.modules.items():
-        mine = actual.modules.get(module, [])
-        if module and (actual.inferred or expected.inferred):
-            pairs += _by_value(mine, theirs, distance)
-        else:
-            pairs += _by_name(mine, theirs)
-    if actual.inferred != expected.inferred:
-        pairs = _with_fusions(pairs, actual, expected, distance)
-    return sorted(pairs, key=lambda pair: pair.expected.position)
 
 
 def _by_name(mine: list[Output], theirs: list[Output]) -> list[Paired]:
@@ -158,21 +123,15 @@ def _alike(one: Output, other: Output) -> bool:
     return one.view.shape == other.view.shape and floats[0] == floats[1]
 
 
-def _with_fusions(
-    pairs: list[Paired], actual: Run, expected: Run, distance: Distance
-) -> list[Paired]:
+def _follow_fusions(pairing: Pairing, distance: Distance) -> None:
     """Exporters fold a batch norm into the convolution before it, and keep one name for both."""
-    side, outputs = (
-        ("expected", expected.outputs) if actual.inferred else ("actual", actual.outputs)
-    )
-    following = {before.key: after for before, after in pairwise(outputs)}
-    taken = {getattr(pair, side).key for pair in pairs}
-    result = []
-    for pair in pairs:
+    side: Side = "expected" if pairing.actual.inferred else "actual"
+    lone = pairing.unpaired(side)
+    following = {one.key: other for one, other in pairwise(getattr(pairing, side).outputs)}
+    for index, pair in enumerate(pairing.pairs):
         own = getattr(pair, side)
         after = following.get(own.key)
-        if after and after.key.module and after.key not in taken and _alike(own, after):
+        if after and after.key.module and after.key in lone and _alike(own, after):
             fused = pair._replace(**{side: after})
-            pair = fused if distance(fused) < distance(pair) / 2 else pair
-        result.append(pair)
-    return result
+            if distance(fused) < distance(pair) / 2:
+                pairing.pairs[index] = fused

@@ -1,6 +1,7 @@
 """Runs a PyTorch module under hooks, and leaves it as it was."""
 
 import copy
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -29,7 +30,7 @@ def run(model: nn.Module, inputs: Any, tape: Tape) -> None:
     inputs = _each(inputs, partial(_own_copy, device=device))
     with _restored(model), ExitStack() as stack:
         stack.enter_context(torch.no_grad())
-        if any(_COMPILED in path for path, _ in model.named_modules()):  # It would skip new hooks.
+        if "torch._dynamo" in sys.modules:  # Code that is compiled already would skip new hooks.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         for path, module in modules.items():
             if path:

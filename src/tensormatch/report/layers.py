@@ -39,6 +39,7 @@ class ModelReport(Report):
     """The largest relative L2 error before any divergence."""
     precision: str = "float32"
     """The coarsest float type among the outputs."""
+    tolerance_given: bool = False
 
     @property
     def ok(self) -> bool:
@@ -59,10 +60,10 @@ def _findings(report: ModelReport) -> Iterator[str]:
     elif not report.ok:
         names = [_title(entry.path) for entry in report.entries if not entry.ok]
         yield f"only one model has {', '.join(names)}; no divergence in {outputs}"
-    elif largest := max(layer.rel_l2 or 0 for layer in report.layers):
-        yield f"no divergence: {outputs} within noise (relative L2 error up to {number(largest)})"
     elif any(entry.max_abs for entry in report.entries):
-        yield f"no divergence: {outputs} within noise"
+        largest = number(max(layer.rel_l2 or 0.0 for layer in report.layers))
+        bound = "tolerance" if report.tolerance_given else "noise"
+        yield f"no divergence: {outputs} within {bound} (relative L2 error up to {largest})"
     else:
         yield f"no divergence: {outputs} identical"
 

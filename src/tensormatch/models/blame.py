@@ -1,0 +1,60 @@
+"""From the first output that diverges to the module whose code is at fault.
+
+The two differ when a parent computes between its children: a wrong attention scale first shows in
+the projection that follows it.
+"""
+
+from dataclasses import replace
+
+from tensormatch.models.keys import INPUT, Key, lineage
+from tensormatch.models.measuring import Meter
+from tensormatch.models.noise import Noise
+from tensormatch.models.pairing import SIDES, Paired, Pairing
+from tensormatch.models.runs import Output, Run
+
+
+def blame(
+    pair: Paired, objection: str, pairing: Pairing, meter: Meter, noise: Noise
+) -> tuple[str, str]:
+    """The module's path, and the reason."""
+    module = pairing.path(pair)
+    suspects = _unpaired_before(pair, pairing)
+    doubt = f"; just before it, {suspects[0]} ran without a partner" if suspects else ""
+    # A graph's node that absorbed the module before it has that module's input, not its own.
+    for callee in [] if suspects and pairing.inferred else lineage(module)[1:]:
+        if _input_diverges(callee, pair, pairing, meter, noise):
+            callers = [path for path in lineage(callee)[:-1] if path in pairing.expected.paths]
+            reason = f"what it passes to {callee} is already wrong; at {module}, {objection}"
+            return callers[-1], reason + doubt
+    return module, objection + doubt
+
+
+def _unpaired_before(pair: Paired, pairing: Pairing) -> list[Key]:
+    """Each side's previous output, if it was not compared, and not just handed on."""
+    found = []
+    for side in SIDES:
+        outputs, own = getattr(pairing, side).outputs, getattr(pair, side)
+        *earlier, last = [None] + [o for o in outputs if o.position < own.position]
+        if last and last.key.module != own.key.module and last.key in pairing.unpaired(side):
+            handed_on = earlier[-1] and earlier[-1].view is last.view
+            found += [] if handed_on or last.key.part else [last.key]
+    return found
+
+
+def _input_diverges(
+    module: str, pair: Paired, pairing: Pairing, meter: Meter, noise: Noise
+) -> bool:
+    mine = _input(pairing.actual, module, pair.actual)
+    theirs = _input(pairing.expected, module, pair.expected)
+    if mine is None or theirs is None or mine.view.shape != theirs.view.shape:
+        return False
+    measure = meter.measure(Paired(mine, theirs))
+    trial = replace(noise)
+    trial.meet(measure.case.types)
+    return trial.objection(measure) is not None
+
+
+def _input(run: Run, module: str, during: Output) -> Output | None:
+    """The input of the call of ``module`` that was running when an output was made."""
+    calls = (o.key.call for o in run.modules.get(module, ()) if o.position >= during.position)
+    return run.inputs.get(Key(module, next(calls, 0), INPUT))

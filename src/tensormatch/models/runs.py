@@ -1,0 +1,86 @@
+"""Reads a recording's keys back into modules and calls, with renames and filters applied."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tensormatch.check.options import Options
+from tensormatch.core.errors import Error
+from tensormatch.core.view import View
+from tensormatch.models.keys import INPUT, Key
+from tensormatch.models.tape import VERSION
+from tensormatch.tensor.tensor_map import TensorMap
+
+
+class Output(NamedTuple):
+    key: Key
+    view: View
+    position: int
+    """In the order of running."""
+
+
+class Run:
+    """One recording, after renames and filters."""
+
+    def __init__(
+        self, recording: TensorMap, role: str, options: Options, rename: Callable[[str], str]
+    ) -> None:
+        metadata = recording.metadata
+        _require_recording(metadata, metadata.get("path", role))
+        self.inferred = metadata.get("runtime") == "onnx"
+        """Whether the modules' outputs were inferred from a graph, and so have no true names."""
+        self.opaque: dict[str, str] = json.loads(metadata.get("opaque", "{}"))
+        self.inputs: dict[Key, Output] = {}
+        self.outputs: list[Output] = []
+        self.modules: dict[str, list[Output]] = defaultdict(list)
+        origins: dict[str, str] = {}
+        for position, (text, view) in enumerate(recording.views().items()):
+            key = Key.parse(text)
+            module = key.module and rename(key.module)
+            if (first := origins.setdefault(module, key.module)) != key.module:
+                raise Error(f"rename_keys gives {first!r} and {key.module!r} one path, {module!r}")
+            output = Output(key._replace(module=module), view, position)
+            if key.part == INPUT:
+                self.inputs[output.key] = output
+            elif _selected(output.key, options):
+                self.outputs.append(output)
+                self.modules[module].append(output)
+        self.paths = origins.keys()
+        if "" not in origins:
+            found = "".join(f", only a {kind}" for kind in list(self.opaque.values())[:1])
+            raise Error(f"the {role} model's output holds no tensor{found}")
+
+
+def _require_recording(metadata: dict[str, str], name: str) -> None:
+    version = metadata.get("recording")
+    if version is None:
+        raise Error(
+            f"{name} is not a recording, so its order means nothing; see tensormatch.record"
+        )
+    if version != VERSION:
+        raise Error(
+            f"{name} is a recording in format {version}, and this tensormatch reads {VERSION}"
+        )
+
+
+def spellings(key: Key) -> list[str]:
+    """What a glob may match: a module, one call, one part, or the name of a final output."""
+    return [key.module or key.part, str(key._replace(part="")), str(key)]
+
+
+def _selected(key: Key, options: Options) -> bool:
+    names = spellings(key)
+    included = options.include is None or any(map(options.include, names))
+    return included and not (options.exclude and any(map(options.exclude, names)))
+
+
+def runs(actual: TensorMap, expected: TensorMap, options: Options) -> tuple[Run, Run]:
+    """As for files, expected's paths are renamed only where that gives them a partner."""
+    mine = Run(actual, "actual", options, options.renamed)
+
+    def rename(path: str) -> str:
+        new = options.renamed(path)
+        return new if path not in mine.paths and new in mine.paths else path
+
+    return mine, Run(expected, "expected", options, rename)

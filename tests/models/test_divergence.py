@@ -1,0 +1,229 @@
+import copy
+import json
+import runpy
+from collections import OrderedDict
+from pathlib import Path
+
+import pytest
+import torch
+from models import nets
+from models.nets import chain
+from torch import nn
+
+import tensormatch as tm
+
+X = torch.randn(64, 256, generator=torch.Generator().manual_seed(0))
+
+
+def same(x):
+    return x
+
+
+def times(factor):
+    return lambda x: x * factor
+
+
+@pytest.mark.parametrize("build", [nets.encoder, nets.resnet])
+def test_a_fault_in_any_layer_is_named_through_rounding_noise(build):
+    model, inputs = build()
+    reference = copy.deepcopy(model).double()
+    for path in nets.weighted(model):
+        report = tm.compare_models(nets.scaled(model, path), reference, inputs)
+        assert report.first_divergence == path and not report.ok
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("build", [nets.encoder, nets.resnet])
+def test_a_correct_port_in_another_type_is_within_noise(build, dtype):
+    for seed in range(5):
+        model, inputs = build(seed)
+        report = tm.compare_models(copy.deepcopy(model).to(dtype), model, inputs)
+        assert report.ok and report.first_divergence is None
+        assert "within noise" in str(report) and f"{report.noise:.3g}" in str(report)
+        assert ("recheck=" in str(report)) == (dtype != torch.float64)
+
+
+@pytest.mark.parametrize(
+    ("path", "name", "value"),
+    [
+        ("blocks.1.ln_2", "eps", 1e-4),
+        ("blocks.2.mlp.1", "approximate", "tanh"),
+        ("blocks.1.attn", "scale", 0.18),  # Its own code, between two of its children.
+    ],
+)
+def test_subtle_faults(path, name, value):
+    model, inputs = nets.encoder()
+    port = copy.deepcopy(model)
+    setattr(port.get_submodule(path), name, value)
+    assert tm.compare_models(port, model.double(), inputs).first_divergence == path
+
+
+def test_without_layer_inputs_the_report_admits_its_doubt():
+    model, inputs = nets.encoder()
+    port = copy.deepcopy(model)
+    port.blocks[1].attn.scale = 1.0
+    report = tm.compare_models(port, tm.record(model, inputs), inputs)
+    assert report.first_divergence == "blocks.1.attn.out" and "just before it" in str(report)
+
+
+def test_recheck_finds_what_bfloat16_hides():
+    model, inputs = nets.encoder()
+    port = copy.deepcopy(model).bfloat16()
+    assert tm.compare_models(port, model, inputs, recheck="float32").ok
+    port.blocks[1].mlp[1].approximate = "tanh"
+    assert tm.compare_models(port, model, inputs).ok
+    report = tm.compare_models(port, model, inputs, recheck="float32")
+    assert report.first_divergence == "blocks.1.mlp.1"
+    assert port.embed.weight.dtype == torch.bfloat16
+    tm.assert_equal(model.state_dict(), nets.encoder()[0].state_dict())
+
+
+def test_recheck_does_not_excuse_an_overflow():
+    model = nn.Sequential(nn.Linear(256, 8), nets.Function(times(1e6)))
+    report = tm.compare_models(copy.deepcopy(model).half(), model, X, recheck="float32")
+    assert report.first_divergence == "1" and "float32 copies agree" in str(report)
+
+
+def test_rounding_after_exact_layers_is_no_jump():
+    report = tm.compare_models(chain(same, lambda x: x * 3 / 3), chain(same, same), X)
+    assert report.ok and report.layers[0].rel_l2 == 0 < report.layers[1].rel_l2
+
+
+def test_a_slow_drift_is_a_divergence():
+    steps = [times(1 + 1e-6 * 1.5**step) for step in range(16)]
+    report = tm.compare_models(chain(*steps), chain(*[same] * 16), X)
+    assert report.first_divergence == "9" and "drifted" in report.reason
+
+
+@pytest.mark.parametrize("fill", [-1e4, -1e9, torch.finfo(torch.float32).min])
+def test_filled_in_values_hide_no_error(fill):
+    def filled(factor):
+        return chain(lambda x: (x * factor).masked_fill(x < 1, fill))
+
+    assert tm.compare_models(filled(1.001), filled(1), X).first_divergence == "0"
+    assert tm.compare_models(filled(1 + 1e-7), filled(1), X).ok
+
+
+def test_one_wrong_value_is_not_lost_in_noise():
+    def port(x):
+        x = x.bfloat16()
+        x[3, 5] += 1.5
+        return x
+
+    report = tm.compare_models(chain(port), chain(same), X)
+    assert report.layers[0].rel_l2 < 0.016 and report.first_divergence == "0"
+    assert report.entries[0].worst.at == (3, 5)
+
+
+def test_a_lone_value_near_zero_is_no_jump():
+    x = torch.tensor([1.0])
+    assert tm.compare_models(chain(lambda x: x - 0.9899999), chain(lambda x: x - 0.99), x).ok
+    assert not tm.compare_models(chain(lambda x: x - 0.98), chain(lambda x: x - 0.99), x).ok
+
+
+@pytest.mark.parametrize(
+    ("port", "reference"),
+    [
+        (torch.sqrt, abs),
+        (torch.sqrt, torch.sqrt),
+        (lambda x: x / 0, same),
+        (times(0), times(1e-9)),
+        (same, times(0)),
+        (lambda x: x[:, 1:], same),
+        (lambda x: x.argmin(1), lambda x: x.argmax(1)),
+    ],
+)
+def test_other_divergences(port, reference):
+    report = tm.compare_models(chain(same, port), chain(same, reference), X)
+    assert report.first_divergence == "1" and not report.entries[0].ok
+    assert report.layers[1].nonfinite == (not port(X).isfinite().all())
+    assert json.loads(json.dumps(report.to_dict(), allow_nan=False))["first_divergence"] == "1"
+    assert "first divergence: 1" in str(report) and "first divergence: 1" in report.to_html()
+
+
+def test_explicit_options_are_honoured():
+    model = chain(same, same, same)
+    port = chain(times(1 + 2e-7), times(1.001), same)
+
+    def first(**options):
+        return tm.compare_models(port, model, X, **options).first_divergence
+
+    assert first() == first(max_rel_l2=1e-4) == first(rtol=1e-5) == "1"
+    assert first(rtol=0) == first(bitwise=True) == "0"
+    assert first(rtol=0.01) is first(overrides={"1": {"rtol": 0.01}}) is first(include="0") is None
+    assert tm.compare_models(chain(torch.sqrt), chain(torch.sqrt), X, equal_nan=True).ok
+    assert not tm.compare_models(chain(torch.Tensor.double), chain(same), X, check_dtype=True).ok
+
+
+def test_a_mask_applies_to_outputs_that_start_with_its_axes():
+    model, inputs = nets.encoder()
+    port, mask = copy.deepcopy(model), inputs["mask"]
+    port.embed.register_forward_hook(lambda _, __, x: x * mask[..., None])
+    assert tm.compare_models(port, model, inputs).first_divergence == "embed"
+    assert tm.compare_models(port, model, inputs, mask=mask).ok
+    faulty = nets.scaled(port, "blocks.2.ln_1")
+    assert tm.compare_models(faulty, model, inputs, mask=mask).first_divergence == "blocks.2.ln_1"
+
+
+def named(**functions):
+    return nn.Sequential(OrderedDict({k: nets.Function(f) for k, f in functions.items()}))
+
+
+def test_unpaired_layers_are_listed():
+    port, model = named(a=abs, extra=same, new=torch.sin), named(a=abs, old=torch.sin)
+    report = tm.compare_models(port, model, X)
+    assert report.ok and "only in expected: old\nonly in actual: extra, new" in str(report)
+    report = tm.compare_models(port, model, X, rename_keys={"new": "old"})
+    assert [layer.path for layer in report.layers] == ["a", "old", ""]
+    report = tm.compare_models(named(a=abs, new=torch.cos), model, X)
+    assert report.first_divergence == "" and not report.ok
+
+
+def test_a_final_output_must_have_a_partner():
+    port, model = chain(abs, lambda x: (x,)), chain(abs, lambda x: {"a": x, "b": -x})
+    report = tm.compare_models(port, model, X)
+    assert not report.ok and "only one model has the output b" in str(report)
+    assert not tm.compare_models(model, port, X).ok
+    assert tm.compare_models(port, model, X, exclude="b").ok
+    assert tm.compare_models(port, model, X, ignore_missing=True).ok
+    assert not tm.compare_models(chain(abs, lambda x: (-x, x)), model, X).ok
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"exclude": "*"}, "nothing to compare"),
+        ({"mask": torch.ones(5, 5)}, "no output starts with"),
+        ({"mask": torch.zeros(64)}, "false everywhere"),
+        ({"mask": {"a": X}}, "one tensor"),
+        ({"overrides": {"z": {"atol": 1}}}, "matches no layer"),
+        ({"baseline": X}, "takes no baseline"),
+        ({"recheck": "float16"}, "recheck must be"),
+        ({"atoll": 1}, "did you mean atol"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises(tm.Error, match=message):
+        tm.compare_models(named(a=abs), named(a=abs), X, **options)
+
+
+def test_models_that_share_no_layer_cannot_be_compared():
+    with pytest.raises(tm.Error, match=r"no layer is in both.*\['a'\].*\['b'\].*rename_keys"):
+        tm.compare_models(named(a=abs), named(b=abs), X)
+
+
+def test_the_faulty_layer_gets_where_and_why():
+    def unwritten(x):
+        x = x * 3 / 3
+        x[60:] = 0
+        return x
+
+    entry = tm.compare_models(chain(same, unwritten), chain(same, same), X).entries[0]
+    assert entry.path == "1" and [(w.axis, w.ranges) for w in entry.where] == [(0, [(60, 64)])]
+    assert any(cause.verified for cause in entry.causes)
+
+
+def test_the_example(capsys):
+    runpy.run_path(Path(__file__).parents[2] / "examples/find_faulty_layer.py", run_name="__main__")
+    printed = capsys.readouterr().out
+    assert "within noise" in printed and printed.count("first divergence: 2.activation") == 2

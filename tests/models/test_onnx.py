@@ -1,0 +1,105 @@
+import numpy as np
+import onnx
+import pytest
+import torch
+from models import nets
+from onnx import helper
+from torch import nn
+
+import tensormatch as tm
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    model, inputs = nets.encoder()
+    path = tmp_path_factory.mktemp("onnx") / "encoder.onnx"
+    axes = {name: {0: "batch", 1: "seq"} for name in inputs}
+    nets.export(model, inputs, path, output_names=["hidden", "pooled"], dynamic_axes=axes)
+    return path, model, inputs
+
+
+def test_scopes_map_to_module_paths(exported):
+    path, model, inputs = exported
+    report = tm.compare_models(path, model, inputs, mask=inputs["mask"])
+    paths = {path for path, _ in model.named_modules() if not path.endswith(("drop", "blocks"))}
+    assert report.ok and {layer.path for layer in report.layers} == paths
+
+
+def test_a_fault_in_any_layer_is_named(exported):
+    path, model, inputs = exported
+    recording = tm.record(path, inputs, layer_inputs=True)
+    for layer in nets.weighted(model):
+        faulty = nets.scaled(model, layer)
+        assert tm.compare_models(faulty, recording, inputs).first_divergence == layer
+        assert tm.compare_models(recording, faulty, inputs).first_divergence == layer
+
+
+def test_a_fault_between_two_children_is_the_parents(exported):
+    path, _, inputs = exported
+    model = nets.encoder()[0]
+    model.blocks[2].attn.scale *= 1.02
+    assert tm.compare_models(path, model, inputs).first_divergence == "blocks.2.attn"
+
+
+def test_folded_batch_norms_and_repeated_calls(tmp_path):
+    model, x = nets.resnet()
+    path = nets.export(model, x, tmp_path / "resnet.onnx")
+    assert {"1.0.relu", "1.0.relu#2"} < set(tm.record(path, x))
+    for report in tm.compare_models(path, model, x), tm.compare_models(model, path, x):
+        assert report.ok and "4 layers, such as 1.0.bn1 into 1.0.conv1" in str(report)
+    assert (
+        tm.compare_models(path, nets.scaled(model, "1.1.conv2"), x).first_divergence == "1.1.conv2"
+    )
+
+
+def test_a_block_that_runs_several_times(tmp_path):
+    torch.manual_seed(0)
+    block = nn.Sequential(nn.Linear(8, 8), nn.Tanh())
+    model, x = nets.Function(lambda x: block(block(block(x)))), torch.randn(4, 8)
+    model.block = block
+    report = tm.compare_models(nets.export(model, x, tmp_path / "loop.onnx"), model, x)
+    assert report.ok and {"block.0", "block.0#3", "block#3"} < {x.key for x in report.layers}
+
+
+def test_an_export_may_leave_out_all_but_the_first_output(exported, tmp_path):
+    path, model, inputs = exported
+    for dropped, ok in (1, True), (0, False):
+        proto = onnx.load(path)
+        del proto.graph.output[dropped]
+        onnx.save(proto, tmp_path / "part.onnx")
+        report = tm.compare_models(tmp_path / "part.onnx", model, inputs)
+        assert report.ok == ok and "only in expected: the output" in str(report)
+
+
+def test_external_weights_and_streaming(exported, tmp_path):
+    path, _, inputs = exported
+    onnx.save(onnx.load(path), tmp_path / "m.onnx", save_as_external_data=True, location="m.data")
+    streamed = tm.record(tmp_path / "m.onnx", tuple(inputs.values()), tmp_path / "run.safetensors")
+    tm.assert_equal(streamed, tm.record(path, inputs))
+
+
+def test_scopes_in_metadata(tmp_path):
+    """As the exporter that is built on torch.export writes them."""
+    nodes = [helper.make_node("Tanh", ["x"], ["t"]), helper.make_node("Relu", ["t"], ["y"])]
+    for node, scopes in zip(nodes, (["", "0", "0.0", "tanh"], ["", "1", "relu"]), strict=True):
+        node.metadata_props.add(key="pkg.torch.onnx.name_scopes", value=repr(scopes))
+    x, y = (helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [20]) for name in "xy")
+    graph, opsets = helper.make_graph(nodes, "g", [x], [y]), [helper.make_opsetid("", 18)]
+    onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=10), tmp_path / "m.onnx")
+    assert list(tm.record(tmp_path / "m.onnx", np.ones(20))) == ["0.0", "0", "1", ":y"]
+
+
+def test_bad_input(exported, tmp_path):
+    path, model, inputs = exported
+    (tmp_path / "cut.onnx").write_bytes(path.read_bytes()[:1000])
+    for file, given, message in [
+        (path, {"ids": inputs["ids"]}, r"needs the inputs \['mask'\]"),
+        (path, inputs["ids"], "takes the inputs"),
+        (path, {**inputs, "mask": inputs["mask"] / 2}, "do not fit its int64"),
+        (path, {**inputs, "ids": inputs["ids"][0]}, "ONNX Runtime cannot run it"),
+        (tmp_path / "cut.onnx", inputs, "damaged"),
+    ]:
+        with pytest.raises(tm.Error, match=message):
+            tm.record(file, given)
+    with pytest.raises(tm.Error, match="recheck needs two PyTorch modules"):
+        tm.compare_models(path, model, inputs, recheck="float32")

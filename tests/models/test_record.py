@@ -1,0 +1,161 @@
+import copy
+import subprocess
+import sys
+import tracemalloc
+import types
+
+import numpy as np
+import pytest
+import torch
+from models import nets
+from torch import nn
+
+import tensormatch as tm
+from tensormatch.models import compare_recordings
+
+
+def test_keys_follow_the_order_of_running():
+    recording = tm.record(nets.Residual().eval(), torch.randn(1, 8, 4, 4))
+    assert list(recording) == ["conv1", "bn1", "relu", "conv2", "bn2", "relu#2", ""]
+
+
+def test_tuples_and_dicts_give_a_key_for_each_part():
+    model, inputs = nets.encoder()
+    recording = tm.record(model, inputs)
+    assert {"blocks.0.attn:0", "blocks.0.attn:1"} < set(recording)
+    assert list(recording)[-2:] == [":hidden", ":pooled"]
+    tm.assert_equal(recording[":pooled"], model(**inputs)["pooled"])
+    tm.assert_equal(tm.record(model, tuple(inputs.values())), recording)
+    tm.assert_equal(tm.record(model, {k: v.numpy() for k, v in inputs.items()}), recording)
+
+
+def test_values_are_from_before_any_change_in_place():
+    def unversioned(x):
+        x.numpy()[1:] = 7
+        return x
+
+    model = nn.Sequential(nn.Identity(), nn.ReLU(inplace=True), nets.Function(unversioned))
+    x = torch.tensor([1.0, -2.0, 3.0])
+    recording = tm.record(model, x)
+    tm.assert_equal(recording, {"0": [1, -2, 3], "1": [1, 0, 3], "2": [1, 7, 7], "": [1, 7, 7]})
+    assert x.tolist() == [1, -2, 3]
+
+
+def test_a_module_name_may_hold_the_separators():
+    model = nn.Sequential()
+    model.add_module("a:b#2%41", nn.Linear(4, 4))
+    report = tm.compare_models(nets.scaled(model, "a:b#2%41"), model, torch.randn(8, 4))
+    assert report.first_divergence == "a:b#2%41"
+
+
+class Stateful(nn.Module):
+    def __init__(self, fails):
+        super().__init__()
+        self.norm, self.fails, self.calls = nn.BatchNorm1d(4), fails, 0
+        self.register_buffer("total", torch.zeros(4))
+
+    def forward(self, x):
+        self.calls += 1
+        self.total = self.total + self.norm(x).sum(0)
+        self.cache = x
+        if self.fails:
+            raise ZeroDivisionError
+        return x
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_model_is_left_as_it_was(fails, tmp_path):
+    model, x = Stateful(fails), torch.randn(8, 4)
+    state, generator = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    if fails:
+        (tmp_path / "run.npz").write_text("an earlier run")
+        with pytest.raises(ZeroDivisionError):
+            tm.record(model, x, tmp_path / "run.npz", layer_inputs=True)
+        assert [file.read_text() for file in tmp_path.iterdir()] == ["an earlier run"]
+    else:
+        tm.record(model, x, layer_inputs=True)
+    tm.assert_equal(model.state_dict(), state)
+    assert model.training and model.calls == 0 and not hasattr(model, "cache")
+    assert not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
+    assert torch.is_grad_enabled() and torch.equal(torch.get_rng_state(), generator)
+
+
+def test_dropout_in_training_mode_is_refused():
+    model, inputs = nets.encoder()
+    with pytest.raises(tm.Error, match=r"blocks.0.drop is a Dropout .* model.eval\(\)"):
+        tm.record(model.train(), inputs)
+    with pytest.raises(tm.Error, match="random numbers in training mode"):
+        tm.record(nets.chain(nn.functional.dropout), torch.ones(4))
+    assert list(tm.record(nn.Sequential(nn.Dropout(0)), torch.ones(4))) == ["0", ""]
+
+
+def test_sampling_models_draw_the_same_numbers():
+    model = nets.chain(lambda x: x + torch.randn_like(x)).eval()
+    assert tm.compare_models(model, model, torch.ones(20)).ok
+
+
+def test_a_compiled_model_keeps_its_paths():
+    model, x = nets.resnet()
+    compiled = torch.compile(model, backend="eager")
+    tm.assert_equal(tm.record(compiled, x), tm.record(model, x))
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [(len, "not a builtin"), (nn.LazyLinear(2), "no weights yet"), ("no.onnx", "No such file")],
+)
+def test_what_cannot_be_recorded(model, message):
+    with pytest.raises(tm.Error, match=message):
+        tm.record(model, torch.ones(2))
+
+
+def test_objects_in_the_output_are_listed_and_never_enough():
+    box = types.SimpleNamespace
+    model = nets.chain(abs, lambda x: (x, box(x=x)))
+    report = tm.compare_models(model, model, torch.ones(2))
+    assert report.not_compared == {":1": "SimpleNamespace"}
+    model = nets.chain(abs, lambda x: box(x=x))
+    with pytest.raises(tm.Error, match="holds no tensor, only a SimpleNamespace"):
+        tm.compare_models(model, model, torch.ones(2))
+
+
+@pytest.mark.parametrize("name", ["run.safetensors", "run.npz", "run"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_file_holds_the_same_in_the_same_order(name, dtype, tmp_path):
+    model, x = nets.resnet()
+    model, x = model.to(dtype), x.to(dtype)
+    streamed = tm.record(model, x, tmp_path / name)
+    held, loaded = tm.record(model, x), tm.load(tmp_path / name)
+    assert list(streamed) == list(loaded) == list(held)
+    tm.assert_equal(loaded, held, bitwise=True)
+    assert [file.name for file in tmp_path.iterdir()] == [name]
+    faulty = tm.record(nets.scaled(model, "1.1.bn1", 1.5), x)
+    assert compare_recordings(faulty, loaded).first_divergence == "1.1.bn1"
+    assert tm.compare_models(model, loaded, x).ok
+
+
+def test_streaming_holds_no_more_than_a_layer(tmp_path):
+    model, x = nets.chain(*[lambda x: x + 1] * 24), torch.zeros(1 << 18)
+
+    def peak(*path):
+        tracemalloc.start()
+        tm.record(model, x, *path)
+        used = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return used / x.nbytes
+
+    assert peak() > 24
+    assert peak(tmp_path / "run.safetensors") < 4
+
+
+def test_only_recordings_of_a_known_format_are_compared():
+    recording = tm.record(*nets.resnet())
+    with pytest.raises(tm.Error, match="expected is not a recording"):
+        compare_recordings(recording, tm.TensorMap({"": np.ones(2)}))
+    with pytest.raises(tm.Error, match="in format 2"):
+        compare_recordings(tm.TensorMap(recording, metadata={"recording": "2"}), recording)
+
+
+def test_importing_loads_no_framework():
+    code = "import sys, tensormatch.models; print(*{'torch', 'onnx', 'numpy'} & {*sys.modules})"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["numpy"]
