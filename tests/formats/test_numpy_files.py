@@ -1,3 +1,4 @@
+import pickle
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 from formats.writers import check_view, normal, refused
 
 import tensormatch as tm
+from tensormatch.core.boxes import tiles
 
 ARRAYS = {
     "plain": normal(4, 5, 3),
@@ -46,6 +48,20 @@ def test_a_compressed_stream_is_right_in_any_order_and_from_any_thread():
         for box, block in zip(boxes, pool.map(view.read, boxes), strict=True):
             np.testing.assert_array_equal(block, values[box])
     check_view(view, values)
+
+
+@pytest.mark.parametrize("write", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize("order", "CF")
+def test_strips_across_storage(write, order, monkeypatch):
+    monkeypatch.setattr("tensormatch.formats.thin._SPAN_BYTES", 1 << 16)
+    monkeypatch.setattr("tensormatch.formats.thin._BAND_BYTES", 1 << 16)
+    values = np.asarray(np.arange(40 * 50 * 60).reshape(40, 50, 60), ">i4", order=order)
+    write("a.npz", w=values)
+    view = tm.load("a.npz").views()["w"]
+    for axes in ([2, 1, 0], [1, 0, 2], [0, 1, 2]):
+        for box in tiles(view.shape, 5000, axes):
+            np.testing.assert_array_equal(view.read(box), values[box])
+    assert len(pickle.dumps(view)) < 2000
 
 
 def test_records_and_objects_pair_with_the_same_in_memory():

@@ -45,7 +45,7 @@ class Weight(Derived):
 
     def __init__(self, source: View, uses: list[Use]) -> None:
         super().__init__(source, source.shape)
-        self.slack = source.slack
+        self.slack, self.mapped = source.slack, source.mapped
         self.uses = uses
 
     @property

@@ -15,6 +15,7 @@ from tensormatch.core.spans import boxes_of_span, read_strided
 from tensormatch.core.view import Points, View
 from tensormatch.formats import limits
 from tensormatch.formats.source import Source
+from tensormatch.formats.thin import ThinReader, reach
 
 _NATIVE = "<" if np.little_endian else ">"
 _BLOCK_BYTES = 1 << 23
@@ -36,6 +37,8 @@ def checked_shape(source: Source, key: str, sizes: Any) -> Shape:
 class Stored(View):
     """Strided values from byte ``offset`` on, each taking a whole number of bytes."""
 
+    _thin: ThinReader | None = None
+
     def __init__(
         self,
         source: Source,
@@ -53,6 +56,8 @@ class Stored(View):
             dtype.carrier if byteorder == _NATIVE else dtype.carrier.newbyteorder(byteorder)
         )
         self._strides = None if strides is None else tuple(strides)
+        plain = self.carrier.isnative and dtype.bits >= 8 and not source.sequential
+        self.mapped = plain and (strides is None or self._strides == row_major_strides(shape))
 
     @property
     def strides(self) -> tuple[int, ...]:
@@ -71,9 +76,16 @@ class Stored(View):
         return self
 
     def block(self, box: Box) -> np.ndarray:
-        if self._strides is None and extent(box) == self.shape:  # As for every small tensor.
-            return self._span(0, math.prod(self.shape)).reshape(self.shape)
-        return read_strided(self._span, self.strides, box)
+        sizes = extent(box)
+        count = math.prod(sizes)
+        if self._strides is None and sizes == self.shape:  # As for every small tensor.
+            return self._span(0, count).reshape(sizes)
+        strides = self.strides
+        if not count or reach(box, strides) <= max(4 * count, 1 << 16):
+            return read_strided(self._span, strides, box)
+        if self._thin is None:
+            self._thin = ThinReader(self.shape, strides, self.carrier)
+        return self._thin.read(self._span, box)
 
     def take(self, points: Points) -> np.ndarray:
         rows = self.source.gather(self.offset + self._bytes(self._flat(points)), self._bytes(1))
