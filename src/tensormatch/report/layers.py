@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from tensormatch.report.model import Report
 from tensormatch.report.text import render
@@ -45,18 +46,20 @@ class ModelReport(Report):
     def ok(self) -> bool:
         return self.first_divergence is None and super().ok
 
-    def __str__(self) -> str:
-        lines = [*_findings(self), *_unpaired(self), *self.notes]
-        return "\n".join([*filter(None, [self.msg]), *map(printable, lines)])
+
+def render_layers(report: ModelReport, *, everything: bool = False, blocks: bool = False) -> str:
+    """As `render`, but ``everything`` lists every layer's error, and all that are unpaired."""
+    findings = _findings(report, blocks)
+    lines = [*findings, *_trace(report.layers, everything), *_unpaired(report, everything)]
+    return "\n".join([*filter(None, [report.msg]), *map(printable, lines + report.notes)])
 
 
-def _findings(report: ModelReport) -> Iterator[str]:
+def _findings(report: ModelReport, blocks: bool) -> Iterator[str]:
     outputs = counted(len(report.layers), "paired output")
     if report.first_divergence is not None:
         yield f"first divergence: {report.first_divergence or 'the top-level module'}"
         yield f"  {report.reason}"
-        yield from render(Report(report.entries[:1])).split("\n")[1:]
-        yield from _trace(report.layers)
+        yield from render(Report(report.entries[:1]), blocks=blocks).split("\n")[1:]
     elif not report.ok:
         names = [_title(entry.path) for entry in report.entries if not entry.ok]
         yield f"only one model has {', '.join(names)}; no divergence in {outputs}"
@@ -68,30 +71,35 @@ def _findings(report: ModelReport) -> Iterator[str]:
         yield f"no divergence: {outputs} identical"
 
 
-def _trace(layers: list[Layer]) -> Iterator[str]:
+def _trace(layers: list[Layer], everything: bool) -> Iterator[str]:
     """The errors around the divergence, and at the end."""
-    first = next(index for index, layer in enumerate(layers) if layer.diverges)
-    near = range(max(first - _BEFORE, 0), min(first + _AFTER + 1, len(layers)))
-    diverging = sum(layer.diverges for layer in layers)
-    yield f"relative L2 error ({diverging:,} of {len(layers):,} outputs diverge):"
-    finals = [i for i, layer in enumerate(layers) if not layer.path and i >= near.stop]
-    for index in [*near, *finals[:_NAMED]]:
-        layer = layers[index]
-        if finals and index == finals[0] > near.stop:
+    diverging = [index for index, layer in enumerate(layers) if layer.diverges]
+    if everything:
+        shown = list(range(len(layers)))
+    elif diverging:
+        near = range(len(layers))[max(diverging[0] - _BEFORE, 0) : diverging[0] + _AFTER + 1]
+        finals = [index for index, layer in enumerate(layers) if not layer.path]
+        shown = sorted({*near, *finals[:_NAMED]})
+    else:
+        return
+    yield f"relative L2 error ({len(diverging):,} of {len(layers):,} outputs diverge):"
+    for before, index in pairwise([shown[0], *shown]):
+        if index > before + 1:
             yield "    ..."
-        error = (
-            "NaN/inf" if layer.nonfinite else "-" if layer.rel_l2 is None else number(layer.rel_l2)
-        )
-        yield f"  {'>' if index == first else ' '} {error:<9} {_title(layer.key)}"
+        layer = layers[index]
+        error = "-" if layer.rel_l2 is None else number(layer.rel_l2)
+        mark = ">" if [index] == diverging[:1] else " "
+        yield f"  {mark} {'NaN/inf' if layer.nonfinite else error:<9} {_title(layer.key)}"
 
 
-def _unpaired(report: ModelReport) -> Iterator[str]:
+def _unpaired(report: ModelReport, everything: bool) -> Iterator[str]:
     for status, side in (("missing", "expected"), ("unexpected", "actual")):
         keys = [entry.path for entry in report.entries if entry.status == status]
         keys.sort(key=lambda key: not _is_final(key))
         if keys:
-            more = f" and {len(keys) - _NAMED:,} more" * (len(keys) > _NAMED)
-            yield f"only in {side}: {', '.join(map(_title, keys[:_NAMED]))}{more}"
+            named = len(keys) if everything else _NAMED
+            more = f" and {len(keys) - named:,} more" * (len(keys) > named)
+            yield f"only in {side}: {', '.join(map(_title, keys[:named]))}{more}"
     for key, kind in report.not_compared.items():
         yield f"not compared: {_title(key)}, a {kind}"
 

@@ -16,6 +16,10 @@ _LISTED = 24
 
 def render(report: Report, *, everything: bool = False, blocks: bool = False) -> str:
     """``everything`` gives each failure in full; ``blocks`` draws maps with block characters."""
+    from tensormatch.report.layers import ModelReport, render_layers  # It builds on this module.
+
+    if isinstance(report, ModelReport):
+        return render_layers(report, everything=everything, blocks=blocks)
     failures = [entry for entry in report.entries if not entry.ok]
     lines = [verdict(report)]
     if len(failures) == 1 or everything:
