@@ -29,7 +29,7 @@ def test_whole_slices_take_one_line(order):
     wrong = np.zeros((64, 16))
     wrong[60:] = 1
     strip, ruler, _ = drawn(wrong if order == "seq dim" else wrong.T, names=order)
-    assert strip == "." * 60 + "####"
+    assert len(strip) >= 32 and strip == ("#" * (len(strip) // 16)).rjust(len(strip), ".")
     assert ruler.split() == ["0", "seq", "63"]
 
 

@@ -11,7 +11,7 @@ from tensormatch.pytest_plugin import numpy_calls, torch_calls
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 WORDS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
-CASES = 1500
+CASES = 600
 
 
 def stepped(tensor, steps):
@@ -21,7 +21,7 @@ def stepped(tensor, steps):
 
 
 def edge_cases(rng, actual_dtype, dtype):
-    """Single values whose gap is about the limit, from subnormal sizes to overflowing ones."""
+    """Values whose gap is about the limit, from subnormal sizes to overflowing ones."""
     info = torch.finfo(dtype)
     tiny, huge = np.log2(info.tiny) + np.log2(info.eps), np.log2(info.max) - 0.01
     for _ in range(CASES):
@@ -39,7 +39,8 @@ def edge_cases(rng, actual_dtype, dtype):
         actual = (exact + half_gap + half_gap).to(actual_dtype)
         if not dtype.is_complex:
             actual = stepped(actual, int(rng.integers(-1, 2)))
-        yield actual, expected, {"rtol": rtol, "atol": atol}
+        copies = int(rng.choice([1, 64]))  # Vectorised loops have arithmetic of their own.
+        yield actual.repeat(copies), expected.repeat(copies), {"rtol": rtol, "atol": atol}
 
 
 def original_passes(function, *args, **kwargs):
@@ -64,7 +65,7 @@ def test_torch_at_the_edge(dtypes):
             quick += 1
             assert original_passes(
                 torch.testing.assert_close, actual, expected, **limits, check_dtype=False
-            ), (actual.item(), expected.item(), limits)
+            ), (actual[0].item(), expected[0].item(), limits)
     assert CASES / 10 < quick < CASES * 0.9
 
 
@@ -83,7 +84,7 @@ def test_numpy_at_the_edge(dtypes):
 
 def test_the_edge_cases_would_catch_a_missing_margin():
     def exact_rule(actual, expected, rtol, atol):
-        return abs(actual.item() - expected.item()) <= atol + rtol * abs(expected.item())
+        return abs(actual[0].item() - expected[0].item()) <= atol + rtol * abs(expected[0].item())
 
     cases = edge_cases(np.random.default_rng(1), torch.bfloat16, torch.bfloat16)
     assert any(

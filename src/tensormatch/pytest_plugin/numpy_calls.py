@@ -50,10 +50,9 @@ def operands(
     rtol: Any = 1e-7,
     atol: Any = 0,
     equal_nan: Any = True,
-    err_msg: Any = "",
-    verbose: Any = True,
-    *,
+    *_: Any,
     strict: Any = False,
+    **__: Any,
 ) -> tuple[Any, Any, dict[str, Any]]:
     options = {"rtol": rtol, "atol": atol, "equal_nan": equal_nan, "check_dtype": strict}
     return *_arrays(actual, desired, strict), options
