@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from tensormatch.check.comparison import Comparison
 from tensormatch.check.options import parse
-from tensormatch.check.reporting import report_of
+from tensormatch.check.reporting import Progress, report_of
 from tensormatch.cli import DIFFER, MATCH, flags, terminal
 from tensormatch.core.errors import Error
 from tensormatch.formats import load, load_pair
@@ -37,7 +37,8 @@ class Request(NamedTuple):
         parse(self.options)  # A bad flag should not wait for a large file or a cluster.
         if html is not None:
             self._check_destination(html)
-        report = self._report()
+        with terminal.progress("comparing") as progress:
+            report = self._report(progress)
         if as_json:
             terminal.write(json.dumps(report.to_dict(), allow_nan=False))
         else:
@@ -50,11 +51,11 @@ class Request(NamedTuple):
                 raise Error(f"{html}: {error.strerror}") from error
         return MATCH if report.ok else DIFFER
 
-    def _report(self) -> Report:
+    def _report(self, progress: Progress | None) -> Report:
         actual, expected = load_pair(*self.paths, *self._hints())
         files = {name: self.options[name] for name in flags.FILES if name in self.options}
-        options = self.options | {name: load(path) for name, path in files.items()}
-        with _executor(self.scheduler) as executor, terminal.progress("comparing") as progress:
+        options: Keywords = self.options | {name: load(path) for name, path in files.items()}
+        with _executor(self.scheduler) as executor:
             options |= {"executor": executor} if executor else {}
             if self.first_divergence:
                 from tensormatch.models import compare_recordings

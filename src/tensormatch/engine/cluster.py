@@ -145,4 +145,5 @@ def _parts(pair: Pair) -> list[Pair]:
 
 
 def _failed(error: Exception) -> Error:
-    return Error(f"the executor could not run a scan: {type(error).__name__}: {error}")
+    cause = f"{type(error).__name__}: {error}".removesuffix(": ")
+    return Error(f"the executor could not run a scan: {cause}")
