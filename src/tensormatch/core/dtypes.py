@@ -100,6 +100,11 @@ class DType:
             return np.asarray(np.left_shift(carried, 16, dtype=np.uint32)).view(np.float32)
         return np.asarray(byte_table(self).take(carried))
 
+    @property
+    def dtype(self) -> np.dtype:
+        """Lets NumPy and JAX take this type wherever they take their own."""
+        return self.to_numpy()
+
     def to_numpy(self) -> np.dtype:
         """NumPy's dtype for this type. Imports ``ml_dtypes`` where NumPy has none."""
         if self.native:

@@ -17,10 +17,11 @@ class Launch(NamedTuple):
     width: int
     warps: int
     programs: int
+    registers: int | None = None
 
 
-SCREEN = Launch(tile=1024, width=32, warps=4, programs=8192)
-TALLY = Launch(tile=1024, width=64, warps=4, programs=2048)
+SCREEN = Launch(tile=2048, width=64, warps=8, programs=8192)
+TALLY = Launch(tile=256, width=64, warps=1, programs=1584, registers=168)
 
 
 class Geometry(NamedTuple):
@@ -35,7 +36,7 @@ class Geometry(NamedTuple):
     programs: int
     wide: bool
     """Whether offsets need 64 bits."""
-    warps: int
+    launch: Launch
 
 
 @lru_cache(maxsize=1024)
@@ -69,6 +70,4 @@ def tiled(shape: Shape, strides: Strides, launch: Launch) -> Geometry:
     reach = max(sum(n * step for n, step in zip(shape, side, strict=True)) for side in strides)
     wide = max(reach, (count + run) * launch.tile) >= 2**31
     grid = rows, columns, across, count
-    return Geometry(
-        shape, strides, grid, (height, width), run, -(-count // run), wide, launch.warps
-    )
+    return Geometry(shape, strides, grid, (height, width), run, -(-count // run), wide, launch)

@@ -95,7 +95,9 @@ def run(
     else:
         grid = geometry.programs, 1, 1
         # A fused multiply-add rounds once, and so would move the limit.
-        options = {"num_warps": geometry.warps, "enable_fp_fusion": False}
+        options: dict[str, Any] = {"num_warps": geometry.launch.warps, "enable_fp_fusion": False}
+        if torch.version.hip is None:
+            options["maxnreg"] = geometry.launch.registers
         binary = getattr(compiled, name)[grid](*arguments, **options)
         if len(_launchers) >= 4096:
             _launchers.clear()

@@ -14,7 +14,7 @@ import triton.language as tl
 from tensormatch.core.dtypes import DType
 from tensormatch.engine.plan import Traits
 from tensormatch.engine.porting import port
-from tensormatch.engine.rules import KIND, ROUNDED, WIDE
+from tensormatch.engine.rules import KIND, MAX, OVERFLOWS, ROUNDED, WIDE
 
 if TYPE_CHECKING:  # `port` supplies these to each compiled copy of the functions below.
     from tensormatch.engine.rules import (
@@ -196,11 +196,14 @@ def some(flags: Any) -> Any:
 
 
 def add_square(total: Any, value: Any) -> Any:
-    return total + value * value
+    """Adds up along each row's groups of four, which spares registers and crosses no threads."""
+    squares = tl.reshape(value * value, (value.shape[0], value.shape[1] // 4, 4))
+    return total + tl.sum(squares, 2)
 
 
-def challenge(best: Any, best_at: Any, errors: Any, flat: Any) -> Any:
-    """The larger error and its first place. Errors below zero do not compete."""
+def challenge(best: Any, best_at: Any, rivals: Any, errors: Any, flat: Any) -> Any:
+    """The larger error and its first place, where ``rivals`` is true."""
+    errors = tl.where(rivals, errors, -1.0)
     top = tl.max(errors)
     if (top >= best) & (top >= 0):
         at = tl.min(tl.where(errors == top, flat, NOWHERE))
@@ -255,15 +258,39 @@ def tally_kernel(
     zero = exact(0.0)
     peak, max_rel, max_excess = zero, zero, zero
     largest, worst, unsettled = zero - 1, zero - 1, zero - 1
-    errors = tl.zeros((ROWS, COLUMNS), tl.float64)
+    errors = tl.zeros((ROWS, COLUMNS // 4), tl.float64)
     actuals, expecteds = errors, errors
     while tile < stop:
         row, column, inside = place(tile, grid, ROWS, COLUMNS)
         a, a2, e, e2, same, live = read(tensors, row, column, inside, undo, tl.float64)
-        top = modulus(e, e2)
-        a, a2, e, e2, agree, nan = settle(a, a2, e, e2, EQUAL_NAN)
         error, size_a, size_e = measure(a, a2, e, e2)
         close, excess = judge(a, a2, e, e2, same, exact(rtol), exact(atol), max_ulp)
+        bad = ~close
+
+        # Reductions and divisions are dear, and few tiles hold a record, NaN or infinity.
+        calm = (error < largest) | ((error == largest) & (row >= largest_row))
+        calm &= (size_e <= peak) & (excess <= max_excess)
+        calm &= (error <= (max_rel + max_rel * EPSILON) * size_e) | (size_e == 0)
+        calm &= close | (error < worst) | ((error == worst) & (row >= worst_row))
+        if OVERFLOWS:
+            calm &= error + size_e < MAX
+        if some(~calm):
+            flat = row.to(tl.int64) * grid[1] + column
+            peak = tl.maximum(peak, tl.max(finite(modulus(e, e2))))
+            a, a2, e, e2, agree, nan = settle(a, a2, e, e2, EQUAL_NAN)
+            error, size_a, size_e = measure(a, a2, e, e2)
+            close, excess = judge(a, a2, e, e2, same, exact(rtol), exact(atol), max_ulp)
+            bad = ~(agree & close)
+            nonfinite += tl.sum((~agree).to(tl.int32))
+            nans += tl.sum((nan & ~bad).to(tl.int32))
+            max_rel = tl.maximum(max_rel, tl.max(relative(error, size_e)))
+            max_excess = tl.maximum(max_excess, tl.max(tl.where(agree, excess, 0.0)))
+            largest, largest_at = challenge(largest, largest_at, inside, error, flat)
+            worst, worst_at = challenge(worst, worst_at, bad & agree, error, flat)
+            unsettled, nonfinite_at = challenge(unsettled, nonfinite_at, ~agree, zero, flat)
+            largest_row = (largest_at // grid[1]).to(INDEX)
+            worst_row = (worst_at // grid[1]).to(INDEX)
+
         errors = add_square(errors, in_units(error, exact(unit)))
         actuals = add_square(actuals, in_units(size_a, exact(unit)))
         expecteds = add_square(expecteds, in_units(size_e, exact(unit)))
@@ -271,32 +298,10 @@ def tally_kernel(
             count += tl.sum(live.to(tl.int32))
         if ROUNDED:
             uncasts += tl.sum(uncast(a, a2, e, e2).to(tl.int32))
-
-        # Reductions and divisions are dear, and few tiles set a record. So one reduction counts
-        # the mismatches, and tells whether anything else in the tile needs a look.
-        news = (error > largest) | ((error == largest) & (row < largest_row)) | nan | ~agree
-        news |= (top > peak) | ((error > (max_rel + max_rel * EPSILON) * size_e) & (size_e > 0))
-        news |= ~close & ((error > worst) | ((error == worst) & (row < worst_row)))
-        news |= excess > max_excess
-        bad = ~(agree & close)
-        summary = tl.sum(bad.to(tl.int32) + (news.to(tl.int32) << 16))
-        mismatched += summary & 0xFFFF
-        if (summary & 0xFFFF) > 0:
+        misses = tl.sum(bad.to(tl.int32))
+        mismatched += misses
+        if misses > 0:
             mark(hits, axes, tensors[0], row, column, bad)
-        if summary > 0xFFFF:
-            flat = row.to(tl.int64) * grid[1] + column
-            nonfinite += tl.sum((~agree).to(tl.int32))
-            nans += tl.sum((nan & ~bad).to(tl.int32))
-            peak = tl.maximum(peak, tl.max(finite(top)))
-            max_rel = tl.maximum(max_rel, tl.max(relative(error, size_e)))
-            max_excess = tl.maximum(max_excess, tl.max(tl.where(agree, excess, 0.0)))
-            error = tl.where(inside, error, -1.0)
-            largest, largest_at = challenge(largest, largest_at, error, flat)
-            worst, worst_at = challenge(worst, worst_at, tl.where(bad & agree, error, -1.0), flat)
-            first = tl.where(agree, zero - 1, zero)
-            unsettled, nonfinite_at = challenge(unsettled, nonfinite_at, first, flat)
-            largest_row = (largest_at // grid[1]).to(INDEX)
-            worst_row = (worst_at // grid[1]).to(INDEX)
         tile += 1
 
     out += tl.program_id(0) * RESULTS

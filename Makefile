@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: demo test test-gpu bench bench-all bench-gpu
+
+demo: $(VENV)/.core
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest -n auto --dist worksteal
+
+bench: $(VENV)/.dev
+	$(BIN)/python benchmarks/core.py
+
+bench-all: bench
+	for part in width explain files layouts named plugin; do $(BIN)/python benchmarks/$$part.py || exit; done
+
+# These two use $(PYTHON) as it is, since a GPU needs its own build of PyTorch.
+test-gpu:
+	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'no GPU found'"
+	PYTHONPATH=src $(PYTHON) -m pytest tests/engine tests/devices tests/layouts -k "triton or gpu"
+
+bench-gpu:
+	PYTHONPATH=src $(PYTHON) benchmarks/gpu.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.core: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	touch $@

@@ -1,0 +1,84 @@
+"""`assert_close` on the CPU, beside both peers and the time to read both inputs once."""
+
+import subprocess
+import sys
+import tracemalloc
+from functools import partial
+
+import ml_dtypes
+import numpy as np
+import torch
+from timing import best, duration, header, ratio, row
+
+import tensormatch as tm
+
+LARGE = (7500, 8000)
+TOLERANCES = {torch.float32: 1.3e-6, torch.float16: 1e-3, torch.bfloat16: 1.6e-2}
+
+
+def close_pair(shape, dtype):
+    """Values that are close but not equal, so that no shortcut can hide the kernel."""
+    expected = torch.randn(shape)
+    return (expected * (1 + torch.finfo(dtype).eps / 2 + 1e-7)).to(dtype), expected.to(dtype)
+
+
+def cases():
+    for dtype in TOLERANCES:
+        name = str(dtype).removeprefix("torch.")
+        actual, expected = close_pair(LARGE, dtype)
+        yield f"60M {name}, pass", actual, expected
+        actual[-64:] = 0
+        yield f"60M {name}, fail: 64 rows unwritten", actual, expected
+        yield f"60M {name}, fail: all scaled", expected * 1.25, expected
+    for label, shape in [("1M", (1000, 1000)), ("5,000", (50, 100)), ("16", (4, 4))]:
+        actual, expected = close_pair(shape, torch.float32)
+        yield f"{label} float32, pass", actual, expected
+        actual[1, 2] += 1
+        yield f"{label} float32, fail: one value", actual, expected
+
+
+def as_numpy(tensor):
+    if tensor.dtype is torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    return tensor.numpy()
+
+
+def read_once(*tensors):
+    for tensor in tensors:
+        tensor.view(torch.int64).sum()
+
+
+def extra_memory(call):
+    tracemalloc.start()
+    best(call, 0, 1)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return f"{peak / 2**20:.1f} MiB"
+
+
+def new_process(code):
+    command = [sys.executable, "-c", f"import numpy as np; x = np.arange(16.0); {code}"]
+    return best(partial(subprocess.run, command, check=True), 3)
+
+
+def main():
+    header("Case", "Time", "Against torch", "Against NumPy", "Times a read", "Extra memory")
+    for label, actual, expected in cases():
+        ours = partial(tm.assert_close, actual, expected)
+        time = best(ours, 1, 7)
+        torch_time = best(partial(torch.testing.assert_close, actual, expected), 0.5, 2)
+        arrays = as_numpy(actual), as_numpy(expected)
+        limits = {"rtol": TOLERANCES[actual.dtype], "atol": 1e-5}
+        numpy_time = best(partial(np.testing.assert_allclose, *arrays, **limits), 0.5, 1)
+        large = actual.shape == LARGE
+        reads = f"{time / best(partial(read_once, actual, expected), 0.3):.2f}" if large else ""
+        ratios = ratio(torch_time, time), ratio(numpy_time, time)
+        row([label, duration(time), *ratios, reads, extra_memory(ours)])
+
+    time = new_process("import tensormatch as tm; tm.assert_close(x, x + 1e-9)")
+    peer = new_process("np.testing.assert_allclose(x, x + 1e-9, atol=1e-7)")
+    row(["New process: import and one check", duration(time), "", f"{peer / time:.2f}x", "", ""])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,106 @@
+import gc
+import pickle
+import weakref
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+
+import tensormatch as tm
+
+X = np.arange(1, 25, dtype=np.float32).reshape(2, 3, 4)
+
+
+def test_a_failure_gives_count_worst_value_and_tolerance():
+    actual = X.copy()
+    actual[1, 2, 0], actual[0, 1, 1] = 30, np.nan
+    with pytest.raises(tm.MismatchError) as caught:
+        tm.assert_close(actual, X, names="head seq dim", msg="layer 3")
+    text = str(caught.value)
+    assert text.startswith("layer 3\n1 of 1 tensors differs\n  float32[head=2, seq=3, dim=4]: ")
+    assert "2 of 24 values (8.3%) beyond rtol=1.3e-06, atol=1e-05" in text
+    assert "[head=1, seq=2, dim=0]  actual 30  expected 21" in text
+    assert "1 of the mismatches, first at [head=0, seq=1, dim=1]  actual nan  expected 6" in text
+    assert "relative L2 0.129" in text
+    assert (
+        pickle.loads(pickle.dumps(caught.value)).report.to_dict() == caught.value.report.to_dict()
+    )
+
+
+def test_shares_and_values_are_never_rounded_into_agreement():
+    expected = np.ones(300_000)
+    actual = np.r_[np.nextafter(1, 2), expected[1:]]
+    text = str(tm.compare(actual, expected, atol=0))
+    assert "(0.0003%)" in text and "actual 1.00000000000000022  expected 1" in text
+    assert "(99.9997%)" in str(tm.compare(np.r_[1, expected[1:] * 2], expected))
+
+
+def test_small_tensors_show_their_values():
+    text = str(tm.compare([[1, 20], [3, 4]], [[1, 2], [3, 4]]))
+    assert "actual   [[1, 20], [3, 4]]\n    expected [[1,  2], [3, 4]]" in text
+
+
+def test_the_cap_explains_itself():
+    assert "an explicit atol lifts the cap" in str(tm.compare(X * 0, X * np.float32(1e-9)))
+
+
+def test_every_bad_tensor_is_listed_worst_first():
+    report = tm.compare({"a": X * 1.01, "b": X * 9, "c": X}, {"a": X, "b": X, "c": X, "d": X})
+    assert [entry.path for entry in report.entries] == ["b", "a", "d", "c"]
+    listed = [line.split()[:2] for line in str(report).splitlines()[1:4]]
+    assert listed == [["DIFFERS", "b"], ["DIFFERS", "a"], ["MISSING", "d"]]
+
+
+def test_hundreds_of_failures_fit_one_screen():
+    expected = {f"h.{i}.{name}": X for i in range(100) for name in ("weight", "bias")}
+    text = str(tm.compare(dict.fromkeys(expected, X * 2), expected))
+    assert "h.*.weight (" in text and len(text.splitlines()) <= 40
+
+
+def test_keys_cannot_control_the_terminal():
+    assert "\x1b" not in str(tm.compare({"\x1b[2J\n": X}, {"\x1b[2J\n": -X}))
+
+
+def test_a_report_keeps_no_tensor_alive():
+    actual = X + 1
+    alive = weakref.ref(actual)
+    report = tm.compare(actual, X)
+    del actual
+    gc.collect()
+    assert alive() is None and not report
+
+
+@pytest.mark.parametrize("make", [np.asarray, torch.tensor, jnp.asarray, tm.Tensor])
+def test_matchers_give_one_bool_from_either_side(make):
+    assert (make(X) == tm.close_to(X)) is True and (tm.equal_to(X) == make(X)) is True
+    assert (make(X) != tm.close_to(X)) is False and (make(X + 1) == tm.equal_to(X)) is False
+
+
+def test_a_matcher_alone_is_not_a_pass():
+    with pytest.raises(TypeError):
+        assert tm.close_to(X)
+
+
+def test_collect_raises_every_failure_at_the_end():
+    with pytest.raises(tm.MismatchError, match="2 of 3 checks failed") as caught:  # noqa: SIM117
+        with tm.collect() as check:
+            results = check.close(X + 1, X, msg="first"), check.equal(X, X), check.equal(-X, X)
+    assert results == (False, True, False)
+    assert [entry.path[:7] for entry in caught.value.report.entries] == ["first", "check 3"]
+    with pytest.raises(tm.Error, match="with collect"):
+        check.close(X, X)
+
+
+def test_collect_keeps_failures_beside_another_exception():
+    with pytest.raises(KeyError) as caught, tm.collect() as check:
+        check.close(1.0, 2.0)
+        raise KeyError("lost")
+    assert "1 of 1 check failed" in caught.value.__notes__[0]
+
+
+def test_pytest_hides_our_frames(pytester):
+    pytester.makepyfile("import tensormatch as tm\ndef test(): tm.assert_close(1.0, 2.0)")
+    result = pytester.runpytest_subprocess()
+    result.stdout.fnmatch_lines(["E *MismatchError: 1 of 1 tensors differs"])
+    result.stdout.no_fnmatch_line("*assertions.py*")

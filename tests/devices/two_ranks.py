@@ -1,0 +1,68 @@
+"""One of two gloo processes: compares DTensors, and checks the reports against whole tensors'."""
+
+import sys
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+
+import tensormatch as tm
+
+FACTS = "status", "count", "mismatched", "max_abs", "max_abs_index", "worst", "rel_l2", "where"
+
+
+def facts(report):
+    (entry,) = report.to_dict()["entries"]
+    return {key: entry[key] for key in FACTS}
+
+
+def spread(tensor, mesh, placement):
+    if isinstance(placement, Partial):
+        return DTensor.from_local(tensor * (2 if dist.get_rank() else -1), mesh, [placement])
+    return tensor if placement is None else distribute_tensor(tensor, mesh, [placement])
+
+
+def main(rank, store):
+    wait = timedelta(seconds=120)
+    dist.init_process_group("gloo", f"file://{store}", wait, world_size=2, rank=rank)
+    mesh = init_device_mesh("cpu", (2,))
+    DTensor.full_tensor = None  # Nothing may be gathered whole.
+
+    for shape in [(7, 5), (1, 30)]:  # Uneven shards, and an empty one.
+        expected = torch.arange(1.0, 1 + shape[0] * shape[1]).reshape(shape)
+        actual = expected.clone()
+        actual[-1, 3:] += 4
+        wanted = facts(tm.compare(actual, expected))
+        for mine in (Shard(0), Shard(1), Replicate(), Partial()):
+            for theirs in (Shard(0), Replicate(), None):
+                reference = spread(expected, mesh, theirs)
+                tm.assert_equal(spread(expected, mesh, mine), reference)
+                assert not tm.all_close(spread(actual, mesh, mine), reference)
+                assert facts(tm.compare(spread(actual, mesh, mine), reference)) == wanted
+
+    sharded = spread(actual, mesh, Shard(1))
+    assert facts(tm.compare(actual, spread(expected, mesh, Shard(1)))) == wanted
+    tm.assert_equal(sharded, expected, mask=torch.arange(30) < 3)
+    assert "shape" in tm.compare(sharded, expected.T).entries[0].problems
+
+    grid = init_device_mesh("cpu", (1, 2))
+    assert facts(tm.compare(distribute_tensor(actual, grid, [Shard(1)] * 2), expected)) == wanted
+
+    # A replica that drifted on one rank alone fails on both.
+    drifted = DTensor.from_local(actual if rank else expected, mesh, [Replicate()])
+    with pytest.raises(tm.MismatchError) as caught:
+        tm.assert_close(drifted, expected)
+    assert facts(caught.value.report) == wanted
+
+    # The cap on the default atol follows the whole tensor, and not each rank's shard.
+    tiny = torch.tensor([1e-9, 1.0])
+    tm.assert_close(spread(tiny.round(), mesh, Shard(0)), tiny)
+    assert not tm.all_close(spread(tiny * 0, mesh, Shard(0)), tiny * 1e-6)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2])

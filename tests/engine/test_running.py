@@ -1,0 +1,154 @@
+"""Blocks, threads, processes, the compiler's cache, and what is loaded when."""
+
+import math
+import os
+import subprocess
+import sys
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tensormatch as tm
+from tensormatch.backends import view_of
+from tensormatch.core.boxes import tiles
+from tensormatch.engine import loops, threads
+
+shapes = st.lists(st.integers(1, 9), max_size=4).map(tuple)
+
+
+def python(code, **environment):
+    command = [sys.executable, "-c", f"import sys, numpy as np, tensormatch as tm\n{code}"]
+    result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.strip()
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    monkeypatch.setattr(loops, "_price", lambda: 0)
+    monkeypatch.setattr(loops, "_ready", {})
+
+
+@given(shapes, st.integers(1, 300), st.randoms())
+def test_tiles_cover_every_value_once(shape, limit, random):
+    orders = [random.sample(range(len(shape)), len(shape)) for _ in range(2)]
+    covered = np.zeros(shape, int)
+    for box in tiles(shape, limit, *orders):
+        covered[box] += 1
+        assert covered[box].size <= limit
+    assert (covered == 1).all()
+
+
+@given(shapes.filter(len), st.integers(0, 2**32))
+def test_lazy_rearrangements_agree_with_numpy(shape, seed):
+    rng = np.random.default_rng(seed)
+    array = np.arange(math.prod(shape)).reshape(shape)
+    view = view_of(array)
+    order, picks = rng.permutation(len(shape)).tolist(), rng.integers(shape[0], size=5)
+    view, array = view.map(np.positive, view.dtype).select(0, picks), array[picks]
+    view, array = (
+        view.permute(order).reshape(array.shape),
+        array.transpose(order).reshape(array.shape),
+    )
+    box = tuple(slice(*sorted(rng.choice(n + 1, 2, replace=False).tolist())) for n in array.shape)
+    view, array = view.crop(box), array[box]
+    points = tuple(rng.integers(n, size=4) for n in array.shape)
+    assert view.read().tolist() == array.tolist()
+    assert view.take(points).tolist() == array[points].tolist()
+
+
+@pytest.mark.parametrize("shape", [(3_000_001,), (1500, 2000), (8, 3, 400, 300)])
+def test_the_report_is_the_same_for_any_loop_threads_and_strides(shape, monkeypatch, request):
+    rng = np.random.default_rng(0)
+    expected = rng.integers(1, 50, shape).astype(np.float32)
+    actual = expected + (rng.random(shape) < 1e-4) * np.float32(2)
+    wanted = tm.compare(actual, expected).to_dict()
+    assert wanted["entries"][0]["mismatched"] == (actual != expected).sum()
+    request.getfixturevalue("compiled")
+    for cores, order in [(1, "F"), (5, "C"), (16, "F")]:
+        monkeypatch.setattr(threads, "cores", lambda cores=cores: cores)
+        found = tm.compare(actual.copy(order), expected).to_dict()
+        for entry in (found["entries"][0], wanted["entries"][0]):
+            entry["causes"] = None
+        assert found == wanted
+        assert tm.all_equal(expected.copy(order), expected)
+
+
+def test_more_than_2_to_the_31_values(compiled):
+    shape = (2**11 + 1, 2**20)
+    expected = np.broadcast_to(np.ones(2**20, np.int8), shape)
+    tail = np.r_[np.ones(sum(shape) - 2, np.int8), np.int8(5)]
+    actual = np.lib.stride_tricks.sliding_window_view(tail, 2**20)
+    (entry,) = tm.compare(actual, expected).entries
+    assert (entry.count, entry.mismatched) == (math.prod(shape), 1)
+    assert entry.max_abs_index == (2**11, 2**20 - 1)
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_extra_memory_is_bounded(order):
+    expected = np.random.default_rng(0).random((5000, 5000), np.float32)
+    actual = (expected * 2).copy(order)
+    tm.compare(actual[:9], expected[:9])
+    tracemalloc.start()
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(loops, "_price", lambda: math.inf)
+            assert not tm.compare(actual, expected)
+        assert tracemalloc.get_traced_memory()[1] < 64 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def test_callers_on_many_threads(compiled):
+    expected = np.ones(3_000_000, np.float32)
+
+    def check(number):
+        actual = expected.copy()
+        actual[number * 100_000] += number % 2
+        return tm.all_close(actual, expected)
+
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(check, range(24))) == [True, False] * 12
+
+
+LARGE = "x = np.broadcast_to(np.ones(10**6, 'f4'), (120, 10**6)); assert tm.all_close(x, x)\n"
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_checks_work_after_a_fork_and_at_exit():
+    code = """
+import atexit, os, signal
+if os.fork() == 0:
+    signal.alarm(60)
+    os._exit(7 * tm.all_close(x, x))
+print(os.waitstatus_to_exitcode(os.wait()[1]))
+atexit.register(lambda: print(tm.all_close(x, x)))
+"""
+    assert python(LARGE + code).split() == ["7", "True"]
+
+
+def test_kernels_are_cached_and_work_without_a_cache(tmp_path):
+    cache = {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_DEBUG_CACHE": "1"}
+    assert "data saved" in python(LARGE, **cache)
+    assert "data saved" not in (second := python(LARGE, **cache)) and "data loaded" in second
+    (tmp_path / "file").touch()
+    nowhere = {
+        "NUMBA_CACHE_DIR": str(tmp_path / "file" / "folder"),
+        "NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator",
+    }
+    assert python(LARGE + "print('numba' in sys.modules)", **cache | nowhere) == "True"
+
+
+def test_float16_on_a_processor_without_its_instructions(tmp_path):
+    code = LARGE.replace("f4", "f2") + "print(tm.all_close(x, np.broadcast_to(x[0] * 2, x.shape)))"
+    assert python(code, NUMBA_CPU_NAME="generic", NUMBA_CACHE_DIR=str(tmp_path)) == "False"
+
+
+def test_a_small_check_loads_no_compiler_or_framework():
+    heavy = "print(sorted({'numba', 'ml_dtypes', 'torch', 'jax', 'rich'} & set(sys.modules)))"
+    assert python(f"str(tm.compare(np.ones(99), np.zeros(99)))\n{heavy}") == "[]"
+    assert python(LARGE + heavy) == "['numba']"
