@@ -127,6 +127,14 @@ def test_anonymous_weights_take_their_names_and_one_orientation():
     assert not_matching("a.onnx", state | {square: state[square].T}) == {square}
 
 
+def test_the_scopes_that_the_dynamo_exporter_records():
+    node = make_node("MatMul", ["x", "val_3"], ["y"], "node_MatMul_1")
+    scopes = repr(["", "mlp", "mlp.fc", "linear"])
+    node.metadata_props.add(key="pkg.torch.onnx.name_scopes", value=scopes)
+    write_onnx("a.onnx", {"val_3": normal(3, 3)}, [node])
+    assert verdicts("a.onnx", {"mlp.fc.weight": normal(3, 3).T}) == {"mlp.fc.weight": "match"}
+
+
 def test_the_graphs_own_names_still_pair():
     linears()
     own = {
