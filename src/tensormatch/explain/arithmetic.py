@@ -17,8 +17,9 @@ from tensormatch.explain.trial import Trial, guess
 from tensormatch.report.findings import Cause
 from tensormatch.report.words import number
 
-_FITTED = 1 << 18
-"""The most values read to fit a number to each index of an axis."""
+_INDICES = 1 << 18
+"""The most indices of an axis that each get a number of their own."""
+_READ = 1 << 16
 
 
 def _suits(trial: Trial) -> bool:
@@ -105,9 +106,12 @@ def _test_linear(
 ) -> Cause | None:
     sample = trial.sample
     criterion = _allowing(trial, abs(factor), abs(added), doubt)
-    criterion = criterion._replace(gain=1 / factor, bias=-added / factor)
+    if added and trial.pair.mask is not None:  # A scan would add the bias to masked values too.
+        pair = trial.pair._replace(actual=Computed(trial.actual, lambda x, _: (x - added) / factor))
+    else:
+        pair, criterion = trial.pair, criterion._replace(gain=1 / factor, bias=-added / factor)
     left = gap((sample.actual - added) / factor, sample.expected)
-    return trial.test(cause, left, [trial.pair], criterion, fitted=(factor != 1) + (added != 0))
+    return trial.test(cause, left, [pair], criterion, fitted=(factor != 1) + (added != 0))
 
 
 def _allowing(trial: Trial, factor: float, added: float, doubt: float) -> Criterion:
@@ -128,7 +132,8 @@ def _shortest(value: float, within: float) -> float:
 def _recognised(trial: Trial, factor: float, doubt: float) -> tuple[float, str]:
     """A fitted factor as the number that it probably is, and what is special about that."""
     size, sign = abs(factor), math.copysign(1, factor)
-    within = 3 * doubt + size * 2.0**-24
+    # A narrow type has few values, so its rounding errors never quite average out.
+    within = 3 * doubt + size * max(2.0**-24, trial.rounding / 12)
     power = round(math.log2(size))
     known = [(1.0, "the sign is flipped")] * (sign < 0)
     known += [
@@ -172,14 +177,16 @@ def per_index(trial: Trial) -> Iterator[Cause | None]:
         for axis in trial.axes
         if axis.size > 1
         and trial.size >= 4 * axis.size
-        and region.shape[axis.number] * 8 <= _FITTED
+        and region.shape[axis.number] <= _INDICES
         and 4 * region.size * axis.size >= trial.size * region.shape[axis.number]
     ]
     if not axes:
         return
     rows = rows_at(trial, [(axis, np.array([spot.at[axis.number]])) for axis in axes], 32)
     for axis, (a, e) in zip(axes, rows, strict=True):
-        errors, e = finite(a[0] - e[0]), finite(e[0])
+        errors = a[0] - e[0]
+        known = np.isfinite(errors)
+        errors, e = errors[known], e[0][known]
         total = np.vdot(errors, errors).real
         by_factor = np.vdot(e, errors).real ** 2 / np.vdot(e, e).real
         by_offset = errors.real.sum() ** 2 / len(errors)
@@ -191,11 +198,13 @@ def per_index(trial: Trial) -> Iterator[Cause | None]:
 def _test_per_index(trial: Trial, axis: Axis, kind: str) -> Cause | None:
     sample, extent, scaling = trial.sample, trial.region.extents[axis.number], kind == "scaled"
     indices = extent.indices()
-    width = max(8, min(512, max(trial.size >> 9, 1 << 14) // len(indices), _FITTED // len(indices)))
-    a, e, weights = _usable(
-        *rows_at(trial, [(axis, indices)], max(width, 32 * (len(indices) <= 8192)))[0]
-    )
-    fits, doubts = _fit(e, a, weights) if scaling else _fit(1.0, a - e, weights)
+    # An offset is harder to fit: few values are small enough to show its last digits.
+    width = min(512, max(8 if scaling else 24, (1 << 14) // len(indices)))
+    found = []
+    for start in range(0, len(indices), step := _READ // width):
+        a, e, weights = _usable(*rows_at(trial, [(axis, indices[start : start + step])], width)[0])
+        found.append(_fit(e, a, weights) if scaling else _fit(1.0, a - e, weights))
+    fits, doubts = np.concatenate(found, 1)
     fits = np.where(np.isfinite(fits), fits, float(scaling))
     if scaling and not all_true(abs(fits) > 3 * finite(doubts)):
         return None

@@ -5,10 +5,11 @@ from functools import cache, partial
 
 import numpy as np
 
+from tensormatch.backends import view_of
 from tensormatch.core.boxes import Box, extent
 from tensormatch.core.derived import Derived
 from tensormatch.core.dtypes import DTYPES, DType
-from tensormatch.core.view import Points, View
+from tensormatch.core.view import ArrayView, Points, View
 from tensormatch.explain.sample import gap
 from tensormatch.explain.trial import BITS, Trial, guess
 from tensormatch.report.findings import Cause
@@ -59,8 +60,7 @@ def reinterpreted(trial: Trial) -> Iterator[Cause | None]:
                 text = f"the bytes are {true}, but were read as {read_as}{converted}"
                 fix = f"actual{f'.to({read_as})' * bool(converted)}.view({true})"
                 cause = guess("reinterpreted", text, fix, stored=true.name, read_as=read_as.name)
-                undone = trial.actual.map(partial(_reread, own, read_as, true), true)
-                yield _test(trial, cause, undone)
+                yield _test(trial, cause, _reread(trial.actual, read_as, true))
 
 
 @cache
@@ -92,10 +92,21 @@ def _encoded(dtype: DType, values: np.ndarray) -> np.ndarray:
     return order[np.minimum(table[order].searchsorted(values), 255)]
 
 
-@np.errstate(all="ignore")
-def _reread(own: DType, read_as: DType, true: DType, carried: np.ndarray) -> np.ndarray:
-    words = carried if read_as is own else _encoded(read_as, own.decode(carried))
-    return words.view(true.carrier)
+def _reread(actual: View, read_as: DType, true: DType) -> View:
+    own, data = actual.dtype, actual.data
+    if read_as is own and isinstance(data, np.ndarray) and data.dtype.isnative:
+        return ArrayView(data.view(true.carrier), true)
+    if read_as is own and actual.gpu and data is not None:
+        import torch
+
+        return view_of(data.view(getattr(torch, true.name))) or actual
+
+    @np.errstate(all="ignore")
+    def undo(carried: np.ndarray) -> np.ndarray:
+        words = carried if read_as is own else _encoded(read_as, own.decode(carried))
+        return words.view(true.carrier)
+
+    return actual.map(undo, true)
 
 
 def _test(trial: Trial, cause: Cause, undone: View) -> Cause | None:

@@ -111,11 +111,11 @@ _ALL: Sequence[Finder] = (
     _moved,
     bits.reinterpreted,
     layouts.of_actual,
+    layouts.of_expected,
     _split_heads,
     arithmetic.per_index,
     arithmetic.scaled_and_offset,
     matching.any_order,
-    layouts.of_expected,
     _within_region,
     rounding.rounding_noise,
 )

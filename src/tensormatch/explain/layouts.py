@@ -89,8 +89,13 @@ def named_order(trial: Trial, order: tuple[int, ...]) -> Cause | None:
 def _in_layout(trial: Trial, layout: Layout, side: str) -> Cause:
     whose = "these values" if side == "actual" else "the expected values"
     text, fix = f"{whose} are in {layout}", None
-    if trial.stored.layout is not None:
-        text += f", not {trial.stored.layout}"
+    stored = trial.stored
+    tiling = layout.tiling(trial.shape, stored.dtype, trial.names)
+    if stored.layout is not None:
+        text += f", not {stored.layout}"
     else:
-        fix = f"Tensor.from_storage({side}, shape={trial.shape}, layout={str(layout)!r})"
+        raw = side + ".ravel()" * (len(stored.shape) > 1 and stored.shape != tiling.storage_shape)
+        fix = f"Tensor.from_storage({raw}, shape={trial.shape}, layout={str(layout)!r})"
+    if str(layout).startswith("FRACTAL_NZ") and stored.shape == trial.shape:
+        text += f" (or heads of {tiling.block_shape[-1]} were split off without their transpose)"
     return guess("layout", text, fix, layout=str(layout), side=side)

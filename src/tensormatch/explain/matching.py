@@ -38,7 +38,9 @@ def any_order(trial: Trial) -> Iterator[Cause | None]:
 def _reordered(trial: Trial, axis: Axis) -> Cause | None:
     indices = trial.region.extents[axis.number].indices()
     count = len(indices)
-    if count > 64 and not _same_values(trial, *_read(trial, axis, indices, 1 + (count < 4096) * 3)):
+    if count > 64 and not _same_values(
+        trial, *_read(trial, axis, indices, 2 if count > 4096 else 4)
+    ):
         return None
     a, e = _read(trial, axis, indices, min(64, max(16, 4096 // count), _READ // count))
     if not _same_values(trial, a, e):
@@ -60,16 +62,19 @@ def _read(
     trial: Trial, axis: Axis, indices: np.ndarray, width: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Real rows of a size that squares safely."""
-    a, e = (finite(side).real for side in rows_at(trial, [(axis, indices)], width)[0])
+    a, e = (finite(side).real for side in rows_at(trial, [(axis, indices)], width, moved=True)[0])
     top = max(largest(abs(a).ravel()), largest(abs(e).ravel())) or 1.0
     return a / top, e / top
 
 
 def _same_values(trial: Trial, a: np.ndarray, e: np.ndarray) -> bool:
-    """Whether sorting each column removes far more of the error than it would of noise."""
-    before, after = abs(a - e).sum(), abs(np.sort(a, 0) - np.sort(e, 0)).sum()
-    noise = 4 * trial.rounding * abs(e).sum()
-    return bool(after <= before / max(3, math.sqrt(len(a))) + min(noise, before / 3))
+    """Whether the columns of both sides have far nearer sums, and ranks, than noise would leave."""
+    errors, noise = a - e, trial.rounding * abs(e).sum()
+    by_chance = np.sqrt((errors * errors).sum(0)).sum()
+    if abs(errors.sum(0)).sum() > 0.15 * by_chance + min(noise / 2, by_chance / 4):
+        return False
+    before, after = abs(errors).sum(), abs(np.sort(a, 0) - np.sort(e, 0)).sum()
+    return bool(after <= before / max(3, math.sqrt(len(a))) + min(4 * noise, before / 3))
 
 
 def _far_beyond_chance(a: np.ndarray, e: np.ndarray, partners: np.ndarray) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 
 from tensormatch.core.dtypes import DTYPES, Grid
 from tensormatch.engine.criterion import Criterion
-from tensormatch.explain.sample import all_true, finite
+from tensormatch.explain.sample import Sample, all_true, finite
 from tensormatch.explain.trial import Trial, concluded, guess
 from tensormatch.report.findings import Cause
 from tensormatch.report.words import number
@@ -95,14 +95,9 @@ def _test(trial: Trial, side: str, steps: _Steps) -> Cause | None:
     if 2 * np.count_nonzero(changed) <= len(changed):
         return None  # Rounding would have left these values as they were.
     step = np.maximum(step, source)
-    play = np.minimum(sample.limit, step / 4)
-    if all_true(sample.error <= step / 2 + play):
-        verb, reach = "rounded", 0.5
-    elif all_true(sample.error <= step + play) and (
-        all_true(abs(narrow) <= abs(wide) + play) or all_true(narrow <= wide + play)
-    ):
-        verb, reach = "truncated", 1.0
-    else:
+    verb = _verb(sample, narrow, wide, step, off)
+    # Expected values are often round to begin with: ones, or whole numbers.
+    if verb is None or (side == "expected" and len(np.unique(narrow[:1024])) < 16):
         return None
 
     text = f"{side} is {'expected' if side == 'actual' else 'actual'} {verb} to {steps.name}"
@@ -110,14 +105,28 @@ def _test(trial: Trial, side: str, steps: _Steps) -> Cause | None:
         text += " (or tf32, which has the same digits)"
     if steps.name == getattr(trial, side).dtype.name:
         text += ", its own type" + ", so the tolerance is too tight" * (verb == "rounded")
+    reach = 0.5 if verb == "rounded" else 1.0
     relative = 0.0 if steps.mantissa is None else reach * 2.0**-steps.mantissa
     criterion = trial.loosened(relative * (1 + relative), reach * steps.least)
     cause = guess("rounded", text, side=side, to=steps.name, truncated=verb == "truncated")
     # Being on the narrow grid is the evidence. What the whole must show is that no error is larger.
-    left = np.where(off <= play + sample.magnitude * 2.0**-23, off, np.maximum(sample.error, off))
-    if not all_true(off <= sample.limit):
-        return None
+    left = np.where(sample.error <= 1.25 * step, off, sample.error)
     return trial.test(cause, left, [trial.pair], criterion)
+
+
+def _verb(
+    sample: Sample, narrow: np.ndarray, wide: np.ndarray, step: np.ndarray, off: np.ndarray
+) -> str | None:
+    """How the mismatches got to a grid of ``step``, given that they lie ``off`` it by so much."""
+    bad = sample.bad
+    narrow, wide, step, error = narrow[bad], wide[bad], step[bad], sample.error[bad]
+    play = np.minimum(sample.limit[bad], step / 4)
+    if not all_true(off[bad] <= play + abs(narrow) * 2.0**-23) or (error / step).mean() < 0.15:
+        return None  # The errors of rounding spread over the whole step.
+    if all_true(error <= step / 2 + play):
+        return "rounded"
+    one_way = all_true(abs(narrow) <= abs(wide) + play) or all_true(narrow <= wide + play)
+    return "truncated" if one_way and all_true(error <= step + play) else None
 
 
 def truncated_alike(trial: Trial) -> Iterator[Cause | None]:

@@ -36,20 +36,21 @@ def _clamped(trial: Trial) -> Iterator[Cause | None]:
     spot = tally.worst or tally.nonfinite
     assert spot is not None
     value = float(spot.actual)
-    noise = 16 * trial.rounding * abs(value) if trial.rounding else 1
+    noise = (
+        (8 if tally.mismatched >= 16 else 16) * trial.rounding * abs(value) if trial.rounding else 1
+    )
     if abs(value) not in _LIMITS and (tally.mismatched < 2 or 0 < spot.error <= noise):
         return
     sample = trial.sample
     a = finite(sample.actual)
-    top, bottom, play = largest(a), -largest(-a), 5 * trial.rounding
-    end = top if spot.expected > value else bottom
-    if abs(value - end) > play * abs(end) or top - bottom <= play * abs(end):
+    top, bottom = largest(a), -largest(-a)
+    # More work may have followed the clamp, and moved its values a little.
+    limit = trial.each.atol + trial.each.rtol * abs(value)
+    play = max(5 * trial.rounding * abs(value), min(2 * limit, spot.error / 8))
+    if abs(value - (top if spot.expected > value else bottom)) > play or top - bottom <= 2 * play:
         return
     a, e = a[sample.bad], sample.expected[sample.bad]
-    over, under = (
-        a[(a >= top - play * abs(top)) & (e > a)],
-        a[(a <= bottom + play * abs(bottom)) & (e < a)],
-    )
+    over, under = a[(a >= top - play) & (e > a)], a[(a <= bottom + play) & (e < a)]
     if len(over) + len(under) < len(a):
         return
     if not all(all_true(side == side[:1]) or len(side) >= 8 for side in (over, under)):
@@ -60,7 +61,7 @@ def _clamped(trial: Trial) -> Iterator[Cause | None]:
     if not sample.complete and not (len(over) and len(under)) and value:
         # The sample may have missed the few values at the other end.
         size = min(abs(low), abs(high))
-        if max(top, -bottom) <= size * (1 + play):
+        if max(top, -bottom) <= size + play:
             yield _test_clamp(trial, -size - (size in (127, 32767)), size, mirrored=True)
     yield _test_clamp(trial, low, high)
 

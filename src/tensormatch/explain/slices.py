@@ -10,11 +10,12 @@ from tensormatch.explain.trial import Trial
 
 
 def rows_at(
-    trial: Trial, wanted: Sequence[tuple[Axis, np.ndarray]], width: int
+    trial: Trial, wanted: Sequence[tuple[Axis, np.ndarray]], width: int, moved: bool = False
 ) -> list[tuple[np.ndarray, np.ndarray]]:
     """For each axis and its indices, both sides' values: a row of up to ``width`` an index.
 
-    Each side is read once, since on a device every read is a wait. Masked values are NaN.
+    Each side is read once, since on a device every read is a wait. Masked values are NaN;
+    or, if the slices may have ``moved`` from under the mask, only those masked in every row.
     """
     groups = []
     for axis, indices in wanted:
@@ -27,11 +28,13 @@ def rows_at(
     flat = [points.reshape(len(points), -1) for points in groups]
     joined = tuple(np.concatenate(flat, 1) if flat[1:] else flat[0])
     a, e = values_at(trial.actual, joined), values_at(trial.expected, joined)
-    if trial.pair.mask is not None:
-        kept = trial.pair.mask.take(joined)
-        a, e = np.where(kept, a, np.nan), np.where(kept, e, np.nan)
+    kept = None if trial.pair.mask is None else trial.pair.mask.take(joined)
     rows, start = [], 0
     for points in groups:
         part, shape = slice(start, start := start + points[0].size), points.shape[1:]
-        rows.append((a[part].reshape(shape), e[part].reshape(shape)))
+        actual, expected = a[part].reshape(shape), e[part].reshape(shape)
+        if kept is not None:
+            shown = kept[part].reshape(shape).any(0) if moved else kept[part].reshape(shape)
+            actual, expected = np.where(shown, actual, np.nan), np.where(shown, expected, np.nan)
+        rows.append((actual, expected))
     return rows

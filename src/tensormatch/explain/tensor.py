@@ -20,7 +20,7 @@ from tensormatch.report.findings import Cause, Picture, Where
 _PICTURED = 13
 """Fewer values than this are shown as numbers."""
 _HELD, _DOWNLOADED = 8 << 20, 256 << 10
-"""A side of up to so many bytes is read once, and not again from its file or device by each guess."""
+"""A side of up to so many bytes is read from its file or device once, not by each guess."""
 
 
 class Findings(NamedTuple):
@@ -74,6 +74,8 @@ def explain_shapes(
             return Findings()
     if known is not None and not known:
         return Findings()
+    if actual.dtype.bits != expected.dtype.bits:
+        criterion = criterion._replace(bitwise=False)
     trial = without_pair(_held(actual), _held(expected), criterion)
     found, finder = causes.causes_of(trial, causes.for_other_shape(trial), known)
     if finder is None and known is None and (note := _same_but_for_shape(trial)):

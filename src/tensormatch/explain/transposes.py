@@ -89,7 +89,7 @@ def _test_reshaped_first(trial: Trial, order: Order) -> Cause | None:
     text = f"the values were reshaped to {permuted.shape}, and then permuted by {_inverse(order)}"
     fix = f"actual.permute{order}.reshape{_tuple(trial.shape)}"
     cause = guess("transposed", text, fix, order=list(_inverse(order)), reshaped=True)
-    return trial.test_view(cause, permuted.reshape(trial.shape))
+    return trial.test_view(cause, permuted)
 
 
 def _tuple(shape: Shape) -> str:
@@ -121,7 +121,7 @@ def split_heads(trial: Trial) -> Iterator[Moves]:
         )
         fix = f"actual.reshape{shape}.swapaxes({at}, {at + 1}).reshape{trial.shape}"
         order = [*range(at), at + 1, at, at + 2]
-        undone = trial.stored.reshape(shape).permute(order).reshape(trial.shape)
+        undone = trial.stored.reshape(shape).permute(order)
         yield trial.test_view(guess("transposed", text, fix, order=order, split=shape), undone)
 
     yield Moves(base + np.concatenate([split, merged]), test)

@@ -93,10 +93,11 @@ class Trial:
         tally = self.tally
         if tally.nonfinite_mismatched or not tally.mismatched:
             return True
-        if 16 * tally.max_abs >= tally.expected_norm / math.sqrt(tally.count):
+        error = min(tally.max_abs, 3 * tally.error_norm / math.sqrt(tally.mismatched))
+        if 8 * error >= tally.expected_norm / math.sqrt(tally.count):
             return True
         values = finite(self.sample.expected[:256]).real  # They may lie far from zero.
-        return 32 * tally.max_abs >= largest(abs(values - values[:1]))
+        return 24 * error >= largest(abs(values - values[:1]))
 
     @cached_property
     def scrambled(self) -> bool:
@@ -157,9 +158,12 @@ class Trial:
 
     def passes(self, checks: Iterable[Check]) -> bool | None:
         """Whether every check passes, or ``None`` if it is too much work to tell."""
+        on_gpu = self.stored.gpu or self.expected.gpu
         for pair, criterion in checks:
-            on_host = [view.device != "cpu" and not view.gpu for view in pair[:2]]
-            cost = pair.actual.size * (8 if any(on_host) else 1)
+            fetched = on_gpu and any(view.device != "cpu" and not view.gpu for view in pair[:2])
+            cost = pair.actual.size * (8 if fetched else 1)
+            if pair.actual.sparse and pair.expected.sparse and not (pair.mask or criterion.bias):
+                cost = 0  # Only the stored values are read, as the comparison read them.
             if cost > self.allowance:
                 return None
             self.allowance -= cost
@@ -167,10 +171,16 @@ class Trial:
                 return False
         return True
 
-    def test_view(self, cause: Cause, undone: View, needed: float = FEW_BITS) -> Cause | None:
-        """Test a cause that leaves ``undone`` in the place of actual."""
-        left = self.sample.gap_of(undone)
-        return self.test(cause, left, [self.pair._replace(actual=undone)], needed=needed)
+    def test_view(self, cause: Cause, undone: View) -> Cause | None:
+        """Test a cause that leaves ``undone``, read in row-major order, in the place of actual."""
+        pair, flat = self.pair, undone
+        if undone.shape != self.shape:  # Reshaping the other views copies nothing.
+            pair, flat = (
+                pair.rearranged(lambda v: v.reshape(undone.shape)),
+                undone.reshape(self.shape),
+            )
+        left = self.sample.gap_of(flat)
+        return self.test(cause, left, [pair._replace(actual=undone)], needed=FEW_BITS)
 
     def test(
         self,
