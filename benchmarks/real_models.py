@@ -1,7 +1,8 @@
 """Plants faults at random layers of real models, and checks that `compare_models` names them.
 
 It needs ``transformers``, and downloads about 600 MB from the Hugging Face Hub. Exits with 1 if
-a fault is blamed on another layer or a correct model diverges.
+a correct model diverges, or a fault is not named. One that changes its own layer by no more than
+rounding could is counted apart.
 
     python benchmarks/real_models.py [FAULTS_PER_MODEL] [SEED]
 """
@@ -17,6 +18,7 @@ from timing import best, duration, header, ratio, row
 from torch import nn
 
 import tensormatch as tm
+from tensormatch.models.noise import JUMP
 
 SENTENCES = [
     "A port of a model rarely gives the same answer on its first run, and nobody knows why.",
@@ -24,6 +26,7 @@ SENTENCES = [
     "Padding makes the shorter sentences as long as the longest one.",
 ]
 ENCODER, EXPORT = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
+ROUNDING = 2e-6  # The floor for float32.
 
 
 def text_model(name, kind):
@@ -35,7 +38,7 @@ def text_model(name, kind):
 
 def image_model(name):
     coarse = torch.randn(2, 3, 14, 14, generator=torch.Generator().manual_seed(0))
-    images = nn.functional.interpolate(coarse, size=224, mode="bicubic")
+    images = nn.functional.interpolate(coarse, size=160, mode="bicubic")
     model = transformers.AutoModelForImageClassification.from_pretrained(name).eval()
     return model, {"pixel_values": images}, None
 
@@ -87,11 +90,15 @@ def with_fault(port, rng):
     return faulty, path, plant.__name__
 
 
+def error_at(report, path):
+    return max(layer.rel_l2 or 0 for layer in report.layers if layer.path == path)
+
+
 def check(title, port, expected, inputs, count, rng, **options):
     """Prints one row, and gives what went wrong. A fault goes into whichever side is PyTorch."""
     clean = tm.compare_models(port, expected, inputs, **options)
     wrong = [] if clean.ok else [f"{title}: {clean}"]
-    named = 0
+    named = faint = 0
     for _ in range(count):
         if isinstance(port, str):
             faulty, path, fault = with_fault(expected, rng)
@@ -101,10 +108,12 @@ def check(title, port, expected, inputs, count, rng, **options):
             report = tm.compare_models(faulty, expected, inputs, **options)
         if report.first_divergence == path:
             named += 1
+        elif error_at(report, path) < max(JUMP * clean.noise, ROUNDING):
+            faint += 1
         else:
             wrong.append(f"{title}: {fault} at {path}, but {report}")
     verdict = "no divergence" if clean.ok else "DIVERGES"
-    row([title, len(clean.layers), verdict, f"{clean.noise:.1e}", f"{named} of {count}"])
+    row([title, len(clean.layers), verdict, f"{clean.noise:.1e}", f"{named} of {count}", faint])
     return wrong
 
 
@@ -149,14 +158,18 @@ def main(count=10, seed=0):
         "DistilGPT2": text_model("distilbert/distilgpt2", transformers.AutoModelForCausalLM),
         "ResNet-50": image_model("microsoft/resnet-50"),
     }
-    header("Port", "Paired outputs", "Without a fault", "Noise", "Faults named exactly")
+    header("Port", "Paired outputs", "Without a fault", "Noise", "Named exactly", "Under the noise")
     wrong = []
     for name, (model, inputs, mask) in models.items():
+        wrong += check(
+            f"{name}, a copy", copy.deepcopy(model), model, inputs, count, rng, mask=mask
+        )
         port = another_kernel(model)
         wrong += check(f"{name}, other kernels", port, model, inputs, count, rng, mask=mask)
-        title, options = f"{name}, bfloat16 rechecked", {"mask": mask, "recheck": "float32"}
-        wrong += check(title, port.bfloat16(), model, inputs, count // 2, rng, **options)
+        wrong += check(f"{name}, bfloat16", port.bfloat16(), model, inputs, 0, rng, mask=mask)
     model, inputs, mask = models["MiniLM"]
+    port, options = another_kernel(model).bfloat16(), {"mask": mask, "recheck": "float32"}
+    wrong += check("MiniLM, bfloat16 rechecked", port, model, inputs, count, rng, **options)
     export = hf_hub_download(EXPORT, "onnx/model.onnx")
     model = copy.deepcopy(model)
     model.pooler = None  # The export has none, so no fault there could be found.

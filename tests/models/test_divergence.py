@@ -95,6 +95,11 @@ def test_a_slow_drift_is_a_divergence():
     assert report.first_divergence == "9" and "drifted" in report.reason
 
 
+def test_a_drift_in_bfloat16_is_a_divergence_too():
+    report = tm.compare_models(chain(*[times(1.012)] * 12), chain(*[same] * 12), X.bfloat16())
+    assert not report.ok and "drifted" in report.reason
+
+
 @pytest.mark.parametrize("fill", [-1e4, -1e9, torch.finfo(torch.float32).min])
 def test_filled_in_values_hide_no_error(fill):
     def filled(factor):
@@ -195,7 +200,7 @@ def test_a_final_output_must_have_a_partner():
         ({"exclude": "*"}, "nothing to compare"),
         ({"mask": torch.ones(5, 5)}, "no output starts with"),
         ({"mask": torch.zeros(64)}, "false everywhere"),
-        ({"mask": {"a": X}}, "one tensor"),
+        ({"mask": {"a": X, "b": X}}, "one tensor"),
         ({"overrides": {"z": {"atol": 1}}}, "matches no layer"),
         ({"baseline": X}, "takes no baseline"),
         ({"recheck": "float16"}, "recheck must be"),

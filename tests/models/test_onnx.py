@@ -52,6 +52,16 @@ def test_folded_batch_norms_and_repeated_calls(tmp_path):
     )
 
 
+def test_a_folded_node_may_keep_the_second_name(tmp_path):
+    model, x = nets.resnet()
+    proto = onnx.load(nets.export(model, x, tmp_path / "resnet.onnx"))
+    for node in proto.graph.node:
+        node.name = node.name.replace("/conv", "/bn")
+    onnx.save(proto, tmp_path / "resnet.onnx")
+    report = tm.compare_models(tmp_path / "resnet.onnx", nets.scaled(model, "1.1.conv2"), x)
+    assert report.first_divergence == "1.1.bn2" and "1.1.conv2 ran without" in report.reason
+
+
 def test_a_block_that_runs_several_times(tmp_path):
     torch.manual_seed(0)
     block = nn.Sequential(nn.Linear(8, 8), nn.Tanh())

@@ -134,6 +134,23 @@ def test_a_file_holds_the_same_in_the_same_order(name, dtype, tmp_path):
     assert tm.compare_models(model, loaded, x).ok
 
 
+def test_the_command_compares_two_recordings(tmp_path):
+    model, inputs = nets.encoder()
+    tm.record(nets.scaled(model, "blocks.1.ln_2"), inputs, tmp_path / "port.safetensors")
+    tm.record(model, inputs, tmp_path / "reference.npz")
+    np.save(tmp_path / "mask.npy", inputs["mask"])
+    arguments = [
+        "diff",
+        "port.safetensors",
+        "reference.npz",
+        "--first-divergence",
+        "--mask=mask.npy",
+    ]
+    command = [sys.executable, "-c", "from tensormatch.cli import main; exit(main())", *arguments]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 1 and "first divergence: blocks.1.ln_2\n" in result.stdout
+
+
 def test_streaming_holds_no_more_than_a_layer(tmp_path):
     model, x = nets.chain(*[lambda x: x + 1] * 24), torch.zeros(1 << 18)
 

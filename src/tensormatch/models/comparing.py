@@ -84,7 +84,6 @@ def _rechecked(
         return first
     outcome = f"are within a noise of {number(first.noise)}" if first.ok else "differ too"
     second.notes.append(
-        f"these are float32 copies with equally rounded weights; in {first.precision}, "
-        f"the models {outcome}"
+        f"these are float32 copies with equally rounded weights; the models themselves {outcome}"
     )
     return second

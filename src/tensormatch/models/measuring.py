@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensormatch.backends import view_of
-from tensormatch.backends.numbers import numbers_view
 from tensormatch.check.case import Case
 from tensormatch.check.options import CRITERIA, Options
 from tensormatch.check.tolerances import ANY_FINITE
+from tensormatch.check.walk import leaves
 from tensormatch.core.boxes import Box
 from tensormatch.core.dtypes import DTYPES
 from tensormatch.core.errors import Error
@@ -108,9 +107,11 @@ class Meter:
 def _mask(given: object) -> View | None:
     if given is None:
         return None
-    mask = view_of(given) or numbers_view(given)
-    if mask is None:
-        raise Error(f"the mask must be one tensor, not a {type(given).__name__}")
+    mask, *others = leaves(given).values()  # It may be a loaded file.
+    if others or not isinstance(mask, View):
+        raise Error(
+            "the mask must be one tensor, which applies to outputs that start with its axes"
+        )
     return mask
 
 

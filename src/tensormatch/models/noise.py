@@ -67,10 +67,15 @@ class Noise:
         self.band = max(self.band, *(_BANDS.get(dtype.part.name, self.band) for dtype in types))
 
     @property
+    def ceiling(self) -> float:
+        """There is none once a given tolerance has admitted more."""
+        ceiling = self.band.ceiling * self.headroom
+        return ceiling if self.level <= ceiling else math.inf
+
+    @property
     def limit(self) -> float:
-        """The largest error that the next layer may have. Only a tolerance lifts the ceiling."""
-        step, ceiling = max(JUMP * self.level, self.band.floor), self.band.ceiling * self.headroom
-        return step if self.level > ceiling else min(step, ceiling)
+        """The largest error that the next layer may have."""
+        return min(max(JUMP * self.level, self.band.floor), self.ceiling)
 
     def admit(self, measure: Measure) -> None:
         """Take in a layer that did not diverge."""
@@ -94,11 +99,12 @@ class Noise:
         if (tally.count < _FEW or not tally.peak) and case.passes() is not None:
             return None
         error = f"its relative L2 error is {number(tally.rel_l2)}"
-        if tally.rel_l2 > max(JUMP * self.level, self.band.floor):
+        jump = JUMP**2 if tally.count < _FEW else JUMP
+        if tally.rel_l2 > max(jump * self.level, self.band.floor):
             before = f"at most {number(self.level)}" if self.level else "none"
             return f"{error}, after {before} in the layers before it"
-        if tally.rel_l2 > self.limit:
-            return f"{error}: it has drifted past the {self.limit:g} that {self.band.name} explains"
+        if tally.rel_l2 > self.ceiling:
+            return f"{error}: it has drifted past {self.band.name}'s limit of {self.ceiling:g}"
         if tally.max_abs > max(self.band.ceiling, _SPIKE * self.level) * tally.peak:
             return f"a value is off by {number(tally.max_abs)}; the largest is {number(tally.peak)}"
         return None

@@ -22,10 +22,10 @@ def run(path: str, inputs: Any, tape: Tape) -> None:
     try:
         model = onnx.load(file.path, format="protobuf", load_external_data=False)
     except DecodeError as error:
-        raise file.error("not an ONNX model, or a damaged one") from error
+        raise file.error("damaged, or not an ONNX model; open a recording with load") from error
     graph = model.graph
     if not graph.output:
-        raise file.error("not an ONNX model, or one without outputs")
+        raise file.error("not an ONNX model with outputs; open a recording with load")
     feed = _feed(graph, inputs)
     calls = calls_in(graph)
     # Of several values that enter a module, nothing says which was its first argument.

@@ -70,6 +70,8 @@ def spellings(key: Key) -> list[str]:
 
 
 def _selected(key: Key, options: Options) -> bool:
+    if options.include is options.exclude is None:
+        return True
     names = spellings(key)
     included = options.include is None or any(map(options.include, names))
     return included and not (options.exclude and any(map(options.exclude, names)))

@@ -1,19 +1,16 @@
 """Where a running model's outputs are kept: in memory, or in a file."""
 
 import json
-from collections import Counter, deque
+from collections import Counter
+from collections.abc import Hashable
 from typing import IO, Any
 
-import numpy as np
-
-from tensormatch.check.case import BITWISE
 from tensormatch.check.walk import Other, Unreadable, leaves
-from tensormatch.core.boxes import Shape
+from tensormatch.core.boxes import Shape, storage_order
 from tensormatch.core.dtypes import DType
 from tensormatch.core.errors import Error
 from tensormatch.core.view import ArrayView, View
-from tensormatch.engine import scan
-from tensormatch.engine.pair import Pair
+from tensormatch.engine.numpy_loop import same_bytes
 from tensormatch.formats.source import File
 from tensormatch.formats.stored import Stored, row_major_blocks
 from tensormatch.models.keys import INPUT, Key
@@ -21,6 +18,7 @@ from tensormatch.tensor.tensor_map import TensorMap
 
 VERSION = "1"
 """Of the keys and the metadata. Changing what either means starts the next."""
+_SAMPLED = 64
 
 
 class Tape:
@@ -32,7 +30,7 @@ class Tape:
         self.opaque: dict[str, str] = {}
         """The objects in the model's own output that are no tensors: their types, by key."""
         self._calls: Counter[str] = Counter()
-        self._recent: deque[View] = deque(maxlen=3)
+        self._copies: dict[Hashable, ArrayView] = {}
 
     def enter(self, module: str, argument: View) -> None:
         key = str(Key(module, self._calls[module] + 1, INPUT))
@@ -57,14 +55,15 @@ class Tape:
     def _keep(self, view: View) -> View:
         # Modules often hand on what another returned. Only the values can tell: a custom kernel
         # changes a tensor without raising its version.
-        live = ArrayView(view.read(), view.dtype)
-        for kept in reversed(self._recent):
-            alike = kept.shape == live.shape and kept.dtype is live.dtype
-            if alike and scan.passes(Pair(live, kept), BITWISE):
-                return kept
-        copy = ArrayView(np.array(live.data, copy=None if view.gpu else True), view.dtype)
-        self._recent.append(copy)
-        return copy
+        values = view.read()
+        order = storage_order(values.strides)
+        flat = values.transpose(order).ravel()
+        sample = flat[:: flat.size // _SAMPLED | 1].tobytes()
+        likeness = view.dtype, values.shape, sample
+        kept = self._copies.get(likeness)
+        if kept is None or not same_bytes(flat, kept.data.transpose(order).ravel()):
+            kept = self._copies[likeness] = ArrayView(values.copy("K"), view.dtype)
+        return kept
 
 
 class FileTape(Tape):

@@ -26,7 +26,7 @@ def run(model: nn.Module, inputs: Any, tape: Tape) -> None:
     modules = {_uncompiled(path): module for path, module in model.named_modules()}
     for path, module in modules.items():
         _require_recordable(path or "the model", module)
-    device = next((tensor.device for tensor in _state(model).values()), None)
+    device = next((tensor.device for tensor in _state(model).values() if not tensor.is_meta), None)
     inputs = _each(inputs, partial(_own_copy, device=device))
     with _restored(model), ExitStack() as stack:
         stack.enter_context(torch.no_grad())
@@ -56,7 +56,7 @@ def _left(tape: Tape, path: str, module: nn.Module, args: Any, output: Any) -> N
 
 
 def _entered(tape: Tape, path: str, module: nn.Module, args: Any, kwargs: Any) -> None:
-    first = next(chain(args, kwargs.values()), None)
+    first: Any = next(chain(args, kwargs.values()), None)
     if type(first) is torch.Tensor and not first.is_meta and (view := view_of(first)):
         tape.enter(path, view)
 
@@ -94,21 +94,17 @@ def _own_copy(value: Any, device: torch.device | None) -> Any:
 def _restored(model: nn.Module) -> Iterator[None]:
     """Undo what a run changes: running statistics, counters and caches."""
     tables = [(table, dict(table)) for m in model.modules() for table in (vars(m), m._buffers)]
-    buffers = [(buffer, buffer._version, buffer.clone()) for buffer in _writable_buffers(model)]
-    training = any(module.training for module in model.modules())
+    plain = [b for b in model.buffers() if b.layout is torch.strided and not b.is_meta]
+    buffers = [(buffer, buffer.detach().clone()) for buffer in plain]
     try:
         yield
     finally:
         for table, entries in tables:
             table.clear()
             table.update(entries)
-        for buffer, version, values in buffers:
-            if training or buffer._version != version:  # Batch norm does not raise the version.
+        for buffer, values in buffers:
+            if not torch.equal(buffer, values):
                 buffer.data = buffer.data.resize_as_(values).copy_(values)
-
-
-def _writable_buffers(model: nn.Module) -> Iterator[torch.Tensor]:
-    return (b for b in model.buffers() if b.layout is torch.strided and not b.is_inference())
 
 
 @contextmanager
