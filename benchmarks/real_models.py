@@ -144,7 +144,7 @@ def by_hand(actual, expected, inputs):
 
 
 def race(title, actual, expected, inputs, mask):
-    peer = best(lambda: by_hand(actual, expected, inputs), runs=5)
+    peer = best(lambda: by_hand(actual, expected, inputs), 4, runs=5)
     ours = best(lambda: str(tm.compare_models(actual, expected, inputs, mask=mask)), 4, runs=5)
     row([title, duration(peer), duration(ours), ratio(peer, ours)])
 

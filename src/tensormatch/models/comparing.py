@@ -1,6 +1,6 @@
 """The functions that users call. `docs/models.md` describes them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal, Unpack
 
 from tensormatch.check.options import Keywords, Options, parse
@@ -34,9 +34,9 @@ def compare_models(
         raise Error(f"recheck must be 'float32' or None, not {recheck!r}")
     if recheck and not (is_module(actual) and is_module(expected)):
         raise Error("recheck needs two PyTorch modules, to make float32 copies of")
-    recordings = _recording(actual, expected, inputs), _recording(expected, actual, inputs)
-    report = report_on(*recordings, parsed)
-    del recordings
+    mine, theirs = _recordings((actual, expected), inputs)
+    report = report_on(mine, theirs, parsed)
+    del mine, theirs
     return _rechecked(report, actual, expected, inputs, parsed) if recheck else report
 
 
@@ -51,16 +51,24 @@ def _parse(options: Mapping[str, Any]) -> Options:
     return parse({**_DEFAULTS, **options})
 
 
-def _recording(model: Any, other: Any, inputs: Any) -> TensorMap:
-    if isinstance(model, TensorMap):
-        return model
-    if is_module(model):
-        from tensormatch.models.torch_models import cast, float_type
+def _recordings(models: tuple[Any, Any], inputs: Any) -> Iterator[TensorMap]:
+    """One set of inputs serves both. Modules of one type take them as they are, mixed or not."""
+    types = [_float_type(model) for model in models]
+    for model, dtype in zip(models, types, strict=True):
+        own = inputs
+        if dtype is not None and types[0] != types[1]:
+            from tensormatch.models.torch_models import cast
 
-        # One set of inputs serves both. Models of one type take them as they are, mixed or not.
-        if not is_module(other) or float_type(other) != float_type(model):
-            inputs = cast(inputs, float_type(model))
-    return record(model, inputs, layer_inputs=True)
+            own = cast(inputs, dtype)
+        yield model if isinstance(model, TensorMap) else record(model, own, layer_inputs=True)
+
+
+def _float_type(model: Any) -> Any:
+    if not is_module(model):
+        return None
+    from tensormatch.models.torch_models import float_type
+
+    return float_type(model)
 
 
 def _rechecked(

@@ -54,7 +54,7 @@ def report_on(actual: TensorMap, expected: TensorMap, options: Options) -> Model
 
 
 def _entry(pair: Paired, measure: Measure, objection: str | None) -> Entry:
-    case, tally = measure
+    case, tally = measure.case, measure.tally
     entry = Entry(str(pair.expected.key), actual=side_of(case.actual))
     entry.expected = side_of(case.expected)
     for problem, difference in case.differences.items():
@@ -73,7 +73,7 @@ def _entry(pair: Paired, measure: Measure, objection: str | None) -> Entry:
 
 def _explained(pair: Paired, measure: Measure, noise: Noise) -> Entry:
     """With where and why, under a tolerance that the noise meets and the fault misses."""
-    case, tally = measure
+    case, tally = measure.case, measure.tally
     options = case.options._replace(include=None, exclude=None, rename_keys=None)
     if not measure.explicit and tally and tally.count and measure.floats:
         # Under half the error, so that by the triangle inequality some value has to miss it.

@@ -31,11 +31,8 @@ class Measure(NamedTuple):
     """Under the options for this layer, with its mask."""
     tally: Tally | None
     """``None`` if the shapes differ."""
-
-    @property
-    def rel_l2(self) -> float:
-        tally = self.tally
-        return math.inf if tally is None or tally.nonfinite_mismatched else tally.rel_l2
+    rel_l2: float = math.inf
+    """Infinite also where NaN or infinities differ."""
 
     @property
     def floats(self) -> bool:
@@ -101,7 +98,7 @@ class Meter:
             rest = scan.scan(case.pair._replace(mask=_WithoutFills(case.pair)), sums_only)
             if rest.peak < tally.peak / 2:  # Otherwise the values are simply large.
                 tally = replace(rest, count=tally.count)
-        return Measure(case, tally)
+        return Measure(case, tally, math.inf if tally.nonfinite_mismatched else tally.rel_l2)
 
 
 def _mask(given: object) -> View | None:

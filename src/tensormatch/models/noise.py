@@ -85,7 +85,7 @@ class Noise:
 
     def objection(self, measure: Measure) -> str | None:
         """Why a layer diverges, if it does."""
-        case, tally = measure
+        case, tally = measure.case, measure.tally
         if case.differences or tally is None:
             return "; ".join(case.differences.values())
         if tally.nonfinite_mismatched:
@@ -98,12 +98,12 @@ class Noise:
             return "its integers differ"
         if (tally.count < _FEW or not tally.peak) and case.passes() is not None:
             return None
-        error = f"its relative L2 error is {number(tally.rel_l2)}"
+        error = f"its relative L2 error is {number(measure.rel_l2)}"
         jump = JUMP**2 if tally.count < _FEW else JUMP
-        if tally.rel_l2 > max(jump * self.level, self.band.floor):
+        if measure.rel_l2 > max(jump * self.level, self.band.floor):
             before = f"at most {number(self.level)}" if self.level else "none"
             return f"{error}, after {before} in the layers before it"
-        if tally.rel_l2 > self.ceiling:
+        if measure.rel_l2 > self.ceiling:
             return f"{error}: it has drifted past {self.band.name}'s limit of {self.ceiling:g}"
         if tally.max_abs > max(self.band.ceiling, _SPIKE * self.level) * tally.peak:
             return f"a value is off by {number(tally.max_abs)}; the largest is {number(tally.peak)}"

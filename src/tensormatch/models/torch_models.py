@@ -137,7 +137,7 @@ def _computable(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() and tensor.element_size() > 1
 
 
-def cast(inputs: Any, dtype: torch.dtype | None) -> Any:
+def cast(inputs: Any, dtype: torch.dtype) -> Any:
     """``inputs`` with their float tensors in this type."""
 
     def change(value: Any) -> Any:
@@ -145,7 +145,7 @@ def cast(inputs: Any, dtype: torch.dtype | None) -> Any:
             value = torch.as_tensor(value.copy())
         return value.to(dtype) if isinstance(value, torch.Tensor) and _computable(value) else value
 
-    return inputs if dtype is None else _each(inputs, change)
+    return _each(inputs, change)
 
 
 def types_of(model: nn.Module) -> dict[str, torch.dtype]:
