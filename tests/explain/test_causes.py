@@ -253,3 +253,32 @@ def test_lazy_files(tmp_path, suffix):
         else:
             tm.save({"w": actual}, path)
         verified(tm.load(path), {"w": expected}, kind)
+
+
+def test_quantised_weights_take_their_steps_along(tmp_path):
+    gguf = pytest.importorskip("gguf")
+    rng = np.random.default_rng(0)
+    weight = (rng.standard_normal((256, 256)) * rng.uniform(0.1, 3, (256, 1))).astype(np.float32)
+    q8 = gguf.GGMLQuantizationType.Q8_0
+    writer = gguf.GGUFWriter(tmp_path / "model.gguf", "llama")
+    writer.add_tensor("w", gguf.quantize(weight, q8), raw_dtype=q8)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    quantised = tm.load(tmp_path / "model.gguf")
+    for kind, other in (
+        ("reordered", weight.reshape(4, 2, 32, 256).swapaxes(1, 2).reshape(256, 256)),
+        ("transposed", weight.T),
+        ("reversed", weight[::-1]),
+        ("shifted", np.roll(weight, 1, 0)),
+        ("scaled", weight * 4),
+    ):
+        verified(quantised, {"w": other}, kind, check_dtype=False)
+        verified({"w": other}, quantised, kind, check_dtype=False)
+
+
+def test_an_unwritten_tile_among_small_misses_is_a_hint(expected):
+    actual = expected + 0.02 * torch.randn_like(expected)
+    actual[:, 192:] = 0
+    assert "around seq 192:200" in hint(actual, expected, "unwritten", names=NAMES).text

@@ -12,7 +12,7 @@ from tensormatch.engine.criterion import Criterion
 from tensormatch.explain.axes import Axis, ranges_of
 from tensormatch.explain.computed import Computed, beside, working_type
 from tensormatch.explain.sample import all_true, finite, gap, largest
-from tensormatch.explain.slices import rows_at
+from tensormatch.explain.slices import rows_at, slices_through
 from tensormatch.explain.trial import Trial, guess
 from tensormatch.report.findings import Cause
 from tensormatch.report.words import number
@@ -110,6 +110,8 @@ def _test_linear(
         pair = trial.pair._replace(actual=Computed(trial.actual, lambda x, _: (x - added) / factor))
     else:
         pair, criterion = trial.pair, criterion._replace(gain=1 / factor, bias=-added / factor)
+    if pair.slack is not None and trial.actual.encoding:
+        pair = pair._replace(slack=Computed(pair.slack, lambda x, _: x / abs(factor)))
     left = gap((sample.actual - added) / factor, sample.expected)
     return trial.test(cause, left, [pair], criterion, fitted=(factor != 1) + (added != 0))
 
@@ -182,11 +184,10 @@ def per_index(trial: Trial) -> Iterator[Cause | None]:
     ]
     if not axes:
         return
-    rows = rows_at(trial, [(axis, np.array([spot.at[axis.number]])) for axis in axes], 32)
-    for axis, (a, e) in zip(axes, rows, strict=True):
-        errors = a[0] - e[0]
-        known = np.isfinite(errors)
-        errors, e = errors[known], e[0][known]
+    for axis, (a, e) in zip(axes, slices_through(trial, axes, spot.at), strict=True):
+        errors = a - e
+        if not all_true(known := np.isfinite(errors)):
+            errors, e = errors[known], e[known]
         total = np.vdot(errors, errors).real
         by_factor = np.vdot(e, errors).real ** 2 / np.vdot(e, e).real
         by_offset = errors.real.sum() ** 2 / len(errors)
@@ -234,6 +235,8 @@ def _test_per_index(trial: Trial, axis: Axis, kind: str) -> Cause | None:
     if criterion.max_rel_l2 is None:
         box = (*box[: axis.number], slice(extent.start, extent.stop), *box[axis.number + 1 :])
     undone = trial.pair._replace(actual=Computed(trial.actual, undo))
+    if scaling and undone.slack is not None and trial.actual.encoding:
+        undone = undone._replace(slack=Computed(undone.slack, lambda x, box: abs(undo(x, box))))
     fitted = math.ceil(len(indices) * min(1, 2 * sample.size / trial.region.size))
     part = undone.rearranged(lambda view: view.crop(box))
     return trial.test(cause, left, [part], criterion, fitted, needed=20 + 2 * fitted)

@@ -79,7 +79,7 @@ def _moved(trial: Trial) -> Iterator[Cause | None]:
 
 
 def _split_heads(trial: Trial) -> Iterator[Cause | None]:
-    if trial.stored.size == trial.size and trial.scrambled:
+    if trial.stored.size == trial.size > 64 and trial.scrambled:
         yield from search(trial, trial.stored, transposes.split_heads(trial))
 
 

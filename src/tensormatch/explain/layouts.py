@@ -56,8 +56,12 @@ def of_actual(trial: Trial, side: str = "actual") -> Iterator[Cause | None]:
 
     def test(row: int) -> Iterator[Cause | None]:
         layout = fitting[row][0]
-        undone = BlockedView(storage.reshape((storage.size,)), trial.shape, layout, trial.names)
-        yield trial.test_view(_in_layout(trial, layout, side), undone)
+
+        def unpacked(view: View) -> View:
+            flat = _storage(view).reshape((storage.size,))
+            return BlockedView(flat, trial.shape, layout, trial.names)
+
+        yield trial.test_move(_in_layout(trial, layout, side), unpacked)
 
     if fitting:
         offsets = np.array([tiling.offsets(trial.anchor_points) for _, tiling in fitting])

@@ -13,7 +13,7 @@ from tensormatch.explain.slices import rows_at
 from tensormatch.explain.trial import BITS, Trial, guess
 from tensormatch.report.findings import Cause
 
-_READ = 1 << 18
+_READ = 1 << 17
 """The most values read from each side."""
 _PAIRED = 1 << 26
 """The most distances between slices that are worked out."""
@@ -42,7 +42,7 @@ def _reordered(trial: Trial, axis: Axis) -> Cause | None:
         trial, *_read(trial, axis, indices, 2 if count > 4096 else 4)
     ):
         return None
-    a, e = _read(trial, axis, indices, min(64, max(16, 4096 // count), _READ // count))
+    a, e = _read(trial, axis, indices, min(64, max(16, 4096 // count), _READ // count or 1))
     if not _same_values(trial, a, e):
         return None
     partners = _partners(a, e)

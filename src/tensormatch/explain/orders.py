@@ -7,6 +7,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
+from operator import methodcaller
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from tensormatch.explain.axes import Axis, divisors
 from tensormatch.explain.moves import Moves
 from tensormatch.explain.order_words import described, interleaving, reversal, shift, woven
 from tensormatch.explain.sample import gap, values_at
-from tensormatch.explain.trial import FEW_BITS, Trial, guess
+from tensormatch.explain.trial import FEW_BITS, Trial, guess, with_actual
 from tensormatch.report.findings import Cause
 
 _SHIFTS = np.array([sign * n for n in (*range(1, 17), 32, 64) for sign in (1, -1)])
@@ -66,8 +67,9 @@ def _slab(shape: Sequence[int], axis: int, start: int, stop: int) -> Box:
 def _moved_slab(pair: Pair, axis: int, start: int, stop: int, source: int) -> Pair:
     """Expected's slices from ``start`` to ``stop``, against actual's from ``source`` on."""
     box = _slab(pair.shape, axis, start, stop)
-    actual = pair.actual.crop(_slab(pair.shape, axis, source, source + stop - start))
-    return pair.rearranged(lambda view: view.crop(box))._replace(actual=actual)
+    origin = _slab(pair.shape, axis, source, source + stop - start)
+    part = pair.rearranged(lambda view: view.crop(box))._replace(actual=pair.actual)
+    return with_actual(part, lambda view: view.crop(origin), pair.slack)
 
 
 def _left(trial: Trial, moved: dict[int, np.ndarray]) -> np.ndarray:
@@ -94,8 +96,8 @@ def _flipped(pair: Pair, axes: Sequence[Axis]) -> Iterator[Pair]:
         for start in range(0, size, LONGEST):
             stop = min(start + LONGEST, size)
             part = _moved_slab(pair, k, start, stop, size - stop)
-            backwards = part.actual.select(k, np.arange(stop - start)[::-1].copy())
-            yield from _flipped(part._replace(actual=backwards), axes[1:])
+            backwards = methodcaller("select", k, np.arange(stop - start)[::-1].copy())
+            yield from _flipped(with_actual(part, backwards), axes[1:])
 
 
 def _rolled(pair: Pair, axis: int, by: int) -> list[Pair]:
@@ -160,7 +162,7 @@ def _ordered(pair: Pair, axis: int, order: np.ndarray) -> Iterator[Pair]:
     """Whole runs of slices where they are few and long, since those are read without a copy."""
     starts = [0, *((order[1:] - order[:-1] != 1).nonzero()[0] + 1).tolist(), len(order)]
     if len(starts) > 17 or math.prod(pair.shape[axis:]) < 4096 * len(starts):
-        yield pair._replace(actual=pair.actual.select(axis, order))
+        yield with_actual(pair, lambda view: view.select(axis, order))
         return
     for start, stop in itertools.pairwise(starts):
         yield _moved_slab(pair, axis, start, stop, int(order[start]))

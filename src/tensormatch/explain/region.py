@@ -53,6 +53,8 @@ class Extent:
 
     def below(self, edges: np.ndarray) -> np.ndarray:
         """How many of the indices lie below each of ``edges``."""
+        if len(self.starts) == 1:
+            return np.minimum(np.maximum(edges - self.start, 0), self.count)
         run = np.maximum(self.starts.searchsorted(edges, "right") - 1, 0)
         lengths = self.stops - self.starts
         within = np.minimum(np.maximum(edges - self.starts[run], 0), lengths[run])

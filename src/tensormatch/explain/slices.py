@@ -9,6 +9,19 @@ from tensormatch.explain.sample import spread, values_at
 from tensormatch.explain.trial import Trial
 
 
+def slices_through(
+    trial: Trial, axes: Sequence[Axis], at: tuple[int, ...]
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """For each axis, some values of both sides that have the same index on it as ``at``."""
+    sample = trial.sample
+    if sample.whole and trial.pair.mask is None:
+        a, e = sample.actual.reshape(trial.shape), sample.expected.reshape(trial.shape)
+        boxes = [(slice(None),) * axis.number + (at[axis.number],) for axis in axes]
+        return [(a[box].ravel(), e[box].ravel()) for box in boxes]
+    rows = rows_at(trial, [(axis, np.array([at[axis.number]])) for axis in axes], 32)
+    return [(a[0], e[0]) for a, e in rows]
+
+
 def rows_at(
     trial: Trial, wanted: Sequence[tuple[Axis, np.ndarray]], width: int, moved: bool = False
 ) -> list[tuple[np.ndarray, np.ndarray]]:

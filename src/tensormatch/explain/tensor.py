@@ -99,11 +99,9 @@ def _same_but_for_shape(trial: Trial) -> str | None:
 
 
 def _held(view: View) -> View:
-    if isinstance(view, ArrayView) or view.layout is not None:
+    if isinstance(view, ArrayView) or view.layout is not None or view.encoding:
         return view
     room = _HELD if view.sequential else _HELD // 4 if view.device == "cpu" else _DOWNLOADED
     if view.size * view.dtype.carrier.itemsize > room:
         return view
-    held = ArrayView(view.read(), view.dtype, view.names)
-    held.encoding = view.encoding
-    return held
+    return ArrayView(view.read(), view.dtype, view.names)

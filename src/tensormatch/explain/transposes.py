@@ -76,20 +76,22 @@ def _test_permuted(trial: Trial, order: Order) -> Iterator[Cause | None]:
     reshaped = shape != stored.shape
     if reshaped:
         text += f", and the result reshaped to {stored.shape}"
-        stored, fix = stored.reshape(shape), f"reshape{shape}.{fix}"
+        fix = f"reshape{shape}.{fix}"
     cause = guess("transposed", text, f"actual.{fix}", order=list(order), reshaped=reshaped)
-    tested = trial.test_view(cause, stored.permute(_inverse(order)))
+    tested = trial.test_move(
+        cause, lambda view: (view.reshape(shape) if reshaped else view).permute(_inverse(order))
+    )
     if tested is not None and tested.verified and len(order) >= 4:
         trial.equivalents += filter(None, [named_order(trial, order)])
     yield tested
 
 
 def _test_reshaped_first(trial: Trial, order: Order) -> Cause | None:
-    permuted = trial.stored.permute(order)
-    text = f"the values were reshaped to {permuted.shape}, and then permuted by {_inverse(order)}"
+    shape = _permuted(trial.stored.shape, order)
+    text = f"the values were reshaped to {shape}, and then permuted by {_inverse(order)}"
     fix = f"actual.permute{order}.reshape{_tuple(trial.shape)}"
     cause = guess("transposed", text, fix, order=list(_inverse(order)), reshaped=True)
-    return trial.test_view(cause, permuted)
+    return trial.test_move(cause, lambda view: view.permute(order))
 
 
 def _tuple(shape: Shape) -> str:
@@ -121,7 +123,7 @@ def split_heads(trial: Trial) -> Iterator[Moves]:
         )
         fix = f"actual.reshape{shape}.swapaxes({at}, {at + 1}).reshape{trial.shape}"
         order = [*range(at), at + 1, at, at + 2]
-        undone = trial.stored.reshape(shape).permute(order)
-        yield trial.test_view(guess("transposed", text, fix, order=order, split=shape), undone)
+        cause = guess("transposed", text, fix, order=order, split=shape)
+        yield trial.test_move(cause, lambda view: view.reshape(shape).permute(order))
 
     yield Moves(base + np.concatenate([split, merged]), test)

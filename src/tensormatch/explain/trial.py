@@ -171,16 +171,15 @@ class Trial:
                 return False
         return True
 
-    def test_view(self, cause: Cause, undone: View) -> Cause | None:
-        """Test a cause that leaves ``undone``, read in row-major order, in the place of actual."""
-        pair, flat = self.pair, undone
-        if undone.shape != self.shape:  # Reshaping the other views copies nothing.
-            pair, flat = (
-                pair.rearranged(lambda v: v.reshape(undone.shape)),
-                undone.reshape(self.shape),
-            )
-        left = self.sample.gap_of(flat)
-        return self.test(cause, left, [pair._replace(actual=undone)], needed=FEW_BITS)
+    def test_move(self, cause: Cause, undo: Callable[[View], View]) -> Cause | None:
+        """Test a cause whose ``undo`` gives expected's values, when read in row-major order."""
+        pair = self.pair._replace(actual=self.stored)
+        if (shape := undo(self.stored).shape) != self.shape:  # This reshape copies nothing.
+            reshaped = self.pair.rearranged(lambda view: view.reshape(shape))
+            pair = reshaped._replace(actual=self.stored)
+        moved = with_actual(pair, undo, self.pair.slack)
+        flat = moved.actual if shape == self.shape else moved.actual.reshape(self.shape)
+        return self.test(cause, self.sample.gap_of(flat), [moved], needed=FEW_BITS)
 
     def test(
         self,
@@ -206,7 +205,10 @@ class Trial:
         bits = self._evidence(left, fitted)
         relative = _norm(finite(left) / top) / (_norm(sample.magnitude / top) or 1.0)
         cause = replace(cause, error_left=float(f"{relative:.3g}"))
-        missed = int(np.count_nonzero(left > sample.limits(criterion)))
+        limits = sample.limits(criterion)
+        if sample.slack is not None and self.actual.encoding:  # Another value's slack may apply.
+            limits = limits + 2 * largest(sample.slack) * max(abs(criterion.gain), 1)
+        missed = int(np.count_nonzero(left > limits))
         if missed > (2 * criterion.outliers * sample.size + 3 if criterion.outliers else 0):
             lost = np.count_nonzero(left == np.inf) / sample.size
             if bits < max(needed, BITS) or 3 * after > before or max(relative, lost) > 0.35:
@@ -235,6 +237,14 @@ class Trial:
         if fitted:
             bits.sort()
         return float(bits[: max(len(bits) - fitted, 0)].sum())
+
+
+def with_actual(pair: Pair, change: Callable[[View], View], slack: View | None = None) -> Pair:
+    """With actual changed. If it is quantised, its ``slack`` (by default the pair's) follows it."""
+    slack = slack or pair.slack
+    if slack is not None and pair.actual.encoding:
+        pair = pair._replace(slack=change(slack))
+    return pair._replace(actual=change(pair.actual))
 
 
 def without_pair(actual: View, expected: View, criterion: Criterion) -> Trial:

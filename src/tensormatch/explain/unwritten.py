@@ -12,11 +12,11 @@ from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.tally import Spot
 from tensormatch.explain.computed import Computed
-from tensormatch.explain.sample import all_true
+from tensormatch.explain.sample import all_true, finite
 from tensormatch.explain.trial import Trial, concluded, guess
 from tensormatch.explain.where import tile_of
 from tensormatch.report.findings import Cause
-from tensormatch.report.words import number
+from tensormatch.report.words import number, share
 
 
 def in_region(trial: Trial) -> Iterator[Cause | None]:
@@ -66,17 +66,30 @@ def anywhere(trial: Trial) -> Iterator[Cause | None]:
     value, blank, sample = spot.actual, _blank(trial, spot), trial.sample
     if trial.tally.mismatched < (4 if blank else 32):
         return
-    wrong = sample.actual[sample.bad]
-    share = np.count_nonzero(_is(wrong, value)) / max(len(wrong), 1)
-    if share == 1:
+    filled = sample.bad & _is(sample.actual, value)
+    count, wrong = int(np.count_nonzero(filled)), int(np.count_nonzero(sample.bad))
+    if 0 < count == wrong:
         cause = guess("unwritten", f"actual is {_named(value)} at every mismatch", value=value)
         others = Computed(trial.actual, lambda x, _: ~_is(x, value), DTYPES["bool"])
         passed = trial.none_among(others)
-        if passed or len(wrong) >= 8:
+        if passed or count >= 8:
             yield concluded(cause, passed)
-    elif share > 0.25 and len(wrong) >= 32 and blank:
-        text = f"actual is {_named(value)} at about {min(share, 0.99):.0%} of the mismatches"
-        yield guess("unwritten", text, value=value)
+    elif blank and count >= 8:
+        # A kernel with a tolerance too tight for it hides its real fault among many small misses.
+        rest = finite(sample.error[sample.bad & ~filled])
+        if 4 * count > wrong or sample.error[filled].mean() > 8 * rest.mean():
+            text = f"actual is {_named(value)} at about {share(count, wrong)} of the mismatches"
+            yield guess("unwritten", text + _bounds(trial, filled), value=value)
+
+
+def _bounds(trial: Trial, flags: np.ndarray) -> str:
+    """The axes that confine some of the sample's points."""
+    phrases = []
+    for axis, indices in zip(trial.axes, trial.sample.points, strict=True):
+        start, stop = int(indices[flags].min()), int(indices[flags].max()) + 1
+        if 2 * (stop - start) <= axis.size:
+            phrases.append(axis.at([(start, stop)]))
+    return f", {'in' if trial.sample.complete else 'around'} {', '.join(phrases)}" * bool(phrases)
 
 
 def _suspect(trial: Trial) -> Spot | None:
