@@ -51,7 +51,6 @@ class Noise:
     level: float = 0.0
     band: Band = _BANDS["float64"]
     """Of the coarsest type so far: its noise stays when values are widened again."""
-
     headroom: float = 1.0
 
     @classmethod
@@ -68,7 +67,7 @@ class Noise:
 
     @property
     def ceiling(self) -> float:
-        """There is none once a given tolerance has admitted more."""
+        """The most that errors may drift to, unless a given tolerance has admitted more."""
         ceiling = self.band.ceiling * self.headroom
         return ceiling if self.level <= ceiling else math.inf
 

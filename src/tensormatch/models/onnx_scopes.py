@@ -45,7 +45,7 @@ def calls_in(graph: Any) -> list[Call]:
         variable.update(node.output)
         weighted = any(name.endswith("weight") for name in node.input)  # As a table of positions.
         if node.op_type in ("Shape", "Size") or (sizes.issuperset(sources) and not weighted):
-            sizes.update(node.output)  # So is arithmetic on shapes.
+            sizes.update(node.output)  # Arithmetic on shapes is shared like constants.
             continue
         scopes = _scopes(node, known, owners)
         known.update(module for module, _ in scopes)
@@ -103,8 +103,6 @@ def _scopes(node: Any, known: set[str], owners: set[str]) -> list[tuple[str, str
         scopes.append((path, None))
     if scopes:  # In a second call, the innermost is relu_1. A module with weights may be ln_1.
         repeat = _REPEAT.fullmatch(path)
-        scopes[-1] = (
-            repeat[1] if repeat and repeat[1] in known and path not in owners else path,
-            path,
-        )
+        module = repeat[1] if repeat and repeat[1] in known and path not in owners else path
+        scopes[-1] = module, path
     return scopes
