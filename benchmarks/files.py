@@ -66,8 +66,8 @@ def measure(command, code, runs):
     return min(times), max(peaks)
 
 
-def race(case, actual, expected, code=0, peer=True):
-    ours, our_peak = measure(["-m", "tensormatch", "diff", actual, expected], code, runs=4)
+def race(case, actual, expected, code=0, peer=True, runs=3):
+    ours, our_peak = measure(["-m", "tensormatch", "diff", actual, expected], code, runs)
     cells = [case, duration(ours), f"{our_peak:,.0f} MiB"]
     if not peer:
         return row([*cells, "", "", ""])
@@ -116,7 +116,7 @@ def large(folder):
         race(f"2 GB bfloat16, {case}", actual, expected, code)
     write_checkpoint(expected, [bits] * 10 + [None] * 590)
     write_checkpoint(actual, [close] * 10 + [None] * 590)
-    race("20 GB bfloat16, mostly holes in the files", actual, expected, peer=False)
+    race("20 GB bfloat16, mostly holes in the files", actual, expected, peer=False, runs=1)
 
 
 def many(folder):
