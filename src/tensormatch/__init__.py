@@ -1,4 +1,7 @@
-"""Do these tensors match, and if not, where and why?"""
+"""Do these tensors match, and if not, where and why?
+
+PYTEST_DONT_REWRITE: there is no assert here for pytest to rewrite, or to warn that it could not.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -82,7 +82,7 @@ DIFFERING = {
     "large Python int among floats": (A([0.5, 2.0**60]), [0.5, 2**60 + 1], EXACT),
     "Python float never becomes an int": (A([1]), [1.25], {}),
     "Python float never becomes infinite": (A([inf], "f2"), [1e6], {}),
-    "tolerance that bfloat16 would round": (A([1.1015625], ml.bfloat16), A([1], ml.bfloat16), {"atol": 0.1015}),
+    "atol that bfloat16 would round": (T(1.1015625).bfloat16(), T(1).bfloat16(), {"atol": 0.1015}),
     "gap that overflows float64": (A([1e308]), A([-1e308]), {"rtol": 1.9}),
     "modulus that overflows": (A([0j]), A([1.7e308 + 1.7e308j]), {"rtol": 0.5}),
     "NaN against infinity": (f32(nan), f32(-inf), {}),

@@ -1,6 +1,6 @@
 """Python's numbers and rectangular lists of them, which have no dtype of their own."""
 
-import struct
+import marshal
 from itertools import chain
 from typing import Any
 
@@ -65,13 +65,16 @@ class Numbers(Listed):
 
 def numbers_view(value: Any) -> View | None:
     """A view of a number or a rectangular list of them; ``None`` for anything else."""
-    shape, items, kinds = [], [value], {type(value)}
+    shape: list[int] = []
+    items, kinds = [value], {type(value)}
     while kinds and kinds <= _LISTS:
         lengths = set(map(len, items))
         if len(lengths) > 1 or len(shape) == 64:
             return None
         shape.append(lengths.pop())
         items = items[0] if len(items) == 1 else list(chain.from_iterable(items))
+        if (floats := _floats(items)) is not None:
+            return Numbers(floats.reshape(shape), value, _FLOAT64)
         kinds = set(map(type, items))
     if not kinds <= _NUMBERS:
         if not all(issubclass(kind, (*_NUMBERS, np.number, np.bool_)) for kind in kinds):
@@ -91,9 +94,21 @@ def numbers_view(value: Any) -> View | None:
     return Numbers(data.reshape(shape), value, nominal, not whole and int in kinds)
 
 
+def _floats(items: Any) -> np.ndarray | None:
+    """The items as an array, if all are floats. `marshal` checks and copies them in one pass."""
+    if not items or type(items[0]) is not float or type(items[-1]) is not float:
+        return None
+    try:
+        written = marshal.dumps(items, 2)
+    except ValueError:
+        return None
+    # Version 2 writes a header of five bytes, then for each float a "g" and its eight bytes.
+    if written[5::9] != b"g" * len(items):
+        return None
+    return np.ndarray(len(items), "<f8", written, 6, (9,)).astype(np.float64)
+
+
 def _exact_array(items: Any, kinds: set[type], nominal: DType) -> np.ndarray | None:
-    if kinds == {float}:  # Three times as fast as `numpy.array`.
-        return np.frombuffer(struct.pack(f"{len(items)}d", *items))
     try:
         data = np.array(items, nominal.carrier)
         rounded = nominal.grid and int in kinds and (abs(data) >= 2.0**53).any()

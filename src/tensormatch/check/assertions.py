@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 from tensormatch.backends import view_of
 from tensormatch.check.case import Case
 from tensormatch.check.options import Keywords, Options, parse, parse_exact
+from tensormatch.check.quick import arrays_match, floats_match
 from tensormatch.core.errors import Error, WeakCheckWarning
 
 if TYPE_CHECKING:
@@ -60,7 +61,13 @@ def all_equal(actual: Any, expected: Any, **options: Unpack[Keywords]) -> bool:
 
 def matches(actual: Any, expected: Any, options: Options, warn: bool = True) -> bool:
     """The verdict by the least work."""
-    if options.plain and (a := view_of(actual)) and (e := view_of(expected)):
+    plain = options.plain
+    if plain and type(actual) is type(expected) is float:
+        if floats_match(actual, expected, options):
+            return True
+    elif plain and (a := view_of(actual)) and (e := view_of(expected)):
+        if arrays_match(a, e, options):
+            return True
         case = Case(a, e, options)
         peak = case.passes()
         if peak is not None and warn and (reason := case.weakness(peak)):

@@ -1,11 +1,8 @@
 """Everything but the values: whether two views agree in it, and how their axes line up."""
 
-from collections.abc import Callable
-
 from tensormatch.backends.numbers import Listed, Numbers
 from tensormatch.check.options import Options
 from tensormatch.core.boxes import row_major_strides
-from tensormatch.core.errors import Error
 from tensormatch.core.names import Names
 from tensormatch.core.view import View
 
@@ -24,11 +21,20 @@ def differences(actual: View, expected: View, options: Options) -> dict[str, str
         and clash(actual.names, expected.names)
     ):
         found["names"] = f"names {actual.names}, expected {expected.names}"
-    if options.check_dtype and actual.type_name != expected.type_name:
+    if actual.type_name != expected.type_name:
         untyped = isinstance(actual, Numbers) or isinstance(expected, Numbers)
-        if not untyped and options.baseline is None:
+        checked = options.check_dtype and not untyped and options.baseline is None
+        if checked or not comparable(actual, expected):
             found["dtype"] = f"dtype {actual.type_name}, expected {expected.type_name}"
     return found
+
+
+def comparable(actual: View, expected: View) -> bool:
+    """Strings and dates compare only with their own kind."""
+    if actual.dtype.kind != "other" and expected.dtype.kind != "other":
+        return True
+    kinds = {view.dtype.carrier.kind for view in (actual, expected)}
+    return len(kinds) == 1 or kinds == set("UT") or kinds <= set("biufcOV") or not actual.size
 
 
 def storage_differences(actual: View, expected: View, options: Options) -> dict[str, str]:
@@ -81,12 +87,4 @@ def aligned(view: View, names: Names) -> View:
         return view
     others = (axis for axis, name in enumerate(view.names) if not name or name not in names)
     order = [view.names.index(n) if n and n in view.names else next(others) for n in names]
-    return view if order == sorted(order) else carried(view, lambda v: v.permute(order))
-
-
-def carried(view: View, change: Callable[[View], View]) -> View:
-    """A rearranged view that is still quantised or masked."""
-    if view.sharded:
-        raise Error("the axes of a DTensor cannot be rearranged; give it expected's shape first")
-    slack, present = view.slack and change(view.slack), view.present and change(view.present)
-    return change(view).replace(encoding=view.encoding, slack=slack, present=present)
+    return view if order == sorted(order) else view.rearranged(lambda v: v.permute(order))

@@ -46,13 +46,13 @@ class Case:
         self.tolerance = tolerances.resolve(*self.types, self.options, slack is not None)
 
         self.pair: Pair | None = None
-        """``None`` if the shapes leave no way to compare the values."""
+        """``None`` if shapes or types leave no way to compare the values."""
         self.baseline: Tally | None = None
         self.riders: dict[str, Pair] = {}
         """Further pairs that must be exactly equal, by what they hold."""
-        if "shape" not in self.differences:
+        if "shape" not in self.differences and attributes.comparable(actual, expected):
             if actual.shape != expected.shape:
-                actual = attributes.carried(actual, lambda view: view.reshape(expected.shape))
+                actual = actual.rearranged(lambda view: view.reshape(expected.shape))
             self.pair = Pair(actual, expected, None, slack and slack.reshape(expected.shape))
             if mask or actual.present or expected.present:
                 self._apply_masks(self.pair, mask)
@@ -96,10 +96,7 @@ class Case:
         assert pair is not None
         if not peak:
             return "every value is NaN" if _all_nan(pair, criterion) else None
-        limit = max(criterion.atol + criterion.rtol * peak, criterion.outlier_atol)
-        if peak > limit or peak == np.inf or self.tolerance.floor is not None:
-            return None
-        if criterion.max_ulp is not None or (criterion.max_rel_l2 or 1) < 1:
+        if peak > self.tolerance.telling_peak() or self.tolerance.floor is not None:
             return None
         dtype = pair.expected.dtype
         zeros = ArrayView(np.zeros((1,) * len(pair.shape), dtype.carrier), dtype)

@@ -6,6 +6,7 @@ from typing import Any
 from tensormatch.check.case import Case
 from tensormatch.check.options import Options
 from tensormatch.check.pairing import pair_up
+from tensormatch.check.quick import arrays_match
 from tensormatch.check.walk import Leaf, Other, Unreadable, leaves
 from tensormatch.core.errors import Error
 from tensormatch.core.view import View
@@ -34,7 +35,11 @@ class Comparison:
         """The verdict, with an early exit. Adds (path, reason) to ``weak`` for each weak check."""
         if self.lacks_something():
             return False
+        plain = self.options.plain
         for path in self.paths:
+            sides = self.pairing.actual[path], self.pairing.expected[path]
+            if plain and arrays_match(*sides, self.options):
+                continue
             try:
                 case = self.case(path)
                 if isinstance(case, bool):

@@ -52,6 +52,8 @@ def tensor_entry(path: str, case: Case, scanner: scan.Scanner) -> tuple[Entry, F
     if case.differences and not case.options.align and _matches_aligned(case):
         entry.notes.append("the tensors match once their axes are paired by name: align=True")
     pair = case.pair
+    if pair is None and "shape" not in case.differences:
+        return entry, None
     if pair is None:
         return entry, Failure(entry, case.actual, case.expected, _strictest(case), None, None)
 
@@ -66,7 +68,7 @@ def tensor_entry(path: str, case: Case, scanner: scan.Scanner) -> tuple[Entry, F
     _add_riders(entry, case)
     if "values" not in entry.problems:
         entry.agreement = _agreement(case, tally)
-        entry.weak = case.weakness(tally.peak) if entry.ok and not criterion.bitwise else None
+        entry.weak = case.weakness(tally.peak) if entry.ok else None
     if passed:
         return entry, None
     return entry, Failure(entry, pair.actual, pair.expected, criterion, pair, tally, verdict)
@@ -80,7 +82,8 @@ def _strictest(case: Case) -> Criterion:
     if case.tolerance.floor is None or case.actual.size != expected.size:
         return criterion
     return (
-        case.tolerance.capped(scan.decide(Pair(expected, expected), Criterion()) or 0) or criterion
+        case.tolerance.capped(scan.decide(Pair(expected, expected), Criterion(atol=1.0)) or 0)
+        or criterion
     )
 
 

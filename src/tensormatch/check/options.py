@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Mapping
 from fnmatch import translate
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 from tensormatch.core.errors import Error
@@ -77,7 +78,7 @@ class Options(NamedTuple):
     def plain(self) -> bool:
         """Whether two lone tensors need no walking, pairing or filtering under these options."""
         by_path = self.include or self.exclude or self.rename_keys or self.overrides
-        return not by_path and self.mask is self.baseline is self.names is self.executor is None
+        return not (by_path or self.executor) and self.mask is self.baseline is self.names is None
 
     def at(self, path: str) -> "Options":
         """With the overrides for ``path``, in order. One's criterion replaces the whole former."""
@@ -107,7 +108,19 @@ _WHOLE_CALL = {"include", "exclude", "rename_keys", "overrides", "executor", "ms
 
 
 def parse(keywords: Mapping[str, Any]) -> Options:
-    return _consistent(Options(**_checked(keywords))) if keywords else DEFAULTS
+    if not keywords:
+        return DEFAULTS
+    if _SIMPLE.issuperset(map(type, keywords.values())):
+        return _parse_simple(**keywords)
+    return _parse(**keywords)
+
+
+def _parse(**keywords: Any) -> Options:
+    return _consistent(Options(**_checked(keywords)))
+
+
+_parse_simple = lru_cache(maxsize=256, typed=True)(_parse)
+_SIMPLE = {bool, int, float, str, type(None)}
 
 
 def parse_exact(keywords: Mapping[str, Any]) -> Options:

@@ -4,8 +4,9 @@ from typing import Any, NamedTuple
 
 from tensormatch.backends.numbers import Listed
 from tensormatch.check.options import Options
-from tensormatch.check.walk import Leaf, Other, children, is_tensor_map, joined, leaves
+from tensormatch.check.walk import Leaf, Other, children, is_tensor_map, leaves
 from tensormatch.core.errors import Error
+from tensormatch.core.paths import joined
 from tensormatch.core.view import View
 
 Leaves = dict[str, Leaf]
@@ -36,6 +37,7 @@ def pair_up(actual: Any, expected: Any, options: Options) -> Pairing:
     if maps := [side for side in (actual, expected) if is_tensor_map(side)]:
         mine, theirs, notes = _reconciled(mine, actual, theirs, expected)
         not_compared = {p: t for m in maps for p, t in m.skipped.items() if options.selects(p)}
+        mine, theirs = (_without(side, not_compared) for side in (mine, theirs))
     if options.rename_keys:
         mine = _renamed(mine, options, keep={})
         theirs = _renamed(theirs, options, keep=mine)
@@ -59,10 +61,17 @@ def _reconciled(
     from tensormatch.formats.conventions import reconcile
 
     views = [{p: v for p, v in side.items() if isinstance(v, View)} for side in (mine, theirs)]
-    metadata = [side.metadata if is_tensor_map(side) else {} for side in (actual, expected)]
+    metadata: list[Any] = [
+        side.metadata if is_tensor_map(side) else {} for side in (actual, expected)
+    ]
     new_mine, new_theirs, notes = reconcile(views[0], metadata[0], views[1], metadata[1])
     rest = [{p: v for p, v in side.items() if not isinstance(v, View)} for side in (mine, theirs)]
     return {**new_mine, **rest[0]}, {**new_theirs, **rest[1]}, notes
+
+
+def _without(side: Leaves, objects: dict[str, str]) -> Leaves:
+    """Drop what faces an object that a file only lists, unless that would hide a tensor."""
+    return {p: leaf for p, leaf in side.items() if p not in objects or not isinstance(leaf, Other)}
 
 
 def _renamed(side: Leaves, options: Options, keep: Leaves) -> Leaves:

@@ -36,6 +36,15 @@ class Tolerance(NamedTuple):
         atol = max(CAP * peak, self.floor)
         return self.criterion._replace(atol=atol) if atol < self.criterion.atol else None
 
+    def telling_peak(self) -> float:
+        """Above this largest ``|expected|``, the cap is idle and zeros could not have passed."""
+        c = self.criterion
+        if self.floor is not None:
+            return c.atol / CAP
+        if c.max_ulp is not None or (c.max_rel_l2 is not None and c.max_rel_l2 < 1):
+            return 0.0
+        return max(c.atol / (1 - c.rtol), c.outlier_atol) if c.rtol < 1 else ANY_FINITE
+
 
 def resolve(actual: DType, expected: DType, options: Options, quantised: bool = False) -> Tolerance:
     """With a baseline, this is the criterion that the baseline itself is measured under."""

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from tensormatch.backends import members_of, view_of
 from tensormatch.backends.numbers import numbers_view
 from tensormatch.core.errors import Error
+from tensormatch.core.paths import joined
 from tensormatch.core.view import View
 
 MAX_DEPTH = 100
@@ -37,8 +38,10 @@ def leaves(value: Any, root: str = "") -> dict[str, Leaf]:
 
 def children(value: Any) -> Iterable[tuple[Any, Any]] | None:
     """The keys and items of a container, or ``None`` for anything else."""
+    if is_tensor_map(value):
+        return value.views().items()
     if isinstance(value, Mapping):
-        return (value.views() if is_tensor_map(value) else value).items()
+        return value.items()
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return zip(value._fields, value, strict=True)
     if isinstance(value, Sequence) and not isinstance(value, str | bytes):
@@ -50,10 +53,6 @@ def children(value: Any) -> Iterable[tuple[Any, Any]] | None:
 
 def is_tensor_map(value: Any) -> Any:
     return hasattr(type(value), "views") and hasattr(value, "skipped")
-
-
-def joined(path: str, key: Any) -> str:
-    return f"{path}.{key}" if path and key != "" else path or str(key)
 
 
 def _collect(value: Any, path: str, found: dict[str, Leaf], depth: int) -> None:

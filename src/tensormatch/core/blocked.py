@@ -37,6 +37,7 @@ class BlockedView(Derived):
             )
         super().__init__(flat.reshape(tiling.digit_shape), shape, names)
         self.flat = flat
+        self.grain = tiling.block_shape
         self.layout_names = self.names
         """The names that the layout's letters refer to, which renaming leaves as they were."""
         if tiling.strides is not None and self.source.data is not None:

@@ -47,17 +47,22 @@ def storage_order(strides: Sequence[int]) -> tuple[int, ...]:
     return tuple(sorted(range(len(strides)), key=lambda axis: -abs(strides[axis] or math.inf)))
 
 
-def tiles(shape: Shape, limit: int, *orders: Sequence[int]) -> Iterator[Box]:
+def tiles(
+    shape: Shape, limit: int, *orders: Sequence[int], grain: Shape | None = None
+) -> Iterator[Box]:
     """Cover ``shape`` with boxes of at most ``limit`` values.
 
     Boxes follow the first of ``orders`` (see `storage_order`; row-major by default) and also keep
     runs of neighbours for the others, so that a transposed side is read in whole cache lines.
-    An axis is cut at multiples of a power of two, which keeps packed and blocked data aligned.
+    An axis is cut at multiples of a power of two, which keeps packed and blocked data aligned,
+    and no finer than ``grain`` if the limit allows.
     """
     if 0 in shape:
         return
     first, *others = orders or [range(len(shape))]
-    sizes = [1] * len(shape)
+    sizes = (
+        list(map(min, grain, shape)) if grain and math.prod(grain) <= limit else [1] * len(shape)
+    )
     for order in others:
         _grow(sizes, shape, order, limit, run=min(_RUN, math.isqrt(limit)))
     _grow(sizes, shape, first, limit, run=limit)

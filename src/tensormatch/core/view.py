@@ -10,6 +10,7 @@ import numpy as np
 
 from tensormatch.core.boxes import Box, Shape, extent, whole
 from tensormatch.core.dtypes import DType
+from tensormatch.core.errors import Error
 from tensormatch.core.names import Names
 
 if TYPE_CHECKING:
@@ -41,6 +42,8 @@ class View:
     """All the values as one strided array, where they exist in that form."""
     sequential: bool = False
     """Whether blocks are only cheap in storage order and from one thread, as in a zip stream."""
+    grain: Shape | None = None
+    """The extent of the pieces that are stored together, in a blocked layout."""
     mapped: bool = False
     """Whether row-major blocks cost no copy, as from a mapped file, so large ones are best."""
     sparse: bool = False
@@ -121,8 +124,14 @@ class View:
         vars(changed).update(attributes)
         return changed
 
-    # Rearrangements. Each gives another view, and copies nothing. They carry the values and the
-    # device along, but not `slack`, `present` or `layout`.
+    def rearranged(self, change: Callable[["View"], "View"]) -> "View":
+        """``change``, one of the methods below, made to `slack` and `present` as well."""
+        if self.sharded:
+            raise Error("the axes of a DTensor cannot be rearranged; give it the other's shape")
+        slack, present = self.slack and change(self.slack), self.present and change(self.present)
+        return change(self).replace(encoding=self.encoding, slack=slack, present=present)
+
+    # Each of these gives another view of the values, on their device, and copies nothing.
 
     def permute(self, order: Sequence[int]) -> "View":
         return _derived().Permuted(self, tuple(order))

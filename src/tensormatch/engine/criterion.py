@@ -20,6 +20,7 @@ class Criterion(NamedTuple):
     outlier_atol: float = 0.0
 
     # The scan sees ``actual * gain + bias``: how a suspected factor or offset is undone.
+    # The host masks values by zeroing both sides, so a bias must not be used with a mask.
     gain: float = 1.0
     bias: float = 0.0
 

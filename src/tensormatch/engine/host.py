@@ -16,7 +16,7 @@ from tensormatch.engine.plan import Limits, Plan
 from tensormatch.engine.spots import add_block
 from tensormatch.engine.tally import Tally
 
-_SMALL = 1 << 16
+SMALL = 1 << 16
 """A pair of up to this many values is one block."""
 _COPIED = 1 << 18
 """The most values in a block that has to be copied: the copy should stay in the core's cache."""
@@ -25,12 +25,9 @@ _BUDGET = 32 << 20
 
 
 def decide(pair: Pair, plan: Plan) -> float:
-    """The largest finite ``|expected|`` if every value matches; `UNCLEAR` at the first miss.
-
-    A pass on equal bytes looks at no value, and gives infinity.
-    """
+    """The peak (see `scan.decide`) if every value matches; `UNCLEAR` at the first miss."""
     size = pair.actual.size
-    if size <= _SMALL:
+    if size <= SMALL:
         return _decide_block(pair, None, plan, _loop(pair, plan, "screen")) if size else 0.0
     pair = _in_storage_order(pair)
     loop = _loop(pair, plan, "screen")
@@ -52,8 +49,9 @@ def _decide_block(pair: Pair, box: Box | None, plan: Plan, loop: Loop) -> float:
     actual, expected, limits, _ = _flat(pair, box, plan.limits)
     if plan.bytewise:
         if same_bytes(actual, expected):
-            return math.inf
-    elif (peak := loop.screen(actual, expected, limits)) != UNCLEAR:
+            return 0.0
+        loop = _loop(pair, plan._replace(bytewise=False), "screen", actual.size)
+    if not plan.traits.bitwise and (peak := loop.screen(actual, expected, limits)) != UNCLEAR:
         return peak
     # A value is close to its limit, NaN, or wrong. The exact rule tells which.
     exact, peak = _loop(pair, plan, "tally", actual.size), 0.0
@@ -83,13 +81,13 @@ def tally(pair: Pair, plan: Plan, flags: np.ndarray | None = None) -> Tally:
                 flags[box] = marks.reshape(extent(box))
         return found
 
-    if 0 < pair.actual.size <= _SMALL:
+    if 0 < pair.actual.size <= SMALL:
         return work(iter([whole(pair.shape)]))
     return reduce(Tally.merge, threads.share(work, *_cut(pair, loop.block)))
 
 
 def _loop(pair: Pair, plan: Plan, method: Method, size: int | None = None) -> Loop:
-    if pair.slack is not None or (plan.bytewise and method == "screen"):
+    if pair.slack is not None or (method == "screen" and (plan.bytewise or plan.traits.bitwise)):
         return numpy_loop(plan.traits)
     return loop_for(plan.traits, method, pair.actual.size if size is None else size)
 
@@ -113,7 +111,26 @@ def _flat(
 
 
 def _raveled(view: View, box: Box | None) -> np.ndarray:
-    return view.read(box).ravel()
+    block = view.read(box)
+    if block.size >= 1 << 14 and block.strides[-1] and block.strides[-1] % 512 == 0:
+        block = _padded(block)
+    return block.ravel()
+
+
+def _padded(block: np.ndarray) -> np.ndarray:
+    """A copy in the same storage order whose last axis steps by an odd number of cache lines.
+
+    Steps of a power of two all fall into one set of the cache, and a transposing copy straight
+    from such a block is ten to a hundred times slower than these two.
+    """
+    order = storage_order(block.strides)
+    stored = block.transpose(order)
+    outer = stored.shape[: order.index(block.ndim - 1) + 1]
+    inner = stored.size // math.prod(outer)
+    room = (-(-inner * block.itemsize // 64) | 1) * 64 // block.itemsize if inner > 8 else inner
+    copy = np.empty((*outer, room), block.dtype)[..., :inner].reshape(stored.shape)
+    copy[...] = stored
+    return copy.transpose(np.argsort(order))
 
 
 def _zeroed(block: np.ndarray, keep: np.ndarray) -> np.ndarray:
@@ -150,10 +167,10 @@ def _cut(pair: Pair, limit: int) -> tuple[Iterator[Box], int]:
     if leader.device != "cpu" or other.device != "cpu":
         workers = 1  # Only the caller's thread is on the caller's stream.
     width = 1 + leader.dtype.carrier.itemsize + other.dtype.carrier.itemsize
-    workers = min(workers, -(-leader.size // _COPIED), 4 if limit <= _SMALL else workers)
+    workers = min(workers, -(-leader.size // _COPIED), 4 if limit <= SMALL else workers)
     limit = min(limit, _BUDGET // (max(workers, 1) * width), max(leader.size // 8, _COPIED))
     orders = [_order(leader)] if leader.sequential else [_order(leader), _order(other)]
-    return tiles(pair.shape, max(limit, 1), *orders), workers
+    return tiles(pair.shape, limit, *orders, grain=leader.grain or other.grain), workers
 
 
 def _in_place(view: View) -> bool:

@@ -67,7 +67,7 @@ def _price() -> int:
 
 
 def _compiled(traits: Traits, method: Method) -> Loop:
-    if not traits.compilable or (traits.bitwise and method == "screen"):
+    if not traits.compilable:
         return numpy_loop(traits)
     import numba
 

@@ -25,7 +25,9 @@ if TYPE_CHECKING:  # `port` supplies these to each compiled copy of the function
         COMPLEX,
         INF,
         KIND,
+        REAL,
         ROUNDED,
+        both_nan,
         clearly_close,
         finite,
         in_units,
@@ -57,13 +59,13 @@ def add_square(total: float, value: float) -> float:
     return multiply_add(value, value, total)
 
 
-def screen_chunk(actual: Any, expected: Any, start: int, stop: int, limits: Any) -> Any:
+def screen_chunk(actual: Any, expected: Any, chunk: Any, limits: Any, nans_match: bool) -> Any:
     """Whether all values clearly match, their peak, and whether all are surely finite."""
     rtol, atol = screen_type(limits[0]), screen_type(limits[1])
     unclear = peak = gaps = screen_type(0)
-    for i in range(start, stop):
+    for i in range(chunk[0], chunk[1]):
         a, a2, e, e2 = read(actual, expected, i, limits[2], limits[3], screen_type)
-        clear = clearly_close(a, a2, e, e2, rtol, atol)
+        clear = clearly_close(a, a2, e, e2, rtol, atol) | (nans_match & both_nan(a, e))
         unclear = add(unclear, where(clear, screen_type(0), screen_type(1)))
         peak = larger(peak, finite(least_modulus(e, e2)))
         gaps = add(gaps, a - e + (a2 - e2) if KIND == COMPLEX else a - e)
@@ -73,7 +75,10 @@ def screen_chunk(actual: Any, expected: Any, start: int, stop: int, limits: Any)
 def screen(actual: Any, expected: Any, count: int, limits: Any) -> float:
     peak = 0.0
     for start in range(0, count, CHUNK):
-        clear, top, _ = screen_chunk(actual, expected, start, min(start + CHUNK, count), limits)
+        chunk = start, min(start + CHUNK, count)
+        clear, top, _ = screen_chunk(actual, expected, chunk, limits, False)
+        if not clear and limits[7] and KIND == REAL:
+            clear, top, _ = screen_chunk(actual, expected, chunk, limits, True)
         if not clear:
             return UNCLEAR
         peak = max(peak, top)
@@ -146,7 +151,7 @@ def tally(actual: Any, expected: Any, flags: Any, limits: Any) -> Any:
     largest_from = worst_from = nonfinite_from = -1
     for start in range(0, len(flags), CHUNK):
         chunk = start, min(start + CHUNK, len(flags))
-        clear, top, plain = screen_chunk(actual, expected, chunk[0], chunk[1], limits)
+        clear, top, plain = screen_chunk(actual, expected, chunk, limits, False)
         if not plain:
             found = survey(actual, expected, chunk, limits, flags, True, True)
         elif BITWISE or not clear:

@@ -69,20 +69,22 @@ class NumpyLoop:
         self.traits = traits
         self.kind = traits.kind
         self.compilable = traits.compilable
-        self.screen_type = np.float32 if traits.narrow else np.float64
-        self.screens = self.compilable and not traits.bitwise
+        self.screen_type = np.dtype(np.float32 if traits.narrow else np.float64)
         exact = {} if self.compilable else {"abs": _abs_of_any, "OVERFLOWS": True}
         self.rules = SimpleNamespace(**port(traits.constants() | _PRIMITIVES | exact))
 
     @np.errstate(all="ignore")
     def screen(self, actual: np.ndarray, expected: np.ndarray, limits: Limits) -> float:
         """The peak (see `scan.decide`) if all values clearly match, and else `UNCLEAR`."""
-        if not self.screens:
+        if not self.compilable:
             return UNCLEAR
         a, a2, e, e2 = self._numbers(actual, expected, limits, self.screen_type)
-        if not _all(self.rules.clearly_close(a, a2, e, e2, limits[0], limits[1])):
-            return UNCLEAR
-        return self._peak(self.rules.least_modulus(e, e2))
+        clear = self.rules.clearly_close(a, a2, e, e2, limits[0], limits[1])
+        if not _all(clear):
+            nans_match = limits.equal_nan and self.kind == rules.REAL
+            if not (nans_match and _all(clear | self.rules.both_nan(a, e))):
+                return UNCLEAR
+        return self._peak(abs(e) if self.kind == rules.REAL else self.rules.least_modulus(e, e2))
 
     @np.errstate(all="ignore")
     def tally(
@@ -128,13 +130,15 @@ class NumpyLoop:
         )
 
     def _peak(self, sizes: np.ndarray) -> float:
-        peak = _max(sizes) if sizes.dtype != object else rules.INF
+        peak = _max(sizes) if self.compilable else rules.INF
         return peak if peak < rules.INF else min(_max(self.rules.finite(sizes)), rules.MAX)
 
     def _numbers(
         self, actual: np.ndarray, expected: np.ndarray, limits: Limits, real: Any
     ) -> tuple[Any, Any, Any, Any]:
         """Both blocks as the rules take them."""
+        if actual.dtype == real == expected.dtype and (limits.gain, limits.bias) == (1, 0):
+            return actual, 0.0, expected, 0.0
         a, e = self.traits.actual.decode(actual), self.traits.expected.decode(expected)
         if not self.compilable:
             a, e, real = _widened(a, e, self.traits.actual, self.traits.expected)
@@ -170,10 +174,7 @@ def _widened(a: np.ndarray, e: np.ndarray, *types: DType) -> tuple[np.ndarray, n
     """Values of a rare pair of types, and the cheapest type that holds them all exactly."""
     if any(side.kind == "other" and side.name != "object" for side in types):
         # Strings and dates are equal or not. A missing date behaves as NaN does.
-        try:
-            unequal = a != e
-        except TypeError:
-            unequal = np.True_
+        unequal = a != e
         return np.where(a != a, np.nan, unequal & (e == e)), np.where(e != e, np.nan, 0), np.float64
     for side in (a, e):
         if side.dtype == object or (side.dtype.kind in "iu" and _max(abs(side + 0.0)) >= 2.0**53):

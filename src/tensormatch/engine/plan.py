@@ -95,17 +95,17 @@ class Plan(NamedTuple):
     traits: Traits
     limits: Limits
     bytewise: bool
-    """Whether matching means having equal bytes, so that a pass needs no arithmetic."""
+    """Whether to look first for equal bytes, which match with no arithmetic."""
 
 
 @lru_cache(maxsize=1024)
 def plan_for(actual: DType, expected: DType, criterion: Criterion, unit: float = 1.0) -> Plan:
     c = criterion
     traits = Traits(actual, expected, c.bitwise, c.max_ulp is not None)
-    # The screen rounds three times. This margin is wider than that, and than any underflow.
+    # The screen rounds a few times. This margin is wider than that, and than any underflow.
     margin, underflow = 1 - 2.0**-20, (2.0**-120 if traits.narrow else 2.0**-1000)
     largest = _FLOAT32_MAX if traits.narrow else rules.MAX
-    rtol, atol = (0.0, 0.0) if traits.ulps else (min(c.rtol, largest), min(c.atol, largest))
+    rtol, atol = (min(limit, largest) for limit in _surely_enough(traits, c))
     limits = Limits(
         screen_rtol=rtol * margin if rtol > underflow else 0.0,
         screen_atol=atol * margin - underflow,
@@ -117,6 +117,21 @@ def plan_for(actual: DType, expected: DType, criterion: Criterion, unit: float =
         equal_nan=c.equal_nan,
         unit=unit,
     )
-    exact = actual is expected and traits.integers and (c.rtol, c.atol) == (0, 0)
-    bytewise = (exact or (c.bitwise and c.equal_nan)) and (c.gain, c.bias) == (1, 0)
+    exact = c.bitwise or (actual is expected and actual.kind != "other" and c.rtol == c.atol == 0)
+    bytewise = exact and (c.equal_nan or traits.integers) and (c.gain, c.bias) == (1, 0)
     return Plan(traits, limits, bytewise)
+
+
+def _surely_enough(traits: Traits, c: Criterion) -> tuple[float, float]:
+    """The widest (rtol, atol) within which a value meets the criterion."""
+    if traits.integers and not c.rtol and (c.gain, c.bias) == (1, 0):
+        return 0.0, c.atol // 1 + 0.5 if c.atol < 2**52 else c.atol  # Gaps are whole.
+    if c.max_ulp is None:
+        return c.rtol, c.atol
+    grid = traits.actual.grid
+    if grid is None or traits.actual is not traits.expected or traits.kind == rules.COMPLEX:
+        return 0.0, 0.0
+    # A step is over ``grid.rounding`` times the smaller value, so this gap is under one more.
+    span = (min(c.max_ulp, 2**20) + 1) * grid.rounding
+    rtol = span / (1 + span)
+    return min(rtol, c.rtol) if c.atol < rules.MAX else rtol, 0.0

@@ -62,9 +62,13 @@ def clearly_close(a: Lanes, a2: Lanes, e: Lanes, e2: Lanes, rtol: Lanes, atol: L
     return equal | (most - rtol * least_modulus(e, e2) <= atol)
 
 
+def both_nan(a: Lanes, e: Lanes) -> Lanes:
+    return (a != a) & (e != e)
+
+
 def settle_part(a: Lanes, e: Lanes, equal_nan: Lanes) -> tuple[Lanes, Lanes, Lanes, Lanes]:
     plain = (abs(a) < INF) & (abs(e) < INF)
-    nan = (a != a) & (e != e)
+    nan = both_nan(a, e)
     return where(plain, a, 0.0), where(plain, e, 0.0), plain | (a == e) | (nan & equal_nan), nan
 
 

@@ -22,8 +22,8 @@ Scanner = Callable[[Pair, Plan], Tally]
 def decide(pair: Pair, criterion: Criterion) -> float | None:
     """The least work that gives the verdict: ``None`` for a mismatch.
 
-    For a match it gives the *peak*: the largest finite ``|expected|``, or infinity if equal bytes
-    settled it. For complex values it may be only their largest part.
+    For a match it gives the *peak*, the largest finite ``|expected|``. That may be too low for
+    complex values, where it is their largest part, and in a test for equality, which skips it.
     """
     if criterion.max_rel_l2 is None:
         plan = plan_for(pair.actual.dtype, pair.expected.dtype, criterion)

@@ -118,7 +118,7 @@ class Tally:
         hits = self._hits()
         for axis, (part, size) in enumerate(zip(box, self.shape, strict=True)):
             rows = flags.reshape(part.stop - part.start, -1)
-            along = rows.any(1) if rows.shape[1] > 1 else rows[:, 0]
+            along: Any = rows.any(1) if rows.shape[1] > 1 else rows[:, 0]
             bits = bin_bits(size)
             first, last = part.start >> bits, (part.stop - 1) >> bits
             if bits:
@@ -127,7 +127,7 @@ class Tally:
             hits[axis][first : last + 1] |= along
             if all(later.all() for later in hits[axis + 1 :]):
                 return
-            flags = rows.any(0) if len(rows) > 1 else rows
+            flags = np.asarray(rows.any(0)) if len(rows) > 1 else rows
 
     def _hits(self) -> list[np.ndarray]:
         if self.hits is None:

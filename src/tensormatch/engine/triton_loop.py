@@ -341,8 +341,29 @@ def kernels(traits: Traits) -> Kernels:
         "EXPECTED_PARTS": 2 if traits.expected.kind == "complex" else 1,
         "SCREEN_TYPE": tl.float32 if traits.narrow else tl.float64,
     }
-    loops = [screen_kernel, tally_kernel, some, add_square, challenge, mark, write, write_values]
-    decoding = [abs, sqrt, where, to_bits, from_bits, place, offsets, decode, load, read, exact]
+    loops: list[Any] = [
+        screen_kernel,
+        tally_kernel,
+        some,
+        add_square,
+        challenge,
+        mark,
+        write,
+        write_values,
+    ]
+    decoding: list[Any] = [
+        abs,
+        sqrt,
+        where,
+        to_bits,
+        from_bits,
+        place,
+        offsets,
+        decode,
+        load,
+        read,
+        exact,
+    ]
     scope = port(traits.constants() | names, triton.jit, loops + decoding, tl.constexpr)
     return Kernels(scope["screen_kernel"], scope["tally_kernel"], str(traits))
 

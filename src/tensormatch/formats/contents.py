@@ -6,6 +6,7 @@ import re
 from importlib import import_module
 from typing import Any
 
+from tensormatch.core.paths import joined
 from tensormatch.core.view import View
 from tensormatch.formats import limits
 from tensormatch.formats.source import File, Labelled, Source
@@ -34,10 +35,6 @@ class Contents(Labelled):
         for key, view in other.views.items():
             self.add(joined(prefix, key), view)
         self.skipped |= {joined(prefix, key): kind for key, kind in other.skipped.items()}
-
-
-def joined(prefix: str, key: str) -> str:
-    return f"{prefix}.{key}" if prefix and key else prefix or key
 
 
 def require_small(source: Source, size: int, what: str) -> None:

@@ -5,7 +5,7 @@ Names, graphs and shapes decide, and never values: a weight has one name and one
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -56,12 +56,8 @@ def reconcile(
     return sides[0], sides[1], notes
 
 
-def _rearranged(view: View, change: Callable[[View], View]) -> View:
-    return change(view).replace(encoding=view.encoding, slack=view.slack and change(view.slack))
-
-
 def _transposed(view: View) -> View:
-    return _rearranged(view, lambda each: each.permute((1, 0)))
+    return view.rearranged(lambda each: each.permute((1, 0)))
 
 
 def _from_onnx(views: Views, other: Views) -> tuple[Views, Counter[str]]:
@@ -107,11 +103,11 @@ def _from_gguf(views: Views, metadata: Metadata, other: Views) -> tuple[Views, C
         if ".experts.{}." in key:
             changes["{} of stacked experts taken apart"] += 1
             for index in range(view.shape[0]):
-                found[key.replace("{}", str(index))] = _rearranged(view, partial(_expert, index))
+                found[key.replace("{}", str(index))] = view.rearranged(partial(_expert, index))
             continue
         if architecture in _REORDERED and (rows := _head_rows(key, view, metadata)) is not None:
             changes["{} with query or key rows put back from GGUF's order"] += 1
-            view = _rearranged(view, partial(View.select, axis=0, indices=rows))
+            view = view.rearranged(partial(View.select, axis=0, indices=rows))
         elif architecture == "gpt2" and _CONV1D.fullmatch(key) and len(view.shape) == 2:
             changes["{} transposed, as GGUF stores GPT-2's Conv1D weights"] += 1
             view = _transposed(view)

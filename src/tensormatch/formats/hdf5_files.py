@@ -8,9 +8,10 @@ import numpy as np
 
 from tensormatch.core.boxes import Box, Shape, extent
 from tensormatch.core.dtypes import DType, dtype_of
+from tensormatch.core.paths import joined
 from tensormatch.core.view import Points, View
 from tensormatch.formats import limits
-from tensormatch.formats.contents import Contents, joined, library, require_shallow
+from tensormatch.formats.contents import Contents, library, require_shallow
 from tensormatch.formats.numpy_files import element_type
 from tensormatch.formats.source import Source
 from tensormatch.formats.stored import Stored, Unreadable, checked_shape

@@ -13,9 +13,10 @@ import numpy as np
 from tensormatch.core.boxes import Shape, row_major_strides
 from tensormatch.core.dtypes import DTYPES, DType, dtype_of
 from tensormatch.core.errors import Error
+from tensormatch.core.paths import joined
 from tensormatch.core.view import View
 from tensormatch.formats import manifest
-from tensormatch.formats.contents import Contents, joined, parse_json
+from tensormatch.formats.contents import Contents, parse_json
 from tensormatch.formats.source import Source
 from tensormatch.formats.stored import Field, Stored, checked_shape, row_major_blocks
 from tensormatch.formats.zips import Archive

@@ -7,9 +7,10 @@ import numpy as np
 
 from tensormatch.backends.numpy_arrays import array_view
 from tensormatch.core.dtypes import DTYPES, DType
+from tensormatch.core.paths import joined
 from tensormatch.core.view import View
 from tensormatch.formats import onnx_wire
-from tensormatch.formats.contents import Contents, companion, joined, library
+from tensormatch.formats.contents import Contents, companion, library
 from tensormatch.formats.onnx_graph import interpret
 from tensormatch.formats.source import File, Held, Source
 from tensormatch.formats.stored import Stored, Unreadable, checked_shape, dense, refuse_overlap

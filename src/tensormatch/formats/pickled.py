@@ -7,9 +7,10 @@ import numpy as np
 
 from tensormatch.backends.numbers import numbers_view
 from tensormatch.core.dtypes import DTYPES, DType
+from tensormatch.core.paths import joined
 from tensormatch.core.view import View
 from tensormatch.formats import limits
-from tensormatch.formats.contents import Contents, joined, require_shallow
+from tensormatch.formats.contents import Contents, require_shallow
 from tensormatch.formats.numpy_files import add_array
 from tensormatch.formats.pickles import Call, name_of
 from tensormatch.formats.source import Held, Source

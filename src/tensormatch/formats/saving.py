@@ -12,9 +12,10 @@ import numpy as np
 
 from tensormatch.backends import members_of, view_of
 from tensormatch.core.errors import Error
+from tensormatch.core.paths import joined
 from tensormatch.core.view import View
 from tensormatch.formats import manifest, safetensors_files
-from tensormatch.formats.contents import Contents, joined, require_shallow
+from tensormatch.formats.contents import Contents, require_shallow
 from tensormatch.formats.source import File, label_of
 from tensormatch.tensor.tensor_map import TensorMap
 
