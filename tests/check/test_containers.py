@@ -107,3 +107,12 @@ def test_names_must_agree_unless_axes_are_aligned():
     assert not tm.all_equal(xarray.DataArray(expected.data, dims=("column", "row")), expected)
     ones = np.ones((2, 2))
     assert not tm.all_equal(tm.Tensor(ones, ["N", None]), tm.Tensor(ones, [None, "N"]))
+
+
+def test_an_include_pattern_must_match_something():
+    model = {"a[0]": X, "b": X, "empty": {}}
+    assert list(statuses(model, model, include="a[0]")) == ["a[0]"]
+    with pytest.raises(tm.Error, match="'B' of include"):
+        tm.compare(model, model, include=["a*", "B"])
+    with pytest.raises(tm.Error, match="nothing to compare"):
+        tm.compare(model, model, include="empty")

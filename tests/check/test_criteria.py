@@ -115,3 +115,26 @@ def test_weak_checks_warn(check):
         check(X * 0, X * 0, atol=1e-2)
         check(X * 1e-9, X * 1e-9)
         check(changed(np.nan, (0, 0)), changed(np.nan, (0, 0)), atol=1e-2)
+
+
+def test_a_coarser_actual_does_not_loosen_a_baseline():
+    values = torch.tensor(X)
+    assert not passes(values.to(torch.float8_e4m3fn), values, baseline=values.bfloat16())
+    assert not passes(np.array(["a"]), np.array(["b"]), baseline=np.array(["a"]))
+
+
+def test_overrides_cannot_loosen_equality():
+    actual, expected = {"a": np.array([1.0])}, {"a": np.array([1.00000001])}
+    assert not tm.all_equal(actual, expected, bitwise=True, overrides={"a": {"bitwise": False}})
+    with pytest.raises(tm.Error, match="takes no rtol"):
+        tm.all_equal(actual, expected, overrides={"a": {"rtol": 1}})
+
+
+def test_a_mask_on_a_type_without_zero():
+    scales = torch.ones(3).to(torch.float8_e8m0fnu)
+    assert passes(np.array([1, 2, 3]), scales, mask=[1, 0, 0], check_dtype=False)
+
+
+def test_outliers_that_admit_zeros_are_a_weak_check():
+    with pytest.warns(tm.WeakCheckWarning):
+        tm.assert_close(X, X, outliers=1, outlier_atol=10)

@@ -1,12 +1,15 @@
 """Every kind of array gives the values that its own framework would."""
 
 import array
+import collections
 import itertools
 
+import dask.array
 import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
+import pandas
 import pytest
 import scipy.sparse
 import torch
@@ -181,3 +184,39 @@ def test_inputs_are_left_as_they_were():
     tm.compare(actual, expected)
     assert actual.requires_grad and actual._version == 0 and actual.tolist() == [1] * 4
     assert expected.resize_(1000).numel() == 1000
+
+
+def test_labels_must_agree():
+    values = xarray.DataArray([1.0, 2.0], {"x": [10, 20]})
+    assert tm.compare(values.assign_coords(x=[20, 10]), values).entries[0].problems == ["names"]
+    assert not tm.all_equal(values.assign_coords(x=[20, 10]), values)
+    frame = pandas.DataFrame({"a": [1.0], "b": [2.0]})
+    tm.assert_equal(frame, frame.to_numpy())
+    tm.assert_not_equal(frame.rename(columns={"a": "b", "b": "a"}), frame)
+    with pytest.raises(tm.Error, match="one NumPy dtype"):
+        tm.compare(frame.assign(a=2**60), frame.assign(a=2**60 + 1))
+
+
+def test_chunked_arrays_are_read_in_blocks(monkeypatch):
+    lazy, sizes = dask.array.ones((1200, 1000), chunks=200), []
+    compute = dask.array.Array.compute
+    monkeypatch.setattr(dask.array.Array, "compute", lambda a: sizes.append(a.size) or compute(a))
+    tm.assert_equal(lazy, np.ones((1200, 1000)))
+    assert max(sizes) <= 1 << 18
+
+
+@pytest.mark.parametrize("numbers", [range(3), collections.deque([0, 1, 2]), torch.Size([0, 1, 2])])
+def test_any_sequence_of_numbers_is_a_tensor(numbers):
+    tm.assert_equal(numbers, np.arange(3))
+
+
+def test_a_weak_check_of_sparse_tensors_stays_sparse():
+    matrix = scipy.sparse.coo_array(([1.0], ([5], [6])), shape=(10**7, 10**7))
+    with pytest.warns(tm.WeakCheckWarning):
+        tm.assert_close(matrix, matrix, atol=2)
+
+
+def test_unreadable_arrays_are_errors_wherever_they_stand():
+    for empty in (jax.ShapeDtypeStruct((2,), "float32"), torch.empty(2, device="meta")):
+        with pytest.raises(tm.Error, match=r"^b: "):
+            tm.all_close({"a": 1, "b": empty}, {"a": 2, "b": empty})

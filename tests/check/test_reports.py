@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+import xarray
 
 import tensormatch as tm
 
@@ -104,3 +105,12 @@ def test_pytest_hides_our_frames(pytester):
     result = pytester.runpytest_subprocess()
     result.stdout.fnmatch_lines(["E *MismatchError: 1 of 1 tensors differs"])
     result.stdout.no_fnmatch_line("*assertions.py*")
+
+
+@pytest.mark.parametrize(
+    "make", [np.ma.array, xarray.DataArray, lambda x: xarray.Dataset({"v": (("a", "b", "c"), x)})]
+)
+def test_types_that_unwrap_themselves_need_the_matcher_on_the_left(make):
+    with pytest.raises(tm.Error, match="on the left"):
+        assert make(X) == tm.close_to(make(-X))
+    assert tm.close_to(make(X)) == make(X) and tm.close_to(make(-X)) != make(X)

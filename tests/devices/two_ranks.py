@@ -1,5 +1,6 @@
 """One of two gloo processes: compares DTensors, and checks the reports against whole tensors'."""
 
+import contextlib
 import sys
 from datetime import timedelta
 
@@ -56,6 +57,16 @@ def main(rank, store):
     with pytest.raises(tm.MismatchError) as caught:
         tm.assert_close(drifted, expected)
     assert facts(caught.value.report) == wanted
+
+    ones = torch.ones(10)
+    drifted = DTensor.from_local(
+        ones + torch.tensor([[0.01] * 2 + [0] * 8, [9] + [0] * 9])[rank], mesh
+    )
+    assert not tm.all_close(drifted, ones, outliers=0.3, outlier_atol=0.1)
+
+    # A plain tensor that differs on one rank does not put the ranks out of step.
+    with pytest.raises(tm.MismatchError) if rank else contextlib.nullcontext():
+        tm.assert_close({"step": rank, "w": sharded}, {"step": 0, "w": actual})
 
     # The cap on the default atol follows the whole tensor, and not each rank's shard.
     tiny = torch.tensor([1e-9, 1.0])

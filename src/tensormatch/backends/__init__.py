@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 
 from tensormatch.backends import foreign, numpy_arrays
+from tensormatch.backends.numbers import numbers_view
+from tensormatch.core.errors import Error
 from tensormatch.core.view import View
 
 Adapter = Callable[[Any], View | None]
@@ -66,6 +68,8 @@ def _adapter_for(value: Any) -> Adapter:
         return jax_view
     if _is(value, "xarray", "DataArray") or _is(value, "xarray", "Variable"):
         return _xarray_view
+    if _is(value, "pandas", "Series") or _is(value, "pandas", "DataFrame"):
+        return _pandas_view
     if _is(value, "scipy.sparse", "sparray") or _is(value, "scipy.sparse", "spmatrix"):
         from tensormatch.backends.sparse import scipy_view
 
@@ -79,6 +83,17 @@ def _own_view(value: Any) -> View | None:
     return supplied if isinstance(supplied, View) else view_of(supplied)
 
 
-def _xarray_view(value: Any) -> View | None:
-    view = view_of(value.data)
-    return view and view.replace(names=tuple(map(str, value.dims)))
+def _xarray_view(value: Any) -> View:
+    view = view_of(value.data) or numbers_view(value.data.tolist())
+    if view is None:
+        raise Error(f"an xarray of {value.dtype} values cannot be compared")
+    return view.replace(names=tuple(map(str, value.dims)), labels=getattr(value, "indexes", None))
+
+
+def _pandas_view(value: Any) -> View:
+    types = set(value.dtypes) if value.ndim == 2 else {value.dtype}
+    plain = len(types) == 1 and isinstance(next(iter(types)), np.dtype)
+    view = numpy_arrays.array_view(value) if plain else None
+    if view is None:  # One array of them all could round large integers.
+        raise Error("a pandas object needs one NumPy dtype; convert it, or pass a dict of arrays")
+    return view.replace(labels=dict(zip(("the index", "the columns"), value.axes, strict=False)))

@@ -21,6 +21,8 @@ def adapter_for(value: Any) -> Callable[[Any], View | None]:
         return _no_view
     if hasattr(value, "__dlpack__"):
         return _dlpack_view
+    if hasattr(value, "__array__") and hasattr(value, "chunks"):  # Dask, h5py, Zarr.
+        return _chunked_view
     if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
         return array_view
     return _buffer_view
@@ -30,10 +32,17 @@ def _no_view(value: Any) -> None:
     return None
 
 
+def _chunked_view(value: Any) -> View | None:
+    dtype = dtype_of(value.dtype)
+    if dtype.kind == "other" or not value.dtype.isnative or not all(n > 0 for n in value.shape):
+        return array_view(value)
+    return SlicedView(value, dtype, "cpu", np.asarray)
+
+
 def _buffer_view(value: Any) -> View | None:
     try:
         return array_view(memoryview(value))
-    except TypeError:
+    except (TypeError, ValueError):  # No buffer, or one of a type that NumPy lacks.
         return None
 
 
@@ -68,7 +77,7 @@ def through_torch(value: Any) -> View | None:
 
 
 class SlicedView(View):
-    """A device array that is sliced by its own library and copied to the host in blocks."""
+    """An array that its own library slices, and brings into the host's memory block by block."""
 
     def __init__(
         self, array: Any, dtype: DType, device: str, to_host: Callable[[Any], np.ndarray]

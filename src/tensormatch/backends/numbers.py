@@ -1,11 +1,13 @@
 """Python's numbers and rectangular lists of them, which have no dtype of their own."""
 
 import marshal
+from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
+from tensormatch.backends.numpy_arrays import array_view
 from tensormatch.core.dtypes import DTYPES, DType, dtype_of
 from tensormatch.core.view import ArrayView, View
 
@@ -35,6 +37,11 @@ class Numbers(Listed):
     def type_name(self) -> str:
         return self.nominal.kind.removeprefix("u")
 
+    def ints(self) -> np.ndarray:
+        """Which of the numbers were given as ints."""
+        is_int = np.frompyfunc(lambda number: isinstance(number, int | np.integer), 1, 1)
+        return np.asarray(is_int(np.array(self.listed, object)), bool)
+
     def beside(self, other: DType) -> "Numbers":
         """With floats rounded to the float type of the other side, short of infinity."""
         grid = other.grid
@@ -47,16 +54,18 @@ class Numbers(Listed):
             data = np.where(abs(rounded) <= grid.max, rounded, parts).view(data.dtype)
             data = data.reshape(self.shape)
             if self.mixed:
-                is_int = np.frompyfunc(lambda x: isinstance(x, int), 1, 1)
-                data = np.where(is_int(np.array(self.listed, object)), self.data, data)
+                data = np.where(self.ints(), self.data, data)
         return Numbers(data, self.listed, other).replace(names=self.names)
 
     def stored_as(self, dtype: DType) -> "Numbers | None":
         """The same numbers in the bits of ``dtype``, if it holds them all exactly."""
-        if "other" in (dtype.kind, self.dtype.kind) or dtype.kind != "complex" == self.dtype.kind:
+        if dtype.kind == "other" or dtype.kind != "complex" == self.nominal.kind:
             return None
-        with np.errstate(all="ignore"):
-            data = self.data.astype(dtype.to_numpy()).view(dtype.carrier)
+        try:
+            with np.errstate(all="ignore"):
+                data = self.data.astype(dtype.to_numpy()).view(dtype.carrier)
+        except (OverflowError, TypeError, ValueError):  # Objects are converted with checks.
+            return None
         values = zip(dtype.decode(data).ravel().tolist(), self.data.ravel().tolist(), strict=True)
         if all(new == old or (new != new and old != old) for new, old in values):
             return self.replace(data=data, dtype=dtype)
@@ -65,6 +74,9 @@ class Numbers(Listed):
 
 def numbers_view(value: Any) -> View | None:
     """A view of a number or a rectangular list of them; ``None`` for anything else."""
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        plain = type(value) in _LISTS or hasattr(value, "_fields")
+        value = value if plain else list(value)  # A range, a deque or a torch.Size.
     shape: list[int] = []
     items, kinds = [value], {type(value)}
     while kinds and kinds <= _LISTS:
@@ -77,11 +89,12 @@ def numbers_view(value: Any) -> View | None:
             return Numbers(floats.reshape(shape), value, _FLOAT64)
         kinds = set(map(type, items))
     if not kinds <= _NUMBERS:
-        if not all(issubclass(kind, (*_NUMBERS, np.number, np.bool_)) for kind in kinds):
-            return None
         if len(kinds) == 1 and isinstance(items[0], np.generic):  # These do have a dtype.
-            typed = np.array(items).reshape(shape)
-            return Listed(typed, dtype_of(typed.dtype)).replace(listed=value)
+            typed = array_view(np.array(items).reshape(shape))
+            if isinstance(typed, ArrayView) and typed.dtype.kind != "other":
+                return Listed(typed.data, typed.dtype).replace(listed=value)
+        if not all(issubclass(kind, (*_NUMBERS, np.int64, np.bool_)) for kind in kinds):
+            return None
         items = [np.asarray(item).item() for item in items]
         kinds = set(map(type, items))
     whole = kinds <= {bool, int} and bool(kinds)

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from tensormatch.core.dtypes import DTYPES, dtype_of
+from tensormatch.core.errors import Error
 from tensormatch.core.view import ArrayView, View
 
 
@@ -20,6 +21,8 @@ def array_view(value: Any) -> View | None:
 
 def masked_view(value: Any) -> View | None:
     view = array_view(value.data)
+    if view is None and value.dtype.names is None:
+        raise Error("a masked array of objects cannot be compared; give it a numeric dtype")
     if view is not None and value.mask is not np.ma.nomask:
         view.present = ArrayView(np.asarray(value.mask), DTYPES["bool"]).map(
             np.logical_not, DTYPES["bool"]

@@ -27,9 +27,10 @@ class QuantisedView(View):
         if tensor.qscheme() in (torch.per_tensor_affine, torch.per_tensor_symmetric):
             terms = tensor.q_scale(), tensor.q_zero_point()
         else:
-            terms = tensor.q_per_channel_scales().cpu(), tensor.q_per_channel_zero_points().cpu()
+            zeros = tensor.q_per_channel_zero_points().tolist()
+            terms = tensor.q_per_channel_scales().tolist(), zeros
             along[tensor.q_per_channel_axis()] = -1
-        scale, zero = (np.array(torch.as_tensor(term).tolist(), np.float32) for term in terms)
+        scale, zero = (np.array(term, np.float32) for term in terms)
         self.scale, self.zero, slack = (
             np.broadcast_to(np.reshape(term, along), self.shape)
             for term in (scale, zero, scale * HALF_STEP)

@@ -7,6 +7,7 @@ import numpy as np
 
 from tensormatch.core.boxes import Box, Shape, extent, row_major_strides
 from tensormatch.core.dtypes import DType, dtype_of
+from tensormatch.core.errors import Error
 from tensormatch.core.view import Points, View
 
 
@@ -18,6 +19,8 @@ class SparseView(View):
     def __init__(self, points: Points, values: np.ndarray, dtype: DType, shape: Shape) -> None:
         """``points`` are distinct, and index the leading axes; ``values`` hold the other axes."""
         super().__init__(dtype, shape)
+        if self.size >= 2**63:
+            raise Error(f"a sparse tensor of shape {shape} has more than 2**63 values")
         starts = np.zeros(len(values), np.int64)
         for indices, stride in zip(points, row_major_strides(shape), strict=False):
             starts += indices.astype(np.int64) * stride

@@ -23,10 +23,7 @@ watchers: list[Callable[["Report", Any, Any, Options], None]] = []
 
 def compare(actual: Any, expected: Any, **options: Unpack[Keywords]) -> "Report":
     """Compare two tensors or containers of them. Raises `Error` only if that is not possible."""
-    report = full_report(actual, expected, parse(options))
-    if report.ok:
-        _warn([(entry.path, entry.weak) for entry in report.entries if entry.weak])
-    return report
+    return _warned(full_report(actual, expected, parse(options)))
 
 
 def assert_close(actual: Any, expected: Any, **options: Unpack[Keywords]) -> None:
@@ -61,6 +58,10 @@ def all_equal(actual: Any, expected: Any, **options: Unpack[Keywords]) -> bool:
 
 def matches(actual: Any, expected: Any, options: Options, warn: bool = True) -> bool:
     """The verdict by the least work."""
+    return bool(_verdict(actual, expected, options, warn))
+
+
+def _verdict(actual: Any, expected: Any, options: Options, warn: bool) -> "bool | Report":
     plain = options.plain
     if plain and type(actual) is type(expected) is float:
         if floats_match(actual, expected, options):
@@ -75,6 +76,8 @@ def matches(actual: Any, expected: Any, options: Options, warn: bool = True) -> 
         return peak is not None
     weak: list[tuple[str, str]] = []
     comparison = _comparison(actual, expected, options)
+    if comparison.collective:  # An early exit on one rank would leave the others waiting.
+        return _warned(full_report(actual, expected, options), warn)
     if options.executor is None:
         passed = comparison.passes(weak if warn else None)
     else:
@@ -94,9 +97,9 @@ def full_report(actual: Any, expected: Any, options: Options) -> "Report":
 
 def failure(actual: Any, expected: Any, options: Options) -> "Report | None":
     """The report if the operands differ. A pass costs no more than `matches`."""
-    if matches(actual, expected, options):
+    if verdict := _verdict(actual, expected, options, warn=True):
         return None
-    report = full_report(actual, expected, options)
+    report = full_report(actual, expected, options) if isinstance(verdict, bool) else verdict
     if report.ok:
         raise Error("the values changed while they were being compared")
     for watcher in watchers:
@@ -112,10 +115,10 @@ def _assert_match(actual: Any, expected: Any, options: Options) -> None:
 
 
 def _assert_mismatch(actual: Any, expected: Any, options: Options) -> None:
-    if matches(actual, expected, options, warn=False):
+    if verdict := _verdict(actual, expected, options, warn=False):
         from tensormatch.report.model import MismatchError
 
-        report = full_report(actual, expected, options)
+        report = full_report(actual, expected, options) if isinstance(verdict, bool) else verdict
         report.notes.append("a difference was expected")
         raise MismatchError(report)
 
@@ -124,6 +127,12 @@ def _comparison(actual: Any, expected: Any, options: Options) -> "Comparison":
     from tensormatch.check.comparison import Comparison
 
     return Comparison(actual, expected, options)
+
+
+def _warned(report: "Report", warn: bool = True) -> "Report":
+    if warn and report.ok:
+        _warn([(entry.path, entry.weak) for entry in report.entries if entry.weak])
+    return report
 
 
 def _warn(reasons: list[tuple[str, str]]) -> None:

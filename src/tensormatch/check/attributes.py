@@ -7,6 +7,13 @@ from tensormatch.core.names import Names
 from tensormatch.core.view import View
 
 
+def named(actual: View, expected: View, options: Options) -> tuple[View, View]:
+    """Both sides under the options ``names`` and ``align``."""
+    if options.names is not None:
+        actual, expected = labelled(actual, options.names), labelled(expected, options.names)
+    return aligned(actual, expected.names) if options.align else actual, expected
+
+
 def differences(actual: View, expected: View, options: Options) -> dict[str, str]:
     """One line for each problem, by its name."""
     found = {}
@@ -26,6 +33,12 @@ def differences(actual: View, expected: View, options: Options) -> dict[str, str
         checked = options.check_dtype and not untyped and options.baseline is None
         if checked or not comparable(actual, expected):
             found["dtype"] = f"dtype {actual.type_name}, expected {expected.type_name}"
+    if actual.labels and expected.labels and not options.flatten:
+        for axis, labels in expected.labels.items():
+            if not labels.equals(actual.labels.get(axis, labels)):
+                found.setdefault("names", f"the labels of {axis} differ")
+    if options.check_device or options.check_stride or options.check_layout:
+        found |= _storage_differences(actual, expected, options)
     return found
 
 
@@ -37,7 +50,7 @@ def comparable(actual: View, expected: View) -> bool:
     return len(kinds) == 1 or kinds == set("UT") or kinds <= set("biufcOV") or not actual.size
 
 
-def storage_differences(actual: View, expected: View, options: Options) -> dict[str, str]:
+def _storage_differences(actual: View, expected: View, options: Options) -> dict[str, str]:
     """The same for the optional checks of how values are stored. Lists are not stored."""
     found: dict[str, str] = {}
     if isinstance(actual, Listed) or isinstance(expected, Listed):
@@ -48,7 +61,9 @@ def storage_differences(actual: View, expected: View, options: Options) -> dict[
         mine, theirs = (v.strides or row_major_strides(v.shape) for v in (actual, expected))
         if _steps(actual, mine) != _steps(expected, theirs):
             found["stride"] = f"strides {mine}, expected {theirs}"
-    if options.check_layout:
+    if options.check_layout and actual.sparse != expected.sparse:
+        found["layout"] = "sparse, expected dense" if actual.sparse else "dense, expected sparse"
+    elif options.check_layout:
         from tensormatch.check.storage import layout_difference
 
         if difference := layout_difference(actual, expected):

@@ -20,6 +20,13 @@ class Comparison:
         self.unpaired = {"missing": self.pairing.missing(), "unexpected": self.pairing.unexpected()}
         if not self.paths and not self.lacks_something():
             raise Error("no path is on both sides, so there is nothing to compare")
+        self.collective = False
+        """Whether other ranks take part, so that all must make the same scans."""
+        for path in self.paths:
+            for leaf in (self.pairing.actual[path], self.pairing.expected[path]):
+                if isinstance(leaf, Unreadable):
+                    raise located(leaf.error, path)
+                self.collective |= isinstance(leaf, View) and leaf.sharded
         if options.names is not None:
             self._check_rank(len(options.names))
         self._companions: dict[int, dict[str, Leaf]] = {}
@@ -99,9 +106,6 @@ def _tensor(leaf: Leaf | None, role: str) -> View | None:
 
 
 def _equal(actual: Leaf, expected: Leaf) -> bool:
-    for leaf in (actual, expected):
-        if isinstance(leaf, Unreadable):
-            raise leaf.error
     mine, theirs = _as_object(actual), _as_object(expected)
     if isinstance(mine, View) or isinstance(theirs, View):
         return False

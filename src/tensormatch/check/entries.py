@@ -5,8 +5,8 @@ import reprlib
 from typing import Any
 
 from tensormatch.backends.numbers import Numbers
-from tensormatch.check import attributes, tolerances
-from tensormatch.check.case import BITWISE, Case
+from tensormatch.check import attributes, baseline, tolerances
+from tensormatch.check.case import Case
 from tensormatch.check.walk import Leaf, Other
 from tensormatch.core.view import View
 from tensormatch.engine import scan
@@ -35,12 +35,17 @@ def other_entry(path: str, actual: Leaf, expected: Leaf, equal: bool) -> Entry:
     else:
         entry.mismatched = 1
         entry.fail("values", f"{_brief(actual)}, expected {_brief(expected)}")
+        kind: Any = type(actual.value) if isinstance(actual, Other) else float
+        if kind.__eq__ is object.__eq__ and entry.actual == entry.expected:
+            entry.notes.append(f"a {kind.__name__} equals only itself; exclude it")
     return entry
 
 
 def _brief(leaf: Leaf) -> str:
     if isinstance(leaf, Numbers):
         return reprlib.repr(leaf.listed)
+    if isinstance(leaf, Other) and isinstance(leaf.value, int):  # Too long for `repr`.
+        return f"an int of {leaf.value.bit_length():,} bits"
     return reprlib.repr(leaf.value) if isinstance(leaf, Other) else described(side_of(leaf))
 
 
@@ -118,7 +123,7 @@ def _add_statistics(entry: Entry, case: Case, tally: Tally) -> None:
     if (rel_l2 := tally.rel_l2) < math.inf:
         entry.rel_l2 = rel_l2
     if 0 < rel_l2 < math.inf:
-        entry.snr_db = -20 * math.log10(rel_l2)
+        entry.snr_db = 0.0 - 20 * math.log10(rel_l2)
         if grids := [dtype.grid for dtype in case.types if dtype.grid]:
             entry.roundings = rel_l2 / min(grids).rounding
 
@@ -131,7 +136,7 @@ def _add_failure(
     assert pair is not None
     entry.passes_with = _just_enough(case, criterion, tally)
     if case.baseline is not None:
-        entry.notes.append(_against_baseline(tally, case.baseline))
+        entry.notes.append(baseline.in_words(tally, case.baseline))
     if criterion.max_rel_l2 is not None and tally.rel_l2 > criterion.max_rel_l2:
         limit = f"relative L2 error {number(tally.rel_l2)}, over {number(criterion.max_rel_l2)}"
         entry.differences["values"] = limit
@@ -157,8 +162,8 @@ def _value(spot: Spot | None) -> Value | None:
 
 
 def _add_riders(entry: Entry, case: Case) -> None:
-    for what, pair in case.riders.items():
-        tally = scan.scan(pair, BITWISE)
+    for what, rider in case.riders.items():
+        tally = scan.scan(*rider)
         if tally.worst or tally.nonfinite:
             at = min(spot.at for spot in (tally.worst, tally.nonfinite) if spot)
             places = counted(tally.mismatched, "place")
@@ -183,16 +188,6 @@ def _in_words(case: Case, criterion: Criterion) -> str:
     if c.outliers:
         words += f", where {c.outliers:.3g} of them may miss by up to {c.outlier_atol:g}"
     return words
-
-
-def _against_baseline(tally: Tally, baseline: Tally) -> str:
-    if not baseline.max_abs:
-        return "the baseline has no error, so the limit is one rounding"
-    l2, worst = tally.error_norm / baseline.error_norm, tally.max_abs / baseline.max_abs
-    return (
-        f"the error is {number(l2)}x the baseline's in L2 (limit {tolerances.BASELINE_L2:g}x) "
-        f"and {number(worst)}x at the worst value (limit {tolerances.BASELINE_WORST:g}x)"
-    )
 
 
 def _just_enough(case: Case, criterion: Criterion, tally: Tally) -> dict[str, float] | None:

@@ -1,15 +1,43 @@
 """Turns the ``mask`` option, and masked arrays, into one boolean view of the tensors' shape."""
 
+from functools import partial
+
 import numpy as np
 
+from tensormatch.check.attributes import merged
 from tensormatch.core.boxes import Shape, tiles
 from tensormatch.core.derived import Combined
-from tensormatch.core.dtypes import DTYPES
+from tensormatch.core.dtypes import DTYPES, DType
 from tensormatch.core.errors import Error
 from tensormatch.core.names import Names
 from tensormatch.core.view import ArrayView, View
+from tensormatch.engine import scan
+from tensormatch.engine.criterion import Criterion
+from tensormatch.engine.pair import Pair
 
 _BOOL = DTYPES["bool"]
+
+
+def applied(pair: Pair, mask: View | None, decode: bool) -> tuple[Pair, Pair | None]:
+    """``pair`` with its mask; and for masked arrays, their own masks, which must be equal."""
+    actual, expected = pair.actual, pair.expected
+    if mask is not None:
+        mask = fitted(mask, pair.shape, merged(actual.names, expected.names))
+    presence = None
+    if actual.present or expected.present:
+        presence = Pair(_presence(actual), _presence(expected), mask)
+        mask = both(mask, both(actual.present, expected.present))
+        if mask and actual.size and scan.passes(presence, Criterion()):
+            _require_some(mask, "every value is masked")
+    if decode and actual.dtype is not expected.dtype:
+        actual, expected = _with_zero(actual), _with_zero(expected)
+    return Pair(actual, expected, mask), presence
+
+
+def _with_zero(view: View) -> View:
+    """The host masks values by zeroing them, and one type has no zero."""
+    lacks_zero = view.dtype.name == "float8_e8m0fnu"
+    return view.map(view.dtype.decode, DTYPES["float32"]) if lacks_zero else view
 
 
 def fitted(mask: View, shape: Shape, names: Names) -> View:
@@ -28,32 +56,33 @@ def fitted(mask: View, shape: Shape, names: Names) -> View:
     if len(given) > len(shape) or any(size not in (1, shape[at]) for at, size in sizes.items()):
         raise Error(f"a mask of shape {given} does not broadcast to the shape {shape}")
     if 0 not in shape:
-        require_some(mask, "the mask is false everywhere")
+        _require_some(mask, "the mask is false everywhere")
     ordered = mask.permute(sorted(range(len(places)), key=places.__getitem__))
     return ordered.reshape(tuple(sizes.get(at, 1) for at in range(len(shape)))).broadcast(shape)
 
 
 def _as_flags(mask: View) -> View:
-    def flags(carried: np.ndarray) -> np.ndarray:
-        values = mask.dtype.decode(carried)
-        ones = values == 1
-        if not (ones | (values == 0)).all():  # Such as an additive mask, where 0 means "keep".
-            raise Error("a mask holds booleans, or only zeros and ones")
-        return ones
-
-    lazy = mask.map(flags, _BOOL)
+    lazy = mask.map(partial(_flags, mask.dtype), _BOOL)
     return lazy if mask.size > 1 << 22 else ArrayView(lazy.read(), _BOOL, mask.names)
 
 
+def _flags(dtype: DType, carried: np.ndarray) -> np.ndarray:
+    values = dtype.decode(carried)
+    ones = values == 1
+    if not (ones | (values == 0)).all():  # Such as an additive mask, where 0 means "keep".
+        raise Error("a mask holds booleans, or only zeros and ones")
+    return ones
+
+
 def both(one: View | None, other: View | None) -> View | None:
-    return Combined(one, other, np.logical_and) if one and other else one or other
+    return Combined.of(one, other, np.logical_and)
 
 
-def require_some(mask: View, otherwise: str) -> None:
+def _require_some(mask: View, otherwise: str) -> None:
     if not any(mask.block(box).any() for box in tiles(mask.shape, 1 << 22)):
         raise Error(f"{otherwise}, so there is nothing to compare")
 
 
-def presence(view: View) -> View:
+def _presence(view: View) -> View:
     """True where a masked array has a value, and everywhere for any other."""
     return view.present or ArrayView(np.broadcast_to(True, view.shape), _BOOL)

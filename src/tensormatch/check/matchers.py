@@ -1,9 +1,11 @@
 """Objects that equal whatever matches: ``assert out == tm.close_to(reference)``."""
 
+import sys
 from typing import TYPE_CHECKING, Any, Unpack
 
 from tensormatch.check.assertions import full_report, matches
 from tensormatch.check.options import Keywords, Options, parse, parse_exact
+from tensormatch.core.errors import Error
 
 if TYPE_CHECKING:
     from tensormatch.report.model import Report
@@ -23,9 +25,11 @@ class Matcher:
         self.options = options
 
     def __eq__(self, actual: object) -> bool:
+        _refuse_if_unwrapped()
         return matches(actual, self.expected, self.options)
 
     def __ne__(self, actual: object) -> bool:
+        _refuse_if_unwrapped()
         return not matches(actual, self.expected, self.options, warn=False)
 
     def __bool__(self) -> bool:
@@ -38,6 +42,15 @@ class Matcher:
 
     def report(self, actual: Any) -> "Report":
         return full_report(actual, self.expected, self.options)
+
+
+def _refuse_if_unwrapped() -> None:
+    """Some types never defer: they would show a matcher only their bare values, or one by one."""
+    caller = sys._getframe(2).f_globals.get("__name__", "")
+    if caller.startswith(("xarray.", "numpy.ma.", "scipy.sparse.", "dask.")):
+        raise Error(
+            "for this type the matcher must stand on the left: close_to(expected) == actual"
+        )
 
 
 def close_to(expected: Any, **options: Unpack[Keywords]) -> Matcher:

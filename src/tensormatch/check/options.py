@@ -2,10 +2,12 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from fnmatch import translate
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
+
+import numpy as np
 
 from tensormatch.core.errors import Error
 
@@ -43,8 +45,21 @@ class Keywords(TypedDict, total=False):
     msg: str | None
 
 
-Glob = Callable[[str], object]
-"""Tells whether a path matches."""
+class Glob:
+    """Patterns for paths. Each matches a path that it spells out or fits, and all below one."""
+
+    def __init__(self, patterns: Iterable[str]) -> None:
+        self.patterns = tuple(patterns)
+        spellings = (spelled for p in self.patterns for spelled in (p, p.replace("[", "[[]")))
+        choices = [translate(spelled + below) for spelled in spellings for below in ("", ".*")]
+        self._regex = re.compile("|".join(dict.fromkeys(choices)) or "(?!)")
+
+    def __call__(self, path: str) -> bool:
+        return self._regex.match(path) is not None
+
+    def idle(self, paths: Collection[str]) -> str | None:
+        """A pattern that matches none of ``paths``: most likely a typing error."""
+        return next((p for p in self.patterns if not any(map(Glob([p]), paths))), None)
 
 
 class Options(NamedTuple):
@@ -80,6 +95,12 @@ class Options(NamedTuple):
         by_path = self.include or self.exclude or self.rename_keys or self.overrides
         return not (by_path or self.executor) and self.mask is self.baseline is self.names is None
 
+    @property
+    def has_criterion(self) -> bool:
+        """Whether anything replaces the default tolerances."""
+        others = self.max_ulp is self.max_rel_l2 is self.baseline is None
+        return self.bitwise or not (self.rtol is self.atol is None and others)
+
     def at(self, path: str) -> "Options":
         """With the overrides for ``path``, in order. One's criterion replaces the whole former."""
         options = self
@@ -96,8 +117,9 @@ class Options(NamedTuple):
         return path
 
     def selects(self, path: str) -> bool:
-        included = self.include is None or self.include(path)
-        return bool(included) and not (self.exclude and self.exclude(path))
+        return (self.include is None or self.include(path)) and not (
+            self.exclude and self.exclude(path)
+        )
 
 
 DEFAULTS = Options()
@@ -127,10 +149,24 @@ def parse_exact(keywords: Mapping[str, Any]) -> Options:
     """The options of a test for equality."""
     if not keywords:
         return _EXACT
+    exact = _with_no_tolerance(keywords)
+    if isinstance(overrides := keywords.get("overrides"), Mapping):
+        exact["overrides"] = {
+            glob: _with_no_tolerance(changes) if _sets_limits(changes) else changes
+            for glob, changes in overrides.items()
+        }
+    return parse(exact)
+
+
+def _sets_limits(changes: Any) -> bool:
+    return isinstance(changes, Mapping) and not {*CRITERIA, "outliers"}.isdisjoint(changes)
+
+
+def _with_no_tolerance(keywords: Mapping[str, Any]) -> dict[str, Any]:
     for name in (*CRITERIA, "outliers"):
         if name != "bitwise" and keywords.get(name) is not None:
             raise Error(f"a test for equality takes no {name}; use its 'close' twin")
-    return parse(keywords if keywords.get("bitwise") else {**keywords, "rtol": 0, "atol": 0})
+    return {**keywords, "rtol": 0, "atol": 0}
 
 
 def _checked(keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -149,6 +185,8 @@ def _checked(keywords: Mapping[str, Any]) -> dict[str, Any]:
 def _consistent(options: Options) -> Options:
     if (options.outliers is None) != (options.outlier_atol is None):
         raise Error("outliers and outlier_atol go together: how many may miss, and by how much")
+    if options.bitwise and options.outliers:
+        raise Error("bitwise allows no outliers")
     for alone in ("bitwise", "baseline"):
         if getattr(options, alone) is not CRITERIA[alone]:
             for name in CRITERIA:
@@ -179,7 +217,7 @@ def _count(name: str, value: Any) -> int:
 
 
 def _flag(name: str, value: Any) -> bool:
-    if value not in (True, False):
+    if not isinstance(value, int | np.bool_) or value not in (True, False):
         raise Error(f"{name} must be True or False, not {value!r}")
     return bool(value)
 
@@ -194,14 +232,12 @@ def _names(name: str, value: Any) -> tuple[str | None, ...]:
 
 
 def _glob(name: str, value: Any) -> Glob:
-    """A pattern matches a path, and everything below one."""
     patterns = (
         list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     )
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise Error(f"{name} takes glob patterns as strings, not {value!r}")
-    choices = [translate(pattern + below) for pattern in patterns for below in ("", ".*")]
-    return re.compile("|".join(choices) or "(?!)").match
+    return Glob(patterns)
 
 
 def _renames(name: str, value: Any) -> tuple[tuple[re.Pattern[str], str], ...]:

@@ -44,14 +44,29 @@ def pair_up(actual: Any, expected: Any, options: Options) -> Pairing:
     if mine.keys() != theirs.keys():
         while _open_up(mine, theirs) | _open_up(theirs, mine):
             pass
-    for glob, matches, _ in options.overrides or ():
-        if not any(map(matches, mine.keys() | theirs.keys())):
-            raise Error(f"the override for {glob!r} matches no path")
-    if options.include or options.exclude:
-        mine, theirs = ({p: v for p, v in s.items() if options.selects(p)} for s in (mine, theirs))
-        if not mine and not theirs:
-            raise Error("include and exclude leave nothing to compare")
+    if options.include or options.exclude or options.overrides:
+        mine, theirs = _selected(mine, theirs, options, list(not_compared))
     return Pairing(mine, theirs, notes, not_compared)
+
+
+def _selected(
+    mine: Leaves, theirs: Leaves, options: Options, listed: list[str]
+) -> tuple[Leaves, Leaves]:
+    paths = [*mine, *theirs, *listed]
+    kept = [{p: v for p, v in side.items() if options.selects(p)} for side in (mine, theirs)]
+    filtered = len(kept[0]) + len(kept[1]) < len(mine) + len(theirs)
+    if filtered and all(_is_empty(leaf) for side in kept for leaf in side.values()):
+        raise Error("include and exclude leave nothing to compare")
+    if options.include and (pattern := options.include.idle(paths)) is not None:
+        raise Error(f"the pattern {pattern!r} of include matches no path")
+    for pattern, glob, _ in options.overrides or ():
+        if glob.idle(paths) is not None:
+            raise Error(f"the override for {pattern!r} matches no path")
+    return kept[0], kept[1]
+
+
+def _is_empty(leaf: Leaf) -> bool:
+    return not leaf.size if isinstance(leaf, View) else _items(leaf) is not None
 
 
 def _reconciled(

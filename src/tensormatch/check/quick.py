@@ -4,6 +4,7 @@ On a few values, building a `Case` takes longer than the arithmetic. This only e
 anything in doubt takes the full route.
 """
 
+from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -35,7 +36,12 @@ def arrays_match(actual: object, expected: object, options: Options) -> bool:
     a, e = actual.data, expected.data
     if not (0 < a.size <= SMALL and a.shape == e.shape and actual.names == expected.names):
         return False
-    if actual.present or expected.present or not (a.dtype.isnative and e.dtype.isnative):
+    if (
+        actual.present
+        or expected.present
+        or actual.labels
+        or not (a.dtype.isnative and e.dtype.isnative)
+    ):
         return False
     prepared = _prepare(actual.dtype.name, expected.dtype.name, options)
     if prepared is None:
@@ -63,8 +69,7 @@ def floats_match(actual: float, expected: float, options: Options) -> bool:
     return clear and abs(expected) > prepared.telling
 
 
-@lru_cache(maxsize=256)
-def _prepare(actual: str, expected: str, options: Options) -> _Prepared | None:
+def _prepared(actual: str, expected: str, options: Options) -> _Prepared | None:
     if actual not in DTYPES or expected not in DTYPES:
         return None
     if actual != expected and (options.check_dtype or options.bitwise):
@@ -75,3 +80,7 @@ def _prepare(actual: str, expected: str, options: Options) -> _Prepared | None:
     tolerance = tolerances.resolve(*types, options)
     plan = plan_for(*types, tolerance.criterion)
     return _Prepared(tolerance, plan, numpy_loop(plan.traits), tolerance.telling_peak())
+
+
+_prepare: Callable[[str, str, Options], _Prepared | None] = lru_cache(maxsize=256)(_prepared)
+"""Plain options hold no mask or baseline, so they can be hashed."""

@@ -1,4 +1,4 @@
-"""From options and types to a `Criterion`: the defaults, their cap, and baselines."""
+"""From options and types to a `Criterion`: the defaults, and their cap."""
 
 import sys
 from functools import cache
@@ -8,7 +8,6 @@ from tensormatch.check.options import Options
 from tensormatch.core.dtypes import DType
 from tensormatch.core.errors import Error
 from tensormatch.engine.criterion import Criterion
-from tensormatch.engine.tally import Tally
 
 _DEFAULTS = {
     "float16": (1e-3, 1e-5),
@@ -21,7 +20,6 @@ ANY_FINITE = sys.float_info.max
 """The ``atol`` of a criterion that sets no limit of that kind."""
 CAP = 0.01
 """The default ``atol`` is at most this share of the largest ``|expected|``."""
-BASELINE_L2, BASELINE_WORST = 2.0, 3.0
 
 
 class Tolerance(NamedTuple):
@@ -40,14 +38,14 @@ class Tolerance(NamedTuple):
         """Above this largest ``|expected|``, the cap is idle and zeros could not have passed."""
         c = self.criterion
         if self.floor is not None:
-            return c.atol / CAP
+            return max(c.atol / CAP, c.outlier_atol)
         if c.max_ulp is not None or (c.max_rel_l2 is not None and c.max_rel_l2 < 1):
             return 0.0
         return max(c.atol / (1 - c.rtol), c.outlier_atol) if c.rtol < 1 else ANY_FINITE
 
 
 def resolve(actual: DType, expected: DType, options: Options, quantised: bool = False) -> Tolerance:
-    """With a baseline, this is the criterion that the baseline itself is measured under."""
+    """A baseline's limits are added later, once it has been measured."""
     o = options
     floor = None
     if o.bitwise or "other" in (actual.kind, expected.kind):
@@ -57,7 +55,7 @@ def resolve(actual: DType, expected: DType, options: Options, quantised: bool = 
     elif o.max_ulp is not None or o.max_rel_l2 is not None or o.baseline is not None:
         rtol, atol = 0.0, ANY_FINITE
     elif quantised:  # The steps come value by value; this is room for one more rounding.
-        rtol, atol = _one_rounding(actual, expected)
+        rtol, atol = one_rounding(actual, expected)
     else:
         rtol, atol, floor = _default(actual, expected)
     max_ulp = o.max_ulp
@@ -65,6 +63,8 @@ def resolve(actual: DType, expected: DType, options: Options, quantised: bool = 
         if rtol:
             raise Error("max_ulp cannot be combined with rtol for integers")
         atol, max_ulp = min(atol, float(max_ulp)), None
+    elif max_ulp is not None and all(t.grid.mantissa > 52 for t in (actual, expected) if t.grid):
+        raise Error("max_ulp takes types up to float64")
     whole = o.max_rel_l2, o.outliers or 0.0, o.outlier_atol or 0.0
     return Tolerance(Criterion(rtol, atol, o.equal_nan, False, max_ulp, *whole), floor)
 
@@ -76,28 +76,16 @@ def _default(actual: DType, expected: DType) -> tuple[float, float, float | None
     coarser = min(actual, expected, key=lambda side: side.grid or ())
     rtol, atol = _DEFAULTS.get(coarser.part.name, (0.0, 0.0))
     if actual.part is not expected.part:
-        least_rtol, least_atol = _one_rounding(actual, expected)
+        least_rtol, least_atol = one_rounding(actual, expected)
         rtol, atol = max(rtol, least_rtol), max(atol, least_atol)
-    return rtol, atol, max(actual.grid.step, expected.grid.step)
+    floor = max(actual.grid.step, expected.grid.step)
+    return rtol, atol, floor if coarser.part.name != "longdouble" else 0.0
 
 
-def _one_rounding(*types: DType) -> tuple[float, float]:
+def one_rounding(*types: DType) -> tuple[float, float]:
     """The (rtol, atol) that admit a correct rounding to any of these types."""
     grids = [dtype.grid for dtype in types if dtype.grid]
     if not grids:
         return 0.0, 0.0
     halves = 2 if any(dtype.kind == "complex" for dtype in types) else 1
     return max(grid.rounding for grid in grids), max(grid.step for grid in grids) * halves / 2
-
-
-def against_baseline(criterion: Criterion, baseline: Tally, *types: DType) -> Criterion:
-    """Admit errors a small factor over the baseline's, and at least one rounding to ``types``."""
-    if baseline.nonfinite_mismatched:
-        raise Error("the baseline cannot be trusted: its NaN or infinities differ from expected's")
-    rounding, step = _one_rounding(*types)
-    atol = max(BASELINE_WORST * float(baseline.max_abs), rounding * baseline.peak + step)
-    if not baseline.peak:  # No error is relative to all zeros.
-        return criterion._replace(atol=min(atol, ANY_FINITE))
-    underflow = step * baseline.count**0.5 / baseline.expected_norm
-    rel_l2 = max(BASELINE_L2 * baseline.rel_l2, rounding + underflow)
-    return criterion._replace(atol=min(atol, ANY_FINITE), max_rel_l2=rel_l2)

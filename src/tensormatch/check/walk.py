@@ -47,7 +47,11 @@ def children(value: Any) -> Iterable[tuple[Any, Any]] | None:
     if isinstance(value, Sequence) and not isinstance(value, str | bytes):
         return enumerate(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
+        return [
+            (field.name, getattr(value, field.name))
+            for field in dataclasses.fields(value)
+            if hasattr(value, field.name)
+        ]
     return None
 
 
@@ -90,4 +94,6 @@ def _other(value: Any, depth: int) -> Leaf:
         return Other({})
     if isinstance(value, Sequence) and not isinstance(value, str | bytes):
         return numbers_view([]) or Other(value)
+    if hasattr(value, "shape") and hasattr(value, "dtype") and not isinstance(value, type):
+        return Unreadable(Error(f"cannot read the values of a {type(value).__name__}; convert it"))
     return Other(value)

@@ -50,6 +50,7 @@ class Cropped(Derived):
     def __init__(self, source: View, box: Box) -> None:
         super().__init__(source, extent(box), source.names)
         self.origin = [part.start for part in box]
+        self.mapped = source.mapped and self.shape[1:] == source.shape[1:]
 
     @property
     def strides(self) -> tuple[int, ...] | None:
@@ -142,6 +143,11 @@ class Combined(View):
         super().__init__(one.dtype, one.shape)
         self.sides = one, other
         self.join = join
+
+    @classmethod
+    def of(cls, one: View | None, other: View | None, join: np.ufunc) -> View | None:
+        """Both joined, or whichever there is."""
+        return cls(one, other, join) if one and other else one or other
 
     def block(self, box: Box) -> np.ndarray:
         return np.asarray(self.join(*(side.read(box) for side in self.sides)))

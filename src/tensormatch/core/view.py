@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Self
 
@@ -58,6 +58,8 @@ class View:
     """For quantised values: how far a correct quantisation may have moved each one."""
     present: "View | None" = None
     """For a masked array: true where it has a value."""
+    labels: Mapping[str, Any] | None = None
+    """For xarray and pandas: the index of each axis that has one, by the axis's name."""
 
     def __init__(self, dtype: DType, shape: Shape, names: Names | None = None) -> None:
         self.dtype = dtype
@@ -129,7 +131,8 @@ class View:
         if self.sharded:
             raise Error("the axes of a DTensor cannot be rearranged; give it the other's shape")
         slack, present = self.slack and change(self.slack), self.present and change(self.present)
-        return change(self).replace(encoding=self.encoding, slack=slack, present=present)
+        kept = {"encoding": self.encoding, "labels": self.labels}
+        return change(self).replace(slack=slack, present=present, **kept)
 
     # Each of these gives another view of the values, on their device, and copies nothing.
 

@@ -20,6 +20,7 @@ from tensormatch.engine.spots import EXACT_BELOW, index_in, spot
 from tensormatch.engine.tally import Spot, Sums, Tally, bin_bits, bin_count
 from tensormatch.engine.triton_loop import RESULTS
 
+_SUMS = len(Sums._fields)
 _STAGED = 12 << 20
 """Bytes in a block of a side that has to be copied or uploaded first."""
 _UPLOAD_FROM = 1 << 16
@@ -72,25 +73,30 @@ def tally(pair: Pair, plan: Plan) -> Tally:
 
 
 def _read_results(rows: np.ndarray, box: Box, pair: Pair, plan: Plan) -> Tally:
-    totals, tops = rows.sum(0).tolist(), rows.T[7:10].copy().max(1).tolist()
-    found = Tally(())
-    found.add(Sums(*map(int, totals[:4]), *totals[4:7], *tops, 0, 0, 0, 0, 0))  # type: ignore
-    found.count = int(totals[15]) if pair.mask else math.prod(extent(box))
+    """One tally from the programs' rows, which `triton_loop.RESULTS` describes."""
+    columns = np.ascontiguousarray(rows[:, : _SUMS + 1].T)
+    each = Sums(*columns[:_SUMS])
+    with np.errstate(over="ignore"):  # The sums of maxima, which may overflow, go unused.
+        *totals, count = columns.sum(1).tolist()
+    total, top = Sums(*totals), Sums(*columns[:_SUMS].max(1).tolist())
+    counts = {name: int(getattr(total, name)) for name in Sums._fields[:4]}
+    found = Tally((), count=int(count) if pair.mask else math.prod(extent(box)))
+    found.add(
+        total._replace(**counts, peak=top.peak, max_rel=top.max_rel, max_excess=top.max_excess)
+    )
 
-    def best(errors: np.ndarray, places: np.ndarray, values: int) -> Spot | None:
-        rivals = np.flatnonzero((errors == errors.max()) & (places >= 0))
-        if not len(rivals):
-            return None
+    def best(number: int, errors: Any, error: float, places: Any) -> Spot:
+        rivals = np.flatnonzero((errors == error) & (places >= 0))
         row = rivals[places[rivals].argmin()]
-        a, a2, e, e2 = rows[row, values : values + 4].tolist()
+        a, a2, e, e2 = rows[row, _SUMS + 1 :].reshape(3, 4)[number].tolist()
         actual, expected = _number(a, a2, plan.traits.actual), _number(e, e2, plan.traits.expected)
-        return spot(float(errors[row]), index_in(box, int(places[row])), actual, expected)
+        return spot(error, index_in(box, int(places[row])), actual, expected)
 
-    found.largest = best(rows[:, 10], rows[:, 11], 16)
+    found.largest = best(0, each.largest, top.largest, each.largest_at)
     if found.mismatched > found.nonfinite_mismatched:
-        found.worst = best(rows[:, 12], rows[:, 13], 20)
+        found.worst = best(1, each.worst, top.worst, each.worst_at)
     if found.nonfinite_mismatched:
-        found.nonfinite = best(np.zeros(len(rows)), rows[:, 14], 24)
+        found.nonfinite = best(2, 0.0, 0.0, each.nonfinite_at)
     return found
 
 

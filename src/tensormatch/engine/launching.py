@@ -11,7 +11,8 @@ import triton.language as tl
 from tensormatch.core.dtypes import DType, byte_table
 from tensormatch.engine.geometry import Geometry
 from tensormatch.engine.plan import Plan
-from tensormatch.engine.triton_loop import kernels, needs_table
+from tensormatch.engine.triton_loop import kernels
+from tensormatch.engine.triton_reading import needs_table
 
 _MOST_RESULTS = 1 << 16
 

@@ -95,7 +95,7 @@ class NumpyLoop:
         numbers = self._numbers(actual, expected, limits, np.float64)
         error, size_a, size_e = rules.measure(*numbers)
         peak, agree, nan = _max(size_e), None, None
-        if not _max(error) + peak < rules.MAX or error.dtype == object:
+        if not (self.compilable and _max(error) + peak < rules.MAX):
             peak = self._peak(rules.modulus(*numbers[2:]))
             *numbers, agree, nan = rules.settle(*numbers, limits.equal_nan)
             error, size_a, size_e = rules.measure(*numbers)
@@ -131,7 +131,7 @@ class NumpyLoop:
 
     def _peak(self, sizes: np.ndarray) -> float:
         peak = _max(sizes) if self.compilable else rules.INF
-        return peak if peak < rules.INF else min(_max(self.rules.finite(sizes)), rules.MAX)
+        return peak if peak < rules.INF else _as_float(self.rules.finite(sizes).max())
 
     def _numbers(
         self, actual: np.ndarray, expected: np.ndarray, limits: Limits, real: Any
@@ -201,7 +201,8 @@ def same_bytes(actual: np.ndarray, expected: np.ndarray) -> bool:
 
 
 def _as_float(value: Any) -> float:
-    return min(float(value), rules.MAX)
+    """A longdouble beyond float64's range still counts as finite, and as more than zero."""
+    return min(float(value), rules.MAX) or (5e-324 if value else 0.0)
 
 
 def _max(values: np.ndarray) -> float:

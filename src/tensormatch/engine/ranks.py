@@ -4,6 +4,7 @@ These functions are collective: every rank of the mesh must make the same calls.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import reduce
 from typing import Any
 
@@ -21,6 +22,11 @@ from tensormatch.engine.pair import Pair
 from tensormatch.engine.plan import Plan
 from tensormatch.engine.tally import Tally
 
+_TOTALS = (
+    *("count", "mismatched", "nonfinite_mismatched", "nan_matched", "uncast"),
+    *("error_squares", "actual_squares", "expected_squares"),
+)
+
 
 def decide(pair: Pair, plan: Plan) -> float:
     peaks = _on_each_rank(pair, lambda local: scan.engine_for(local, plan).decide(local, plan))
@@ -31,13 +37,13 @@ def tally(pair: Pair, plan: Plan) -> Tally:
     replicas: dict[Any, list[Tally]] = {}
     for place, found in _on_each_rank(pair, lambda local: (local.frame, scan.tally(local, plan))):
         replicas.setdefault(place, []).append(found)
-    # Replicas can drift apart, so each is checked; the worst of them stands for their values.
-    worst = [max(copies, key=_badness) for copies in replicas.values()]
-    return reduce(Tally.merge, worst)
+    return reduce(Tally.merge, (reduce(_worst_of, copies) for copies in replicas.values()))
 
 
-def _badness(tally: Tally) -> tuple[Any, ...]:
-    return tally.nonfinite_mismatched, tally.mismatched, tally.error_squares, tally.count
+def _worst_of(one: Tally, other: Tally) -> Tally:
+    """Replicas can drift apart. Their values count once, and by the worst of any copy."""
+    totals = {name: max(getattr(one, name), getattr(other, name)) for name in _TOTALS}
+    return replace(one.merge(other), **totals)
 
 
 def _local(pair: Pair) -> tuple[Any, Pair, Box]:

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tensormatch.core.dtypes import DType
+from tensormatch.engine import triton_reading
 from tensormatch.engine.plan import Traits
 from tensormatch.engine.porting import port
-from tensormatch.engine.rules import KIND, MAX, OVERFLOWS, ROUNDED, WIDE
+from tensormatch.engine.rules import MAX, OVERFLOWS, ROUNDED
 
 if TYPE_CHECKING:  # `port` supplies these to each compiled copy of the functions below.
     from tensormatch.engine.rules import (
@@ -30,115 +30,14 @@ if TYPE_CHECKING:  # `port` supplies these to each compiled copy of the function
         settle,
         uncast,
     )
+    from tensormatch.engine.triton_reading import exact, place, read
 
-    ACTUAL_TYPE = EXPECTED_TYPE = ACTUAL_PARTS = EXPECTED_PARTS = SCREEN_TYPE = KIND
+    SCREEN_TYPE = tl.float32
 
 NOWHERE = 2**62
 EPSILON = 2.0**-51
 RESULTS = 28
 """What `tally_kernel` writes for each program: `Sums`, a count, and three spots' values."""
-
-
-# The rules' primitives. They look `tl` up when called, because the interpreter patches it.
-def abs(x: Any) -> Any:
-    return tl.abs(x)
-
-
-def sqrt(x: Any) -> Any:
-    return tl.sqrt(x)
-
-
-def where(condition: Any, yes: Any, no: Any) -> Any:
-    return tl.where(condition, yes, no)
-
-
-def to_bits(x: Any) -> Any:
-    return x.to(tl.int64, bitcast=True)
-
-
-def from_bits(x: Any) -> Any:
-    return x.to(tl.float64, bitcast=True)
-
-
-def place(tile: Any, grid: Any, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> Any:
-    """A tile's rows, its columns, and which of its values lie inside the tensor."""
-    rows, columns, across, _ = grid
-    row = (tile // across) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = (tile % across) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    return row, column, (row < rows) & (column < columns)
-
-
-def offsets(row: Any, column: Any, shape: Any, strides: Any) -> Any:
-    start = row * 0
-    for axis in tl.static_range(len(shape) - 2, 0, -1):
-        start += (row % shape[axis]) * strides[axis]
-        row = row // shape[axis]
-    return start + row * strides[0] + column * strides[len(shape) - 1]
-
-
-def decode(word: Any, table: Any, TYPE: tl.constexpr) -> Any:
-    """Tensors arrive as integers of their width, since Triton lacks some types."""
-    if TYPE == "table":
-        value = tl.load(table + word.to(tl.int32))
-    elif TYPE == "bool":
-        value = (word != 0).to(tl.int32)
-    elif TYPE == "bfloat16":
-        value = (word.to(tl.int32) << 16).to(tl.float32, bitcast=True)
-    elif TYPE == "float16":
-        value = word.to(tl.float16, bitcast=True).to(tl.float32)
-    elif TYPE == "float32":
-        value = word.to(tl.float32, bitcast=True)
-    elif TYPE == "float64":
-        value = word.to(tl.float64, bitcast=True)
-    else:
-        value = word
-    return value
-
-
-def load(
-    side: Any, at: Any, live: Any, TYPE: tl.constexpr, PARTS: tl.constexpr, REAL: tl.constexpr
-) -> Any:
-    """One side's two floats, and its two words."""
-    pointer, table, _ = side
-    word = tl.load(pointer + at, live, 0)
-    word2 = word
-    value = decode(word, table, TYPE)
-    if TYPE == "table":
-        value = tl.where(live, value, 0.0)  # The code for zero is not always 0.
-    x = value.to(REAL)
-    x2 = tl.zeros_like(x)
-    if PARTS == 2:
-        word2 = tl.load(pointer + at + 1, live, 0)
-        x2 = decode(word2, table, TYPE).to(REAL)
-    if KIND == WIDE:
-        if TYPE != "uint64":
-            value = value.to(tl.int64)
-        x = (value >> 32).to(REAL) * 4294967296.0
-        x2 = (value & 0xFFFFFFFF).to(REAL)
-    return x, x2, word, word2
-
-
-def read(tensors: Any, row: Any, column: Any, live: Any, undo: Any, REAL: tl.constexpr) -> Any:
-    """Both sides' numbers, whether their bits agree, and which of them count."""
-    shape, actual, expected, mask = tensors
-    if len(mask) > 0:
-        live = live & (tl.load(mask[0] + offsets(row, column, shape, mask[2]), live, 0) != 0)
-    at = offsets(row, column, shape, actual[2])
-    a, a2, x, x2 = load(actual, at, live, ACTUAL_TYPE, ACTUAL_PARTS, REAL)
-    at = offsets(row, column, shape, expected[2])
-    e, e2, y, y2 = load(expected, at, live, EXPECTED_TYPE, EXPECTED_PARTS, REAL)
-    same = live
-    if BITWISE:
-        same = (x == y.to(x.dtype)) & (x2 == y2.to(x.dtype))
-    if len(undo) > 0:
-        a = tl.where(live, a * undo[0].to(REAL) + undo[1].to(REAL), 0.0)
-        a2 = a2 * undo[0].to(REAL)
-    return a, a2, e, e2, same, live
-
-
-def exact(value: Any) -> Any:
-    """Keeps an argument in float64 under the interpreter too, which hands over Python floats."""
-    return tl.full((), value, tl.float64)
 
 
 def screen_kernel(
@@ -333,15 +232,10 @@ class Kernels(NamedTuple):
 
 @cache
 def kernels(traits: Traits) -> Kernels:
-    names = {
-        **dict.fromkeys(["Any", "Lanes"], tl.tensor),  # Triton evaluates annotations.
-        "ACTUAL_TYPE": _decoder(traits.actual.part),
-        "EXPECTED_TYPE": _decoder(traits.expected.part),
-        "ACTUAL_PARTS": 2 if traits.actual.kind == "complex" else 1,
-        "EXPECTED_PARTS": 2 if traits.expected.kind == "complex" else 1,
-        "SCREEN_TYPE": tl.float32 if traits.narrow else tl.float64,
-    }
-    loops: list[Any] = [
+    names = traits.constants() | triton_reading.constants(traits)
+    names |= dict.fromkeys(["Any", "Lanes"], tl.tensor)  # Triton evaluates annotations.
+    names["SCREEN_TYPE"] = tl.float32 if traits.narrow else tl.float64
+    own: list[Any] = [
         screen_kernel,
         tally_kernel,
         some,
@@ -351,26 +245,5 @@ def kernels(traits: Traits) -> Kernels:
         write,
         write_values,
     ]
-    decoding: list[Any] = [
-        abs,
-        sqrt,
-        where,
-        to_bits,
-        from_bits,
-        place,
-        offsets,
-        decode,
-        load,
-        read,
-        exact,
-    ]
-    scope = port(traits.constants() | names, triton.jit, loops + decoding, tl.constexpr)
+    scope = port(names, triton.jit, own + triton_reading.FUNCTIONS, tl.constexpr)
     return Kernels(scope["screen_kernel"], scope["tally_kernel"], str(traits))
-
-
-def needs_table(dtype: DType) -> bool:
-    return not dtype.native and dtype.bits <= 8
-
-
-def _decoder(dtype: DType) -> str:
-    return "table" if needs_table(dtype) else dtype.name

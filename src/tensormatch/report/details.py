@@ -1,5 +1,6 @@
 """One entry in words: a headline, and labelled lines of detail."""
 
+import re
 from collections.abc import Iterator
 
 from tensormatch.report.model import Entry, Value
@@ -34,7 +35,10 @@ def gist(entry: Entry) -> str:
     """The most telling thing known about a failure, in one line."""
     cause = next((cause for cause in entry.causes if cause.verified), None)
     if cause is not None:
-        return "; ".join([*entry.differences.values(), f"{cause.kind}: {cause.text}"])
+        # Such a cause speaks of "there", so the place comes first.
+        local = cause.kind == "unwritten"
+        place = [re.split(r"; | \(", entry.where_text)[0]] if local and entry.where_text else []
+        return "; ".join([*entry.differences.values(), *place, f"{cause.kind}: {cause.text}"])
     if entry.status != "differs":
         return "; ".join([subject(entry), *entry.notes])
     errors = [f"worst error {number(entry.max_abs)}"] * bool(entry.mismatched and entry.max_abs)
@@ -77,7 +81,7 @@ def _at(entry: Entry, value: Value) -> str:
 def _errors(entry: Entry) -> Iterator[str]:
     yield f"largest {number(entry.max_abs)}"
     if entry.rel_l2 is not None:
-        rounding = f" ({number(entry.roundings)}x rounding)" if entry.roundings else ""
+        rounding = f" ({float(number(entry.roundings)):,g}x rounding)" if entry.roundings else ""
         yield f"relative L2 {number(entry.rel_l2)}{rounding}"
     if entry.cosine is not None and entry.count > 1:
         yield f"cosine {entry.cosine:.6f}"

@@ -53,7 +53,10 @@ def closing(report: Report) -> Iterator[str]:
     """What is left to say after the failures: how the rest agree, and what was left out."""
     matching = [entry for entry in report.entries if entry.status == "match"]
     if matching and (report.ok or len(report.entries) > 1):
-        ways = [f"{count:,} {way}" for way, count in Counter(map(_way, matching)).most_common()]
+        ways = [
+            f"{count:,} {way}" + "s" * (count > 1 and way.endswith("cast"))
+            for way, count in Counter(map(_way, matching)).most_common()
+        ]
         yield ("" if report.ok else "the others match: ") + ", ".join(ways)
     ignored = Counter(entry.status for entry in report.entries if entry.ignored)
     if ignored:
@@ -76,7 +79,7 @@ def weakness(reasons: list[tuple[str, str]]) -> str:
 
 def _way(entry: Entry) -> str:
     if entry.agreement == "cast" and entry.actual and entry.expected:
-        return f"exact {entry.expected.dtype} -> {entry.actual.dtype} casts"
+        return f"exact {entry.expected.dtype} -> {entry.actual.dtype} cast"
     return entry.agreement or "without values"
 
 
@@ -98,7 +101,9 @@ def _listed(failures: list[Entry]) -> Iterator[str]:
     width = min(max(map(len, titles), default=0), 48)
     labels = max((len(group[0].status) for group in groups), default=0)
     for title, group in zip(titles, groups, strict=True):
-        line = ("the worst: " if len(group) > 1 else "") + gist(group[0])
+        line = ("the worst: " if len(group) > 1 and group[0].status == "differs" else "") + gist(
+            group[0]
+        )
         yield f"  {group[0].status.upper():<{labels}}  {title:<{width}}  {line}"
 
 

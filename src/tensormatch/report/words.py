@@ -51,6 +51,6 @@ def labelled(values: Sequence[int], names: Names) -> str:
 
 def described(side: Side, names: Names | None = None) -> str:
     """``bfloat16[head=8, seq=200]``."""
-    if side.shape is None:
+    if not side.shape:
         return side.dtype
     return side.dtype + labelled(side.shape, side.names if names is None else names)

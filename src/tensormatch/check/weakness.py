@@ -1,0 +1,41 @@
+"""Tells when a pass means little: when the check could hardly have failed."""
+
+import numpy as np
+
+from tensormatch.check.tolerances import Tolerance
+from tensormatch.core.view import ArrayView, View
+from tensormatch.engine import scan
+from tensormatch.engine.criterion import Criterion
+from tensormatch.engine.pair import Pair
+
+
+def weakness(pair: Pair, tolerance: Tolerance, peak: float) -> str | None:
+    """The reason, for a pair that passed. Only a suspicious ``peak`` costs another scan."""
+    criterion = tolerance.criterion
+    if not peak:
+        return "every value is NaN" if _all_nan(pair, criterion) else None
+    if peak > tolerance.telling_peak() or (tolerance.floor is not None and not criterion.outliers):
+        return None
+    zeros = pair._replace(actual=_zeros_like(pair.expected))
+    if not scan.passes(zeros, tolerance.capped(peak) or criterion):
+        return None
+    return f"zeros would have passed too: the largest expected value is only {peak:.3g}"
+
+
+def _zeros_like(view: View) -> View:
+    if view.sparse:
+        return view.replace(stored=np.zeros_like(vars(view)["stored"]))
+    zero = np.zeros((1,) * len(view.shape), view.dtype.carrier)
+    return ArrayView(zero, view.dtype).broadcast(view.shape)
+
+
+def _all_nan(pair: Pair, criterion: Criterion) -> bool:
+    expected = pair.expected
+    if not expected.size or not expected.dtype.grid:
+        return False
+    if pair.mask is None and not expected.sharded:
+        first = expected.item((0,) * len(pair.shape))
+        if first == first:
+            return False
+    tally = scan.scan(pair, criterion)
+    return tally.nan_matched == tally.count

@@ -1,0 +1,199 @@
+"""The loops that Numba compiles: one screens a flat block, and one tallies it."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tensormatch.engine import rules
+from tensormatch.engine.numpy_loop import UNCLEAR
+from tensormatch.engine.plan import Limits
+
+if TYPE_CHECKING:  # `port` supplies these to each compiled copy of the functions below.
+    from tensormatch.engine.rules import (
+        BITWISE,
+        COMPLEX,
+        INF,
+        KIND,
+        REAL,
+        ROUNDED,
+        both_nan,
+        clearly_close,
+        finite,
+        in_units,
+        judge,
+        least_modulus,
+        measure,
+        modulus,
+        relative,
+        settle,
+        uncast,
+        where,
+    )
+
+    load_actual = load_expected = load_words = screen_type = add = multiply_add = larger = (
+        rules.where
+    )
+
+CHUNK = 2048
+"""Values between branches. A chunk stays in the first-level cache for its later passes."""
+
+
+def read(actual: Any, expected: Any, i: int, limits: Limits, real: Any) -> Any:
+    gain, bias = limits.gain, limits.bias
+    a, a2 = load_actual(actual, i)
+    e, e2 = load_expected(expected, i)
+    return multiply_add(real(a), real(gain), real(bias)), real(a2) * real(gain), real(e), real(e2)
+
+
+def add_square(total: float, value: float) -> float:
+    return multiply_add(value, value, total)
+
+
+def screen_chunk(actual: Any, expected: Any, chunk: Any, limits: Limits, nans_match: bool) -> Any:
+    """Whether all values clearly match, their peak, and their gaps' sum: NaN or inf if any is."""
+    rtol, atol = screen_type(limits.screen_rtol), screen_type(limits.screen_atol)
+    unclear = peak = gaps = screen_type(0)
+    for i in range(chunk[0], chunk[1]):
+        a, a2, e, e2 = read(actual, expected, i, limits, screen_type)
+        clear = clearly_close(a, a2, e, e2, rtol, atol) | (nans_match & both_nan(a, e))
+        unclear = add(unclear, where(clear, screen_type(0), screen_type(1)))
+        peak = larger(peak, finite(least_modulus(e, e2)))
+        gaps = add(gaps, abs(a - e) if KIND == REAL else abs(a - e) + abs(a2 - e2))
+    return unclear == 0, peak, gaps
+
+
+def screen(actual: Any, expected: Any, count: int, given: Any) -> float:
+    limits = Limits(*given)  # A plain tuple crosses into compiled code much faster.
+    peak = 0.0
+    for start in range(0, count, CHUNK):
+        chunk = start, min(start + CHUNK, count)
+        clear, top, _ = screen_chunk(actual, expected, chunk, limits, False)
+        if not clear and limits.equal_nan and KIND == REAL:
+            clear, top, _ = screen_chunk(actual, expected, chunk, limits, True)
+        if not clear:
+            return UNCLEAR
+        peak = max(peak, top)
+    return peak
+
+
+def examine(actual: Any, expected: Any, i: int, limits: Limits, careful: bool) -> Any:
+    """Everything about one value. Unless ``careful``, it must be finite on both sides."""
+    a, a2, e, e2 = read(actual, expected, i, limits, np.float64)
+    top = modulus(e, e2)
+    agree, nan, same = True, False, True
+    if careful:
+        a, a2, e, e2, agree, nan = settle(a, a2, e, e2, limits.equal_nan)
+    if BITWISE:
+        x, x2 = load_words(actual, i)
+        y, y2 = load_words(expected, i)
+        same = (x == y) & (x2 == y2)
+    close, excess = judge(a, a2, e, e2, same, limits.rtol, limits.atol, limits.max_ulp)
+    inexact = uncast(a, a2, e, e2) if ROUNDED else False
+    return measure(a, a2, e, e2), finite(top), agree, nan, close, excess, inexact
+
+
+def survey(
+    actual: Any, expected: Any, chunk: Any, limits: Limits, flags: Any, judging: bool, careful: bool
+) -> Any:
+    """Sums over a chunk. Callers pass constants, so each call compiles to only what it needs."""
+    # Counts are floats: they then share the vector lanes of the values that they count.
+    errors = actuals = expecteds = largest = max_rel = peak = uncasts = 0.0
+    mismatched = nonfinite = nans = max_excess = 0.0
+    worst = -1.0
+    for i in range(chunk[0], chunk[1]):
+        sizes, top, agree, nan, close, excess, inexact = examine(
+            actual, expected, i, limits, careful
+        )
+        errors = add_square(errors, in_units(sizes[0], limits.unit))
+        actuals = add_square(actuals, in_units(sizes[1], limits.unit))
+        expecteds = add_square(expecteds, in_units(sizes[2], limits.unit))
+        largest = larger(largest, sizes[0])
+        max_rel = larger(max_rel, relative(sizes[0], sizes[2]))
+        if KIND == COMPLEX:
+            peak = larger(peak, top)
+        if ROUNDED:
+            uncasts = add(uncasts, where(inexact, 1.0, 0.0))
+        if judging:
+            flags[np.uintp(i)] = not (agree & close)
+            mismatched = add(mismatched, where(agree & close, 0.0, 1.0))
+            worst = larger(worst, where(close | (not agree), -1.0, sizes[0]))
+            max_excess = larger(max_excess, where(agree, excess, 0.0))
+        if careful:
+            nonfinite = add(nonfinite, where(agree, 0.0, 1.0))
+            nans = add(nans, where(nan & agree & close, 1.0, 0.0))
+    counts = mismatched, nonfinite, nans, uncasts
+    return counts, (errors, actuals, expecteds), (peak, max_rel, max_excess), largest, worst
+
+
+def survey_equal(actual: Any, expected: Any, chunk: Any, limits: Limits) -> Any:
+    """What `survey` gives for equal finite values, which is most of a checkpoint."""
+    squares = 0.0
+    for i in range(chunk[0], chunk[1]):
+        value = read(actual, expected, i, limits, np.float64)[2]
+        squares = add_square(squares, in_units(value, limits.unit))
+    return (0.0, 0.0, 0.0, 0.0), (0.0, squares, squares), (0.0, 0.0, 0.0), 0.0, -1.0
+
+
+def find(actual: Any, expected: Any, start: int, limits: Limits, error: float, wanted: int) -> int:
+    """From ``start``, the first value with this error (0), such a mismatch (1), or NaN (2)."""
+    while start >= 0:
+        sizes, _, agree, _, close, _, _ = examine(actual, expected, start, limits, True)
+        if (sizes[0] == error, sizes[0] == error and agree and not close, not agree)[wanted]:
+            break
+        start += 1
+    return start
+
+
+def tally(actual: Any, expected: Any, flags: Any, given: Any) -> Any:
+    limits = Limits(*given)
+    mismatched = nonfinite = nans = uncasts = 0
+    errors = actuals = expecteds = peak = max_rel = max_excess = 0.0
+    largest = worst = -1.0
+    largest_from = worst_from = nonfinite_from = -1
+    for start in range(0, len(flags), CHUNK):
+        chunk = start, min(start + CHUNK, len(flags))
+        clear, top, gaps = screen_chunk(actual, expected, chunk, limits, False)
+        if gaps == 0 and KIND == REAL and not BITWISE and limits.gain == 1 and limits.bias == 0:
+            found = survey_equal(actual, expected, chunk, limits)
+        elif not gaps < INF:
+            found = survey(actual, expected, chunk, limits, flags, True, True)
+        elif BITWISE or not clear:
+            found = survey(actual, expected, chunk, limits, flags, True, False)
+        else:
+            found = survey(actual, expected, chunk, limits, flags, False, False)
+        counts, squares, maxima, chunk_largest, chunk_worst = found
+        if chunk_largest > largest:
+            largest, largest_from = chunk_largest, start
+        if chunk_worst > worst:
+            worst, worst_from = chunk_worst, start
+        if counts[1] and not nonfinite:
+            nonfinite_from = start
+        mismatched += int(counts[0])
+        nonfinite += int(counts[1])
+        nans += int(counts[2])
+        uncasts += int(counts[3])
+        errors += squares[0]
+        actuals += squares[1]
+        expecteds += squares[2]
+        peak = max(peak, top, maxima[0])
+        max_rel = max(max_rel, maxima[1])
+        max_excess = max(max_excess, maxima[2])
+    return (
+        (mismatched, nonfinite, nans, uncasts, errors, actuals, expecteds, peak, max_rel),
+        (max_excess, largest, find(actual, expected, largest_from, limits, largest, 0)),
+        (worst, find(actual, expected, worst_from, limits, worst, 1)),
+        find(actual, expected, nonfinite_from, limits, 0.0, 2),
+    )
+
+
+FUNCTIONS: list[Any] = [
+    read,
+    add_square,
+    screen_chunk,
+    screen,
+    examine,
+    survey,
+    survey_equal,
+    find,
+    tally,
+]
