@@ -41,5 +41,3 @@ def _tune_process() -> None:
     gc.set_threshold(200_000, 20, 100)
     # Nothing here multiplies large matrices, and the idle threads of BLAS spin on our cores.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    # Where SciPy is installed, Numba spends 0.2 s importing this, for functions that we never call.
-    sys.modules.setdefault("scipy.linalg", None)  # type: ignore[arg-type]
