@@ -1,7 +1,8 @@
 """The whole ``tensormatch diff`` command against a script that loads and calls `assert_close`.
 
 Both run as new processes, on files in the page cache. The files take up to 5 GB in the temporary
-folder. Name parts to run only those: ``python benchmarks/files.py large many``.
+folder, and all parts take about four minutes. Name some to run only those:
+``python benchmarks/files.py large many``.
 """
 
 import json
@@ -66,13 +67,13 @@ def measure(command, code, runs):
     return min(times), max(peaks)
 
 
-def race(case, actual, expected, code=0, peer=True, runs=3):
+def race(case, actual, expected, code=0, peer=True, runs=2):
     ours, our_peak = measure(["-m", "tensormatch", "diff", actual, expected], code, runs)
     cells = [case, duration(ours), f"{our_peak:,.0f} MiB"]
     if not peer:
         return row([*cells, "", "", ""])
     script = LOOP.format(opener=OPENERS[actual.suffix[1:]])
-    theirs, their_peak = measure(["-c", script, actual, expected], code, runs=2)
+    theirs, their_peak = measure(["-c", script, actual, expected], code, runs=1)
     return row([*cells, duration(theirs), f"{their_peak:,.0f} MiB", ratio(theirs, ours)])
 
 
@@ -127,9 +128,9 @@ def many(folder):
         values = np.random.default_rng(0).standard_normal((count, 64), np.float32)
         save_file({f"t.{n}": v for n, v in enumerate(values)}, expected)
         save_file({f"t.{n}": v for n, v in enumerate(np.nextafter(values, 9))}, actual)
-        race(f"{count:,} tensors of 64 values", actual, expected)
+        race(f"{count:,} tensors of 64 values", actual, expected, peer=count == 10_000)
         save_file({f"u{n}": v for n, v in enumerate(values)}, actual)
-        race(f"{count:,} tensors, each under another name", actual, expected, 1, peer=False)
+        race(f"{count:,} tensors, each under another name", actual, expected, 1, False, runs=1)
 
 
 def write(path, tensors):
@@ -167,15 +168,18 @@ def formats(folder):
     weights = np.random.default_rng(0).standard_normal((2048, 2048), np.float32)
     for name in ("safetensors", "npz", "compressed.npz", "pt", "gguf", "onnx", "h5"):
         paths = folder / f"a.{name}", folder / f"e.{name}"
+        count = 6 if "compressed" in name else 30  # Compressing takes far longer than comparing.
         for path, values in zip(paths, (np.nextafter(weights, 9), weights), strict=True):
-            write(path, {f"w{n}": values.copy() for n in range(30)})
-        race(f"0.5 GB float32, {name.replace('.', ' ')}", *paths)
+            write(path, {f"w{n}": values.copy() for n in range(count)})
+        race(f"{count * weights.nbytes / 1e9:.1f} GB float32, {name.replace('.', ' ')}", *paths)
         for path in paths:
             path.unlink()
 
 
 if __name__ == "__main__":
     parts = {part.__name__: part for part in (large, many, formats)}
+    # The script runs only once for each row, so PyTorch's files must already be in the page cache.
+    measure(["-c", "import torch"], 0, runs=1)
     header("Two files", "tensormatch", "Peak resident", "Script", "Peak resident", "Speed-up")
     for name in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as scratch:
