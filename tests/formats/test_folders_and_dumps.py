@@ -138,3 +138,44 @@ def test_a_damaged_file_is_never_taken_for_a_dump(kind):
     Path("a.pointer").write_text("version https://git-lfs.github.com/spec/v1\n")
     Path("a.bin").write_bytes(Path(f"a.{kind}").read_bytes()[:200])
     refused("a.bin", "cut short|LFS", dtype="uint8")
+
+
+def test_a_subfolder_with_external_data_keeps_its_other_tensors():
+    os.makedirs("run/data")
+    write_onnx("run/m.onnx", {"w": normal(400)}, save_as_external_data=True, location="data/m.bin")
+    np.save("run/data/x.npy", normal(2))
+    assert list(tm.load("run")) == ["data.x", "m.w"]
+
+
+def test_a_model_folder_sets_its_other_checkpoints_aside():
+    os.mkdir("model")
+    Path("model/config.json").write_text("{}")
+    for name in ("model", "model.fp16", "adapter_model"):
+        save_file({name: normal(2)}, f"model/{name}.safetensors")
+    ((name, read),) = tm.load("model").spare.items()
+    assert (name, list(read())) == ("adapter_model.safetensors", ["adapter_model"])
+
+
+@pytest.mark.parametrize("spelling", [b'{"', b"{}"])
+def test_token_ids_that_spell_json_are_still_a_dump(spelling):
+    ids = np.array([101, int.from_bytes(spelling, "little"), 7, 102])
+    ids.tofile("ids.bin")
+    tm.assert_equal(tm.load("ids.bin", dtype="int64"), ids)
+
+
+def test_hints_that_cannot_be_met():
+    normal(6).tofile("a.bin")
+    refused("a.bin", r"6 values do not divide into the shape \[4, -1\]", dtype="f4", shape=(4, -1))
+    refused("a.bin", "give its dtype$", shape=6)
+    with pytest.raises(tm.Error, match="little-endian"):
+        tm.load("a.bin", dtype=">f4")
+    Path("empty.bin").touch()
+    refused("empty.bin", "the file is empty$", dtype="f4", shape=6)
+
+
+def test_reading_without_pread_as_on_windows(monkeypatch):
+    arrays = {"w": normal(40, 50), "empty": normal(0)}
+    np.savez("a.npz", **arrays)
+    monkeypatch.delattr(os, "pread")
+    for key, view in tm.load("a.npz").views().items():
+        check_view(view, arrays[key])

@@ -127,3 +127,11 @@ def test_quantised_values_are_not_saved_as_floats_in_silence():
     write_gguf("a.gguf", {"w": normal(2, 32)}, kind="Q8_0")
     with pytest.raises(tm.Error, match="lose its Q8_0"):
         tm.save(tm.load("a.gguf"), "a.safetensors")
+
+
+@pytest.mark.parametrize(("kind", "steps"), [("Q4_0", 8), ("Q5_0", 16)])
+def test_truncating_in_place_of_rounding_differs(kind, steps):
+    values = normal(64, 32).clip(-3, 3)
+    values[:, 0] = -4
+    write_gguf("a.gguf", {"w": np.trunc(values * steps / 4) * 4 / steps}, kind=kind)
+    assert not_matching("a.gguf", {"w": values}, check_dtype=False) == {"w"}

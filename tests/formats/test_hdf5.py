@@ -52,3 +52,13 @@ def test_other_files_are_not_followed():
     with h5py.File("external.h5", "w") as file:
         file.create_dataset("w", (2,), "u1", external=[("other.bin", 0, 2)])
     refused("external.h5", "other files")
+
+
+def test_numbers_in_attributes_are_set_aside():
+    with h5py.File("a.h5", "w") as file:
+        file["w"] = normal(2)
+        file["w"].attrs.update(scale=0.5, unit="m", none=[], null=h5py.Empty("f4"))
+        file.attrs["mean"] = [1, 2]
+    loaded = tm.load("a.h5")
+    assert loaded.skipped == {"@mean": "attribute", "w@scale": "attribute"}
+    tm.assert_equal(loaded.spare, {"@mean": [1, 2], "w@scale": 0.5})

@@ -210,3 +210,19 @@ def test_blocked_dequantisation_agrees_with_onnx():
     (view,) = tm.load("a.onnx").views().values()
     assert view.encoding == "int4"
     check_view(view, ReferenceEvaluator(node).run(None, parts)[0])
+
+
+def test_equal_parameters_that_the_exporter_stored_once():
+    nodes = [make_node("LayerNormalization", ["x", "a.weight"], [name]) for name in "ab"]
+    for node in nodes:
+        scopes = repr(["", node.output[0], "layer_norm"])
+        node.metadata_props.add(key="pkg.torch.onnx.name_scopes", value=scopes)
+    write_onnx("a.onnx", {"a.weight": normal(3)}, nodes)
+    state = {"a.weight": normal(3), "b.weight": normal(3)}
+    assert not not_matching("a.onnx", state) | not_matching("a.onnx", "a.onnx")
+    assert verdicts("a.onnx", state | {"b.weight": -normal(3)})["b.weight"] == "differs"
+
+
+def test_a_sequence_is_not_taken_for_a_tensor():
+    Path("a.pb").write_bytes(onnx.numpy_helper.from_list([normal(2)], "s").SerializeToString())
+    refused("a.pb", "ONNX sequence")

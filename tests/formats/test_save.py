@@ -12,6 +12,7 @@ import tensormatch as tm
 from tensormatch.core.dtypes import DTYPES
 from tensormatch.core.view import ArrayView, View
 from tensormatch.formats import manifest
+from tensormatch.formats.replacing import _exchange
 
 PATHS = ["a.safetensors", "a.npz", "folder"]
 
@@ -129,3 +130,28 @@ def test_a_later_version_is_refused(path, monkeypatch):
         patch.setattr(manifest, "VERSION", 2)
         tm.save({"w": normal(1)}, path)
     refused(path, "version 2 by a later tensormatch")
+
+
+def test_a_files_own_format_entry_survives_a_round_trip():
+    safetensors.torch.save_file({"w": torch.ones(2)}, "a.safetensors", {"format": "pt"})
+    made = tm.TensorMap({"w": normal(2)}, metadata={"format": "pt"})
+    for tensors in (tm.load("a.safetensors"), made):
+        tm.save(tensors, "b.safetensors")
+        with safetensors.safe_open("b.safetensors", "pt") as file:
+            assert file.metadata()["format"] == "pt" and "path" not in file.metadata()
+
+
+def test_a_folder_is_replaced_in_one_step(monkeypatch, tmp_path_factory):
+    if not _exchange(*map(tmp_path_factory.mktemp, "ab")):
+        pytest.skip("this file system cannot exchange folders")
+    tm.save({"old": normal(1)}, "folder")
+    monkeypatch.delattr(Path, "rename")
+    tm.save({"new": normal(1)}, "folder")
+    assert list(tm.load("folder")) == ["new"] and os.listdir() == ["folder"]
+
+
+def test_a_folder_is_replaced_where_there_is_no_exchange(monkeypatch):
+    monkeypatch.setattr("tensormatch.formats.replacing._exchange", lambda *folders: False)
+    for key in ("old", "new"):
+        tm.save({key: normal(1)}, "folder")
+    assert list(tm.load("folder")) == ["new"] and os.listdir() == ["folder"]

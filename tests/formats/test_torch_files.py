@@ -2,6 +2,7 @@ import argparse
 import os
 import pickle
 import zipfile
+from collections import OrderedDict
 
 import numpy as np
 import pytest
@@ -74,7 +75,40 @@ def test_tensors_inside_other_objects_are_compared(saved):
     holder.me = holder
     loaded = saved({"model": model, "holder": holder})
     tm.assert_equal(loaded, {"model": model.state_dict(), "holder.w": holder.w})
-    assert loaded.skipped == {"holder": "argparse.Namespace"}
+    assert loaded.skipped == {
+        "holder": "argparse.Namespace",
+        "model.cache": "tensor in an attribute",
+    }
+
+
+def test_tensors_in_attributes_are_set_aside(saved):
+    model, tagged, ordered = torch.nn.LSTM(2, 2), torch.ones(2), OrderedDict(step=1)
+    model.scale = torch.full((1,), 1.0)
+    model.weight_hh_l0.scale = torch.full((1,), 2.0)
+    tagged.scale, ordered.scale = torch.full((1,), 3.0), torch.full((1,), 4.0)
+    loaded = saved({"model": model, "tagged": tagged, "ordered": ordered})
+    paths = "model", "model.weight_hh_l0", "tagged", "ordered"
+    tm.assert_equal(loaded.spare, {f"{p}.scale": [n] for n, p in enumerate(paths, 1)})
+    assert loaded.skipped.keys() == loaded.spare.keys()
+
+
+def test_text_and_storages_are_set_aside(saved):
+    plain = {"name": "run", "none": None, "blob": b"\xff"}
+    loaded = saved(plain | {"storage": torch.ones(2).storage()})
+    assert loaded.spare.pop("storage").read().tolist() == [1, 1] and loaded.spare == plain
+
+
+def test_a_container_first_met_inside_an_object_still_counts(saved):
+    state = {"w": torch.ones(2)}
+    assert list(saved({"o": argparse.Namespace(s=state), "model": state})) == ["o.s.w", "model.w"]
+
+
+def test_a_whole_optimizer(saved):
+    model = torch.nn.Linear(3, 2)
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.ones(3)).sum().backward()
+    optimizer.step()
+    tm.assert_equal(saved(optimizer), optimizer.state_dict(), include="state")
 
 
 def test_a_lone_tensor(saved):
@@ -109,6 +143,20 @@ def test_torchscript():
     model = torch.nn.Sequential(torch.nn.Linear(3, 2))
     torch.jit.trace(model, torch.ones(3)).save("a.pt")
     tm.assert_equal(tm.load("a.pt"), model.state_dict())
+
+
+def test_torchscript_constants_are_set_aside():
+    model, offset = torch.nn.Linear(3, 2), torch.tensor([5.0, 6.0])
+    model.forward = lambda x: x @ model.weight.T + offset
+    torch.jit.trace(model, torch.ones(3)).save("a.pt")
+    tm.assert_equal(tm.load("a.pt").spare, {"CONSTANTS.c0": offset})
+
+
+def test_two_checkpoints_in_one_archive():
+    with zipfile.ZipFile("a.zip", "w") as archive:
+        for name in "ab":
+            archive.writestr(f"{name}/data.pkl", pickle.dumps({"step": 1}))
+    refused("a.zip", "several checkpoints")
 
 
 def test_nothing_in_the_pickle_is_imported_or_called(saved):

@@ -22,6 +22,7 @@ class Contents(Labelled):
         self.label = label
         self.views: dict[str, View] = {}
         self.skipped: dict[str, str] = {}
+        self.spare: dict[str, Any] = {}
         self.metadata: dict[str, str] = {}
         self.companions: set[str] = set()
         """The paths of other files that this one has drawn on, such as shards."""
@@ -31,10 +32,16 @@ class Contents(Labelled):
             raise self.error(f"the name {key!r} is repeated")
         self.views[key] = view
 
+    def set_aside(self, key: str, kind: str, value: Any) -> None:
+        """List what is no part of the weights, but is compared if the other side has it too."""
+        if key not in self.views:
+            self.skipped[key], self.spare[key] = kind, value
+
     def merge(self, other: "Contents", prefix: str = "") -> None:
         for key, view in other.views.items():
             self.add(joined(prefix, key), view)
         self.skipped |= {joined(prefix, key): kind for key, kind in other.skipped.items()}
+        self.spare |= {joined(prefix, key): value for key, value in other.spare.items()}
 
 
 def require_small(source: Source, size: int, what: str) -> None:
@@ -67,9 +74,9 @@ def parse_json(source: Source, text: bytes | str, what: str) -> dict[str, Any]:
     return parsed
 
 
-def read_json(file: File, what: str) -> dict[str, Any]:
-    require_small(file, file.size, what)
-    return parse_json(file, file.head(file.size), what)
+def read_whole(source: Source, what: str) -> bytes:
+    require_small(source, source.size, what)
+    return source.head(source.size)
 
 
 def companion(file: File, name: Any, what: str) -> File:

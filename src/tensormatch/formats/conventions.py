@@ -73,6 +73,11 @@ def _from_onnx(views: Views, other: Views) -> tuple[Views, Counter[str]]:
     for key, view in views.items():
         uses = weights[key].uses if key in weights else []
         uses = [u for u in uses if claims[u.key] == 1 and (u.key == key or u.key not in views)]
+        for use in uses:
+            if use.borrowed and use.key in other:
+                found[use.key] = view
+                changes["{} stored in ONNX once with an equal one"] += 1
+        uses = [use for use in uses if not use.borrowed]
         if key in other and not isinstance(other[key], Weight):  # It has the graph's own keys.
             uses = [use for use in uses if use.key == key]
         # A module's second call is traced as `name_1`, which is no parameter's name.

@@ -2,10 +2,14 @@
 
 import os
 import re
+from collections.abc import Set
+from functools import partial
 
+from tensormatch.core.dtypes import DType
 from tensormatch.core.errors import Error
+from tensormatch.core.view import View
 from tensormatch.formats import manifest
-from tensormatch.formats.contents import Contents, companion, require_shallow, require_small
+from tensormatch.formats.contents import Contents, companion, require_shallow
 from tensormatch.formats.raw import Hints, read_dump, trtexec_name
 from tensormatch.formats.recognise import format_of, read_file
 from tensormatch.formats.shards import NUMBERED, read_numbered
@@ -20,12 +24,17 @@ _WEIGHTS = [
     for index in ("", ".index.json")
 ]
 """What holds a model's weights, in the order that Hugging Face's loaders try."""
+_SAME_MODEL = re.compile(r"((diffusion_)?(pytorch|tf|flax|rust)_model|model|consolidated)[-.].*")
+"""The same weights again, in another format or precision."""
 _CONFIGS = {"config.json", "adapter_config.json"}
 _DUMP = re.compile(r".*\.(raw|bin|dat)", re.IGNORECASE)
 _PROSE = re.compile(r".*\.(json|jinja|md|txt|ya?ml|py)|LICENSE|.*\.model", re.IGNORECASE)
 
 
-def read_folder(path: str, hints: Hints, above: tuple[str, ...] = ()) -> Contents:
+def read_folder(
+    path: str, hints: Hints, above: tuple[str, ...] = (), used: Set[str] = frozenset()
+) -> Contents:
+    """``above`` are the folders that led here, and ``used`` the files that theirs drew on."""
     contents = Contents("folder", label_of(path))
     require_shallow(contents, len(above))
     if os.path.realpath(path) in above:
@@ -36,7 +45,7 @@ def read_folder(path: str, hints: Hints, above: tuple[str, ...] = ()) -> Content
         names = _add_saved(contents, path, names)
     elif weights := _weights_among(names):
         return _read_model(path, weights, names, hints, above)
-    parts = _read_each(contents, path, names, hints, above)
+    parts = _read_each(contents, path, names, hints, above, set(used))
     filled = [name for name, part in parts.items() if part.views]
     if len(filled) == 1 and len(above) == 1 and not contents.views:
         name, only = filled[0], parts[filled[0]]
@@ -83,8 +92,13 @@ def _read_model(
     for name in names:
         entry = os.path.join(path, name)
         if not os.path.isdir(entry):
-            if name not in used and not _PROSE.fullmatch(name):
+            if name in used or _PROSE.fullmatch(name):
+                continue
+            if _SAME_MODEL.fullmatch(name):
                 contents.skipped[name] = "file"
+            else:
+                read = partial(_views_in, os.path.abspath(entry), hints.lost_dtype)
+                contents.set_aside(name, "file", read)
         elif _weights_among(_listing(entry)) and not name.startswith("checkpoint-"):
             contents.merge(read_folder(entry, hints, above), name)
         else:
@@ -92,13 +106,18 @@ def _read_model(
     return contents
 
 
+def _views_in(path: str, dtype: DType | None) -> dict[str, View]:
+    file = File(path)
+    format = format_of(file)
+    return read_file(file, format, dtype).views if format else {}
+
+
 def _add_saved(contents: Contents, path: str, names: list[str]) -> list[str]:
     """Add what `save` wrote, and return the other names."""
     from tensormatch.formats.numpy_files import read_noted
 
     file = File(os.path.join(path, manifest.FILE_NAME))
-    require_small(file, file.size, "the manifest")
-    fields = manifest.read_manifest(file, file.head(file.size))
+    fields = manifest.read_manifest_file(file)
     contents.metadata = fields["metadata"]
     used = {manifest.FILE_NAME}
     for key, note in fields["tensors"].items():
@@ -108,11 +127,15 @@ def _add_saved(contents: Contents, path: str, names: list[str]) -> list[str]:
 
 
 def _read_each(
-    contents: Contents, path: str, names: list[str], hints: Hints, above: tuple[str, ...]
+    contents: Contents,
+    path: str,
+    names: list[str],
+    hints: Hints,
+    above: tuple[str, ...],
+    used: set[str],
 ) -> dict[str, Contents]:
     """The entries that hold tensors, by name. Shards and external data count with their owner."""
     parts: dict[str, Contents] = {}
-    used: set[str] = set()
     unknown: list[str] = []
     folders = {name for name in names if os.path.isdir(os.path.join(path, name))}
     for name in sorted(names, key=lambda name: not name.endswith((".index.json", ".onnx"))):
@@ -135,9 +158,7 @@ def _read_each(
         elif not _PROSE.fullmatch(name):
             contents.skipped[name] = "file"
     for name in sorted(folders):
-        entry = os.path.abspath(os.path.join(path, name))
-        if not any(each.startswith(entry + os.sep) for each in used):
-            part = read_folder(os.path.join(path, name), hints.below(name), above)
-            if part.views or part.skipped:
-                parts[name] = part
+        part = read_folder(os.path.join(path, name), hints.below(name), above, used)
+        if part.views or part.skipped:
+            parts[name] = part
     return {name: parts[name] for name in names if name in parts}

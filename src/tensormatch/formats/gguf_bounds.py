@@ -23,6 +23,8 @@ class Scheme(NamedTuple):
     weighted_bound: float | None
     """The same under an importance matrix, which gives up on the weights that matter least."""
     offset: bool = False
+    clips: bool = False
+    """Whether only the top code needs all of `bound`, and the others half a step less."""
 
 
 def _f16(multiplier: float) -> float:
@@ -32,9 +34,9 @@ def _f16(multiplier: float) -> float:
 
 SCHEMES = {
     "Q8_0": Scheme(127, _f16(128), 0.57, 0.57),
-    "Q5_0": Scheme(16, _f16(16), 1.01, 8.1),
+    "Q5_0": Scheme(16, _f16(16), 1.01, 8.1, clips=True),
     "Q5_1": Scheme(31, _f16(32), 0.52, 5.2, offset=True),
-    "Q4_0": Scheme(8, _f16(8), 1.01, 6.6),
+    "Q4_0": Scheme(8, _f16(8), 1.01, 6.6, clips=True),
     "Q4_1": Scheme(15, _f16(16), 0.51, 7.0, offset=True),
     "Q6_K": Scheme(32, _f16(128 * 32), 0.7, 8.0),
     "Q5_K": Scheme(31, _f16(63 * 32), 1.3, 5.0, offset=True),
@@ -69,3 +71,8 @@ def step_of(blocks: np.ndarray, encoding: str) -> np.ndarray:
     if encoding.endswith("_K"):  # Their offsets cannot be positive.
         low, high = np.minimum(low, 0), np.maximum(high, 0)
     return (high - low) / np.float32(scheme.steps) + largest * np.float32(2.0**-10)
+
+
+def is_top_code(blocks: np.ndarray, step: np.ndarray, scheme: Scheme) -> np.ndarray:
+    """The largest magnitude takes the lowest code, so its mirror image is clipped by one step."""
+    return abs(abs(blocks) - (scheme.steps - 1) * step) < step / 2

@@ -7,7 +7,7 @@ from tensormatch.core.boxes import Box, Shape, row_major_strides
 from tensormatch.core.dtypes import DTYPES
 from tensormatch.core.spans import read_strided
 from tensormatch.core.view import Points, View
-from tensormatch.formats.gguf_bounds import SCHEMES, step_of
+from tensormatch.formats.gguf_bounds import SCHEMES, is_top_code, step_of
 from tensormatch.formats.source import Source
 
 _BATCH = 1 << 17
@@ -61,5 +61,8 @@ class _Slack(_Values):
     bound: float
 
     def _finish(self, blocks: np.ndarray) -> np.ndarray:
-        slack = step_of(blocks, self.kind.name) * self.bound + SCHEMES[self.kind.name].underflow
-        return np.where(np.isfinite(slack), slack, 0)[:, None]
+        scheme, step = SCHEMES[self.kind.name], step_of(blocks, self.kind.name)[:, None]
+        slack = step * self.bound + scheme.underflow
+        if scheme.clips and self.bound == scheme.bound:
+            slack = slack - step / 2 * ~is_top_code(blocks, step, scheme)
+        return np.where(np.isfinite(slack), slack, 0)

@@ -32,6 +32,7 @@ def read_hdf5(source: Source, dtype: DType | None = None) -> Contents:
     def add(path: str, group: Any, above: list[Any]) -> None:
         nonlocal visits
         require_shallow(source, len(above))
+        _add_attributes(contents, path, group)
         for name in group:
             if (visits := visits + 1) > min(limits.ENTRIES, source.size):
                 raise source.error("its links lead to more entries than the limit")
@@ -41,6 +42,7 @@ def read_hdf5(source: Source, dtype: DType | None = None) -> Contents:
             member = group[name]
             if isinstance(member, h5py.Dataset):
                 _add_dataset(contents, source, key, member, dtype)
+                _add_attributes(contents, key, member)
             elif isinstance(member, h5py.Group) and member not in above:
                 add(key, member, [*above, member])
 
@@ -49,6 +51,18 @@ def read_hdf5(source: Source, dtype: DType | None = None) -> Contents:
         contents.metadata = {str(name): _text(text) for name, text in texts.items()}
         add("", root, [root])
     return contents
+
+
+def _add_attributes(contents: Contents, path: str, holder: Any) -> None:
+    """Those that hold numbers, such as a dataset's scale factor."""
+    for name in holder.attrs:
+        attribute = holder.attrs.get_id(name)
+        if (
+            attribute.dtype.base.kind in "biufc"
+            and attribute.shape is not None
+            and all(attribute.shape)
+        ):
+            contents.set_aside(f"{path}@{name}", "attribute", holder.attrs[name])
 
 
 def _is_text(holder: Any, name: str) -> bool:

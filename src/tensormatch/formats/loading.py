@@ -62,8 +62,11 @@ def _load(path: str, hints: Hints) -> TensorMap:
     finally:
         if collecting:
             gc.enable()
-    metadata = contents.metadata | {"format": contents.format, "path": path}
-    return TensorMap._of_views(contents.views, metadata, contents.skipped)
+    loaded = TensorMap._of_file(
+        contents.views, contents.metadata, format=contents.format, path=path
+    )
+    loaded.skipped, loaded.spare = contents.skipped, contents.spare
+    return loaded
 
 
 def _read(path: str, hints: Hints) -> Contents:

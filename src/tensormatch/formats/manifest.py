@@ -11,8 +11,8 @@ import numpy as np
 from tensormatch.core.dtypes import DType, dtype_of
 from tensormatch.core.names import parse_names
 from tensormatch.core.view import View
-from tensormatch.formats.contents import parse_json
-from tensormatch.formats.source import Source
+from tensormatch.formats.contents import parse_json, read_whole
+from tensormatch.formats.source import File, Source
 
 VERSION = 1
 MARK = "tensormatch"
@@ -48,6 +48,10 @@ def read_manifest(source: Source, text: bytes | str) -> dict[str, Any]:
     ):
         raise source.error("the manifest is damaged")
     return fields
+
+
+def read_manifest_file(file: File) -> dict[str, Any]:
+    return read_manifest(file, read_whole(file, "the manifest"))
 
 
 def maps_to(value: Any, kind: type) -> bool:

@@ -31,6 +31,8 @@ def read_onnx(file: File) -> Contents:
     with file.parsing("the ONNX data"):
         message = onnx.TensorProto() if kind == "tensor" else onnx.ModelProto()
         message.ParseFromString(onnx_wire.skeleton(file, kind))
+        if kind == "tensor" and message.HasField("segment"):  # Where these keep their tensors.
+            raise file.error("an ONNX sequence, optional or segment of a tensor cannot be read")
         if kind == "tensor":
             reader.add_tensor("", message)
         elif not message.HasField("graph") or (message.ir_version > 2 and not message.opset_import):

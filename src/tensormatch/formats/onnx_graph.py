@@ -1,6 +1,6 @@
 """What an ONNX graph says about its constants: which form one quantised tensor, and whose it is."""
 
-import json
+import ast
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -24,12 +24,17 @@ _MATMULS = {
     "QLinearMatMul": 3,
 }
 """Operators that take a weight as (inputs, outputs), and the position of that weight."""
+_NORMS = ("LayerNormalization", "BatchNormalization")
 _OTHER_ROLES = {
     **{(op, 1): "weight" for op in ("Gemm", "Conv", "ConvInteger", "ConvTranspose")},
     **{(op, 2): "bias" for op in ("Gemm", "Conv", "ConvTranspose")},
     ("QLinearConv", 3): "weight",
     ("QGemm", 3): "weight",
     ("Gather", 0): "weight",
+    **{(op, 1): "weight" for op in (*_NORMS, "RMSNormalization")},
+    **{(op, 2): "bias" for op in _NORMS},
+    ("BatchNormalization", 3): "running_mean",
+    ("BatchNormalization", 4): "running_var",
 }
 
 
@@ -38,6 +43,8 @@ class Use(NamedTuple):
     """The parameter's key in the model that was exported."""
     transposed: bool
     """Whether the graph holds it as (inputs, outputs), the other way round than ``nn.Linear``."""
+    borrowed: bool = False
+    """Whether the constant is another parameter's. Exporters store equal ones once."""
 
 
 class Weight(Derived):
@@ -100,19 +107,22 @@ def _uses(key: str, view: View, consumers: list[tuple[Any, int]]) -> Iterator[Us
     for node, position in consumers:
         by_matmul = _MATMULS.get(node.op_type) == position and len(view.shape) == 2
         role = "weight" if by_matmul else _OTHER_ROLES.get((node.op_type, position))
-        if role and _ANONYMOUS.fullmatch(key) and (module := _module_of(node)):
+        module = _module_of(node) if role else None
+        if module and _ANONYMOUS.fullmatch(key):
             yield Use(f"{module}.{role}", by_matmul)
         elif by_matmul and re.search(r"Gemm(_\d+)?_MatMul", str(node.name)):
             # ONNX Runtime's quantiser turns a Gemm into a MatMul. Only its later versions
             # rename the weight when they transpose it.
             yield Use(key.removesuffix("_Transposed"), True)
+        elif module and not by_matmul and len(consumers) > 1 and key != f"{module}.{role}":
+            yield Use(f"{module}.{role}", False, borrowed=True)
 
 
 def _module_of(node: Any) -> str | None:
     """The path of the PyTorch module that a node was traced in."""
     for entry in node.metadata_props:
         if entry.key == "pkg.torch.onnx.name_scopes":
-            scopes = json.loads(entry.value.replace("'", '"'))
+            scopes = ast.literal_eval(entry.value)
             return scopes[-2] if len(scopes) > 1 else None
     if not str(node.name).startswith("/"):
         return None

@@ -1,7 +1,8 @@
 """Finding the tensors and numbers among the objects of a pickle."""
 
 import re
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +21,10 @@ from tensormatch.formats.torch_tensors import Storage, tensor_view
 _NUMBERS = (bool, int, float, complex)
 _MAPPINGS = ("collections.OrderedDict", "collections.defaultdict", "collections.Counter")
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
+_WITH_ATTRIBUTES = (
+    "torch._tensor._rebuild_from_type",
+    "torch._utils._rebuild_parameter_with_state",
+)
 _NUMPY = re.compile(r"numpy\._?core\.\w+\.(scalar|_reconstruct|_frombuffer)")
 _PLAIN_DTYPE = re.compile(r"[biufcSUO]\d+")
 
@@ -28,8 +33,20 @@ def add_objects(contents: Contents, source: Source, root: Any, pickle_bytes: int
     """Add the tensors and numbers in ``root`` by their paths, and list the rest as skipped."""
     # Objects can be shared, so a few bytes could stand for endless paths.
     allowance = min(limits.ENTRIES, 50_000 + 4 * pickle_bytes)
+    walk = _Walk(contents, source, allowance)
     with source.parsing("the pickle"):
-        _Walk(contents, source, allowance).visit("", root, 0, inside=False)
+        walk.visit("", root, 0, inside=False)
+        walk.set_aside_the_rest()
+
+
+class _Parts(NamedTuple):
+    """What an object holds, by name."""
+
+    members: Sequence[tuple[Any, Any]] = ()
+    known: bool = False
+    """Whether the members are all that there is to compare."""
+    attributes: Sequence[tuple[Any, Any]] = ()
+    """Those of a module or a dict that are no members, but may hold tensors all the same."""
 
 
 class _Walk:
@@ -37,26 +54,57 @@ class _Walk:
         self.contents, self.source = contents, source
         self.allowance = allowance
         self.visits = 0.0
-        self.open: set[int] = set()
-        """The containers around the current one, and all that were met inside other objects."""
+        self.around: set[int] = set()
+        """The containers around the current one."""
+        self.seen: dict[int, Any] = {}
+        """Containers and tensors by id. Holding them keeps their ids from being used again."""
+        self.attributes: list[tuple[str, Any]] = []
+        self.new_only = False
 
     def visit(self, path: str, value: Any, depth: int, inside: bool) -> None:
         """``inside`` an object of an unknown class, only tensors count."""
         self._spend(1, depth)
+        met = id(value) in self.seen
+        if met and self.new_only:
+            return
         if isinstance(value, Call) and self._add_tensor(path, value, depth, inside):
+            self.seen[id(value)] = value
+            if value.maker.startswith(_WITH_ATTRIBUTES):
+                self.attributes.append((path, value.args[3]))
             return
         if not inside and (numbers := self._numbers(value, depth)) is not None:
             self.contents.add(path, numbers)
             return
-        members, known = _members(value) if id(value) not in self.open else ([], False)
-        if not (inside or (known and members) or (known and not path)):
-            self.contents.skipped[path] = _type_name(value)
-        if members:
-            self.open.add(id(value))
-            for name, member in members:
-                self.visit(joined(path, _spell(name)), member, depth + 1, inside or not known)
-            if not inside:
-                self.open.remove(id(value))
+        parts = _Parts() if id(value) in self.around or (met and inside) else _parts(value)
+        if not inside and not (parts.known and (parts.members or not path)):
+            self._list(path, value)
+        if parts.members or parts.attributes:
+            self.seen[id(value)] = value
+            self.around.add(id(value))
+            for below, member in _by_path(path, parts.members):
+                self.visit(below, member, depth + 1, inside or not parts.known)
+            self.around.remove(id(value))
+            self.attributes += _by_path(path, parts.attributes)
+
+    def set_aside_the_rest(self) -> None:
+        """The tensors that only an attribute leads to, and so no state dict would hold."""
+        contents, self.new_only = self.contents, True
+        self.contents = Contents("", contents.label)
+        for path, value in self.attributes:  # The list grows meanwhile.
+            self.visit(path, value, 0, inside=True)
+        for path, view in self.contents.views.items():
+            contents.set_aside(path, "tensor in an attribute", view)
+
+    def _list(self, path: str, value: Any) -> None:
+        kind = _type_name(value)
+        if kind == "bytes":
+            self.contents.set_aside(path, kind, _bytes(value))
+        elif isinstance(value, str | None):
+            self.contents.set_aside(path, kind, value)
+        elif isinstance(value, Storage):
+            self.contents.set_aside(path, kind, value.view())
+        else:
+            self.contents.skipped[path] = kind
 
     def _spend(self, visits: float, depth: int) -> None:
         require_shallow(self.source, depth)
@@ -112,35 +160,46 @@ class _Walk:
         return True
 
 
-def _members(value: Any) -> tuple[list[tuple[Any, Any]], bool]:
-    """What ``value`` holds, by name, and whether that is all there is to it."""
+def _parts(value: Any) -> _Parts:
     if isinstance(value, dict):
-        return list(value.items()), True
+        return _Parts(list(value.items()), known=True)
     if isinstance(value, list | tuple):
-        return list(enumerate(value)), True
+        return _Parts(list(enumerate(value)), known=True)
     if not isinstance(value, Call):
-        return [], False
+        return _Parts()
+    if value.maker.startswith("torch._tensor._rebuild_from_type"):
+        return _Parts(_parts(value.args[3]).members)
     entries, state = list(value.entries.items()), value.state
+    attributes = list(state.items()) if isinstance(state, dict) else [("state", state)]
     if value.maker in _MAPPINGS:  # Counters, and Python 2, pass their entries as an argument.
         given = [arg for arg in value.args if isinstance(arg, dict | list)]
-        return [*dict(*given).items(), *entries], True
-    if value.maker.startswith("torch._tensor._rebuild_from_type"):
-        return _members(value.args[3])[0], False
+        return _Parts([*dict(*given).items(), *entries], True, attributes)
     if isinstance(state, dict) and all(part in state for part in _MODULE_PARTS):
-        # The paths of its state dict, which leaves out what is empty or not persistent.
-        passing = state.get("_non_persistent_buffers_set", ())
-        passing = passing.args[0] if isinstance(passing, Call) else passing
-        parts = [pair for part in _MODULE_PARTS for pair in _members(state[part])[0]]
-        return [
-            (name, part) for name, part in parts if part is not None and name not in passing
-        ], True
+        return _module_parts(state)
     if entries:  # A dict of some other class, which may repeat its entries as attributes.
-        return entries, True
-    attributes = list(state.items()) if isinstance(state, dict) else [("state", state)]
-    return [*enumerate([*value.args, *value.items]), *attributes], False
+        return _Parts(entries, True, attributes)
+    return _Parts([*enumerate([*value.args, *value.items]), *attributes])
 
 
-def _spell(name: Any) -> str:
+def _module_parts(state: dict[Any, Any]) -> _Parts:
+    """The members are those of its state dict, which leaves out what is empty or not persistent."""
+    passing = state.get("_non_persistent_buffers_set", ())
+    passing = passing.args[0] if isinstance(passing, Call) else passing
+    held = [pair for part in _MODULE_PARTS for pair in _parts(state[part]).members]
+    members = [(name, each) for name, each in held if each is not None and name not in passing]
+    attributes = [pair for pair in state.items() if pair[0] not in _MODULE_PARTS]
+    return _Parts(members, True, attributes + [pair for pair in held if pair[0] in passing])
+
+
+def _by_path(path: str, named: Sequence[tuple[Any, Any]]) -> list[tuple[str, Any]]:
+    return [(joined(path, _spell(name, at)), each) for at, (name, each) in enumerate(named)]
+
+
+def _spell(name: Any, position: int) -> str:
+    if isinstance(name, Call) and name.maker.startswith(
+        "torch._"
+    ):  # As an optimizer keys its state.
+        return str(position)
     if isinstance(name, Call):  # An enum's member, say. Its address would differ between files.
         return f"{name.maker}({', '.join(str(a) for a in name.args if isinstance(a, int | str))})"
     return name_of(name) or str(name)

@@ -44,6 +44,8 @@ class Hints(NamedTuple):
             from tensormatch.core.layout import Layout
 
             layout = Layout(layout)
+        if str(dtype).startswith(">"):
+            raise Error(f"a raw dump is read as little-endian, so its dtype cannot be {dtype}")
         return cls(None if dtype is None else dtype_of(dtype), _parse_shape(shape), layout)
 
     @property
@@ -107,14 +109,15 @@ def read_dump(file: File, hints: Hints, counterpart: View | None) -> Contents:
         hints.filled(hints_in_name(file.path)).filled(counterpart).filled(hints.other)
     )
     if dtype is None:
-        cause = "not in any known format" if file.size else "the file is empty"
-        raise file.error(f"{cause}; if it is a raw dump, give its dtype and shape")
+        wanted = "dtype" if shape is not None else "dtype and shape"
+        cause = f"not in any known format; if it is a raw dump, give its {wanted}"
+        raise file.error(cause if file.size else "the file is empty")
     if dtype.kind == "other":
         raise file.error(f"a raw dump cannot hold {dtype} values")
     names = counterpart.names if counterpart and counterpart.shape == shape else None
     if shape is None and layout is not None:
         raise file.error(f"a dump in {layout} needs its logical shape")
-    if shape is None and not file.size:
+    if not file.size and (shape is None or 0 not in shape):
         raise file.error("the file is empty")
     shape = _resolved(file, (-1,) if shape is None else shape, file.size * 8 // dtype.bits, layout)
     count = _stored_count(file, dtype, shape, layout, names)
@@ -161,6 +164,8 @@ def described(file: File, contents: Contents, hints: Hints) -> Contents:
 def _resolved(file: File, shape: Shape, count: int, layout: "Layout | None") -> Shape:
     """``shape``, with one size of -1 worked out from the ``count`` of values."""
     if shape.count(-1) == 1 and layout is None and (known := -math.prod(shape)) > 0:
+        if count % known:
+            raise file.error(f"its {count:,} values do not divide into the shape {list(shape)}")
         shape = tuple(count // known if size == -1 else size for size in shape)
     return checked_shape(file, "the dump", shape)
 

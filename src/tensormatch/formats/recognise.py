@@ -10,7 +10,7 @@ from tensormatch.formats.source import File
 
 _SIGNATURES = {
     # A length, then JSON. It comes first, since that length can spell any short signature.
-    "safetensors": rb'.{4}\0{4}\s*\{\s*["}]|(?![ -~\s]{8}|\x93NUMPY).{8}\{"[ -~]{16}',
+    "safetensors": rb'.{4}\0{4}\s*\{\s*["}](?!\0)|(?![ -~\s]{8}|\x93NUMPY).{8}\{"[ -~]{16}',
     "npy": rb"\x93NUMPY",
     "zip": rb"PK(\x03\x04|\x05\x06)",
     "gguf": rb"GGUF",
@@ -103,7 +103,11 @@ def _read_zip(file: File, dtype: DType | None) -> Contents:
     if pickles := [name for name in archive.members if name.rpartition("/")[2] == "data.pkl"]:
         from tensormatch.formats.torch_files import read_archive
 
-        return read_archive(archive, min(pickles, key=len).removesuffix("data.pkl"))
+        main = min(pickles, key=len)
+        folder = main.removesuffix("data.pkl")
+        if other := next((name for name in pickles if not name.startswith(folder)), None):
+            raise file.error(f"it holds several checkpoints, {main!r} and {other!r}; unpack it")
+        return read_archive(archive, folder)
     if "model.weights.h5" in archive.members:
         from tensormatch.formats.hdf5_files import read_hdf5
 

@@ -1,11 +1,9 @@
-"""`save`: everything is written beside its destination, and takes its place only when complete."""
+"""`save`: from containers of arrays to a file or folder."""
 
 import os
-import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 from urllib.parse import quote
 
 import numpy as np
@@ -16,6 +14,7 @@ from tensormatch.core.paths import joined
 from tensormatch.core.view import View
 from tensormatch.formats import manifest, safetensors_files
 from tensormatch.formats.contents import Contents, require_shallow
+from tensormatch.formats.replacing import replacing, replacing_folder
 from tensormatch.formats.source import File, label_of
 from tensormatch.tensor.tensor_map import TensorMap
 
@@ -32,8 +31,7 @@ def save(
     found = Contents("", f"cannot save {label_of(path)}")
     _collect(found, "", tensors, 0)
     if metadata is None:
-        own = tensors.metadata if isinstance(tensors, TensorMap) else {}
-        metadata = {name: text for name, text in own.items() if name not in ("format", "path")}
+        metadata = tensors._own_metadata() if isinstance(tensors, TensorMap) else {}
     if not all(isinstance(text, str) for pair in metadata.items() for text in pair):
         raise found.error("metadata must map strings to strings")
     try:
@@ -72,7 +70,7 @@ def _write(path: str, views: dict[str, View], metadata: dict[str, str]) -> None:
         _write_folder(target, views, metadata)
     elif suffix in (".safetensors", ".npz"):
         writer = numpy_files.write_npz if suffix == ".npz" else safetensors_files.write
-        with _replacing(target) as out:
+        with replacing(target) as out:
             writer(out, views, metadata)
     elif suffix != ".npy":
         raise Error("the path must end in .safetensors, .npz or .npy, or in / for a folder")
@@ -81,33 +79,8 @@ def _write(path: str, views: dict[str, View], metadata: dict[str, str]) -> None:
     elif not views[""].dtype.native:
         raise Error(f"an npy file would lose the dtype {views[''].dtype}; save as .safetensors")
     else:
-        with _replacing(target) as out:
+        with replacing(target) as out:
             numpy_files.write_npy(out, views[""])
-
-
-@contextmanager
-def _scratch(target: Path) -> Iterator[Path]:
-    """A hidden folder on the same file system as ``target``."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    folder = target.parent / f".tensormatch-{os.urandom(8).hex()}"
-    folder.mkdir()
-    try:
-        yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-
-
-@contextmanager
-def _replacing(target: Path) -> Iterator[IO[bytes]]:
-    """A link is replaced, not followed: it may lead into a cache that others share."""
-    with _scratch(target) as scratch:
-        with open(scratch / "new", "xb") as out:
-            yield out
-            out.flush()
-            os.fsync(out.fileno())
-        if target.exists():
-            shutil.copymode(target, scratch / "new")
-        os.replace(scratch / "new", target)
 
 
 def _write_folder(target: Path, views: dict[str, View], metadata: dict[str, str]) -> None:
@@ -116,23 +89,13 @@ def _write_folder(target: Path, views: dict[str, View], metadata: dict[str, str]
     files = _file_names(views)
     if target.exists():
         _refuse_strangers(target, {*files.values(), manifest.FILE_NAME, ".DS_Store"})
-    with _scratch(target) as scratch:
-        new, old = scratch / "new", scratch / "old"
-        new.mkdir()
+    with replacing_folder(target) as folder:
         notes = {}
         for key, view in views.items():
-            with open(new / files[key], "xb") as out:
+            with open(folder / files[key], "xb") as out:
                 notes[key] = {"file": files[key], **write_npy(out, view)}
         text = manifest.write_manifest(metadata=metadata, tensors=notes)
-        (new / manifest.FILE_NAME).write_text(text)
-        try:
-            if target.exists():
-                shutil.copymode(target, new)
-                target.rename(old)
-            new.rename(target)
-        finally:
-            if old.exists() and not target.exists():
-                old.rename(target)
+        (folder / manifest.FILE_NAME).write_text(text)
 
 
 def _file_names(views: dict[str, View]) -> dict[str, str]:
@@ -152,8 +115,7 @@ def _refuse_strangers(folder: Path, replaced: set[str]) -> None:
     if folder.resolve() == Path.cwd():
         raise Error("the working directory cannot be replaced; name a folder inside it")
     if (folder / manifest.FILE_NAME).exists():
-        file = File(str(folder / manifest.FILE_NAME))
-        notes = manifest.read_manifest(file, file.head(file.size))["tensors"]
+        notes = manifest.read_manifest_file(File(str(folder / manifest.FILE_NAME)))["tensors"]
         replaced |= {str(note.get("file")) for note in notes.values()}
     for entry in sorted(folder.iterdir()):
         if entry.is_dir() or entry.name not in replaced:

@@ -4,7 +4,7 @@ import os
 import re
 
 from tensormatch.formats import manifest
-from tensormatch.formats.contents import Contents, companion, read_json
+from tensormatch.formats.contents import Contents, companion, parse_json, read_whole
 from tensormatch.formats.recognise import format_of, read_file
 from tensormatch.formats.source import File
 
@@ -17,7 +17,7 @@ def read_index(index: File) -> Contents:
     A shard's stale copy of a tensor is passed over. A tensor that the index omits is included:
     loaders read whole shards, so it would reach the model.
     """
-    homes = read_json(index, "the index").get("weight_map")
+    homes = parse_json(index, read_whole(index, "the index"), "the index").get("weight_map")
     if not isinstance(homes, dict) or not manifest.maps_to(homes, str):
         raise index.error("the index has no weight_map from names to files")
     contents = Contents("safetensors", index.label)

@@ -17,6 +17,8 @@ from tensormatch.core.errors import Error
 _MAP_FROM = 1 << 21
 """From the page cache, shorter ranges are faster to copy, and longer ones faster to map."""
 _WINDOW = 1 << 22
+_OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0)
+"""Without O_NONBLOCK, opening a named pipe would wait for a writer. Windows has neither."""
 
 
 class Labelled:
@@ -29,7 +31,7 @@ class Labelled:
 
 
 def label_of(path: str) -> str:
-    return path if path.isprintable() else repr(path)
+    return path if path and path.isprintable() else repr(path)
 
 
 class Source(Labelled):
@@ -129,8 +131,8 @@ class File(Source):
         self._descriptor = None
 
     def _open(self) -> _Descriptor:
-        try:  # Without O_NONBLOCK, opening a named pipe would wait for a writer.
-            descriptor = _Descriptor(os.open(self.path, os.O_RDONLY | os.O_NONBLOCK))
+        try:
+            descriptor = _Descriptor(os.open(self.path, _OPEN_FLAGS))
         except (OSError, ValueError) as error:
             raise self._unreadable(error) from error
         self._descriptor = descriptor
@@ -148,9 +150,11 @@ class File(Source):
         return descriptor
 
     def read(self, start: int, stop: int) -> np.ndarray:
+        if start == stop:
+            return np.empty(0, np.uint8)
         try:
             descriptor = self._unchanged()
-            if stop - start < _MAP_FROM:
+            if stop - start < _MAP_FROM and hasattr(os, "pread"):  # Windows can only map.
                 return np.frombuffer(os.pread(descriptor, stop - start, start), np.uint8)
             # Only this range is mapped, so its pages stop being resident when the array is dropped.
             skip = start % mmap.ALLOCATIONGRANULARITY
@@ -161,7 +165,7 @@ class File(Source):
         return np.frombuffer(mapping, np.uint8, offset=skip)
 
     def _gather_near(self, starts: np.ndarray, width: int) -> np.ndarray:
-        if len(starts) > 64:
+        if len(starts) > 64 or not hasattr(os, "pread"):
             return super()._gather_near(starts, width)
         descriptor = self._unchanged()
         rows = b"".join([os.pread(descriptor, width, start) for start in starts.tolist()])

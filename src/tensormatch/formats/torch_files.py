@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tensormatch.formats.contents import Contents, require_small
+from tensormatch.formats.contents import Contents, read_whole
 from tensormatch.formats.pickled import add_objects
 from tensormatch.formats.pickles import unpickle
 from tensormatch.formats.source import Held, Part, Source
@@ -11,7 +11,17 @@ from tensormatch.formats.zips import Archive
 
 
 def read_archive(archive: Archive, folder: str) -> Contents:
-    """The zip format: a pickle in ``folder``, which refers to one member for each storage."""
+    """The zip format. TorchScript keeps the tensors that its code embeds in a second pickle."""
+    contents = _read_pickle(archive, folder, "data")
+    if f"{folder}constants.pkl" in archive.members:
+        for key, view in _read_pickle(archive, folder, "constants").views.items():
+            if view.size:
+                contents.set_aside(f"CONSTANTS.c{key}", "TorchScript constant", view)
+    return contents
+
+
+def _read_pickle(archive: Archive, folder: str, name: str) -> Contents:
+    """A pickle in ``folder``, which refers to one member for each storage."""
     source = archive.source
     marker = f"{folder}byteorder"
     big_endian = marker in archive.members and archive.open(marker).head(3) == b"big"
@@ -19,14 +29,12 @@ def read_archive(archive: Archive, folder: str) -> Contents:
     def storage_of(reference: Any) -> Storage:
         _, kind, key, _, count = reference
         storage = Storage(kind, count)
-        storage.source = archive.open(f"{folder}data/{_key(key)}")
+        storage.source = archive.open(f"{folder}{name}/{_key(key)}")
         storage.source.require(storage.nbytes, "the storage")
         storage.byteorder = ">" if big_endian else "<"
         return storage
 
-    member = archive.open(f"{folder}data.pkl")
-    require_small(source, member.size, "the pickle")
-    pickle = Held(member.head(member.size), source.label)
+    pickle = Held(read_whole(archive.open(f"{folder}{name}.pkl"), "the pickle"), source.label)
     contents = Contents("pytorch", source.label)
     add_objects(contents, source, unpickle(pickle, pickle.stream(), storage_of), pickle.size)
     return contents

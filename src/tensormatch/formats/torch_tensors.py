@@ -48,6 +48,10 @@ class Storage:
             raise ValueError(f"a storage of the unknown kind {self.kind!r}")
         self.dtype = DTYPES[_STORAGES[self.kind]]
         self.nbytes = self.dtype.nbytes(count)
+        self.count = count
+
+    def view(self) -> View:
+        return Stored(self.source, 0, self.dtype, (self.count,), None, self.byteorder)
 
 
 def tensor_view(source: Source, key: str, call: Call) -> View | None:

@@ -36,16 +36,26 @@ class TensorMap(Mapping[str, "Tensor"]):
         """A file's own text entries, with its ``format`` and ``path``."""
         self.skipped: dict[str, str] = {}
         """What a file holds besides tensors, and so is not compared: each path, with its type."""
+        self.spare: dict[str, Any] = {}
+        """Those of `skipped` that can be compared after all, if the other side has them too.
+
+        Each is a plain value, a `View`, or a function that reads a file's views by key.
+        """
+        self._covered: dict[str, str | None] = {}
         for key, value in tensors.items() if isinstance(tensors, Mapping) else tensors:
             self.insert(key, value)
 
     @classmethod
-    def _of_views(
-        cls, views: dict[str, View], metadata: Mapping[str, str], skipped: dict[str, str]
-    ) -> Self:
-        loaded = cls(metadata=metadata)
-        loaded._held, loaded.skipped = views, skipped
+    def _of_file(cls, views: dict[str, View], metadata: Mapping[str, str], **origin: str) -> Self:
+        loaded = cls(metadata={**metadata, **origin})
+        loaded._held = views
+        loaded._covered = {name: metadata.get(name) for name in origin}
         return loaded
+
+    def _own_metadata(self) -> dict[str, str]:
+        """With the file's own ``format`` entry, which Hugging Face's loaders ask for, put back."""
+        entries = {**self.metadata, **self._covered}
+        return {name: text for name, text in entries.items() if text is not None}
 
     def insert(self, key: str, tensor: Any) -> None:
         """Add a `Tensor`, or an array of any framework, under a new key."""
