@@ -20,7 +20,11 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 def numba_loop(traits):
     from tensormatch.engine.numba_loop import NumbaLoop
 
-    return NumbaLoop(traits) if traits.compilable else numpy_loop(traits)
+    if not traits.compilable:
+        return numpy_loop(traits)
+    loop = NumbaLoop(traits)
+    assert loop.prepare("screen") and loop.prepare("tally")
+    return loop
 
 
 def on_device(array):

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tracemalloc
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -29,7 +30,8 @@ def python(code, **environment):
 
 @pytest.fixture
 def compiled(monkeypatch):
-    monkeypatch.setattr(loops, "_price", lambda: 0)
+    monkeypatch.setattr(loops, "work", lambda method, size: 10**9)
+    monkeypatch.setattr(loops, "_asked", Counter())
     monkeypatch.setattr(loops, "_ready", {})
 
 
@@ -96,7 +98,7 @@ def test_extra_memory_is_bounded(order):
     tracemalloc.start()
     try:
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(loops, "_price", lambda: math.inf)
+            patch.setattr(loops, "_price", lambda traits, method: math.inf)
             assert not tm.compare(actual, expected)
         assert tracemalloc.get_traced_memory()[1] < 64 << 20
     finally:
@@ -133,8 +135,10 @@ atexit.register(lambda: print(tm.all_close(x, x)))
 
 def test_kernels_are_cached_and_work_without_a_cache(tmp_path):
     cache = {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_DEBUG_CACHE": "1"}
+    medium = LARGE.replace("120", "40")  # Worth reading a kernel for, but not compiling one.
+    assert python(medium, **cache) == ""
     assert "data saved" in python(LARGE, **cache)
-    assert "data saved" not in (second := python(LARGE, **cache)) and "data loaded" in second
+    assert "data saved" not in (second := python(medium, **cache)) and "data loaded" in second
     (tmp_path / "file").touch()
     nowhere = {
         "NUMBA_CACHE_DIR": str(tmp_path / "file" / "folder"),

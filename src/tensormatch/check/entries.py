@@ -64,7 +64,9 @@ def tensor_entry(path: str, case: Case, scanner: scan.Scanner) -> tuple[Entry, F
 
     criterion, tally = case.measure(scanner)
     verdict, passed = criterion, criterion.accepts(tally)
-    entry.criterion, entry.rtol = _in_words(case, criterion), criterion.rtol
+    entry.rtol = criterion.rtol
+    if tally.mismatched or not passed:
+        entry.criterion = _in_words(case, criterion)
     entry.atol = None if criterion.atol == tolerances.ANY_FINITE else criterion.atol
     if not passed:
         entry.fail("values")

@@ -1,10 +1,11 @@
 """Chooses between the NumPy loop, which starts at once, and the faster compiled one.
 
-Loading Numba and a kernel takes about as long as `torch.testing.assert_close` needs for
-`LOAD_COST` values. So the NumPy loop serves until a process has asked for that much work, and
-no call waits for the compiler longer than that tool would have taken for the work so far.
+Costs here are counted in the values that `torch.testing.assert_close` checks in the same time.
+The NumPy loop serves until a process has asked for as much work as a kernel costs, so no call
+waits for the compiler longer than that tool would have taken over the work so far.
 """
 
+import math
 import sys
 from collections import Counter
 from functools import cache
@@ -18,9 +19,12 @@ from tensormatch.engine.tally import Sums
 
 Method = Literal["screen", "tally"]
 
-LOAD_COST = 100_000_000
-KERNEL_COST = 30_000_000
-"""The same for one more kernel, once Numba is loaded."""
+IMPORT_COST = 30_000_000
+"""Importing Numba and reading a first kernel from its cache."""
+READ_COST = 1_000_000
+"""Reading one more."""
+COMPILE_COST = {"screen": 80_000_000, "tally": 200_000_000}
+"""Building a kernel that is not in the cache: once on a machine for each pair of types."""
 
 
 class Loop(Protocol):
@@ -36,6 +40,7 @@ class Loop(Protocol):
 
 _asked: Counter[tuple[Traits, Method]] = Counter()
 _ready: dict[tuple[Traits, Method], Loop] = {}
+_uncached: set[tuple[Traits, Method]] = set()
 
 
 def loop_for(traits: Traits, method: Method, size: int) -> Loop:
@@ -45,41 +50,37 @@ def loop_for(traits: Traits, method: Method, size: int) -> Loop:
     if loop is not None:
         return loop
     asked = _asked[key] = _asked[key] + work(method, size)
-    if asked < _price():
+    if asked < _price(traits, method) or (compiled := _numba_loop(traits)) is None:
         return numpy_loop(traits)
-    loop = _ready[key] = _compiled(traits, method)
-    return loop
+    if not compiled.prepare(method, compile=asked >= COMPILE_COST[method]):
+        _uncached.add(key)
+        return numpy_loop(traits)
+    return _ready.setdefault(key, compiled)
 
 
 def work(method: Method, size: int) -> int:
     """A tally is more work than a screen, and its fixed cost shows on small tensors."""
-    return size if method == "screen" else 3 * size // 2 + 10_000
+    return size if method == "screen" else 2 * size + 10_000
 
 
 def expect(traits: Traits, method: Method, amount: int) -> None:
     """This much `work` is about to come in pieces. If it pays for compiling, do that first."""
-    if amount >= _price():
+    if amount >= _price(traits, method):
         _asked[traits, method] += amount
 
 
-def _price() -> int:
-    return KERNEL_COST if "tensormatch.engine.numba_loop" in sys.modules else LOAD_COST
-
-
-def _compiled(traits: Traits, method: Method) -> Loop:
+def _price(traits: Traits, method: Method) -> float:
     if not traits.compilable:
-        return numpy_loop(traits)
-    import numba
-
-    if numba.config.DISABLE_JIT:
-        return numpy_loop(traits)
-    loop = _numba_loop(traits)
-    loop.prepare(method)
-    return loop
+        return math.inf
+    if (traits, method) in _uncached:
+        return COMPILE_COST[method]
+    return READ_COST if "tensormatch.engine.numba_loop" in sys.modules else IMPORT_COST
 
 
 @cache
 def _numba_loop(traits: Traits) -> Any:
+    import numba
+
     from tensormatch.engine.numba_loop import NumbaLoop
 
-    return NumbaLoop(traits)
+    return None if numba.config.DISABLE_JIT else NumbaLoop(traits)

@@ -2,7 +2,6 @@
 
 import zlib
 from collections.abc import Callable
-from functools import cached_property
 from pathlib import Path
 from pickle import UnpicklingError
 from types import FunctionType
@@ -27,12 +26,13 @@ _VERSION = zlib.crc32(b"".join(path.read_bytes() for path in _SOURCES))
 
 
 class NumbaLoop:
-    """`NumpyLoop`'s twin. Each method is compiled, or read from the cache, on first use."""
+    """`NumpyLoop`'s twin. Each method must be `prepare`d first."""
 
     block = 1 << 21
 
     def __init__(self, traits: Traits) -> None:
         self._variant = "_".join(map(str, (*traits, _VERSION)))
+        self._kernels: dict[str, Callable[..., Any]] = {}
         names: dict[str, Any] = {
             "load_actual": loader(traits.actual, traits.kind),
             "load_expected": loader(traits.expected, traits.kind),
@@ -43,51 +43,61 @@ class NumbaLoop:
         self._scope = port(names, self._inlined, numba_kernels.FUNCTIONS)
 
     def screen(self, actual: np.ndarray, expected: np.ndarray, limits: Limits) -> float:
-        return self._screen(actual.view(np.uint8), expected.view(np.uint8), actual.size, limits[:])
+        kernel = self._kernels["screen"]
+        return kernel(actual.view(np.uint8), expected.view(np.uint8), actual.size, limits[:])
 
     def tally(
         self, actual: np.ndarray, expected: np.ndarray, limits: Limits, flags: np.ndarray
     ) -> Sums:
-        found = self._tally(actual.view(np.uint8), expected.view(np.uint8), flags, limits[:])
-        return Sums(*found[0], *found[1], *found[2], found[3])  # type: ignore[call-arg]
+        kernel = self._kernels["tally"]
+        sums, largest, worst, nonfinite_at = kernel(
+            actual.view(np.uint8), expected.view(np.uint8), flags, limits[:]
+        )
+        return Sums._make((*sums, *largest, *worst, nonfinite_at))
 
-    def prepare(self, method: str) -> None:
-        getattr(self, f"_{method}")
-
-    @cached_property
-    def _screen(self) -> Callable[..., Any]:
-        return self._compiled("screen", types.intp)
-
-    @cached_property
-    def _tally(self) -> Callable[..., Any]:
-        return self._compiled("tally", types.boolean[::1])
+    def prepare(self, method: str, compile: bool = True) -> bool:
+        """Read a method's kernel from the cache, or else ``compile`` it. Tells if it is ready."""
+        function = self._scope[method].py_func
+        signature = (
+            _BYTES,
+            _BYTES,
+            types.intp if method == "screen" else types.boolean[::1],
+            _LIMITS,
+        )
+        options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
+        try:
+            kernel = numba.njit(function, **options)
+            kernel._cache = _Cache(function, required=not compile)
+            kernel.compile(signature)
+        except (RuntimeError, OSError, EOFError, UnpicklingError):  # Not cached, or no cache.
+            if not compile:
+                return False
+            kernel = numba.njit(function, **options)
+            kernel.compile(signature)
+        kernel.disable_compile()
+        self._kernels[method] = kernel
+        return True
 
     def _inlined(self, function: FunctionType) -> Any:
         function.__qualname__ = f"{function.__name__}_{self._variant}"  # Names the cache's file.
         options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True}
         return numba.njit(function, error_model="numpy", _nrt=False, **options)
 
-    def _compiled(self, name: str, third: Any) -> Callable[..., Any]:
-        function = self._scope[name].py_func
-        signature = (_BYTES, _BYTES, third, _LIMITS)
-        options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
-        try:
-            kernel = numba.njit(function, **options)
-            kernel._cache = _QuickCache(function)
-            kernel.compile(signature)
-        except (RuntimeError, OSError, EOFError, UnpicklingError):  # No usable cache folder.
-            kernel = numba.njit(function, **options)
-            kernel.compile(signature)
-        kernel.disable_compile()
-        return kernel
 
+class _Cache(FunctionCache):  # type: ignore[misc]
+    """Numba's disk cache, which can refuse to let a kernel be compiled.
 
-class _QuickCache(FunctionCache):  # type: ignore[misc]
-    """Numba's disk cache, without first loading all its libraries, which our kernels never call.
-
-    That halves the time from a new process to the first compiled scan.
+    It also skips loading Numba's libraries, which our kernels never call. That halves the time
+    from a new process to its first compiled scan.
     """
+
+    def __init__(self, function: FunctionType, required: bool) -> None:
+        super().__init__(function)
+        self.required = required
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         load: Any = getattr(self, "_load_overload", super().load_overload)
-        return load(signature, context)
+        found = load(signature, context)
+        if found is None and self.required:
+            raise FileNotFoundError(self.cache_path)
+        return found

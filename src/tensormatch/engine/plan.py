@@ -9,6 +9,7 @@ from tensormatch.core.dtypes import DTYPES, DType
 from tensormatch.engine import rules
 from tensormatch.engine.criterion import Criterion
 
+_INTEGERS = ("bool", "int", "uint")
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -29,7 +30,7 @@ class Traits(NamedTuple):
 
     @property
     def integers(self) -> bool:
-        return {self.actual.kind, self.expected.kind} <= {"bool", "int", "uint"}
+        return self.actual.kind in _INTEGERS and self.expected.kind in _INTEGERS
 
     @property
     def compilable(self) -> bool:

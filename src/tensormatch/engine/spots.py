@@ -41,7 +41,7 @@ def add_block(
     def challenge(holder: Spot | None, error: float, flat: int, among: Any) -> Spot | None:
         if flat < 0 or (holder is not None and error < float(holder.error)):
             return holder
-        if traits.integers and error >= EXACT_BELOW:
+        if error >= EXACT_BELOW and traits.integers:
             a, e = traits.actual.decode(actual), traits.expected.decode(expected)
             flat = _widest_gap(a, e, error, among)
         a = traits.actual.decode(actual[flat : flat + 1]).item()
