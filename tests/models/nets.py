@@ -90,6 +90,20 @@ def resnet(seed=0):
     return model.eval(), torch.randn(2, 3, 8, 8)
 
 
+def every_kind_of_key():
+    """Its arithmetic is exact, so that every machine records the same."""
+    double, split = Function(lambda x: x * 2), Function(lambda x: (x.bfloat16(), x.argmax(1)))
+
+    def forward(x):
+        half, best = split(double(double(x)))
+        return {"half": half, "best": best, "cache": object()}
+
+    model = Function(forward)
+    model.add_module("a#1", double)
+    model.split = split
+    return model, torch.arange(6.0).reshape(2, 3)
+
+
 def chain(*functions):
     return nn.Sequential(*map(Function, functions))
 

@@ -1,5 +1,6 @@
 import copy
 import json
+import pickle
 import runpy
 from collections import OrderedDict
 from pathlib import Path
@@ -184,6 +185,41 @@ def test_unpaired_layers_are_listed():
     assert report.first_divergence == "" and not report.ok
 
 
+def test_a_fault_in_the_top_level_module_is_not_mistaken_for_none():
+    report = tm.compare_models(nets.Function(torch.sin), nets.Function(torch.cos), X)
+    for copied in report, pickle.loads(pickle.dumps(report)):
+        assert copied.first_divergence and copied.first_divergence == ""
+    assert json.dumps(report.to_dict()["first_divergence"]) == '""'
+    assert all("first divergence: the top-level" in x for x in (str(report), report.to_html()))
+
+
+def test_an_exact_layer_of_a_narrow_type_excuses_no_later_error():
+    narrow, wide = torch.Tensor.bfloat16, torch.Tensor.float
+    port, model = chain(narrow, wide, times(1.01)), chain(narrow, wide, same)
+    assert tm.compare_models(port, model, X).first_divergence == "2"
+    report = tm.compare_models(chain(same, narrow, wide), chain(same, same, same), X)
+    assert report.ok and "types differ in 1 output, first at 1: bfloat16" in str(report)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("scale", [1e-30, 1e-3, 1, 1e25])
+def test_errors_are_those_that_compare_gives(dtype, scale):
+    expected = (X * scale).to(dtype).nan_to_num(posinf=1, neginf=2).T
+    actual, mask = (expected * 1.03).contiguous(), torch.arange(256) % 3 > 0
+    ours = tm.compare_models(chain(lambda _: actual), chain(lambda _: expected), X, mask=mask)
+    theirs = tm.compare(actual, expected, mask=mask[:, None]).entries[0]
+    for name in "count", "max_abs", "rel_l2", "cosine":
+        found, wanted = (getattr(entry, name) or 0 for entry in (ours.entries[1], theirs))
+        assert found == pytest.approx(wanted, rel=1e-5, abs=0)
+
+
+def test_the_page_tells_the_fault_from_what_follows_it():
+    port, model = chain(same, times(2), abs), chain(same, same, abs)
+    page = tm.compare_models(port, model, X).to_html()
+    assert page.count('<section class="failure"') == page.count("in the layers before it") == 1
+    assert "within noise" in tm.compare_models(chain(torch.Tensor.half), chain(same), X).to_html()
+
+
 def test_a_final_output_must_have_a_partner():
     port, model = chain(abs, lambda x: (x,)), chain(abs, lambda x: {"a": x, "b": -x})
     report = tm.compare_models(port, model, X)
@@ -202,6 +238,7 @@ def test_a_final_output_must_have_a_partner():
         ({"mask": torch.zeros(64)}, "false everywhere"),
         ({"mask": {"a": X, "b": X}}, "one tensor"),
         ({"overrides": {"z": {"atol": 1}}}, "matches no layer"),
+        ({"include": ["a", "typo"]}, "'typo' matches no layer"),
         ({"baseline": X}, "takes no baseline"),
         ({"recheck": "float16"}, "recheck must be"),
         ({"atoll": 1}, "did you mean atol"),

@@ -71,14 +71,23 @@ def test_a_block_that_runs_several_times(tmp_path):
     assert report.ok and {"block.0", "block.0#3", "block#3"} < {x.key for x in report.layers}
 
 
-def test_an_export_may_leave_out_all_but_the_first_output(exported, tmp_path):
+@pytest.mark.parametrize(("index", "name"), [(0, "hidden"), (1, "pooled")])
+def test_an_export_that_lacks_an_output_fails(exported, tmp_path, index, name):
     path, model, inputs = exported
-    for dropped, ok in (1, True), (0, False):
-        proto = onnx.load(path)
-        del proto.graph.output[dropped]
-        onnx.save(proto, tmp_path / "part.onnx")
-        report = tm.compare_models(tmp_path / "part.onnx", model, inputs)
-        assert report.ok == ok and "only in expected: the output" in str(report)
+    proto, part = onnx.load(path), tmp_path / "part.onnx"
+    del proto.graph.output[index]
+    onnx.save(proto, part)
+    for report in tm.compare_models(part, model, inputs), tm.compare_models(model, part, inputs):
+        assert not report.ok and f"only one model has the output {name}" in str(report)
+    assert tm.compare_models(part, model, inputs, exclude=name).ok
+
+
+def test_an_export_may_lack_the_side_outputs_of_transformers(exported):
+    path, _, inputs = exported
+    model = nets.encoder()[0]
+    model.register_forward_hook(lambda _, __, out: out | {"hidden_states": (-out["hidden"],)})
+    report = tm.compare_models(path, model, inputs)
+    assert report.ok and "only in expected: the output hidden_states.0" in str(report)
 
 
 def test_external_weights_and_streaming(exported, tmp_path):

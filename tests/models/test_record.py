@@ -3,6 +3,7 @@ import subprocess
 import sys
 import tracemalloc
 import types
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -78,6 +79,36 @@ def test_the_model_is_left_as_it_was(fails, tmp_path):
     assert model.training and model.calls == 0 and not hasattr(model, "cache")
     assert not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
     assert torch.is_grad_enabled() and torch.equal(torch.get_rng_state(), generator)
+
+
+def test_lists_hooks_and_renormalised_weights_are_put_back_too():
+    def install(model, _):  # As Transformers does, to collect hidden states.
+        model.history.append("called")
+        if not hasattr(model, "installed"):
+            model.installed = True
+            model[0].register_forward_hook(lambda *_: model.history.append("hook"))
+
+    model = nn.Sequential(nn.Embedding(4, 8, max_norm=0.1))
+    model.history = ["built"]
+    model.register_forward_pre_hook(install)
+    weight = model[0].weight.detach().clone()
+    tm.record(model, torch.arange(4))
+    tm.assert_equal(model[0].weight, weight)
+    model(torch.arange(4))
+    assert model.history == ["built", "called", "hook"]
+
+
+def test_a_stored_recording_of_format_1_still_opens():
+    """Never write this file again: it stands for those that users keep."""
+    stored = tm.load(Path(__file__).parent / "data/recording_1.safetensors")
+    fresh = tm.record(*nets.every_kind_of_key(), layer_inputs=True)
+    assert list(stored) == [
+        *("a%231:<input>", "a%231", "a%231#2:<input>", "a%231#2"),
+        *("split:<input>", "split:0", "split:1", ":half", ":best"),
+    ]
+    tm.assert_equal(stored, fresh)
+    report = compare_recordings(fresh, stored)
+    assert report.ok and len(report.layers) == 6 and report.not_compared == {":cache": "object"}
 
 
 def test_dropout_in_training_mode_is_refused():

@@ -50,7 +50,7 @@ def _input_diverges(
         return False
     measure = meter.measure(Paired(mine, theirs))
     trial = replace(noise)
-    trial.meet(measure.case.types)
+    trial.meet(measure)
     return trial.objection(measure) is not None
 
 

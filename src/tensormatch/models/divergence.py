@@ -12,10 +12,13 @@ from tensormatch.models.blame import blame
 from tensormatch.models.measuring import Measure, Meter
 from tensormatch.models.noise import Noise
 from tensormatch.models.pairing import Paired, Pairing, Side, pair_up
-from tensormatch.report.layers import Layer, ModelReport
+from tensormatch.report.layers import TOP_LEVEL, Layer, ModelReport, in_words
 from tensormatch.report.model import Entry, Status
 from tensormatch.report.words import counted, number
 from tensormatch.tensor.tensor_map import TensorMap
+
+_SIDE_OUTPUTS = {"pooler_output", "hidden_states", "attentions", "past_key_values"}
+"""Transformers models return these beside their results, and their usual exports do not."""
 
 
 def report_on(actual: TensorMap, expected: TensorMap, options: Options) -> ModelReport:
@@ -32,16 +35,18 @@ def report_on(actual: TensorMap, expected: TensorMap, options: Options) -> Model
     culprit: list[Entry] = []
     others = _unpaired(pairing, "actual", options) + _unpaired(pairing, "expected", options)
     for pair, measure in measures:
-        noise.meet(measure.case.types)
+        noise.meet(measure)
         objection = noise.objection(measure)
-        entry = _entry(pair, measure, objection)
+        # What the noise says of a layer is true only of the first that diverges.
+        entry = _entry(pair, measure, objection and "follows the first divergence")
         nonfinite = bool(entry.nonfinite_mismatched)
         report.layers.append(
             Layer(pairing.path(pair), entry.path, entry.rel_l2, nonfinite, not entry.ok)
         )
         if objection is not None and not culprit:
             culprit = [_explained(pair, measure, noise)]
-            report.first_divergence, report.reason = blame(pair, objection, pairing, meter, noise)
+            path, report.reason = blame(pair, objection, pairing, meter, noise)
+            report.first_divergence = path or TOP_LEVEL
             continue
         if not culprit:
             noise.admit(measure)
@@ -49,7 +54,7 @@ def report_on(actual: TensorMap, expected: TensorMap, options: Options) -> Model
     report.entries = culprit + sorted(others, key=severity, reverse=True)
     report.noise, report.precision = noise.level, noise.band.name
     report.tolerance_given = any(measure.explicit for _, measure in measures)
-    report.notes += _advice(report, pairing)
+    report.notes += _advice(report, pairing, measures)
     return report
 
 
@@ -97,23 +102,32 @@ def _unpaired(pairing: Pairing, side: Side, options: Options) -> list[Entry]:
     needed = finals
     if getattr(options, f"ignore_{status}") and not all(key in lone for key in finals):
         needed = []
-    elif pairing.inferred and not run.inferred:  # An export has the outputs that its author chose.
-        needed = finals[:1]
+    elif pairing.inferred and not run.inferred:
+        needed = finals[:1] + [k for k in finals if k.part.partition(".")[0] not in _SIDE_OUTPUTS]
     entries = [Entry(str(key), status, ignored=key not in needed) for key in lone]
     for entry, output in zip(entries, lone.values(), strict=True):
         setattr(entry, side, side_of(output.view))
     return entries
 
 
-def _advice(report: ModelReport, pairing: Pairing) -> Iterator[str]:
+def _advice(
+    report: ModelReport, pairing: Pairing, measures: list[tuple[Paired, Measure]]
+) -> Iterator[str]:
     if fused := [p for p in pairing.pairs if p.actual.key.module != p.expected.key.module]:
         kept = pairing.path(fused[0])
         [lost] = {output.key.module for output in fused[0]} - {kept}
         yield f"fused by the export: {counted(len(fused), 'layer')}, such as {lost} into {kept}"
+    if mixed := [(p, m.case.types) for p, m in measures if len(set(m.case.types)) > 1]:
+        pair, (mine, theirs) = mixed[0]
+        count, place = counted(len(mixed), "output"), in_words(str(pair.expected.key))
+        yield f"types differ in {count}, first at {place}: {mine}, expected {theirs}"
+    if not report.ok and report.first_divergence is None:
+        yield "if an output is left out on purpose, name it in exclude"
     finals = [layer for layer in report.layers if not layer.path]
-    if report.first_divergence and finals and not any(layer.diverges for layer in finals):
+    inner = report.first_divergence not in (None, TOP_LEVEL)
+    if inner and finals and not any(layer.diverges for layer in finals):
         yield "the final output does not diverge; if the difference is meant, exclude that layer"
-    if report.first_divergence and not (pairing.actual.inputs and pairing.expected.inputs):
+    if inner and not (pairing.actual.inputs and pairing.expected.inputs):
         yield "the fault may also lie in the code just before it: record with layer_inputs=True"
     if report.first_divergence is None and report.precision.endswith("16") and report.noise:
         yield (

@@ -1,13 +1,12 @@
 """How a recording names its tensors: ``fc``, ``fc#2`` for a second call, ``attn:0`` for a part."""
 
-import re
 from typing import NamedTuple
 from urllib.parse import unquote
 
+from tensormatch.core.errors import Error
+
 INPUT = "<input>"
 """The part that holds a call's first argument."""
-
-_KEY = re.compile(r"(.*?)(?:#(\d+))?(?::(.*))?", re.DOTALL)
 
 
 class Key(NamedTuple):
@@ -18,14 +17,16 @@ class Key(NamedTuple):
     """The path within a tuple or dict that the module returned."""
 
     def __str__(self) -> str:
-        module = re.sub("[%#:]", lambda found: f"%{ord(found[0]):X}", self.module)
+        module = self.module.replace("%", "%25").replace("#", "%23").replace(":", "%3A")
         return module + f"#{self.call}" * (self.call > 1) + f":{self.part}" * bool(self.part)
 
     @classmethod
     def parse(cls, text: str) -> "Key":
-        found = _KEY.fullmatch(text)
-        assert found is not None
-        return cls(unquote(found[1]), int(found[2] or 1), found[3] or "")
+        called, _, part = text.partition(":")
+        module, _, call = called.partition("#")
+        if call and not call.isdecimal():
+            raise Error(f"{text!r} is not the key of a recording")
+        return cls(unquote(module), int(call or 1), part)
 
 
 def lineage(module: str) -> list[str]:

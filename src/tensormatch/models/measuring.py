@@ -6,14 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensormatch.check import masks
 from tensormatch.check.case import Case
-from tensormatch.check.options import CRITERIA, Options
+from tensormatch.check.options import Glob, Options
 from tensormatch.check.tolerances import ANY_FINITE
 from tensormatch.check.walk import leaves
 from tensormatch.core.boxes import Box
 from tensormatch.core.dtypes import DTYPES
 from tensormatch.core.errors import Error
-from tensormatch.core.view import View
+from tensormatch.core.view import ArrayView, View
 from tensormatch.engine import scan
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
@@ -21,6 +22,7 @@ from tensormatch.engine.tally import Tally
 from tensormatch.models.keys import Key
 from tensormatch.models.pairing import Paired
 from tensormatch.models.runs import spellings
+from tensormatch.models.sums import plain_sums
 
 _FILL = 9e3
 """From this size on, a value may be what a mask filled in: -1e4, -1e9, or a type's lowest."""
@@ -29,6 +31,8 @@ _FILL = 9e3
 class Measure(NamedTuple):
     case: Case
     """Under the options for this layer, with its mask."""
+    explicit: bool
+    """Whether the user chose a criterion."""
     tally: Tally | None
     """``None`` if the shapes differ."""
     rel_l2: float = math.inf
@@ -37,13 +41,6 @@ class Measure(NamedTuple):
     @property
     def floats(self) -> bool:
         return all(dtype.grid for dtype in self.case.types)
-
-    @property
-    def explicit(self) -> bool:
-        """Whether the user chose a criterion."""
-        options = self.case.options
-        chosen = any(getattr(options, name) is not unset for name, unset in CRITERIA.items())
-        return chosen or options.outliers is not None
 
 
 class Meter:
@@ -69,11 +66,11 @@ class Meter:
         return self._known[key]
 
     def _options_at(self, key: Key) -> Options:
-        """With the overrides that match any spelling of the key, and a mask that is a view."""
+        """With the overrides that match any spelling of the key, and a mask that is an array."""
         found = [o for o in self.options.overrides or () if any(map(o[1], spellings(key)))]
         globs = tuple(glob for glob, _, _ in found)
         if globs not in self._options:
-            always = tuple((glob, bool, changes) for glob, _, changes in found)
+            always = tuple((glob, Glob(["*"]), changes) for glob, _, changes in found)
             options = self.options._replace(overrides=always).at("any path")
             for name in ("baseline", "executor"):
                 if getattr(options, name) is not None:
@@ -82,26 +79,29 @@ class Meter:
         return self._options[globs]
 
     def _measure(self, actual: View, expected: View, options: Options) -> Measure:
-        mask = options.mask
-        if mask is not None and expected.shape[: len(mask.shape)] == mask.shape:
-            mask = mask.reshape(mask.shape + (1,) * (len(expected.shape) - len(mask.shape)))
-            self.masked = True
+        rows, mask = options.mask, None
+        if rows is None or expected.shape[: rows.ndim] != rows.shape:
+            rows = None
         else:
-            mask = None
-        case = Case(actual, expected, options._replace(mask=mask), mask)
+            spread = rows.reshape(rows.shape + (1,) * (len(expected.shape) - rows.ndim))
+            mask, self.masked = ArrayView(spread, DTYPES["bool"]).broadcast(expected.shape), True
+        case = Case(actual, expected, options._replace(mask=mask))
+        explicit = options.has_criterion or options.outliers is not None
         if case.pair is None:
-            return Measure(case, None)
+            return Measure(case, explicit, None)
+        case.pair = case.pair._replace(mask=mask)  # It was checked once, for all the layers.
         sums_only = Criterion(atol=ANY_FINITE, equal_nan=options.equal_nan)
-        tally = scan.scan(case.pair, sums_only)
+        tally = plain_sums(case.pair, rows) or scan.scan(case.pair, sums_only)
         floats = actual.dtype.kind == expected.dtype.kind == "float"
         if floats and tally.max_abs and tally.peak >= _FILL and not tally.nonfinite_mismatched:
             rest = scan.scan(case.pair._replace(mask=_WithoutFills(case.pair)), sums_only)
             if rest.peak < tally.peak / 2:  # Otherwise the values are simply large.
                 tally = replace(rest, count=tally.count)
-        return Measure(case, tally, math.inf if tally.nonfinite_mismatched else tally.rel_l2)
+        rel_l2 = math.inf if tally.nonfinite_mismatched else tally.rel_l2
+        return Measure(case, explicit, tally, rel_l2)
 
 
-def _mask(given: object) -> View | None:
+def _mask(given: object) -> np.ndarray | None:
     if given is None:
         return None
     mask, *others = leaves(given).values()  # It may be a loaded file.
@@ -109,7 +109,7 @@ def _mask(given: object) -> View | None:
         raise Error(
             "the mask must be one tensor, which applies to outputs that start with its axes"
         )
-    return mask
+    return masks.fitted(mask, mask.shape, mask.names).read()
 
 
 class _WithoutFills(View):

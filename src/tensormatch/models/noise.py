@@ -8,7 +8,6 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tensormatch.core.dtypes import DType
 from tensormatch.models.measuring import Measure
 from tensormatch.report.words import counted, number
 
@@ -50,7 +49,9 @@ class Noise:
 
     level: float = 0.0
     band: Band = _BANDS["float64"]
-    """Of the coarsest type so far: its noise stays when values are widened again."""
+    """For the latest layer: the coarser of its own and `inherited`."""
+    inherited: Band = _BANDS["float64"]
+    """Of the coarsest type that has had any error, which stays when values are widened again."""
     headroom: float = 1.0
 
     @classmethod
@@ -58,12 +59,16 @@ class Noise:
         """At the start of a run with these outputs."""
         last = cls()
         for measure in measures:
-            last.meet(measure.case.types)
+            last.meet(measure)
         settles = finals and all(final.rel_l2 <= last.band.ceiling for final in finals)
         return cls(headroom=_HEADROOM if settles else 1.0)
 
-    def meet(self, types: tuple[DType, DType]) -> None:
-        self.band = max(self.band, *(_BANDS.get(dtype.part.name, self.band) for dtype in types))
+    def meet(self, measure: Measure) -> None:
+        """Move on to the next layer."""
+        own = [_BANDS.get(dtype.part.name, self.band) for dtype in measure.case.types]
+        self.band = max(self.inherited, *own)
+        if measure.rel_l2:
+            self.inherited = self.band
 
     @property
     def ceiling(self) -> float:

@@ -66,9 +66,9 @@ def _require_pairs(pairing: Pairing, options: Options) -> None:
     keys = [output.key for output in actual.outputs + expected.outputs]
     if not keys:
         raise Error("include and exclude leave nothing to compare")
-    for glob, matches, _ in options.overrides or ():
-        if not any(matches(name) for key in keys for name in spellings(key)):
-            raise Error(f"the override for {glob!r} matches no layer")
+    for glob in filter(None, [options.include, *(glob for _, glob, _ in options.overrides or ())]):
+        if (idle := glob.idle([name for key in keys for name in spellings(key)])) is not None:
+            raise Error(f"the pattern {idle!r} matches no layer")
     if not pairs or (any(key.module for key in keys) and not any(map(pairing.path, pairs))):
         mine, theirs = ([*filter(None, run.modules)][:3] for run in (actual, expected))
         raise Error(

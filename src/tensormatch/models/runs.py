@@ -40,7 +40,7 @@ class Run:
             module = key.module and rename(key.module)
             if (first := origins.setdefault(module, key.module)) != key.module:
                 raise Error(f"rename_keys gives {first!r} and {key.module!r} one path, {module!r}")
-            output = Output(key._replace(module=module), view, position)
+            output = Output(Key(module, key.call, key.part), view, position)
             if key.part == INPUT:
                 self.inputs[output.key] = output
             elif _selected(output.key, options):

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from typing import IO, Any
 
 from tensormatch.check.walk import Other, Unreadable, leaves
-from tensormatch.core.boxes import Shape, storage_order
+from tensormatch.core.boxes import Shape
 from tensormatch.core.dtypes import DType
 from tensormatch.core.errors import Error
 from tensormatch.core.view import ArrayView, View
@@ -56,12 +56,11 @@ class Tape:
         # Modules often hand on what another returned. Only the values can tell: a custom kernel
         # changes a tensor without raising its version.
         values = view.read()
-        order = storage_order(values.strides)
-        flat = values.transpose(order).ravel()
+        flat = values.ravel("K")
         sample = flat[:: flat.size // _SAMPLED | 1].tobytes()
-        likeness = view.dtype, values.shape, sample
+        likeness = view.dtype, values.shape, values.strides, sample
         kept = self._copies.get(likeness)
-        if kept is None or not same_bytes(flat, kept.data.transpose(order).ravel()):
+        if kept is None or not same_bytes(flat, kept.data.ravel("K")):
             kept = self._copies[likeness] = ArrayView(values.copy("K"), view.dtype)
         return kept
 

@@ -1,10 +1,10 @@
-"""Runs a PyTorch module under hooks, and leaves it as it was."""
+"""Runs a PyTorch module under hooks."""
 
 import copy
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map
 
 from tensormatch.backends import view_of
 from tensormatch.core.errors import Error
+from tensormatch.models.restoring import forked_generators, restored
 from tensormatch.models.tape import Tape
 
 _COMPILED = "_orig_mod"
@@ -23,12 +24,14 @@ _COMPILED = "_orig_mod"
 
 
 def run(model: nn.Module, inputs: Any, tape: Tape) -> None:
-    modules = {_uncompiled(path): module for path, module in model.named_modules()}
+    named = dict(model.named_modules())
+    modules = {_uncompiled(path): module for path, module in named.items()}
     for path, module in modules.items():
         _require_recordable(path or "the model", module)
-    device = next((tensor.device for tensor in _state(model).values() if not tensor.is_meta), None)
+    tensors = chain(model.parameters(), model.buffers())
+    device = next((tensor.device for tensor in tensors if not tensor.is_meta), None)
     inputs = _each(inputs, partial(_own_copy, device=device))
-    with _restored(model), ExitStack() as stack:
+    with restored(named.values()), ExitStack() as stack:
         stack.enter_context(torch.no_grad())
         if "torch._dynamo" in sys.modules:  # Code that is compiled already would skip new hooks.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -38,7 +41,7 @@ def run(model: nn.Module, inputs: Any, tape: Tape) -> None:
             if path and tape.layer_inputs:
                 hook = partial(_entered, tape, path)
                 stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
-        drew = stack.enter_context(_forked_generators(device))
+        drew = stack.enter_context(forked_generators(device))
         if isinstance(inputs, dict):
             output = model(**inputs)
         else:
@@ -90,36 +93,6 @@ def _own_copy(value: Any, device: torch.device | None) -> Any:
     return value if callable(value) else copy.deepcopy(value)
 
 
-@contextmanager
-def _restored(model: nn.Module) -> Iterator[None]:
-    """Undo what a run changes: running statistics, counters and caches."""
-    tables = [(table, dict(table)) for m in model.modules() for table in (vars(m), m._buffers)]
-    plain = [b for b in model.buffers() if b.layout is torch.strided and not b.is_meta]
-    buffers = [(buffer, buffer.detach().clone()) for buffer in plain]
-    try:
-        yield
-    finally:
-        for table, entries in tables:
-            table.clear()
-            table.update(entries)
-        for buffer, values in buffers:
-            if not torch.equal(buffer, values):
-                buffer.data = buffer.data.resize_as_(values).copy_(values)
-
-
-@contextmanager
-def _forked_generators(device: torch.device | None) -> Iterator[Callable[[], bool]]:
-    """Gives a test of whether numbers were drawn. Two models in a row draw the same ones."""
-    gpus = [device] if device is not None and device.type == "cuda" else []
-
-    def states() -> list[torch.Tensor]:
-        return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus)]
-
-    before = states()
-    with torch.random.fork_rng(gpus):
-        yield lambda: not all(map(torch.equal, before, states()))
-
-
 def _state(model: nn.Module) -> dict[str, torch.Tensor]:
     return dict(chain(model.named_parameters(), model.named_buffers()))
 
@@ -128,13 +101,13 @@ def float_type(model: nn.Module) -> torch.dtype | None:
     """The float type that most of the weights have."""
     sizes: Counter[torch.dtype] = Counter()
     for weight in model.parameters():
-        if not nn.parameter.is_lazy(weight) and _computable(weight):
+        if not isinstance(weight, nn.UninitializedParameter):
             sizes[weight.dtype] += weight.numel()
-    return max(sizes, key=sizes.__getitem__, default=None)
+    return max(filter(_computable, sizes), key=sizes.__getitem__, default=None)
 
 
-def _computable(tensor: torch.Tensor) -> bool:
-    return tensor.is_floating_point() and tensor.element_size() > 1
+def _computable(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize > 1
 
 
 def cast(inputs: Any, dtype: torch.dtype) -> Any:
@@ -143,7 +116,8 @@ def cast(inputs: Any, dtype: torch.dtype) -> Any:
     def change(value: Any) -> Any:
         if isinstance(value, np.ndarray) and value.dtype.kind == "f":
             value = torch.as_tensor(value.copy())
-        return value.to(dtype) if isinstance(value, torch.Tensor) and _computable(value) else value
+        floats = isinstance(value, torch.Tensor) and _computable(value.dtype)
+        return value.to(dtype) if floats else value
 
     return _each(inputs, change)
 
@@ -156,7 +130,7 @@ def widened(model: nn.Module, partner: Callable[[str], torch.dtype | None]) -> n
     """A float32 copy. Each weight is first rounded to the type that ``partner`` gives its name."""
     model = copy.deepcopy(model)
     for name, tensor in _state(model).items():
-        if _computable(tensor):
+        if _computable(tensor.dtype):
             other = partner(_uncompiled(name))
             rounded = tensor.data.to(other) if other and other.is_floating_point else tensor.data
             tensor.data = rounded.float()

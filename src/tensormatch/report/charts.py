@@ -2,12 +2,12 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from html import escape
 from itertools import groupby, pairwise
 
 from tensormatch.report.findings import Picture, PictureAxis
-from tensormatch.report.layers import Layer
+from tensormatch.report.layers import ModelReport, conclusion, in_words
 from tensormatch.report.picture import UNSEEN, title_of
 from tensormatch.report.words import counted, number, printable
 
@@ -142,8 +142,9 @@ def histogram(picture: Picture) -> str:
     return _figure("Errors by size" + ", of a sample" * picture.sampled, marks, keys)
 
 
-def layer_errors(layers: Sequence[Layer], first: str | None) -> str:
+def layer_errors(report: ModelReport) -> str:
     """Exact layers lie on the floor of the plot, and those with NaN or infinity on its ceiling."""
+    layers = report.layers
     logs = [math.log10(x.rel_l2) for x in layers if x.rel_l2 and x.rel_l2 < math.inf]
     low, high = math.floor(min(logs, default=-7)), math.floor(max(logs, default=-1)) + 1
     floor, ceiling = _HEIGHT - 8, 8
@@ -171,17 +172,16 @@ def layer_errors(layers: Sequence[Layer], first: str | None) -> str:
         line.append(f"{x:.1f},{y:.1f}")
         dots.append(
             f'<circle class="{shade}" cx="{x:.1f}" cy="{y:.1f}" r="{radius:.1f}">'
-            f"<title>{safe(layer.key or 'the output')}: {said}</title></circle>"
+            f"<title>{safe(in_words(layer.key))}: {said}</title></circle>"
         )
     marks += [f'<polyline points="{" ".join(line)}"/>', *dots]
-    if first is not None and diverged < len(layers):
+    if diverged < len(layers):
         x = (diverged + 0.5) * step
-        name = safe(first or "the top-level module")
         anchor, dx = ("start", 8) if x < _WIDE / 2 else ("end", -8)
         y = floor - 8 if anchor == "start" else ceiling + 12  # Errors rise, so these are empty.
         marks.append(
             f'<path class="first" d="M{x:.1f} 0v{_HEIGHT}"/><text class="first" x="{x + dx:.1f}" '
-            f'y="{y}" text-anchor="{anchor}">first divergence: {name}</text>'
+            f'y="{y}" text-anchor="{anchor}">{safe(conclusion(report))}</text>'
         )
     places = sorted({(len(layers) - 1) * part // 8 for part in range(9)})
     marks += [

@@ -13,7 +13,7 @@ from typing import Any
 from tensormatch.report import charts
 from tensormatch.report.charts import safe
 from tensormatch.report.details import details, gist, headline, subject
-from tensormatch.report.layers import ModelReport
+from tensormatch.report.layers import ModelReport, conclusion, unpaired
 from tensormatch.report.model import Entry, Report
 from tensormatch.report.text import closing, verdict
 from tensormatch.report.words import counted, number, printable, share
@@ -46,17 +46,17 @@ def embedded(report: Report) -> str:
 
 
 def _verdict(report: Report) -> str:
-    if isinstance(report, ModelReport) and report.first_divergence is not None:
-        return f"first divergence: {report.first_divergence or 'the top-level module'}"
-    return verdict(report)
+    return conclusion(report) if isinstance(report, ModelReport) else verdict(report)
 
 
 def _document(report: Report, title: str, cards: int, rows: int) -> str:
     failures = [(i, entry) for i, entry in enumerate(report.entries) if not entry.ok]
+    if isinstance(report, ModelReport) and report.first_divergence is not None:
+        cards = 1  # The others only inherit its error.
     carded = dict(failures[:cards])
     parts = [_header(report, title)]
     if isinstance(report, ModelReport) and report.layers:
-        chart = charts.layer_errors(report.layers, report.first_divergence)
+        chart = charts.layer_errors(report)
         parts.append(f'<section id="layers">{chart}</section>')
     if len(report.entries) > min(len(failures), 1):
         parts.append(_table(report.entries, rows, carded))
@@ -84,8 +84,11 @@ def _asset(name: str) -> str:
 
 
 def _header(report: Report, title: str) -> str:
-    reason = report.reason if isinstance(report, ModelReport) else None
-    lines = [*(report.msg or "").splitlines(), *filter(None, [reason]), *closing(report)]
+    lines = (report.msg or "").splitlines()
+    if isinstance(report, ModelReport):
+        lines += filter(None, [report.reason, *unpaired(report, everything=False), *report.notes])
+    else:
+        lines += closing(report)
     return (
         f'<header><h1 class="{"match" if report.ok else "differs"}">{safe(title)}</h1>'
         + "".join(f"<p>{safe(line)}</p>" for line in lines)

@@ -13,6 +13,16 @@ _BEFORE, _AFTER = 3, 2
 _NAMED = 4
 
 
+class _TopLevel(str):
+    """An empty path that is true, so that ``assert not report.first_divergence`` is safe."""
+
+    def __bool__(self) -> bool:
+        return True
+
+
+TOP_LEVEL = _TopLevel()
+
+
 @dataclass(frozen=True, slots=True)
 class Layer:
     """One output of one call of a module."""
@@ -32,14 +42,14 @@ class ModelReport(Report):
     """Its first entry is the first layer that diverges, if one does."""
 
     first_divergence: str | None = None
-    """A module's path. It is empty if the fault lies in the whole model's own code."""
+    """A module's path. It is `TOP_LEVEL` if the fault lies in the whole model's own code."""
     reason: str | None = None
     layers: list[Layer] = field(default_factory=list)
     """The paired outputs, in the order of running."""
     noise: float = 0.0
     """The largest relative L2 error before any divergence."""
     precision: str = "float32"
-    """The coarsest float type among the outputs."""
+    """The coarsest float type among the last output and all that have any error."""
     tolerance_given: bool = False
 
     @property
@@ -49,26 +59,26 @@ class ModelReport(Report):
 
 def render_layers(report: ModelReport, *, everything: bool = False, blocks: bool = False) -> str:
     """As `render`, but ``everything`` lists every layer's error, and all that are unpaired."""
-    findings = _findings(report, blocks)
-    lines = [*findings, *_trace(report.layers, everything), *_unpaired(report, everything)]
+    lines = [conclusion(report)]
+    if report.first_divergence is not None:
+        lines += [f"  {report.reason}"]
+        lines += render(Report(report.entries[:1]), blocks=blocks).split("\n")[1:]
+    lines += [*_trace(report.layers, everything), *unpaired(report, everything)]
     return "\n".join([*filter(None, [report.msg]), *map(printable, lines + report.notes)])
 
 
-def _findings(report: ModelReport, blocks: bool) -> Iterator[str]:
+def conclusion(report: ModelReport) -> str:
+    if (path := report.first_divergence) is not None:
+        return f"first divergence: {'the top-level module' if path == TOP_LEVEL else path}"
     outputs = counted(len(report.layers), "paired output")
-    if report.first_divergence is not None:
-        yield f"first divergence: {report.first_divergence or 'the top-level module'}"
-        yield f"  {report.reason}"
-        yield from render(Report(report.entries[:1]), blocks=blocks).split("\n")[1:]
-    elif not report.ok:
-        names = [_title(entry.path) for entry in report.entries if not entry.ok]
-        yield f"only one model has {', '.join(names)}; no divergence in {outputs}"
-    elif any(entry.max_abs for entry in report.entries):
-        largest = number(max(layer.rel_l2 or 0.0 for layer in report.layers))
-        bound = "tolerance" if report.tolerance_given else "noise"
-        yield f"no divergence: {outputs} within {bound} (relative L2 error up to {largest})"
-    else:
-        yield f"no divergence: {outputs} identical"
+    if not report.ok:
+        names = [in_words(entry.path) for entry in report.entries if not entry.ok]
+        return f"only one model has {', '.join(names)}; no divergence in {outputs}"
+    if not any(entry.max_abs for entry in report.entries):
+        return f"no divergence: {outputs} identical"
+    largest = number(max(layer.rel_l2 or 0.0 for layer in report.layers))
+    bound = "tolerance" if report.tolerance_given else "noise"
+    return f"no divergence: {outputs} within {bound} (relative L2 error up to {largest})"
 
 
 def _trace(layers: list[Layer], everything: bool) -> Iterator[str]:
@@ -89,24 +99,24 @@ def _trace(layers: list[Layer], everything: bool) -> Iterator[str]:
         layer = layers[index]
         error = "-" if layer.rel_l2 is None else number(layer.rel_l2)
         mark = ">" if [index] == diverging[:1] else " "
-        yield f"  {mark} {'NaN/inf' if layer.nonfinite else error:<9} {_title(layer.key)}"
+        yield f"  {mark} {'NaN/inf' if layer.nonfinite else error:<9} {in_words(layer.key)}"
 
 
-def _unpaired(report: ModelReport, everything: bool) -> Iterator[str]:
+def unpaired(report: ModelReport, everything: bool) -> Iterator[str]:
     for status, side in (("missing", "expected"), ("unexpected", "actual")):
         keys = [entry.path for entry in report.entries if entry.status == status]
         keys.sort(key=lambda key: not _is_final(key))
         if keys:
             named = len(keys) if everything else _NAMED
             more = f" and {len(keys) - named:,} more" * (len(keys) > named)
-            yield f"only in {side}: {', '.join(map(_title, keys[:named]))}{more}"
+            yield f"only in {side}: {', '.join(map(in_words, keys[:named]))}{more}"
     for key, kind in report.not_compared.items():
-        yield f"not compared: {_title(key)}, a {kind}"
+        yield f"not compared: {in_words(key)}, a {kind}"
 
 
 def _is_final(key: str) -> bool:
     return key[:1] in ("", ":")
 
 
-def _title(key: str) -> str:
+def in_words(key: str) -> str:
     return f"the output {key[1:]}".rstrip() if _is_final(key) else key
