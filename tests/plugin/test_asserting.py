@@ -1,5 +1,7 @@
 """The plugin's start, matchers and `tensor_check`."""
 
+import re
+
 
 def test_registers_itself_and_imports_next_to_nothing(pytester):
     pytester.makepyfile("""
@@ -52,9 +54,35 @@ def test_a_matcher_shows_the_whole_report(pytester, session):
     result.stdout.fnmatch_lines(["E*ndarray?3? != close_to(ndarray?3?)", "E*the tensors match"])
 
 
+def test_an_asserted_report_is_shown_whole_and_once(pytester, session):
+    pytester.makepyfile("""
+        import numpy as np
+        import tensormatch as tm
+
+        e = np.linspace(1, 2, 60).reshape(6, 10)
+
+        def test_bare():
+            earlier = tm.compare(e + 1, e, msg="unrelated")
+            assert tm.compare(e * 2, e)
+
+        def test_ok():
+            report = tm.compare(e * 2, e)
+            assert report.ok
+
+        def test_with_its_text():
+            report = tm.compare(e * 2, e)
+            assert report, str(report)
+    """)
+    result = session("-rN", "--tensormatch-report=all.html")
+    result.assert_outcomes(failed=3)
+    assert len([line for line in result.outlines if re.match("E +why +scaled", line)]) == 3
+    result.stdout.no_fnmatch_line("E*unrelated*")
+    assert (pytester.path / "all.html").read_text().count('<section class="failure"') == 3
+
+
 def test_tensor_check_fails_the_test_at_its_end(pytester, session):
     pytester.makepyfile("""
-        import pytest
+        import pytest, unittest
 
         def test_goes_on(tensor_check):
             tensor_check.close([1.0], [2.0])
@@ -86,9 +114,18 @@ def test_tensor_check_fails_the_test_at_its_end(pytester, session):
 
         def test_passing(tensor_check):
             tensor_check.close(1.0, 1.0)
+
+        class Case(unittest.TestCase):
+            @pytest.fixture(autouse=True)
+            def keep(self, tensor_check):
+                self.check = tensor_check
+
+            def test_its_own_skip_hides_nothing(self):
+                self.check.close(1.0, 2.0)
+                self.skipTest("later")
     """)
     result = session()
-    result.assert_outcomes(failed=4, xfailed=1, passed=2, errors=1)
+    result.assert_outcomes(failed=5, xfailed=1, passed=2, errors=1)
     result.stdout.fnmatch_lines(
         ["E*2 of 3 checks failed", "*check 1 at *.py:4*", "*check 3 at *.py:6*"]
     )

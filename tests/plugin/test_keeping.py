@@ -88,6 +88,23 @@ def test_each_command_repeats_its_failure(pytester, session, capsys, workers):
     assert "test_caught" not in page and "test_expected" not in page
 
 
+def test_collected_failures_are_kept_beside_others(pytester, session):
+    pytester.makepyfile("""
+        import pytest
+        import tensormatch as tm
+
+        @pytest.fixture
+        def checks_first(tensor_check):
+            tensor_check.close(1.0, 2.0)
+
+        def test_both(checks_first):
+            tm.assert_close(1.0, 3.0)
+    """)
+    result = session("--tensormatch-save=saved", "--tensormatch-report=all.html")
+    assert result.stdout.str().count("  tensormatch diff ") == 2
+    assert (pytester.path / "all.html").read_text().count('<section class="failure"') == 2
+
+
 def test_what_cannot_be_saved_is_said(pytester, session):
     pytester.makepyfile("""
         import numpy as np
@@ -101,7 +118,9 @@ def test_what_cannot_be_saved_is_said(pytester, session):
     """)
     result = session("--tensormatch-save=saved")
     result.assert_outcomes(failed=2)
-    result.stdout.fnmatch_lines(["  not saved: *mask*", "  (this leaves out: stride)"])
+    result.stdout.fnmatch_lines(
+        ["  not saved: cannot save actual: *mask*", "  (this leaves out: stride)"]
+    )
 
 
 def test_a_page_replaces_only_a_page(pytester, session):

@@ -1,3 +1,6 @@
+import shutil
+from pathlib import Path
+
 import numpy as np
 import safetensors
 import safetensors.numpy
@@ -21,6 +24,19 @@ SUITE = """
 
     def test_drifting(tensor_snapshot):
         tensor_snapshot.check(np.arange(6.0) + ("CHANGED" in os.environ), name="out")
+"""
+STORED = """
+    import numpy as np
+    import pytest
+    import tensormatch as tm
+
+    class TestModel:
+        @pytest.mark.parametrize("size", ["2x3"])
+        def test_output(self, tensor_snapshot, size):
+            logits = tm.Tensor(np.arange(6, dtype=np.float16).reshape(2, 3), names="batch class")
+            value = {"logits": logits, "loss": 0.25, "ids": [1, 2], "z": np.array([1j])}
+            others = {"label": "é", "cache": None, "extra": {}}
+            tensor_snapshot.check({**value, "more": others}, name="Step 1", rtol=0, atol=0)
 """
 
 
@@ -54,6 +70,15 @@ def test_the_life_of_a_snapshot(pytester, session, monkeypatch):
 
     session("--tensormatch-update").assert_outcomes(passed=2)
     assert [name for name, now in files(pytester).items() if now != first[name]] == [drifting.name]
+
+
+def test_a_stored_snapshot_of_format_1_is_still_found_and_read(pytester, session):
+    """Never write that file again: it stands for those that users keep."""
+    shutil.copytree(Path(__file__).parent / "data", pytester.path / "__snapshots__/test_stored")
+    pytester.makepyfile(test_stored=STORED)
+    result = session()
+    result.assert_outcomes(passed=1)
+    result.stdout.no_fnmatch_line("*unused*")
 
 
 def test_odd_ids_get_files_of_their_own_under_xdist(pytester, session):

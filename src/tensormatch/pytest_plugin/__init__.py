@@ -17,6 +17,8 @@ __tracebackhide__ = True
 
 _PATCHED = pytest.StashKey[bool]()
 _COLLECTOR = pytest.StashKey["Collector"]()
+_COLLECTED = pytest.StashKey[AssertionError]()
+"""What `tensor_check` raised at the test's end."""
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -86,6 +88,9 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
         if (check := item.stash.get(_COLLECTOR, None)) is not None:
             try:
                 check.__exit__(*sys.exc_info())
+            except AssertionError as error:
+                item.stash[_COLLECTED] = error
+                raise
             finally:
                 check.__enter__()  # Other fixtures may still check something as they end.
 
@@ -102,8 +107,13 @@ def pytest_assertrepr_compare(
 
 def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> None:
     """Runs after unittest's errors have been put in ``call``, and before they are rendered."""
-    matchers = "tensormatch.pytest_plugin.explaining" in sys.modules
-    if matchers or (call.excinfo and _PATCHED in item.config.stash):
+    if (collected := item.stash.get(_COLLECTED, None)) is not None:
+        del item.stash[_COLLECTED]
+        if call.excinfo and call.excinfo.value is not collected:  # A skip, say, has replaced it.
+            collected.__context__ = call.excinfo.value
+            call.excinfo = pytest.ExceptionInfo.from_exception(collected)
+    ours = "tensormatch.report.model" in sys.modules or _PATCHED in item.config.stash
+    if (ours and call.excinfo) or "tensormatch.pytest_plugin.explaining" in sys.modules:
         from tensormatch.pytest_plugin.explaining import complete
 
         complete(item.config, call.excinfo and call.excinfo.value)

@@ -1,5 +1,6 @@
-"""Adds our report to the failures of matchers and of patched functions."""
+"""Adds our report to the failures of matchers, of ``assert report`` and of patched functions."""
 
+import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
@@ -11,9 +12,12 @@ from tensormatch.check.assertions import failure
 from tensormatch.check.matchers import Matcher
 from tensormatch.check.options import parse
 from tensormatch.pytest_plugin.patching import failed_call
+from tensormatch.report.model import Report
 
 _EXPLAINED = pytest.StashKey[list[list[str]]]()
 """The explanations of matchers that pytest was given in this phase of the test."""
+_QUOTED = 100
+"""pytest keeps at least this many characters from the start of a value's text."""
 
 
 def explain_matcher(
@@ -45,6 +49,9 @@ def complete(config: pytest.Config, raised: BaseException | None) -> None:
             # The test has failed already, and no trouble of ours may replace its error.
             with suppress(Exception), warnings.catch_warnings(action="ignore"):
                 _explain_patched(error)
+                for report in asserted_reports(error):
+                    if squeezed(str(report)) not in squeezed(str(error)):
+                        error.add_note(f"\ntensormatch: {report}")
 
 
 def chain_of(raised: BaseException | None) -> Iterator[BaseException]:
@@ -58,6 +65,22 @@ def chain_of(raised: BaseException | None) -> Iterator[BaseException]:
             pending.append(error.__cause__ if error.__suppress_context__ else error.__context__)
             if isinstance(error, BaseExceptionGroup):
                 pending += reversed(error.exceptions)
+
+
+def asserted_reports(error: BaseException) -> list[Report]:
+    """The failed reports that an ``assert`` was about. pytest quotes only their first words."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if type(error) is not AssertionError or not frames:
+        return []
+    # A rewritten assert keeps the value of each part of its expression in a local variable.
+    found = {id(v): v for v in frames[-1].f_locals.values() if issubclass(type(v), Report)}
+    said = squeezed(str(error).replace("\\n", " "))
+    return [r for r in found.values() if not r.ok and squeezed(str(r)[:_QUOTED]) in said]
+
+
+def squeezed(text: str) -> str:
+    """Without the indentation that pytest adds."""
+    return " ".join(text.split())
 
 
 def _restore(error: AssertionError, explained: list[list[str]]) -> None:

@@ -13,7 +13,7 @@ import pytest
 from tensormatch.check.assertions import watchers
 from tensormatch.check.options import Options
 from tensormatch.core.errors import Error
-from tensormatch.pytest_plugin.explaining import chain_of
+from tensormatch.pytest_plugin.explaining import asserted_reports, chain_of, squeezed
 from tensormatch.pytest_plugin.reproduce import Saved
 from tensormatch.pytest_plugin.snapshot_files import name_in_file, slug
 from tensormatch.pytest_plugin.summary import shown, summary_of
@@ -34,7 +34,7 @@ class Keeper:
         if self._folder and self._folder.is_file():
             raise pytest.UsageError(f"{self._folder}: --tensormatch-save needs a folder")
         self._seen: dict[str, tuple[Report, Saved | str | None]] = {}
-        """This phase's failures by their text, each with its files or why it has none."""
+        """This test's failures by their text, each with its files or why it has none."""
         self._scratch: list[Path] = []
         self._kept: Counter[str] = Counter()
         watchers.append(self._watch)
@@ -55,7 +55,7 @@ class Keeper:
                 saved = Saved(report, actual, expected, options, self._scratch[-1])
             except (Error, OSError) as error:
                 saved = str(error)
-        self._seen[_squeezed(str(report))] = report, saved
+        self._seen[squeezed(str(report))] = report, saved
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
@@ -64,18 +64,22 @@ class Keeper:
         outcome = yield
         if outcome.failed and call.excinfo:
             self._keep(item, list(chain_of(call.excinfo.value)))
-        self._forget()
+        if call.when == "teardown":  # `tensor_check` raises a failure some time after it.
+            self._forget()
         return outcome
 
     def _keep(self, item: pytest.Item, errors: list[BaseException]) -> None:
         # A failure that the test caught and dealt with is in none of the errors' texts.
-        said = _squeezed(" ".join(line for error in errors for line in _texts(error)))
-        shown_here = [seen for text, seen in self._seen.items() if text in said]
+        said = squeezed(" ".join(line for error in errors for line in _texts(error)))
+        failed = {text: self._seen.pop(text) for text in list(self._seen) if text in said}
         if self._page:
-            reports = [error.report for error in errors if isinstance(error, MismatchError)]
-            reports = reports or [report for report, _ in shown_here]
-            self._found.reports += [(item.nodeid, report) for report in reports]
-        lines = [line for _, saved in shown_here if saved for line in self._placed(item, saved)]
+            raised = [error for error in errors if isinstance(error, MismatchError)]
+            covered = squeezed(" ".join(map(str, raised)))
+            reports = [error.report for error in raised]
+            reports += [report for text, (report, _) in failed.items() if text not in covered]
+            asserted = [report for error in errors for report in asserted_reports(error)]
+            self._found.reports += [(item.nodeid, report) for report in reports + asserted]
+        lines = [x for _, saved in failed.values() if saved for x in self._placed(item, saved)]
         if lines:
             self._found.lines += [f"{printable(item.nodeid)}:", *(f"  {x}" for x in lines)]
 
@@ -129,8 +133,3 @@ def _is_page(path: Path) -> bool:
 def _texts(error: BaseException) -> list[str]:
     own = [str(error)] if isinstance(error, AssertionError) else []
     return own + list(map(str, getattr(error, "__notes__", ())))
-
-
-def _squeezed(text: str) -> str:
-    """Without the indentation that pytest adds."""
-    return " ".join(text.split())

@@ -9,6 +9,7 @@ from tensormatch.backends.numbers import Numbers
 from tensormatch.check.options import DEFAULTS, Options
 from tensormatch.check.pairing import Leaves, pair_up
 from tensormatch.check.walk import Leaf, leaves
+from tensormatch.core.errors import Error
 from tensormatch.core.view import ArrayView, View
 from tensormatch.formats import save
 from tensormatch.report.model import Report
@@ -47,7 +48,10 @@ class Saved:
                 sides[role] = _tensors(leaves(getattr(options, role)), {})
         self._files = {role: scratch / f"{role}.safetensors" for role in sides}
         for role, tensors in sides.items():
-            save(tensors, self._files[role])
+            try:
+                save(tensors, self._files[role])
+            except Error as error:  # The scratch folder's name would mean nothing to the user.
+                raise Error(str(error).replace(str(self._files[role]), role)) from error
 
         paths = sides["actual"].keys() | sides["expected"].keys()
         failures = [entry for entry in report.entries if not entry.ok]
