@@ -62,3 +62,9 @@ def test_numbers_in_attributes_are_set_aside():
     loaded = tm.load("a.h5")
     assert loaded.skipped == {"@mean": "attribute", "w@scale": "attribute"}
     tm.assert_equal(loaded.spare, {"@mean": [1, 2], "w@scale": 0.5})
+
+
+def test_a_dangling_link_is_listed():
+    with h5py.File("a.h5", "w") as file:
+        file["w"], file["gone"] = normal(2), h5py.SoftLink("/no/where")
+    assert tm.load("a.h5").skipped == {"gone": "link that leads nowhere"}

@@ -226,3 +226,12 @@ def test_equal_parameters_that_the_exporter_stored_once():
 def test_a_sequence_is_not_taken_for_a_tensor():
     Path("a.pb").write_bytes(onnx.numpy_helper.from_list([normal(2)], "s").SerializeToString())
     refused("a.pb", "ONNX sequence")
+
+
+def test_values_in_attributes_are_set_aside():
+    nodes = [
+        make_node("ConstantOfShape", ["x"], ["y"], value=from_array(normal(1))),
+        make_node("LinearRegressor", ["y"], ["z"], coefficients=[1.0, 2.0], targets=1),
+    ]
+    write_onnx("a.onnx", {}, nodes)
+    tm.assert_equal(tm.load("a.onnx").spare, {"y@value": normal(1), "z@coefficients": [1, 2]})

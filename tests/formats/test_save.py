@@ -155,3 +155,10 @@ def test_a_folder_is_replaced_where_there_is_no_exchange(monkeypatch):
     for key in ("old", "new"):
         tm.save({key: normal(1)}, "folder")
     assert list(tm.load("folder")) == ["new"] and os.listdir() == ["folder"]
+
+
+def test_a_list_of_numbers_is_one_tensor():
+    lists = {"losses": [0.5, 0.25], "none": []}
+    tm.save(lists, b"a.npz")
+    assert list(tm.load(b"a.npz")) == list(lists)
+    tm.assert_equal(tm.load("a.npz"), lists)

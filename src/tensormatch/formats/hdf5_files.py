@@ -37,8 +37,12 @@ def read_hdf5(source: Source, dtype: DType | None = None) -> Contents:
             if (visits := visits + 1) > min(limits.ENTRIES, source.size):
                 raise source.error("its links lead to more entries than the limit")
             key = joined(path, str(name))
-            if isinstance(group.get(name, getlink=True), h5py.ExternalLink):
+            link = group.get(name, getlink=True)
+            if isinstance(link, h5py.ExternalLink):
                 raise source.error(f"{key!r} is a link to another file, which is not followed")
+            if isinstance(link, h5py.SoftLink) and link.path not in group:
+                contents.skipped[key] = "link that leads nowhere"
+                continue
             member = group[name]
             if isinstance(member, h5py.Dataset):
                 _add_dataset(contents, source, key, member, dtype)

@@ -22,7 +22,7 @@ def load(path: PathLike, dtype: Any = None, shape: Any = None, layout: Any = Non
     The format is recognised by content. ``dtype``, ``shape`` and ``layout`` describe a raw dump;
     ``dtype`` also serves for arrays that lost theirs, as bfloat16 does in an npy file.
     """
-    return _load(os.fspath(path), Hints.of(dtype, shape, layout))
+    return _load(os.fsdecode(path), Hints.of(dtype, shape, layout))
 
 
 def load_pair(
@@ -35,7 +35,7 @@ def load_pair(
 
     A raw dump takes the dtype and shape that it was not given from the other side.
     """
-    paths = os.fspath(actual), os.fspath(expected)
+    paths = os.fsdecode(actual), os.fsdecode(expected)
     hints = [Hints.of(**(given or {})) for given in (actual_hints, expected_hints)]
     needs = [_need(path, given) for path, given in zip(paths, hints, strict=True)]
     loaded: dict[int, TensorMap] = {}

@@ -69,6 +69,8 @@ class _Reader:
             yield node
             if node.op_type == "Constant" and node.output and node.attribute:
                 self._add_constant(self._key(node.output[0], scope), node.attribute[0])
+            elif node.output:
+                self._set_aside_attributes(node)
         for index, node in enumerate(nodes):
             for attribute in node.attribute:
                 inner = joined(scope, f"{node.name or index}.{attribute.name}")
@@ -93,6 +95,15 @@ class _Reader:
             self.contents.add(key, view)
         else:
             self.contents.skipped[key] = "str"
+
+    def _set_aside_attributes(self, node: Any) -> None:
+        """The operators of classical models keep their coefficients there."""
+        for attribute in node.attribute:
+            key = f"{node.output[0]}@{attribute.name}"
+            if attribute.floats:
+                self.contents.set_aside(key, "attribute", np.array(attribute.floats, np.float32))
+            elif attribute.HasField("t") and attribute.t.data_type != self.onnx.TensorProto.STRING:
+                self.contents.set_aside(key, "attribute", self._view(key, attribute.t))
 
     def _add_sparse(self, key: str, sparse: Any) -> None:
         shape = checked_shape(self.file, key, list(sparse.dims))

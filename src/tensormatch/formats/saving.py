@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-import numpy as np
-
 from tensormatch.backends import members_of, view_of
+from tensormatch.backends.numbers import numbers_view
 from tensormatch.core.errors import Error
 from tensormatch.core.paths import joined
 from tensormatch.core.view import View
@@ -27,7 +26,7 @@ def save(
     The path chooses the format: ``.safetensors``, ``.npz``, ``.npy``, or, without a suffix or with
     a final slash, a folder of npy files. ``metadata`` defaults to a `TensorMap`'s own.
     """
-    path = os.fspath(path)
+    path = os.fsdecode(path)
     found = Contents("", f"cannot save {label_of(path)}")
     _collect(found, "", tensors, 0)
     if metadata is None:
@@ -44,11 +43,11 @@ def _collect(found: Contents, key: str, value: Any, depth: int) -> None:
     require_shallow(found, depth)
     if isinstance(value, TensorMap):
         value = value.views()
-    view = view_of(np.asarray(value) if isinstance(value, int | float | complex) else value)
+    view = view_of(value) or numbers_view(value)
     if view is None:
         members = members_of(value)
         if not isinstance(members, Mapping | list | tuple):
-            raise found.error(f"{key!r} is a {type(value).__name__}, not a tensor")
+            raise found.error(f"{key!r} is of type {type(value).__name__}, not a tensor")
         for name, member in members.items() if isinstance(members, Mapping) else enumerate(members):
             _collect(found, joined(key, str(name)), member, depth + 1)
     elif view.encoding:

@@ -39,7 +39,7 @@ class TensorMap(Mapping[str, "Tensor"]):
         self.spare: dict[str, Any] = {}
         """Those of `skipped` that can be compared after all, if the other side has them too.
 
-        Each is a plain value, a `View`, or a function that reads a file's views by key.
+        Each is a plain value, an array, a `View`, or a function that reads a file's views by key.
         """
         self._covered: dict[str, str | None] = {}
         for key, value in tensors.items() if isinstance(tensors, Mapping) else tensors:
