@@ -28,7 +28,8 @@ def stub(name, code, result, receiver=None):
         parameters.append(inspect.Parameter("out", KEYWORD, default=..., annotation="Any"))
     text = str(inspect.Signature(parameters))[1:-1].replace("'", "").replace("Ellipsis", "...")
     returns = "Array" if name.endswith("_") else signature.return_annotation
-    text = f"({'self, ' * bool(receiver)}{text}) -> {returns.replace('Array', result)}"
+    text = ", ".join(filter(None, [receiver and "self", text]))
+    text = f"({text}) -> {returns.replace('Array', result)}"
     text = re.sub(r"\b(Array|Operand)\b", "Any", text)
     if receiver:  # In the class, these words are methods.
         text = re.sub(r"\b(bool|float|int)\b", r"builtins.\1", text)

@@ -14,6 +14,7 @@ from torch import nn
 
 import tensormatch as tm
 from tensormatch import named
+from tensormatch.tensor.imports import after_import
 
 
 def spelled(tensor):
@@ -107,6 +108,8 @@ def test_frameworks_do_not_mix_silently():
         ("nn.Sequential(nn.BatchNorm1d(3), nn.LayerNorm(4), nn.GELU(), nn.Dropout())(x)", "N C W"),
         ("nn.Sequential(nn.MaxPool1d(2), nn.AvgPool1d(2), nn.Softmax(1), nn.ReLU())(x)", "N C W"),
         ("nn.Flatten()(x)", "N _"),
+        ("nn.Unflatten(2, (2, 2))(x)", "N C _ _"),
+        ("torch.special.expit(x)", "N C W"),
         ("torch.unflatten(x, 2, (2, 2))", "N C _ _"),
         ("nn.Embedding(3, 2)(x.argmax(1)) * x.sum()", "N W _"),
         ("nn.MSELoss()(x, x * 2)", ""),
@@ -139,7 +142,7 @@ def test_torch_checks_names_and_forgets_those_it_cannot_follow():
     plain[named.tensor([2, 0], "K", backend="torch"), ...] = 1
     assert plain.tolist() == [1, 0, 1]
     assert x.tril_() is x and spelled(x) == "N C"
-    assert x.swapdims_(0, 1) is x and spelled(x) == "_ _"
+    assert x.swapdims_(0, 1) is x and spelled(x) == "C N"
 
 
 def test_autograd():
@@ -152,6 +155,17 @@ def test_autograd():
     assert x.grad.equal(torch.full((2, 3), 2.0)) and y.grad.equal(seen[0])
     x.grad = None
     assert x.array.grad is None and not x.detach().requires_grad
+
+
+def test_hooks_and_updates_as_people_write_them():
+    x = torch_input(N=2, C=3)
+    before = x.detach().clone()
+    x.register_hook(lambda gradient: tm.Tensor(gradient, "N C") * 2)
+    x.sum().backward()
+    x.data -= x.grad
+    assert x.requires_grad and x.equal(before - 2)
+    with pytest.raises(tm.Error, match="do not match"):
+        x.data = before.t()
 
 
 class Reversed(torch.autograd.Function):
@@ -233,6 +247,11 @@ def test_jit_and_grad():
     jitted = jax.jit(lambda x: x.align_to("C", "N").softmax("N") * x.sum("N").unsqueeze(1))(x)
     assert type(jitted) is Image and spelled(jitted) == "C N"
     assert jax.grad(lambda x: (x * x).sum("N").sum().array)(x).equal(x * 2)
+    loss, gradient = jax.jit(jax.value_and_grad(lambda x: (x * x).sum()))(x)
+    assert gradient.equal(x * 2) and loss == 55
+    with pytest.raises(TypeError, match="scalar-output"):
+        jax.grad(lambda x: x.sum("N"))(x)
+    assert spelled(jax.jit(lambda x, at: x[:, [at, 0]])(x, 1)) == "N C"
     assert jax.jacobian(lambda x: x.sum(1))(x.rename(None)).shape == (2, 2, 3)
     assert jax.eval_shape(lambda x: x.t(), x).names == ("C", "N")
     with pytest.raises(TypeError):
@@ -291,3 +310,33 @@ import jax, torch.utils._pytree
 assert jax.tree.leaves(x)[0] is torch.utils._pytree.tree_leaves(x)[0] is x.array
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_pytorch_is_extended_only_for_tensors_and_only_where_that_is_safe():
+    script = """
+import sys, pytest, torch, tensormatch as tm
+from torch.utils.hooks import BackwardHook
+before = BackwardHook.setup_input_hook, list(sys.meta_path)
+plain = torch.ones(2)
+tm.assert_close(plain, plain)
+tm.assert_same_memory(plain, plain)
+assert before == (BackwardHook.setup_input_hook, sys.meta_path)
+
+from torch._dynamo.variables import BuiltinVariable as Builtin
+call = Builtin.call_function  # A release that changes its parameters:
+changed = Builtin.call_function = lambda self, tx, args, kwargs, new=0: call(self, tx, args, kwargs)
+x = tm.Tensor(plain, "N")
+assert before[0] is not BackwardHook.setup_input_hook and Builtin.call_function is changed
+assert torch.compile(lambda p: p @ p, fullgraph=True, backend="eager")(plain) == 2
+with pytest.raises(RuntimeError, match="cannot compile a Tensor safely"):
+    torch.compile(lambda x: x @ plain, fullgraph=True, backend="eager")(x)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_failing_extension_does_not_break_an_import(tmp_path, monkeypatch):
+    (tmp_path / "some_framework.py").write_text("loaded = True")
+    monkeypatch.syspath_prepend(tmp_path)
+    after_import("some_framework", lambda: 1 / 0)
+    with pytest.warns(UserWarning, match="may not work in this some_framework"):
+        assert __import__("some_framework").loaded

@@ -102,11 +102,12 @@ def flattened(names: Names, start: int, end: int, new: str | None) -> Names:
 
 
 def unflattened(
-    names: Names, shape: Sequence[int], dim: Any, parts: Any
+    names: Names, shape: Sequence[int], dim: Any, parts: Sequence[Any]
 ) -> tuple[Names, list[int]]:
     """The names after splitting ``dim`` into ``parts``, and the size of each part."""
     at = position(names, dim)
-    parts = list(parts.items() if isinstance(parts, Mapping) else parts)
+    if not names:
+        raise Error("Cannot unflatten a tensor without dimensions")
     if not parts:
         raise Error("The sizes to unflatten to must be non-empty")
     if not all(isinstance(part, tuple | list) and len(part) == 2 for part in parts):

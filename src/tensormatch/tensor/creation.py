@@ -11,7 +11,7 @@ from tensormatch.core.errors import Error
 from tensormatch.core.name_rules import check_destination
 from tensormatch.core.names import Names, NameSpec, parse_names, split_names
 from tensormatch.tensor.base import assemble
-from tensormatch.tensor.dispatch import data_of, is_operand
+from tensormatch.tensor.dispatch import data_of, is_operand, names_of
 from tensormatch.tensor.frameworks import framework_named
 from tensormatch.tensor.memory import parse_shape
 from tensormatch.tensor.portable import as_tuple
@@ -38,6 +38,11 @@ def shape_and_names(size: Any, names: NameSpec, sizes: Mapping[str, Any]) -> tup
     """From sizes by position with ``names``, or from sizes by name."""
     if len(size) == 1 and isinstance(size[0], Mapping) and not sizes:
         size, sizes = (), size[0]
+    if list(sizes) == ["size"] and isinstance(sizes["size"], Sequence) and not size:
+        size, sizes = sizes["size"], {}  # PyTorch's keyword.
+    for name, value in sizes.items():
+        if value is None or isinstance(value, bool) or names_of(value):
+            raise Error(f"{name}= is neither an option here nor the size of a dimension")
     if sizes and (size or names is not None):
         raise Error(f"give sizes either by name, as for {list(sizes)}, or by position, not both")
     shape = parse_shape(tuple(sizes.values()) if sizes else as_tuple(size))

@@ -40,7 +40,9 @@ class Op:
         self.name, self.rule, self.portable, self.in_place = name, rule, portable, in_place
         words = parameters.split()
         if portable is not None:  # `inspect` would take longer than the rest of the import.
-            plain = getattr(portable, "__wrapped__", portable)
+            plain = portable
+            while hasattr(plain, "__wrapped__"):
+                plain = plain.__wrapped__
             words = list(plain.__code__.co_varnames[1 : plain.__code__.co_argcount])
             defaults = dict(zip(words[::-1], (plain.__defaults__ or ())[::-1], strict=False))
         self.defaults = defaults
@@ -175,9 +177,9 @@ def wrap(result: Any, names: Names | None, cls: Any) -> Any:
     items = [wrap(item, names, cls) for item in result]
     if type(result) is tuple or type(result) is list:
         return type(result)(items)
-    if hasattr(result, "_fields"):
-        return type(result)(*items)
-    return Selection(*items) if hasattr(result, "indices") else type(result)(items)
+    if type(result).__module__ == "torch.return_types":
+        return Selection(*items) if hasattr(result, "indices") else type(result)(items)
+    return type(result)(*items) if hasattr(result, "_fields") else type(result)(items)
 
 
 def names_of(value: Any) -> Names:

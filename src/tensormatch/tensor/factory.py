@@ -13,6 +13,7 @@ from tensormatch.core.names import Names, NameSpec, positions
 from tensormatch.tensor.creation import Size, shape_and_names
 from tensormatch.tensor.dispatch import is_operand
 from tensormatch.tensor.frameworks import framework_named
+from tensormatch.tensor.memory import span
 from tensormatch.tensor.tensor import Tensor
 
 DimOrder = str | Sequence[int] | Sequence[str] | None
@@ -56,7 +57,7 @@ class Factory:
         if len(strides) != len(sizes) or min(strides, default=0) < 0:
             raise Error(f"the shape {sizes} needs {len(sizes)} strides of 0 or more, not {strides}")
         flat = self._cast(data).reshape(-1)
-        if flat.size != (needed := _span(sizes, strides)):
+        if flat.size != (needed := span(sizes, strides)):
             raise Error(
                 f"the shape {sizes} with strides {tuple(strides)} stores {needed} values, "
                 f"but the data has {flat.size}"
@@ -173,7 +174,7 @@ class Factory:
 
     def _stored(self, values: np.ndarray, strides: Sequence[int], names: Names) -> Tensor:
         # The gaps hold the largest value, so that code which ignores strides shows it.
-        flat = np.full(_span(values.shape, strides), _limits(self.dtype)[1], values.dtype)
+        flat = np.full(span(values.shape, strides), _limits(self.dtype)[1], values.dtype)
         array = _strided(flat, values.shape, strides)
         array[...] = values
         return self._tensor(array, names)
@@ -195,11 +196,6 @@ def _dense_strides(shape: Shape, names: Names, dim_order: DimOrder) -> tuple[int
         raise Error(f"dim_order must list all {len(shape)} dimensions, not {dim_order!r}")
     strides = row_major_strides(tuple([shape[at] for at in order]))
     return tuple([strides[order.index(at)] for at in range(len(shape))])
-
-
-def _span(shape: Shape, strides: Sequence[int]) -> int:
-    reach = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    return 0 if 0 in shape else reach + 1
 
 
 def _strided(flat: np.ndarray, shape: Shape, strides: Sequence[int]) -> np.ndarray:

@@ -50,6 +50,8 @@ class Framework:
             return result
         pairs = zip(out, result, strict=True) if isinstance(out, tuple | list) else [(out, result)]
         for destination, values in pairs:
+            if not (op.in_place or destination.size) and destination.flags.owndata:
+                destination.resize(values.shape, refcheck=False)  # As in PyTorch: out=empty(0).
             # A fill gives one value for all, but `out=` would hide a mistake by broadcasting.
             if values.ndim > destination.ndim if op.in_place else values.shape != destination.shape:
                 raise Error(f"a result of shape {values.shape} does not fit {destination.shape}")

@@ -1,6 +1,7 @@
 """Running code once a framework is imported, without importing it."""
 
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -11,11 +12,18 @@ _waiting: dict[str, list[Callable[[], object]]] = {}
 def after_import(module: str, callback: Callable[[], object]) -> None:
     """Call ``callback`` now if ``module`` is imported, and otherwise as soon as it is."""
     if sys.modules.get(module) is not None:
-        callback()
+        _call(module, callback)
         return
     _waiting.setdefault(module, []).append(callback)
     if _Watcher not in sys.meta_path:
         sys.meta_path.insert(0, _Watcher)
+
+
+def _call(module: str, callback: Callable[[], object]) -> None:
+    try:
+        callback()
+    except Exception as error:  # No program may lose a framework to a feature that it never uses.
+        warnings.warn(f"tensormatch.Tensor may not work in this {module}: {error!r}", stacklevel=1)
 
 
 class _Watcher:
@@ -27,7 +35,9 @@ class _Watcher:
     ) -> ModuleSpec | None:
         if name not in _waiting:
             return None
-        later = sys.meta_path[sys.meta_path.index(cls) + 1 :]
+        later = [
+            f for f in sys.meta_path[sys.meta_path.index(cls) + 1 :] if hasattr(f, "find_spec")
+        ]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
         if spec is not None and spec.origin is not None and spec.loader is not None:
             execute = spec.loader.exec_module
@@ -35,7 +45,7 @@ class _Watcher:
             def execute_and_call(module: ModuleType) -> None:
                 execute(module)
                 for callback in _waiting.pop(module.__name__, []):
-                    callback()
+                    _call(module.__name__, callback)
 
             spec.loader.exec_module = execute_and_call  # type: ignore[method-assign]
         return spec

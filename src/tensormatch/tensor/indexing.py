@@ -9,6 +9,7 @@ from tensormatch.core.names import DimensionError, Names, distinct, position, un
 from tensormatch.tensor.base import TensorBase, assemble
 from tensormatch.tensor.dispatch import Call, Op, apply, data_of, is_operand, names_of, writable
 from tensormatch.tensor.frameworks import framework_of
+from tensormatch.tensor.portable.shapes import in_range
 
 
 def get(tensor: TensorBase, key: Any) -> Any:
@@ -40,6 +41,7 @@ def indexes(call: Call) -> Names | None:
     framework = framework_of(data_of(tensor)).name
     if framework == "jax":
         _check_bounds(parts, tensor.shape)
+        call.args[1] = parts  # JAX takes a list only inside a tuple.
     elif framework == "numpy" and not any(part is ... for part in parts):
         call.args[1] = (*parts, ...)  # A single value is then a view too, as in PyTorch.
     if any(isinstance(part, str) for part in parts):
@@ -128,9 +130,8 @@ def _is_mask(part: Any) -> bool:
 
 
 def _check_bounds(parts: tuple[Any, ...], shape: tuple[int, ...]) -> None:
-    """JAX clamps an integer that is out of range."""
     at, spare = 0, _spare(len(shape), parts)
     for part in parts:
-        if type(part) is int and not -shape[at] <= part < shape[at]:
-            raise DimensionError(f"index {part} is out of range for size {shape[at]}")
+        if _span(part) and not isinstance(part, slice | str) and not _is_mask(part):
+            in_range(data_of(part), shape[at])
         at += spare if part is ... else _span(part)

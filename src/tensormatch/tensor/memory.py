@@ -3,7 +3,7 @@
 import ctypes
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,12 @@ def parse_shape(shape: Any) -> Shape:
     return sizes
 
 
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The values of storage from a tensor's first to its last, gaps included."""
+    reach = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return 0 if 0 in shape else reach + 1
+
+
 def view_buffer(buffer: Any, shape: Any, dtype: Any, offset: int) -> Any:
     try:
         memory = memoryview(buffer)
@@ -67,10 +73,7 @@ def view_buffer(buffer: Any, shape: Any, dtype: Any, offset: int) -> Any:
     if not kind.bits:
         return _Unknown(kind, shape)
     if kind.bits >= 8:
-        given = own.dtype if dtype is None else dtype
-        # NumPy's spellings, such as ">f4", also carry a byte order.
-        ordered = isinstance(given, np.dtype) or (isinstance(given, str) and given[:1] in "<>")
-        return raw.view(given if ordered else kind.to_numpy()).reshape(shape)
+        return raw.view(with_byte_order(own.dtype if dtype is None else dtype)).reshape(shape)
     if 8 % kind.bits:
         raise Error(f"{kind} values straddle bytes, so they cannot be viewed in place")
     return Unpacked(ArrayView(raw, DTYPES["uint8"]), kind).crop((slice(0, count),)).reshape(shape)
@@ -85,6 +88,12 @@ def view_address(address: Any, shape: Any, dtype: Any, owner: Any) -> Any:
     if size:
         memory.owner = owner  # The array refers to `memory`, and so keeps the owner alive.
     return view_buffer(memory, shape, dtype, 0)
+
+
+def with_byte_order(dtype: Any) -> np.dtype:
+    """NumPy's type for ``dtype``. Its spellings, such as ``">f4"``, also carry a byte order."""
+    ordered = isinstance(dtype, np.dtype) or (isinstance(dtype, str) and dtype[:1] in "<>")
+    return np.dtype(dtype) if ordered else _element_type(dtype).to_numpy()
 
 
 def _element_type(dtype: Any) -> DType:

@@ -72,7 +72,19 @@ def _method(name: str) -> Method:
         leading = args[0] if args else kwargs.pop(next(iter(table.ALL[name].places)))
         return apply(table.ALL[name], (leading, self, *args[1:]), kwargs, type(self))
 
-    return second if table.ALL[name].places["input"] else first
+    def reducing(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """``x.sum("C")``, the usual case, has no arguments to search or to unwrap."""
+        names = self._names
+        if kwargs or len(args) != 1 or type(args[0]) is not str or args[0] not in names:
+            return first(self, *args, **kwargs)
+        at, framework = names.index(args[0]), framework_of(self._data)
+        result = framework.run(table.ALL[name], [framework.operand(self._data), at], {})
+        return wrap(result, names[:at] + names[at + 1 :], type(self))
+
+    op = table.ALL[name]
+    if op.rule is rules.reduces and op.places["dim"] == 1:
+        return reducing
+    return second if op.places["input"] else first
 
 
 def _reshaping(name: str) -> Method:

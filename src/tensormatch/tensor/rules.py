@@ -1,12 +1,22 @@
 """The name rule of each family of operations. See `Rule` for what one does."""
 
 import math
+import sys
+from collections.abc import Iterable, Mapping
 from functools import reduce
 from typing import Any
 
 from tensormatch.core import name_rules
 from tensormatch.core.errors import Error
-from tensormatch.core.names import Names, merge, position, positions, unify
+from tensormatch.core.names import (
+    ArgumentError,
+    Names,
+    has_names,
+    merge,
+    position,
+    positions,
+    unify,
+)
 from tensormatch.tensor.dispatch import Call, is_operand, names_of
 from tensormatch.tensor.portable import as_tuple
 
@@ -44,9 +54,10 @@ def fills_masked(call: Call) -> Names:
     return unify(names, mask)
 
 
-def checks(call: Call) -> None:
-    """The operands must unify, but the result has other dimensions."""
+def lists(call: Call) -> Names:
+    """The operands must unify, but the result is a plain list of values."""
     unifies(call)
+    return (None,)
 
 
 def along(call: Call) -> Names:
@@ -206,11 +217,21 @@ def flattens(call: Call) -> Names:
 def unflattens(call: Call) -> Names:
     tensor, dim, names = call.get("input"), call.get("dim"), call.names()
     at, parts = position(names, dim), call.get("sizes")
-    if call.foreign:  # A layer such as nn.Unflatten has no names to give.
+    if not isinstance(parts, Iterable):
+        raise ArgumentError(f"unflatten needs (name, size) pairs, not {parts}")
+    parts = list(parts.items() if isinstance(parts, Mapping) else parts)
+    unnamed_parts = has_names(names) and all(isinstance(size, int) for size in parts)
+    if call.foreign or (unnamed_parts and _is_from_layer()):
         parts = [(None, size) for size in parts]
     result, sizes = name_rules.unflattened(names, tensor.shape, dim, parts)
     call.rewrite(tensor, at, sizes)
     return result
+
+
+def _is_from_layer() -> bool:
+    """``nn.Unflatten`` calls the method, and has no names to give."""
+    caller = sys._getframe(4)  # Past the rule, `apply` and the method.
+    return caller.f_globals.get("__name__", "").startswith("torch.nn.")
 
 
 def diagonals(call: Call) -> Names:

@@ -34,12 +34,12 @@ _CASTS = _from(
 _UNARY = (
     _from(
         pointwise.unary,
-        "abs neg=negative sign sgn=sign ceil floor trunc square sqrt exp exp2 expm1 log log2 log10 "
+        "abs neg=negative ceil floor trunc square sqrt exp exp2 expm1 log log2 log10 "
         "log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh deg2rad rad2deg "
         "logical_not bitwise_not=invert",
     )
     | _from(pointwise.special, "erf erfc erfinv lgamma=gammaln digamma")
-    | _from(pointwise, "round frac reciprocal rsqrt sigmoid relu threshold polygamma")
+    | _from(pointwise, "sign sgn=sign round frac reciprocal rsqrt sigmoid relu threshold polygamma")
 )
 _BINARY = _from(
     pointwise.binary,
@@ -61,7 +61,7 @@ _FAMILIES: dict[Rule, Code] = {
     | _from(pointwise, "isclose"),
     rules.chooses: _from(pointwise, "where"),
     rules.fills_masked: _from(pointwise, "masked_fill"),
-    rules.checks: _from(pointwise, "masked_select allclose"),
+    rules.lists: _from(pointwise, "masked_select allclose"),
     rules.along: _from(reductions, "softmax log_softmax cumsum cumprod logcumsumexp")
     | _from(reductions, "sort argsort topk")
     | _from(reductions.running, "cummax=maximum cummin=minimum")
@@ -104,7 +104,8 @@ _FAMILIES: dict[Rule, Code] = {
 _ALIASES = _pairs(
     "absolute=abs negative=neg arcsin=asin arccos=acos arctan=atan arcsinh=asinh arccosh=acosh "
     "arctanh=atanh arctan2=atan2 subtract=sub multiply=mul divide=div clip=clamp concat=cat "
-    "concatenate=cat swapaxes=transpose swapdims=transpose moveaxis=movedim"
+    "concatenate=cat swapaxes=transpose swapdims=transpose moveaxis=movedim fix=trunc "
+    "not_equal=ne less=lt less_equal=le greater=gt greater_equal=ge"
 )
 _ALSO_IN_PLACE = (
     _UNARY | _BINARY | _pairs("masked_fill index_fill scatter cumsum cumprod addmm addmv")
@@ -122,6 +123,9 @@ OPS = {
     name: Op(name, rule, code) for rule, each in _FAMILIES.items() for name, code in each.items()
 }
 """Methods of `Tensor`, if they have an ``input``, and functions of `named`."""
+for _op in OPS.values():
+    if _op.portable.__module__ == reductions.__name__:
+        _op.portable = reductions.taking_scalars(_op.portable)
 OPS |= {alias: OPS[name] for alias, name in _ALIASES.items()}
 
 IN_PLACE = {
@@ -137,7 +141,15 @@ IN_PLACE = {
 
 ALL = OPS | IN_PLACE
 
-RESHAPING_IN_PLACE = ("squeeze", "unsqueeze", "transpose", "swapaxes", "t")
+RESHAPING_IN_PLACE = (
+    "squeeze",
+    "unsqueeze",
+    "transpose",
+    "swapaxes",
+    "swapdims",
+    "t",
+    "as_strided",
+)
 """Operations whose form with an underscore makes the receiver into their result."""
 
 ONLY_METHODS = (*_CASTS, "to", "type", "type_as")

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from tensormatch.backends import view_of
 from tensormatch.core import name_rules
 from tensormatch.core.errors import Error
-from tensormatch.core.names import Names, NameSpec, has_names, parse_names
+from tensormatch.core.names import Names, NameSpec, has_names, parse_names, unify
 from tensormatch.core.view import View
 from tensormatch.tensor import indexing, memory, methods, printing, table
 from tensormatch.tensor.base import TensorBase, assemble
@@ -182,6 +182,18 @@ class Tensor(Operations, metaclass=TensorMeta):
     def data(self) -> Self:
         return self.detach()
 
+    @data.setter
+    def data(self, value: Any) -> None:
+        """What ``x.data -= step`` ends with."""
+        given = Tensor(value)
+        if (given.ndim, given.backend) != (self.ndim, self.backend):
+            raise Error(f"data must be a {self.backend} array of {self.ndim} dimensions")
+        unify(self._names, given._names)
+        if self.backend == "torch":
+            self._data.data = given._data
+        else:
+            self._data = given._data
+
     @property
     def real(self) -> Self:
         return self._with(self.array.real, self._names)
@@ -202,6 +214,10 @@ class Tensor(Operations, metaclass=TensorMeta):
                 "Autograd was passed a named grad tensor; its names are not checked", stacklevel=2
             )
         apply(table.UNKNOWN, (gradient, *args), kwargs, Tensor, self._differentiable().backward)
+
+    def register_hook(self, hook: Callable[[Any], Any]) -> Any:
+        """``hook`` gets the plain gradient, and may return a Tensor in its place."""
+        return self._differentiable().register_hook(lambda gradient: data_of(hook(gradient)))
 
     @property
     def grad(self) -> Self | None:

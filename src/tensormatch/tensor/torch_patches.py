@@ -1,6 +1,7 @@
 """The places where PyTorch has no protocol for a wrapper, and is extended instead.
 
-None of them changes what happens to anything but a `Tensor` or a `DType`.
+They are made once the class `Tensor` exists. None of them changes what happens to anything but a
+`Tensor` or a `DType`, and each steps aside if a release has moved or changed what it wraps.
 """
 
 import functools
@@ -9,11 +10,11 @@ import re
 import sys
 import warnings
 from collections.abc import Callable
+from inspect import signature
 from typing import Any
 
 import torch
-from torch.utils import _pytree
-from torch.utils.hooks import BackwardHook
+from torch.utils import _pytree, hooks
 
 from tensormatch.core.dtypes import DType
 from tensormatch.core.errors import Error
@@ -28,6 +29,9 @@ SKIPPED_BACKWARD = (
     "pass x.array to apply. To use names inside forward, wrap x.detach()"
 )
 
+compiler_has_moved = False
+"""Whether the compiler could not be extended. Tensors then refuse to be compiled."""
+
 
 def inside_custom_function() -> bool:
     """Only there, and in inference mode, does PyTorch turn forward-mode gradients off."""
@@ -35,10 +39,10 @@ def inside_custom_function() -> bool:
 
 
 def install() -> None:
-    BackwardHook.setup_input_hook = _seeing_through(BackwardHook.setup_input_hook)
-    BackwardHook.setup_output_hook = _seeing_through(BackwardHook.setup_output_hook)
     DType.__torch_function__ = classmethod(_with_own_dtypes)  # type: ignore[attr-defined]
     after_import("torch._dynamo", _extend_compiler)
+    for name in ("setup_input_hook", "setup_output_hook"):
+        setattr(hooks.BackwardHook, name, _seeing_through(getattr(hooks.BackwardHook, name)))
 
 
 def silence_hook_warning(cls: type) -> None:
@@ -46,18 +50,20 @@ def silence_hook_warning(cls: type) -> None:
     warnings.filterwarnings("ignore", f"For backward hooks to be called.*{re.escape(str(cls))}")
 
 
-def _seeing_through(setup: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+def _seeing_through(setup: Callable[..., Any]) -> Callable[..., Any]:
     """A module attaches its backward hooks only to values that are a `torch.Tensor`."""
 
     @functools.wraps(setup)
-    def attach(hook: Any, values: Any) -> Any:
+    def attach(hook: Any, *args: Any, **kwargs: Any) -> Any:
+        values = args[0] if args else None
         if isinstance(values, TensorBase):
-            return attach(hook, (values,))[0]
+            return attach(hook, (values,), *args[1:], **kwargs)[0]
         if not isinstance(values, tuple) or not any(isinstance(v, TensorBase) for v in values):
-            return setup(hook, values)
+            return setup(hook, *args, **kwargs)
+        arrays = setup(hook, tuple(map(data_of, values)), *args[1:], **kwargs)
         hooked = [
             assemble(type(old), new, old._names) if isinstance(old, TensorBase) else new
-            for old, new in zip(values, setup(hook, tuple(map(data_of, values))), strict=True)
+            for old, new in zip(values, arrays, strict=True)
         ]
         return getattr(values, "_make", tuple)(hooked)
 
@@ -73,16 +79,21 @@ def _with_own_dtypes(_: type, function: Any, types: Any, args: Any = (), kwargs:
 
 
 def _extend_compiler() -> None:
-    """These are the compiler's insides, so each is left alone if a release has moved it."""
-    variables = sys.modules.get("torch._dynamo.variables")
-    torch.compiler.assume_constant_result(inside_custom_function)
-    for name, method, extend in (
-        ("BuiltinVariable", "call_function", _following_operators),
-        ("AutogradFunctionVariable", "call_apply", _refusing_tensors),
-    ):
-        owner = getattr(variables, name, None)
-        if hasattr(owner, method):
-            setattr(owner, method, extend(getattr(owner, method)))
+    global compiler_has_moved
+    compiler_has_moved = True  # Until all of this has worked.
+    variables = sys.modules["torch._dynamo.variables"]
+    builtin, custom = variables.BuiltinVariable, variables.AutogradFunctionVariable
+    # The wrappers run for every program that compiles, so check all that they rely on first.
+    fits = (
+        all(len(signature(f).parameters) == 4 for f in (builtin.call_function, custom.call_apply))
+        and hasattr(variables.VariableTracker, "is_realized")
+        and hasattr(variables.LazyVariableTracker, "peek_type")
+    )
+    if fits:
+        torch.compiler.assume_constant_result(inside_custom_function)
+        builtin.call_function = _following_operators(builtin.call_function)
+        custom.call_apply = _refusing_tensors(custom.call_apply)
+        compiler_has_moved = False
 
 
 def _following_operators(call_function: Callable[..., Any]) -> Callable[..., Any]:
@@ -92,13 +103,13 @@ def _following_operators(call_function: Callable[..., Any]) -> Callable[..., Any
     methods = {getattr(operator, f"__{name}__"): f"__{name}__" for name in (*OPERATORS, "invert")}
     methods[operator.imatmul] = "__matmul__"
 
-    def trace(builtin: Any, translator: Any, args: Any, kwargs: Any) -> Any:
-        method = methods.get(builtin.fn)
+    def trace(builtin: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        method = methods.get(getattr(builtin, "fn", None))
         if method is not None and args and _is_tensor(args[0]):
-            result = args[0].call_method(translator, method, list(args[1:]), kwargs)
+            result = args[0].call_method(tx, method, list(args[1:]), kwargs)
             if getattr(result, "value", None) is not NotImplemented:
                 return result
-        return call_function(builtin, translator, args, kwargs)
+        return call_function(builtin, tx, args, kwargs)
 
     return trace
 
@@ -106,10 +117,10 @@ def _following_operators(call_function: Callable[..., Any]) -> Callable[..., Any
 def _refusing_tensors(call_apply: Callable[..., Any]) -> Callable[..., Any]:
     """Seeing no input that needs a gradient, the compiler would differentiate ``forward``."""
 
-    def trace(function: Any, translator: Any, args: Any, kwargs: Any) -> Any:
+    def trace(function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         if torch.is_grad_enabled() and any(map(_is_tensor, [*args, *kwargs.values()])):
             raise Error(SKIPPED_BACKWARD)
-        return call_apply(function, translator, args, kwargs)
+        return call_apply(function, tx, args, kwargs)
 
     return trace
 

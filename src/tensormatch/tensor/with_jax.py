@@ -3,6 +3,7 @@
 `Tensor` has no ``__jax_array__`` on purpose: JAX would unwrap it silently, and lose the names.
 """
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,8 @@ from tensormatch.core.boxes import Shape, row_major_strides
 from tensormatch.core.dtypes import DType
 from tensormatch.core.errors import Error
 from tensormatch.tensor import pytrees
+from tensormatch.tensor.base import TensorBase, assemble
+from tensormatch.tensor.dispatch import data_of
 from tensormatch.tensor.frameworks import BY_NAME, Framework, Placement
 
 
@@ -97,6 +100,26 @@ def register(cls: type) -> None:
         lambda names, leaves: pytrees.rebuild(cls, leaves, names),
         lambda tensor: ([pytrees.leaf(tensor)], pytrees.context(tensor)),
     )
+    if TensorBase in cls.__bases__:
+        _allow_tensors_as_losses()
+
+
+def _allow_tensors_as_losses() -> None:
+    """`jax.grad` differentiates a pytree well enough, but checks and seeds only a bare scalar.
+
+    If a release moves these two functions, JAX refuses such a loss as it would without them.
+    """
+    api: Any = sys.modules.get("jax._src.api")
+    lax: Any = sys.modules.get("jax._src.lax.lax")
+    if hasattr(api, "_check_scalar") and hasattr(lax, "_one_vjp"):
+        check, seed = api._check_scalar, lax._one_vjp
+
+        def seed_inside(loss: Any, *args: Any, **kwargs: Any) -> Any:
+            one = seed(data_of(loss), *args, **kwargs)
+            return assemble(type(loss), one, ()) if isinstance(loss, TensorBase) else one
+
+        api._check_scalar = lambda loss, *args, **kwargs: check(data_of(loss), *args, **kwargs)
+        lax._one_vjp = seed_inside
 
 
 BY_NAME["jax"] = _Jax()

@@ -28,7 +28,7 @@ _FUNCTIONS: list[tuple[Rule, str, dict[str, Any], str]] = [
     (rules.keeps, "input=a", {}, "copy round around real imag nan_to_num pad tril triu astype"),
     (rules.keeps, "input=a", {}, "empty_like zeros_like ones_like full_like"),
     (rules.unifies, "input=a a_min a_max out", {}, "clip"),
-    (rules.unifies, "input=a", {}, "isclose allclose"),
+    (rules.unifies, "input=a", {}, "isclose allclose copyto"),
     (rules.chooses, "input", {}, "where"),
     (rules.squeezes, "input=a dim", {}, "squeeze"),
     (rules.unsqueezes, "input=a dim", {}, "expand_dims"),

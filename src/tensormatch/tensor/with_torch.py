@@ -15,6 +15,7 @@ from tensormatch.tensor import contraction, indexing, pytrees, rules, table, tor
 from tensormatch.tensor.base import TensorBase
 from tensormatch.tensor.dispatch import Op, apply
 from tensormatch.tensor.frameworks import BY_NAME, BY_TYPE, Framework, Placement, is_device
+from tensormatch.tensor.memory import span
 from tensormatch.tensor.torch_patches import SKIPPED_BACKWARD, inside_custom_function
 
 _DTYPES = {name: getattr(torch, name) for name in DTYPES if hasattr(torch, name)}
@@ -27,6 +28,8 @@ class _Torch(Framework):
     def operand(self, data: Any) -> Any:
         if not torch.is_grad_enabled() and data.requires_grad and inside_custom_function():
             raise Error(SKIPPED_BACKWARD)
+        if torch_patches.compiler_has_moved and torch.compiler.is_compiling():
+            raise Error(f"PyTorch {torch.__version__} cannot compile a Tensor safely; pass x.array")
         return data
 
     def run(self, op: Op, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -87,8 +90,8 @@ class _Torch(Framework):
         if device is None or tensor.is_contiguous():
             return self.move(tensor, device)
         # `to` closes gaps, so move the storage as it is.
-        span = 1 + sum((n - 1) * step for n, step in zip(array.shape, tensor.stride(), strict=True))
-        return tensor.as_strided((span,), (1,)).to(device).as_strided(array.shape, tensor.stride())
+        storage = tensor.as_strided((span(array.shape, tensor.stride()),), (1,))
+        return storage.to(device).as_strided(array.shape, tensor.stride())
 
     def create(self, kind: str, shape: Shape, dtype: DType, device: Any, generator: Any) -> Any:
         options = {} if generator is None else {"generator": generator}
@@ -120,7 +123,7 @@ _KEEPING = (
     "layer_norm rms_norm local_response_norm normalize dropout1d dropout2d dropout3d celu elu "
     "selu glu hardshrink hardsigmoid hardswish hardtanh leaky_relu logsigmoid mish prelu relu6 "
     "softmin softplus softshrink softsign tanhshrink interpolate pad nan_to_num tril triu real "
-    "imag logit empty_like zeros_like ones_like full_like rand_like randn_like randint_like"
+    "imag logit expit empty_like zeros_like ones_like full_like rand_like randn_like randint_like"
 )
 _CONVOLUTIONS = "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d"
 _LOSSES = "mse_loss l1_loss smooth_l1_loss huber_loss"
@@ -144,10 +147,10 @@ def _known_functions() -> dict[Any, Op]:
     known = {
         getattr(home, name): op
         for name, op in ops.items()
-        for home in (torch, torch.Tensor, F)
+        for home in (torch, torch.Tensor, F, torch.special)
         if callable(getattr(home, name, None))
     }
-    del known[torch.embedding]  # Unlike the layer, it takes the weight first.
+    known.pop(torch.embedding, None)  # Unlike the layer, it takes the weight first.
     return known
 
 
@@ -178,6 +181,4 @@ def register(cls: type) -> None:
     torch_patches.silence_hook_warning(cls)
     if TensorBase in cls.__bases__:
         torch.serialization.add_safe_globals([cls])
-
-
-torch_patches.install()
+        torch_patches.install()

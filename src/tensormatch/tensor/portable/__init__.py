@@ -33,6 +33,11 @@ def is_float(array: Array) -> bool:
     return array.dtype.kind == "f" or "float" in array.dtype.name
 
 
+def as_float(array: Array) -> Array:
+    """Integers as floats, before a negation or a difference can wrap them around."""
+    return array * 1.0 if array.dtype.kind in "biu" else array
+
+
 def widened(function: F) -> F:
     """Accumulate narrow floats in float32, as PyTorch does. NumPy's bfloat16 sum stops at 256."""
 

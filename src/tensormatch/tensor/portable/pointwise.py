@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tensormatch.core.errors import Error
-from tensormatch.tensor.portable import Array, Operand, is_float
+from tensormatch.tensor.portable import Array, Operand, as_float, is_float
 
 
 def unary(name: str) -> Callable[..., Array]:
@@ -57,6 +57,10 @@ def frac(xp: Any, input: Array) -> Array:
     return input - xp.trunc(input)
 
 
+def sign(xp: Any, input: Array) -> Array:
+    return xp.sign(xp.where(input == input, input, 0))  # PyTorch gives NaN the sign 0.
+
+
 def reciprocal(xp: Any, input: Array) -> Array:
     return 1 / input
 
@@ -66,7 +70,7 @@ def rsqrt(xp: Any, input: Array) -> Array:
 
 
 def sigmoid(xp: Any, input: Array) -> Array:
-    return xp.exp(-xp.logaddexp(0, -input))  # 1 / (1 + exp(-x)) overflows on the way.
+    return xp.exp(-xp.logaddexp(0, -as_float(input)))  # 1 / (1 + exp(-x)) overflows on the way.
 
 
 def relu(xp: Any, input: Array) -> Array:
@@ -82,6 +86,9 @@ def silu(xp: Any, input: Array) -> Array:
 
 
 def gelu(xp: Any, input: Array, *, approximate: str = "none") -> Array:
+    if approximate not in ("none", "tanh"):
+        raise Error(f"approximate is 'none' or 'tanh', not {approximate!r}")
+    input = as_float(input)
     if approximate == "tanh":
         return input / 2 * (1 + xp.tanh(math.sqrt(2 / math.pi) * (input + 0.044715 * input**3)))
     return input / 2 * _special(xp, "erfc", -input / math.sqrt(2))

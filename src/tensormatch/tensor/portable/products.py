@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tensormatch.core.errors import Error
-from tensormatch.tensor.portable import Array
+from tensormatch.tensor.portable import Array, as_float
 
 
 def matmul(xp: Any, input: Array, other: Array) -> Array:
@@ -65,7 +65,8 @@ def outer(xp: Any, input: Array, vec2: Array) -> Array:
 
 
 def cdist(xp: Any, x1: Array, x2: Array, p: float = 2) -> Array:
-    return xp.linalg.vector_norm(x1[..., :, None, :] - x2[..., None, :, :], axis=-1, ord=p)
+    gaps = as_float(x1)[..., :, None, :] - x2[..., None, :, :]
+    return xp.linalg.vector_norm(gaps, axis=-1, ord=p)
 
 
 def tensordot(xp: Any, a: Array, b: Array, dims: Any = 2) -> Array:

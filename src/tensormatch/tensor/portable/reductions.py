@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,12 +10,28 @@ from typing import Any
 import numpy as np
 
 from tensormatch.core.errors import Error
-from tensormatch.tensor.portable import Array, Dim, Dims, Selection, along, widened
+from tensormatch.tensor.frameworks import is_array
+from tensormatch.tensor.portable import Array, Dim, Dims, Selection, along, as_float, widened
 
 
 def _axes(dim: Any) -> Any:
     """To PyTorch, an empty list of dimensions means all of them."""
     return None if dim == () else dim
+
+
+def taking_scalars(function: Callable[..., Any]) -> Callable[..., Any]:
+    """To PyTorch, a scalar has a dimension 0 of size 1 to work along."""
+
+    @functools.wraps(function)
+    def run(xp: Any, input: Array, *args: Any, **kwargs: Any) -> Any:
+        if input.ndim or any(map(is_array, args)):
+            return function(xp, input, *args, **kwargs)
+        result = function(xp, input.reshape(1), *args, **kwargs)
+        if not isinstance(result, tuple):
+            return result.reshape(())
+        return getattr(result, "_make", tuple)([part.reshape(()) for part in result])
+
+    return run
 
 
 def reducer(name: str) -> Callable[..., Array]:
@@ -75,7 +92,7 @@ def spread(name: str, with_mean: bool = False) -> Callable[..., Any]:
 
 @widened
 def logsumexp(xp: Any, input: Array, dim: Dims, keepdim: bool = False) -> Array:
-    peak = xp.max(input * 1.0, _axes(dim), keepdims=True, initial=-math.inf)
+    peak = xp.max(as_float(input), _axes(dim), keepdims=True, initial=-math.inf)
     peak = xp.where(xp.isfinite(peak), peak, 0)
     with np.errstate(divide="ignore"):
         total = xp.log(xp.sum(xp.exp(input - peak), _axes(dim), keepdims=True)) + peak
@@ -175,14 +192,19 @@ def _check_count(k: int, least: int, size: int) -> None:
         raise Error(f"k={k} is out of range for a dimension of size {size}")
 
 
+def _total_type(xp: Any, input: Array) -> Any:
+    """JAX widens small integers for a sum, but would let a running sum wrap around."""
+    return xp.result_type(int) if input.dtype.kind in "biu" and input.dtype.itemsize < 4 else None
+
+
 @widened
 def cumsum(xp: Any, input: Array, dim: Dim, *, dtype: Any = None) -> Array:
-    return xp.cumsum(input, dim, dtype)
+    return xp.cumsum(input, dim, _total_type(xp, input) if dtype is None else dtype)
 
 
 @widened
 def cumprod(xp: Any, input: Array, dim: Dim, *, dtype: Any = None) -> Array:
-    return xp.cumprod(input, dim, dtype)
+    return xp.cumprod(input, dim, _total_type(xp, input) if dtype is None else dtype)
 
 
 @widened
@@ -202,7 +224,7 @@ def running(name: str) -> Callable[..., Selection[Array]]:
 
 
 def _shifted(xp: Any, input: Array, dim: Dim, dtype: Any) -> Array:
-    input = input if dtype is None else input.astype(dtype)
+    input = as_float(input if dtype is None else input.astype(dtype))
     return input - xp.max(input, dim, keepdims=True) if input.size else input
 
 

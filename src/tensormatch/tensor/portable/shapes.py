@@ -12,6 +12,7 @@ import numpy as np
 from tensormatch.core.errors import Error
 from tensormatch.core.names import DimensionError
 from tensormatch.tensor.frameworks import framework_of
+from tensormatch.tensor.memory import span
 from tensormatch.tensor.portable import Array, Dim, Dims, Operand, Sizes, along, as_tuple
 
 
@@ -104,8 +105,7 @@ def as_strided(
     flat = input.ravel("K") if xp is np else input.ravel()
     if xp is np and input.size and not np.may_share_memory(flat, input):
         raise Error("as_strided needs an array without gaps; call contiguous() first")
-    last = storage_offset + sum((n - 1) * step for n, step in zip(size, stride, strict=True))
-    if min(storage_offset, *stride, 0) < 0 or (0 not in size and last >= flat.size):
+    if min(storage_offset, *stride, 0) < 0 or storage_offset + span(size, stride) > flat.size:
         raise Error(f"as_strided would reach outside the tensor's {flat.size} values")
     if xp is np:
         steps = [step * flat.itemsize for step in stride]
@@ -119,9 +119,7 @@ def _at(input: Array, dim: Any, index: int | slice) -> Array:
 
 
 def select(xp: Any, input: Array, dim: Dim, index: int) -> Array:
-    if not -input.shape[dim] <= index < input.shape[dim]:  # JAX would clamp it.
-        raise DimensionError(f"index {index} is out of range for size {input.shape[dim]}")
-    return _at(input, dim, index)
+    return _at(input, dim, in_range(index, input.shape[dim]))
 
 
 def unbind(xp: Any, input: Array, dim: Dim = 0) -> tuple[Array, ...]:
@@ -160,23 +158,27 @@ def stack(xp: Any, tensors: Sequence[Array], dim: Dim = 0, name: str | None = No
     return xp.stack(tensors, dim)
 
 
-def _checked(input: Array, dim: Dim, index: Array) -> Array:
-    """JAX answers an index that is out of range with NaN. Only a traced one cannot be checked."""
-    if not hasattr(index, "to_concrete_value") and np.size(index):
+def in_range(index: Any, size: int) -> Array:
+    """JAX clamps an index that is out of range, or gives NaN. A traced one cannot be checked."""
+    if type(index) is int and -size <= index < size:
+        return index
+    if isinstance(index, list | tuple):  # Some of its entries may be traced.
+        for each in index:
+            in_range(each, size)
+    elif not hasattr(index, "to_concrete_value") and np.size(index):
         low, high = np.min(np.asarray(index)), np.max(np.asarray(index))
-        if low < -input.shape[dim] or high >= input.shape[dim]:
-            raise DimensionError(
-                f"indices from {low} to {high} are out of range for size {input.shape[dim]}"
-            )
+        if low < -size or high >= size:
+            worst = high if high >= size else low
+            raise DimensionError(f"index {worst} is out of range for size {size}")
     return index
 
 
 def index_select(xp: Any, input: Array, dim: Dim, index: Array) -> Array:
-    return xp.take(input, xp.asarray(_checked(input, dim, index)).reshape(-1), dim)
+    return xp.take(input, xp.asarray(in_range(index, input.shape[dim])).reshape(-1), dim)
 
 
 def index_fill(xp: Any, input: Array, dim: Dim, index: Array, value: Operand) -> Array:
-    chosen = xp.asarray(_checked(input, dim, index)) % (input.shape[dim] or 1)
+    chosen = xp.asarray(in_range(index, input.shape[dim])) % (input.shape[dim] or 1)
     return xp.where(xp.isin(along(xp, input, dim), chosen), xp.asarray(value, input.dtype), input)
 
 
@@ -185,7 +187,7 @@ def _points(xp: Any, input: Array, dim: Dim, index: Array) -> tuple[Array, ...]:
     sizes = zip(index.shape, input.shape, strict=True)
     if any(have > room for at, (have, room) in enumerate(sizes) if at != dim):
         raise Error(f"an index of shape {index.shape} does not fit the shape {input.shape}")
-    _checked(input, dim, index)
+    in_range(index, input.shape[dim])
     return tuple([index if at == dim else along(xp, index, at) for at in range(input.ndim)])
 
 
