@@ -88,6 +88,7 @@ def test_nan_is_a_result_and_scratch_need_not_be_written():
     assert "1 of 1 value never written" in faults(allocator)
 
 
+@pytest.mark.filterwarnings("ignore::tensormatch.WeakCheckWarning")
 @pytest.mark.parametrize("dtype", ["uint8", "int8", "int16"])
 @pytest.mark.parametrize("size", [256, 5000, 600_000])
 def test_integers_that_take_every_value(dtype, size):
@@ -101,6 +102,40 @@ def test_integers_that_take_every_value(dtype, size):
         written[missed] = False
         allocator.empty(size, dtype).array[written] = values[written]
         assert "never written" in faults(allocator)
+
+
+def test_chance_is_neither_a_fault_nor_a_silent_pass():
+    allocator = tm.Allocator()
+    out = allocator.empty(4, "uint8")
+    out.array[1:] = [0, 100, 250]
+    with pytest.warns(tm.WeakCheckWarning, match=r"1 of 4 values equal .* at \[0\]") as caught:
+        allocator.check()
+    assert caught[0].filename == __file__
+    out.array[1:] = [0, 1, 3]
+    assert "1 of 4 values never written" in faults(allocator)
+
+
+def test_a_lone_unwritten_integer_among_wide_random_ones():
+    allocator = tm.Allocator()
+    values = np.random.default_rng(0).integers(1 << 32, size=999, dtype="uint32")
+    allocator.empty(1000, "uint32").array[1:] = values
+    assert "1 of 1,000 values never written, at [0]" in faults(allocator)
+
+
+@pytest.mark.filterwarnings("error")
+@backends
+@pytest.mark.parametrize("layout", [None, "NC1HWC0"])
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "float8_e4m3fnuz", "complex64"])
+def test_the_expected_result_makes_the_check_exact(backend, layout, dtype):
+    noise = np.random.default_rng(0).bytes(1 << 16)
+    expected = tm.Tensor.from_buffer(noise, (2, 33, 9, 9), dtype)
+    stored = expected.to_layout(layout or "ND")
+    width, allocator = expected.dtype.nbytes(1), tm.Allocator()
+    out = allocator.empty(expected.shape, dtype, layout=layout, backend=backend, expected=expected)
+    ctypes.memmove(out.address + width, stored.address + width, out.nbytes - width)
+    assert "1 of 5,346 values never written, at [0, 0, 0, 0]" in faults(allocator)
+    ctypes.memmove(out.address, stored.address, width)
+    allocator.check()
 
 
 @backends
@@ -199,6 +234,8 @@ def test_another_failure_is_not_masked():
         {"shape": (-1,)},
         {"shape": (1 << 60,)},
         {"layout": "NC1HWC0"},
+        {"expected": np.zeros((2, 3), "int32")},
+        {"expected": np.zeros((3, 2), "float32")},
     ],
 )
 def test_a_refused_request_leaves_nothing_behind(options):

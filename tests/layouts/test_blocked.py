@@ -240,3 +240,10 @@ def test_bitwise_check_layout_sees_padding():
     assert problems(dirty, clean) == []
     assert problems(dirty, clean, bitwise=True) != []
     assert not tm.all_equal(dirty, clean, bitwise=True, check_layout=True)
+
+
+@pytest.mark.parametrize("holder", [bytes, lambda raw: torch.tensor(list(raw), dtype=torch.uint8)])
+def test_bytes_keep_the_byte_order_of_their_dtype(holder):
+    raw = holder(np.arange(4, dtype=">f4").tobytes())
+    stored = tm.Tensor.from_storage(raw, shape=(3,), layout="C4c", dtype=">f4")
+    assert stored.tolist() == [0, 1, 2]

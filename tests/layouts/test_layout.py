@@ -5,7 +5,7 @@ import pytest
 
 import tensormatch as tm
 from tensormatch.core.dtypes import DTYPES
-from tensormatch.core.layout import known_layouts, storage_bytes
+from tensormatch.core.layout import known_layouts
 
 
 def counting(shape, names=None, dtype="f4"):
@@ -153,4 +153,5 @@ def test_known_layouts_are_distinct(shape):
     stored = [plain.to_layout(layout).storage.tobytes() for layout in layouts]
     assert str(layouts[0]) == "ND"
     assert len(set(stored)) == len(layouts)
-    assert [storage_bytes(shape, dtype, layout) for layout in layouts] == list(map(len, stored))
+    sizes = [dtype.nbytes(layout.tiling(shape, dtype).size) for layout in layouts]
+    assert sizes == list(map(len, stored))

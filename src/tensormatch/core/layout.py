@@ -78,13 +78,6 @@ class Layout:
         return Tiling(shape, leading + terms, merged)
 
 
-def storage_bytes(
-    shape: Shape, dtype: DType, layout: LayoutLike, names: Names | None = None
-) -> int:
-    """The bytes that such a tensor takes: padding included, and narrow types packed."""
-    return dtype.nbytes(Layout(layout).tiling(shape, dtype, names).size)
-
-
 def known_layouts(shape: Shape, dtype: DType, names: Names | None = None) -> Iterator[Layout]:
     """The vendors' layouts that suit such a tensor, starting with the plain ``ND``.
 

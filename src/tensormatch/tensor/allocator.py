@@ -3,17 +3,19 @@
 import itertools
 import os
 import sys
+import warnings
 from types import TracebackType
 from typing import Any, Self
 
 from tensormatch.core.blocked import BlockedView
 from tensormatch.core.boxes import Shape
 from tensormatch.core.dtypes import DType, dtype_of
-from tensormatch.core.errors import Error
+from tensormatch.core.errors import Error, WeakCheckWarning
 from tensormatch.core.layout import Layout, LayoutLike
-from tensormatch.core.names import Names, parse_names
+from tensormatch.core.names import Names, parse_names, unify
+from tensormatch.core.view import View
 from tensormatch.tensor import blocked
-from tensormatch.tensor.allocator_block import Block
+from tensormatch.tensor.allocator_block import Block, Findings
 from tensormatch.tensor.frameworks import framework_of
 from tensormatch.tensor.memory import parse_shape
 from tensormatch.tensor.tensor import Tensor
@@ -21,6 +23,8 @@ from tensormatch.tensor.tensor import Tensor
 _QUARANTINE = 32 << 20
 """Released blocks are kept up to this many bytes, since a kernel may still hold their address."""
 _WIDEST_VALUE = 16
+_FAULTS = "the allocator found faults"
+_DOUBTS = "the allocator cannot tell whether these were written; empty(..., expected=) settles it"
 
 
 class Allocator:
@@ -45,7 +49,7 @@ class Allocator:
         self._guard = -(-guard // _WIDEST_VALUE) * _WIDEST_VALUE
         self._numbers = itertools.count(1)
         self._blocks: list[Block] = []
-        self._past_faults: list[str] = []
+        self._freed: list[Findings] = []
         self._unswept = 0
 
     def empty(
@@ -58,16 +62,24 @@ class Allocator:
         backend: str | None = None,
         device: Any = None,
         scratch: bool = False,
+        expected: Any = None,
     ) -> Tensor:
         """A poisoned tensor, every value of which must be written unless it is ``scratch``.
 
         ``backend`` is ``"numpy"`` or, by default when a ``device`` is given, ``"torch"``.
+        With the ``expected`` result, the poison is its inverse. That makes the check exact for
+        types that have no bit pattern to spare, such as int8.
         """
         shape, dtype = parse_shape(shape), dtype_of(dtype)
         names = parse_names(names, len(shape))
         backend = backend or ("numpy" if device is None else "torch")
         block = self._block(shape, dtype, layout, names, backend, device)
-        block.poison(must_be_written=not scratch)
+        if expected is None:
+            block.poison(must_be_written=not scratch)
+        elif scratch:
+            raise Error("a scratch tensor has no expected result")
+        else:
+            block.poison_against(_in_storage_order(expected, shape, dtype, layout, names))
         return self._lend(block, shape, dtype, layout, names)
 
     def like(self, array: Any, *, backend: str | None = None, device: Any = None) -> Tensor:
@@ -105,10 +117,12 @@ class Allocator:
         return sum(block.nbytes for block in self.blocks)
 
     def check(self) -> None:
-        """Raise `AssertionError` for stray writes and unwritten values in any block so far."""
+        """Raise `AssertionError` for stray writes and unwritten values in any block so far.
+
+        Integers that chance could have made equal to their poison give a `WeakCheckWarning`.
+        """
         __tracebackhide__ = True
-        if faults := self._faults():
-            raise AssertionError(faults)
+        self._check()
 
     def __enter__(self) -> Self:
         return self
@@ -118,16 +132,27 @@ class Allocator:
     ) -> None:
         __tracebackhide__ = True
         if error is None:
-            self.check()
+            self._check()
         elif isinstance(error, AssertionError):
             # A comparison that failed on poison is best explained by the fault behind it.
-            faults = self._faults()
-            if faults and faults != str(error):
-                error.add_note(faults)
+            for note in self._findings():
+                if note and note != str(error):
+                    error.add_note(note)
 
-    def _faults(self) -> str:
-        lines = self._past_faults + [line for block in self._blocks for line in block.faults()]
-        return "\n".join(["the allocator found faults", *lines]) if lines else ""
+    def _check(self) -> None:
+        __tracebackhide__ = True
+        faults, doubts = self._findings()
+        if faults:
+            raise AssertionError(faults)
+        if doubts:
+            warnings.warn(doubts, WeakCheckWarning, stacklevel=3)
+
+    def _findings(self) -> tuple[str, str]:
+        """The faults and the doubts as text, either of which may be empty."""
+        found = self._freed + [block.inspect() for block in self._blocks]
+        faults = "".join(f"\n{line}" for each in found for line in each.faults)
+        doubts = "".join(f"\n{line}" for each in found for line in each.doubts)
+        return faults and _FAULTS + faults, doubts and _DOUBTS + doubts
 
     def _block(
         self,
@@ -175,9 +200,19 @@ class Allocator:
             room = _QUARANTINE
             for block in reversed(blocks):
                 if block.released and room < 0:
-                    self._past_faults += block.faults()
+                    self._freed += filter(any, [block.inspect()])
                 else:
                     self._blocks.append(block)
                     room -= block.footprint * block.released
             self._blocks.reverse()
         self._unswept += added
+
+
+def _in_storage_order(
+    expected: Any, shape: Shape, dtype: DType, layout: LayoutLike | None, names: Names
+) -> View:
+    view = blocked.storable_view(expected)
+    if (view.shape, view.dtype) != (shape, dtype):
+        raise Error(f"expected is {view.dtype}{list(view.shape)}, not {dtype}{list(shape)}")
+    unify(names, view.names)
+    return blocked.to_layout(Tensor(view, names), "ND" if layout is None else layout).flat

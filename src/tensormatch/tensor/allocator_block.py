@@ -1,7 +1,7 @@
 """One guarded allocation, and the faults that its bytes give away."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,15 @@ from tensormatch.core.names import Names
 from tensormatch.core.packing import pack_bits
 from tensormatch.core.view import Array, Points, View
 from tensormatch.tensor.allocator_memory import allocate
-from tensormatch.tensor.allocator_poison import CHUNK, guard_bytes, poison_for
+from tensormatch.tensor.allocator_poison import CHUNK, Poison, guard_bytes, poison_for, word_of
+
+
+class Findings(NamedTuple):
+    """Lines of text, each block's under its label."""
+
+    faults: list[str]
+    doubts: list[str]
+    """Integers that may have been written with the very value of their poison."""
 
 
 class Block:
@@ -31,7 +39,8 @@ class Block:
         device: Any,
         seed: int,
     ) -> None:
-        self._label, self._dtype, self._tiling, self._names = label, dtype, tiling, names
+        self._label, self._dtype, self._names = label, dtype, names
+        self._tiling = tiling if tiling.shape else Tiling((1,), [(0, 0)])
         self._own = dtype.nbytes(tiling.size)
         self.nbytes = -(-self._own // alignment) * alignment
         """The tensor's bytes, padded to the alignment."""
@@ -39,7 +48,8 @@ class Block:
         self._memory = memory = allocate(self.footprint, backend, device)
         self._start = guard + -(memory.address + guard) % alignment
         self.address = memory.address + self._start
-        self._must_be_written = False
+        self._poison: Poison | None = None
+        """What the tensor was filled with, if every value must be written."""
         fence = guard_bytes(2 * guard + self.nbytes - self._own, dtype, seed)
         self._before, self._after = fence[:guard], fence[guard:]
         memory.write(self._start - guard, self._before)
@@ -63,13 +73,20 @@ class Block:
         return self._memory.lend(self._start, self._start + self._own)
 
     def poison(self, must_be_written: bool) -> None:
-        self._must_be_written = must_be_written
         poison = poison_for(self._dtype)
+        self._poison = poison if must_be_written else None
         width = poison.word.itemsize
         for (part,) in tiles((self._own // width,), CHUNK):
             self._memory.write(
                 self._start + part.start * width, poison.words(part.start, part.stop)
             )
+
+    def poison_against(self, expected: View) -> None:
+        """Fill the tensor with the inverse of every bit of ``expected``, which is flat."""
+        self.fill(expected)
+        inverse = ~self._memory.read(self._start, self._start + self._own)
+        self._memory.write(self._start, inverse)
+        self._poison = Poison(inverse.view(word_of(self._dtype)))
 
     def fill(self, flat: View) -> None:
         for box in tiles(flat.shape, CHUNK):
@@ -78,14 +95,25 @@ class Block:
                 values = pack_bits(values, self._dtype.bits)
             self._memory.write(self._start + self._dtype.nbytes(box[0].start), values)
 
-    def faults(self) -> list[str]:
-        """The block's label and a line for each fault, or nothing."""
+    def inspect(self) -> Findings:
         self._memory.wait()
+        unwritten = doubtful = None
+        if poison := self._poison:
+            scan = self._words, self._own // poison.word.itemsize, self._had_to_be_written
+            run = poison.telling_run(*scan)
+            survivors = poison.survivors(*scan, run or 1)
+            if run is None:
+                doubtful = self._located(survivors, "equal their poison, perhaps by chance")
+            else:
+                unwritten = self._located(survivors, "never written")
         lines = [
             self._stray_writes(-len(self._before), self._before),
             self._stray_writes(self._own, self._after),
-            self._must_be_written and self._unwritten(),
+            unwritten,
         ]
+        return Findings(self._labelled(lines), self._labelled([doubtful]))
+
+    def _labelled(self, lines: list[str | None]) -> list[str]:
         found = [f"    {line}" for line in lines if line]
         return [f"  {self._label}{', since released' * self.released}", *found] if found else []
 
@@ -107,11 +135,11 @@ class Block:
             + (", and perhaps beyond the guard" if at_edge else "")
         )
 
-    def _unwritten(self) -> str | None:
+    def _located(self, survivors: Iterator[np.ndarray], verdict: str) -> str | None:
         count = 0
         corners: list[list[int]] = []
         first: list[int] = []
-        for points in self._unwritten_points():
+        for points in self._points(survivors):
             first = first or [int(axis[0]) for axis in points]
             count += len(points[0])
             corners += [[int(edge(axis)) for axis in points] for edge in (np.min, np.max)]
@@ -126,31 +154,33 @@ class Block:
         else:
             place = f"within {box}, first at {self._index(first)}"
         total = _counted(int(np.prod(self._tiling.shape)), "value")
-        return f"{count:,} of {total} never written, {place}"
+        return f"{count:,} of {total} {verdict}, {place}"
 
-    def _unwritten_points(self) -> Iterator[Points]:
-        poison = poison_for(self._dtype)
-        width, bits = poison.word.itemsize, self._dtype.bits
-        tiling = self._tiling if self._tiling.shape else Tiling((1,), [(0, 0)])
+    def _words(self, start: int, stop: int) -> np.ndarray:
+        word = word_of(self._dtype)
+        ends = [self._start + at * word.itemsize for at in (start, stop)]
+        return self._memory.read(*ends).view(word)
 
-        def read(start: int, stop: int) -> np.ndarray:
-            span = self._memory.read(self._start + start * width, self._start + stop * width)
-            return span.view(poison.word)
+    def _first_values(self, words: np.ndarray) -> np.ndarray:
+        """A word is a value, half of a complex one, or a byte of several."""
+        return words * word_of(self._dtype).itemsize * 8 // self._dtype.bits
 
-        def is_value(offsets: np.ndarray) -> np.ndarray:
-            """A layout's padding may be written or not."""
-            inside = [at < n for at, n in zip(tiling.points(offsets), tiling.shape, strict=True)]
-            return np.all(inside, 0) & (offsets < tiling.size)
+    def _is_value(self, offsets: np.ndarray) -> np.ndarray:
+        """A layout's padding may be written or not."""
+        tiling = self._tiling
+        inside = [at < n for at, n in zip(tiling.points(offsets), tiling.shape, strict=True)]
+        return np.all(inside, 0) & (offsets < tiling.size)
 
-        def counts(words: np.ndarray) -> np.ndarray:
-            return is_value(words * width * 8 // bits)
+    def _had_to_be_written(self, words: np.ndarray) -> np.ndarray:
+        return self._is_value(self._first_values(words))
 
-        for words in poison.survivors(read, self._own // width, counts):
-            # A word is a value, half of a complex one, or a byte of several.
-            offsets = (words[:, None] * width * 8 // bits + np.arange(max(8 // bits, 1))).ravel()
-            offsets = offsets[(np.diff(offsets, prepend=-1) > 0) & is_value(offsets)]
+    def _points(self, survivors: Iterator[np.ndarray]) -> Iterator[Points]:
+        in_a_word = np.arange(max(8 // self._dtype.bits, 1))
+        for words in survivors:
+            offsets = (self._first_values(words)[:, None] + in_a_word).ravel()
+            offsets = offsets[(np.diff(offsets, prepend=-1) > 0) & self._is_value(offsets)]
             if len(offsets):
-                yield tiling.points(offsets)
+                yield self._tiling.points(offsets)
 
     def _index(self, parts: Sequence[object]) -> str:
         labelled = (f"{n}={p}" if n else str(p) for n, p in zip(self._names, parts, strict=False))

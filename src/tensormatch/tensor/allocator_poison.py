@@ -2,9 +2,8 @@
 
 Floats and bools have spare bit patterns, so one surviving pattern is proof. Integers have none,
 and any fixed poison turns up in every large int8 result. Their poison is therefore drawn for each
-position from a narrow band of unusual values. If nothing else in the tensor lies in that band, one
-survivor is again taken as proof. Otherwise a written value in the band equals its position's poison
-once in `_BAND` times, and only a run or an excess of survivors is beyond chance.
+position from a narrow band of unusual values, and survivors are weighed against chance. Only when
+the expected result is known is there proof again: its inverse is right nowhere.
 """
 
 import math
@@ -20,6 +19,8 @@ CHUNK = 1 << 18
 _BAND = 32
 _SURPRISE = math.log(10_000)
 """Survivors count when chance would give them less than once in this many (as a logarithm)."""
+_OUTLYING = math.log(1_000)
+"""The same where they alone lie in the band. Any stricter, and tiny tensors would go unchecked."""
 _NANS = {
     "float16": 0x7EAD,
     "bfloat16": 0x7FED,
@@ -27,66 +28,91 @@ _NANS = {
     "float64": 0x7FFD_EADD_EADD_EADD,
 }
 
+Read = Callable[[int, int], np.ndarray]
+"""Gives a range of a tensor's words as they are now."""
+Counts = Callable[[np.ndarray], np.ndarray]
+"""Says which of the words at some offsets had to be written."""
+
 
 class Poison:
-    """The poison for one type, in words: its values, its complex parts, or its packed bytes."""
+    """Words that no right result holds. A word is a value, a complex part, or a packed byte."""
 
-    def __init__(self, dtype: DType) -> None:
-        part = dtype.part
-        self.word = np.dtype(f"u{part.carrier.itemsize}")
-        spare = _spare_bits(part)
-        self.is_proof = spare is not None
-        self.lowest = self.word.type(int("90" * self.word.itemsize, 16) if spare is None else spare)
-        steps = np.random.default_rng(0).integers(1 if self.is_proof else _BAND, size=CHUNK)
-        self._pattern = np.tile(self.lowest + steps.astype(self.word), 3)
+    def __init__(self, words: np.ndarray) -> None:
+        self.word = words.dtype
+        self._words = words
 
     def words(self, start: int, stop: int) -> np.ndarray:
-        return self._pattern[start % CHUNK :][: stop - start]
+        return self._words[start:stop]
 
     def survivors(
-        self,
-        read: Callable[[int, int], np.ndarray],
-        count: int,
-        counts: Callable[[np.ndarray], np.ndarray],
+        self, read: Read, count: int, counts: Counts, run: int = 1
     ) -> Iterator[np.ndarray]:
-        """The rising offsets of the words that were never written, a chunk at a time.
-
-        ``read(start, stop)`` gives some of the ``count`` words, and ``counts(offsets)`` says
-        which of those had to be written.
-        """
-
-        def matches(start: int, stop: int) -> np.ndarray:
-            start, stop = max(start, 0), min(stop, count)
+        """The rising offsets, a chunk at a time, of poison that stands in runs of ``run`` words."""
+        for chunk in range(0, count, CHUNK):
+            start, stop = max(chunk - run + 1, 0), min(chunk + CHUNK + run - 1, count)
             offsets = start + np.flatnonzero(read(start, stop) == self.words(start, stop))
-            return offsets[counts(offsets)]
+            offsets = _in_runs(offsets[counts(offsets)], run)
+            yield offsets[(offsets >= chunk) & (offsets < chunk + CHUNK)]
 
-        def runs(length: int) -> Iterator[np.ndarray]:
-            for start in range(0, count, CHUNK):
-                offsets = _in_runs(matches(start - length + 1, start + CHUNK + length - 1), length)
-                yield offsets[(offsets >= start) & (offsets < start + CHUNK)]
+    def telling_run(self, read: Read, count: int, counts: Counts) -> int | None:
+        """The shortest run of survivors that counts as unwritten, or ``None`` if none does."""
+        return 1
 
-        if self.is_proof:
-            return runs(1)
-        same = sum(len(offsets) for offsets in runs(1))
+
+class _Repeating(Poison):
+    def __init__(self, period: np.ndarray) -> None:
+        super().__init__(np.tile(period, 3))
+
+    def words(self, start: int, stop: int) -> np.ndarray:
+        return self._words[start % CHUNK :][: stop - start]
+
+
+class _Banded(_Repeating):
+    """The poison of integers, any word of which a kernel may also have written."""
+
+    def __init__(self, word: np.dtype) -> None:
+        self._lowest = word.type(int("90" * word.itemsize, 16))
+        steps = np.random.default_rng(0).integers(_BAND, size=CHUNK)
+        super().__init__(self._lowest + steps.astype(word))
+
+    def telling_run(self, read: Read, count: int, counts: Counts) -> int | None:
+        same = sum(map(len, self.survivors(read, count, counts)))
         if not same:
-            return iter(())
-        others = 0
+            return 1
+        written, in_band, low, high = 0, 0, math.inf, -math.inf
         for start in range(0, count, CHUNK):
             words = read(start, min(start + CHUNK, count))
-            in_band = words - self.lowest < _BAND
-            written = words != self.words(start, start + len(words))
-            others += int(np.count_nonzero(in_band & written))
-        if not others:
-            return runs(1)
-        length = math.ceil((math.log(same + others) + _SURPRISE) / math.log(_BAND))
-        if any(len(offsets) for offsets in runs(length)):
-            return runs(length)
-        chance = (same + others) / _BAND
+            # Counted from the band and around, small values of either sign lie together.
+            places = (words - self._lowest)[words != self.words(start, start + len(words))]
+            if len(places):
+                low, high = min(low, int(places.min())), max(high, int(places.max()))
+            written += len(places)
+            in_band += int(np.count_nonzero(places < _BAND))
+        if not written:
+            return 1
+        if not in_band:
+            # How often values of the full range would hit the poison, and the rest lie so close.
+            values = 256**self.word.itemsize
+            hits = same * math.log(math.e * (same + written) / same / values)
+            closeness = written * math.log((high - low + 1) / values)
+            return 1 if hits + closeness < -_OUTLYING else None
+        # A written value in the band equals its position's poison once in `_BAND` times.
+        run = math.ceil((math.log(same + in_band) + _SURPRISE) / math.log(_BAND))
+        if any(map(len, self.survivors(read, count, counts, run))):
+            return run
+        chance = (same + in_band) / _BAND
         surprise = same * math.log(same / chance) - same + chance  # Chernoff's bound.
-        return runs(1) if same > chance and surprise > _SURPRISE else iter(())
+        return 1 if same > chance and surprise > _SURPRISE else None
 
 
-poison_for = cache(Poison)
+def word_of(dtype: DType) -> np.dtype:
+    return np.dtype(f"u{dtype.part.carrier.itemsize}")
+
+
+@cache
+def poison_for(dtype: DType) -> Poison:
+    spare, word = _spare_bits(dtype.part), word_of(dtype)
+    return _Banded(word) if spare is None else _Repeating(np.full(CHUNK, spare, word))
 
 
 def guard_bytes(count: int, dtype: DType, seed: int) -> np.ndarray:

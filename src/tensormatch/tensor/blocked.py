@@ -8,7 +8,7 @@ import numpy as np
 from tensormatch.backends import view_of
 from tensormatch.core.blocked import BlockedView
 from tensormatch.core.boxes import extent, tiles, whole
-from tensormatch.core.dtypes import DTYPES, DType, dtype_of
+from tensormatch.core.dtypes import DTYPES, dtype_of
 from tensormatch.core.errors import Error
 from tensormatch.core.layout import Layout, LayoutLike
 from tensormatch.core.layout_tiling import Tiling
@@ -17,7 +17,7 @@ from tensormatch.core.packing import Unpacked
 from tensormatch.core.view import Array, View
 from tensormatch.tensor.base import TensorBase
 from tensormatch.tensor.frameworks import framework_of
-from tensormatch.tensor.memory import parse_shape
+from tensormatch.tensor.memory import parse_shape, with_byte_order
 
 _HOST_STEP = 1 << 18
 """Values packed at a time: few enough to be transposed within the cache."""
@@ -41,7 +41,7 @@ class AdoptedView(BlockedView):
         return self.array.reshape(self.storage_shape)
 
 
-def to_layout(tensor: TensorBase, layout: LayoutLike) -> View:
+def to_layout(tensor: TensorBase, layout: LayoutLike) -> BlockedView:
     """A copy of ``tensor`` in ``layout``, padded with zeros, in its own framework and device."""
     view = storable_view(tensor)
     tiling = Layout(layout).tiling(view.shape, view.dtype, view.names)
@@ -59,7 +59,7 @@ def from_storage(raw: Any, shape: Any, layout: LayoutLike, names: Any, dtype: An
     flat = stored.reshape((stored.size,))
     reinterpret = dtype is not None and dtype_of(dtype) != stored.dtype
     if reinterpret:
-        flat, array = _reinterpreted(flat, array, dtype_of(dtype))
+        flat, array = _reinterpreted(flat, array, dtype)
     kind = BlockedView if array is None else AdoptedView
     view = kind(flat, shape, layout, parse_names(names, len(shape)))
     if isinstance(view, AdoptedView):
@@ -124,8 +124,9 @@ def _in_framework(values: np.ndarray, model: Array | None, view: View) -> Array:
     return framework.from_numpy(values, view.device.partition(",")[0])
 
 
-def _reinterpreted(flat: View, array: Array | None, dtype: DType) -> tuple[View, Array | None]:
-    """Bytes, or unsigned words of the same width, read as values of ``dtype``."""
+def _reinterpreted(flat: View, array: Array | None, spelling: Any) -> tuple[View, Array | None]:
+    """Bytes, or unsigned words of the same width, read as values of another type."""
+    dtype = dtype_of(spelling)
     if flat.dtype not in (DTYPES["uint8"], DTYPES.get(f"uint{dtype.bits}")):
         raise Error(f"storage of {flat.dtype} cannot be read as {dtype}; pass its bytes as uint8")
     if dtype.bits < 8:
@@ -134,8 +135,8 @@ def _reinterpreted(flat: View, array: Array | None, dtype: DType) -> tuple[View,
         return Unpacked(flat, dtype), flat.read() if array is None else array
     if flat.dtype.nbytes(flat.size) % dtype.carrier.itemsize:
         raise Error(f"{flat.size:,} bytes are not a whole number of {dtype} values")
-    if array is None:
-        words = np.ascontiguousarray(flat.read()).view(dtype.to_numpy())
+    if array is None or (dtype.native and not with_byte_order(spelling).isnative):
+        words = np.ascontiguousarray(flat.read()).view(with_byte_order(spelling))
         return storable_view(words), None
     array = array.reshape(-1).view(framework_of(array).dtype(dtype))
     return storable_view(array), array
