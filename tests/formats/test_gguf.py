@@ -135,3 +135,13 @@ def test_truncating_in_place_of_rounding_differs(kind, steps):
     values[:, 0] = -4
     write_gguf("a.gguf", {"w": np.trunc(values * steps / 4) * 4 / steps}, kind=kind)
     assert not_matching("a.gguf", {"w": values}, check_dtype=False) == {"w"}
+
+
+@pytest.mark.parametrize("kind", ["Q5_0", "Q5_1", "Q4_0", "Q4_1"])
+def test_an_importance_matrix_does_not_excuse_a_wrong_scale(kind):
+    values, names = normal(64, 256), {"blk.0.attn_q.weight": 1.3, "blk.0.attn_k.weight": 1}
+    fields = HEADS | {"quantize.imatrix.file": "imatrix.dat"}
+    rows = np.broadcast_to(values[0], values.shape)
+    write_gguf("a.gguf", {name: rows * by for name, by in names.items()}, "llama", kind, fields)
+    q, k = (f"model.layers.0.self_attn.{each}_proj.weight" for each in "qk")
+    assert not_matching("a.gguf", {q: rows, k: rows}, check_dtype=False) == {q}

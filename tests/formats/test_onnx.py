@@ -235,3 +235,10 @@ def test_values_in_attributes_are_set_aside():
     ]
     write_onnx("a.onnx", {}, nodes)
     tm.assert_equal(tm.load("a.onnx").spare, {"y@value": normal(1), "z@coefficients": [1, 2]})
+
+
+def test_a_huge_scale_does_not_excuse_codes_of_zero():
+    parts = {"w": np.zeros((4, 4), np.int8), "s": np.array(100, np.float32)}
+    write_onnx("a.onnx", parts, [make_node("DequantizeLinear", list(parts), ["y"])])
+    assert not_matching("a.onnx", {"w": normal(4, 4)}, check_dtype=False) == {"w"}
+    assert not not_matching("a.onnx", {"w": np.zeros((4, 4))}, check_dtype=False)

@@ -4,12 +4,10 @@ from typing import Any, NamedTuple
 
 from tensormatch.backends.numbers import Listed
 from tensormatch.check.options import Options
-from tensormatch.check.walk import Leaf, Other, children, is_tensor_map, leaves
+from tensormatch.check.walk import Leaf, Leaves, Other, children, is_tensor_map, leaves
 from tensormatch.core.errors import Error
 from tensormatch.core.paths import joined
 from tensormatch.core.view import View
-
-Leaves = dict[str, Leaf]
 
 
 class Pairing(NamedTuple):
@@ -34,10 +32,10 @@ def pair_up(actual: Any, expected: Any, options: Options) -> Pairing:
     mine, theirs = leaves(actual), leaves(expected)
     notes: list[str] = []
     not_compared: dict[str, str] = {}
-    if maps := [side for side in (actual, expected) if is_tensor_map(side)]:
-        mine, theirs, notes = _reconciled(mine, actual, theirs, expected)
-        not_compared = {p: t for m in maps for p, t in m.skipped.items() if options.selects(p)}
-        mine, theirs = (_without(side, not_compared) for side in (mine, theirs))
+    if is_tensor_map(actual) or is_tensor_map(expected):
+        from tensormatch.check.files import settled
+
+        mine, theirs, notes, not_compared = settled(mine, actual, theirs, expected, options)
     if options.rename_keys:
         mine = _renamed(mine, options, keep={})
         theirs = _renamed(theirs, options, keep=mine)
@@ -67,26 +65,6 @@ def _selected(
 
 def _is_empty(leaf: Leaf) -> bool:
     return not leaf.size if isinstance(leaf, View) else _items(leaf) is not None
-
-
-def _reconciled(
-    mine: Leaves, actual: Any, theirs: Leaves, expected: Any
-) -> tuple[Leaves, Leaves, list[str]]:
-    """With the names and orders that the files' formats account for brought into line."""
-    from tensormatch.formats.conventions import reconcile
-
-    views = [{p: v for p, v in side.items() if isinstance(v, View)} for side in (mine, theirs)]
-    metadata: list[Any] = [
-        side.metadata if is_tensor_map(side) else {} for side in (actual, expected)
-    ]
-    new_mine, new_theirs, notes = reconcile(views[0], metadata[0], views[1], metadata[1])
-    rest = [{p: v for p, v in side.items() if not isinstance(v, View)} for side in (mine, theirs)]
-    return {**new_mine, **rest[0]}, {**new_theirs, **rest[1]}, notes
-
-
-def _without(side: Leaves, objects: dict[str, str]) -> Leaves:
-    """Drop what faces an object that a file only lists, unless that would hide a tensor."""
-    return {p: leaf for p, leaf in side.items() if p not in objects or not isinstance(leaf, Other)}
 
 
 def _renamed(side: Leaves, options: Options, keep: Leaves) -> Leaves:

@@ -27,6 +27,7 @@ class Other(NamedTuple):
 
 
 Leaf = View | Other | Unreadable
+Leaves = dict[str, Leaf]
 
 
 def leaves(value: Any, root: str = "") -> dict[str, Leaf]:

@@ -56,6 +56,8 @@ class View:
     """The name of a quantised storage type; `dtype` is then what it decodes to."""
     slack: "View | None" = None
     """For quantised values: how far a correct quantisation may have moved each one."""
+    noise: float = 0.99
+    """With `slack`: the largest relative L2 error. Steps alone may be so wide that zeros pass."""
     present: "View | None" = None
     """For a masked array: true where it has a value."""
     labels: Mapping[str, Any] | None = None
@@ -131,7 +133,7 @@ class View:
         if self.sharded:
             raise Error("the axes of a DTensor cannot be rearranged; give it the other's shape")
         slack, present = self.slack and change(self.slack), self.present and change(self.present)
-        kept = {"encoding": self.encoding, "labels": self.labels}
+        kept = {"encoding": self.encoding, "labels": self.labels, "noise": self.noise}
         return change(self).replace(slack=slack, present=present, **kept)
 
     # Each of these gives another view of the values, on their device, and copies nothing.

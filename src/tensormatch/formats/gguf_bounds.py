@@ -59,6 +59,21 @@ SCHEMES = {
 }
 
 
+WEIGHTED_NOISE = {
+    "Q5_0": 0.14,
+    "Q5_1": 0.12,
+    "Q4_0": 0.26,
+    "Q4_1": 0.24,
+    "Q6_K": 0.08,
+    "Q5_K": 0.1,
+    "Q4_K": 0.2,
+    "IQ4_NL": 0.22,
+    "IQ4_XS": 0.22,
+    "IQ3_S": 0.72,
+}
+"""Twice the worst relative L2 error measured. `weighted_bound` alone lets a doubled tensor pass."""
+
+
 def step_of(blocks: np.ndarray, encoding: str) -> np.ndarray:
     """The coarsest step of each row of decoded ``blocks``."""
     scheme = SCHEMES[encoding]

@@ -7,7 +7,7 @@ from tensormatch.core.boxes import Box, Shape, row_major_strides
 from tensormatch.core.dtypes import DTYPES
 from tensormatch.core.spans import read_strided
 from tensormatch.core.view import Points, View
-from tensormatch.formats.gguf_bounds import SCHEMES, is_top_code, step_of
+from tensormatch.formats.gguf_bounds import SCHEMES, WEIGHTED_NOISE, is_top_code, step_of
 from tensormatch.formats.source import Source
 
 _BATCH = 1 << 17
@@ -20,6 +20,8 @@ def quantised(source: Source, offset: int, shape: Shape, encoding: str, weighted
     view.encoding = encoding
     if bound := scheme.weighted_bound if weighted else scheme.bound:
         view.slack = _Slack(source, offset, shape, encoding).replace(bound=bound)
+    if weighted:
+        view.noise = WEIGHTED_NOISE.get(encoding, view.noise)
     return view
 
 

@@ -67,7 +67,11 @@ def closing(report: Report) -> Iterator[str]:
         yield f"weak check: {weakness([(entry.path, str(entry.weak)) for entry in weak])}"
     for kind, count in Counter(report.not_compared.values()).items():
         first = next(path for path, found in report.not_compared.items() if found == kind)
-        yield f"not compared: {kind} at {first}" + f" and {count - 1:,} more" * (count > 1)
+        yield (
+            f"not compared: {kind}"
+            + f" at {first}" * bool(first)
+            + f" and {count - 1:,} more" * (count > 1)
+        )
     yield from report.notes
 
 
