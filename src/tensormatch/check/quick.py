@@ -4,9 +4,8 @@ On a few values, building a `Case` takes longer than the arithmetic. This only e
 anything in doubt takes the full route.
 """
 
-from collections.abc import Callable
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tensormatch.check import tolerances
 from tensormatch.check.options import Options
@@ -69,7 +68,9 @@ def floats_match(actual: float, expected: float, options: Options) -> bool:
     return clear and abs(expected) > prepared.telling
 
 
-def _prepared(actual: str, expected: str, options: Options) -> _Prepared | None:
+@lru_cache(maxsize=256)
+def _prepare(actual: str, expected: str, options: Any) -> _Prepared | None:
+    """Plain options hold no mask or baseline, so they can be a key."""
     if actual not in DTYPES or expected not in DTYPES:
         return None
     if actual != expected and (options.check_dtype or options.bitwise):
@@ -80,7 +81,3 @@ def _prepared(actual: str, expected: str, options: Options) -> _Prepared | None:
     tolerance = tolerances.resolve(*types, options)
     plan = plan_for(*types, tolerance.criterion)
     return _Prepared(tolerance, plan, numpy_loop(plan.traits), tolerance.telling_peak())
-
-
-_prepare: Callable[[str, str, Options], _Prepared | None] = lru_cache(maxsize=256)(_prepared)
-"""Plain options hold no mask or baseline, so they can be hashed."""

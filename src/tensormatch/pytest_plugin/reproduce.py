@@ -7,8 +7,8 @@ from typing import Any
 
 from tensormatch.backends.numbers import Numbers
 from tensormatch.check.options import DEFAULTS, Options
-from tensormatch.check.pairing import Leaves, pair_up
-from tensormatch.check.walk import Leaf, leaves
+from tensormatch.check.pairing import pair_up
+from tensormatch.check.walk import Leaf, Leaves, leaves
 from tensormatch.core.errors import Error
 from tensormatch.core.view import ArrayView, View
 from tensormatch.formats import save
