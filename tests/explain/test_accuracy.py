@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from explain.planted import DTYPES, KINDS, first_cause, noise, plant
 
 import tensormatch as tm
@@ -30,6 +31,33 @@ def test_noise_on_round_values_is_not_rounding():
         for size in np.geomspace(1e-4, 1e-1, 30):
             actual = expected * (1 + size * rng.standard_normal(500)).astype(np.float32)
             assert first_cause(tm.compare(actual, expected)) is None
+
+
+def test_noise_on_an_arange_has_no_cause():
+    rng = np.random.default_rng(5)
+    for size in rng.integers(20, 300, 60):
+        expected = np.arange(size, dtype=np.float32)
+        noisy = expected * (1 + 2 ** rng.uniform(-14, -8) * rng.standard_normal(size, np.float32))
+        assert first_cause(tm.compare(noisy, expected)) is None
+    expected = torch.arange(2048.0 * 4).reshape(2048, 4).bfloat16()
+    assert first_cause(tm.compare(torch.randn(2048, 4).bfloat16(), expected)) is None
+
+
+def test_the_drift_of_a_running_sum_is_no_factor():
+    rng = np.random.default_rng(6)
+    for size in rng.integers(64, 512, 150):
+        terms = np.maximum(rng.standard_normal(size), 0).astype(np.float16)
+        report = tm.compare(terms.cumsum(), terms.cumsum(dtype=float), check_dtype=False)
+        assert first_cause(report) is None, str(report)
+
+
+def test_a_few_values_on_a_coarse_grid_are_no_rounding():
+    rng = np.random.default_rng(7)
+    for _ in range(300):
+        exact = rng.uniform(1, 2, 200)
+        actual = exact.astype(np.float16)
+        actual[:2] -= np.float16(2.0**-10) * rng.integers(1, 4, 2).astype(np.float16)
+        assert first_cause(tm.compare(actual, exact, check_dtype=False)) is None
 
 
 def test_integers_that_are_off_by_one_here_and_there():

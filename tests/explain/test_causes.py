@@ -282,3 +282,34 @@ def test_an_unwritten_tile_among_small_misses_is_a_hint(expected):
     actual = expected + 0.02 * torch.randn_like(expected)
     actual[:, 192:] = 0
     assert "around seq 192:200" in hint(actual, expected, "unwritten", names=NAMES).text
+
+
+def test_an_arange_in_another_order_is_no_offset():
+    expected = torch.arange(6000.0).reshape(60, 100)
+    verified(expected[torch.randperm(60)], expected, "reordered")
+    exact = torch.arange(2.0**19, dtype=torch.float64).reshape(-1, 8)
+    exact *= 1 + 1e-7 * torch.randn_like(exact)
+    verified(exact[:, [0, 2, 4, 6, 1, 3, 5, 7]].float(), exact, "reordered", check_dtype=False)
+
+
+@pytest.mark.parametrize("words", [(torch.float32, torch.int32), (torch.float16, torch.int16)])
+def test_floats_read_as_integers_against_a_wider_reference(words):
+    exact = torch.randn(100, 100, dtype=torch.float64)
+    actual = exact.to(words[0]).view(words[1]).float()
+    cause = verified(actual, exact, "reinterpreted", check_dtype=False)
+    assert f"torch.{cause.parameters['read_as']}" == str(words[1])
+
+
+def test_zeros_among_fractions_are_not_whole_numbers():
+    expected = torch.rand(641) * 0.99
+    verified(expected * (torch.arange(641) % 2), expected, "unwritten")
+
+
+def test_a_filled_triangle_suggests_a_mask():
+    scores = torch.randn(4, 64, 64)
+    masked = scores.masked_fill(torch.ones(64, 64).triu(1).bool(), -torch.inf)
+    assert "causal mask" in verified(masked, scores, "unwritten").text
+
+
+def test_an_offset_that_swamps_the_values_is_a_hint(expected):
+    assert "too little" in hint(expected + 1500, expected, "offset").text

@@ -40,6 +40,17 @@ def on_device(monkeypatch):
     return lambda tensor: TorchView(tensor, view_of(tensor).dtype)
 
 
+@pytest.mark.parametrize(("share", "reads"), [(0, 0), (1, 2)])
+def test_each_side_is_read_at_most_once_for_noise(on_device, monkeypatch, share, reads):
+    take, taken = TorchView.take, []
+    monkeypatch.setattr(TorchView, "take", lambda *both: taken.append(1) or take(*both))
+    expected = torch.randn(600, 600, generator=torch.Generator().manual_seed(0))
+    actual = expected + share * expected.flip(0).roll(99) / 8
+    actual[5, 5] += 0.1
+    assert not tm.compare(on_device(actual), on_device(expected)).ok
+    assert len(taken) == reads
+
+
 @pytest.mark.parametrize(("kind", "fault"), FAULTS)
 def test_causes_are_verified_on_the_device(on_device, monkeypatch, kind, fault):
     passes = scan.passes

@@ -1,5 +1,7 @@
 """The places of mismatches: in words, in JSON and in the picture."""
 
+import pickle
+
 import numpy as np
 import pytest
 
@@ -38,6 +40,11 @@ S, SQUARE = np.s_, (256, 256)
         (at(SQUARE, S[3, 4], S[100, 7]), "at [3, 4], [100, 7]"),
         (np.triu(np.ones(SQUARE, bool), 1), "above the diagonal"),
         (np.tril(np.ones((3, 9, 9), bool)), "on and below the diagonal"),
+        (at(SQUARE, S[3, 4]), "only at [3, 4]"),
+        (at(SQUARE, S[250:], S[:, 192:]), "along the edges, rows 250:256 and columns 192:256"),
+        (~at((3, 99, 99), S[:, 1:-1, 1:-1]), "along the edges, axis-1 indices 0, 98 and axis-2"),
+        (at(SQUARE, S[250:], S[:, 192:], S[9, 9]), "scattered"),
+        (at((4, 64, 64), S[2]) & np.tri(64, dtype=bool), "only axis-0 index 2, on and below"),
         (np.eye(256, dtype=bool), "on the diagonal"),
         (np.random.default_rng(1).random(SQUARE) < 0.001, "scattered"),
         (
@@ -68,6 +75,14 @@ def test_scattered_mismatches_restrict_no_axis():
     rng = np.random.default_rng(2)
     for share in (0.001, 0.01, 0.5):
         assert entry_for(rng.random((100, 300)) < share).where == []
+
+
+def test_a_map_is_telling_only_if_it_adds_to_the_words():
+    assert entry_for(at(SQUARE, S[:, 192:])).picture.telling
+    for flags in (at(SQUARE, S[3, 4]), at(SQUARE, S[:]), at(SQUARE, S[:]) & ~at(SQUARE, S[3, 4])):
+        picture = pickle.loads(pickle.dumps(entry_for(flags).picture))
+        assert not picture.telling
+        assert 1 <= np.max(picture.errors) <= 2 and sum(picture.histogram.mismatched)
 
 
 def test_one_mismatch_that_the_sample_misses_refutes_a_diagonal():

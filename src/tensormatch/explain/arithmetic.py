@@ -2,24 +2,28 @@
 
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from tensormatch.core.boxes import Box, whole
+from tensormatch.core.boxes import Box
 from tensormatch.core.view import Array
 from tensormatch.engine.criterion import Criterion
-from tensormatch.explain.axes import Axis, ranges_of
+from tensormatch.explain.axes import Axis, ranges_of, slab
 from tensormatch.explain.computed import Computed, beside, working_type
+from tensormatch.explain.guesses import guess
 from tensormatch.explain.sample import all_true, finite, gap, largest
-from tensormatch.explain.slices import rows_at, slices_through
-from tensormatch.explain.trial import Trial, guess
+from tensormatch.explain.slices import rows_at
+from tensormatch.explain.trial import Trial
 from tensormatch.report.findings import Cause
 from tensormatch.report.words import number
 
 _INDICES = 1 << 18
 """The most indices of an axis that each get a number of their own."""
 _READ = 1 << 16
+_SCREENED = 1024
+"""The most values on which a fit is tried first."""
 
 
 def _suits(trial: Trial) -> bool:
@@ -84,10 +88,15 @@ def offset(trial: Trial) -> Iterator[Cause | None]:
 
 
 def scaled_and_offset(trial: Trial) -> Iterator[Cause | None]:
-    sample = trial.sample
-    if not _suits(trial) or sample.size < 8 or not trial.gross:
+    if not _suits(trial) or trial.sample.size < 8:
         return
-    a, e, weights = _usable(sample.actual[:1024], sample.expected[:1024])
+    a, e = trial.sample.actual[:_SCREENED], trial.sample.expected[:_SCREENED]
+    # Differences from the first value cancel the offset, which leaves a plain factor.
+    errors = finite(a - e)
+    x, y = finite(e) - finite(e[0]), errors - errors[0]
+    if not np.vdot(x, y).real ** 2 > 0.5 * np.vdot(x, x).real * np.vdot(y, y).real:
+        return
+    a, e, weights = _usable(a, e)
     centre = (weights * e).real.sum() / weights.sum()
     slope, doubt = map(float, _fit(e - centre, a, weights))
     if not 10 * doubt < min(abs(slope), abs(slope - 1)):
@@ -136,28 +145,17 @@ def _recognised(trial: Trial, factor: float, doubt: float) -> tuple[float, str]:
     size, sign = abs(factor), math.copysign(1, factor)
     # A narrow type has few values, so its rounding errors never quite average out.
     within = 3 * doubt + size * max(2.0**-24, trial.rounding / 12)
-    power = round(math.log2(size))
-    known = [(1.0, "the sign is flipped")] * (sign < 0)
-    known += [
-        (2.0**power, f"2^{power}, a power of two" if power != 1 else "a power of two")
-    ] * bool(power)
-    for axis in trial.axes[::-1]:
-        n, of = axis.size, f"the size of {axis.title}"
-        if n > 2:
-            known += [(n**-0.5, f"1/sqrt({n}), {of}"), (n**0.5, f"sqrt({n}), {of}")]
-            known += [(1 / n, f"1/{n}, {of}"), (1.0 * n, f"{n}, {of}")]
-            known += [(n / (n - 1), f"{n}/{n - 1}"), ((n - 1) / n, f"{n - 1}/{n}")] * (
-                n * within < 0.01
-            )
-    known += [(math.log(2), "ln 2"), (1 / math.log(2), "log2 e")]
-    # A kernel may hold the constant in its own narrow type.
-    grid = trial.actual.dtype.grid
+    known = _constants(tuple(trial.axes), tuple([n * within < 0.01 for n in trial.shape]))
+    if sign < 0:
+        known = [(1.0, "the sign is flipped"), *known]
+    if power := round(math.log2(size)):
+        known = [(2.0**power, f"2^{power}, " * (power != 1) + "a power of two"), *known]
     fitting = [(value, name) for value, name in known if abs(value - size) <= within]
-    if not fitting and grid and abs(float(grid.round(np.array(size))) - size) <= within:
+    # A kernel may hold the constant in its own narrow type.
+    if not fitting and (grid := trial.actual.dtype.grid) and grid.rounding * size > within:
         held = float(grid.round(np.array(size)))
-        fitting = [
-            (held, name) for value, name in known if abs(value - held) <= grid.rounding * held
-        ]
+        if abs(held - size) <= within:
+            fitting = [(held, name) for x, name in known if abs(x - held) <= grid.rounding * held]
     if not fitting and size > 1e-3 and (n := round(size ** (2 if size > 1 else -2))) % 16 == 0:
         root = n ** (0.5 if size > 1 else -0.5)
         if abs(root - size) <= within and n <= 1024 and root != _shortest(root, 1e-9):
@@ -169,31 +167,46 @@ def _recognised(trial: Trial, factor: float, doubt: float) -> tuple[float, str]:
     return sign * value, f" ({'; also '.join(names[:2])})"
 
 
+@lru_cache(maxsize=64)
+def _constants(axes: tuple[Axis, ...], precise: tuple[bool, ...]) -> list[tuple[float, str]]:
+    """Factors that kernels get wrong. Only a ``precise`` fit tells ``n / (n - 1)`` from others."""
+    known = []
+    for axis, exactly in zip(axes[::-1], precise[::-1], strict=True):
+        n, of = axis.size, f"the size of {axis.title}"
+        if n > 2:
+            known += [(n**-0.5, f"1/sqrt({n}), {of}"), (n**0.5, f"sqrt({n}), {of}")]
+            known += [(1 / n, f"1/{n}, {of}"), (1.0 * n, f"{n}, {of}")]
+        if n > 2 and exactly:
+            known += [(n / (n - 1), f"{n}/{n - 1}"), ((n - 1) / n, f"{n - 1}/{n}")]
+    return [*known, (math.log(2), "ln 2"), (1 / math.log(2), "log2 e")]
+
+
 def per_index(trial: Trial) -> Iterator[Cause | None]:
     spot, region, rank = trial.tally.worst, trial.region, len(trial.shape)
     if rank < 2 or spot is None or not _suits(trial) or trial.tally.mismatched < 4:
         return
     # Such a fault spreads over the other axes, and shows in the slices through the worst value.
-    axes = [
-        axis
-        for axis in trial.axes
-        if axis.size > 1
-        and trial.size >= 4 * axis.size
-        and region.shape[axis.number] <= _INDICES
-        and 4 * region.size * axis.size >= trial.size * region.shape[axis.number]
-    ]
-    if not axes:
-        return
-    for axis, (a, e) in zip(axes, slices_through(trial, axes, spot.at), strict=True):
+    for axis, count in zip(trial.axes, region.shape, strict=True):
+        across = trial.size // axis.size
+        if axis.size == 1 or across < 4 or count > _INDICES or 4 * region.size < across * count:
+            continue
+        sample = trial.sample
+        within = (sample.points[axis.number] == spot.at[axis.number]).nonzero()[0][:_SCREENED]
+        a, e = sample.actual[within], sample.expected[within]
+        if not all_true(known := np.isfinite(a - e)):
+            a, e = a[known], e[known]
         errors = a - e
-        if not all_true(known := np.isfinite(errors)):
-            errors, e = errors[known], e[known]
-        total = np.vdot(errors, errors).real
-        by_factor = np.vdot(e, errors).real ** 2 / np.vdot(e, e).real
-        by_offset = errors.real.sum() ** 2 / len(errors)
-        for kind, explained in (("scaled", by_factor), ("offset", by_offset)):
-            if explained > 0.8 * total:
-                yield _test_per_index(trial, axis, kind)
+        most = 0.8 * np.vdot(errors, errors).real
+        if np.vdot(e, errors).real ** 2 > most * np.vdot(e, e).real:
+            yield _test_per_index(trial, axis, "scaled")
+        if errors.real.sum() ** 2 > most * len(errors) and _varies_alike(trial, a, e):
+            yield _test_per_index(trial, axis, "offset")
+
+
+def _varies_alike(trial: Trial, a: np.ndarray, e: np.ndarray) -> bool:
+    """Offsets could make anything pass for slices that are nearly constant, as an arange's are."""
+    noise = 4 * trial.rounding * largest(abs(a))
+    return bool((a - e).var() <= e.var() / 2 + noise * noise)
 
 
 def _test_per_index(trial: Trial, axis: Axis, kind: str) -> Cause | None:
@@ -203,7 +216,7 @@ def _test_per_index(trial: Trial, axis: Axis, kind: str) -> Cause | None:
     width = min(512, max(8 if scaling else 24, (1 << 14) // len(indices)))
     found = []
     for start in range(0, len(indices), step := _READ // width):
-        a, e, weights = _usable(*rows_at(trial, [(axis, indices[start : start + step])], width)[0])
+        a, e, weights = _usable(*rows_at(trial, axis, indices[start : start + step], width))
         found.append(_fit(e, a, weights) if scaling else _fit(1.0, a - e, weights))
     fits, doubts = np.concatenate(found, 1)
     fits = np.where(np.isfinite(fits), fits, float(scaling))
@@ -231,9 +244,8 @@ def _test_per_index(trial: Trial, axis: Axis, kind: str) -> Cause | None:
     assert working is not None
     criterion = criterion._replace(rtol=criterion.rtol + 3 * working.rounding)
     # The other indices hold no mismatch, and nothing is undone there.
-    box = whole(trial.shape)
-    if criterion.max_rel_l2 is None:
-        box = (*box[: axis.number], slice(extent.start, extent.stop), *box[axis.number + 1 :])
+    start, stop = (extent.start, extent.stop) if criterion.max_rel_l2 is None else (0, axis.size)
+    box = slab(trial.shape, axis.number, start, stop)
     undone = trial.pair._replace(actual=Computed(trial.actual, undo))
     if scaling and undone.slack is not None and trial.actual.encoding:
         undone = undone._replace(slack=Computed(undone.slack, lambda x, box: abs(undo(x, box))))
@@ -249,6 +261,7 @@ def _worded(
     low, high = -largest(-fits), largest(fits)
     if high - low <= 6 * doubt + abs(high) * 2.0**-22 and low * high > 0:
         middle, ranges = float(fits.mean()), ranges_of(indices, 16)
+        doubt = max(doubt, float(fits.std())) / math.sqrt(min(len(fits), 16))
         if scaling:
             value, name = _recognised(trial, middle, doubt)
             what = f"{value:.6g} x expected{name}"

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensormatch.core.boxes import Shape
+from tensormatch.core.boxes import Box, Shape, whole
 from tensormatch.core.names import Names
 
 Range = tuple[int, int]
@@ -38,6 +38,12 @@ def axes_of(shape: Shape, names: Names) -> list[Axis]:
         Axis(i, size, name, *((name, name) if name else nouns[i]))
         for i, (size, name) in enumerate(zip(shape, names, strict=True))
     ]
+
+
+def slab(shape: Shape, axis: int, start: int, stop: int) -> Box:
+    """The slices of ``axis`` from ``start`` to ``stop``."""
+    box = whole(shape)
+    return (*box[:axis], slice(start, stop), *box[axis + 1 :])
 
 
 def spelled(ranges: Sequence[Range], most: int = 8) -> str:

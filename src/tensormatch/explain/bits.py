@@ -10,8 +10,9 @@ from tensormatch.core.boxes import Box, extent
 from tensormatch.core.derived import Derived
 from tensormatch.core.dtypes import DTYPES, DType
 from tensormatch.core.view import ArrayView, Points, View
+from tensormatch.explain.guesses import guess
 from tensormatch.explain.sample import gap
-from tensormatch.explain.trial import BITS, Trial, guess
+from tensormatch.explain.trial import BITS, Trial
 from tensormatch.report.findings import Cause
 
 _TYPES = [
@@ -60,7 +61,12 @@ def reinterpreted(trial: Trial) -> Iterator[Cause | None]:
                 text = f"the bytes are {true}, but were read as {read_as}{converted}"
                 fix = f"actual{f'.to({read_as})' * bool(converted)}.view({true})"
                 cause = guess("reinterpreted", text, fix, stored=true.name, read_as=read_as.name)
-                yield _test(trial, cause, _reread(trial.actual, read_as, true))
+                yield _test(trial, cause, _reread(trial.actual, read_as, true), _lost(read_as, own))
+
+
+def _lost(read_as: DType, own: DType) -> float:
+    """The relative error of a float32 whose bits, as an int32, were converted to float32."""
+    return 2.0**-16 if read_as.bits == 32 and not read_as.grid and own.name == "float32" else 0.0
 
 
 @cache
@@ -70,10 +76,7 @@ def _as_wide(dtype: DType) -> list[DType]:
 
 @cache
 def _misread_as(own: DType, expected: DType) -> list[DType]:
-    likely = (
-        own,
-        *(t for t in _TYPES if t.bits == expected.bits or t.name.endswith(("float16", "int8"))),
-    )
+    likely = own, *(t for t in _TYPES if t.bits in (16, 32, expected.bits) or "int8" in t.name)
     return list(dict.fromkeys(likely))
 
 
@@ -109,11 +112,11 @@ def _reread(actual: View, read_as: DType, true: DType) -> View:
     return actual.map(undo, true)
 
 
-def _test(trial: Trial, cause: Cause, undone: View) -> Cause | None:
+def _test(trial: Trial, cause: Cause, undone: View, lost: float = 0.0) -> Cause | None:
     dtype, criterion = undone.dtype, trial.criterion
-    if dtype is not trial.expected.dtype:
-        grid = dtype.grid
-        criterion = trial.loosened(grid.rounding, grid.step) if grid else trial.loosened(0, 0)
+    if lost or dtype is not trial.expected.dtype:
+        rounding, step = (dtype.grid.rounding, dtype.grid.step) if dtype.grid else (0, 0)
+        criterion = trial.loosened(2 * rounding + lost, step)
     left = trial.sample.gap_of(undone)
     return trial.test(cause, left, [trial.pair._replace(actual=undone)], criterion, needed=BITS / 2)
 

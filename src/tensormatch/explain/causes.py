@@ -16,7 +16,7 @@ from tensormatch.explain import (
     transposes,
     unwritten,
 )
-from tensormatch.explain.moves import may_have_moved, search
+from tensormatch.explain.moves import search
 from tensormatch.explain.trial import Finder, Trial
 from tensormatch.report.findings import Cause
 
@@ -59,21 +59,18 @@ def for_other_shape(trial: Trial) -> Sequence[Finder]:
         return (_transposed,)
     # A blocked layout is also a transpose of its storage, but its name says more.
     stored = layouts.of_actual, layouts.of_expected
-    moves = (
-        (_transposed, *stored)
-        if len(actual.shape) == len(expected.shape)
-        else (*stored, _transposed)
-    )
+    same_rank = len(actual.shape) == len(expected.shape)
+    moves = (_transposed, *stored) if same_rank else (*stored, _transposed)
     return (*moves, _split_heads, bits.other_width)
 
 
 def _transposed(trial: Trial) -> Iterator[Cause | None]:
-    if trial.stored.size == trial.size and may_have_moved(trial):
+    if trial.stored.size == trial.size and trial.may_have_moved:
         yield from search(trial, trial.stored, transposes.transposes(trial))
 
 
 def _moved(trial: Trial) -> Iterator[Cause | None]:
-    if may_have_moved(trial):
+    if trial.may_have_moved:
         families = [*transposes.transposes(trial), *orders.along_axes(trial)]
         yield from search(trial, trial.stored, families)
 
@@ -100,7 +97,7 @@ def _within_region(trial: Trial) -> Iterator[Cause | None]:
 
 _ONE_VALUE: Sequence[Finder] = saturation.saturated, unwritten.in_region
 _LOCAL: Sequence[Finder] = arithmetic.scaled, arithmetic.offset, _moved
-_ALL: Sequence[Finder] = (
+_OF_VALUES: Sequence[Finder] = (
     saturation.saturated,
     unwritten.in_region,
     rounding.rounded,
@@ -108,16 +105,19 @@ _ALL: Sequence[Finder] = (
     arithmetic.scaled,
     arithmetic.offset,
     unwritten.anywhere,
+)
+_IN_ORDER: Sequence[Finder] = *_OF_VALUES, bits.reinterpreted, rounding.rounding_noise
+"""Those that read no more than the sample and one pass in storage order, which suits a stream."""
+_ALL: Sequence[Finder] = (
+    *_OF_VALUES,
     _moved,
     bits.reinterpreted,
     layouts.of_actual,
     layouts.of_expected,
     _split_heads,
+    matching.any_order,  # An arange in another order also has an offset for each index.
     arithmetic.per_index,
     arithmetic.scaled_and_offset,
-    matching.any_order,
     _within_region,
     rounding.rounding_noise,
 )
-_IN_ORDER: Sequence[Finder] = (*_ALL[:7], bits.reinterpreted, rounding.rounding_noise)
-"""Those that read no more than the sample and one pass in storage order, which suits a stream."""

@@ -14,8 +14,9 @@ from tensormatch.core.layout import Layout, known_layouts
 from tensormatch.core.layout_tiling import Tiling
 from tensormatch.core.names import Names
 from tensormatch.core.view import View
-from tensormatch.explain.moves import Moves, search
-from tensormatch.explain.trial import Trial, guess, without_pair
+from tensormatch.explain.guesses import guess
+from tensormatch.explain.moves import Moves, search, test_move
+from tensormatch.explain.trial import Trial, without_pair
 from tensormatch.report.findings import Cause
 
 _BLOCKED_FROM = 256
@@ -61,7 +62,7 @@ def of_actual(trial: Trial, side: str = "actual") -> Iterator[Cause | None]:
             flat = _storage(view).reshape((storage.size,))
             return BlockedView(flat, trial.shape, layout, trial.names)
 
-        yield trial.test_move(_in_layout(trial, layout, side), unpacked)
+        yield test_move(trial, _in_layout(trial, layout, side), unpacked)
 
     if fitting:
         offsets = np.array([tiling.offsets(trial.anchor_points) for _, tiling in fitting])
@@ -77,7 +78,9 @@ def of_expected(trial: Trial) -> Iterator[Cause | None]:
     if expected.layout is None and not math.isclose(*squares, rel_tol=1e-4 + 4 * trial.rounding):
         return
     if _fitting(expected, actual.shape, actual.names):
-        yield from of_actual(without_pair(expected, actual, criterion), "expected")
+        # That trial knows no errors to improve on, so any near miss would make a hint.
+        tested = of_actual(without_pair(expected, actual, criterion), "expected")
+        yield from (cause for cause in tested if cause and cause.verified)
 
 
 def named_order(trial: Trial, order: tuple[int, ...]) -> Cause | None:

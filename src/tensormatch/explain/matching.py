@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensormatch.explain.axes import Axis
-from tensormatch.explain.moves import keeps_norm, may_have_moved
+from tensormatch.explain.axes import Axis, slab
+from tensormatch.explain.guesses import guess
 from tensormatch.explain.orders import LONGEST, test_order
 from tensormatch.explain.sample import all_true, finite, largest
 from tensormatch.explain.slices import rows_at
-from tensormatch.explain.trial import BITS, Trial, guess
+from tensormatch.explain.trial import BITS, Trial
 from tensormatch.report.findings import Cause
 
 _READ = 1 << 17
@@ -22,25 +22,22 @@ _ALIKE = 512
 
 
 def any_order(trial: Trial) -> Iterator[Cause | None]:
-    if not may_have_moved(trial):
+    if not trial.may_have_moved:
         return
-    tally, region = trial.tally, trial.region
-    if not keeps_norm(trial) and trial.pair.mask is None and not tally.nonfinite:
-        yield from _repeated(trial)  # Any order keeps the norm.
-        return
-    for axis in sorted(trial.axes, key=lambda axis: region.shape[axis.number]):
-        count = region.shape[axis.number]
-        if count > 1 and axis.size <= LONGEST:
-            yield _reordered(trial, axis)
+    counts = trial.region.shape
+    # Any order keeps the norm, unless a mask or NaN hides values from it.
+    if trial.keeps_norm or trial.pair.mask is not None or trial.tally.nonfinite:
+        for axis in sorted(trial.axes, key=lambda axis: counts[axis.number]):
+            if counts[axis.number] > 1 and axis.size <= LONGEST:
+                yield _reordered(trial, axis)
     yield from _repeated(trial)
 
 
 def _reordered(trial: Trial, axis: Axis) -> Cause | None:
     indices = trial.region.extents[axis.number].indices()
     count = len(indices)
-    if count > 64 and not _same_values(
-        trial, *_read(trial, axis, indices, 2 if count > 4096 else 4)
-    ):
+    glimpse = 2 if count > 4096 else 4
+    if count > 64 and not _same_values(trial, *_read(trial, axis, indices, glimpse)):
         return None
     a, e = _read(trial, axis, indices, min(64, max(16, 4096 // count), _READ // count or 1))
     if not _same_values(trial, a, e):
@@ -62,7 +59,7 @@ def _read(
     trial: Trial, axis: Axis, indices: np.ndarray, width: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Real rows of a size that squares safely."""
-    a, e = (finite(side).real for side in rows_at(trial, [(axis, indices)], width, moved=True)[0])
+    a, e = (finite(side).real for side in rows_at(trial, axis, indices, width, moved=True))
     top = max(largest(abs(a).ravel()), largest(abs(e).ravel())) or 1.0
     return a / top, e / top
 
@@ -88,9 +85,8 @@ def _partners(a: np.ndarray, e: np.ndarray) -> np.ndarray | None:
     count = len(a)
     partners = np.empty(count, np.int64)
     weights = np.sqrt(np.arange(1.0, a.shape[1] + 1))
-    partners[np.einsum("ij,j", e, weights).argsort(kind="stable")] = np.einsum(
-        "ij,j", a, weights
-    ).argsort(kind="stable")
+    by_a, by_e = (np.einsum("ij,j", side, weights).argsort(kind="stable") for side in (a, e))
+    partners[by_e] = by_a
     if a.shape[1] == 1 or np.array_equal(a[partners], e):
         return partners
     if count * count > _PAIRED:
@@ -119,16 +115,11 @@ def _repeated(trial: Trial) -> Iterator[Cause | None]:
     for axis, extent in zip(trial.axes, trial.region.extents, strict=True):
         if (extent.start, extent.count) != (1, axis.size - 1) or len(anchors) < 8:
             continue
-        k = axis.number
-        first = trial.expected.crop(
-            tuple(slice(0, 1 if i == k else n) for i, n in enumerate(trial.shape))
-        )
+        first = trial.expected.crop(slab(trial.shape, axis.number, 0, 1))
         pair = trial.pair._replace(expected=first.broadcast(trial.shape))
         errors = abs(finite(sample.actual - sample.of(pair.expected)))
-        if all_true(errors <= sample.limit + sample.error / 8) and trial.passes(
-            [(pair, trial.criterion)]
-        ):
-            text = (
-                f"every {axis.one} of actual repeats the first: a stride of 0, or an unused index?"
-            )
-            yield guess("reordered", text, None, axis=k, repeated=True)
+        near = all_true(errors <= sample.limit + sample.error / 8)
+        if near and trial.passes([(pair, trial.criterion)]):
+            text = f"every {axis.one} of actual repeats the first"
+            text += ": a stride of 0, or an unused index?"
+            yield guess("reordered", text, None, axis=axis.number, repeated=True)

@@ -11,8 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tensormatch.core.view import View
+from tensormatch.engine.pair import Pair
 from tensormatch.explain.sample import gap, values_at
-from tensormatch.explain.trial import Trial
+from tensormatch.explain.trial import FEW_BITS, Trial
 from tensormatch.report.findings import Cause
 
 _TESTED = 4
@@ -23,17 +24,6 @@ class Moves(NamedTuple):
     """A row for each move: the row-major places in actual of the anchors' expected values."""
     test: Callable[[int], Iterable[Cause | None]]
     """Tests the move of one row."""
-
-
-def may_have_moved(trial: Trial) -> bool:
-    """Moving values gives large errors or, if they are smooth, at least keeps their norm."""
-    return (keeps_norm(trial) or trial.gross) and len(trial.anchors) > 0
-
-
-def keeps_norm(trial: Trial) -> bool:
-    """Independent errors add their squares to the tensor's; moved values add nothing."""
-    tally = trial.tally
-    return 4 * abs(tally.actual_squares - tally.expected_squares) <= tally.error_squares
 
 
 def search(trial: Trial, source: View, families: Iterable[Moves]) -> Iterator[Cause | None]:
@@ -56,3 +46,22 @@ def search(trial: Trial, source: View, families: Iterable[Moves]) -> Iterator[Ca
             return
         family = sum(first <= row for first in firsts) - 1
         yield from found[family].test(row - firsts[family])
+
+
+def test_move(trial: Trial, cause: Cause, undo: Callable[[View], View]) -> Cause | None:
+    """Test a cause whose ``undo`` gives expected's values, when read in row-major order."""
+    pair = trial.pair._replace(actual=trial.stored)
+    if (shape := undo(trial.stored).shape) != trial.shape:  # This reshape copies nothing.
+        reshaped = trial.pair.rearranged(lambda view: view.reshape(shape))
+        pair = reshaped._replace(actual=trial.stored)
+    moved = with_actual(pair, undo, trial.pair.slack)
+    flat = moved.actual if shape == trial.shape else moved.actual.reshape(trial.shape)
+    return trial.test(cause, trial.sample.gap_of(flat), [moved], needed=FEW_BITS)
+
+
+def with_actual(pair: Pair, change: Callable[[View], View], slack: View | None = None) -> Pair:
+    """With actual changed. If it is quantised, its ``slack`` (by default the pair's) follows it."""
+    slack = slack or pair.slack
+    if slack is not None and pair.actual.encoding:
+        pair = pair._replace(slack=change(slack))
+    return pair._replace(actual=change(pair.actual))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tensormatch.explain.axes import Axis
-from tensormatch.explain.trial import guess
+from tensormatch.explain.guesses import guess
 from tensormatch.report.findings import Cause
 
 _LISTED = 1024

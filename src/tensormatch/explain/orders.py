@@ -6,19 +6,20 @@ An order is an array: expected's slice ``i`` is actual's slice ``order[i]``.
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from operator import methodcaller
 
 import numpy as np
 
-from tensormatch.core.boxes import Box, row_major_strides, whole
+from tensormatch.core.boxes import row_major_strides
 from tensormatch.core.view import ArrayView, View
 from tensormatch.engine.pair import Pair
-from tensormatch.explain.axes import Axis, divisors
-from tensormatch.explain.moves import Moves
+from tensormatch.explain.axes import Axis, divisors, slab
+from tensormatch.explain.guesses import guess
+from tensormatch.explain.moves import Moves, with_actual
 from tensormatch.explain.order_words import described, interleaving, reversal, shift, woven
 from tensormatch.explain.sample import gap, values_at
-from tensormatch.explain.trial import FEW_BITS, Trial, guess, with_actual
+from tensormatch.explain.trial import FEW_BITS, Trial
 from tensormatch.report.findings import Cause
 
 _SHIFTS = np.array([sign * n for n in (*range(1, 17), 32, 64) for sign in (1, -1)])
@@ -49,9 +50,7 @@ def along_axes(trial: Trial) -> Iterator[Moves]:
     for axis in axes:
         n, index, stride = axis.size, points[axis.number], strides[axis.number]
         if n % 2 == 0 and 4 <= n <= LONGEST:
-            groups = sorted({n, *(2 * half for half in divisors(n // 2, 256))}, reverse=True)
-            weaves = [(g, ways) for g in groups for ways in sorted({2, g // 2})]
-            group, ways = np.array(weaves).T[:, :, None]
+            weaves, group, ways = _weaves(n)
             moved = woven(index, group, ways) - index
             yield Moves(flat + moved * stride, partial(_test_weave, trial, axis, weaves))
     if len(axes) > 1:
@@ -59,15 +58,19 @@ def along_axes(trial: Trial) -> Iterator[Moves]:
         yield Moves(offsets, partial(_test_flat_shift, trial))
 
 
-def _slab(shape: Sequence[int], axis: int, start: int, stop: int) -> Box:
-    box = whole(tuple(shape))
-    return (*box[:axis], slice(start, stop), *box[axis + 1 :])
+@lru_cache(maxsize=64)
+def _weaves(size: int) -> tuple[list[tuple[int, int]], np.ndarray, np.ndarray]:
+    """The groups and ways of `woven` that suit an axis: as pairs, and as two columns."""
+    groups = sorted({size, *(2 * half for half in divisors(size // 2, 256))}, reverse=True)
+    weaves = [(group, ways) for group in groups for ways in sorted({2, group // 2})]
+    columns = np.array(weaves).T[:, :, None]
+    return weaves, columns[0], columns[1]
 
 
 def _moved_slab(pair: Pair, axis: int, start: int, stop: int, source: int) -> Pair:
     """Expected's slices from ``start`` to ``stop``, against actual's from ``source`` on."""
-    box = _slab(pair.shape, axis, start, stop)
-    origin = _slab(pair.shape, axis, source, source + stop - start)
+    box = slab(pair.shape, axis, start, stop)
+    origin = slab(pair.shape, axis, source, source + stop - start)
     part = pair.rearranged(lambda view: view.crop(box))._replace(actual=pair.actual)
     return with_actual(part, lambda view: view.crop(origin), pair.slack)
 

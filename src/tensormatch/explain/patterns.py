@@ -1,14 +1,20 @@
-"""Shapes of mismatches that no single axis shows: diagonals, and periods on very long axes."""
+"""Shapes of mismatches that no single axis shows: diagonals, edges, periods on long axes."""
+
+import bisect
+import math
 
 import numpy as np
 
+from tensormatch.core.boxes import extent, whole
 from tensormatch.core.dtypes import DTYPES
 from tensormatch.core.view import ArrayView
+from tensormatch.engine import scan
 from tensormatch.engine.tally import bin_bits
-from tensormatch.explain.axes import ordinal, runs
+from tensormatch.explain.axes import ordinal, runs, slab
 from tensormatch.explain.region import Extent, Region
 from tensormatch.explain.sample import WHOLE, largest
 from tensormatch.explain.trial import Trial
+from tensormatch.explain.where import Pattern
 from tensormatch.report.words import labelled
 
 _FEW = 4
@@ -16,9 +22,10 @@ _SEEN = 1 << 22
 """On a device, a larger tensor's diagonal is judged by the sample alone."""
 
 
-def recognised(trial: Trial) -> tuple[str | None, np.ndarray | None]:
-    """Words for a pattern and, if they are known, the diagonals that can hold mismatches."""
-    return _diagonal(trial) or (_few(trial) or _long_period(trial), None)
+def recognised(trial: Trial) -> Pattern | None:
+    if trial.tally.mismatched == 1:
+        return None
+    return _diagonal(trial) or _few(trial) or _edges(trial) or _long_period(trial)
 
 
 def sharpened(trial: Trial) -> Region:
@@ -30,21 +37,19 @@ def sharpened(trial: Trial) -> Region:
     return Region([Extent(*runs(at), size) for at, size in zip(hit, trial.shape, strict=True)])
 
 
-def _few(trial: Trial) -> str | None:
+def _few(trial: Trial) -> Pattern | None:
     """The very places of a few mismatches that share no row or column."""
     mismatched, size = trial.tally.mismatched, trial.region.size
     if not 1 < mismatched <= _FEW or not mismatched < size <= WHOLE or len(trial.shape) < 2:
         return None
     sample = trial.sample
     places = sorted(set(zip(*(at[sample.bad].tolist() for at in sample.points), strict=True)))
-    return f"at {', '.join(labelled(at, trial.names) for at in places)}; all other values match"
+    listed = ", ".join(labelled(at, trial.names) for at in places)
+    return Pattern(f"at {listed}; all other values match")
 
 
-def _diagonal(trial: Trial) -> tuple[str, np.ndarray | None] | None:
-    """Words for mismatches on one side of the diagonal of the last two axes.
-
-    With them, if that is proved, whether ``column - row + rows - 1`` may hold a mismatch.
-    """
+def _diagonal(trial: Trial) -> Pattern | None:
+    """Mismatches on one side of the diagonal of the last two axes."""
     shape, counts = trial.shape, trial.region.shape
     if len(shape) < 2 or min(shape[-2:]) < 3 or trial.tally.mismatched < 3:
         return None
@@ -79,7 +84,8 @@ def _diagonal(trial: Trial) -> tuple[str, np.ndarray | None] | None:
             continue
         if len(shape) > 2 or any(trial.names):
             words += f" of {trial.axes[-2].title} and {trial.axes[-1].title}"
-        return (words, allowed) if proved else (f"{words}, in a sample", None)
+        words += ", in a sample" * (not proved)
+        return Pattern(words, len(shape) - 2, allowed if proved else None, low < high)
     return None
 
 
@@ -91,13 +97,53 @@ def _none_outside(trial: Trial, allowed: np.ndarray) -> bool | None:
     return trial.none_among(ArrayView(np.broadcast_to(outside, trial.shape), DTYPES["bool"]))
 
 
-def _long_period(trial: Trial) -> str | None:
+def _edges(trial: Trial) -> Pattern | None:
+    """A clean box within the last two axes, as wrong padding or the last tiles of both leave."""
+    shape, region, mismatched = trial.shape, trial.region, trial.tally.mismatched
+    if len(shape) < 2 or region.shape[-2:] != shape[-2:] or min(shape[-2:]) < 5:
+        return None
+    rows, columns = shape[-2:]
+    planes = region.size // (rows * columns)
+    if not planes * (rows + columns) <= 4 * mismatched <= 3 * region.size or bin_bits(max(shape)):
+        return None
+    sample = trial.sample
+    row, column = (indices[sample.bad] for indices in sample.points[-2:])
+    central = (4 * abs(2 * row - rows) <= rows) & (4 * abs(2 * column - columns) <= columns)
+    if np.count_nonzero(central):
+        return None
+    inner = whole(shape)[:-2] + tuple(_clean_middle(trial, axis) for axis in (-2, -1))
+    edges = [
+        [(start, stop) for start, stop in ((0, part.start), (part.stop, size)) if start < stop]
+        for part, size in zip(inner[-2:], shape[-2:], strict=True)
+    ]
+    around = region.size - planes * math.prod(extent(inner[-2:]))
+    if not all(edges) or not mismatched <= around <= 4 * mismatched:
+        return None
+    if not trial.passes([(trial.pair.rearranged(lambda view: view.crop(inner)), trial.each)]):
+        return None
+    sides = " and ".join(axis.at(at) for axis, at in zip(trial.axes[-2:], edges, strict=True))
+    return Pattern(f"along the edges, {sides}; all other values match", len(shape) - 2)
+
+
+def _clean_middle(trial: Trial, axis: int) -> slice:
+    """The clean indices around the centre of one of the last two axes, midway along the other."""
+    other, size = len(trial.shape) - 3 - axis, trial.shape[axis]
+    middle = trial.shape[other] // 2
+    band = slab(trial.shape, other, middle - middle // 8, middle + middle // 8 + 1)
+    hits = scan.scan(trial.pair.rearranged(lambda view: view.crop(band)), trial.each).hits
+    wrong = [-1, *([] if hits is None else hits[axis].nonzero()[0].tolist()), size]
+    after = bisect.bisect(wrong, size // 2)
+    return slice(wrong[after - 1] + 1, wrong[after])
+
+
+def _long_period(trial: Trial) -> Pattern | None:
     """The tally lumps together the neighbours on a very long axis, which hides a short period."""
     for axis in trial.axes:
         if bin_bits(axis.size) and trial.tally.mismatched < trial.region.size:
             indices = np.unique(trial.sample.points[axis.number][trial.sample.bad])
             period = int(np.gcd.reduce(indices - indices[0])) if len(indices) >= 24 else 1
             if 1 < period <= 1 << bin_bits(axis.size):
-                phase = f"at {int(indices[0]) % period} of every {period}"
-                return f"every {ordinal(period)} {axis.one} ({phase}), in a sample"
+                phase = int(indices[0]) % period
+                words = f"every {ordinal(period)} {axis.one} from {phase}, in a sample"
+                return Pattern(words, axis.number)
     return None

@@ -1,56 +1,96 @@
 """Reduces a sample's errors to the small grid and the histogram that reports draw."""
 
 import math
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
+from tensormatch.core.view import Points
 from tensormatch.explain.axes import Axis
 from tensormatch.explain.region import Region
 from tensormatch.explain.sample import finite
 from tensormatch.explain.trial import Trial
 from tensormatch.report.findings import Histogram, Picture, PictureAxis
+from tensormatch.report.picture import UNSEEN
 
 Sides = tuple[PictureAxis, PictureAxis]
 
 _CELLS = 64
 _BINS = 24
-_TINY = 1e-9
-"""The share of a cell that may hold a mismatch, though the sample has none there."""
+_FULL = 0.9999
+"""With this share of mismatches, no cell of the finest grid is clean."""
 
 
 def picture_of(trial: Trial, diagonals: np.ndarray | None) -> Picture:
     """``diagonals`` flags those of the last two axes that can hold mismatches, if that is known."""
-    sample, region = trial.sample, trial.region
-    axes = trial.axes[-2:] if diagonals is not None else _telling(trial)
+    axes = trial.axes[-2:] if diagonals is not None else _most_confining(trial)
+    if trial.tally.mismatched == 1:
+        return _of_one_value(trial, axes)
+    sample = trial.sample
     # A sampled cell needs a few values, for its share to mean anything.
     most = _CELLS if sample.complete or len(axes) == 1 else math.isqrt(sample.even // 4)
     if sample.whole and len(axes) == 2:
         most = _CELLS // 2  # A small tensor's failure should stay quick.
     sides, volume = _grid(tuple(axes), most, trial.size)
-    cells = sample.points[axes[-1].number] // sides[1].edges[1]
-    if len(axes) == 2:
-        cells += sample.points[axes[0].number] // sides[0].edges[1] * volume.shape[1]
-
-    even, bad = cells[: sample.even], sample.bad[: sample.even]
-    wrong = np.bincount(even[bad], minlength=volume.size).reshape(volume.shape)
-    if sample.complete:
-        shares = wrong / volume
+    if trial.tally.mismatched >= _FULL * trial.size:
+        shares, telling = [[1.0] * volume.shape[1]] * len(volume), False
     else:
-        inside = _inside(region, sides)
-        seen = np.bincount(even, minlength=volume.size).reshape(volume.shape)
-        density = np.where(seen > 0, wrong / seen, trial.tally.mismatched / region.size)
-        possible = inside > 0
-        if diagonals is not None:
-            possible &= _crossed(diagonals, *(np.array(side.edges) for side in sides))
-        shares = np.maximum(density * inside / volume, _TINY) * possible
-    errors, error = np.zeros(volume.size), finite(sample.error)
-    np.maximum.at(errors, cells, error)
+        found = _shares(trial, sides, volume, diagonals)
+        least = found.min()
+        shares, telling = found.tolist(), bool(least == 0 or least <= 0.5 < found.max())
+    measure = partial(_measured, sides, sample.points, sample.error, sample.bad, sample.even)
+    return Picture(*sides, shares, telling, not sample.whole, measure)
 
-    nonfinite = int(np.count_nonzero(sample.error[: sample.even] == np.inf))
-    histogram = _histogram(error[: sample.even], bad, nonfinite)
-    by_cell: np.ndarray = errors.reshape(volume.shape)
-    return Picture(*sides, shares.tolist(), by_cell.tolist(), not sample.whole, histogram)
+
+def _of_one_value(trial: Trial, axes: list[Axis]) -> Picture:
+    """The tally says it all, so nothing is read."""
+    spot = trial.tally.worst or trial.tally.nonfinite
+    assert spot is not None
+    sides, volume = _grid(tuple(axes), _CELLS, trial.size)
+    points = tuple(np.array(spot.at)[:, None])
+    row, column = divmod(int(_cells(sides, points)[0]), volume.shape[1])
+    shares = [[0.0] * volume.shape[1] for _ in range(len(volume))]
+    shares[row][column] = 1 / float(volume[row, column])
+    error = np.array([spot.error if trial.tally.worst else np.inf], float)
+    measure = partial(_measured, sides, points, error, np.ones(1, bool), 1)
+    return Picture(*sides, shares, False, True, measure)
+
+
+def _shares(
+    trial: Trial, sides: Sides, volume: np.ndarray, diagonals: np.ndarray | None
+) -> np.ndarray:
+    sample, region, mismatched = trial.sample, trial.region, trial.tally.mismatched
+    if mismatched == region.size:
+        return _inside(region, sides) / volume
+    cells, bad = _cells(sides, sample.points)[: sample.even], sample.bad[: sample.even]
+    wrong = np.bincount(cells[bad], minlength=volume.size).reshape(volume.shape)
+    if sample.complete:
+        return wrong / volume
+    inside = _inside(region, sides)
+    seen = np.bincount(cells, minlength=volume.size).reshape(volume.shape)
+    density = np.where(seen > 0, wrong / seen, mismatched / region.size)
+    possible = inside > 0
+    if diagonals is not None:
+        possible &= _crossed(diagonals, *(np.array(side.edges) for side in sides))
+    return np.maximum(density * inside / volume, UNSEEN) * possible
+
+
+def _measured(
+    sides: Sides, points: Points, error: np.ndarray, bad: np.ndarray, even: int
+) -> tuple[list[list[float]], Histogram]:
+    errors = np.zeros([len(side.edges) - 1 for side in sides])
+    np.maximum.at(errors.reshape(-1), _cells(sides, points), finite(error))
+    return errors.tolist(), _histogram(error[:even], bad[:even])
+
+
+def _cells(sides: Sides, points: Points) -> np.ndarray:
+    """The cell of each point, counted in row-major order."""
+    rows, columns = sides
+    assert columns.axis is not None
+    cells = points[columns.axis] // columns.edges[1]
+    if rows.axis is not None:
+        cells += points[rows.axis] // rows.edges[1] * (len(columns.edges) - 1)
+    return cells
 
 
 @lru_cache(maxsize=64)
@@ -73,7 +113,7 @@ def _inside(region: Region, sides: Sides) -> np.ndarray:
     return shares[0][:, None] * float(region.size) * shares[1]
 
 
-def _telling(trial: Trial) -> list[Axis]:
+def _most_confining(trial: Trial) -> list[Axis]:
     """The two axes that confine the mismatches most; otherwise the longest."""
 
     def interest(axis: Axis) -> tuple[float, int, int]:
@@ -97,8 +137,9 @@ def _crossed(diagonals: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np
     return before[highest] > before[lowest]
 
 
-def _histogram(error: np.ndarray, bad: np.ndarray, nonfinite: int) -> Histogram:
-    some = error > 0
+def _histogram(error: np.ndarray, bad: np.ndarray) -> Histogram:
+    nonfinite = int(np.count_nonzero(error == np.inf))
+    some = finite(error) > 0
     logs = np.frexp(error[some])[1] - 1
     exact = len(error) - len(logs) - nonfinite
     if not len(logs):

@@ -9,8 +9,9 @@ import numpy as np
 
 from tensormatch.core.dtypes import DTYPES, Grid
 from tensormatch.engine.criterion import Criterion
+from tensormatch.explain.guesses import concluded, guess
 from tensormatch.explain.sample import Sample, all_true, finite
-from tensormatch.explain.trial import Trial, concluded, guess
+from tensormatch.explain.trial import Trial
 from tensormatch.report.findings import Cause
 from tensormatch.report.words import number
 
@@ -58,37 +59,51 @@ def rounded(trial: Trial) -> Iterator[Cause | None]:
     a, e, error = float(spot.actual), float(spot.expected), float(spot.error)
     if not 1e-150 < error < 1e150 or not 1e-150 < abs(e or a) < 1e150:
         return
-    noise = trial.each.atol + trial.each.rtol * abs(e)
     digits = round(-math.log2(error / abs(e or a)) - 0.5)
     decimals = max(-math.ceil(math.log10(1.9 * error)), 1)
     others = [_Steps(f"{m} mantissa bits", m, 1e-300) for m in (digits, digits - 1) if m > 0]
     others += [_Steps(f"{decimals} decimal places", None, 10.0**-decimals)] * (decimals < 9)
-    top = max(abs(a), abs(e))
-    for side, value, known in (("actual", a, (*_KNOWN, *others)), ("expected", e, _KNOWN[:4])):
+    for side, known in (("actual", (*_KNOWN, *others)), ("expected", _KNOWN[:4])):
         for steps in known:
-            # The worst value alone rules out most types, and costs nothing to look at.
-            step = steps.at(top)
-            if error > 1.25 * step:
-                continue
-            play = min(noise, step / 4) + abs(value) * 2.0**-23 * (steps.mantissa is None)
-            if abs(math.remainder(value, steps.at(value))) <= play:
+            # The worst value alone rules out most types, and a few more nearly all the rest.
+            if _fits(trial, side, steps, a, e) and all(
+                _fits(trial, side, steps, *pair) for pair in _few_mismatches(trial.sample)
+            ):
                 yield _test(trial, side, steps)
+
+
+def _fits(trial: Trial, side: str, steps: _Steps, a: float, e: float) -> bool:
+    """Whether one side lies on the steps, and at most one of them from the other."""
+    step, value = steps.at(max(abs(a), abs(e))), a if side == "actual" else e
+    if not abs(a - e) <= 1.25 * step:
+        return False
+    play = min(trial.each.atol + trial.each.rtol * abs(e), step / 4) + abs(value) * 2.0**-23
+    return abs(math.remainder(value, steps.at(value))) <= play
+
+
+def _few_mismatches(sample: Sample) -> Iterator[tuple[float, float]]:
+    places = sample.bad.nonzero()[0][:8]
+    return zip(sample.actual[places].tolist(), sample.expected[places].tolist(), strict=True)
 
 
 def _test(trial: Trial, side: str, steps: _Steps) -> Cause | None:
     sample = trial.sample
     narrow, wide = finite(sample.actual), finite(sample.expected)
+    dtype, other = trial.actual.dtype, trial.expected.dtype
     if side == "expected":
-        narrow, wide = wide, narrow
-    own = getattr(trial, side).dtype.grid
-    if own and steps.mantissa is not None and steps.mantissa >= own.mantissa:
-        other = (trial.expected if side == "actual" else trial.actual).dtype.grid
-        if steps.name != getattr(trial, side).dtype.name or not other or other <= own:
-            return None
+        narrow, wide, dtype, other = wide, narrow, other, dtype
+    own, is_own = dtype.grid, steps.name == dtype.name
+    no_narrower = own and steps.mantissa is not None and steps.mantissa >= own.mantissa
+    if no_narrower and not (is_own and own and other.grid and other.grid > own):
+        return None
     step = steps.around(narrow)
     multiples = np.rint(narrow / step)
-    if 16 * np.count_nonzero(multiples) < np.count_nonzero(wide):
+    if 16 * np.count_nonzero(multiples[sample.bad]) < np.count_nonzero(wide[sample.bad]):
         return None  # Zero is on every grid.
+    if trial.tally.mismatched >= 16 and not np.ptp(narrow[sample.bad]):
+        return None  # One value for all is a bound or a filler.
+    if side == "expected" and not _uses_every_digit(multiples):
+        return None
     off = abs(narrow - multiples * step)
     source = steps.around(wide)
     changed = abs(wide - np.rint(wide / source) * source)[sample.bad] > 0
@@ -96,14 +111,17 @@ def _test(trial: Trial, side: str, steps: _Steps) -> Cause | None:
         return None  # Rounding would have left these values as they were.
     step = np.maximum(step, source)
     verb = _verb(sample, narrow, wide, step, off)
-    # Expected values are often round to begin with: ones, or whole numbers.
-    if verb is None or (side == "expected" and len(np.unique(narrow[:1024])) < 16):
+    if verb is None:
+        return None
+    # A few values could lie on the steps by chance, or on those of their own type anyway.
+    convincing = all_true(off <= step / 16) and not (is_own and verb == "truncated")
+    if len(changed) < 16 and not convincing:
         return None
 
     text = f"{side} is {'expected' if side == 'actual' else 'actual'} {verb} to {steps.name}"
     if steps is _FLOAT16 and own != DTYPES["float16"].grid:
         text += " (or tf32, which has the same digits)"
-    if steps.name == getattr(trial, side).dtype.name:
+    if is_own:
         text += ", its own type" + ", so the tolerance is too tight" * (verb == "rounded")
     reach = 0.5 if verb == "rounded" else 1.0
     relative = 0.0 if steps.mantissa is None else reach * 2.0**-steps.mantissa
@@ -112,6 +130,13 @@ def _test(trial: Trial, side: str, steps: _Steps) -> Cause | None:
     # Being on the narrow grid is the evidence. What the whole must show is that no error is larger.
     left = np.where(sample.error <= 1.25 * step, off, sample.error)
     return trial.test(cause, left, [trial.pair], criterion)
+
+
+def _uses_every_digit(multiples: np.ndarray) -> bool:
+    """Rounding leaves half the values odd. Ones or an arange were round to begin with."""
+    some = multiples[:1024]
+    odd = int(np.count_nonzero(some % 2))
+    return odd > 0.3 * int(np.count_nonzero(some)) and len(np.unique(some)) >= 16
 
 
 def _verb(

@@ -20,6 +20,8 @@ WHOLE = 4096
 _MOST = 8192
 _CONTEXT = 512
 """Values taken from anywhere, to see what a guess would do to those that match."""
+_ACROSS = 32
+"""Values taken from each slice through the worst one. On a device, a later read is a wait."""
 
 
 @cache
@@ -166,6 +168,11 @@ def _chosen(pair: Pair, tally: Tally, region: Region) -> tuple[Points, int]:
         if isinstance(view, SparseView):  # Points from all over would find only zeros.
             stored = view.positions[spread(view.positions.shape, _CONTEXT)[0]]
             groups.append(np.unravel_index(stored, shape))
+    if tally.worst and region.size > WHOLE and len(shape) > 1:
+        for axis, index in enumerate(tally.worst.at):
+            across = list(region.points(spread(region.shape, _ACROSS)))
+            across[axis] = np.full(_ACROSS, index)
+            groups.append(tuple(across))
     if tally.mismatched and region.size > WHOLE:
         spots = [spot.at for spot in (tally.worst, tally.nonfinite) if spot]
         groups.append(tuple(np.array(spots, np.int64).T))

@@ -7,8 +7,9 @@ import numpy as np
 
 from tensormatch.core.dtypes import DTYPES
 from tensormatch.explain.computed import Computed
+from tensormatch.explain.guesses import concluded, guess
 from tensormatch.explain.sample import all_true, finite, gap, largest
-from tensormatch.explain.trial import Trial, concluded, guess
+from tensormatch.explain.trial import Trial
 from tensormatch.report.findings import Cause
 from tensormatch.report.words import number
 
@@ -36,9 +37,8 @@ def _clamped(trial: Trial) -> Iterator[Cause | None]:
     spot = tally.worst or tally.nonfinite
     assert spot is not None
     value = float(spot.actual)
-    noise = (
-        (8 if tally.mismatched >= 16 else 16) * trial.rounding * abs(value) if trial.rounding else 1
-    )
+    roundings = 8 if tally.mismatched >= 16 else 16
+    noise = roundings * trial.rounding * abs(value) if trial.rounding else 1
     if abs(value) not in _LIMITS and (tally.mismatched < 2 or 0 < spot.error <= noise):
         return
     sample = trial.sample
@@ -82,10 +82,8 @@ def _test_clamp(trial: Trial, low: float, high: float, mirrored: bool = False) -
     least, most = (bound if math.isfinite(bound) else None for bound in (low, high))
     clamped = Computed(trial.expected, lambda values, _: values.clip(low, high))
     left = gap(sample.actual, sample.expected.clip(low, high))
-    cause, criterion = (
-        guess("saturated", text, min=least, max=most),
-        trial.loosened(trial.rounding, 0),
-    )
+    cause = guess("saturated", text, min=least, max=most)
+    criterion = trial.loosened(trial.rounding, 0)
     return trial.test(cause, left, [trial.pair._replace(expected=clamped)], criterion, needed=0)
 
 
@@ -107,9 +105,9 @@ def _overflowed(trial: Trial) -> Cause | None:
     edge = f"{limit:.6g}, the limit of {_LIMITS[limit]}" if limit else f"about {number(kept)}"
     text = f"actual overflows to infinity beyond {edge}"
     bound = (limit or (kept if sample.complete else kept / 2)) / room
+    small = Computed(trial.expected, lambda x, _: ~(abs(x) >= bound), DTYPES["bool"])
     if tally.worst is None:
         # No mismatch is finite. That leaves two things to rule out: a small value lost, and NaN.
-        small = Computed(trial.expected, lambda x, _: ~(abs(x) >= bound), DTYPES["bool"])
         nan = Computed(trial.actual, lambda x, _: x != x, DTYPES["bool"])
         passed = trial.none_among(small) and trial.none_among(nan)
     else:
@@ -119,7 +117,6 @@ def _overflowed(trial: Trial) -> Cause | None:
         rounded = trial.loosened(grid.rounding, grid.step)
         if np.count_nonzero(finite(sample.error) > sample.limits(rounded)):
             return None
-        small = Computed(trial.expected, lambda x, _: ~(abs(x) >= bound), DTYPES["bool"])
         stayed = Computed(trial.actual, lambda x, _: abs(x) != math.inf, DTYPES["bool"])
         passed = trial.none_among(small, rounded) and trial.none_among(stayed, rounded)
     cause = guess("saturated", text, max=limit or kept, overflow=True)

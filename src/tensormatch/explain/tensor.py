@@ -54,15 +54,18 @@ def explain(
         region = region_of(tally, None, criterion)
         return Findings(*locate(axes_of(tally.shape, names), region, tally))
 
-    pair = pair.rearranged(_held)
+    if tally.mismatched > 1:
+        pair = pair.rearranged(_held)
     streamed = pair.actual.sequential or pair.expected.sequential
     region = region_of(tally, None if streamed else pair, criterion)
     trial = Trial(pair, criterion, tally, region, names, verdict)
-    words, diagonals = patterns.recognised(trial)
-    where = locate(trial.axes, patterns.sharpened(trial), tally, words)
+    pattern = patterns.recognised(trial)
+    trial.triangular = pattern is not None and pattern.triangular
+    where = locate(trial.axes, patterns.sharpened(trial), tally, pattern)
     found = causes.causes_of(trial, causes.suited_to(trial), known)
     pictured = known is None and trial.size >= _PICTURED
-    return Findings(*where, *found, picture_of(trial, diagonals) if pictured else None)
+    picture = picture_of(trial, pattern.diagonals if pattern else None) if pictured else None
+    return Findings(*where, *found, picture)
 
 
 def explain_shapes(

@@ -1,4 +1,4 @@
-"""Moves that involve several axes: transposes and storage layouts."""
+"""Moves that involve several axes: transposes, with or without a reshape."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -8,9 +8,10 @@ import numpy as np
 
 from tensormatch.core.boxes import Shape, row_major_strides
 from tensormatch.explain.axes import divisors
+from tensormatch.explain.guesses import guess
 from tensormatch.explain.layouts import named_order
-from tensormatch.explain.moves import Moves
-from tensormatch.explain.trial import Trial, guess
+from tensormatch.explain.moves import Moves, test_move
+from tensormatch.explain.trial import Trial
 from tensormatch.report.findings import Cause
 
 Order = tuple[int, ...]
@@ -63,12 +64,9 @@ def _test_permuted(trial: Trial, order: Order) -> Iterator[Cause | None]:
     moved = [trial.axes[axis] for place, axis in enumerate(order) if axis != place]
     if len(moved) == 2:
         first, second = sorted(moved)
-        named = first.name or second.name
-        text = (
-            f"{first.title} and {second.title}"
-            if named
-            else f"axes {first.number} and {second.number}"
-        )
+        text = f"axes {first.number} and {second.number}"
+        if first.name or second.name:
+            text = f"{first.title} and {second.title}"
         text, fix = f"{text} are swapped", f"swapaxes({first.number}, {second.number})"
     else:
         listed = ", ".join(trial.axes[axis].name or str(axis) for axis in order)
@@ -78,8 +76,10 @@ def _test_permuted(trial: Trial, order: Order) -> Iterator[Cause | None]:
         text += f", and the result reshaped to {stored.shape}"
         fix = f"reshape{shape}.{fix}"
     cause = guess("transposed", text, f"actual.{fix}", order=list(order), reshaped=reshaped)
-    tested = trial.test_move(
-        cause, lambda view: (view.reshape(shape) if reshaped else view).permute(_inverse(order))
+    tested = test_move(
+        trial,
+        cause,
+        lambda view: (view.reshape(shape) if reshaped else view).permute(_inverse(order)),
     )
     if tested is not None and tested.verified and len(order) >= 4:
         trial.equivalents += filter(None, [named_order(trial, order)])
@@ -89,13 +89,9 @@ def _test_permuted(trial: Trial, order: Order) -> Iterator[Cause | None]:
 def _test_reshaped_first(trial: Trial, order: Order) -> Cause | None:
     shape = _permuted(trial.stored.shape, order)
     text = f"the values were reshaped to {shape}, and then permuted by {_inverse(order)}"
-    fix = f"actual.permute{order}.reshape{_tuple(trial.shape)}"
+    fix = f"actual.permute{order}.reshape{trial.shape}"
     cause = guess("transposed", text, fix, order=list(_inverse(order)), reshaped=True)
-    return trial.test_move(cause, lambda view: view.permute(order))
-
-
-def _tuple(shape: Shape) -> str:
-    return f"({', '.join(map(str, shape))})"
+    return test_move(trial, cause, lambda view: view.permute(order))
 
 
 def split_heads(trial: Trial) -> Iterator[Moves]:
@@ -124,6 +120,6 @@ def split_heads(trial: Trial) -> Iterator[Moves]:
         fix = f"actual.reshape{shape}.swapaxes({at}, {at + 1}).reshape{trial.shape}"
         order = [*range(at), at + 1, at, at + 2]
         cause = guess("transposed", text, fix, order=order, split=shape)
-        yield trial.test_move(cause, lambda view: view.reshape(shape).permute(order))
+        yield test_move(trial, cause, lambda view: view.reshape(shape).permute(order))
 
     yield Moves(base + np.concatenate([split, merged]), test)

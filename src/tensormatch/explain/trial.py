@@ -18,6 +18,7 @@ from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.tally import Spot, Tally
 from tensormatch.explain.axes import Axis, axes_of
+from tensormatch.explain.guesses import concluded, hint, outcome_of
 from tensormatch.explain.region import Region
 from tensormatch.explain.sample import Sample, finite, largest, rounding_of, tolerances
 from tensormatch.report.findings import Cause
@@ -57,6 +58,10 @@ class Trial:
         """What has to pass once a fault is undone."""
         self.stored = pair.actual
         """Actual in the shape that it came in."""
+        self.cropped = False
+        """Whether this is just the box around the mismatches of a larger pair."""
+        self.triangular = False
+        """Whether the mismatches keep to one side of the diagonal."""
         self.equivalents: list[Cause] = []
         """Other names for the cause that was verified."""
         self.size, self.rounding = pair.expected.size, rounding_of(pair)
@@ -93,17 +98,36 @@ class Trial:
         tally = self.tally
         if tally.nonfinite_mismatched or not tally.mismatched:
             return True
-        error = min(tally.max_abs, 3 * tally.error_norm / math.sqrt(tally.mismatched))
+        # Errors of one size all over are most likely noise, so it takes larger ones to count.
+        typical = tally.error_norm / math.sqrt(tally.mismatched)
+        even = 2 * tally.mismatched > tally.count and tally.max_abs <= 8 * typical
+        error = typical / 2 if even else min(tally.max_abs, 3 * typical)
         if 8 * error >= tally.expected_norm / math.sqrt(tally.count):
             return True
         values = finite(self.sample.expected[:256]).real  # They may lie far from zero.
         return 24 * error >= largest(abs(values - values[:1]))
 
     @cached_property
+    def keeps_norm(self) -> bool:
+        """Independent errors add their squares to the tensor's; moved values add nothing."""
+        tally = self.tally
+        change = abs(tally.actual_squares - tally.expected_squares)
+        if 4 * change <= tally.error_squares:
+            return True
+        # Rounding changes the norm too, and by more than errors that are few or small do.
+        blur = 8 * self.rounding * tally.expected_squares / math.sqrt(tally.count)
+        rounded = self.rounding**2 * tally.expected_squares / tally.count
+        return change <= blur and tally.error_squares >= 16 * rounded * tally.mismatched
+
+    @property
+    def may_have_moved(self) -> bool:
+        """Moving values gives large errors or, if they are smooth, at least keeps their norm."""
+        return (self.keeps_norm or self.gross) and len(self.anchors) > 0
+
+    @property
     def scrambled(self) -> bool:
-        """Whether errors are gross, and all over."""
-        dense = 16 * self.tally.mismatched >= self.tally.count
-        return dense and self.gross and len(self.anchors) > 0
+        """Whether values may have moved, all over."""
+        return 16 * self.tally.mismatched >= self.tally.count and self.may_have_moved
 
     @property
     def fits_float64(self) -> bool:
@@ -132,7 +156,7 @@ class Trial:
         found.worst, found.nonfinite = moved(tally.worst), moved(tally.nonfinite)
         pair = self.pair.rearranged(lambda view: view.crop(box))
         inner = Trial(pair, self.each, found, Region.whole(shape), self.names, self.criterion)
-        inner.allowance = self.allowance
+        inner.allowance, inner.cropped = self.allowance, True
         return inner
 
     def loosened(self, rtol: float, atol: float) -> Criterion:
@@ -171,16 +195,6 @@ class Trial:
                 return False
         return True
 
-    def test_move(self, cause: Cause, undo: Callable[[View], View]) -> Cause | None:
-        """Test a cause whose ``undo`` gives expected's values, when read in row-major order."""
-        pair = self.pair._replace(actual=self.stored)
-        if (shape := undo(self.stored).shape) != self.shape:  # This reshape copies nothing.
-            reshaped = self.pair.rearranged(lambda view: view.reshape(shape))
-            pair = reshaped._replace(actual=self.stored)
-        moved = with_actual(pair, undo, self.pair.slack)
-        flat = moved.actual if shape == self.shape else moved.actual.reshape(self.shape)
-        return self.test(cause, self.sample.gap_of(flat), [moved], needed=FEW_BITS)
-
     def test(
         self,
         cause: Cause,
@@ -214,9 +228,13 @@ class Trial:
             if bits < max(needed, BITS) or 3 * after > before or max(relative, lost) > 0.35:
                 return None
             rest = f"{missed:,} of {sample.size:,}{'' if sample.whole else ' sampled'} values"
-            return _hint(cause, f"undone, {rest} still miss (relative L2 {number(relative)})")
+            return hint(cause, f"undone, {rest} still miss (relative L2 {number(relative)})")
         if bits < needed:
-            return _hint(cause, "so few values could fit by chance") if bits > 3 else None
+            return hint(cause, "so few values could fit by chance") if bits > 3 else None
+        if fitted and (4 * after > before or self._may_be_drift(fitted)):
+            return None
+        if fitted and relative > 0.9:
+            return hint(cause, "rounding left too little of the values to confirm it")
 
         checks = [(part, criterion) if isinstance(part, Pair) else part for part in parts]
         if exact and criterion is self.criterion and not criterion.bitwise:
@@ -225,7 +243,19 @@ class Trial:
             passed = exact or self.passes(checks)
         else:
             exact, passed = exact and sample.whole, self.passes(checks)
-        return concluded(cause, passed, _outcome(cause, exact))
+        return concluded(cause, passed, outcome_of(cause, exact))
+
+    def _may_be_drift(self, fitted: int) -> bool:
+        """Whether a few values barely miss, as those of a long sum do, which all err one way."""
+        sample, tally = self.sample, self.tally
+        if self.cropped:  # Its mismatches chose the box, so they are bound to look alike.
+            enough = 2048
+        else:
+            enough = 0 if fitted == 1 else 16 if 3 * tally.mismatched > tally.count else 256
+        if not self.rounding or tally.mismatched >= enough * fitted:
+            return False
+        allowed = np.maximum(sample.limit, 2 * self.rounding * sample.magnitude)
+        return bool(2 * np.count_nonzero(sample.error > 4 * allowed) < np.count_nonzero(sample.bad))
 
     def _evidence(self, left: np.ndarray, fitted: int) -> float:
         """How many bits of the errors a guess accounts for, less those that it was fitted to."""
@@ -234,17 +264,10 @@ class Trial:
         floor = sample.magnitude * max(grids).rounding + max(grids).step if grids else 0.25
         ratio = np.maximum(sample.error, floor) / np.maximum(left, floor)
         bits = np.minimum(np.maximum(np.log2(ratio[ratio == ratio]), -4), 24)
-        if fitted:
-            bits.sort()
-        return float(bits[: max(len(bits) - fitted, 0)].sum())
-
-
-def with_actual(pair: Pair, change: Callable[[View], View], slack: View | None = None) -> Pair:
-    """With actual changed. If it is quantised, its ``slack`` (by default the pair's) follows it."""
-    slack = slack or pair.slack
-    if slack is not None and pair.actual.encoding:
-        pair = pair._replace(slack=change(slack))
-    return pair._replace(actual=change(pair.actual))
+        kept = max(len(bits) - fitted, 0)
+        if 0 < kept < len(bits):
+            bits.partition(kept)
+        return float(bits[:kept].sum())
 
 
 def without_pair(actual: View, expected: View, criterion: Criterion) -> Trial:
@@ -262,30 +285,6 @@ def without_pair(actual: View, expected: View, criterion: Criterion) -> Trial:
 def _allowance(*views: View) -> int:
     """A sparse tensor's size says nothing of the work that its comparison took."""
     return _SPARE + (0 if any(view.sparse for view in views) else _PASSES * views[-1].size)
-
-
-def concluded(cause: Cause, passed: bool | None, outcome: str = "") -> Cause:
-    """A cause that holds on the sample, given what the whole tensor said."""
-    if passed:
-        return replace(cause, verified=True, text=cause.text + outcome)
-    if passed is None:
-        return _hint(cause, "true of a sample, but the whole was not checked")
-    return _hint(cause, "true of a sample, but not of every value")
-
-
-def guess(kind: str, text: str, fix: str | None = None, /, **parameters: object) -> Cause:
-    return Cause(kind, False, text, parameters, None, fix)
-
-
-def _hint(cause: Cause, doubt: str) -> Cause:
-    return replace(cause, text=f"{cause.text}; {doubt}")
-
-
-def _outcome(cause: Cause, exact: bool) -> str:
-    if cause.kind in ("rounded", "saturated"):
-        return "; that accounts for every mismatch"
-    left = f" (relative L2 {number(cause.error_left, 2)})" if cause.error_left else ""
-    return f"; {cause.fix or 'undone, it'} matches{' exactly' if exact else left}"
 
 
 def _norm(values: np.ndarray) -> float:

@@ -12,8 +12,9 @@ from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.tally import Spot
 from tensormatch.explain.computed import Computed
+from tensormatch.explain.guesses import concluded, guess
 from tensormatch.explain.sample import all_true, finite
-from tensormatch.explain.trial import Trial, concluded, guess
+from tensormatch.explain.trial import Trial
 from tensormatch.explain.where import tile_of
 from tensormatch.report.findings import Cause
 from tensormatch.report.words import number, share
@@ -69,7 +70,10 @@ def anywhere(trial: Trial) -> Iterator[Cause | None]:
     filled = sample.bad & _is(sample.actual, value)
     count, wrong = int(np.count_nonzero(filled)), int(np.count_nonzero(sample.bad))
     if 0 < count == wrong:
-        cause = guess("unwritten", f"actual is {_named(value)} at every mismatch", value=value)
+        text = f"actual is {_named(value)} at every mismatch"
+        if trial.triangular:
+            text += ": a causal mask on one side only, or a triangle never written?"
+        cause = guess("unwritten", text, value=value)
         others = Computed(trial.actual, lambda x, _: ~_is(x, value), DTYPES["bool"])
         passed = trial.none_among(others)
         if passed or count >= 8:

@@ -1,6 +1,7 @@
 """Where the mismatches lie: for each axis the ranges or the period that hold them."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,12 +9,24 @@ from tensormatch.engine.tally import Tally, bin_bits
 from tensormatch.explain.axes import Axis, Range, ordinal, ranges_of, spelled
 from tensormatch.explain.region import Extent, Region
 from tensormatch.report.findings import Where
+from tensormatch.report.words import labelled
 
 _LISTED = 8
 _KEPT = 32
 """The most ranges in a `Where`."""
 _CHANCE = 1e-4
 """A pattern is worth telling if scattered mismatches make it less often than this."""
+
+
+class Pattern(NamedTuple):
+    """What the values showed beyond the region, such as a diagonal."""
+
+    words: str
+    leading: int = 0
+    """The words say nothing of this many first axes."""
+    diagonals: np.ndarray | None = None
+    """If that is proved: whether ``column - row + rows - 1`` may hold a mismatch."""
+    triangular: bool = False
 
 
 def tile_of(index: int) -> int:
@@ -23,9 +36,15 @@ def tile_of(index: int) -> int:
 
 
 def locate(
-    axes: list[Axis], region: Region, tally: Tally, pattern: str | None = None
+    axes: list[Axis], region: Region, tally: Tally, pattern: Pattern | None = None
 ) -> tuple[list[Where], str]:
-    """``pattern`` is what the values showed beyond the region, such as a diagonal."""
+    """The axes that confine the mismatches, and the words for them."""
+    spot = tally.worst or tally.nonfinite
+    if tally.mismatched == 1 and spot and len(axes) > 1:
+        place = labelled(spot.at, tuple([axis.name for axis in axes]))
+        at = [(axis, i) for axis, i in zip(axes, spot.at, strict=True) if axis.size > 1]
+        found = [Where(axis.number, axis.name, [(i, i + 1)]) for axis, i in at]
+        return found, f"only at {place}; all other values match"
     filled = 2 * tally.mismatched >= region.size
     found, phrases, free = [], [], []
     for axis, extent in zip(axes, region.extents, strict=True):
@@ -38,11 +57,12 @@ def locate(
         elif axis.size > 1:
             free.append(axis)
     if pattern:
-        return found, pattern
+        before = phrases[: sum(where.axis < pattern.leading for where in found)]
+        return found, ", ".join([*before, pattern.words])
     if not found:
         if tally.mismatched == tally.count:
             return [], "everywhere"
-        return [], "scattered" + ", almost everywhere" * (tally.mismatched >= 0.9 * tally.count)
+        return [], "almost everywhere" if tally.mismatched >= 0.9 * tally.count else "scattered"
     phrases[1:] = [phrase.removeprefix("only ") for phrase in phrases[1:]]
     covered = math.prod(_covered(where, region) for where in found)
     if 4 * tally.mismatched < covered * math.prod(axis.size for axis in free):

@@ -1,6 +1,8 @@
 """Where and why one tensor differs, as plain data."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 
@@ -62,7 +64,7 @@ class Histogram:
     """Mismatches of NaN or infinity, which no bin holds."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Picture:
     """The errors on a grid of at most 64 x 64 cells. A cell spans the whole of any other axis."""
 
@@ -70,9 +72,23 @@ class Picture:
     columns: PictureAxis
     shares: list[list[float]]
     """By row and column, the share of a cell's values that mismatch. Zero only if none does."""
-    errors: list[list[float]]
-    """The largest finite error seen in each cell, whether or not it is a mismatch."""
+    telling: bool
+    """Whether a map of the shares adds to the words: not of one value, nor if alike all over."""
     sampled: bool
     """Whether shares, errors and histogram come from a sample. A cell that may hold a mismatch,
     though its sample has none, then has a tiny share."""
-    histogram: Histogram
+    measure: Callable[[], tuple[list[list[float]], Histogram]] = field(compare=False, repr=False)
+    """Works out `errors` and `histogram`, which only a page shows. It holds no tensor."""
+
+    @cached_property
+    def _measured(self) -> tuple[list[list[float]], Histogram]:
+        return self.measure()
+
+    @property
+    def errors(self) -> list[list[float]]:
+        """The largest finite error seen in each cell, whether or not it is a mismatch."""
+        return self._measured[0]
+
+    @property
+    def histogram(self) -> Histogram:
+        return self._measured[1]
