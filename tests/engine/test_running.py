@@ -144,7 +144,8 @@ def test_kernels_are_cached_and_work_without_a_cache(tmp_path):
         "NUMBA_CACHE_DIR": str(tmp_path / "file" / "folder"),
         "NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator",
     }
-    assert python(LARGE + "print('numba' in sys.modules)", **cache | nowhere) == "True"
+    ready = "from tensormatch.engine import loops; print(len(loops._ready))"
+    assert python(LARGE + ready, **nowhere) == "1"
 
 
 def test_float16_on_a_processor_without_its_instructions(tmp_path):

@@ -140,7 +140,7 @@ def test_what_torch_refuses_never_passes_quickly(actual, expected, options):
         (np.ones(3), np.ones(3, np.float32), {"strict": True}),
         (np.ones(3), np.ones(1), {}),
         (np.full(3, np.nan), np.full(3, np.nan), {"equal_nan": False}),
-        (np.ones(3), np.ones(3), {"rtol": INF}),
+        (np.zeros(3), np.zeros(3), {"rtol": INF}),
         (np.float16([6e4]), np.float16([6e4]), {"rtol": 2}),
         (np.array([complex(INF, 1)]), np.array([complex(INF, 1.01)]), {"atol": 1}),
     ],

@@ -61,14 +61,19 @@ def matches(actual: Any, expected: Any, options: Options, warn: bool = True) -> 
     return bool(_verdict(actual, expected, options, warn))
 
 
-def _verdict(actual: Any, expected: Any, options: Options, warn: bool) -> "bool | Report":
+def _verdict(
+    actual: Any, expected: Any, options: Options, warn: bool, reporting: bool = False
+) -> "bool | Report":
+    """A report if that is the quickest way, given that a failure needs one when ``reporting``."""
     plain = options.plain
     if plain and type(actual) is type(expected) is float:
         if floats_match(actual, expected, options):
             return True
     elif plain and (a := view_of(actual)) and (e := view_of(expected)):
-        if arrays_match(a, e, options):
+        if quick := arrays_match(a, e, options):
             return True
+        if quick is None and reporting:
+            return _warned(full_report(a, e, options), warn)
         case = Case(a, e, options)
         peak = case.passes()
         if peak is not None and warn and (reason := case.weakness(peak)):
@@ -97,7 +102,7 @@ def full_report(actual: Any, expected: Any, options: Options) -> "Report":
 
 def failure(actual: Any, expected: Any, options: Options) -> "Report | None":
     """The report if the operands differ. A pass costs no more than `matches`."""
-    if verdict := _verdict(actual, expected, options, warn=True):
+    if verdict := _verdict(actual, expected, options, warn=True, reporting=True):
         return None
     report = full_report(actual, expected, options) if isinstance(verdict, bool) else verdict
     if report.ok:

@@ -13,7 +13,7 @@ from tensormatch.core.dtypes import DTYPES
 from tensormatch.core.view import ArrayView
 from tensormatch.engine.host import SMALL
 from tensormatch.engine.loops import loop_for
-from tensormatch.engine.numpy_loop import NumpyLoop, numpy_loop, same_bytes
+from tensormatch.engine.numpy_loop import UNCLEAR, NumpyLoop, numpy_loop, same_bytes
 from tensormatch.engine.plan import Plan, plan_for
 
 _COMPILE_FROM = 1 << 13
@@ -28,8 +28,8 @@ class _Prepared(NamedTuple):
     """Above this peak, neither the cap on ``atol`` nor the warning of a weak check applies."""
 
 
-def arrays_match(actual: object, expected: object, options: Options) -> bool:
-    """``options`` must be `Options.plain`."""
+def arrays_match(actual: object, expected: object, options: Options) -> bool | None:
+    """``options`` must be `Options.plain`. ``None`` tells that some value is probably wrong."""
     if type(actual) is not ArrayView or type(expected) is not ArrayView:
         return False
     a, e = actual.data, expected.data
@@ -54,6 +54,8 @@ def arrays_match(actual: object, expected: object, options: Options) -> bool:
         return False
     chosen = loop if a.size < _COMPILE_FROM else loop_for(plan.traits, "screen", a.size)
     peak = chosen.screen(a, e, plan.limits)
+    if peak == UNCLEAR:
+        return None
     if 0 < peak <= telling and (capped := tolerance.capped(peak)):
         return chosen.screen(a, e, plan_for(actual.dtype, expected.dtype, capped).limits) > 0
     return peak > telling

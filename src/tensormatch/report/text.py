@@ -92,7 +92,7 @@ def _in_full(entry: Entry, blocks: bool, mapped: bool) -> Iterator[str]:
     yield f"  {title}: {headline(entry)}"
     for label, line in details(entry):
         yield f"    {label:<8} {line}"
-    if mapped and entry.picture is not None:
+    if mapped and entry.picture is not None and entry.picture.telling:
         from tensormatch.report.picture import draw
 
         for row, line in enumerate(draw(entry.picture, blocks)):
