@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+GPU_TESTS = tests/engine tests/devices tests/layouts tests/explain/test_device.py
 
 .PHONY: demo test test-gpu bench bench-all bench-gpu
 
@@ -23,7 +24,7 @@ bench-all: bench
 # These two use $(PYTHON) as it is, since a GPU needs its own build of PyTorch.
 test-gpu:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'no GPU found'"
-	PYTHONPATH=src $(PYTHON) -m pytest tests/engine tests/devices tests/layouts -k "triton or gpu"
+	PYTHONPATH=$(CURDIR)/src $(PYTHON) -m pytest $(GPU_TESTS)
 
 bench-gpu:
 	PYTHONPATH=src $(PYTHON) benchmarks/gpu.py

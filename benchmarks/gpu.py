@@ -1,5 +1,6 @@
 """`assert_close` on a GPU, beside `torch.testing.assert_close` and a device copy."""
 
+import gc
 from functools import partial
 
 import torch
@@ -46,6 +47,7 @@ def cases():
 
 
 def extra_memory(call):
+    gc.collect()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     best(call, 0, 1)
@@ -64,7 +66,7 @@ def main():
         ours = partial(tm.assert_close, actual, expected)
         peer = partial(torch.testing.assert_close, actual, expected, check_device=False)
         torch.cuda.synchronize()
-        time, peer_time = best(ours, 0.3, 5), best(peer, 0.3)
+        time, peer_time = best(ours, 1, 20), best(peer, 0.5)
         copying = best(partial(copy, torch.empty_like(actual), actual), 0.1)
         speeds = ratio(peer_time, time), f"{copying / time:.0%}"
         row([label, duration(time), *speeds, extra_memory(ours), extra_memory(peer)])

@@ -2,6 +2,7 @@
 
 import pickle
 
+import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
@@ -27,7 +28,7 @@ def test_conversions_without_a_copy():
     tm.assert_same_memory(torch.zeros(0, 3), np.zeros((0, 3), "f4"))
     half = x.astype(ml_dtypes.bfloat16)
     tm.assert_same_memory(torch.from_numpy(half.view("i2")).view(torch.bfloat16), half)
-    held = jnp.asarray(x)
+    held = jnp.asarray(x, device=jax.devices("cpu")[0])
     tm.assert_same_memory(np.asarray(held), held)
     tm.assert_same_memory(torch.from_dlpack(held), held)
 

@@ -1,3 +1,6 @@
+from functools import partial
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -5,7 +8,8 @@ import torch
 
 import tensormatch as tm
 
-CONVERT = {"numpy": np.array, "torch": torch.tensor, "jax": jnp.asarray}
+HOST = jax.devices("cpu")[0]
+CONVERT = {"numpy": np.array, "torch": torch.tensor, "jax": partial(jnp.asarray, device=HOST)}
 
 
 @pytest.fixture(params=CONVERT)

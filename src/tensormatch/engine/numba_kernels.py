@@ -14,6 +14,7 @@ if TYPE_CHECKING:  # `port` supplies these to each compiled copy of the function
         COMPLEX,
         INF,
         KIND,
+        OVERFLOWS,
         REAL,
         ROUNDED,
         both_nan,
@@ -25,6 +26,7 @@ if TYPE_CHECKING:  # `port` supplies these to each compiled copy of the function
         measure,
         modulus,
         relative,
+        relative_excess,
         settle,
         uncast,
         where,
@@ -36,6 +38,9 @@ if TYPE_CHECKING:  # `port` supplies these to each compiled copy of the function
 
 CHUNK = 2048
 """Values between branches. A chunk stays in the first-level cache for its later passes."""
+
+# The ways to survey a chunk. Each does more, and suits more chunks, than the one before.
+EQUAL, CLOSE, FINITE, ANY = range(4)
 
 
 def read(actual: Any, expected: Any, i: int, limits: Limits, real: Any) -> Any:
@@ -93,45 +98,76 @@ def examine(actual: Any, expected: Any, i: int, limits: Limits, careful: bool) -
 
 
 def survey(
-    actual: Any, expected: Any, chunk: Any, limits: Limits, flags: Any, judging: bool, careful: bool
+    actual: Any, expected: Any, chunk: Any, limits: Limits, flags: Any, record: float, way: int
 ) -> Any:
-    """Sums over a chunk. Callers pass constants, so each call compiles to only what it needs."""
+    """Sums over a chunk. Callers pass a constant ``way``, so each gets only the code it needs.
+
+    Only `ANY` divides for the relative error. The others tell if it would have beaten ``record``.
+    """
     # Counts are floats: they then share the vector lanes of the values that they count.
     errors = actuals = expecteds = largest = max_rel = peak = uncasts = 0.0
-    mismatched = nonfinite = nans = max_excess = 0.0
+    mismatched = nonfinite = nans = max_excess = beaten = 0.0
     worst = -1.0
     for i in range(chunk[0], chunk[1]):
-        sizes, top, agree, nan, close, excess, inexact = examine(
-            actual, expected, i, limits, careful
-        )
-        errors = add_square(errors, in_units(sizes[0], limits.unit))
-        actuals = add_square(actuals, in_units(sizes[1], limits.unit))
-        expecteds = add_square(expecteds, in_units(sizes[2], limits.unit))
-        largest = larger(largest, sizes[0])
-        max_rel = larger(max_rel, relative(sizes[0], sizes[2]))
-        if KIND == COMPLEX:
-            peak = larger(peak, top)
-        if ROUNDED:
-            uncasts = add(uncasts, where(inexact, 1.0, 0.0))
-        if judging:
+        found = examine(actual, expected, i, limits, way == ANY)
+        (error, size_a, size_e), top, agree, nan, close, excess, inexact = found
+        expecteds = add_square(expecteds, in_units(size_e, limits.unit))
+        if way >= CLOSE:
+            errors = add_square(errors, in_units(error, limits.unit))
+            actuals = add_square(actuals, in_units(size_a, limits.unit))
+            largest = larger(largest, error)
+            if ROUNDED:
+                uncasts = add(uncasts, where(inexact, 1.0, 0.0))
+        if CLOSE <= way < ANY:
+            beaten = larger(beaten, relative_excess(error, size_e, record))
+        if way >= FINITE or KIND == COMPLEX:
+            peak = larger(peak, top if way == ANY else size_e)
+        if way >= FINITE:
             flags[np.uintp(i)] = not (agree & close)
             mismatched = add(mismatched, where(agree & close, 0.0, 1.0))
-            worst = larger(worst, where(close | (not agree), -1.0, sizes[0]))
+            worst = larger(worst, where(close | (not agree), -1.0, error))
             max_excess = larger(max_excess, where(agree, excess, 0.0))
-        if careful:
+        if way == ANY:
+            max_rel = larger(max_rel, relative(error, size_e))
             nonfinite = add(nonfinite, where(agree, 0.0, 1.0))
             nans = add(nans, where(nan & agree & close, 1.0, 0.0))
     counts = mismatched, nonfinite, nans, uncasts
-    return counts, (errors, actuals, expecteds), (peak, max_rel, max_excess), largest, worst
+    squares = errors, expecteds if way == EQUAL else actuals, expecteds
+    return counts, squares, (peak, max_rel, max_excess), largest, worst, beaten
 
 
-def survey_equal(actual: Any, expected: Any, chunk: Any, limits: Limits) -> Any:
-    """What `survey` gives for equal finite values, which is most of a checkpoint."""
-    squares = 0.0
-    for i in range(chunk[0], chunk[1]):
-        value = read(actual, expected, i, limits, np.float64)[2]
-        squares = add_square(squares, in_units(value, limits.unit))
-    return (0.0, 0.0, 0.0, 0.0), (0.0, squares, squares), (0.0, 0.0, 0.0), 0.0, -1.0
+def tally_chunk(
+    actual: Any, expected: Any, chunk: Any, limits: Limits, flags: Any, record: float, way: int
+) -> Any:
+    """Survey a chunk in the ``way`` that suited the last, and again if that was not enough.
+
+    So the slow loop is the one that waits for memory, and the screen that checks the guess finds
+    its values in the cache. Returns the survey, the screen's peak, and the way for the next chunk.
+    """
+    peak = 0.0
+    while True:
+        if way == EQUAL:
+            found = survey(actual, expected, chunk, limits, flags, record, EQUAL)
+        elif way == CLOSE:
+            found = survey(actual, expected, chunk, limits, flags, record, CLOSE)
+        elif way == FINITE:
+            found = survey(actual, expected, chunk, limits, flags, record, FINITE)
+        else:
+            found = survey(actual, expected, chunk, limits, flags, record, ANY)
+        if way == FINITE and not OVERFLOWS and found[1][0] < INF and found[0][0]:
+            needed = FINITE
+        else:
+            clear, top, gaps = screen_chunk(actual, expected, chunk, limits, False)
+            peak = top
+            if not gaps < INF:
+                needed = ANY
+            elif BITWISE or not clear:
+                needed = FINITE
+            else:  # With a gain, float32's rounding can hide a gap.
+                needed = CLOSE if gaps or limits.gain != 1 or limits.bias else EQUAL
+        if needed <= way and not found[5] > 0:
+            return found, peak, needed
+        way = needed if needed > way else ANY
 
 
 def find(actual: Any, expected: Any, start: int, limits: Limits, error: float, wanted: int) -> int:
@@ -150,18 +186,11 @@ def tally(actual: Any, expected: Any, flags: Any, given: Any) -> Any:
     errors = actuals = expecteds = peak = max_rel = max_excess = 0.0
     largest = worst = -1.0
     largest_from = worst_from = nonfinite_from = -1
+    way = ANY
     for start in range(0, len(flags), CHUNK):
         chunk = start, min(start + CHUNK, len(flags))
-        clear, top, gaps = screen_chunk(actual, expected, chunk, limits, False)
-        if gaps == 0 and KIND == REAL and not BITWISE and limits.gain == 1 and limits.bias == 0:
-            found = survey_equal(actual, expected, chunk, limits)
-        elif not gaps < INF:
-            found = survey(actual, expected, chunk, limits, flags, True, True)
-        elif BITWISE or not clear:
-            found = survey(actual, expected, chunk, limits, flags, True, False)
-        else:
-            found = survey(actual, expected, chunk, limits, flags, False, False)
-        counts, squares, maxima, chunk_largest, chunk_worst = found
+        found, top, way = tally_chunk(actual, expected, chunk, limits, flags, max_rel, way)
+        counts, squares, maxima, chunk_largest, chunk_worst, _ = found
         if chunk_largest > largest:
             largest, largest_from = chunk_largest, start
         if chunk_worst > worst:
@@ -193,7 +222,7 @@ FUNCTIONS: list[Any] = [
     screen,
     examine,
     survey,
-    survey_equal,
+    tally_chunk,
     find,
     tally,
 ]

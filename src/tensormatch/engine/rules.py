@@ -19,6 +19,7 @@ NEITHER, ACTUAL, EXPECTED = range(3)
 
 INF = float("inf")
 MAX = 1.7976931348623157e308
+EPSILON = 2.0**-51
 BIG, SMALL = 2.0**500, 2.0**-500
 GROW, SHRINK = 2.0**600, 2.0**-600
 
@@ -98,6 +99,11 @@ def saturated(size: Lanes) -> Lanes:
 def relative(error: Lanes, size: Lanes) -> Lanes:
     """Zero where expected is, since the error there is relative to nothing."""
     return saturated(error / where(size > 0, size, INF))
+
+
+def relative_excess(error: Lanes, size: Lanes, record: Lanes) -> Lanes:
+    """Above zero where the relative error beats ``record``. It spares a division."""
+    return where(size > 0, error - (record + record * EPSILON) * size, 0.0)
 
 
 def in_units(size: Lanes, unit: Lanes) -> Lanes:

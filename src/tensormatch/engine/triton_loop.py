@@ -27,6 +27,7 @@ if TYPE_CHECKING:  # `port` supplies these to each compiled copy of the function
         measure,
         modulus,
         relative,
+        relative_excess,
         settle,
         uncast,
     )
@@ -35,7 +36,6 @@ if TYPE_CHECKING:  # `port` supplies these to each compiled copy of the function
     SCREEN_TYPE = tl.float32
 
 NOWHERE = 2**62
-EPSILON = 2.0**-51
 RESULTS = 28
 """What `tally_kernel` writes for each program: `Sums`, a count, and three spots' values."""
 
@@ -169,7 +169,7 @@ def tally_kernel(
         # Reductions and divisions are dear, and few tiles hold a record, NaN or infinity.
         calm = (error < largest) | ((error == largest) & (row >= largest_row))
         calm &= (size_e <= peak) & (excess <= max_excess)
-        calm &= (error <= (max_rel + max_rel * EPSILON) * size_e) | (size_e == 0)
+        calm &= relative_excess(error, size_e, max_rel) <= 0
         calm &= close | (error < worst) | ((error == worst) & (row >= worst_row))
         if OVERFLOWS:
             calm &= error + size_e < MAX

@@ -46,6 +46,8 @@ def suited_to(trial: Trial) -> Sequence[Finder]:
         return ()
     if tally.mismatched == 1 and (tally.nonfinite or 0.9 * tally.error_norm <= tally.max_abs):
         return _ONE_VALUE
+    if tally.mismatched == 1:  # Among noise. Values that moved would be wrong in two places.
+        return _OF_VALUES
     if actual.sequential and expected.sequential:
         return _IN_ORDER
     return (*_IN_ORDER, _transposed) if actual.sequential or expected.sequential else _ALL

@@ -46,8 +46,11 @@ def to_layout(tensor: TensorBase, layout: LayoutLike) -> BlockedView:
     view = storable_view(tensor)
     tiling = Layout(layout).tiling(view.shape, view.dtype, view.names)
     storage = _packed(view, tiling).reshape(tiling.storage_shape)
+    model = framework_array(tensor)
     if not view.gpu:
-        storage = _in_framework(storage.view(view.dtype.to_numpy()), framework_array(tensor), view)
+        storage = _in_framework(storage.view(view.dtype.to_numpy()), model, view)
+    elif model is not None and framework_of(model).name == "jax":  # PyTorch did the packing.
+        storage = model.__array_namespace__().from_dlpack(storage)
     return from_storage(storage, view.shape, layout, view.names, None)
 
 
