@@ -67,7 +67,7 @@ def measure(command, code, runs):
     return min(times), max(peaks)
 
 
-def race(case, actual, expected, code=0, peer=True, runs=2):
+def race(case, actual, expected, code=0, peer=True, runs=3):
     ours, our_peak = measure(["-m", "tensormatch", "diff", actual, expected], code, runs)
     cells = [case, duration(ours), f"{our_peak:,.0f} MiB"]
     if not peer:

@@ -158,3 +158,21 @@ def test_gain_and_bias_are_undone(engine):
     expected = np.arange(1, 100, dtype=np.float32)
     assert run(engine, expected * 2 + 4, expected, Criterion(gain=0.5, bias=-2.0))[0]
     assert not run(engine, expected * 2 + 4, expected, Criterion(gain=0.5))[0]
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "float64", "complex64"])
+def test_runs_of_clean_wrong_and_nonfinite_values(name):
+    """The compiled tally guesses each chunk from the last, and must notice every wrong guess."""
+    rng = seeded(name)
+    expected = rng.uniform(1, 2, (60, 2048))
+    actual = expected * rng.choice([1, 1.005, 1.01, 1.5], (60, 1))
+    for side in (actual, expected, actual, expected):
+        side[rng.integers(60, size=4), 7] = [np.nan, np.inf, -np.inf, 0]
+    sides = [side.astype(oracle.numpy_type(name)) for side in (actual, expected)]
+    mine, theirs = (run(engine, *sides, Criterion(0.02))[1] for engine in ("numba", "numpy"))
+    for fact in ("mismatched", "nonfinite_mismatched", "nan_matched", "largest", "worst", "peak"):
+        assert getattr(mine, fact) == getattr(theirs, fact)
+    for fact in ("max_rel", "max_excess", "rel_l2", "cosine"):
+        assert getattr(mine, fact) == pytest.approx(getattr(theirs, fact))
+    assert mine.nonfinite.at == theirs.nonfinite.at
+    assert mine.hits[0].tolist() == theirs.hits[0].tolist()

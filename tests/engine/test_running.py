@@ -5,9 +5,11 @@ import os
 import subprocess
 import sys
 import tracemalloc
+import warnings
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given
@@ -15,6 +17,7 @@ from hypothesis import strategies as st
 
 import tensormatch as tm
 from tensormatch.backends import view_of
+from tensormatch.check import case
 from tensormatch.core.boxes import tiles
 from tensormatch.engine import loops, threads
 
@@ -157,3 +160,14 @@ def test_a_small_check_loads_no_compiler_or_framework():
     heavy = "print(sorted({'numba', 'ml_dtypes', 'torch', 'jax', 'rich'} & set(sys.modules)))"
     assert python(f"str(tm.compare(np.ones(99), np.zeros(99)))\n{heavy}") == "[]"
     assert python(LARGE + heavy) == "['numba']"
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float64])
+@pytest.mark.parametrize("last", [0, -9, 9, np.nan, -np.inf])
+def test_identical_tensors_get_the_report_of_a_full_scan(dtype, last, monkeypatch):
+    values = np.r_[np.zeros(300_000), last].astype(dtype)
+    other = np.r_[values[:-1], dtype(1)]
+    with warnings.catch_warnings(action="ignore"):
+        quick = [tm.compare(side, values, atol=9).to_dict() for side in (values, other)]
+        monkeypatch.setattr(case, "tally_if_identical", lambda pair: None)
+        assert quick == [tm.compare(side, values, atol=9).to_dict() for side in (values, other)]

@@ -12,6 +12,7 @@ from tensormatch.core.errors import Error
 from tensormatch.core.view import ArrayView, View
 from tensormatch.engine import scan
 from tensormatch.engine.criterion import Criterion
+from tensormatch.engine.identical import tally_if_identical
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.tally import Tally
 
@@ -70,7 +71,8 @@ class Case:
     def measure(self, scanner: scan.Scanner = scan.tally) -> tuple[Criterion, Tally]:
         """The criterion that applies in the end, and the full scan under it."""
         assert self.pair is not None
-        tally = scan.scan(self.pair, self.tolerance.criterion, scanner)
+        same = tally_if_identical(self.pair) if scanner is scan.tally else None
+        tally = same or scan.scan(self.pair, self.tolerance.criterion, scanner)
         capped = self.tolerance.capped(tally.peak)
         if capped is not None and tally.max_abs > capped.atol:
             tally = scan.scan(self.pair, capped, scanner)

@@ -16,7 +16,7 @@ from tensormatch.core.view import View
 from tensormatch.engine import loops, scan
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.plan import Plan, Traits, plan_for
-from tensormatch.explain import Failure, explain_all
+from tensormatch.explain import Failure
 from tensormatch.report.model import Entry, Report
 
 Outcome = tuple[Entry, Failure | None]
@@ -43,6 +43,8 @@ def report_of(comparison: Comparison, progress: Progress | None = None) -> Repor
     outcomes += [(entry, None) for entry in unpaired]
     outcomes.sort(key=lambda outcome: severity(outcome[0]), reverse=True)
     if failures := [failure for _, failure in outcomes if failure is not None]:
+        from tensormatch.explain.batch import explain_all
+
         explain_all(failures)
     entries = [entry for entry, _ in outcomes]
     return Report(entries, notes, pairing.not_compared, comparison.options.msg)

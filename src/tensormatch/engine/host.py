@@ -41,7 +41,7 @@ def decide(pair: Pair, plan: Plan) -> float:
             peak = max(peak, top)
         return peak
 
-    peaks = threads.share(work, *_cut(pair, 1 << 20 if plan.bytewise else loop.block))
+    peaks = threads.share(work, *cut(pair, 1 << 20 if plan.bytewise else loop.block))
     return UNCLEAR if UNCLEAR in peaks else max(peaks)
 
 
@@ -83,7 +83,7 @@ def tally(pair: Pair, plan: Plan, flags: np.ndarray | None = None) -> Tally:
 
     if 0 < pair.actual.size <= SMALL:
         return work(iter([whole(pair.shape)]))
-    return reduce(Tally.merge, threads.share(work, *_cut(pair, loop.block)))
+    return reduce(Tally.merge, threads.share(work, *cut(pair, loop.block)))
 
 
 def _loop(pair: Pair, plan: Plan, method: Method, size: int | None = None) -> Loop:
@@ -158,11 +158,11 @@ def _in_storage_order(pair: Pair) -> Pair:
     return pair if list(order) == sorted(order) else pair.rearranged(lambda v: v.permute(order))
 
 
-def _cut(pair: Pair, limit: int) -> tuple[Iterator[Box], int]:
+def cut(pair: Pair, limit: int) -> tuple[Iterator[Box], int]:
     """The blocks of a pair, and how many threads should share them."""
     leader, other = _leader(pair)
     workers = 1 if leader.sequential or other.sequential else threads.cores()
-    if pair.mask is not None or not (_in_place(leader) and _in_place(other)):
+    if pair.mask is not None or not (in_place(leader) and in_place(other)):
         limit = min(limit, _COPIED)
     if leader.device != "cpu" or other.device != "cpu":
         workers = 1  # Only the caller's thread is on the caller's stream.
@@ -173,7 +173,7 @@ def _cut(pair: Pair, limit: int) -> tuple[Iterator[Box], int]:
     return tiles(pair.shape, limit, *orders, grain=leader.grain or other.grain), workers
 
 
-def _in_place(view: View) -> bool:
+def in_place(view: View) -> bool:
     """Whether row-major blocks come without a copy, as they do from mapped files."""
     if isinstance(view, ArrayView):
         return view.data.flags.c_contiguous and view.data.dtype.isnative

@@ -11,10 +11,9 @@ from tensormatch.engine.plan import Limits
 if TYPE_CHECKING:  # `port` supplies these to each compiled copy of the functions below.
     from tensormatch.engine.rules import (
         BITWISE,
-        COMPLEX,
         INF,
         KIND,
-        OVERFLOWS,
+        MAX,
         REAL,
         ROUNDED,
         both_nan,
@@ -37,10 +36,10 @@ if TYPE_CHECKING:  # `port` supplies these to each compiled copy of the function
     )
 
 CHUNK = 2048
-"""Values between branches. A chunk stays in the first-level cache for its later passes."""
+"""Values between branches. A chunk stays in the first-level cache in case it is read again."""
 
 # The ways to survey a chunk. Each does more, and suits more chunks, than the one before.
-EQUAL, CLOSE, FINITE, ANY = range(4)
+MATCHING, FINITE, ANY = range(3)
 
 
 def read(actual: Any, expected: Any, i: int, limits: Limits, real: Any) -> Any:
@@ -55,16 +54,15 @@ def add_square(total: float, value: float) -> float:
 
 
 def screen_chunk(actual: Any, expected: Any, chunk: Any, limits: Limits, nans_match: bool) -> Any:
-    """Whether all values clearly match, their peak, and their gaps' sum: NaN or inf if any is."""
+    """Whether all values clearly match, and their peak."""
     rtol, atol = screen_type(limits.screen_rtol), screen_type(limits.screen_atol)
-    unclear = peak = gaps = screen_type(0)
+    unclear = peak = screen_type(0)
     for i in range(chunk[0], chunk[1]):
         a, a2, e, e2 = read(actual, expected, i, limits, screen_type)
         clear = clearly_close(a, a2, e, e2, rtol, atol) | (nans_match & both_nan(a, e))
         unclear = add(unclear, where(clear, screen_type(0), screen_type(1)))
         peak = larger(peak, finite(least_modulus(e, e2)))
-        gaps = add(gaps, abs(a - e) if KIND == REAL else abs(a - e) + abs(a2 - e2))
-    return unclear == 0, peak, gaps
+    return unclear == 0, peak
 
 
 def screen(actual: Any, expected: Any, count: int, given: Any) -> float:
@@ -72,9 +70,9 @@ def screen(actual: Any, expected: Any, count: int, given: Any) -> float:
     peak = 0.0
     for start in range(0, count, CHUNK):
         chunk = start, min(start + CHUNK, count)
-        clear, top, _ = screen_chunk(actual, expected, chunk, limits, False)
+        clear, top = screen_chunk(actual, expected, chunk, limits, False)
         if not clear and limits.equal_nan and KIND == REAL:
-            clear, top, _ = screen_chunk(actual, expected, chunk, limits, True)
+            clear, top = screen_chunk(actual, expected, chunk, limits, True)
         if not clear:
             return UNCLEAR
         peak = max(peak, top)
@@ -111,28 +109,25 @@ def survey(
     for i in range(chunk[0], chunk[1]):
         found = examine(actual, expected, i, limits, way == ANY)
         (error, size_a, size_e), top, agree, nan, close, excess, inexact = found
+        errors = add_square(errors, in_units(error, limits.unit))
+        actuals = add_square(actuals, in_units(size_a, limits.unit))
         expecteds = add_square(expecteds, in_units(size_e, limits.unit))
-        if way >= CLOSE:
-            errors = add_square(errors, in_units(error, limits.unit))
-            actuals = add_square(actuals, in_units(size_a, limits.unit))
-            largest = larger(largest, error)
-            if ROUNDED:
-                uncasts = add(uncasts, where(inexact, 1.0, 0.0))
-        if CLOSE <= way < ANY:
-            beaten = larger(beaten, relative_excess(error, size_e, record))
-        if way >= FINITE or KIND == COMPLEX:
-            peak = larger(peak, top if way == ANY else size_e)
-        if way >= FINITE:
+        largest = larger(largest, error)
+        peak = larger(peak, top if way == ANY else size_e)
+        mismatched = add(mismatched, where(agree & close, 0.0, 1.0))
+        if ROUNDED:
+            uncasts = add(uncasts, where(inexact, 1.0, 0.0))
+        if way != MATCHING:
             flags[np.uintp(i)] = not (agree & close)
-            mismatched = add(mismatched, where(agree & close, 0.0, 1.0))
             worst = larger(worst, where(close | (not agree), -1.0, error))
             max_excess = larger(max_excess, where(agree, excess, 0.0))
         if way == ANY:
             max_rel = larger(max_rel, relative(error, size_e))
             nonfinite = add(nonfinite, where(agree, 0.0, 1.0))
             nans = add(nans, where(nan & agree & close, 1.0, 0.0))
-    counts = mismatched, nonfinite, nans, uncasts
-    squares = errors, expecteds if way == EQUAL else actuals, expecteds
+        else:
+            beaten = larger(beaten, relative_excess(error, size_e, record))
+    counts, squares = (mismatched, nonfinite, nans, uncasts), (errors, actuals, expecteds)
     return counts, squares, (peak, max_rel, max_excess), largest, worst, beaten
 
 
@@ -141,33 +136,21 @@ def tally_chunk(
 ) -> Any:
     """Survey a chunk in the ``way`` that suited the last, and again if that was not enough.
 
-    So the slow loop is the one that waits for memory, and the screen that checks the guess finds
-    its values in the cache. Returns the survey, the screen's peak, and the way for the next chunk.
+    Returns the survey, and the way for the next chunk.
     """
-    peak = 0.0
-    while True:
-        if way == EQUAL:
-            found = survey(actual, expected, chunk, limits, flags, record, EQUAL)
-        elif way == CLOSE:
-            found = survey(actual, expected, chunk, limits, flags, record, CLOSE)
-        elif way == FINITE:
+    while way != ANY:
+        if way == MATCHING:
+            found = survey(actual, expected, chunk, limits, flags, record, MATCHING)
+        else:
             found = survey(actual, expected, chunk, limits, flags, record, FINITE)
-        else:
-            found = survey(actual, expected, chunk, limits, flags, record, ANY)
-        if way == FINITE and not OVERFLOWS and found[1][0] < INF and found[0][0]:
-            needed = FINITE
-        else:
-            clear, top, gaps = screen_chunk(actual, expected, chunk, limits, False)
-            peak = top
-            if not gaps < INF:
-                needed = ANY
-            elif BITWISE or not clear:
-                needed = FINITE
-            else:  # With a gain, float32's rounding can hide a gap.
-                needed = CLOSE if gaps or limits.gain != 1 or limits.bias else EQUAL
-        if needed <= way and not found[5] > 0:
-            return found, peak, needed
-        way = needed if needed > way else ANY
+        counts, squares, maxima, largest, _, beaten = found
+        if not squares[0] < INF or max(largest, maxima[0]) == MAX or beaten > 0:
+            break
+        if way == FINITE or not counts[0]:
+            return found, FINITE if counts[0] else MATCHING
+        way = FINITE
+    found = survey(actual, expected, chunk, limits, flags, record, ANY)
+    return found, ANY if found[0][1] + found[0][2] else FINITE
 
 
 def find(actual: Any, expected: Any, start: int, limits: Limits, error: float, wanted: int) -> int:
@@ -189,7 +172,7 @@ def tally(actual: Any, expected: Any, flags: Any, given: Any) -> Any:
     way = ANY
     for start in range(0, len(flags), CHUNK):
         chunk = start, min(start + CHUNK, len(flags))
-        found, top, way = tally_chunk(actual, expected, chunk, limits, flags, max_rel, way)
+        found, way = tally_chunk(actual, expected, chunk, limits, flags, max_rel, way)
         counts, squares, maxima, chunk_largest, chunk_worst, _ = found
         if chunk_largest > largest:
             largest, largest_from = chunk_largest, start
@@ -204,7 +187,7 @@ def tally(actual: Any, expected: Any, flags: Any, given: Any) -> Any:
         errors += squares[0]
         actuals += squares[1]
         expecteds += squares[2]
-        peak = max(peak, top, maxima[0])
+        peak = max(peak, maxima[0])
         max_rel = max(max_rel, maxima[1])
         max_excess = max(max_excess, maxima[2])
     return (

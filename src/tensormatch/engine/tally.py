@@ -159,6 +159,8 @@ class Tally:
 
     @property
     def cosine(self) -> float | None:
+        if not self.max_abs and not self.nonfinite_mismatched:
+            return 1.0 if self.peak else None
         norms = math.sqrt(self.actual_squares) * math.sqrt(self.expected_squares)
         if not norms:
             return None
