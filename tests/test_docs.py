@@ -25,3 +25,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
 def test_links_lead_to_files(page):
     targets = re.findall(r"\]\((?!https?:)([\w./-]+)(?:#[\w-]+)?\)", page.read_text("utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_readme_shows_the_real_report(capsys):
+    exec(examples(PAGES[0])[0], {})
+    assert f"```text\n{capsys.readouterr().out}```" in PAGES[0].read_text("utf-8")

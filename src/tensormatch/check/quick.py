@@ -7,6 +7,7 @@ anything in doubt takes the full route.
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from tensormatch.backends.numbers import Numbers
 from tensormatch.check import tolerances
 from tensormatch.check.options import Options
 from tensormatch.core.dtypes import DTYPES
@@ -30,8 +31,12 @@ class _Prepared(NamedTuple):
 
 def arrays_match(actual: object, expected: object, options: Options) -> bool | None:
     """``options`` must be `Options.plain`. ``None`` tells that some value is probably wrong."""
-    if type(actual) is not ArrayView or type(expected) is not ArrayView:
+    if not (isinstance(actual, ArrayView) and isinstance(expected, ArrayView)):
         return False
+    if type(actual) is Numbers or type(expected) is Numbers:
+        floats = actual.dtype is expected.dtype is DTYPES["float64"]
+        if not floats or getattr(actual, "mixed", False):  # Any others take the other's type.
+            return False
     a, e = actual.data, expected.data
     if not (0 < a.size <= SMALL and a.shape == e.shape and actual.names == expected.names):
         return False
