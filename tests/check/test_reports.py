@@ -114,3 +114,43 @@ def test_types_that_unwrap_themselves_need_the_matcher_on_the_left(make):
     with pytest.raises(tm.Error, match="on the left"):
         assert make(X) == tm.close_to(make(-X))
     assert tm.close_to(make(X)) == make(X) and tm.close_to(make(-X)) != make(X)
+
+
+def test_a_cast_checkpoint_takes_one_line_and_names_the_flag():
+    original = {f"{letter}.weight": np.arange(1.0, 5.0) for letter in "abcdefghijklmnopqrstuvwxyz"}
+    port = {path: value.astype("f4") for path, value in original.items()}
+    _, line, *ending = str(tm.compare(port, original)).splitlines()
+    assert "and 25 more  dtype float32, expected float64; the values are an exact cast" in line
+    assert ending == [
+        "",
+        "to judge the values alone: --ignore-dtype  (in Python, check_dtype=False)",
+    ]
+
+
+def test_a_prefix_does_not_bury_a_path_that_is_really_missing():
+    port = {letter: np.arange(3.0) + ord(letter) for letter in "abcdefghijklmnopqrstuvwxyz"}
+    original = {f"model.{path}": value for path, value in port.items()} | {"model.zz": np.ones(2)}
+    listed = [line.split()[:2] for line in str(tm.compare(port, original)).splitlines()[1:4]]
+    assert listed == [["MISSING", "model.a"], ["MISSING", "model.zz"], ["UNEXPECTED", "a"]]
+
+
+def test_operands_given_by_mistake_get_their_remedy():
+    assert "tensormatch.load(path)" in str(tm.compare({"w": np.ones(2)}, "model.safetensors"))
+    assert "tensormatch.load(path)" not in str(tm.compare({"name": "a"}, {"name": "b"}))
+    assert "state_dict()" in str(tm.compare(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)))
+
+
+def test_spellings_from_elsewhere_are_refused_with_ours():
+    with pytest.raises(tm.Error, match="did you mean check_dtype=False"):
+        tm.compare(1, 1, ignore_dtype=True)
+    with pytest.raises(tm.Error, match="not a function"):
+        tm.compare(1, 1, msg=lambda text: text)
+
+
+def test_a_failed_baseline_is_not_told_to_use_a_baseline():
+    rng = np.random.default_rng(0)
+    exact = rng.standard_normal(4096)
+    noisy = (exact + 2e-3 * rng.standard_normal(4096)).astype("f2")
+    assert "baseline=" in str(tm.compare(noisy, exact, check_dtype=False))
+    text = str(tm.compare(noisy, exact, baseline=exact.astype("f2")))
+    assert "narrow accumulator" in text and "baseline=" not in text

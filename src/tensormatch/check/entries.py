@@ -37,7 +37,9 @@ def other_entry(path: str, actual: Leaf, expected: Leaf, equal: bool) -> Entry:
         entry.fail("values", f"{_brief(actual)}, expected {_brief(expected)}")
         kind: Any = type(actual.value) if isinstance(actual, Other) else float
         if kind.__eq__ is object.__eq__ and entry.actual == entry.expected:
-            entry.notes.append(f"a {kind.__name__} equals only itself; exclude it")
+            model = hasattr(kind, "state_dict")
+            remedy = "pass its state_dict(), or use compare_models" if model else "exclude it"
+            entry.notes.append(f"a {kind.__name__} equals only itself; {remedy}")
     return entry
 
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from fnmatch import translate
 from functools import lru_cache
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 import numpy as np
@@ -127,6 +128,9 @@ CRITERIA: dict[str, Any] = dict.fromkeys(["rtol", "atol", "max_ulp", "max_rel_l2
 CRITERIA["bitwise"] = False
 """The options that each replace the default tolerances, with their unset values."""
 _WHOLE_CALL = {"include", "exclude", "rename_keys", "overrides", "executor", "msg"}
+_AS_FLAGS = {"ignore_dtype": "check_dtype=False", "no_equal_nan": "equal_nan=False"}
+_AS_FLAGS["exact"] = "rtol=0, atol=0"
+"""The command's flags that have another spelling in Python."""
 
 
 def parse(keywords: Mapping[str, Any]) -> Options:
@@ -175,7 +179,8 @@ def _checked(keywords: Mapping[str, Any]) -> dict[str, Any]:
         if name not in _CHECKS:
             from difflib import get_close_matches
 
-            near = "".join(f"; did you mean {n}?" for n in get_close_matches(name, _CHECKS, 1))
+            meant = [_AS_FLAGS[name]] if name in _AS_FLAGS else get_close_matches(name, _CHECKS, 1)
+            near = "".join(f"; did you mean {option}?" for option in meant)
             raise Error(f"there is no option {name!r}{near}")
         unset = value is None and Options._field_defaults[name] is None
         checked[name] = None if unset else _CHECKS[name](name, value)
@@ -220,6 +225,12 @@ def _flag(name: str, value: Any) -> bool:
     if not isinstance(value, int | np.bool_) or value not in (True, False):
         raise Error(f"{name} must be True or False, not {value!r}")
     return bool(value)
+
+
+def _text(name: str, value: Any) -> str:
+    if isinstance(value, FunctionType):  # As PyTorch takes; its address would help nobody.
+        raise Error(f"{name} is text to put before the report, not a function")
+    return str(value)
 
 
 def _names(name: str, value: Any) -> tuple[str | None, ...]:
@@ -271,6 +282,6 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "exclude": _glob,
     "rename_keys": _renames,
     "overrides": _overrides,
-    "msg": lambda _, value: str(value),
+    "msg": _text,
 }
 _EXACT = Options(rtol=0.0, atol=0.0)

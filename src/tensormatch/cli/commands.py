@@ -93,6 +93,7 @@ def diff(
 
     A value matches when |actual - expected| <= atol + rtol * |expected|.
     The default tolerances follow each tensor's dtype.
+    A raw dump takes any dtype or shape that is not given from the other side.
 
     Exits 0 if all match, 1 if any differ, and 2 if they could not be compared.
     """

@@ -6,8 +6,8 @@ import typer
 
 from tensormatch.core.errors import Error
 
-_TOLERANCE, _ATTRIBUTES, _PAIRING = "What counts as a match", "Types, shapes and axes", "Pairing"
-_DUMPS, _OUTPUT = "Raw dumps (what is not given comes from the other side)", "Output"
+_TOLERANCE, _ATTRIBUTES, _PAIRING = "What counts as a match", "Types, shapes and axes", "Paths"
+_DUMPS, _OUTPUT = "Raw dumps", "Output"
 
 
 def _flag(panel: str | None, spelling: str, help: str) -> Any:
@@ -41,10 +41,10 @@ Baseline = Annotated[
     Text, _flag(_TOLERANCE, "--baseline FILE", "Allow a few times this trusted result's error.")
 ]
 Outliers = Annotated[
-    Number, _flag(_TOLERANCE, "--outliers SHARE", "Let this share of the values miss, 0 to 1.")
+    Number, _flag(_TOLERANCE, "--outliers SHARE", "Let this share (0 to 1) of the values miss.")
 ]
 OutlierAtol = Annotated[
-    Number, _flag(_TOLERANCE, "--outlier-atol X", "By how much an outlier may miss.")
+    Number, _flag(_TOLERANCE, "--outlier-atol X", "By how much. Needed with --outliers.")
 ]
 NoEqualNan = Annotated[bool, _flag(_TOLERANCE, "--no-equal-nan", "NaN matches nothing.")]
 Mask = Annotated[Text, _flag(_TOLERANCE, "--mask FILE", "Compare only where this is true.")]

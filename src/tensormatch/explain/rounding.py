@@ -188,10 +188,11 @@ def rounding_noise(trial: Trial) -> Iterator[Cause | None]:
     if tally.max_abs > tally.error_norm * 12 / math.sqrt(tally.count):
         return  # A few values hold the error.
     if error <= 8 * own:
-        text = (
-            f"the error is only {number(error / own, 2)}x one rounding, as summing in "
-            "another order gives; baseline= or max_rel_l2= judges that fairly"
-        )
+        text = f"the error is only {number(error / own, 2)}x one rounding, as summing in "
+        if trial.criterion.max_rel_l2 is None:
+            text += "another order gives; baseline= or max_rel_l2= judges that fairly"
+        else:
+            text += "a narrow accumulator or another order gives"
         yield guess("rounded", text)
         return
     for name, steps in (("tf32 or float16", _TF32), ("bfloat16", _BFLOAT16), ("float32", _FLOAT32)):

@@ -28,6 +28,7 @@ def render(report: Report, *, everything: bool = False, blocks: bool = False) ->
         lines += _listed(failures)
         differing = [entry for entry in failures if entry.status == "differs"]
         detailed = differing if len(differing) <= _DETAILED else differing[:1]
+        detailed = [entry for entry in detailed if any(details(entry))]  # Others are said above.
     for entry in detailed:
         lines += [""] * (len(failures) > 1)
         lines += _in_full(entry, blocks, mapped=everything or entry is detailed[0])
@@ -72,7 +73,18 @@ def closing(report: Report) -> Iterator[str]:
             + f" at {first}" * bool(first)
             + f" and {count - 1:,} more" * (count > 1)
         )
+    retyped = any("dtype" in entry.problems for entry in report.entries)
+    if retyped and not any("--ignore-dtype" in note for note in report.notes):
+        yield "to judge the values alone: --ignore-dtype  (in Python, check_dtype=False)"
+    if any(map(_is_lone_text, report.entries)):
+        yield "a string is compared as text; for a file's tensors, pass tensormatch.load(path)"
     yield from report.notes
+
+
+def _is_lone_text(entry: Entry) -> bool:
+    """Whether a whole operand is a string, which was most likely meant as a file's name."""
+    sides = filter(None, [entry.actual, entry.expected])
+    return not (entry.ok or entry.path) and any(side[:2] == ("str", None) for side in sides)
 
 
 def weakness(reasons: list[tuple[str, str]]) -> str:
@@ -105,17 +117,16 @@ def _listed(failures: list[Entry]) -> Iterator[str]:
     width = min(max(map(len, titles), default=0), 48)
     labels = max((len(group[0].status) for group in groups), default=0)
     for title, group in zip(titles, groups, strict=True):
-        line = ("the worst: " if len(group) > 1 and group[0].status == "differs" else "") + gist(
-            group[0]
-        )
-        yield f"  {group[0].status.upper():<{labels}}  {title:<{width}}  {line}"
+        first = group[0]
+        line = "the worst: " * (len(group) > 1 and first.mismatched > 0) + gist(first)
+        yield f"  {first.status.upper():<{labels}}  {title:<{width}}  {line}"
 
 
 def _groups(failures: list[Entry]) -> list[list[Entry]]:
-    """The finest grouping that fits: none, by kind and path pattern, or the worst and by kind."""
+    """The finest grouping that fits: none, by kind and likeness, or the worst and by kind."""
     if len(failures) <= _LISTED:
         return [[entry] for entry in failures]
-    alike = _grouped(failures, lambda entry: (_kind(entry), _pattern(entry.path)))
+    alike = _grouped(failures, lambda entry: (_kind(entry), _likeness(entry)))
     if len(alike) <= _LISTED:
         return alike
     worst = _LISTED // 2
@@ -132,6 +143,13 @@ def _grouped(entries: list[Entry], key: Callable[[Entry], object]) -> list[list[
 def _kind(entry: Entry) -> str:
     cause = next((cause.kind for cause in entry.causes if cause.verified), None)
     return cause or " and ".join(entry.problems) or entry.status
+
+
+def _likeness(entry: Entry) -> str:
+    """What one fault gives to many paths: their evidence, their attributes, or their pattern."""
+    if entry.status != "differs" and entry.notes:
+        return entry.notes[0]
+    return headline(entry) if entry.agreement else _pattern(entry.path)
 
 
 def _pattern(path: str) -> str:
