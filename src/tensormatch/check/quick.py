@@ -61,7 +61,7 @@ def arrays_match(actual: object, expected: object, options: Options) -> bool | N
     peak = chosen.screen(a, e, plan.limits)
     if peak == UNCLEAR:
         return None
-    if 0 < peak <= telling and (capped := tolerance.capped(peak)):
+    if 0 < peak <= telling and not options.outliers and (capped := tolerance.capped(peak)):
         return chosen.screen(a, e, plan_for(actual.dtype, expected.dtype, capped).limits) > 0
     return peak > telling
 

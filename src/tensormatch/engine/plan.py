@@ -120,7 +120,8 @@ def plan_for(actual: DType, expected: DType, criterion: Criterion, unit: float =
     )
     exact = c.bitwise or (actual is expected and actual.kind != "other" and c.rtol == c.atol == 0)
     bytewise = exact and (c.equal_nan or traits.integers) and (c.gain, c.bias) == (1, 0)
-    return Plan(traits, limits, bytewise)
+    # Equal bytes tell no peak, and with outliers it takes one to see that a check is weak.
+    return Plan(traits, limits, bytewise and not c.outliers)
 
 
 def _surely_enough(traits: Traits, c: Criterion) -> tuple[float, float]:
