@@ -176,3 +176,9 @@ def test_runs_of_clean_wrong_and_nonfinite_values(name):
         assert getattr(mine, fact) == pytest.approx(getattr(theirs, fact))
     assert mine.nonfinite.at == theirs.nonfinite.at
     assert mine.hits[0].tolist() == theirs.hits[0].tolist()
+
+
+@pytest.mark.parametrize("engine", ["numpy", "numba"])
+def test_a_match_whose_limit_overflows_asks_for_no_more_atol(engine):
+    actual, expected = np.array([1.6e308, 3.0]), np.array([1.7e308, 0.0])
+    assert run(engine, actual, expected, Criterion(rtol=2.0, atol=1.0))[1].max_excess == 2.0

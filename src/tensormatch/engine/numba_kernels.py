@@ -119,8 +119,9 @@ def survey(
             uncasts = add(uncasts, where(inexact, 1.0, 0.0))
         if way != MATCHING:
             flags[np.uintp(i)] = not (agree & close)
-            worst = larger(worst, where(close | (not agree), -1.0, error))
-            max_excess = larger(max_excess, where(agree, excess, 0.0))
+            missed = agree & (not close)
+            worst = larger(worst, where(missed, error, -1.0))
+            max_excess = larger(max_excess, where(missed, excess, 0.0))
         if way == ANY:
             max_rel = larger(max_rel, relative(error, size_e))
             nonfinite = add(nonfinite, where(agree, 0.0, 1.0))
