@@ -1,16 +1,13 @@
 """The options of a comparison, checked once."""
 
-import math
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
-from fnmatch import translate
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
-from types import FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
-import numpy as np
-
+from tensormatch.check import option_values
 from tensormatch.core.errors import Error
+from tensormatch.core.paths import Glob
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -44,23 +41,6 @@ class Keywords(TypedDict, total=False):
     ignore_unexpected: bool
     executor: "Executor | None"
     msg: str | None
-
-
-class Glob:
-    """Patterns for paths. Each matches a path that it spells out or fits, and all below one."""
-
-    def __init__(self, patterns: Iterable[str]) -> None:
-        self.patterns = tuple(patterns)
-        spellings = (spelled for p in self.patterns for spelled in (p, p.replace("[", "[[]")))
-        choices = [translate(spelled + below) for spelled in spellings for below in ("", ".*")]
-        self._regex = re.compile("|".join(dict.fromkeys(choices)) or "(?!)")
-
-    def __call__(self, path: str) -> bool:
-        return self._regex.match(path) is not None
-
-    def idle(self, paths: Collection[str]) -> str | None:
-        """A pattern that matches none of ``paths``: most likely a typing error."""
-        return next((p for p in self.patterns if not any(map(Glob([p]), paths))), None)
 
 
 class Options(NamedTuple):
@@ -202,86 +182,32 @@ def _consistent(options: Options) -> Options:
     return options
 
 
-def _amount(name: str, value: Any, most: float = math.inf) -> float:
-    try:
-        amount = math.nan if isinstance(value, str | bytes | bool) else float(value)
-    except (TypeError, ValueError, OverflowError, RuntimeError):
-        amount = math.nan
-    if not 0 <= amount < math.inf:
-        raise Error(f"{name} must be a finite number, zero or more, not {value!r}")
-    if amount > most:
-        raise Error(f"{name} is a share of the values, from 0 to {most:g}, not {value!r}")
-    # Rounding a large integer up would let a wider gap pass.
-    return math.nextafter(amount, 0) if isinstance(value, int) and amount > value else amount
-
-
-def _count(name: str, value: Any) -> int:
-    if not _amount(name, value).is_integer():
-        raise Error(f"{name} must be a whole number, not {value!r}")
-    return int(value)
-
-
-def _flag(name: str, value: Any) -> bool:
-    if not isinstance(value, int | np.bool_) or value not in (True, False):
-        raise Error(f"{name} must be True or False, not {value!r}")
-    return bool(value)
-
-
-def _text(name: str, value: Any) -> str:
-    if isinstance(value, FunctionType):  # As PyTorch takes; its address would help nobody.
-        raise Error(f"{name} is text to put before the report, not a function")
-    return str(value)
-
-
-def _names(name: str, value: Any) -> tuple[str | None, ...]:
-    from tensormatch.core.names import parse_names
-
-    if not isinstance(value, Iterable):
-        raise Error(f"{name} must be a string such as 'N C H W', or a sequence, not {value!r}")
-    listed = value.split() if isinstance(value, str) else list(value)
-    return parse_names(listed, len(listed))
-
-
-def _glob(name: str, value: Any) -> Glob:
-    patterns = (
-        list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-    )
-    if not all(isinstance(pattern, str) for pattern in patterns):
-        raise Error(f"{name} takes glob patterns as strings, not {value!r}")
-    return Glob(patterns)
-
-
-def _renames(name: str, value: Any) -> tuple[tuple[re.Pattern[str], str], ...]:
-    try:
-        pairs = value.items() if isinstance(value, Mapping) else value
-        renames = tuple((re.compile(pattern), replacement) for pattern, replacement in pairs)
-        for pattern, replacement in renames:
-            pattern.sub(replacement, "")  # Finds a bad group reference now.
-    except (re.error, IndexError, TypeError, ValueError) as error:
-        raise Error(f"{name} maps regular expressions to replacements: {error}") from error
-    return renames
-
-
 def _overrides(name: str, value: Any) -> tuple[tuple[str, Glob, dict[str, Any]], ...]:
     if not isinstance(value, Mapping) or not all(isinstance(v, Mapping) for v in value.values()):
         raise Error(f"{name} maps glob patterns to dicts of options, not {value!r}")
     for changes in value.values():
         if misplaced := _WHOLE_CALL.intersection(changes):
             raise Error(f"{min(misplaced)} applies to the whole comparison, not to one path")
-    return tuple((glob, _glob(name, glob), _checked(changes)) for glob, changes in value.items())
+    return tuple(
+        (glob, option_values.glob(name, glob), _checked(changes)) for glob, changes in value.items()
+    )
 
 
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    **{name: _flag for name, unset in Options._field_defaults.items() if unset is not None},
-    **dict.fromkeys(["rtol", "atol", "max_rel_l2", "outlier_atol"], _amount),
+    **{
+        name: option_values.flag
+        for name, unset in Options._field_defaults.items()
+        if unset is not None
+    },
+    **dict.fromkeys(["rtol", "atol", "max_rel_l2", "outlier_atol"], option_values.amount),
     **dict.fromkeys(["mask", "baseline", "executor"], lambda _, value: value),
-    "outliers": lambda name, value: _amount(name, value, most=1),
-    "max_ulp": _count,
-    "names": _names,
-    "include": _glob,
-    "exclude": _glob,
-    "rename_keys": _renames,
+    "outliers": lambda name, value: option_values.amount(name, value, most=1),
+    "max_ulp": option_values.count,
+    "names": option_values.names,
+    "include": option_values.glob,
+    "exclude": option_values.glob,
+    "rename_keys": option_values.renames,
     "overrides": _overrides,
-    "msg": _text,
+    "msg": option_values.text,
 }
 _EXACT = Options(rtol=0.0, atol=0.0)

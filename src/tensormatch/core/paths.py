@@ -1,6 +1,27 @@
 """Paths name the tensors in a container or file: keys joined with dots."""
 
+import re
+from collections.abc import Collection, Iterable
+from fnmatch import translate
+
 
 def joined(path: str, key: object) -> str:
     """A lone tensor's key is empty, and adds nothing to the path."""
     return f"{path}.{key}" if path and key != "" else path or str(key)
+
+
+class Glob:
+    """Patterns for paths. Each matches a path that it spells out or fits, and all below one."""
+
+    def __init__(self, patterns: Iterable[str]) -> None:
+        self.patterns = tuple(patterns)
+        spellings = (spelled for p in self.patterns for spelled in (p, p.replace("[", "[[]")))
+        choices = [translate(spelled + below) for spelled in spellings for below in ("", ".*")]
+        self._regex = re.compile("|".join(dict.fromkeys(choices)) or "(?!)")
+
+    def __call__(self, path: str) -> bool:
+        return self._regex.match(path) is not None
+
+    def idle(self, paths: Collection[str]) -> str | None:
+        """A pattern that matches none of ``paths``: most likely a typing error."""
+        return next((p for p in self.patterns if not any(map(Glob([p]), paths))), None)

@@ -8,12 +8,13 @@ import numpy as np
 
 from tensormatch.check import masks
 from tensormatch.check.case import Case
-from tensormatch.check.options import Glob, Options
+from tensormatch.check.options import Options
 from tensormatch.check.tolerances import ANY_FINITE
 from tensormatch.check.walk import leaves
 from tensormatch.core.boxes import Box
 from tensormatch.core.dtypes import DTYPES
 from tensormatch.core.errors import Error
+from tensormatch.core.paths import Glob
 from tensormatch.core.view import ArrayView, View
 from tensormatch.engine import scan
 from tensormatch.engine.criterion import Criterion
