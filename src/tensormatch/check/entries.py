@@ -5,7 +5,7 @@ import reprlib
 from typing import Any
 
 from tensormatch.backends.numbers import Numbers
-from tensormatch.check import attributes, baseline, tolerances
+from tensormatch.check import attributes, baseline, limits, tolerances
 from tensormatch.check.case import Case
 from tensormatch.check.walk import Leaf, Other
 from tensormatch.core.view import View
@@ -68,7 +68,7 @@ def tensor_entry(path: str, case: Case, scanner: scan.Scanner) -> tuple[Entry, F
     verdict, passed = criterion, criterion.accepts(tally)
     entry.rtol = criterion.rtol
     if tally.mismatched or not passed:
-        entry.criterion = _in_words(case, criterion)
+        entry.criterion = limits.in_words(case, criterion)
     entry.atol = None if criterion.atol == tolerances.ANY_FINITE else criterion.atol
     if not passed:
         entry.fail("values")
@@ -138,7 +138,7 @@ def _add_failure(
     """Returns a criterion for single values that some miss, and its tally."""
     pair = case.pair
     assert pair is not None
-    entry.passes_with = _just_enough(case, criterion, tally)
+    entry.passes_with = limits.just_enough(case, criterion, tally)
     if case.baseline is not None:
         entry.notes.append(baseline.in_words(tally, case.baseline))
     if criterion.max_rel_l2 is not None and tally.rel_l2 > criterion.max_rel_l2:
@@ -172,44 +172,3 @@ def _add_riders(entry: Entry, case: Case) -> None:
             at = min(spot.at for spot in (tally.worst, tally.nonfinite) if spot)
             places = counted(tally.mismatched, "place")
             entry.fail("values", f"the {what} differ at {places}, such as {labelled(at, ())}")
-
-
-def _in_words(case: Case, criterion: Criterion) -> str:
-    """What a mismatch is, to follow "3 of 8 values"."""
-    c = criterion
-    if c.bitwise:
-        return "with other bits"
-    limits = []
-    if case.pair and case.pair.slack:
-        limits.append("what quantising explains")
-    elif case.baseline is not None:
-        limits.append(f"{number(c.atol)}, the error that the baseline allows")
-    elif c.atol != tolerances.ANY_FINITE:
-        limits.append(f"rtol={c.rtol:g}, atol={c.atol:g}")
-    if c.max_ulp is not None:
-        limits.append(f"max_ulp={c.max_ulp}")
-    words = f"beyond {', '.join(limits)}" if limits else "where NaN or infinity differ"
-    if c.outliers:
-        words += f", where {c.outliers:.3g} of them may miss by up to {c.outlier_atol:g}"
-    return words
-
-
-def _just_enough(case: Case, criterion: Criterion, tally: Tally) -> dict[str, float] | None:
-    """The options under which the values would just pass."""
-    if tally.nonfinite_mismatched or criterion.bitwise or not tally.max_abs < 1e300:
-        return None
-    if any(dtype.kind == "other" for dtype in case.types):
-        return None
-    if criterion.max_rel_l2 is not None and tally.rel_l2 < 1e300:
-        return {"max_rel_l2": _rounded_up(tally.rel_l2)}
-    if criterion.max_ulp is None and criterion.rtol and not (case.pair and case.pair.slack):
-        return {"rtol": criterion.rtol, "atol": _rounded_up(criterion.atol + tally.max_excess)}
-    return {"rtol": 0.0, "atol": _rounded_up(tally.max_abs)}
-
-
-def _rounded_up(value: float) -> float:
-    """To two digits."""
-    nearest = float(f"{value:.2g}")
-    if nearest == value or nearest > value * (1 + 1e-9):
-        return nearest
-    return float(f"{nearest + 10.0 ** (math.floor(math.log10(value)) - 1):.2g}")
