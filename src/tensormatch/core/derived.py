@@ -26,6 +26,14 @@ class Derived(View):
         return block if isinstance(block, np.ndarray) else self.source.download(block)
 
 
+class InOrder(Derived):
+    """A derived view that keeps its source's axes, and so is best read in the same order."""
+
+    @property
+    def strides(self) -> tuple[int, ...] | None:
+        return self.source.strides
+
+
 class Permuted(Derived):
     def __init__(self, source: View, order: tuple[int, ...]) -> None:
         shape = tuple(source.shape[axis] for axis in order)
@@ -46,15 +54,11 @@ class Permuted(Derived):
         return self.source.take(tuple(points[axis] for axis in self.inverse))
 
 
-class Cropped(Derived):
+class Cropped(InOrder):
     def __init__(self, source: View, box: Box) -> None:
         super().__init__(source, extent(box), source.names)
         self.origin = [part.start for part in box]
         self.mapped = source.mapped and self.shape[1:] == source.shape[1:]
-
-    @property
-    def strides(self) -> tuple[int, ...] | None:
-        return self.source.strides
 
     def block(self, box: Box) -> Array:
         return self.source.block(moved(box, self.origin))
@@ -115,7 +119,7 @@ class Reshaped(Derived):
         return self.source.take(np.unravel_index(flat, self.source.shape))
 
 
-class Mapped(Derived):
+class Mapped(InOrder):
     def __init__(
         self, source: View, function: Callable[[np.ndarray], np.ndarray], dtype: DType
     ) -> None:
@@ -124,10 +128,6 @@ class Mapped(Derived):
         self.dtype = dtype
         self.gpu = False
         self.encoding = None
-
-    @property
-    def strides(self) -> tuple[int, ...] | None:
-        return self.source.strides
 
     def block(self, box: Box) -> np.ndarray:
         return np.asarray(self.function(self.source.read(box)))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tensormatch.core.boxes import Box
-from tensormatch.core.derived import Derived
+from tensormatch.core.derived import InOrder
 from tensormatch.core.dtypes import DTYPES, DType
 from tensormatch.core.view import Array, View
 
@@ -17,7 +17,7 @@ def working_type(dtype: DType) -> DType:
     return DTYPES["float32" if dtype.bits <= (32 if dtype.grid else 16) else "float64"]
 
 
-class Computed(Derived):
+class Computed(InOrder):
     """``function(values, box)`` of each block, which comes in `working_type`.
 
     The function gets NumPy's arrays or, on a GPU, PyTorch's, so it keeps to what both can do.
@@ -31,10 +31,6 @@ class Computed(Derived):
         self.working = working_type(source.dtype)
         self.dtype = dtype or self.working
         self.encoding = None
-
-    @property
-    def strides(self) -> tuple[int, ...] | None:
-        return self.source.strides
 
     def block(self, box: Box) -> Array:
         if self.gpu and not isinstance(block := self.source.block(box), np.ndarray):

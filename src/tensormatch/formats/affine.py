@@ -3,7 +3,7 @@
 import numpy as np
 
 from tensormatch.core.boxes import Box, extent
-from tensormatch.core.derived import Derived
+from tensormatch.core.derived import InOrder
 from tensormatch.core.dtypes import DTYPES
 from tensormatch.core.view import ArrayView, Points, View
 
@@ -34,15 +34,11 @@ def dequantised(codes: View, scale: View, zero: View, encoding: str) -> View:
     return view
 
 
-class _Values(Derived):
+class _Values(InOrder):
     def __init__(self, codes: View, scale: View, zero: View) -> None:
         super().__init__(codes, codes.shape)
         self.dtype = DTYPES["float32"]
         self.scale, self.zero = scale, zero
-
-    @property
-    def strides(self) -> tuple[int, ...] | None:
-        return self.source.strides
 
     def block(self, box: Box) -> np.ndarray:
         if 0 in extent(box):

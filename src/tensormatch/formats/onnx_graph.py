@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from tensormatch.core.boxes import Box
-from tensormatch.core.derived import Derived
+from tensormatch.core.derived import InOrder
 from tensormatch.core.dtypes import DTYPES
 from tensormatch.core.packing import Unpacked
 from tensormatch.core.view import Array, Points, View
@@ -47,17 +47,13 @@ class Use(NamedTuple):
     """Whether the constant is another parameter's. Exporters store equal ones once."""
 
 
-class Weight(Derived):
+class Weight(InOrder):
     """A constant that the exporter has renamed or transposed, with what its nodes say of it."""
 
     def __init__(self, source: View, uses: list[Use]) -> None:
         super().__init__(source, source.shape)
         self.slack, self.mapped = source.slack, source.mapped
         self.uses = uses
-
-    @property
-    def strides(self) -> tuple[int, ...] | None:
-        return self.source.strides
 
     def block(self, box: Box) -> Array:
         return self.source.block(box)
