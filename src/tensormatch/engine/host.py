@@ -104,9 +104,7 @@ def _flat(
         if count < mask.size:
             actual, expected = _zeroed(actual, mask), _zeroed(expected, mask)
     if pair.slack is not None:
-        slack = pair.slack.dtype.decode(_raveled(pair.slack, box))
-        atol = np.add(np.nan_to_num(slack, posinf=0), limits.atol, dtype=np.float64)
-        limits = limits._replace(atol=atol, screen_atol=atol * (1 - 2.0**-20) - 2.0**-120)
+        limits = limits.widened(pair.slack.dtype.decode(_raveled(pair.slack, box)))
     return actual, expected, limits, count
 
 

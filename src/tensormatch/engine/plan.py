@@ -11,6 +11,8 @@ from tensormatch.engine.criterion import Criterion
 
 _INTEGERS = ("bool", "int", "uint")
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
+# The screen rounds a few times. This margin is wider than that, and than any underflow.
+_MARGIN, _UNDERFLOW32, _UNDERFLOW64 = 1 - 2.0**-20, 2.0**-120, 2.0**-1000
 
 
 class Traits(NamedTuple):
@@ -91,6 +93,11 @@ class Limits(NamedTuple):
     equal_nan: bool
     unit: float
 
+    def widened(self, slack: np.ndarray) -> "Limits":
+        """With more ``atol`` for each value of a block. Only the NumPy loop can take that."""
+        atol = np.add(np.nan_to_num(slack, posinf=0), self.atol, dtype=np.float64)
+        return self._replace(atol=atol, screen_atol=atol * _MARGIN - _UNDERFLOW32)
+
 
 class Plan(NamedTuple):
     traits: Traits
@@ -103,13 +110,12 @@ class Plan(NamedTuple):
 def plan_for(actual: DType, expected: DType, criterion: Criterion, unit: float = 1.0) -> Plan:
     c = criterion
     traits = Traits(actual, expected, c.bitwise, c.max_ulp is not None)
-    # The screen rounds a few times. This margin is wider than that, and than any underflow.
-    margin, underflow = 1 - 2.0**-20, (2.0**-120 if traits.narrow else 2.0**-1000)
+    underflow = _UNDERFLOW32 if traits.narrow else _UNDERFLOW64
     largest = _FLOAT32_MAX if traits.narrow else rules.MAX
     rtol, atol = (min(limit, largest) for limit in _surely_enough(traits, c))
     limits = Limits(
-        screen_rtol=rtol * margin if rtol > underflow else 0.0,
-        screen_atol=atol * margin - underflow,
+        screen_rtol=rtol * _MARGIN if rtol > underflow else 0.0,
+        screen_atol=atol * _MARGIN - underflow,
         gain=c.gain,
         bias=c.bias,
         rtol=c.rtol,
