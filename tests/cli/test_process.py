@@ -91,7 +91,10 @@ def test_ctrl_c_is_quiet():
         sparse.truncate(1 << 36)
     ours, theirs = pty.openpty()
     command = [*COMMAND, "diff", "huge.bin", "huge.bin", "--dtype", "float32"]
+    # A background job ignores Ctrl-C, and the child would inherit that.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=theirs) as process:
+        signal.signal(signal.SIGINT, before)
         os.close(theirs)
         shown = b""
         while b"comparing" not in shown:

@@ -176,7 +176,7 @@ def test_several_saves_in_one_file_are_not_taken_for_one(zipped):
     with open("a.pt", "wb") as file:
         for _ in range(2):
             torch.save(torch.ones(2), file, _use_new_zipfile_serialization=zipped)
-    refused("a.pt", "appended")
+    refused("a.pt", "appended|zip64 end")  # Python 3.14's zipfile notices first.
 
 
 def test_a_storage_that_is_too_short():

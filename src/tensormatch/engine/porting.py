@@ -6,7 +6,11 @@ from typing import Any
 
 from tensormatch.engine import rules
 
-_RULES = [value for value in vars(rules).values() if isinstance(value, FunctionType)]
+_RULES = [
+    value
+    for name, value in vars(rules).items()
+    if isinstance(value, FunctionType) and name != "__annotate__"  # Python 3.14 adds that one.
+]
 
 
 def port(
