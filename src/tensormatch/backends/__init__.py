@@ -4,7 +4,6 @@ No framework is imported to recognise its arrays: if the program has not importe
 cannot be one of them.
 """
 
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,6 +12,7 @@ import numpy as np
 from tensormatch.backends import foreign, numpy_arrays
 from tensormatch.backends.numbers import numbers_view
 from tensormatch.core.errors import Error
+from tensormatch.core.imported import is_instance
 from tensormatch.core.view import View
 
 Adapter = Callable[[Any], View | None]
@@ -35,7 +35,7 @@ def view_of(value: Any) -> View | None:
 
 def members_of(value: Any) -> Any:
     """The dict or list that a structured, object or nested array stands for; else ``value``."""
-    if _is(value, "torch", "Tensor"):
+    if is_instance(value, "torch", "Tensor"):
         return list(value.unbind())
     if hasattr(type(value), "__tensormatch_view__"):
         return getattr(value, "array", value)
@@ -47,30 +47,28 @@ def members_of(value: Any) -> Any:
     return array.tolist()
 
 
-def _is(value: Any, module: str, name: str) -> bool:
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
-
-
 def _adapter_for(value: Any) -> Adapter:
     if hasattr(type(value), "__tensormatch_view__"):
         return _own_view
-    if _is(value, "numpy.ma", "MaskedArray"):
+    if is_instance(value, "numpy.ma", "MaskedArray"):
         return numpy_arrays.masked_view
     if isinstance(value, np.ndarray | np.generic) and not isinstance(value, str | bytes):
         return numpy_arrays.array_view
-    if _is(value, "torch", "Tensor"):
+    if is_instance(value, "torch", "Tensor"):
         from tensormatch.backends.torch_tensors import tensor_view
 
         return tensor_view
-    if _is(value, "jax", "Array"):
+    if is_instance(value, "jax", "Array"):
         from tensormatch.backends.jax_arrays import jax_view
 
         return jax_view
-    if _is(value, "xarray", "DataArray") or _is(value, "xarray", "Variable"):
+    if is_instance(value, "xarray", "DataArray") or is_instance(value, "xarray", "Variable"):
         return _xarray_view
-    if _is(value, "pandas", "Series") or _is(value, "pandas", "DataFrame"):
+    if is_instance(value, "pandas", "Series") or is_instance(value, "pandas", "DataFrame"):
         return _pandas_view
-    if _is(value, "scipy.sparse", "sparray") or _is(value, "scipy.sparse", "spmatrix"):
+    if is_instance(value, "scipy.sparse", "sparray") or is_instance(
+        value, "scipy.sparse", "spmatrix"
+    ):
         from tensormatch.backends.sparse import scipy_view
 
         return scipy_view

@@ -1,6 +1,5 @@
 """PyTorch's tensors, on any device."""
 
-import sys
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -12,6 +11,7 @@ from torch.utils.dlpack import to_dlpack
 from tensormatch.core.boxes import Box, Shape
 from tensormatch.core.dtypes import DTYPES, DType, dtype_of
 from tensormatch.core.errors import Error
+from tensormatch.core.imported import is_instance
 from tensormatch.core.names import Names
 from tensormatch.core.packing import Unpacked
 from tensormatch.core.view import ArrayView, Points, View
@@ -118,7 +118,7 @@ class TorchView(View):
 
 
 def _subclass_view(tensor: Any) -> View | None:
-    if isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())):
+    if is_instance(tensor, "torch.distributed.tensor", "DTensor"):
         from tensormatch.backends.sharded import ShardedView
 
         return ShardedView(tensor)

@@ -1,13 +1,13 @@
 """`record`: runs a model of either kind, and keeps what each module returns."""
 
 import os
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from tensormatch import formats
 from tensormatch.core.errors import Error
+from tensormatch.core.imported import is_instance
 from tensormatch.models.tape import FileTape, Tape
 from tensormatch.tensor.tensor_map import TensorMap
 
@@ -40,7 +40,7 @@ def record(
 
 
 def is_module(model: Any) -> bool:
-    return isinstance(model, getattr(sys.modules.get("torch.nn"), "Module", ()))
+    return is_instance(model, "torch.nn", "Module")
 
 
 def _run(model: Any, inputs: Any, tape: Tape) -> TensorMap:

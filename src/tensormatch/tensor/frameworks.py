@@ -3,7 +3,6 @@
 NumPy's adapter is also the base of the others, which load only once their framework has.
 """
 
-import sys
 from collections.abc import Callable
 from importlib import import_module
 from types import EllipsisType, NoneType
@@ -14,6 +13,7 @@ import numpy as np
 from tensormatch.core.boxes import Shape
 from tensormatch.core.dtypes import DType, dtype_of
 from tensormatch.core.errors import Error
+from tensormatch.core.imported import is_instance
 from tensormatch.core.view import View
 
 if TYPE_CHECKING:
@@ -182,8 +182,8 @@ def _recognise(value: Any) -> Framework | None:
         return LAZY
     if isinstance(value, (np.ndarray, np.generic)):  # `torch.compile` cannot trace `|` here.
         return NUMPY
-    if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+    if is_instance(value, "torch", "Tensor"):
         return framework_named("torch")
-    if isinstance(value, getattr(sys.modules.get("jax"), "Array", ())):
+    if is_instance(value, "jax", "Array"):
         return framework_named("jax")
     return None
