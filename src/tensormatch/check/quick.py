@@ -4,8 +4,9 @@ On a few values, building a `Case` takes longer than the arithmetic. This only e
 anything in doubt takes the full route.
 """
 
+from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tensormatch.backends.numbers import Numbers
 from tensormatch.check import tolerances
@@ -75,9 +76,7 @@ def floats_match(actual: float, expected: float, options: Options) -> bool:
     return clear and abs(expected) > prepared.telling
 
 
-@lru_cache(maxsize=256)
-def _prepare(actual: str, expected: str, options: Any) -> _Prepared | None:
-    """Plain options hold no mask or baseline, so they can be a key."""
+def _prepared(actual: str, expected: str, options: Options) -> _Prepared | None:
     if actual not in DTYPES or expected not in DTYPES:
         return None
     if actual != expected and (options.check_dtype or options.bitwise):
@@ -88,3 +87,7 @@ def _prepare(actual: str, expected: str, options: Any) -> _Prepared | None:
     tolerance = tolerances.resolve(*types, options)
     plan = plan_for(*types, tolerance.criterion)
     return _Prepared(tolerance, plan, numpy_loop(plan.traits), tolerance.telling_peak())
+
+
+_prepare: Callable[[str, str, Options], _Prepared | None] = lru_cache(maxsize=256)(_prepared)
+"""Plain options hold no mask or baseline, so they can be a key."""
