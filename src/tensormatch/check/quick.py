@@ -89,5 +89,5 @@ def _prepared(actual: str, expected: str, options: Options) -> _Prepared | None:
     return _Prepared(tolerance, plan, numpy_loop(plan.traits), tolerance.telling_peak())
 
 
-_prepare: Callable[[str, str, Options], _Prepared | None] = lru_cache(maxsize=256)(_prepared)
+_prepare: Callable[..., _Prepared | None] = lru_cache(maxsize=256)(_prepared)
 """Plain options hold no mask or baseline, so they can be a key."""
