@@ -183,7 +183,7 @@ def tally_kernel(
             nonfinite += tl.sum((~agree).to(tl.int32))
             nans += tl.sum((nan & ~bad).to(tl.int32))
             max_rel = tl.maximum(max_rel, tl.max(relative(error, size_e)))
-            max_excess = tl.maximum(max_excess, tl.max(tl.where(agree, excess, 0.0)))
+            max_excess = tl.maximum(max_excess, tl.max(tl.where(bad & agree, excess, 0.0)))
             largest, largest_at = challenge(largest, largest_at, inside, error, flat)
             worst, worst_at = challenge(worst, worst_at, bad & agree, error, flat)
             unsettled, nonfinite_at = challenge(unsettled, nonfinite_at, ~agree, zero, flat)
