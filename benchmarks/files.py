@@ -1,7 +1,7 @@
 """The whole ``tensormatch diff`` command against a script that loads and calls `assert_close`.
 
 Both run as new processes, on files in the page cache. The files take up to 5 GB in the temporary
-folder, and all parts take about four minutes. Name some to run only those:
+folder, and all parts take about six minutes. Name some to run only those:
 ``python benchmarks/files.py large many``.
 """
 
@@ -73,7 +73,7 @@ def race(case, actual, expected, code=0, peer=True, runs=3):
     if not peer:
         return row([*cells, "", "", ""])
     script = LOOP.format(opener=OPENERS[actual.suffix[1:]])
-    theirs, their_peak = measure(["-c", script, actual, expected], code, runs=1)
+    theirs, their_peak = measure(["-c", script, actual, expected], code, runs)
     return row([*cells, duration(theirs), f"{their_peak:,.0f} MiB", ratio(theirs, ours)])
 
 

@@ -9,6 +9,9 @@ import torch
 import xarray
 
 import tensormatch as tm
+from tensormatch.check.comparison import Comparison
+from tensormatch.check.options import parse
+from tensormatch.check.reporting import report_of
 
 X = np.arange(1, 25, dtype=np.float32).reshape(2, 3, 4)
 
@@ -154,3 +157,21 @@ def test_a_failed_baseline_is_not_told_to_use_a_baseline():
     assert "baseline=" in str(tm.compare(noisy, exact, check_dtype=False))
     text = str(tm.compare(noisy, exact, baseline=exact.astype("f2")))
     assert "narrow accumulator" in text and "baseline=" not in text
+
+
+@pytest.mark.parametrize("options", [{}, {"atol": 99}, {"max_rel_l2": 1e-3}, {"bitwise": True}])
+def test_a_report_made_for_text_reads_as_the_full_one(options):
+    base = np.random.default_rng(0).uniform(1, 2, 100_000).astype(np.float32)
+    near = base * np.float32(1 + 3e-7)
+    sides = {
+        "identical": (base, base),
+        "close": (near, base),
+        "with NaN": (np.r_[near, np.float32("nan")], np.r_[base, np.float32("nan")]),
+        "wrong at the end": (np.r_[near[:-1], np.float32(0)], base),
+        "tiny": (base * np.float32(2e-9), base * np.float32(1e-9)),
+    }
+    operands = [{path: pair[side] for path, pair in sides.items()} for side in (0, 1)]
+    brief, full = (report_of(Comparison(*operands, parse(options)), None, b) for b in (True, False))
+    assert str(brief) == str(full)
+    unmeasured = [entry.path for entry in brief.entries if entry.max_abs is None]
+    assert options or unmeasured == ["close"]

@@ -8,8 +8,9 @@ from tensormatch.backends.numbers import Numbers
 from tensormatch.check import attributes, baseline, limits, tolerances
 from tensormatch.check.case import Case
 from tensormatch.check.walk import Leaf, Other
+from tensormatch.core.boxes import tiles
 from tensormatch.core.view import View
-from tensormatch.engine import scan
+from tensormatch.engine import host, scan
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.tally import Spot, Tally
@@ -49,6 +50,29 @@ def _brief(leaf: Leaf) -> str:
     if isinstance(leaf, Other) and isinstance(leaf.value, int):  # Too long for `repr`.
         return f"an int of {leaf.value.bit_length():,} bits"
     return reprlib.repr(leaf.value) if isinstance(leaf, Other) else described(side_of(leaf))
+
+
+def screened_entry(path: str, case: Case) -> Entry | None:
+    """An entry without statistics, if a screen shows a large tensor to be close and no more.
+
+    That is all that a text report says of it, and a screen is three times as fast as a tally.
+    """
+    pair = case.pair
+    if pair is None or case.differences or case.riders or pair.mask or pair.slack:
+        return None
+    mapped = all(map(host.in_place, (pair.actual, pair.expected)))
+    if not mapped or case.types[0] is not case.types[1] or pair.actual.size <= host.SMALL:
+        return None
+    if scan.passes(pair.part(next(tiles(pair.shape, 1 << 12))), Criterion()):
+        return None  # It may be identical.
+    # Matching NaN has to be counted, so it is left to the tally.
+    peak = scan.decide(pair, case.tolerance.criterion._replace(equal_nan=False))
+    if peak is None or peak <= case.tolerance.telling_peak():
+        return None
+    sides = side_of(case.actual), side_of(case.expected)
+    return Entry(
+        path, agreement="close", actual=sides[0], expected=sides[1], count=pair.actual.size
+    )
 
 
 def tensor_entry(path: str, case: Case, scanner: scan.Scanner) -> tuple[Entry, Failure | None]:

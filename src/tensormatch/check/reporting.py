@@ -8,7 +8,7 @@ from typing import TypeGuard
 
 from tensormatch.check.case import Case
 from tensormatch.check.comparison import Comparison, located
-from tensormatch.check.entries import other_entry, side_of, tensor_entry
+from tensormatch.check.entries import other_entry, screened_entry, side_of, tensor_entry
 from tensormatch.check.walk import Leaf
 from tensormatch.core.dtypes import DType
 from tensormatch.core.errors import Error
@@ -25,13 +25,17 @@ Progress = Callable[[int, int], None]
 """Is told after each tensor how many values are done, and how many there are."""
 
 
-def report_of(comparison: Comparison, progress: Progress | None = None) -> Report:
+def report_of(
+    comparison: Comparison, progress: Progress | None = None, for_text: bool = False
+) -> Report:
+    """``for_text`` may leave out the statistics of matching tensors, which text does not show."""
+    screening = for_text and comparison.options.executor is None
     pairing = comparison.pairing
     outcomes = []
     done, total = 0, sum(_size(pairing.expected[p]) for p in comparison.paths) if progress else 0
     with _scans(comparison) as (cases, scanner):
         for path, case in cases:
-            outcomes.append(_outcome(comparison, path, case, scanner))
+            outcomes.append(_outcome(comparison, path, case, scanner, screening))
             if progress is not None:
                 done += _size(pairing.expected[path])
                 progress(done, total)
@@ -111,10 +115,16 @@ def _size(leaf: Leaf) -> int:
 
 
 def _outcome(
-    comparison: Comparison, path: str, case: Case | bool, scanner: scan.Scanner
+    comparison: Comparison,
+    path: str,
+    case: Case | bool,
+    scanner: scan.Scanner,
+    screening: bool = False,
 ) -> Outcome:
     if isinstance(case, Case):
         try:
+            if screening and (entry := screened_entry(path, case)):
+                return entry, None
             return tensor_entry(path, case, scanner)
         except Error as error:
             raise located(error, path) from error.__cause__
@@ -148,7 +158,9 @@ def _announce(comparison: Comparison) -> None:
         if _compiled_on_host(actual) and _compiled_on_host(expected):
             work[actual.dtype, expected.dtype] += loops.work("tally", actual.size)
     for types, amount in work.items():
-        loops.expect(Traits(*types, options.bitwise, options.max_ulp is not None), "tally", amount)
+        traits = Traits(*types, options.bitwise, options.max_ulp is not None)
+        loops.expect(traits, "tally", amount)
+        loops.expect(traits, "screen", amount // 2)
 
 
 def _compiled_on_host(leaf: Leaf) -> TypeGuard[View]:

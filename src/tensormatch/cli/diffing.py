@@ -38,7 +38,7 @@ class Request(NamedTuple):
         if html is not None:
             self._check_destination(html)
         with terminal.progress("comparing") as progress:
-            report = self._report(progress)
+            report = self._report(progress, for_text=not as_json and html is None)
         if as_json:
             terminal.write(json.dumps(report.to_dict(), allow_nan=False))
         else:
@@ -51,7 +51,7 @@ class Request(NamedTuple):
                 raise Error(f"{html}: {error.strerror}") from error
         return MATCH if report.ok else DIFFER
 
-    def _report(self, progress: Progress | None) -> Report:
+    def _report(self, progress: Progress | None, for_text: bool) -> Report:
         actual, expected = load_pair(*self.paths, *self._hints())
         files = {name: self.options[name] for name in flags.FILES if name in self.options}
         options: Keywords = self.options | {name: load(path) for name, path in files.items()}
@@ -61,7 +61,7 @@ class Request(NamedTuple):
                 from tensormatch.models import compare_recordings
 
                 return compare_recordings(actual, expected, **options)
-            return report_of(Comparison(actual, expected, parse(options)), progress)
+            return report_of(Comparison(actual, expected, parse(options)), progress, for_text)
 
     def _hints(self) -> list[Keywords]:
         if not self.dump_hints:
