@@ -140,7 +140,6 @@ def test_what_torch_refuses_never_passes_quickly(actual, expected, options):
         (np.ones(3), np.ones(3, np.float32), {"strict": True}),
         (np.ones(3), np.ones(1), {}),
         (np.full(3, np.nan), np.full(3, np.nan), {"equal_nan": False}),
-        (np.zeros(3), np.zeros(3), {"rtol": INF}),
         (np.float16([6e4]), np.float16([6e4]), {"rtol": 2}),
         (np.array([complex(INF, 1)]), np.array([complex(INF, 1.01)]), {"atol": 1}),
     ],
@@ -148,6 +147,11 @@ def test_what_torch_refuses_never_passes_quickly(actual, expected, options):
 def test_what_numpy_refuses_or_warns_of_never_passes_quickly(actual, desired, options):
     assert not original_passes(np.testing.assert_allclose, actual, desired, **options)
     assert not numpy_calls.passes(actual, desired, **options)
+
+
+def test_an_infinite_tolerance_is_left_to_numpy():
+    """Its releases disagree on whether that deserves a warning."""
+    assert not numpy_calls.passes(np.ones(3), np.ones(3), rtol=INF)
 
 
 def test_unusual_surroundings_are_left_to_the_original():

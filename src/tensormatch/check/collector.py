@@ -9,8 +9,8 @@ from typing import Any, Self, Unpack
 from tensormatch.check.assertions import failure
 from tensormatch.check.options import Keywords, Options, parse, parse_exact
 from tensormatch.core.errors import Error
+from tensormatch.core.plurals import counted
 from tensormatch.report.model import MismatchError, Report
-from tensormatch.report.words import counted
 
 __tracebackhide__ = True
 

@@ -9,6 +9,7 @@ from tensormatch.check import attributes, baseline, limits, tolerances
 from tensormatch.check.case import Case
 from tensormatch.check.walk import Leaf, Other
 from tensormatch.core.boxes import tiles
+from tensormatch.core.plurals import counted
 from tensormatch.core.view import View
 from tensormatch.engine import host, scan
 from tensormatch.engine.criterion import Criterion
@@ -16,7 +17,7 @@ from tensormatch.engine.pair import Pair
 from tensormatch.engine.tally import Spot, Tally
 from tensormatch.explain import Failure
 from tensormatch.report.model import Entry, Side, Value
-from tensormatch.report.words import counted, described, labelled, number
+from tensormatch.report.words import described, labelled, number
 
 _SHOWN = 12
 """A failing tensor of up to this many values shows them all."""

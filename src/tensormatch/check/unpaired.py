@@ -13,9 +13,9 @@ from typing import NamedTuple
 from tensormatch.check.options import Options
 from tensormatch.check.pairing import Pairing
 from tensormatch.check.twins import Twins
+from tensormatch.core.plurals import counted
 from tensormatch.core.view import View
 from tensormatch.report.model import Entry
-from tensormatch.report.words import counted
 
 Flag = tuple[str, str]
 """An option as the command takes it, and as Python does."""

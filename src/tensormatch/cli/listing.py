@@ -10,10 +10,11 @@ from tensormatch.check.comparison import located
 from tensormatch.cli import terminal
 from tensormatch.core.boxes import Box, storage_order, tiles
 from tensormatch.core.errors import Error
+from tensormatch.core.plurals import counted
 from tensormatch.core.view import View
 from tensormatch.engine import threads
 from tensormatch.report.data import FORMAT, plain
-from tensormatch.report.words import counted, labelled, number, printable
+from tensormatch.report.words import labelled, number, printable
 from tensormatch.tensor.tensor_map import TensorMap
 
 _BLOCK = 1 << 18

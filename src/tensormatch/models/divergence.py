@@ -8,13 +8,14 @@ from tensormatch.check.entries import side_of
 from tensormatch.check.options import Options
 from tensormatch.check.reporting import severity
 from tensormatch.core.errors import Error
+from tensormatch.core.plurals import counted
 from tensormatch.models.blame import blame
 from tensormatch.models.measuring import Measure, Meter
 from tensormatch.models.noise import Noise
 from tensormatch.models.pairing import Paired, Pairing, Side, pair_up
 from tensormatch.report.layers import TOP_LEVEL, Layer, ModelReport, in_words
 from tensormatch.report.model import Entry, Status
-from tensormatch.report.words import counted, number
+from tensormatch.report.words import number
 from tensormatch.tensor.tensor_map import TensorMap
 
 _SIDE_OUTPUTS = {"pooler_output", "hidden_states", "attentions", "past_key_values"}

@@ -8,8 +8,9 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tensormatch.core.plurals import counted
 from tensormatch.models.measuring import Measure
-from tensormatch.report.words import counted, number
+from tensormatch.report.words import number
 
 JUMP = 4.0
 """In real models, clean layers had up to 2.5 times the error before them; a wrong epsilon had 5."""

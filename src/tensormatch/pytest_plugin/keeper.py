@@ -13,13 +13,14 @@ import pytest
 from tensormatch.check.assertions import watchers
 from tensormatch.check.options import Options
 from tensormatch.core.errors import Error
+from tensormatch.core.plurals import counted
 from tensormatch.pytest_plugin.explaining import asserted_reports, chain_of, squeezed
 from tensormatch.pytest_plugin.reproduce import Saved
 from tensormatch.pytest_plugin.snapshot_files import name_in_file, slug
 from tensormatch.pytest_plugin.summary import shown, summary_of
 from tensormatch.report import html
 from tensormatch.report.model import MismatchError, Report
-from tensormatch.report.words import counted, printable
+from tensormatch.report.words import printable
 
 
 class Keeper:

@@ -73,7 +73,8 @@ class Summary:
             lines.append(f"{calls['quickly']:,} of {calls['all']:,} patched calls passed quickly")
         for what, paths in (("written", self.found.written), ("unused", self.found.unused)):
             if paths:
-                from tensormatch.report.words import counted, printable
+                from tensormatch.core.plurals import counted
+                from tensormatch.report.words import printable
 
                 lines.append(f"{counted(len(paths), 'snapshot')} {what}:")
                 lines += [f"  {printable(shown(self.config, path))}" for path in sorted(paths)]

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from html import escape
 from itertools import groupby, pairwise
 
+from tensormatch.core.plurals import counted
 from tensormatch.report.findings import Picture, PictureAxis
 from tensormatch.report.layers import ModelReport, conclusion, in_words
 from tensormatch.report.picture import UNSEEN, title_of
-from tensormatch.report.words import counted, number, printable
+from tensormatch.report.words import number, printable
 
 _KINDS = {
     "bad": "mismatch",

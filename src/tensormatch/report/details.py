@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterator
 
+from tensormatch.core.plurals import counted
 from tensormatch.report.model import Entry, Value
-from tensormatch.report.words import counted, described, distinct, labelled, number, share
+from tensormatch.report.words import described, distinct, labelled, number, share
 
 
 def subject(entry: Entry) -> str:

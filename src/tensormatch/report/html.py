@@ -10,13 +10,14 @@ from html import escape
 from importlib.resources import files
 from typing import Any
 
+from tensormatch.core.plurals import counted
 from tensormatch.report import charts
 from tensormatch.report.charts import safe
 from tensormatch.report.details import details, gist, headline, subject
 from tensormatch.report.layers import ModelReport, conclusion, unpaired
 from tensormatch.report.model import Entry, Report
 from tensormatch.report.text import closing, verdict
-from tensormatch.report.words import counted, number, printable, share
+from tensormatch.report.words import number, printable, share
 
 _CARDS = 1000
 """The most failures that get a section. The table has all the others."""

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
 
+from tensormatch.core.plurals import counted
 from tensormatch.report.model import Report
 from tensormatch.report.text import render
-from tensormatch.report.words import counted, number, printable
+from tensormatch.report.words import number, printable
 
 _BEFORE, _AFTER = 3, 2
 """The layers that are shown on each side of the first that diverges."""

@@ -4,9 +4,10 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 
+from tensormatch.core.plurals import counted
 from tensormatch.report.details import details, gist, headline, subject
 from tensormatch.report.model import Entry, Report
-from tensormatch.report.words import counted, printable
+from tensormatch.report.words import printable
 
 _DETAILED = 2
 """This many failures all get their details; of more, only the worst does."""

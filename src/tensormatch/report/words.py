@@ -17,10 +17,6 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + "s" * (count != 1)
-
-
 def share(part: int, total: int) -> str:
     """A percentage that is 0% or 100% only when that is exact."""
     if part in (0, total):

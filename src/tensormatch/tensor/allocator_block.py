@@ -10,6 +10,7 @@ from tensormatch.core.dtypes import DType
 from tensormatch.core.layout_tiling import Tiling
 from tensormatch.core.names import Names
 from tensormatch.core.packing import pack_bits
+from tensormatch.core.plurals import counted
 from tensormatch.core.view import Array, Points, View
 from tensormatch.tensor.allocator_memory import allocate
 from tensormatch.tensor.allocator_poison import CHUNK, Poison, guard_bytes, poison_for, word_of
@@ -130,7 +131,7 @@ class Block:
         side = "before the start" if offset < 0 else "past the end"
         at_edge = low * width == offset if offset < 0 else high * width == offset + len(guard)
         return (
-            f"{_counted(count, unit)} written {side}, at flat offsets {low}:{high} "
+            f"{counted(count, unit)} written {side}, at flat offsets {low}:{high} "
             f"(bytes {low * width}:{high * width}; its own are 0:{self._own})"
             + (", and perhaps beyond the guard" if at_edge else "")
         )
@@ -153,7 +154,7 @@ class Block:
             place = f"all of {box}"
         else:
             place = f"within {box}, first at {self._index(first)}"
-        total = _counted(int(np.prod(self._tiling.shape)), "value")
+        total = counted(int(np.prod(self._tiling.shape)), "value")
         return f"{count:,} of {total} {verdict}, {place}"
 
     def _words(self, start: int, stop: int) -> np.ndarray:
@@ -185,7 +186,3 @@ class Block:
     def _index(self, parts: Sequence[object]) -> str:
         labelled = (f"{n}={p}" if n else str(p) for n, p in zip(self._names, parts, strict=False))
         return f"[{', '.join(labelled)}]"
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
