@@ -82,7 +82,9 @@ def _verdict(
     weak: list[tuple[str, str]] = []
     comparison = _comparison(actual, expected, options)
     if comparison.collective:  # An early exit on one rank would leave the others waiting.
-        return _warned(full_report(actual, expected, options), warn)
+        from tensormatch.check.reporting import report_of
+
+        return _warned(report_of(comparison), warn)
     if options.executor is None:
         passed = comparison.passes(weak if warn else None)
     else:

@@ -33,6 +33,8 @@ def report_of(
     pairing = comparison.pairing
     outcomes = []
     done, total = 0, sum(_size(pairing.expected[p]) for p in comparison.paths) if progress else 0
+    if comparison.options.executor is None:
+        _announce(comparison, screening)
     with _scans(comparison) as (cases, scanner):
         for path, case in cases:
             outcomes.append(_outcome(comparison, path, case, scanner, screening))
@@ -84,7 +86,6 @@ def severity(entry: Entry) -> tuple[int, float, float]:
 def _scans(comparison: Comparison) -> Iterator[tuple[Iterator[Located], scan.Scanner]]:
     """The cases in order, and what scans them: this process, or the executor's workers."""
     if comparison.options.executor is None:
-        _announce(comparison)
         yield _cases(comparison), scan.tally
     else:
         from tensormatch.engine.cluster import Cluster
@@ -147,7 +148,7 @@ def _unpaired(comparison: Comparison) -> list[Entry]:
     return missing + unexpected
 
 
-def _announce(comparison: Comparison) -> None:
+def _announce(comparison: Comparison, screening: bool) -> None:
     """Tell the engine the size of the whole job, so that it compiles first if it will at all."""
     if len(comparison.paths) == 1:
         return
@@ -160,7 +161,8 @@ def _announce(comparison: Comparison) -> None:
     for types, amount in work.items():
         traits = Traits(*types, options.bitwise, options.max_ulp is not None)
         loops.expect(traits, "tally", amount)
-        loops.expect(traits, "screen", amount // 2)
+        if screening:
+            loops.expect(traits, "screen", amount // 2)
 
 
 def _compiled_on_host(leaf: Leaf) -> TypeGuard[View]:

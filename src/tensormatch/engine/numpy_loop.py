@@ -79,7 +79,7 @@ class NumpyLoop:
         if not self.compilable:
             return UNCLEAR
         a, a2, e, e2 = self._numbers(actual, expected, limits, self.screen_type)
-        clear = self.rules.clearly_close(a, a2, e, e2, limits[0], limits[1])
+        clear = self.rules.clearly_close(a, a2, e, e2, limits.screen_rtol, limits.screen_atol)
         if not _all(clear):
             nans_match = limits.equal_nan and self.kind == rules.REAL
             if not (nans_match and _all(clear | self.rules.both_nan(a, e))):
@@ -116,9 +116,9 @@ class NumpyLoop:
             nonfinite_mismatched=nonfinite,
             nan_matched=0 if nan is None else _count(nan & ~flags),
             uncast=rules.ROUNDED and _count(rules.uncast(*numbers)),
-            error_squares=_sum_of_squares(error, limits.unit),
-            actual_squares=_sum_of_squares(size_a, limits.unit),
-            expected_squares=_sum_of_squares(size_e, limits.unit),
+            error_squares=sum_of_squares(error, limits.unit),
+            actual_squares=sum_of_squares(size_a, limits.unit),
+            expected_squares=sum_of_squares(size_e, limits.unit),
             peak=peak,
             max_rel=_max(rules.relative(error, size_e)),
             max_excess=max_excess,
@@ -209,7 +209,7 @@ def _max(values: np.ndarray) -> float:
     return float(values[values.argmax()])  # Unlike ``max``, it has no Python wrapper.
 
 
-def _sum_of_squares(values: np.ndarray, unit: float) -> float:
+def sum_of_squares(values: np.ndarray, unit: float = 1.0) -> float:
     scaled = np.asarray(values if unit == 1 else values * unit, np.float64)
     # `dot` is the quicker call, but on a long array it would wake the threads of BLAS.
     return float(scaled.dot(scaled) if scaled.size < 8192 else np.einsum("i,i", scaled, scaled))

@@ -15,6 +15,7 @@ from tensormatch.core.names import Names
 from tensormatch.core.view import ArrayView, Points, View
 from tensormatch.engine import scan
 from tensormatch.engine.criterion import Criterion
+from tensormatch.engine.numpy_loop import sum_of_squares
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.tally import Spot, Tally
 from tensormatch.explain.axes import Axis, axes_of
@@ -288,4 +289,4 @@ def _allowance(*views: View) -> int:
 
 
 def _norm(values: np.ndarray) -> float:
-    return math.sqrt(np.einsum("i,i", values, values))  # `dot` would wake the threads of BLAS.
+    return math.sqrt(sum_of_squares(values))
