@@ -9,6 +9,8 @@ import torch
 from tensormatch.backends import view_of
 from tensormatch.backends.torch_tensors import TorchView
 from tensormatch.engine import host, scan
+from tensormatch.engine.compiled_loop import compiled_loop
+from tensormatch.engine.loops import WORDS
 from tensormatch.engine.numpy_loop import numpy_loop
 from tensormatch.engine.pair import Pair
 
@@ -17,14 +19,10 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 @cache
-def numba_loop(traits):
-    from tensormatch.engine.numba_loop import NumbaLoop
-
+def numba_loop(traits, method):
     if not traits.compilable:
         return numpy_loop(traits)
-    loop = NumbaLoop(traits)
-    assert loop.prepare("screen") and loop.prepare("tally")
-    return loop
+    return compiled_loop(WORDS if method == "same" else traits, method, compile=True)
 
 
 def on_device(array):
@@ -44,7 +42,7 @@ def run(engine, actual, expected, criterion, mask=None):
         pytest.importorskip("triton")
     make = on_device if engine == "triton" else view_of
     pair = Pair(make(actual), make(expected), None if mask is None else make(mask))
-    chosen = numba_loop if engine == "numba" else numpy_loop
+    chosen = numba_loop if engine == "numba" else lambda traits, method: numpy_loop(traits)
     with pytest.MonkeyPatch.context() as patch, np.errstate(all="ignore"):
-        patch.setattr(host, "loop_for", lambda traits, method, size: chosen(traits))
+        patch.setattr(host, "loop_for", lambda traits, method, size: chosen(traits, method))
         return scan.passes(pair, criterion), scan.scan(pair, criterion)

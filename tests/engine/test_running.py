@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import ml_dtypes
 import numpy as np
 import pytest
+from engines import numba_loop
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -19,7 +20,11 @@ import tensormatch as tm
 from tensormatch.backends import view_of
 from tensormatch.check import case
 from tensormatch.core.boxes import tiles
+from tensormatch.core.dtypes import dtype_of
 from tensormatch.engine import loops, threads
+from tensormatch.engine.criterion import Criterion
+from tensormatch.engine.numpy_loop import UNCLEAR
+from tensormatch.engine.plan import plan_for
 
 shapes = st.lists(st.integers(1, 9), max_size=4).map(tuple)
 
@@ -136,19 +141,53 @@ atexit.register(lambda: print(tm.all_close(x, x)))
     assert python(LARGE + code).split() == ["7", "True"]
 
 
-def test_kernels_are_cached_and_work_without_a_cache(tmp_path):
-    cache = {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_DEBUG_CACHE": "1"}
-    medium = LARGE.replace("120", "40")  # Worth reading a kernel for, but not compiling one.
-    assert python(medium, **cache) == ""
-    assert "data saved" in python(LARGE, **cache)
-    assert "data saved" not in (second := python(medium, **cache)) and "data loaded" in second
+LOADED = """
+from tensormatch.engine import loops
+print(len(loops._ready), "numba" in sys.modules)
+"""
+MEDIUM = LARGE.replace("120", "40")  # Worth reading a kernel for, but not compiling one.
+
+
+def test_a_cached_kernel_runs_without_numba_and_a_damaged_one_never(tmp_path):
+    cache = {"NUMBA_CACHE_DIR": str(tmp_path)}
+    assert python(MEDIUM + LOADED, **cache) == "0 False"
+    assert python(LARGE + LOADED, **cache) == "1 True"
+    assert python(MEDIUM + "assert not tm.all_close(x[0], -x[0])" + LOADED, **cache) == "1 False"
+
+    (kernel,) = tmp_path.glob("tensormatch/*")
+    whole = kernel.read_bytes()
+    for damaged in (b"", whole[:-100], whole[:500] + bytes([whole[500] ^ 1]) + whole[501:]):
+        kernel.write_bytes(damaged)
+        assert python(MEDIUM + LOADED, **cache) == "0 False"
+    assert python(LARGE + LOADED, **cache) == "1 True"
+    assert python(MEDIUM + LOADED, **cache) == "1 False"
+
+
+def test_kernels_work_without_a_cache(tmp_path):
     (tmp_path / "file").touch()
-    nowhere = {
-        "NUMBA_CACHE_DIR": str(tmp_path / "file" / "folder"),
-        "NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator",
-    }
-    ready = "from tensormatch.engine import loops; print(len(loops._ready))"
-    assert python(LARGE + ready, **nowhere) == "1"
+    assert python(LARGE + LOADED, NUMBA_CACHE_DIR=str(tmp_path / "file")) == "1 True"
+
+
+def test_numbas_settings_hold(tmp_path):
+    assert python(LARGE + LOADED, NUMBA_DISABLE_JIT="1") == "0 False"
+    for _ in range(2):  # Unoptimised code needs Numba, so a second process must not find it.
+        assert python(LARGE + LOADED, NUMBA_OPT="0", NUMBA_CACHE_DIR=str(tmp_path)) == "1 True"
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.float16, np.float32, np.complex64])
+def test_a_kernel_reads_every_value_of_its_streams(dtype):
+    rng = np.random.default_rng(0)
+    for size in (1, 7, 255, 256, 257, 511, 513, 1025, 8191, 8448, 8449, 40_001):
+        expected = np.ones(size, dtype)
+        plan = plan_for(*[dtype_of(dtype)] * 2, Criterion(atol=0.5))
+        same, screen = (numba_loop(plan.traits, method) for method in ("same", "screen"))
+        for at in range(size) if size < 2000 else [0, -1, *rng.integers(size, size=300)]:
+            other = expected.copy()
+            other[at] = 3
+            assert not same.same(other, expected)
+            assert screen.screen(other, expected, plan.limits) == UNCLEAR
+            assert screen.screen(other, other, plan.limits) == 3
+        assert same.same(expected.copy(), expected)
 
 
 def test_float16_on_a_processor_without_its_instructions(tmp_path):
@@ -157,9 +196,9 @@ def test_float16_on_a_processor_without_its_instructions(tmp_path):
 
 
 def test_a_small_check_loads_no_compiler_or_framework():
-    heavy = "print(sorted({'numba', 'ml_dtypes', 'torch', 'jax', 'rich'} & set(sys.modules)))"
+    heavy = "print(sorted({'llvmlite', 'ml_dtypes', 'torch', 'jax', 'rich'} & set(sys.modules)))"
     assert python(f"str(tm.compare(np.ones(99), np.zeros(99)))\n{heavy}") == "[]"
-    assert python(LARGE + heavy) == "['numba']"
+    assert python(LARGE + heavy) == "['llvmlite']"
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float64])

@@ -10,7 +10,7 @@ from tensormatch.core.boxes import Box, extent, moved, storage_order, tiles, who
 from tensormatch.core.view import ArrayView, View
 from tensormatch.engine import threads
 from tensormatch.engine.loops import Loop, Method, loop_for
-from tensormatch.engine.numpy_loop import UNCLEAR, numpy_loop, same_bytes
+from tensormatch.engine.numpy_loop import UNCLEAR, numpy_loop
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.plan import Limits, Plan
 from tensormatch.engine.spots import add_block
@@ -27,10 +27,10 @@ _BUDGET = 32 << 20
 def decide(pair: Pair, plan: Plan) -> float:
     """The peak (see `scan.decide`) if every value matches; `UNCLEAR` at the first miss."""
     size = pair.actual.size
+    loop = _loop(pair, plan, "same" if plan.bytewise else "screen")
     if size <= SMALL:
-        return _decide_block(pair, None, plan, _loop(pair, plan, "screen")) if size else 0.0
+        return _decide_block(pair, None, plan, loop) if size else 0.0
     pair = _in_storage_order(pair)
-    loop = _loop(pair, plan, "screen")
 
     def work(boxes: Iterator[Box]) -> float:
         peak = 0.0
@@ -41,16 +41,16 @@ def decide(pair: Pair, plan: Plan) -> float:
             peak = max(peak, top)
         return peak
 
-    peaks = threads.share(work, *cut(pair, 1 << 20 if plan.bytewise else loop.block))
+    peaks = threads.share(work, *cut(pair, max(loop.block, plan.bytewise << 20)))
     return UNCLEAR if UNCLEAR in peaks else max(peaks)
 
 
 def _decide_block(pair: Pair, box: Box | None, plan: Plan, loop: Loop) -> float:
     actual, expected, limits, _ = _flat(pair, box, plan.limits)
     if plan.bytewise:
-        if same_bytes(actual, expected):
+        if loop.same(actual, expected):
             return 0.0
-        loop = _loop(pair, plan._replace(bytewise=False), "screen", actual.size)
+        loop = _loop(pair, plan, "screen", actual.size)
     if not plan.traits.bitwise and (peak := loop.screen(actual, expected, limits)) != UNCLEAR:
         return peak
     # A value is close to its limit, NaN, or wrong. The exact rule tells which.
@@ -87,7 +87,7 @@ def tally(pair: Pair, plan: Plan, flags: np.ndarray | None = None) -> Tally:
 
 
 def _loop(pair: Pair, plan: Plan, method: Method, size: int | None = None) -> Loop:
-    if pair.slack is not None or (method == "screen" and (plan.bytewise or plan.traits.bitwise)):
+    if pair.slack is not None or (method == "screen" and plan.traits.bitwise):
         return numpy_loop(plan.traits)
     return loop_for(plan.traits, method, pair.actual.size if size is None else size)
 

@@ -51,6 +51,25 @@ def _larger(_: Any, x: Any, y: Any) -> Any:
     return _operation(x, (x, x), _llvm("llvm.maxnum", "nnan", "nsz"))
 
 
+def _memory_of(_: Any, array: Any) -> Any:
+    """C's ``PyArray_DATA``. Asking NumPy for the address takes longer than a small scan."""
+
+    def emit(builder: Any, start: Any) -> Any:
+        field = builder.gep(start, [_I64(object.__basicsize__)])
+        return builder.load(builder.bitcast(field, start.type.as_pointer()))
+
+    return _operation(types.CPointer(types.uint8), (types.voidptr,), emit)
+
+
+def _loaded(_: Any, pointer: Any) -> Any:
+    """``pointer[0]``, which Numba cannot do for a struct that holds a bool."""
+
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        return context.unpack_value(builder, pointer.dtype, arguments[0])
+
+    return pointer.dtype(pointer), emit
+
+
 def _to_bits(_: Any, x: Any) -> Any:
     return _operation(types.int64, (types.float64,), lambda b, p: b.bitcast(p, _I64))
 
@@ -64,6 +83,8 @@ PRIMITIVES = {
     "add": intrinsic(_add),
     "multiply_add": intrinsic(_multiply_add),
     "larger": intrinsic(_larger),
+    "memory_of": intrinsic(_memory_of),
+    "loaded": intrinsic(_loaded),
     "to_bits": intrinsic(_to_bits),
     "from_bits": intrinsic(_from_bits),
     "sqrt": np.sqrt,
@@ -71,21 +92,20 @@ PRIMITIVES = {
 
 
 def _pair_loader(dtype: DType, result: Any, convert: Callable[..., list[Any]]) -> Any:
-    """An intrinsic ``load(bytes, index)``, which gives ``convert`` a word for each part."""
+    """An intrinsic ``load(memory, index)``, which gives ``convert`` a word for each part."""
     word = ir.IntType(dtype.part.carrier.itemsize * 8)
     parts = 2 if dtype.kind == "complex" else 1
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
-        start = builder.bitcast(data, word.as_pointer())
+        start = builder.bitcast(arguments[0], word.as_pointer())
         first = builder.mul(arguments[1], arguments[1].type(parts))
         places = [builder.add(first, first.type(part)) for part in range(parts)]
         words = [builder.load(builder.gep(start, [at], inbounds=True), align=1) for at in places]
         values = convert(context, builder, words)
         return cgutils.pack_array(builder, [*values, values[0].type(0)][:2])
 
-    def load(_: Any, buffer: Any, index: Any) -> Any:
-        return types.UniTuple(result, 2)(buffer, types.intp), emit
+    def load(_: Any, memory: Any, index: Any) -> Any:
+        return types.UniTuple(result, 2)(memory, types.intp), emit
 
     return intrinsic(load)
 

@@ -1,4 +1,7 @@
-"""The loops that Numba compiles: one screens a flat block, and one tallies it."""
+"""The loops that Numba compiles. Each of `same`, `screen` and `tally` becomes a C function.
+
+Those take NumPy's flat arrays as the objects that they are, and their other operands by pointer.
+"""
 
 from typing import TYPE_CHECKING, Any
 
@@ -28,15 +31,17 @@ if TYPE_CHECKING:  # `port` supplies these to each compiled copy of the function
         relative_excess,
         settle,
         uncast,
+        well_within,
         where,
     )
 
-    load_actual = load_expected = load_words = screen_type = add = multiply_add = larger = (
-        rules.where
-    )
+    load_actual = load_expected = load_words = screen_type = rules.where
+    memory_of = loaded = add = multiply_add = larger = rules.where
 
 CHUNK = 2048
 """Values between branches. A chunk stays in the first-level cache in case it is read again."""
+STREAMS = 4
+"""Parts of a block that are read side by side: a core's prefetcher keeps each of them ahead."""
 
 # The ways to survey a chunk. Each does more, and suits more chunks, than the one before.
 MATCHING, FINITE, ANY = range(3)
@@ -53,44 +58,84 @@ def add_square(total: float, value: float) -> float:
     return multiply_add(value, value, total)
 
 
-def screen_chunk(actual: Any, expected: Any, chunk: Any, limits: Limits, nans_match: bool) -> Any:
-    """Whether all values clearly match, and their peak."""
+def stream_length(count: int) -> int:
+    """An odd number of cache lines, or the streams would compete for the same few places there."""
+    return max((count // (STREAMS * 64) - 1) | 1, 0) * 64
+
+
+def same(actual: Any, expected: Any, count: int) -> bool:
+    """Whether ``count`` words of eight bytes are equal."""
+    actual, expected = memory_of(actual), memory_of(expected)
+    length, changed = stream_length(count), np.uint64(0)
+    for start in range(0, length, CHUNK):
+        for i in range(start, min(start + CHUNK, length)):
+            for stream in range(STREAMS):
+                at = i + stream * length
+                changed |= load_words(actual, at)[0] ^ load_words(expected, at)[0]
+        if changed:
+            return False
+    for i in range(length * STREAMS, count):
+        changed |= load_words(actual, i)[0] ^ load_words(expected, i)[0]
+    return not changed
+
+
+def screen_value(actual: Any, expected: Any, i: int, limits: Limits, careful: bool) -> Any:
+    """Whether a value clearly matches, and its size. Unless ``careful``, only a finite one does."""
     rtol, atol = screen_type(limits.screen_rtol), screen_type(limits.screen_atol)
-    unclear = peak = screen_type(0)
-    for i in range(chunk[0], chunk[1]):
-        a, a2, e, e2 = read(actual, expected, i, limits, screen_type)
-        clear = clearly_close(a, a2, e, e2, rtol, atol) | (nans_match & both_nan(a, e))
-        unclear = add(unclear, where(clear, screen_type(0), screen_type(1)))
-        peak = larger(peak, finite(least_modulus(e, e2)))
-    return unclear == 0, peak
+    a, a2, e, e2 = read(actual, expected, i, limits, screen_type)
+    if not careful:
+        return well_within(a, a2, e, e2, rtol, atol), least_modulus(e, e2)
+    nans_match = limits.equal_nan & (KIND == REAL) & both_nan(a, e)
+    return clearly_close(a, a2, e, e2, rtol, atol) | nans_match, finite(least_modulus(e, e2))
+
+
+def screen_chunk(
+    actual: Any, expected: Any, start: int, length: int, limits: Limits, careful: bool
+) -> Any:
+    """The doubts and the peak of a chunk from each of the `STREAMS`, which are ``length`` apart."""
+    doubts = peak = screen_type(0)
+    for i in range(start, min(start + CHUNK, length)):
+        # Written out, since LLVM vectorises only the innermost loop.
+        clear0, size0 = screen_value(actual, expected, i, limits, careful)
+        clear1, size1 = screen_value(actual, expected, i + length, limits, careful)
+        clear2, size2 = screen_value(actual, expected, i + 2 * length, limits, careful)
+        clear3, size3 = screen_value(actual, expected, i + 3 * length, limits, careful)
+        clear = clear0 & clear1 & clear2 & clear3
+        doubts = add(doubts, where(clear, screen_type(0), screen_type(1)))
+        peak = larger(peak, larger(larger(size0, size1), larger(size2, size3)))
+    return doubts, peak
 
 
 def screen(actual: Any, expected: Any, count: int, given: Any) -> float:
-    limits = Limits(*given)  # A plain tuple crosses into compiled code much faster.
-    peak = 0.0
-    for start in range(0, count, CHUNK):
-        chunk = start, min(start + CHUNK, count)
-        clear, top = screen_chunk(actual, expected, chunk, limits, False)
-        if not clear and limits.equal_nan and KIND == REAL:
-            clear, top = screen_chunk(actual, expected, chunk, limits, True)
-        if not clear:
-            return UNCLEAR
-        peak = max(peak, top)
-    return peak
+    actual, expected, limits = memory_of(actual), memory_of(expected), loaded(given)
+    length = stream_length(count)
+    doubts = peak = screen_type(0)
+    for i in range(length * STREAMS, count):
+        clear, size = screen_value(actual, expected, i, limits, True)
+        doubts, peak = add(doubts, where(clear, screen_type(0), screen_type(1))), larger(peak, size)
+    start, careful = 0, False
+    while start < length and not doubts:
+        if not careful:
+            doubts, top = screen_chunk(actual, expected, start, length, limits, False)
+            careful = doubts > 0
+        if careful:
+            doubts, top = screen_chunk(actual, expected, start, length, limits, True)
+        start, peak = start + CHUNK, larger(peak, top)
+    return UNCLEAR if doubts else peak
 
 
 def examine(actual: Any, expected: Any, i: int, limits: Limits, careful: bool) -> Any:
     """Everything about one value. Unless ``careful``, it must be finite on both sides."""
     a, a2, e, e2 = read(actual, expected, i, limits, np.float64)
     top = modulus(e, e2)
-    agree, nan, same = True, False, True
+    agree, nan, equal = True, False, True
     if careful:
         a, a2, e, e2, agree, nan = settle(a, a2, e, e2, limits.equal_nan)
     if BITWISE:
         x, x2 = load_words(actual, i)
         y, y2 = load_words(expected, i)
-        same = (x == y) & (x2 == y2)
-    close, excess = judge(a, a2, e, e2, same, limits.rtol, limits.atol, limits.max_ulp)
+        equal = (x == y) & (x2 == y2)
+    close, excess = judge(a, a2, e, e2, equal, limits.rtol, limits.atol, limits.max_ulp)
     inexact = uncast(a, a2, e, e2) if ROUNDED else False
     return measure(a, a2, e, e2), finite(top), agree, nan, close, excess, inexact
 
@@ -118,7 +163,7 @@ def survey(
         if ROUNDED:
             uncasts = add(uncasts, where(inexact, 1.0, 0.0))
         if way != MATCHING:
-            flags[np.uintp(i)] = not (agree & close)
+            flags[i] = not (agree & close)
             missed = agree & (not close)
             worst = larger(worst, where(missed, error, -1.0))
             max_excess = larger(max_excess, where(missed, excess, 0.0))
@@ -164,15 +209,16 @@ def find(actual: Any, expected: Any, start: int, limits: Limits, error: float, w
     return start
 
 
-def tally(actual: Any, expected: Any, flags: Any, given: Any) -> Any:
-    limits = Limits(*given)
+def tally(actual: Any, expected: Any, count: int, given: Any, flags: Any, sums: Any) -> None:
+    actual, expected, flags = memory_of(actual), memory_of(expected), memory_of(flags)
+    limits = loaded(given)
     mismatched = nonfinite = nans = uncasts = 0
     errors = actuals = expecteds = peak = max_rel = max_excess = 0.0
     largest = worst = -1.0
     largest_from = worst_from = nonfinite_from = -1
     way = ANY
-    for start in range(0, len(flags), CHUNK):
-        chunk = start, min(start + CHUNK, len(flags))
+    for start in range(0, count, CHUNK):
+        chunk = start, min(start + CHUNK, count)
         found, way = tally_chunk(actual, expected, chunk, limits, flags, max_rel, way)
         counts, squares, maxima, chunk_largest, chunk_worst, _ = found
         if chunk_largest > largest:
@@ -191,9 +237,10 @@ def tally(actual: Any, expected: Any, flags: Any, given: Any) -> Any:
         peak = max(peak, maxima[0])
         max_rel = max(max_rel, maxima[1])
         max_excess = max(max_excess, maxima[2])
-    return (
-        (mismatched, nonfinite, nans, uncasts, errors, actuals, expecteds, peak, max_rel),
-        (max_excess, largest, find(actual, expected, largest_from, limits, largest, 0)),
+    sums[0] = (
+        (mismatched, nonfinite, nans, uncasts),
+        (errors, actuals, expecteds, peak, max_rel, max_excess),
+        (largest, find(actual, expected, largest_from, limits, largest, 0)),
         (worst, find(actual, expected, worst_from, limits, worst, 1)),
         find(actual, expected, nonfinite_from, limits, 0.0, 2),
     )
@@ -202,6 +249,9 @@ def tally(actual: Any, expected: Any, flags: Any, given: Any) -> Any:
 FUNCTIONS: list[Any] = [
     read,
     add_square,
+    stream_length,
+    same,
+    screen_value,
     screen_chunk,
     screen,
     examine,

@@ -73,6 +73,9 @@ class NumpyLoop:
         exact = {} if self.compilable else {"abs": _abs_of_any, "OVERFLOWS": True}
         self.rules = SimpleNamespace(**port(traits.constants() | _PRIMITIVES | exact))
 
+    def same(self, actual: np.ndarray, expected: np.ndarray) -> bool:
+        return same_bytes(actual, expected)
+
     @np.errstate(all="ignore")
     def screen(self, actual: np.ndarray, expected: np.ndarray, limits: Limits) -> float:
         """The peak (see `scan.decide`) if all values clearly match, and else `UNCLEAR`."""

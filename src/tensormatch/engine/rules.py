@@ -53,14 +53,20 @@ def finite(size: Lanes) -> Lanes:
     return where(size < INF, size, 0.0)
 
 
-def clearly_close(a: Lanes, a2: Lanes, e: Lanes, e2: Lanes, rtol: Lanes, atol: Lanes) -> Lanes:
+def well_within(a: Lanes, a2: Lanes, e: Lanes, e2: Lanes, rtol: Lanes, atol: Lanes) -> Lanes:
     """A cheap test that is never true of a mismatch, given tolerances with a safety margin.
 
-    It may run in float32. NaN and overflow make it false, which leaves the value to `judge`.
+    It may run in float32. NaN, infinity and overflow make it false, which leaves the value to
+    `judge`.
     """
     most = abs(a - e) + abs(a2 - e2) if KIND == COMPLEX else modulus(a - e, a2 - e2)
+    return most - rtol * least_modulus(e, e2) <= atol
+
+
+def clearly_close(a: Lanes, a2: Lanes, e: Lanes, e2: Lanes, rtol: Lanes, atol: Lanes) -> Lanes:
+    """Also true of equal values: infinities, and any under tolerances of zero."""
     equal = a == e if KIND == REAL else (a == e) & (a2 == e2)
-    return equal | (most - rtol * least_modulus(e, e2) <= atol)
+    return equal | well_within(a, a2, e, e2, rtol, atol)
 
 
 def both_nan(a: Lanes, e: Lanes) -> Lanes:

@@ -1,0 +1,42 @@
+"""Compiles the rules and a kernel with Numba, into LLVM's code for one C function."""
+
+from types import FunctionType
+from typing import Any
+
+import numba
+import numpy as np
+from numba.types import CPointer, NamedTuple, Tuple, boolean, float64, int64, void, voidptr
+
+from tensormatch.engine import numba_kernels
+from tensormatch.engine.numba_intrinsics import PRIMITIVES, loader, word_loader
+from tensormatch.engine.plan import Limits, Traits
+from tensormatch.engine.porting import port
+
+# In memory, these two are the structs of `compiled_loop`.
+_LIMITS = NamedTuple([float64] * 6 + [int64, boolean, float64], Limits)
+_SPOT = Tuple([float64, int64])
+_SUMS = Tuple([Tuple([int64] * 4), Tuple([float64] * 6), _SPOT, _SPOT, int64])
+_SIGNATURES = {
+    "same": int64(voidptr, voidptr, int64),
+    "screen": float64(voidptr, voidptr, int64, CPointer(_LIMITS)),
+    "tally": void(voidptr, voidptr, int64, CPointer(_LIMITS), voidptr, CPointer(_SUMS)),
+}
+_OPTIONS = {"error_model": "numpy", "_nrt": False}
+
+
+def compiled(traits: Traits, method: str) -> tuple[str, str]:
+    """The optimised code as text, and the function's name in it."""
+    names: dict[str, Any] = {
+        "load_actual": loader(traits.actual, traits.kind),
+        "load_expected": loader(traits.expected, traits.kind),
+        "load_words": word_loader(traits.actual),
+        "screen_type": np.float32 if traits.narrow else np.float64,
+    }
+    scope = port(names | traits.constants() | PRIMITIVES, _inlined, numba_kernels.FUNCTIONS)
+    kernel = numba.cfunc(_SIGNATURES[method], forceinline=True, **_OPTIONS)(scope[method].py_func)
+    return kernel.inspect_llvm(), kernel.native_name
+
+
+def _inlined(function: FunctionType) -> Any:
+    unwrapped = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return numba.njit(function, forceinline=True, **unwrapped, **_OPTIONS)
