@@ -1,5 +1,7 @@
 import os
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import ml_dtypes
@@ -21,11 +23,11 @@ EXTERNAL = {"save_as_external_data": True, "location": "data", "size_threshold":
 @pytest.mark.parametrize("storage", ["raw", "typed", "external"])
 @pytest.mark.parametrize("shape", [(3, 5), (51, 53)])
 def test_every_way_to_store_a_tensor(storage, shape):
-    types = ["f2", "f4", "f8", "i1", "i4", "i8", "u8", "?", "c8"]
-    types += [
-        getattr(ml_dtypes, name) for name in ("bfloat16", "float8_e4m3fn", "int4", "float4_e2m1fn")
-    ]
+    types = ["f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u4", "u8", "?", "c8", "c16"]
+    narrow = ("bfloat16", "float8_e4m3fn", "float8_e5m2fnuz", "float4_e2m1fn", "int4", "uint4")
+    types += [getattr(ml_dtypes, name) for name in narrow]
     arrays = {np.dtype(each).name: abs(normal(*shape)).astype(each) for each in types}
+    arrays |= {name: -arrays[name] for name in ("int8", "int16", "int32", "int64")}
     typed = {
         name: make_tensor(name, np_dtype_to_tensor_dtype(values.dtype), shape, values.ravel())
         for name, values in arrays.items()
@@ -39,6 +41,27 @@ def test_every_way_to_store_a_tensor(storage, shape):
         assert view.dtype == name
         check_view(view, arrays.pop(name))
     assert not arrays
+
+
+@pytest.mark.parametrize(
+    "code", sorted(set(onnx.helper.get_all_tensor_dtypes()) - {onnx.TensorProto.STRING})
+)
+def test_typed_fields_of_every_type_read_as_onnx_reads_them(code):
+    values = np.array([0, 1, 1, 0, 1]).astype(onnx.helper.tensor_dtype_to_np_dtype(code))
+    tensor = make_tensor("w", code, [5], values)
+    write_onnx("a.onnx", {"w": tensor})
+    tm.assert_equal(tm.load("a.onnx"), {"w": onnx.numpy_helper.to_array(tensor)}, bitwise=True)
+
+
+def test_reading_leaves_the_rest_of_the_package_unimported_but_usable():
+    write_onnx("a.onnx", {"w": normal(3)})
+    script = (
+        "import sys, tensormatch as tm; assert list(tm.load('a.onnx')) == ['w'];"
+        "assert not {'onnx', 'ml_dtypes'} & sys.modules.keys();"
+        "import onnx; assert isinstance(onnx.load('a.onnx').graph, onnx.GraphProto);"
+        "assert list(tm.load('a.onnx')) == ['w']"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_weights_stay_on_disk():
