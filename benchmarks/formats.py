@@ -16,6 +16,7 @@ from timing import best, duration, header, ratio, row
 
 import tensormatch as tm
 from tensormatch.core.boxes import tiles
+from tensormatch.engine.host import SMALL
 
 
 def touch(array):
@@ -23,9 +24,10 @@ def touch(array):
 
 
 def read_ours(path):
+    """As a scan does: a small tensor whole, and a large one in blocks."""
     for view in tm.load(path).views().values():
-        for box in tiles(view.shape, 1 << 21):
-            touch(view.block(box))
+        for box in [None] if view.size <= SMALL else tiles(view.shape, 1 << 21):
+            touch(view.read(box))
 
 
 def read_safetensors(path):

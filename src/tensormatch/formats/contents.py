@@ -40,8 +40,10 @@ class Contents(Labelled):
     def merge(self, other: "Contents", prefix: str = "") -> None:
         for key, view in other.views.items():
             self.add(joined(prefix, key), view)
-        self.skipped |= {joined(prefix, key): kind for key, kind in other.skipped.items()}
-        self.spare |= {joined(prefix, key): value for key, value in other.spare.items()}
+        for key, kind in other.skipped.items():
+            self.skipped[joined(prefix, key)] = kind
+        for key, value in other.spare.items():
+            self.spare[joined(prefix, key)] = value
 
 
 def require_small(source: Source, size: int, what: str) -> None:

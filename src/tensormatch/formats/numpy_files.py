@@ -4,7 +4,7 @@ import ast
 import json
 import math
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import IO, Any
 
@@ -24,28 +24,31 @@ from tensormatch.formats.zips import Archive
 MAGIC = b"\x93NUMPY"
 _HEADER_BYTES = 1 << 20
 """Lower than other formats' limit, since Python's own parser reads this one."""
+_USUAL_HEADER = 128
 
 
 def read_npy(source: Source, dtype: DType | None = None) -> Contents:
     """``dtype`` is used only if the file has lost its own."""
-    lead = source.fetch(0, 12, "the header")
+    source.require(12, "the header")
+    lead = source.head(_USUAL_HEADER)
     if not lead.startswith(MAGIC) or lead[6] not in (1, 2, 3):
         raise source.error("not an npy file of a known version")
     start = 10 if lead[6] == 1 else 12
     length = int.from_bytes(lead[8:start], "little")
     if length > _HEADER_BYTES:
         raise source.error(f"the header takes {length:,} bytes; the limit is {_HEADER_BYTES:,}")
-    text = source.fetch(start, start + length, "the header")
+    stop = start + length
+    text = (lead if stop <= len(lead) else source.fetch(0, stop, "the header"))[start:stop]
     with source.parsing("the header"):
         spelt, fortran, sizes = _header(text.decode("utf-8" if lead[6] == 3 else "latin-1"))
     contents = Contents("npy", source.label)
     if isinstance(spelt, np.dtype) and spelt.hasobject:
         from tensormatch.formats.torch_files import add_pickled
 
-        add_pickled(contents, source, start + length)
+        add_pickled(contents, source, stop)
         return contents
     shape = checked_shape(source, "the array", sizes)
-    end = add_array(contents, "", source, start + length, spelt, shape, fortran, dtype)
+    end = add_array(contents, "", source, stop, spelt, shape, fortran, dtype)
     if end < source.size:
         raise source.error(f"{source.size - end:,} bytes follow the array; was more appended?")
     return contents
@@ -76,25 +79,35 @@ def add_array(
     if isinstance(spelt, DType):
         given = spelt
         spelt = np.dtype(f"V{given.carrier.itemsize}")
-    strides = row_major_strides(shape[::-1])[::-1] if fortran else row_major_strides(shape)
     end = offset + spelt.itemsize * math.prod(shape)
-    source.require(end, f"an array of shape {shape}")
-
-    def add(key: str, at: int, part: np.dtype, shape: Shape, steps: tuple[int, ...]) -> None:
-        if part.subdtype:
-            inner = tuple(step * part.base.itemsize for step in row_major_strides(part.shape))
-            add(key, at, part.base, checked_shape(source, key, shape + part.shape), steps + inner)
-        elif part.fields is not None:
-            for name in part.names or ():
-                field, shift = part.fields[name][:2]
-                add(joined(key, name), at + shift, field, shape, steps)
-        else:
-            dtype, order = element_type(source, part, given), part.byteorder
-            view = Stored(source, at, dtype, shape, strides if fortran else None, order)
-            contents.add(key, view if part is spelt else Field(view, steps))
-
-    add(key, offset, spelt, shape, tuple(stride * spelt.itemsize for stride in strides))
+    if end > source.size:
+        source.require(end, f"an array of shape {shape}")
+    strides = row_major_strides(shape[::-1])[::-1] if fortran else None
+    if spelt.fields is None and spelt.subdtype is None:
+        dtype = element_type(source, spelt, given)
+        contents.add(key, Stored(source, offset, dtype, shape, strides, spelt.byteorder))
+        return end
+    steps = tuple(stride * spelt.itemsize for stride in strides or row_major_strides(shape))
+    for path, at, part, sizes, gaps in _fields(source, key, offset, spelt, shape, steps):
+        dtype = element_type(source, part, given)
+        contents.add(path, Field(Stored(source, at, dtype, sizes, None, part.byteorder), gaps))
     return end
+
+
+def _fields(
+    source: Source, key: str, at: int, spelt: np.dtype, shape: Shape, steps: tuple[int, ...]
+) -> Iterator[tuple[str, int, np.dtype, Shape, tuple[int, ...]]]:
+    """These arguments again for each plain field of records. ``steps`` are strides in bytes."""
+    if spelt.subdtype:
+        steps += tuple(step * spelt.base.itemsize for step in row_major_strides(spelt.shape))
+        shape = checked_shape(source, key, shape + spelt.shape)
+        yield from _fields(source, key, at, spelt.base, shape, steps)
+    elif spelt.fields is None:
+        yield key, at, spelt, shape, steps
+    else:
+        for name in spelt.names or ():
+            field, shift = spelt.fields[name][:2]
+            yield from _fields(source, joined(key, name), at + shift, field, shape, steps)
 
 
 def element_type(source: Source, spelt: np.dtype, given: DType | None) -> DType:

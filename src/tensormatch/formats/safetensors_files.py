@@ -1,6 +1,7 @@
 """safetensors. Its own package copies each tensor whole, and cannot give NumPy every type."""
 
 import json
+import math
 from collections.abc import Mapping
 from typing import IO, Any
 
@@ -72,8 +73,8 @@ def _tensor(source: Source, start: int, key: str, entry: Any) -> tuple[Stored, i
         raise source.error(f"{key!r} has the unknown dtype {code!r}")
     if not (type(first) is type(stop) is int and 0 <= first <= stop < 1 << 63):
         raise source.error(f"the offsets of {key!r} are out of range")
-    view = dense(source, start + first, DTYPES[name], checked_shape(source, key, sizes))
-    if view.size * view.dtype.bits != 8 * (stop - first):
+    dtype, shape = DTYPES[name], checked_shape(source, key, sizes)
+    if math.prod(shape) * dtype.bits != 8 * (stop - first):
         spanned = f"the offsets of {key!r} span {stop - first:,} bytes"
         raise source.error(f"{spanned}, which does not fit {name}{sizes}")
     if start + stop > source.size:
@@ -81,7 +82,7 @@ def _tensor(source: Source, start: int, key: str, entry: Any) -> tuple[Stored, i
             f"cut short, or an offset is out of range: {key!r} ends at byte {start + stop:,} "
             f"of {source.size:,}"
         )
-    return view, start + stop
+    return dense(source, start + first, dtype, shape), start + stop
 
 
 def _as_noted(view: Stored, note: manifest.Note) -> View:

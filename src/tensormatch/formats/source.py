@@ -17,6 +17,7 @@ from tensormatch.core.errors import Error
 _MAP_FROM = 1 << 21
 """From the page cache, shorter ranges are faster to copy, and longer ones faster to map."""
 _WINDOW = 1 << 22
+_BYTE = np.dtype(np.uint8)
 _OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0)
 """Without O_NONBLOCK, opening a named pipe would wait for a writer. Windows has neither."""
 
@@ -155,7 +156,7 @@ class File(Source):
         try:
             descriptor = self._unchanged()
             if stop - start < _MAP_FROM and hasattr(os, "pread"):  # Windows can only map.
-                return np.frombuffer(os.pread(descriptor, stop - start, start), np.uint8)
+                return np.frombuffer(os.pread(descriptor, stop - start, start), _BYTE)
             # Only this range is mapped, so its pages stop being resident when the array is dropped.
             skip = start % mmap.ALLOCATIONGRANULARITY
             length, offset = stop - start + skip, start - skip

@@ -17,13 +17,13 @@ from tensormatch.formats import limits
 from tensormatch.formats.source import Source
 from tensormatch.formats.thin import ThinReader, reach
 
-_NATIVE = "<" if np.little_endian else ">"
+_NATIVE = "=|<" if np.little_endian else "=|>"
 _BLOCK_BYTES = 1 << 23
 
 
 def checked_shape(source: Source, key: str, sizes: Any) -> Shape:
     """A shape that a file declares for ``key``."""
-    if not isinstance(sizes, list | tuple):
+    if not isinstance(sizes, (list, tuple)):
         raise source.error(f"{key!r} has no valid shape")
     if len(sizes) > limits.RANK:
         raise source.error(f"{key!r} has {len(sizes):,} dimensions; the limit is {limits.RANK}")
@@ -45,19 +45,15 @@ class Stored(View):
         offset: int,
         dtype: DType,
         shape: Shape,
-        strides: Sequence[int] | None = None,
+        strides: tuple[int, ...] | None = None,
         byteorder: Any = "<",
     ) -> None:
-        super().__init__(dtype, shape)
-        self.source = source
-        self.offset = offset
-        self.sequential = source.sequential
-        self.carrier = (
-            dtype.carrier if byteorder == _NATIVE else dtype.carrier.newbyteorder(byteorder)
-        )
-        self._strides = None if strides is None else tuple(strides)
-        plain = self.carrier.isnative and dtype.bits >= 8 and not source.sequential
-        self.mapped = plain and (strides is None or self._strides == row_major_strides(shape))
+        self.dtype, self.shape, self.names = dtype, shape, (None,) * len(shape)
+        self.source, self.offset, self.sequential = source, offset, source.sequential
+        carrier = dtype.carrier if byteorder in _NATIVE else dtype.carrier.newbyteorder(byteorder)
+        self.carrier, self._strides = carrier, strides
+        plain = carrier.isnative and dtype.bits >= 8 and not source.sequential
+        self.mapped = plain and (strides is None or strides == row_major_strides(shape))
 
     @property
     def strides(self) -> tuple[int, ...]:
@@ -75,12 +71,16 @@ class Stored(View):
         self.source.require(self.end, repr(key) if key else "the tensor")
         return self
 
+    def read(self, box: Box | None = None) -> np.ndarray:
+        if not self.mapped or (box and extent(box) != self.shape):
+            return super().read(box)
+        # A small tensor is read whole, and working out strides would take longer than that.
+        start, shape, carrier = self.offset, self.shape, self.carrier
+        stop = start + math.prod(shape) * carrier.itemsize
+        return np.ndarray(shape, carrier, self.source.read(start, stop))
+
     def block(self, box: Box) -> np.ndarray:
-        sizes = extent(box)
-        count = math.prod(sizes)
-        if self._strides is None and sizes == self.shape:  # As for every small tensor.
-            return self._span(0, count).reshape(sizes)
-        strides = self.strides
+        count, strides = math.prod(extent(box)), self.strides
         if not count or reach(box, strides) <= max(4 * count, 1 << 16):
             return read_strided(self._span, strides, box)
         if self._thin is None:
@@ -123,9 +123,9 @@ class Packed(Stored):
         return ((low | high << 8) >> bit % 8 & 2**self.dtype.bits - 1).astype(np.uint8)
 
 
-def dense(source: Source, offset: int, dtype: DType, shape: Shape, byteorder: str = "<") -> Stored:
+def dense(source: Source, offset: int, dtype: DType, shape: Shape) -> Stored:
     """Row-major values without gaps, packed if they are narrower than a byte."""
-    return (Packed if dtype.bits < 8 else Stored)(source, offset, dtype, shape, None, byteorder)
+    return (Packed if dtype.bits < 8 else Stored)(source, offset, dtype, shape)
 
 
 class Field(Derived):

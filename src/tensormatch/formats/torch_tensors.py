@@ -89,15 +89,13 @@ def _strided(source: Source, key: str, args: Any, dtype: DType) -> View:
     shape = checked_shape(source, key, sizes)
     if len(strides) != len(shape) or not all(type(n) is int and n >= 0 for n in (offset, *strides)):
         raise source.error(f"the offset or strides of {key!r} are out of range")
-    offset *= dtype.carrier.itemsize
+    offset, filled = offset * dtype.carrier.itemsize, 0 not in shape
     # A stride that is never stepped along can be anything, even too large for NumPy.
-    strides = [
-        step if size > 1 and 0 not in shape else min(step, 1 << 40)
+    strides = tuple(
+        step if filled and size > 1 else min(step, 1 << 40)
         for step, size in zip(strides, shape, strict=True)
-    ]
-    view = Stored(
-        storage.source, offset * (0 not in shape), dtype, shape, strides, storage.byteorder
     )
+    view = Stored(storage.source, offset * filled, dtype, shape, strides, storage.byteorder)
     if view.end > storage.source.size:
         raise source.error(f"the offset or strides of {key!r} reach beyond its storage")
     return view
