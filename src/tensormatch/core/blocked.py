@@ -1,5 +1,6 @@
 """A tensor's logical values, read from storage that is reordered, blocked and padded."""
 
+import math
 from typing import Any, Self
 
 import numpy as np
@@ -10,6 +11,8 @@ from tensormatch.core.errors import Error
 from tensormatch.core.layout import Layout, LayoutLike
 from tensormatch.core.names import Names
 from tensormatch.core.view import Array, Points, View
+
+_WORTH_COPYING = 1 << 10
 
 
 class BlockedView(Derived):
@@ -68,17 +71,33 @@ class BlockedView(Derived):
             return self.source.block(nothing).reshape(extent(box))
         digit_box, covered = self.tiling.cover(box)
         digits = self.source.block(digit_box)
-        ordered = (digits.permute if self.gpu else digits.transpose)(self.tiling.logical_order)
-        unpacked = (ordered if self.gpu else _gathered(ordered)).reshape(extent(covered))
+        order = self.tiling.logical_order
+        ordered = digits.permute(order) if self.gpu else _gathered(digits, order)
+        unpacked = ordered.reshape(extent(covered))
         return unpacked if covered == box else unpacked[moved(box, [-at for at in corner(covered)])]
 
     def take(self, points: Points) -> np.ndarray:
         return self.flat.take((self.tiling.offsets(points),))
 
 
-def _gathered(digits: np.ndarray) -> np.ndarray:
-    """Copy short runs of neighbours as one item each: NumPy starts a loop for every run."""
-    run = digits.shape[-1] * digits.itemsize if digits.ndim else 0
-    if 0 < run <= 64 and digits.strides[-1] == digits.itemsize:
-        return np.ascontiguousarray(digits.view(f"V{run}")).view(digits.dtype)
-    return digits
+def _gathered(digits: np.ndarray, order: tuple[int, ...]) -> np.ndarray:
+    """``digits`` transposed, and copied where NumPy would start a loop for every few values."""
+    ordered = digits.transpose(order)
+    run = digits.shape[-1] * digits.itemsize if digits.size >= _WORTH_COPYING else 0
+    if not 0 < run <= 64 or digits.strides[-1] != digits.itemsize:
+        return ordered
+    # These axes come after the one that is innermost in storage, as a convolution's window does.
+    split = order.index(digits.ndim - 1) + 1
+    window = ordered.shape[split:]
+    if math.prod(window) > 16:
+        return ordered
+    if ordered.strides[split - 2] % 4096 == 0:  # Such steps all fall into one set of the cache.
+        digits = np.ascontiguousarray(digits)
+    runs = digits.view(f"V{run}").transpose(order[split:] + order[:split])
+    planes = np.ascontiguousarray(runs).view(digits.dtype)
+    if math.prod(window) == 1:
+        return planes
+    gathered = np.empty(ordered.shape, digits.dtype)
+    for place in np.ndindex(window):
+        gathered[..., *place] = planes[place]
+    return gathered
