@@ -14,6 +14,10 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 
 import tensormatch as tm
+from tensormatch.backends import view_of
+from tensormatch.engine.criterion import Criterion
+from tensormatch.engine.pair import Pair
+from tensormatch.engine.scan import scan
 from tensormatch.formats.gguf_bounds import SCHEMES, step_of
 
 MODELS = (
@@ -56,12 +60,24 @@ def errors_in_steps(decoded, rows, name):
     return np.maximum(gap, 0) / np.maximum(step_of(decoded, name), 1e-30)[:, None]
 
 
+def scales(decoded, rows, cuts, name):
+    """The range of the matrices' fitted factors, and how many are called a wrong scale."""
+    factors, missed = [], 0
+    criterion = Criterion(atol=1e30, max_lean=SCHEMES[name].lean)
+    for actual, matrix in zip(np.split(decoded, cuts), np.split(rows, cuts), strict=True):
+        factors.append(np.vdot(actual, matrix) / np.vdot(matrix, matrix))
+        tally = scan(Pair(view_of(actual), view_of(matrix)), criterion)
+        missed += criterion.wrong_scale(tally) is not None
+    return f"{min(factors):.3f} to {max(factors):.3f}, {missed}"
+
+
 def main(library, count=8_000_000, seed=0, *types):
     ggml, rng = ctypes.CDLL(library), np.random.default_rng(int(seed))
     ggml.ggml_quantize_requires_imatrix.restype = ctypes.c_bool
     rows, cuts = sample_rows(int(count), rng)
     importance = rng.lognormal(0, 1.5, ROW).astype(np.float32)
-    print(f"{rows.size:,} weights. Each cell: worst error, bound, share of wrong rows caught.\n")
+    print(f"{rows.size:,} weights. Each cell: worst error, bound, share of wrong rows caught;")
+    print("the matrices' fitted factors, and how many are mistaken for a wrong scale.\n")
     print("| Type | Plain | With an importance matrix | Worst relative L2 error of a matrix |")
     print("|---|---|---|---|")
     for name in types or SCHEMES:
@@ -75,7 +91,8 @@ def main(library, count=8_000_000, seed=0, *types):
             worst = errors_in_steps(decoded, rows, name).max()
             wrong = errors_in_steps(decoded, np.roll(rows, 1, 0), name).reshape(rows.shape)
             caught = f"{bound}, {(wrong.max(1) > bound).mean():.0%}" if bound else "no bound"
-            cells.append(f"{worst:.3f}, {caught}")
+            fitted = scales(decoded.reshape(rows.shape), rows, cuts, name)
+            cells.append(f"{worst:.3f}, {caught}; {fitted}")
             gaps = np.split(decoded.reshape(rows.shape) - rows, cuts)
             for gap, matrix in zip(gaps, np.split(rows, cuts), strict=True):
                 noise = max(noise, np.linalg.norm(gap) / np.linalg.norm(matrix))

@@ -145,3 +145,11 @@ def test_an_importance_matrix_does_not_excuse_a_wrong_scale(kind):
     write_gguf("a.gguf", {name: rows * by for name, by in names.items()}, "llama", kind, fields)
     q, k = (f"model.layers.0.self_attn.{each}_proj.weight" for each in "qk")
     assert not_matching("a.gguf", {q: rows, k: rows}, check_dtype=False) == {q}
+
+
+@pytest.mark.parametrize("factor", [0.9, 1.1])
+def test_a_wrong_scale_differs_in_mxfp4(factor):
+    values = normal(64, 256)
+    write_gguf("a.gguf", {"right": values, "wrong": values * factor}, kind="MXFP4")
+    original = {"right": values, "wrong": values}
+    assert not_matching("a.gguf", original, check_dtype=False) == {"wrong"}

@@ -58,6 +58,8 @@ class View:
     """For quantised values: how far a correct quantisation may have moved each one."""
     noise: float = 0.99
     """With `slack`: the largest relative L2 error. Steps alone may be so wide that zeros pass."""
+    lean: float = math.inf
+    """With `slack`: the largest error of scale, as a multiple of the relative error beside it."""
     present: "View | None" = None
     """For a masked array: true where it has a value."""
     labels: Mapping[str, Any] | None = None
@@ -133,7 +135,7 @@ class View:
         if self.sharded:
             raise Error("the axes of a DTensor cannot be rearranged; give it the other's shape")
         slack, present = self.slack and change(self.slack), self.present and change(self.present)
-        kept = {"encoding": self.encoding, "labels": self.labels, "noise": self.noise}
+        kept = {name: getattr(self, name) for name in ("encoding", "labels", "noise", "lean")}
         return change(self).replace(slack=slack, present=present, **kept)
 
     # Each of these gives another view of the values, on their device, and copies nothing.

@@ -1,5 +1,6 @@
 """How far a correct quantiser may move a value, for each of GGUF's types."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +26,10 @@ class Scheme(NamedTuple):
     offset: bool = False
     clips: bool = False
     """Whether only the top code needs all of `bound`, and the others half a step less."""
+    lean: float = 0.15
+    """See `View.lean`. A wrong scale moves most values by less than a step."""
+    float4: bool = False
+    """Whether the codes are E2M1 floats, whose steps grow with them."""
 
 
 def _f16(multiplier: float) -> float:
@@ -45,17 +50,18 @@ SCHEMES = {
     "Q2_K": Scheme(3, _f16(15 * 4), 1.0, None, offset=True),
     "IQ4_NL": Scheme(127 / 24, _f16(127), 0.9, 3.0),
     "IQ4_XS": Scheme(127 / 24, _f16(32 * 127), 0.9, 2.5),
-    "IQ3_S": Scheme(7.5, _f16(31 * 15), 3.8, 6.0),
+    "IQ3_S": Scheme(7.5, _f16(31 * 15), 3.8, 6.0, lean=0.3),
     "IQ3_XXS": Scheme(6.2, _f16(8 * 62), 4.7, None),
-    "IQ2_S": Scheme(2.4, _f16(4 * 43), 1.9, None),
+    "IQ2_S": Scheme(2.4, _f16(4 * 43), 1.9, None, lean=0.3),
     "IQ2_XS": Scheme(2.4, _f16(4 * 43), None, None),
     "IQ2_XXS": Scheme(2.4, _f16(4 * 43), None, None),
     "IQ1_M": Scheme(1, _f16(17), None, None),
     "IQ1_S": Scheme(1, _f16(17), None, None),
-    "TQ2_0": Scheme(1, _f16(1), 0.51, 0.51),
-    "TQ1_0": Scheme(1, _f16(1), 0.51, 0.51),
-    "MXFP4": Scheme(3, 2.0**-126, 1.01, 1.01),
-    "NVFP4": Scheme(3, 6 * 2.0**-10, 0.65, 0.65),
+    "TQ2_0": Scheme(1, _f16(1), 0.51, 0.51, lean=3),
+    "TQ1_0": Scheme(1, _f16(1), 0.51, 0.51, lean=3),
+    # Their scales are so coarse that equal values are all rightly moved by one large factor.
+    "MXFP4": Scheme(3, 2.0**-126, 1.01, 1.01, lean=math.inf, float4=True),
+    "NVFP4": Scheme(3, 6 * 2.0**-10, 0.65, 0.65, lean=math.inf, float4=True),
 }
 
 
@@ -72,6 +78,10 @@ WEIGHTED_NOISE = {
     "IQ3_S": 0.72,
 }
 """Twice the worst relative L2 error measured. `weighted_bound` alone lets a doubled tensor pass."""
+
+
+CLIPPED_LEAN = 1.0
+"""Without a search for the scale, half of a ternary weight's values are clipped by a step."""
 
 
 def step_of(blocks: np.ndarray, encoding: str) -> np.ndarray:
@@ -91,3 +101,10 @@ def step_of(blocks: np.ndarray, encoding: str) -> np.ndarray:
 def is_top_code(blocks: np.ndarray, step: np.ndarray, scheme: Scheme) -> np.ndarray:
     """The largest magnitude takes the lowest code, so its mirror image is clipped by one step."""
     return abs(abs(blocks) - (scheme.steps - 1) * step) < step / 2
+
+
+def float4_rounding(blocks: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    """Half the gap above each value. The top code, and a scale of zero, may also have clipped."""
+    codes = abs(blocks) / scales
+    gaps = np.select([codes < 1.75, codes < 3.5, codes < 5], [0.5, 1, 2], np.inf)
+    return np.where(scales > 0, 0.505 * gaps * scales, np.inf).astype(np.float32)

@@ -7,11 +7,20 @@ from tensormatch.core.boxes import Box, Shape, row_major_strides
 from tensormatch.core.dtypes import DTYPES
 from tensormatch.core.spans import read_strided
 from tensormatch.core.view import Points, View
-from tensormatch.formats.gguf_bounds import SCHEMES, WEIGHTED_NOISE, is_top_code, step_of
+from tensormatch.formats.gguf_bounds import (
+    CLIPPED_LEAN,
+    SCHEMES,
+    WEIGHTED_NOISE,
+    float4_rounding,
+    is_top_code,
+    step_of,
+)
 from tensormatch.formats.source import Source
 
 _BATCH = 1 << 17
 """Values decoded at once: few enough that the decoder's temporaries stay in the cache."""
+_TWO_ONES = 0x22
+"""A byte of E2M1 codes that decode to their block's scale. A block ends with its codes."""
 
 
 def quantised(source: Source, offset: int, shape: Shape, encoding: str, weighted: bool) -> View:
@@ -20,6 +29,7 @@ def quantised(source: Source, offset: int, shape: Shape, encoding: str, weighted
     view.encoding = encoding
     if bound := scheme.weighted_bound if weighted else scheme.bound:
         view.slack = _Slack(source, offset, shape, encoding).replace(bound=bound)
+    view.lean = CLIPPED_LEAN if scheme.clips and not weighted else scheme.lean
     if weighted:
         view.noise = WEIGHTED_NOISE.get(encoding, view.noise)
     return view
@@ -51,20 +61,24 @@ class _Values(View):
         count = _BATCH // self.length
         with np.errstate(all="ignore"):
             for at in range(0, len(packed), count):
-                blocks = gguf.dequantize(packed[at : at + count].reshape(1, -1), self.kind)
-                decoded[at : at + count] = self._finish(blocks.reshape(-1, self.length))
+                decoded[at : at + count] = self._batch(packed[at : at + count])
         return decoded
 
-    def _finish(self, blocks: np.ndarray) -> np.ndarray:
-        return blocks
+    def _batch(self, packed: np.ndarray) -> np.ndarray:
+        return gguf.dequantize(packed.reshape(1, -1), self.kind).reshape(-1, self.length)
 
 
 class _Slack(_Values):
     bound: float
 
-    def _finish(self, blocks: np.ndarray) -> np.ndarray:
+    def _batch(self, packed: np.ndarray) -> np.ndarray:
+        blocks = super()._batch(packed)
         scheme, step = SCHEMES[self.kind.name], step_of(blocks, self.kind.name)[:, None]
         slack = step * self.bound + scheme.underflow
         if scheme.clips and self.bound == scheme.bound:
             slack = slack - step / 2 * ~is_top_code(blocks, step, scheme)
+        if scheme.float4:
+            ones = packed.copy()
+            ones[:, -self.length // 2 :] = _TWO_ONES
+            slack = np.minimum(slack, float4_rounding(blocks, super()._batch(ones)))
         return np.where(np.isfinite(slack), slack, 0)
