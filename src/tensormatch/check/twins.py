@@ -1,5 +1,6 @@
 """Finds the tensor that holds the same values as another: by a sample, then by a scan."""
 
+import math
 from collections.abc import Mapping
 from functools import lru_cache
 
@@ -17,7 +18,7 @@ from tensormatch.engine.pair import Pair
 
 _SAMPLE = 32
 _READ_WHOLE = 1 << 13
-"""Up to this many values, one read is faster than a gather."""
+"""Up to this many values, one read is faster than a gather, or than setting up a scan."""
 _TRIES = 3
 """Scans for one tensor. Without a limit, many near twins would take quadratic time."""
 _BUT_FOR_ROUNDING = Options(check_dtype=False, flatten=True)
@@ -90,7 +91,7 @@ def _places(size: int) -> np.ndarray:
 
 
 def _points(shape: Shape) -> Points:
-    return np.unravel_index(_places(int(np.prod(shape))), shape)
+    return np.unravel_index(_places(math.prod(shape)), shape)
 
 
 def _fingerprint(sample: np.ndarray, one: DType, other: DType) -> bytes:
@@ -104,8 +105,10 @@ def _fingerprint(sample: np.ndarray, one: DType, other: DType) -> bytes:
 
 def _same(one: View, other: View) -> bool:
     try:
-        if one.dtype is other.dtype:
-            return scan.passes(Pair(one, other), Criterion(bitwise=True))
-        return Case(one, other, _BUT_FOR_ROUNDING).passes() is not None
+        if one.dtype is not other.dtype:
+            return Case(one, other, _BUT_FOR_ROUNDING).passes() is not None
+        if one.size <= _READ_WHOLE:
+            return one.read().tobytes() == other.read().tobytes()
+        return scan.passes(Pair(one, other), Criterion(bitwise=True))
     except Error:
         return False

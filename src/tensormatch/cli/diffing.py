@@ -102,5 +102,4 @@ def _executor(scheduler: str | None) -> Iterator[Any]:
 def _closing(report: Report, started: float) -> str:
     count = sum(entry.count for entry in report.entries)
     seconds = time.perf_counter() - started
-    values = f"{terminal.compact(count)} value" + "s" * (count != 1)
-    return f"{values} compared in {seconds:.{1 if seconds >= 1 else 2}f} s"
+    return f"{terminal.in_values(count)} compared in {seconds:.{1 if seconds >= 1 else 2}f} s"

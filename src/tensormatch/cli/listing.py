@@ -47,7 +47,7 @@ def print_listing(
     count = sum(view.size for view in views.values())
     title = (
         f"{tensors.metadata['path']}: {tensors.metadata['format']}, "
-        f"{counted(len(views), 'tensor')}, {terminal.compact(count)} value{'s' * (count != 1)}"
+        f"{counted(len(views), 'tensor')}, {terminal.in_values(count)}"
     )
     table = [_cells(path, view, measured.get(path)) for path, view in views.items()]
     others = [f"not a tensor: {kind} at {path}" for path, kind in skipped.items()]

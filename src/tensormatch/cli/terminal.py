@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import TextIO
 
 from tensormatch.core.errors import Error
+from tensormatch.core.plurals import counted
 
 Styles = Mapping[str, str]
 """Rich's style for whatever each regular expression matches in a line."""
@@ -100,9 +101,9 @@ def progress(activity: str) -> Iterator[Callable[[int, int], None] | None]:
         yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
-def compact(count: int) -> str:
-    """``122M``, ``1.07G``, or all the digits of a count below a million."""
+def in_values(count: int) -> str:
+    """``122M values``, ``1.07G values``, or all the digits of a count below a million."""
     for unit, letter in ((10**12, "T"), (10**9, "G"), (10**6, "M")):
         if count >= unit * 0.9995:
-            return f"{count / unit:.3g}{letter}"
-    return f"{count:,}"
+            return f"{count / unit:.3g}{letter} values"
+    return counted(count, "value")

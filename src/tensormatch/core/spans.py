@@ -7,26 +7,45 @@ import numpy as np
 
 from tensormatch.core.boxes import Box, Shape, extent, halves, whole
 
+ReadSpan = Callable[[int, int], np.ndarray]
+"""Gives the storage from a start to a stop, as a flat array."""
 
-def read_strided(
-    read_span: Callable[[int, int], np.ndarray], strides: Sequence[int], box: Box
-) -> np.ndarray:
+
+def read_strided(read_span: ReadSpan, strides: Sequence[int], box: Box) -> np.ndarray:
     """``box`` of a tensor with non-negative ``strides``, whose storage can only be read in spans.
 
-    ``read_span(start, stop)`` gives that range of the storage as a flat array. A box that is
-    spread thinly over a long span is read in pieces, so memory stays bounded.
+    A box that is spread thinly over a long span is read in pieces, so memory stays bounded.
     """
+    if not is_thin(box, strides):
+        return in_one_span(read_span, strides, box)
+    axis = outermost_axis(box, strides)
+    pieces = [read_strided(read_span, strides, half) for half in halves(box, axis)]
+    return np.concatenate(pieces, axis)
+
+
+def in_one_span(read_span: ReadSpan, strides: Sequence[int], box: Box) -> np.ndarray:
     shape = extent(box)
     if 0 in shape:
         return read_span(0, 0).reshape(shape)
-    start = sum(part.start * stride for part, stride in zip(box, strides, strict=True))
-    reach = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
-    if sum(reach) >= max(4 * math.prod(shape), 1 << 16):
-        axis = max(range(len(box)), key=lambda axis: strides[axis] * (shape[axis] > 1))
-        pieces = [read_strided(read_span, strides, half) for half in halves(box, axis)]
-        return np.concatenate(pieces, axis)
-    span = read_span(start, start + sum(reach) + 1)
+    start = sum([part.start * stride for part, stride in zip(box, strides, strict=True)])
+    span = read_span(start, start + reach(box, strides))
     return np.ndarray(shape, span.dtype, span, 0, [stride * span.itemsize for stride in strides])
+
+
+def reach(box: Box, strides: Sequence[int]) -> int:
+    """How many values of storage lie from the first in ``box`` to its last."""
+    return 1 + sum([(p.stop - p.start - 1) * step for p, step in zip(box, strides, strict=True)])
+
+
+def is_thin(box: Box, strides: Sequence[int]) -> bool:
+    """Whether ``box`` holds only a small share of a long span."""
+    count = math.prod(extent(box))
+    return count > 0 and reach(box, strides) > max(4 * count, 1 << 16)
+
+
+def outermost_axis(box: Box, strides: Sequence[int]) -> int:
+    """Of the axes along which ``box`` can be cut, the one with the longest steps."""
+    return max(range(len(box)), key=lambda at: strides[at] * (box[at].stop - box[at].start > 1))
 
 
 def boxes_of_span(shape: Shape, start: int, stop: int) -> list[Box]:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from tensormatch.core.boxes import whole
+from tensormatch.core.plurals import counted
 from tensormatch.core.view import View
 
 Views = Mapping[str, View]
@@ -49,9 +50,7 @@ def reconcile(
         else:
             continue
         notes += [
-            f"{label}: {change.format(f'{n:,} tensor' + 's' * (n != 1))}"
-            for change, n in changes.items()
-            if n
+            f"{label}: {change.format(counted(n, 'tensor'))}" for change, n in changes.items() if n
         ]
     return sides[0], sides[1], notes
 

@@ -176,7 +176,7 @@ class _Reader:
         if inline:
             if len(inline) > 1 or any(len(getattr(tensor, field)) for field in _TYPED_FIELDS):
                 raise self.file.error(f"the values of {key!r} are given more than once")
-            source, (_, offset, length) = self.file, map(int, inline[0].split())
+            source, (offset, length) = self.file, map(int, inline[0].split())
         else:
             raw = tensor.raw_data if tensor.HasField("raw_data") else _as_raw_data(tensor, dtype)
             source, offset, length = Held(raw, self.file.label), 0, len(raw)

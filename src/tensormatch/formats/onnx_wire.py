@@ -13,7 +13,7 @@ from tensormatch.formats.contents import require_shallow
 from tensormatch.formats.source import Source
 
 INLINE = "tensormatch:inline"
-"""The key of such an entry. Its value is the field's number, offset and length."""
+"""The key of such an entry. Its value is the array's offset and length."""
 
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
 _CHILDREN = {
@@ -25,7 +25,8 @@ _CHILDREN = {
     "tensor": {},
 }
 """For each message of onnx.proto on the way to a tensor: the fields that lead there."""
-FLOAT_DATA, RAW_DATA, DOUBLE_DATA = 4, 9, 10
+_FIXED_WIDTH_DATA = (4, 9, 10)
+"""A tensor's float_data, raw_data and double_data."""
 _EXTERNAL_DATA = 13
 _SMALL = 1 << 10
 _KEPT_BYTES = 2**31 - 1
@@ -117,8 +118,8 @@ def skeleton(source: Source, kind: str) -> bytes:
             if large and number in _CHILDREN[kind]:
                 inner = slim(_CHILDREN[kind][number], start, stop, depth + 1)
                 pieces.append(_delimited(number, inner))
-            elif large and kind == "tensor" and number in (FLOAT_DATA, RAW_DATA, DOUBLE_DATA):
-                where = f"{number} {start} {stop - start}"
+            elif large and kind == "tensor" and number in _FIXED_WIDTH_DATA:
+                where = f"{start} {stop - start}"
                 entry = _delimited(1, INLINE.encode()) + _delimited(2, where.encode())
                 pieces.append(_delimited(_EXTERNAL_DATA, entry))
             else:

@@ -11,11 +11,11 @@ from tensormatch.core.derived import Derived
 from tensormatch.core.dtypes import DTYPES, DType
 from tensormatch.core.errors import Error
 from tensormatch.core.packing import unpack_bits
-from tensormatch.core.spans import boxes_of_span, read_strided
+from tensormatch.core.spans import boxes_of_span, in_one_span, is_thin
 from tensormatch.core.view import Points, View
 from tensormatch.formats import limits
 from tensormatch.formats.source import Source
-from tensormatch.formats.thin import ThinReader, reach
+from tensormatch.formats.thin import ThinReader
 
 _NATIVE = "=|<" if np.little_endian else "=|>"
 _BLOCK_BYTES = 1 << 23
@@ -80,9 +80,9 @@ class Stored(View):
         return np.ndarray(shape, carrier, self.source.read(start, stop))
 
     def block(self, box: Box) -> np.ndarray:
-        count, strides = math.prod(extent(box)), self.strides
-        if not count or reach(box, strides) <= max(4 * count, 1 << 16):
-            return read_strided(self._span, strides, box)
+        strides = self.strides
+        if not is_thin(box, strides):
+            return in_one_span(self._span, strides, box)
         if self._thin is None:
             self._thin = ThinReader(self.shape, strides, self.carrier)
         return self._thin.read(self._span, box)

@@ -1,21 +1,17 @@
 """Boxes that cut across storage, as when a file is compared with its own transpose."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from tensormatch.core.boxes import Box, Shape, corner, extent, halves, moved, storage_order
+from tensormatch.core.spans import ReadSpan, in_one_span, outermost_axis, reach
 from tensormatch.formats.source import Recent
 
 _SPAN_BYTES = 1 << 22
 _BAND_BYTES = 1 << 24
 _held_bands = Recent(2)
-
-
-def reach(box: Box, strides: Sequence[int]) -> int:
-    """How many values of storage lie from the first in ``box`` to its last."""
-    return 1 + sum([(p.stop - p.start - 1) * step for p, step in zip(box, strides, strict=True)])
 
 
 class ThinReader:
@@ -37,7 +33,7 @@ class ThinReader:
     def release(self) -> None:
         self._band = None
 
-    def read(self, read_span: Callable[[int, int], np.ndarray], box: Box) -> np.ndarray:
+    def read(self, read_span: ReadSpan, box: Box) -> np.ndarray:
         band = self._band
         if band is None or not _holds(band[0], box):
             wide = self._widened(box)
@@ -62,20 +58,12 @@ class ThinReader:
         part = slice(start, min(start + sizes[axis] * times, self.shape[axis]))
         return (*box[:axis], part, *box[axis + 1 :])
 
-    def _fill(
-        self, read_span: Callable[[int, int], np.ndarray], box: Box, band: Box, values: np.ndarray
-    ) -> None:
-        sizes, length = extent(box), reach(box, self.strides)
-        if length * self.carrier.itemsize > _SPAN_BYTES:
-            axis = max(range(len(box)), key=lambda axis: self.strides[axis] * (sizes[axis] > 1))
-            for half in halves(box, axis):
+    def _fill(self, read_span: ReadSpan, box: Box, band: Box, values: np.ndarray) -> None:
+        if reach(box, self.strides) * self.carrier.itemsize > _SPAN_BYTES:
+            for half in halves(box, outermost_axis(box, self.strides)):
                 self._fill(read_span, half, band, values)
-            return
-        # Of a mapped span, only the pages that the box touches are ever read.
-        start = sum(at * step for at, step in zip(corner(box), self.strides, strict=True))
-        span = read_span(start, start + length)
-        steps = [step * span.itemsize for step in self.strides]
-        values[_within(box, band)] = np.ndarray(sizes, span.dtype, span, 0, steps)
+        else:  # Of a mapped span, only the pages that the box touches are ever read.
+            values[_within(box, band)] = in_one_span(read_span, self.strides, box)
 
 
 def _holds(outer: Box, inner: Box) -> bool:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 from tensormatch.backends import view_of
 from tensormatch.core.boxes import row_major_strides
 from tensormatch.core.errors import Error
+from tensormatch.core.plurals import counted
 from tensormatch.core.view import View
 
 if TYPE_CHECKING:
@@ -120,7 +121,7 @@ class TensorMap(Mapping[str, "Tensor"]):
 
     def __repr__(self) -> str:
         origin = f" from {self.metadata['path']}" if "path" in self.metadata else ""
-        lines = [f"TensorMap of {len(self):,} tensor{'s' * (len(self) != 1)}{origin}"]
+        lines = [f"TensorMap of {counted(len(self), 'tensor')}{origin}"]
         for key in list(self)[:_SHOWN]:
             view = _view(key, self._held[key])
             lines.append(f"  {key!r}: {view.type_name}{list(view.shape)}")
