@@ -99,6 +99,14 @@ def check(title, port, expected, inputs, count, rng, **options):
     clean = tm.compare_models(port, expected, inputs, **options)
     wrong = [] if clean.ok else [f"{title}: {clean}"]
     named = faint = 0
+
+    def finest(report, port):
+        """The noise of bfloat16 is no excuse, since it is rechecked."""
+        if clean.precision != "bfloat16":
+            return report
+        return tm.compare_models(port, expected, inputs, recheck="float32", **options)
+
+    noise = finest(clean, port).noise
     for _ in range(count):
         if isinstance(port, str):
             faulty, path, fault = with_fault(expected, rng)
@@ -108,7 +116,7 @@ def check(title, port, expected, inputs, count, rng, **options):
             report = tm.compare_models(faulty, expected, inputs, **options)
         if report.first_divergence == path:
             named += 1
-        elif error_at(report, path) < max(JUMP * clean.noise, ROUNDING):
+        elif error_at(finest(report, faulty), path) < max(JUMP * noise, ROUNDING):
             faint += 1
         else:
             wrong.append(f"{title}: {fault} at {path}, but {report}")
@@ -166,10 +174,8 @@ def main(count=10, seed=0):
         )
         port = another_kernel(model)
         wrong += check(f"{name}, other kernels", port, model, inputs, count, rng, mask=mask)
-        wrong += check(f"{name}, bfloat16", port.bfloat16(), model, inputs, 0, rng, mask=mask)
+        wrong += check(f"{name}, bfloat16", port.bfloat16(), model, inputs, count, rng, mask=mask)
     model, inputs, mask = models["MiniLM"]
-    port, options = another_kernel(model).bfloat16(), {"mask": mask, "recheck": "float32"}
-    wrong += check("MiniLM, bfloat16 rechecked", port, model, inputs, count, rng, **options)
     export = hf_hub_download(EXPORT, "onnx/model.onnx")
     model = copy.deepcopy(model)
     model.pooler = None  # The export has none, so no fault there could be found.

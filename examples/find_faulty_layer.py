@@ -19,7 +19,7 @@ print("In float32, the error jumps at the faulty layer:")
 print(tm.compare_models(port, reference, tokens))
 
 print("\nIn bfloat16, rounding hides it:")
-print(tm.compare_models(port.bfloat16(), reference, tokens))
+print(tm.compare_models(port.bfloat16(), reference, tokens, recheck=None))
 
-print("\nFloat32 copies with equally rounded weights show it again:")
-print(tm.compare_models(port, reference, tokens, recheck="float32"))
+print("\nSo by default both run again in float32, with equally rounded weights:")
+print(tm.compare_models(port, reference, tokens))

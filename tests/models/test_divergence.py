@@ -41,7 +41,7 @@ def test_a_correct_port_in_another_type_is_within_noise(build, dtype):
         report = tm.compare_models(copy.deepcopy(model).to(dtype), model, inputs)
         assert report.ok and report.first_divergence is None
         assert "within noise" in str(report) and f"{report.noise:.3g}" in str(report)
-        assert ("recheck=" in str(report)) == (dtype != torch.float64)
+        assert ("rechecked in float32, where" in str(report)) == (dtype != torch.float64)
 
 
 @pytest.mark.parametrize(
@@ -65,24 +65,6 @@ def test_without_layer_inputs_the_report_admits_its_doubt():
     port.blocks[1].attn.scale = 1.0
     report = tm.compare_models(port, tm.record(model, inputs), inputs)
     assert report.first_divergence == "blocks.1.attn.out" and "just before it" in str(report)
-
-
-def test_recheck_finds_what_bfloat16_hides():
-    model, inputs = nets.encoder()
-    port = copy.deepcopy(model).bfloat16()
-    assert tm.compare_models(port, model, inputs, recheck="float32").ok
-    port.blocks[1].mlp[1].approximate = "tanh"
-    assert tm.compare_models(port, model, inputs).ok
-    report = tm.compare_models(port, model, inputs, recheck="float32")
-    assert report.first_divergence == "blocks.1.mlp.1"
-    assert port.embed.weight.dtype == torch.bfloat16
-    tm.assert_equal(model.state_dict(), nets.encoder()[0].state_dict())
-
-
-def test_recheck_does_not_excuse_an_overflow():
-    model = nn.Sequential(nn.Linear(256, 8), nets.Function(times(1e6)))
-    report = tm.compare_models(copy.deepcopy(model).half(), model, X, recheck="float32")
-    assert report.first_divergence == "1" and "float32 copies agree" in str(report)
 
 
 def test_rounding_after_exact_layers_is_no_jump():

@@ -13,6 +13,7 @@ from tensormatch.tensor.tensor_map import TensorMap
 
 _DEFAULTS = {"check_dtype": False, "equal_nan": False}
 """A port often has another type, but NaN is a fault even where the reference has it too."""
+_NO_MODULES = "that takes two PyTorch modules"
 
 
 def compare_models(
@@ -20,31 +21,44 @@ def compare_models(
     expected: Any,
     inputs: Any,
     *,
-    recheck: Literal["float32"] | None = None,
+    recheck: Literal["auto", "float32"] | None = "auto",
     **options: Unpack[Keywords],
 ) -> ModelReport:
     """Run two models on ``inputs``, and find the first layer that differs by more than noise.
 
     Each is a PyTorch module, an ONNX file or a recording. ``mask`` applies to every output that
-    starts with its axes. ``recheck="float32"`` also runs float32 copies with equally rounded
-    weights, which shows faults that a narrow type's noise hides.
+    starts with its axes. Two modules that agree only within the noise of half precision are run
+    again in float32, which shows the faults beneath it. ``recheck=None`` turns that off, and
+    ``recheck="float32"`` insists on it.
     """
     parsed = _parse(options)
-    if recheck not in (None, "float32"):
-        raise Error(f"recheck must be 'float32' or None, not {recheck!r}")
-    if recheck and not (is_module(actual) and is_module(expected)):
-        raise Error("recheck needs two PyTorch modules, to make float32 copies of")
+    if recheck not in (None, "auto", "float32"):
+        raise Error(f"recheck must be 'auto', 'float32' or None, not {recheck!r}")
+    modules = is_module(actual) and is_module(expected)
+    if recheck == "float32" and not modules:
+        raise Error("recheck needs two PyTorch modules, to run in float32")
     mine, theirs = _recordings((actual, expected), inputs)
     report = report_on(mine, theirs, parsed)
     del mine, theirs
-    return _rechecked(report, actual, expected, inputs, parsed) if recheck else report
+    if recheck != "float32":
+        if not _is_noisy(report) or parsed.has_criterion or parsed.outliers is not None:
+            return report
+        if not (recheck and modules):
+            return _unchecked(report, "recheck=None" if modules else _NO_MODULES)
+
+    from tensormatch.models import rechecking
+
+    if recheck == "float32":
+        return rechecking.insisted(report, actual, expected, inputs, parsed)
+    outcome = rechecking.attempted(report, actual, expected, inputs, parsed)
+    return _unchecked(report, outcome) if isinstance(outcome, str) else outcome
 
 
 def compare_recordings(
     actual: TensorMap, expected: TensorMap, **options: Unpack[Keywords]
 ) -> ModelReport:
     """`compare_models`, for two results of `record`."""
-    return report_on(actual, expected, _parse(options))
+    return _unchecked(report_on(actual, expected, _parse(options)), _NO_MODULES)
 
 
 def _parse(options: Mapping[str, Any]) -> Options:
@@ -71,27 +85,13 @@ def _float_type(model: Any) -> Any:
     return float_type(model)
 
 
-def _rechecked(
-    first: ModelReport, actual: Any, expected: Any, inputs: Any, options: Options
-) -> ModelReport:
-    """Both runs have to agree: an overflow, for one, shows only in the narrow type."""
-    import torch
+def _is_noisy(report: ModelReport) -> bool:
+    """Whether it passes only within a noise that is large enough to hide a fault."""
+    return report.ok and report.precision.endswith("16") and report.noise > 0
 
-    from tensormatch.models.torch_models import cast, float_type, types_of, widened
 
-    def recording(model: Any, other: Any) -> TensorMap:
-        types = {options.renamed(name): dtype for name, dtype in types_of(other).items()}
-        usual = float_type(other)
-        copy = widened(model, lambda name: types.get(options.renamed(name), usual))
-        return record(copy, cast(inputs, torch.float32), layer_inputs=True)
-
-    recordings = recording(actual, expected), recording(expected, actual)
-    second = report_on(*recordings, options)
-    if second.ok and not first.ok:
-        first.notes.append("float32 copies agree, so this comes from the models' own types")
-        return first
-    outcome = f"are within a noise of {number(first.noise)}" if first.ok else "differ too"
-    second.notes.append(
-        f"these are float32 copies with equally rounded weights; the models themselves {outcome}"
-    )
-    return second
+def _unchecked(report: ModelReport, why: str) -> ModelReport:
+    if _is_noisy(report):
+        noise = f"{report.precision} noise of {number(report.noise)}"
+        report.notes.append(f"{noise} can hide a fault, and was not rechecked in float32: {why}")
+    return report

@@ -15,7 +15,6 @@ from tensormatch.models.noise import Noise
 from tensormatch.models.pairing import Paired, Pairing, Side, pair_up
 from tensormatch.report.layers import TOP_LEVEL, Layer, ModelReport, in_words
 from tensormatch.report.model import Entry, Status
-from tensormatch.report.words import number
 from tensormatch.tensor.tensor_map import TensorMap
 
 _SIDE_OUTPUTS = {"pooler_output", "hidden_states", "attentions", "past_key_values"}
@@ -130,8 +129,3 @@ def _advice(
         yield "the final output does not diverge; if the difference is meant, exclude that layer"
     if inner and not (pairing.actual.inputs and pairing.expected.inputs):
         yield "the fault may also lie in the code just before it: record with layer_inputs=True"
-    if report.first_divergence is None and report.precision.endswith("16") and report.noise:
-        yield (
-            f"{report.precision} noise of {number(report.noise)} can hide a fault; "
-            'compare_models(..., recheck="float32") looks beneath it'
-        )

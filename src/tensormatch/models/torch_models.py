@@ -25,7 +25,7 @@ _COMPILED = "_orig_mod"
 
 def run(model: nn.Module, inputs: Any, tape: Tape) -> None:
     named = dict(model.named_modules())
-    modules = {_uncompiled(path): module for path, module in named.items()}
+    modules = {uncompiled(path): module for path, module in named.items()}
     for path, module in modules.items():
         _require_recordable(path or "the model", module)
     tensors = chain(model.parameters(), model.buffers())
@@ -64,7 +64,7 @@ def _entered(tape: Tape, path: str, module: nn.Module, args: Any, kwargs: Any) -
         tape.enter(path, view)
 
 
-def _uncompiled(path: str) -> str:
+def uncompiled(path: str) -> str:
     return ".".join(step for step in path.split(".") if step != _COMPILED)
 
 
@@ -93,20 +93,16 @@ def _own_copy(value: Any, device: torch.device | None) -> Any:
     return value if callable(value) else copy.deepcopy(value)
 
 
-def _state(model: nn.Module) -> dict[str, torch.Tensor]:
-    return dict(chain(model.named_parameters(), model.named_buffers()))
-
-
 def float_type(model: nn.Module) -> torch.dtype | None:
     """The float type that most of the weights have."""
     sizes: Counter[torch.dtype] = Counter()
     for weight in model.parameters():
         if not isinstance(weight, nn.UninitializedParameter):
             sizes[weight.dtype] += weight.numel()
-    return max(filter(_computable, sizes), key=sizes.__getitem__, default=None)
+    return max(filter(computable, sizes), key=sizes.__getitem__, default=None)
 
 
-def _computable(dtype: torch.dtype) -> bool:
+def computable(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point and dtype.itemsize > 1
 
 
@@ -116,22 +112,7 @@ def cast(inputs: Any, dtype: torch.dtype) -> Any:
     def change(value: Any) -> Any:
         if isinstance(value, np.ndarray) and value.dtype.kind == "f":
             value = torch.as_tensor(value.copy())
-        floats = isinstance(value, torch.Tensor) and _computable(value.dtype)
+        floats = isinstance(value, torch.Tensor) and computable(value.dtype)
         return value.to(dtype) if floats else value
 
     return _each(inputs, change)
-
-
-def types_of(model: nn.Module) -> dict[str, torch.dtype]:
-    return {_uncompiled(name): tensor.dtype for name, tensor in _state(model).items()}
-
-
-def widened(model: nn.Module, partner: Callable[[str], torch.dtype | None]) -> nn.Module:
-    """A float32 copy. Each weight is first rounded to the type that ``partner`` gives its name."""
-    model = copy.deepcopy(model)
-    for name, tensor in _state(model).items():
-        if _computable(tensor.dtype):
-            other = partner(_uncompiled(name))
-            rounded = tensor.data.to(other) if other and other.is_floating_point else tensor.data
-            tensor.data = rounded.float()
-    return model
