@@ -59,12 +59,19 @@ def test_subtle_faults(path, name, value):
     assert tm.compare_models(port, model.double(), inputs).first_divergence == path
 
 
-def test_without_layer_inputs_the_report_admits_its_doubt():
+@pytest.mark.parametrize("name", ["run.safetensors", "run.npz", "run"])
+def test_a_saved_recording_tells_a_parents_fault_from_its_childs(name, tmp_path):
     model, inputs = nets.encoder()
-    port = copy.deepcopy(model)
-    port.blocks[1].attn.scale = 1.0
-    report = tm.compare_models(port, tm.record(model, inputs), inputs)
-    assert report.first_divergence == "blocks.1.attn.out" and "just before it" in str(report)
+    port, mask = copy.deepcopy(model), inputs["mask"]
+    port.embed.register_forward_hook(lambda _, __, x: x * mask[..., None])
+    saved = tm.record(model.double(), inputs, tmp_path / name)
+    for path in nets.weighted(port):
+        report = tm.compare_models(nets.scaled(port, path), saved, inputs, mask=mask)
+        assert report.first_divergence == path and "was not sampled" in str(report)
+    port.blocks[1].attn.scale *= 1.02
+    for sides in ((port, saved), (saved, port), (tm.record(port, inputs), saved)):
+        report = tm.compare_models(*sides, inputs, mask=mask)
+        assert report.first_divergence == "blocks.1.attn" and "not sampled" not in str(report)
 
 
 def test_rounding_after_exact_layers_is_no_jump():

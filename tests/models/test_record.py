@@ -207,3 +207,30 @@ def test_only_recordings_of_a_known_format_are_compared():
 def test_importing_loads_no_framework():
     code = "import sys, tensormatch.models; print(*{'torch', 'onnx', 'numpy'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["numpy"]
+
+
+@pytest.mark.parametrize("depth", [300, 800])
+def test_the_samples_of_a_deep_model_fit_an_npz_file(depth, tmp_path):
+    model = nets.chain(*[lambda x: x * 1.001] * depth)
+    saved = tm.record(model, torch.randn(100), tmp_path / "run.npz")
+    assert len(saved) == depth + 1
+
+
+def test_stored_samples_keep_their_meaning():
+    """Never write this text again: it stands for the recordings that users keep."""
+    model = nets.Function(lambda x: model.child(x * model.factor))
+    model.child, model.factor, x = nn.Identity(), 1, torch.arange(30.0).reshape(5, 6).bfloat16()
+    recording = tm.record(model, x)
+    samples = (
+        "eJx1j7sOwjAMRX8l8pzBaR64FeJHqg55UFGpAoYyIf4d57XBYMW+SY6O3xBv256m83Z/vo4LTGKGsO4PfygHUsxW"
+        "CrdIASMadUWDkYxy3CP3nntVc0VcnrPAmSmzXkcq71TiOmHJMfA55D98R1wxM3m2nYmVmagyqTF1uUfsHpnpGjN7"
+        "DN2DqkfEHx5UPah56OaRmbHtZv/sBsvnC8G7RMw="
+    )
+    stored = tm.TensorMap(recording, metadata=recording.metadata | {"samples": samples})
+    model.child.register_forward_hook(lambda _, __, x: x * 2)
+    assert tm.compare_models(model, stored, x).first_divergence == "child"
+    model.factor = 2
+    assert tm.compare_models(model, stored, x).first_divergence == ""
+    stored.metadata["samples"] = samples[:40]
+    with pytest.raises(tm.Error, match="expected is a damaged recording"):
+        tm.compare_models(model, stored, x)

@@ -4,11 +4,13 @@ The two differ when a parent computes between its children: a wrong attention sc
 the projection that follows it.
 """
 
+import math
 from dataclasses import replace
+from itertools import takewhile
 
 from tensormatch.models.keys import INPUT, Key, lineage
 from tensormatch.models.measuring import Meter
-from tensormatch.models.noise import Noise
+from tensormatch.models.noise import JUMP, Noise
 from tensormatch.models.pairing import SIDES, Paired, Pairing
 from tensormatch.models.runs import Output, Run
 
@@ -44,9 +46,14 @@ def _unpaired_before(pair: Paired, pairing: Pairing) -> list[Key]:
 def _input_diverges(
     module: str, pair: Paired, pairing: Pairing, meter: Meter, noise: Noise
 ) -> bool:
-    mine = _input(pairing.actual, module, pair.actual)
-    theirs = _input(pairing.expected, module, pair.expected)
-    if mine is None or theirs is None or mine.view.shape != theirs.view.shape:
+    keys = (
+        _input(pairing.actual, module, pair.actual),
+        _input(pairing.expected, module, pair.expected),
+    )
+    mine, theirs = pairing.actual.inputs.get(keys[0]), pairing.expected.inputs.get(keys[1])
+    if mine is None or theirs is None:
+        return _sample_diverges(keys, pairing, meter, noise)
+    if mine.view.shape != theirs.view.shape:
         return False
     measure = meter.measure(Paired(mine, theirs))
     trial = replace(noise)
@@ -54,7 +61,21 @@ def _input_diverges(
     return trial.objection(measure) is not None
 
 
-def _input(run: Run, module: str, during: Output) -> Output | None:
-    """The input of the call of ``module`` that was running when an output was made."""
+def _sample_diverges(keys: tuple[Key, Key], pairing: Pairing, meter: Meter, noise: Noise) -> bool:
+    """A sample misses the few large values that may set the noise, so earlier samples count too."""
+
+    def error(actual: Key, expected: Key) -> float:
+        mine, theirs = pairing.actual.sample(actual), pairing.expected.sample(expected)
+        if mine is None or theirs is None or mine.shape != theirs.shape:
+            return 0.0
+        return mine.error_against(theirs, meter.rows(expected))
+
+    calls = pairing.expected.samples or pairing.expected.inputs
+    before = (error(key, key) for key in takewhile(keys[1].__ne__, calls))
+    return error(*keys) > max(noise.limit, JUMP * max(filter(math.isfinite, before), default=0))
+
+
+def _input(run: Run, module: str, during: Output) -> Key:
+    """For the input of the call of ``module`` that was running when an output was made."""
     calls = (o.key.call for o in run.modules.get(module, ()) if o.position >= during.position)
-    return run.inputs.get(Key(module, next(calls, 0), INPUT))
+    return Key(module, next(calls, 0), INPUT)

@@ -127,5 +127,7 @@ def _advice(
     inner = report.first_divergence not in (None, TOP_LEVEL)
     if inner and finals and not any(layer.diverges for layer in finals):
         yield "the final output does not diverge; if the difference is meant, exclude that layer"
-    if inner and not (pairing.actual.inputs and pairing.expected.inputs):
-        yield "the fault may also lie in the code just before it: record with layer_inputs=True"
+    own = next((layer.path for layer in report.layers if layer.diverges), None)
+    whole = pairing.actual.inputs and pairing.expected.inputs
+    if inner and own == report.first_divergence and not whole:
+        yield "its input may be wrong where it was not sampled: record with layer_inputs=True"

@@ -55,6 +55,11 @@ class Meter:
     def distance(self, pair: Paired) -> float:
         return self.measure(pair).rel_l2
 
+    def rows(self, key: Key) -> np.ndarray | None:
+        """The mask that a layer was given."""
+        mask: np.ndarray | None = self._options_at(key).mask
+        return mask
+
     def measure(self, pair: Paired) -> Measure:
         """A module that returns what its last child did shares its view, and so its scan."""
         options = self._options_at(pair.expected.key)

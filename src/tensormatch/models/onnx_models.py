@@ -29,7 +29,7 @@ def run(path: str, inputs: Any, tape: Tape) -> None:
     feed = _feed(graph, inputs)
     calls = calls_in(graph)
     # Of several values that enter a module, nothing says which was its first argument.
-    firsts = {call: call.inputs[0] for call in calls if tape.layer_inputs and len(call.inputs) == 1}
+    firsts = {call: call.inputs[0] for call in calls if len(call.inputs) == 1}
     final = [value.name for value in graph.output]
     inner = {*firsts.values(), *(name for call in calls for name in call.outputs)}
     graph.output.extend(onnx.ValueInfoProto(name=name) for name in sorted(inner - {*final, *feed}))

@@ -22,8 +22,8 @@ def record(
     """Every module's outputs, in the order that the modules finished.
 
     ``model`` is a PyTorch module or an ONNX file, and ``inputs`` a tensor, a tuple or a dict.
-    With a ``path``, the outputs go to that file and not to memory. ``layer_inputs`` also keeps each
-    call's first argument, which tells a module's own fault from one in the code that calls it.
+    With a ``path``, the outputs go to that file and not to memory. A sample of each call's first
+    argument tells a module's own fault from its caller's; ``layer_inputs`` keeps the whole of it.
     """
     if path is None:
         return _run(model, inputs, Tape(layer_inputs))

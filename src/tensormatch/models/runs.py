@@ -9,6 +9,7 @@ from tensormatch.check.options import Options
 from tensormatch.core.errors import Error
 from tensormatch.core.view import View
 from tensormatch.models.keys import INPUT, Key
+from tensormatch.models.samples import Sample, unpacked
 from tensormatch.models.tape import VERSION
 from tensormatch.tensor.tensor_map import TensorMap
 
@@ -27,11 +28,17 @@ class Run:
         self, recording: TensorMap, role: str, options: Options, rename: Callable[[str], str]
     ) -> None:
         metadata = recording.metadata
-        _require_recording(metadata, metadata.get("path", role))
+        name = metadata.get("path", role)
+        _require_recording(metadata, name)
         self.inferred = metadata.get("runtime") == "onnx"
         """Whether the modules' outputs were inferred from a graph, and so have no true names."""
         self.opaque: dict[str, str] = json.loads(metadata.get("opaque", "{}"))
         self.inputs: dict[Key, Output] = {}
+        self.samples: dict[Key, Sample] = {}
+        """Of the inputs that were not kept whole, in the order of the calls."""
+        for text, sample in unpacked(metadata.get("samples"), name).items():
+            key = Key.parse(text)
+            self.samples[key._replace(module=rename(key.module))] = sample
         self.outputs: list[Output] = []
         self.modules: dict[str, list[Output]] = defaultdict(list)
         origins: dict[str, str] = {}
@@ -50,6 +57,9 @@ class Run:
         if "" not in origins:
             found = "".join(f", only a {kind}" for kind in list(self.opaque.values())[:1])
             raise Error(f"the {role} model's output holds no tensor{found}")
+
+    def sample(self, key: Key) -> Sample | None:
+        return Sample.of(self.inputs[key].view) if key in self.inputs else self.samples.get(key)
 
 
 def _require_recording(metadata: dict[str, str], name: str) -> None:

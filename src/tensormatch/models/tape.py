@@ -14,6 +14,7 @@ from tensormatch.engine.numpy_loop import same_bytes
 from tensormatch.formats.source import File
 from tensormatch.formats.stored import Stored, row_major_blocks
 from tensormatch.models.keys import INPUT, Key
+from tensormatch.models.samples import Sample, packed
 from tensormatch.tensor.tensor_map import TensorMap
 
 VERSION = "1"
@@ -29,13 +30,18 @@ class Tape:
         self.views: dict[str, View] = {}
         self.opaque: dict[str, str] = {}
         """The objects in the model's own output that are no tensors: their types, by key."""
+        self._samples: dict[str, Sample] = {}
         self._calls: Counter[str] = Counter()
         self._copies: dict[Hashable, ArrayView] = {}
 
     def enter(self, module: str, argument: View) -> None:
         key = str(Key(module, self._calls[module] + 1, INPUT))
-        if key not in self.views:  # A module may call itself.
+        if key in self.views or key in self._samples:  # A module may call itself.
+            return
+        if self.layer_inputs:
             self.views[key] = self._keep(argument)
+        elif sample := Sample.of(argument):
+            self._samples[key] = sample
 
     def leave(self, module: str, output: Any) -> None:
         self._calls[module] += 1
@@ -50,6 +56,8 @@ class Tape:
 
     def recording(self, runtime: str) -> TensorMap:
         metadata = {"recording": VERSION, "runtime": runtime, "opaque": json.dumps(self.opaque)}
+        if self._samples:
+            metadata["samples"] = packed(self._samples)
         return TensorMap(self.views, metadata=metadata)
 
     def _keep(self, view: View) -> View:

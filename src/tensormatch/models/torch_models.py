@@ -38,7 +38,6 @@ def run(model: nn.Module, inputs: Any, tape: Tape) -> None:
         for path, module in modules.items():
             if path:
                 stack.enter_context(module.register_forward_hook(partial(_left, tape, path)))
-            if path and tape.layer_inputs:
                 hook = partial(_entered, tape, path)
                 stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
         drew = stack.enter_context(forked_generators(device))

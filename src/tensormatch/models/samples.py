@@ -1,0 +1,86 @@
+"""A few values of each call's first argument, for recordings that do not keep it whole.
+
+They lie in the metadata, and are enough to tell a module's own fault from its caller's.
+"""
+
+import base64
+import json
+import math
+import zlib
+from typing import NamedTuple
+
+import numpy as np
+
+from tensormatch.core.boxes import Shape
+from tensormatch.core.dtypes import DTYPES, DType
+from tensormatch.core.errors import Error
+from tensormatch.core.view import Points, View
+
+_COUNTS = 64, 32, 16
+"""The values of each sample: the most with which all samples fit."""
+_ROOM = 48 << 10
+"""An npz file holds 64 KiB of metadata."""
+_UNPACKED = 64 << 20
+_GOLDEN = (5**0.5 - 1) / 2
+
+
+class Sample(NamedTuple):
+    dtype: DType
+    shape: Shape
+    carriers: np.ndarray
+
+    @classmethod
+    def of(cls, view: View) -> "Sample | None":
+        if view.dtype.kind != "float" or not view.shape or not view.size:
+            return None
+        return cls(view.dtype, view.shape, view.take(_points(view.shape)))
+
+    @np.errstate(all="ignore")
+    def error_against(self, expected: "Sample", rows: np.ndarray | None) -> float:
+        """The relative L2 error in the true ``rows``, if that mask applies to this shape."""
+        count = min(len(self.carriers), len(expected.carriers))
+        a, e = (s.dtype.decode(s.carriers[:count]).astype(np.float64) for s in (self, expected))
+        kept = np.isfinite(e)
+        if rows is not None and self.shape[: rows.ndim] == rows.shape:
+            kept &= rows[tuple(axis[:count] for axis in _points(self.shape)[: rows.ndim])]
+        error, norm = math.hypot(*(a - e)[kept]), math.hypot(*e[kept])
+        return math.inf if math.isnan(error) else norm and error / norm
+
+
+def _points(shape: Shape) -> Points:
+    """Spread evenly however few are taken, and in step with no axis. Stored samples rely on it."""
+    places = np.arange(1, _COUNTS[0] + 1) * _GOLDEN % 1 * math.prod(shape)
+    return np.unravel_index(places.astype(np.int64), shape)
+
+
+def packed(samples: dict[str, Sample]) -> str:
+    """Many calls share one argument, which compression notices."""
+    for count in _COUNTS:
+        rows = {
+            key: [s.dtype.name, s.shape, _little(s.carriers[:count]).tobytes().hex()]
+            for key, s in samples.items()
+        }
+        text = base64.b64encode(zlib.compress(json.dumps(rows).encode())).decode()
+        if len(text) <= _ROOM:
+            return text
+    return packed({})
+
+
+def unpacked(text: str | None, name: str) -> dict[str, Sample]:
+    if text is None:
+        return {}
+    try:
+        rows = json.loads(zlib.decompressobj().decompress(base64.b64decode(text), _UNPACKED))
+        return {key: _sample(*row) for key, row in rows.items()}
+    except (AttributeError, KeyError, TypeError, ValueError, zlib.error) as error:
+        raise Error(f"{name} is a damaged recording: its samples cannot be read") from error
+
+
+def _sample(name: str, shape: list[int], digits: str) -> Sample:
+    dtype = DTYPES[name]
+    stored = np.frombuffer(bytes.fromhex(digits), dtype.carrier.newbyteorder("<"))
+    return Sample(dtype, tuple(shape), stored[: _COUNTS[0]].astype(dtype.carrier))
+
+
+def _little(values: np.ndarray) -> np.ndarray:
+    return values.astype(values.dtype.newbyteorder("<"))
