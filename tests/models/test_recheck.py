@@ -114,11 +114,6 @@ def half_only(x):
     return nn.functional.gelu(x)
 
 
-def under_autocast(x):
-    with torch.autocast("cpu", torch.bfloat16):
-        return nn.functional.gelu(x @ torch.eye(32)).to(x.dtype)
-
-
 def by_pointer(x):
     """Keeps the upper half of each float32, as a kernel that computes in bfloat16 might."""
     out = nn.functional.gelu(x).float()
@@ -137,7 +132,6 @@ def registered(x: torch.Tensor) -> torch.Tensor:
     [
         (half_only, "it raised TypeError: this kernel takes bfloat16"),
         (lambda x: nn.functional.gelu(x.bfloat16()).to(x.dtype), "1 keeps values in half"),
-        (under_autocast, "1 keeps values in half"),
         (by_pointer, "1 calls a custom kernel"),
         (registered, "1 calls a custom kernel"),
         (lambda x: nn.functional.gelu(x) * (x.itemsize == 2), "compute something else"),
@@ -147,6 +141,25 @@ def test_a_correct_kernel_for_half_precision_passes(activation, why):
     port = with_activation(activation)
     unchecked(tm.compare_models(port, mlp(), X), why)
     assert port[0].weight.dtype == torch.bfloat16
+
+
+def test_autocast_hides_no_fault():
+    class Autocast(nn.Sequential):
+        @torch.autocast("cpu", torch.bfloat16)
+        def forward(self, x):
+            return super().forward(x)
+
+    port = Autocast(*mlp())
+    assert "rechecked in float32, where" in str(tm.compare_models(port, mlp(), X))
+    port[3].approximate = "tanh"
+    assert tm.compare_models(port, mlp(), X).first_divergence == "3"
+
+
+def test_weights_follow_their_renamed_modules():
+    port, model = nets.scaled(mlp(), "2", 1.01).bfloat16(), nn.Sequential()
+    model.add_module("net", mlp())
+    report = tm.compare_models(port, model, X, rename_keys={r"^(\d)$": r"net.\1"})
+    assert report.first_divergence == "net.2"
 
 
 def test_a_custom_kernel_excuses_no_other_layer():

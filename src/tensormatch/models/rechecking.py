@@ -1,6 +1,7 @@
 """Looks beneath the noise of half precision, by comparing the same two modules in float32."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from tensormatch.check.tolerances import ANY_FINITE
 from tensormatch.models.divergence import report_on
 from tensormatch.models.keys import lineage
 from tensormatch.models.recording import record
+from tensormatch.models.runs import renamed_towards
 from tensormatch.models.torch_models import cast
 from tensormatch.models.widening import HALF, Event, Widened
 from tensormatch.report.layers import ModelReport
@@ -45,14 +47,16 @@ def attempted(
         return doubt
     if not second.ok:
         return _noted(second, first)
-    first.notes.append(f"rechecked in float32, where the error is at most {number(second.noise)}")
+    first.notes.append(f"rechecked in float32, where the largest error is {number(second.noise)}")
     return first
 
 
 def _in_float32(
     actual: nn.Module, expected: nn.Module, inputs: Any, options: Options
 ) -> tuple[ModelReport, Sequence[Widened]]:
-    sides = Widened(actual, expected, options.renamed), Widened(expected, actual, options.renamed)
+    mine = Widened(actual, options.renamed)
+    theirs = Widened(expected, partial(renamed_towards, dict(mine.modules), options))
+    sides = theirs.other, mine.other = mine, theirs
     inputs, recordings = cast(inputs, torch.float32), []
     for side in sides:
         with side.applied():

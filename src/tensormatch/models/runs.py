@@ -2,7 +2,8 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import NamedTuple
 
 from tensormatch.check.options import Options
@@ -88,11 +89,11 @@ def _selected(key: Key, options: Options) -> bool:
 
 
 def runs(actual: TensorMap, expected: TensorMap, options: Options) -> tuple[Run, Run]:
-    """As for files, expected's paths are renamed only where that gives them a partner."""
     mine = Run(actual, "actual", options, options.renamed)
+    return mine, Run(expected, "expected", options, partial(renamed_towards, mine.paths, options))
 
-    def rename(path: str) -> str:
-        new = options.renamed(path)
-        return new if path not in mine.paths and new in mine.paths else path
 
-    return mine, Run(expected, "expected", options, rename)
+def renamed_towards(actual: Collection[str], options: Options, path: str) -> str:
+    """As for files, expected's paths are renamed only where that gives them a partner."""
+    new = options.renamed(path)
+    return new if path not in actual and new in actual else path

@@ -26,39 +26,48 @@ class Event(NamedTuple):
 
 
 class Widened(TorchFunctionMode):  # type: ignore[misc]
-    """A module whose weights are rounded to their partners' types in ``other``, then widened.
+    """A module whose weights are rounded to the types that `other` has for them, then widened.
 
     Its paths and names are those after ``rename``.
     """
 
-    def __init__(self, model: nn.Module, other: nn.Module, rename: Callable[[str], str]) -> None:
+    other: "Widened"
+
+    def __init__(self, model: nn.Module, rename: Callable[[str], str]) -> None:
         super().__init__()
-        self.model, self._rename = model, rename
-        self.weights, self._partners = self._state(model), self._state(other)
-        self._usual = float_type(other)
+        self.model, self.usual = model, float_type(model)
+        named = ((uncompiled(path), module) for path, module in model.named_modules())
+        self.modules = [(path and rename(path), module) for path, module in named]
+        self.weights: dict[str, torch.Tensor] = {
+            joined(path, key): tensor
+            for path, module in self.modules
+            for key, tensor in (module._parameters | module._buffers).items()
+            if tensor is not None
+        }
         self.events: list[Event] = []
         self.ends: dict[str, int] = {}
         """For each module, how many events there had been when it last returned."""
         self._running: list[str] = []
 
     def wide(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        dtype = self._partners[name].dtype if name in self._partners else self._usual
+        partner = self.other.weights.get(name)
+        dtype = self.other.usual if partner is None else partner.dtype
         return (tensor.to(dtype) if dtype and dtype.is_floating_point else tensor).float()
 
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Parameters are widened each time that they are read, so few exist at once."""
         with ExitStack() as stack:
-            for raw_path, module in self.model.named_modules():
-                path, own = uncompiled(raw_path), vars(module)
+            for path, module in self.modules:
+                own = vars(module)
                 stack.callback(own.update, {key: own[key] for key in ("_parameters", "_buffers")})
                 buffers = {  # The model may write to these, so they have to last.
-                    key: self.wide(self._rename(joined(path, key)), t) if _is_float(t) else t
+                    key: self.wide(joined(path, key), t) if _is_float(t) else t
                     for key, t in module._buffers.items()
                 }
                 own["_buffers"] = _Table(buffers, partial(self._read, path, False))
                 own["_parameters"] = _Table(module._parameters, partial(self._read, path, True))
-                enter = partial(self._enter, path and self._rename(path))
+                enter = partial(self._enter, path)
                 stack.enter_context(module.register_forward_pre_hook(enter, prepend=True))
                 stack.enter_context(module.register_forward_hook(self._leave, always_call=True))
             _forbid_tf32(stack)
@@ -66,19 +75,15 @@ class Widened(TorchFunctionMode):  # type: ignore[misc]
             yield
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
+        with ExitStack() as stack:
+            for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+                stack.enter_context(torch.autocast(device, enabled=False))
+            result = func(*args, **kwargs or {})
         if self._running and any(map(_is_half, (result, *args))):
             self.events.append(Event(self._running[-1], doubt=HALF))
         elif self._running and _is_custom(func):
             self.events.append(Event(self._running[-1], doubt=_CUSTOM))
         return result
-
-    def _state(self, model: nn.Module) -> dict[str, torch.Tensor]:
-        return {
-            self._rename(uncompiled(name)): tensor
-            for named in (model.named_parameters, model.named_buffers)
-            for name, tensor in named(remove_duplicate=False)
-        }
 
     def _enter(self, path: str, *_: Any) -> None:
         self._running.append(path)
@@ -91,7 +96,7 @@ class Widened(TorchFunctionMode):  # type: ignore[misc]
         try:
             if not _is_float(tensor):
                 return tensor
-            name = self._rename(joined(path, key))
+            name = joined(path, key)
             if running and name in self.weights:
                 self.events.append(Event(running[-1], weight=name))
             return self.wide(name, tensor) if widen else tensor
