@@ -86,7 +86,8 @@ def test_a_slow_drift_is_a_divergence():
 
 
 def test_a_drift_in_bfloat16_is_a_divergence_too():
-    report = tm.compare_models(chain(*[times(1.012)] * 12), chain(*[same] * 12), X.bfloat16())
+    port, model = chain(*[times(1.012)] * 12), chain(*[same] * 12)
+    report = tm.compare_models(port, model, X.bfloat16(), recheck=None)
     assert not report.ok and "drifted" in report.reason
 
 

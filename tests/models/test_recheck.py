@@ -60,6 +60,12 @@ def test_a_slightly_wrong_weight_is_found():
         assert tm.compare_models(port, model, inputs).first_divergence == path
 
 
+def test_a_drift_is_traced_back_to_where_it_began():
+    port, model = nets.chain(*[lambda x: x * 1.012] * 12), nets.chain(*[torch.clone] * 12)
+    assert tm.compare_models(port, model, X.bfloat16(), recheck=None).first_divergence > "1"
+    assert tm.compare_models(port, model, X.bfloat16()).first_divergence == "0"
+
+
 def test_an_overflow_is_not_excused():
     model = nn.Sequential(nn.Linear(32, 8), nets.Function(lambda x: x * 1e6))
     port = copy.deepcopy(model).half()

@@ -50,6 +50,8 @@ def compare_models(
 
     if recheck == "float32":
         return rechecking.insisted(report, actual, expected, inputs, parsed)
+    if not report.ok:
+        return rechecking.traced_back(report, actual, expected, inputs, parsed)
     outcome = rechecking.attempted(report, actual, expected, inputs, parsed)
     return _unchecked(report, outcome) if isinstance(outcome, str) else outcome
 
@@ -86,12 +88,12 @@ def _float_type(model: Any) -> Any:
 
 
 def _is_noisy(report: ModelReport) -> bool:
-    """Whether it passes only within a noise that is large enough to hide a fault."""
-    return report.ok and report.precision.endswith("16") and report.noise > 0
+    """Whether any layer passed only within a noise that is large enough to hide a fault."""
+    return report.precision.endswith("16") and report.noise > 0
 
 
 def _unchecked(report: ModelReport, why: str) -> ModelReport:
-    if _is_noisy(report):
+    if report.ok and _is_noisy(report):
         noise = f"{report.precision} noise of {number(report.noise)}"
         report.notes.append(f"{noise} can hide a fault, and was not rechecked in float32: {why}")
     return report

@@ -1,7 +1,9 @@
 """Looks beneath the noise of half precision, by comparing the same two modules in float32."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -36,7 +38,7 @@ def insisted(
 def attempted(
     first: ModelReport, actual: nn.Module, expected: nn.Module, inputs: Any, options: Options
 ) -> ModelReport | str:
-    """For models that have passed: the verdict in float32, or why there is none to be trusted."""
+    """The verdict in float32, or why there is none to be trusted."""
     try:
         second, sides = _in_float32(actual, expected, inputs, _without_criteria(options))
         doubt = _narrowed(sides) if second.ok else _doubt(first, second, sides)
@@ -47,8 +49,20 @@ def attempted(
         return doubt
     if not second.ok:
         return _noted(second, first)
-    first.notes.append(f"rechecked in float32, where the largest error is {number(second.noise)}")
-    return first
+    note = f"rechecked in float32, where the largest error is {number(second.noise)}"
+    return replace(first, notes=[*first.notes, note])
+
+
+def traced_back(
+    first: ModelReport, actual: nn.Module, expected: nn.Module, inputs: Any, options: Options
+) -> ModelReport:
+    """A fault that starts beneath the noise may break through only many layers later."""
+    second = attempted(first, actual, expected, inputs, options)
+    if isinstance(second, str):
+        return first
+    passed = {layer.key for layer in takewhile(lambda layer: not layer.diverges, first.layers)}
+    earlier = any(layer.diverges and layer.key in passed for layer in second.layers)
+    return second if earlier else first
 
 
 def _in_float32(
