@@ -26,7 +26,8 @@ _HOMES = {
     "core.layout": ("Layout",),
     "formats": ("load", "save"),
     "models": ("compare_models", "record"),
-    "report.model": ("MismatchError", "Report"),
+    "report.mismatch": ("MismatchError",),
+    "report.model": ("Report",),
     "tensor.allocator": ("Allocator",),
     "tensor.factory": ("Factory",),
     "tensor.tensor": ("Tensor",),
@@ -54,7 +55,7 @@ if TYPE_CHECKING:
     from tensormatch.formats import save as save
     from tensormatch.models import compare_models as compare_models
     from tensormatch.models import record as record
-    from tensormatch.report.model import MismatchError as MismatchError
+    from tensormatch.report.mismatch import MismatchError as MismatchError
     from tensormatch.report.model import Report as Report
     from tensormatch.tensor.allocator import Allocator as Allocator
     from tensormatch.tensor.factory import Factory as Factory

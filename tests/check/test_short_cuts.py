@@ -1,5 +1,7 @@
 """Each quick route gives the verdict, and the warning, of the full report."""
 
+import itertools
+import math
 import warnings
 
 import numpy as np
@@ -7,6 +9,9 @@ import oracle
 import pytest
 
 import tensormatch as tm
+from tensormatch.check.comparison import Comparison
+from tensormatch.check.options import parse
+from tensormatch.check.reporting import report_of
 
 CRITERIA = [
     {},
@@ -16,25 +21,102 @@ CRITERIA = [
     {"max_ulp": 2},
     {"bitwise": True},
     {"equal_nan": False},
+    {"max_rel_l2": 1e-3},
+    {"max_rel_l2": 2.0, "atol": 1e-3},
     {"outliers": 1, "outlier_atol": 1e30},
     {"rtol": 0, "atol": 0, "outliers": 1, "outlier_atol": 1e30},
 ]
+TYPES = ["bfloat16", "float32", "float64", "complex64", "int8", "int64"]
 
 
 def outcome(check, *operands, **options):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        verdict = bool(check(*operands, **options))
+        try:
+            verdict = bool(check(*operands, **options))
+        except tm.Error:
+            verdict = "error"
     return verdict, [warning.category for warning in caught]
 
 
-@pytest.mark.parametrize("name", ["bfloat16", "float32", "float64", "int8", "int64"])
-@pytest.mark.parametrize("options", CRITERIA, ids=str)
-def test_all_close_agrees_with_compare(name, options):
+def assert_routes_agree(actual, expected, **options):
+    full = outcome(tm.compare, {"x": actual}, {"x": expected}, **options)
+    assert outcome(tm.all_close, actual, expected, **options) == full, (actual, expected)
+    assert outcome(tm.all_close, {"x": actual}, {"x": expected}, **options) == full
+
+
+def pairs(name, shape):
     rng = np.random.default_rng(0)
-    tiny = np.array([1e-6, 2e-7]).astype(oracle.numpy_type(name))
-    for expected in (tiny, *oracle.awkward(rng, name, (8, 2))):
-        for actual in (expected.copy(), oracle.nudged(rng, expected, name)):
-            full = outcome(tm.compare, actual, expected, **options)
-            assert outcome(tm.all_close, actual, expected, **options) == full
-            assert outcome(tm.all_close, {"x": actual}, {"x": expected}, **options) == full
+    plain = [scale * rng.standard_normal(shape) for scale in (0, 1e-6, 1, 100)]
+    typed = [values.astype(oracle.numpy_type(name)) for values in plain]
+    for expected in (*typed, *oracle.awkward(rng, name, (8, *shape))):
+        yield expected.copy(), expected
+        yield oracle.nudged(rng, expected, name), expected
+        yield np.zeros_like(expected), expected
+
+
+@pytest.mark.parametrize("name", TYPES)
+@pytest.mark.parametrize("options", CRITERIA, ids=str)
+def test_small_arrays(name, options):
+    for actual, expected in pairs(name, (2,)):
+        for mask in (None, [True, False], [False, True]):
+            assert_routes_agree(actual, expected, mask=mask, **options)
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "float32", "float64", "int8"])
+def test_small_arrays_against_a_baseline(name):
+    rng = np.random.default_rng(1)
+    for actual, expected in pairs(name, (3,)):
+        for baseline in (actual, expected, oracle.nudged(rng, expected, name)):
+            full = outcome(tm.compare, actual, expected, baseline=baseline)
+            assert outcome(tm.all_close, actual, expected, baseline=baseline) == full
+
+
+def test_attributes_of_small_arrays():
+    x = np.arange(1.0, 5).reshape(2, 2)
+    sides = [x, x.T, x.T.copy().T, x.ravel(), x.astype("f4"), x.astype(">f8"), x.tolist()]
+    sides += [tm.Tensor(x, "a b"), tm.Tensor(x, "b a"), tm.Tensor(x.T, "b a"), np.ma.array(x)]
+    flags = ["flatten", "align", "check_stride", "check_layout", "check_device", "bitwise"]
+    choices = [{}, {"check_dtype": False}, {"names": "a b"}, {"names": "c"}]
+    choices += [{flag: True} for flag in flags] + [{"names": "b a", "align": True}]
+    for actual, expected, options in itertools.product(sides, sides, choices):
+        assert_routes_agree(actual, expected, **options)
+
+
+@pytest.mark.parametrize(
+    "mask", [[[[True]]], [False, False], [True] * 3, [1, 0], [[True], [False]]]
+)
+def test_masks_of_every_shape(mask):
+    for name in ("f4", "i4"):
+        x = np.arange(4).reshape(2, 2).astype(name)
+        assert_routes_agree(x, x, mask=np.array(mask))
+        assert_routes_agree(x * (x < 3), x, mask=np.array(mask))
+
+
+FLOATS = [0.0, -0.0, 1.0, 1 + 1e-7, 1 + 1e-6, 0.1, 1e-9, 2e-9, 1e-50, 7e4, 1e39, math.inf, math.nan]
+
+
+@pytest.mark.parametrize("options", CRITERIA, ids=str)
+def test_numbers_and_lists(options):
+    with np.errstate(all="ignore"):
+        numbers = [kind(x) for kind in (float, np.float16, np.float32) for x in FLOATS]
+    numbers += [True, 0, 1, 3, np.int64(3), np.int32(3), 2**53, 2**53 + 1, np.float64(0.1)]
+    rng = np.random.default_rng(0)
+    for actual, expected in itertools.product(numbers, repeat=2):
+        near = float(actual) == pytest.approx(float(expected), 1e-2, 1e-8, nan_ok=True)
+        if rng.random() < (0.5 if near else 0.03):
+            assert_routes_agree(actual, expected, **options)
+            assert_routes_agree([actual], np.array([expected]), **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"msg": "why"}, {"mask": [True, False]}, {"names": "i"}])
+def test_the_report_of_lone_tensors_is_that_of_any_comparison(options):
+    for actual, expected in [*pairs("float32", (2,)), (np.ones(3), [1.0, 2.0]), ([1, 2], [1, 3])]:
+        general = report_of(Comparison(actual, expected, parse(options)))
+        with warnings.catch_warnings(action="ignore"):
+            assert tm.compare(actual, expected, **options).to_dict() == general.to_dict()
+
+
+def test_wide_integers_keep_exact_gaps_beside_small_ones():
+    assert not tm.all_close(np.array([-1]), np.array([2**60]), atol=2**60)
+    assert not tm.all_close(np.array([-(2**52) - 1]), np.array([2**52]), atol=2**53)

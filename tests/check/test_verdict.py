@@ -189,3 +189,11 @@ def test_bad_options_are_errors(options, cause):
 def test_equality_takes_no_tolerance():
     with pytest.raises(tm.Error, match="takes no atol"):
         tm.assert_equal(1.0, 1.5, atol=1)
+
+
+def test_pytorch_hands_only_equality_to_a_matcher():
+    x = torch.ones(3)
+    assert (x == tm.close_to(x)) is True and (x != tm.close_to(x)) is False
+    assert (x == tm.close_to(-x)) is False and (x != tm.close_to(-x)) is True
+    with pytest.raises(TypeError):
+        x + tm.close_to(x)

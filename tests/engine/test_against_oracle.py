@@ -83,6 +83,23 @@ def test_one_value_at_the_edge_decides(engine, name):
                 verdict, _ = oracle.judge(a, e, *limits, True)
                 passed, tally = run(engine, actual, expected, Criterion(*limits))
                 assert passed == verdict == (not tally.mismatched), (a, e, limits)
+                if engine == "numba":  # Enough values to fill its streams, with none left over.
+                    streamed = actual.repeat(256), expected.repeat(256)
+                    assert run(engine, *streamed, Criterion(*limits))[0] == verdict
+
+
+@pytest.mark.parametrize(("mine", "theirs"), COMMON)
+@pytest.mark.parametrize("engine", ["numpy", "numba"])
+def test_each_value_alone_gets_the_verdict_of_a_tally(engine, mine, theirs):
+    rng = seeded(mine, theirs)
+    criteria = [Criterion(*limits, equal_nan=n != 2) for n, limits in enumerate(TOLERANCES)]
+    if engine == "numpy" and "float" in mine + theirs:
+        criteria.append(Criterion(atol=1e300, max_ulp=1))
+    for criterion in criteria:
+        expected = oracle.awkward(rng, theirs, (40, 1))
+        for a, e in zip(oracle.nudged(rng, expected, mine), expected, strict=True):
+            passed, tally = run(engine, a.repeat(256), e.repeat(256), criterion)
+            assert passed == (not tally.mismatched), (a, e, criterion)
 
 
 @pytest.mark.parametrize("engine", ENGINES)

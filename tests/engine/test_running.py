@@ -6,7 +6,6 @@ import subprocess
 import sys
 import tracemalloc
 import warnings
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
@@ -39,8 +38,8 @@ def python(code, **environment):
 @pytest.fixture
 def compiled(monkeypatch):
     monkeypatch.setattr(loops, "work", lambda method, size: 10**9)
-    monkeypatch.setattr(loops, "_asked", Counter())
-    monkeypatch.setattr(loops, "_ready", {})
+    yield
+    loops._account.cache_clear()
 
 
 @given(shapes, st.integers(1, 300), st.randoms())
@@ -106,7 +105,7 @@ def test_extra_memory_is_bounded(order):
     tracemalloc.start()
     try:
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(loops, "_price", lambda traits, method: math.inf)
+            patch.setattr(loops._Account, "price", lambda account: math.inf)
             assert not tm.compare(actual, expected)
         assert tracemalloc.get_traced_memory()[1] < 64 << 20
     finally:
@@ -142,8 +141,8 @@ atexit.register(lambda: print(tm.all_close(x, x)))
 
 
 LOADED = """
-from tensormatch.engine import loops
-print(len(loops._ready), "numba" in sys.modules)
+from tensormatch.engine import machine_code
+print(len(machine_code._linked), "numba" in sys.modules)
 """
 MEDIUM = LARGE.replace("120", "40")  # Worth reading a kernel for, but not compiling one.
 

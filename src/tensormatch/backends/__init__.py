@@ -33,6 +33,11 @@ def view_of(value: Any) -> View | None:
     return adapter(value)
 
 
+def tensor_of(value: Any) -> View | None:
+    """A view of an array, a number or a rectangular list of numbers; else ``None``."""
+    return view_of(value) or (None if type(value) is dict else numbers_view(value))
+
+
 def members_of(value: Any) -> Any:
     """The dict or list that a structured, object or nested array stands for; else ``value``."""
     if is_instance(value, "torch", "Tensor"):

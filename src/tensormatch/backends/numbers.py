@@ -42,6 +42,19 @@ class Numbers(Listed):
         is_int = np.frompyfunc(lambda number: isinstance(number, int | np.integer), 1, 1)
         return np.asarray(is_int(np.array(self.listed, object)), bool)
 
+    def narrowed(self, other: DType) -> np.ndarray | None:
+        """Floats rounded to one of NumPy's narrower types; ``None`` unless all are in its range."""
+        data, grid = self.data, other.grid
+        if not (
+            self.dtype is _FLOAT64 and other.kind == "float" and other.native and other.bits < 64
+        ):
+            return None
+        assert grid is not None
+        if not (abs(data) <= grid.max).all():
+            return None
+        with np.errstate(under="ignore"):
+            return data.astype(other.carrier)
+
     def beside(self, other: DType) -> "Numbers":
         """With floats rounded to the float type of the other side, short of infinity."""
         grid = other.grid
@@ -74,9 +87,13 @@ class Numbers(Listed):
 
 def numbers_view(value: Any) -> View | None:
     """A view of a number or a rectangular list of them; ``None`` for anything else."""
-    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
-        plain = type(value) in _LISTS or hasattr(value, "_fields")
-        value = value if plain else list(value)  # A range, a deque or a torch.Size.
+    if type(value) in _LISTS:
+        if value and getattr(value[0], "ndim", 0):  # Arrays: a container, and the usual one.
+            return None
+        if (floats := _floats(value)) is not None:
+            return Numbers(floats, value, _FLOAT64)
+    elif isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        value = value if hasattr(value, "_fields") else list(value)  # A range or a torch.Size.
     shape: list[int] = []
     items, kinds = [value], {type(value)}
     while kinds and kinds <= _LISTS:
@@ -85,7 +102,7 @@ def numbers_view(value: Any) -> View | None:
             return None
         shape.append(lengths.pop())
         items = items[0] if len(items) == 1 else list(chain.from_iterable(items))
-        if (floats := _floats(items)) is not None:
+        if len(shape) > 1 and (floats := _floats(items)) is not None:
             return Numbers(floats.reshape(shape), value, _FLOAT64)
         kinds = set(map(type, items))
     if not kinds <= _NUMBERS:

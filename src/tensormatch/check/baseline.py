@@ -15,6 +15,7 @@ from tensormatch.engine.tally import Tally
 from tensormatch.report.words import number
 
 L2_FACTOR, WORST_FACTOR = 2.0, 3.0
+_ANY_ERROR = Criterion(atol=ANY_FINITE)
 
 
 def measured(baseline: View, pair: Pair, options: Options) -> Tally:
@@ -31,7 +32,7 @@ def measured(baseline: View, pair: Pair, options: Options) -> Tally:
         )
     if baseline.present or baseline.dtype.kind == "other":
         raise Error("the baseline must hold plain numbers; for padding, use the mask option")
-    tally = scan.scan(pair._replace(actual=baseline), Criterion(atol=ANY_FINITE))
+    tally = scan.weigh(Pair(baseline, *pair[1:]), _ANY_ERROR)
     if tally.nonfinite_mismatched:
         raise Error("the baseline cannot be trusted: its NaN or infinities differ from expected's")
     return tally

@@ -5,7 +5,7 @@ import numpy as np
 from tensormatch.backends.numbers import Numbers
 from tensormatch.check import attributes, masks, tolerances
 from tensormatch.check.options import Options
-from tensormatch.check.weakness import weakness
+from tensormatch.check.weakness import Weak, weakness
 from tensormatch.core.derived import Combined
 from tensormatch.core.dtypes import DTYPES, DType
 from tensormatch.core.errors import Error
@@ -67,6 +67,13 @@ class Case:
                 criterion, tally = self.measure()
                 return tally.peak if criterion.accepts(tally) else None
         return peak
+
+    def passes_noting(self, weak: Weak | None, path: str) -> bool:
+        """The verdict. Adds a pass that means little to ``weak``."""
+        peak = self.passes()
+        if peak is not None and weak is not None and (reason := self.weakness(peak)):
+            weak.append((path, reason))
+        return peak is not None
 
     def measure(self, scanner: scan.Scanner = scan.tally) -> tuple[Criterion, Tally]:
         """The criterion that applies in the end, and the full scan under it."""

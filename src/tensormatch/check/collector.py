@@ -10,7 +10,8 @@ from tensormatch.check.assertions import failure
 from tensormatch.check.options import Keywords, Options, parse, parse_exact
 from tensormatch.core.errors import Error
 from tensormatch.core.plurals import counted
-from tensormatch.report.model import MismatchError, Report
+from tensormatch.report.mismatch import MismatchError
+from tensormatch.report.model import Report
 
 __tracebackhide__ = True
 

@@ -1,13 +1,17 @@
 """One comparison of two whole operands: a quick verdict, or a full report."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Collection, Iterator
+from types import NoneType
 from typing import Any
 
+from tensormatch.check import quick
 from tensormatch.check.case import Case
+from tensormatch.check.copies import copies
 from tensormatch.check.options import Options
 from tensormatch.check.pairing import pair_up
-from tensormatch.check.quick import arrays_match
-from tensormatch.check.walk import Leaf, Other, Unreadable, leaves
+from tensormatch.check.walk import Leaf, Leaves, Other, Unreadable, leaves
+from tensormatch.check.weakness import Weak
 from tensormatch.core.errors import Error
 from tensormatch.core.view import View
 
@@ -29,7 +33,7 @@ class Comparison:
                 self.collective |= isinstance(leaf, View) and leaf.sharded
         if options.names is not None:
             self._check_rank(len(options.names))
-        self._companions: dict[int, dict[str, Leaf]] = {}
+        self._companions: dict[int, Leaves] = {}
 
     def ignores(self, status: str, path: str) -> bool:
         return getattr(self.options.at(path), f"ignore_{status}")
@@ -38,27 +42,44 @@ class Comparison:
         """Whether a path is on one side only, and that is not to be ignored."""
         return any(not self.ignores(s, p) for s, paths in self.unpaired.items() for p in paths)
 
-    def passes(self, weak: list[tuple[str, str]] | None = None) -> bool:
-        """The verdict, with an early exit. Adds (path, reason) to ``weak`` for each weak check."""
+    def passes(self, weak: Weak | None = None) -> bool:
+        """The verdict, with an early exit. Adds each weak check to ``weak``."""
         if self.lacks_something():
             return False
-        plain = self.options.plain
+        options, (mine, theirs, *_) = self.options, self.pairing
+        alike = options.mask is options.baseline is options.overrides is None
         for path in self.paths:
-            sides = self.pairing.actual[path], self.pairing.expected[path]
-            if plain and arrays_match(*sides, self.options):
-                continue
             try:
-                case = self.case(path)
-                if isinstance(case, bool):
-                    if not case:
-                        return False
-                elif (peak := case.passes()) is None:
-                    return False
-                elif weak is not None and (reason := case.weakness(peak)):
-                    weak.append((path, reason))
+                found = quick.verdict(mine[path], theirs[path], None, options) if alike else None
+                if found is None:
+                    case = self.case(path)
+                    found = case if isinstance(case, bool) else case.passes_noting(weak, path)
             except Error as error:
                 raise located(error, path) from error.__cause__
+            if not found:
+                return False
         return True
+
+    def cases(self) -> Iterator[tuple[str, Case | bool]]:
+        for path in self.paths:
+            try:
+                case = self.case(path)
+            except Error as error:
+                raise located(error, path) from error.__cause__
+            yield path, case
+
+    def copied(self) -> "Comparison | None":
+        """The same over `copies` of its tensors, if those can be made and all else is fixed."""
+        sides = _copied([self.pairing.actual, self.pairing.expected], self.options)
+        # Building each case now leaves a later report no error to raise.
+        if sides is None or any(case is False for _, case in self.cases()):
+            return None
+        if (companions := _copied(self._companions.values(), self.options)) is None:
+            return None
+        twin = copy.copy(self)
+        twin.pairing = self.pairing._replace(actual=sides[0], expected=sides[1])
+        twin._companions = dict(zip(self._companions, companions, strict=True))
+        return twin
 
     def case(self, path: str) -> Case | bool:
         """The case of two tensors, or the verdict on any other two leaves."""
@@ -78,7 +99,7 @@ class Comparison:
                 raise Error("the baseline has no tensor at this path")
         return Case(actual, expected, options, mask, baseline)
 
-    def _leaves_of(self, companion: Any) -> dict[str, Leaf]:
+    def _leaves_of(self, companion: Any) -> Leaves:
         if id(companion) not in self._companions:
             found = self._companions[id(companion)] = leaves(companion)
             if "" not in found and found.keys().isdisjoint(self.paths):
@@ -95,6 +116,17 @@ class Comparison:
 
 def located(error: Error, path: str) -> Error:
     return Error(f"{path}: {error}") if path else error
+
+
+def _copied(sides: Collection[Leaves], options: Options) -> list[Leaves] | None:
+    def fixed(leaf: Leaf) -> bool:
+        return isinstance(leaf, Other) and type(leaf.value) in (str, bytes, NoneType)
+
+    made = copies([leaf for side in sides for leaf in side.values() if not fixed(leaf)], options)
+    if made is None:
+        return None
+    fresh = iter(made)
+    return [{p: leaf if fixed(leaf) else next(fresh) for p, leaf in side.items()} for side in sides]
 
 
 def _tensor(leaf: Leaf | None, role: str) -> View | None:

@@ -32,6 +32,14 @@ class Matcher:
         _refuse_if_unwrapped()
         return not matches(actual, self.expected, self.options, warn=False)
 
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+        """PyTorch does defer without this, but only after writing a long error message."""
+        name = getattr(function, "__name__", "").strip("_")
+        if name not in ("eq", "ne") or kwargs or not isinstance(args[-1], Matcher):
+            return NotImplemented
+        return args[1] == args[0] if name == "eq" else args[1] != args[0]
+
     def __bool__(self) -> bool:
         raise TypeError(f"compare a value with it: assert actual == {self.name}(expected)")
 

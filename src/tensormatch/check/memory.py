@@ -11,7 +11,8 @@ from tensormatch.core.blocked import BlockedView
 from tensormatch.core.boxes import Shape, row_major_strides
 from tensormatch.core.errors import Error
 from tensormatch.core.view import View
-from tensormatch.report.model import Entry, MismatchError, Report, Side
+from tensormatch.report.mismatch import MismatchError
+from tensormatch.report.model import Entry, Report, Side
 from tensormatch.tensor.blocked import framework_array
 from tensormatch.tensor.frameworks import framework_of
 

@@ -55,12 +55,13 @@ class Options(NamedTuple):
     bitwise: bool = False
     names: tuple[str | None, ...] | None = None
     align: bool = False
-    mask: Any = None
     max_ulp: int | None = None
     max_rel_l2: float | None = None
-    baseline: Any = None
     outliers: float | None = None
     outlier_atol: float | None = None
+    # Those above are the `settings`.
+    mask: Any = None
+    baseline: Any = None
     include: Glob | None = None
     exclude: Glob | None = None
     rename_keys: tuple[tuple[re.Pattern[str], str], ...] | None = None
@@ -71,10 +72,16 @@ class Options(NamedTuple):
     msg: str | None = None
 
     @property
-    def plain(self) -> bool:
-        """Whether two lone tensors need no walking, pairing or filtering under these options."""
-        by_path = self.include or self.exclude or self.rename_keys or self.overrides
-        return not (by_path or self.executor) and self.mask is self.baseline is self.names is None
+    def settings(self) -> tuple[Any, ...]:
+        """The first options, which hold no array and say nothing of paths, as a cache's key."""
+        return self[:_SETTINGS]
+
+    @property
+    def by_path(self) -> bool:
+        """Whether even two lone tensors have to be paired by path under these options."""
+        return bool(
+            self.include or self.exclude or self.rename_keys or self.overrides or self.executor
+        )
 
     @property
     def has_criterion(self) -> bool:
@@ -104,6 +111,7 @@ class Options(NamedTuple):
 
 
 DEFAULTS = Options()
+_SETTINGS = Options._fields.index("mask")
 CRITERIA: dict[str, Any] = dict.fromkeys(["rtol", "atol", "max_ulp", "max_rel_l2", "baseline"])
 CRITERIA["bitwise"] = False
 """The options that each replace the default tolerances, with their unset values."""

@@ -1,93 +1,125 @@
-"""A short cut for the commonest call: two small arrays, or two floats, that clearly match.
+"""A short cut for the commonest call: two small arrays of one shape.
 
-On a few values, building a `Case` takes longer than the arithmetic. This only ever says yes;
-anything in doubt takes the full route.
+On a few values, building a `Case` takes longer than the arithmetic. But what it works out follows
+from the types, the names and the options, so one is built for each such kind of call, and kept.
 """
 
-from collections.abc import Callable
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from tensormatch.backends.numbers import Numbers
-from tensormatch.check import tolerances
+from tensormatch.check.case import Case
 from tensormatch.check.options import Options
+from tensormatch.check.tolerances import Tolerance
 from tensormatch.core.dtypes import DTYPES
+from tensormatch.core.names import Names
 from tensormatch.core.view import ArrayView
-from tensormatch.engine.host import SMALL
-from tensormatch.engine.loops import loop_for
-from tensormatch.engine.numpy_loop import UNCLEAR, NumpyLoop, numpy_loop, same_bytes
+from tensormatch.engine import host
+from tensormatch.engine.norms import norms_in
 from tensormatch.engine.plan import Plan, plan_for
 
-_COMPILE_FROM = 1 << 13
-"""Below this size even a loaded kernel saves too little to be worth asking for."""
+_BOOL = DTYPES["bool"]
 
 
-class _Prepared(NamedTuple):
-    tolerance: tolerances.Tolerance
+class _Recipe(NamedTuple):
+    tolerance: Tolerance
     plan: Plan
-    loop: NumpyLoop
     telling: float
-    """Above this peak, neither the cap on ``atol`` nor the warning of a weak check applies."""
+    """Above this peak, the cap on ``atol`` is idle and the check is not weak."""
 
 
-def arrays_match(actual: object, expected: object, options: Options) -> bool | None:
-    """``options`` must be `Options.plain`. ``None`` tells that some value is probably wrong."""
-    if not (isinstance(actual, ArrayView) and isinstance(expected, ArrayView)):
-        return False
+def verdict(actual: Any, expected: Any, mask: Any, options: Options) -> bool | None:
+    """For any leaves, without a baseline. ``None`` leaves it to a `Case`."""
     if type(actual) is Numbers or type(expected) is Numbers:
-        floats = actual.dtype is expected.dtype is DTYPES["float64"]
-        if not floats or getattr(actual, "mixed", False):  # Any others take the other's type.
-            return False
-    a, e = actual.data, expected.data
-    if not (0 < a.size <= SMALL and a.shape == e.shape and actual.names == expected.names):
-        return False
-    if (
-        actual.present
-        or expected.present
-        or actual.labels
-        or not (a.dtype.isnative and e.dtype.isnative)
-    ):
-        return False
-    prepared = _prepare(actual.dtype.name, expected.dtype.name, options)
-    if prepared is None:
-        return False
-    tolerance, plan, loop, telling = prepared
-    a, e = a.ravel(), e.ravel()
-    if plan.bytewise:
-        first = expected.dtype.decode(e[:1]).item() if expected.dtype.grid else 0
-        return first == first and same_bytes(a, e)  # If all are NaN, the check is weak.
-    if plan.traits.bitwise:
-        return False
-    chosen = loop if a.size < _COMPILE_FROM else loop_for(plan.traits, "screen", a.size)
-    peak = chosen.screen(a, e, plan.limits)
-    if peak == UNCLEAR:
+        actual, expected = _typed(actual, expected, options), _typed(expected, actual, options)
+    if not (_plain(actual) and _plain(expected)):
         return None
-    if 0 < peak <= telling and not options.outliers and (capped := tolerance.capped(peak)):
-        return chosen.screen(a, e, plan_for(actual.dtype, expected.dtype, capped).limits) > 0
-    return peak > telling
+    a, e = actual.data, expected.data
+    if a.shape != e.shape and not (options.flatten and a.size == e.size):
+        return None
+    if options.check_stride and actual.strides != expected.strides:
+        return None
+    sides = actual.dtype.name, actual.names, expected.dtype.name, expected.names
+    if (recipe := _recipe(*sides, mask is not None, options.settings)) is None:
+        return None
+    tolerance, plan, telling = recipe
+    a, e, count = a.ravel(), e.ravel(), e.size
+    if mask is not None:
+        if (keep := _spread(mask, expected)) is None:
+            return None
+        a, e, count = host.masked(a, e, keep)
+
+    criterion = tolerance.criterion
+    if criterion.max_rel_l2 is not None:
+        norms = norms_in(a, e, count, plan)
+        return criterion.accepts(norms) if norms and norms.peak > telling else None
+    peak = host.decide_flat(a, e, plan)
+    if peak > telling:
+        return True
+    if peak < 0:
+        return None if criterion.outliers else False
+    if not peak:  # Equal bytes, or no finite value but zeros. If all are NaN, the check is weak.
+        first = expected.dtype.decode(e[:1]).item() if expected.dtype.grid else 1
+        return True if count and first == first and (first or mask is None) else None
+    if tolerance.may_be_weak(peak):
+        return None
+    capped = tolerance.capped(peak)
+    return not capped or host.decide_flat(a, e, plan_for(*plan.traits[:2], capped)) >= 0 or None
 
 
-def floats_match(actual: float, expected: float, options: Options) -> bool:
-    prepared = _prepare("float64", "float64", options)
-    if prepared is None or prepared.plan.traits.bitwise:
+def _plain(view: Any) -> bool:
+    if type(view) is not ArrayView or view.present or view.labels or view.slack:
         return False
-    limits, rules = prepared.plan.limits, prepared.loop.rules
-    clear = rules.clearly_close(actual, 0.0, expected, 0.0, limits.screen_rtol, limits.screen_atol)
-    return clear and abs(expected) > prepared.telling
+    return 0 < view.data.size <= host.SMALL and view.data.dtype.isnative
 
 
-def _prepared(actual: str, expected: str, options: Options) -> _Prepared | None:
+def _typed(view: Any, other: Any, options: Options) -> Any:
+    """Python's numbers as an array of the other side's type, if a `Case` would see just that."""
+    if type(view) is not Numbers:
+        return view
+    if not isinstance(other, ArrayView) or view.mixed or options.check_stride:
+        return None
+    dtype = other.dtype
+    if view.dtype is dtype:
+        return ArrayView(view.data, dtype)
+    narrowed = view.narrowed(dtype)
+    return None if narrowed is None else ArrayView(narrowed, dtype)
+
+
+def _spread(mask: Any, expected: ArrayView) -> np.ndarray | None:
+    """A flag for each value, in row-major order."""
+    if not _plain(mask) or mask.dtype is not _BOOL or any(mask.names):
+        return None
+    keep = np.empty(expected.shape, bool)
+    try:
+        keep[...] = mask.data
+    except ValueError:
+        return None
+    return keep.ravel() if mask.data.ndim <= keep.ndim else None
+
+
+@lru_cache(maxsize=256)
+def _recipe(
+    actual: str, mine: Names, expected: str, theirs: Names, masked: bool, settings: tuple[Any, ...]
+) -> _Recipe | None:
+    """What a `Case` makes of such sides, unless it finds a difference or has more to do."""
+    options = Options(*settings)
     if actual not in DTYPES or expected not in DTYPES:
         return None
-    if actual != expected and (options.check_dtype or options.bitwise):
+    if options.check_layout or (options.align and mine != theirs):
         return None
-    if options.check_stride or options.check_layout or options.max_rel_l2 is not None:
+    mask = _sample("bool", ()) if masked else None
+    case = Case(_sample(actual, mine), _sample(expected, theirs), options, mask)
+    if case.differences or case.pair is None:
         return None
-    types = DTYPES[actual], DTYPES[expected]
-    tolerance = tolerances.resolve(*types, options)
-    plan = plan_for(*types, tolerance.criterion)
-    return _Prepared(tolerance, plan, numpy_loop(plan.traits), tolerance.telling_peak())
+    types = case.pair.actual.dtype, case.pair.expected.dtype
+    if types != case.types:
+        return None
+    tolerance = case.tolerance
+    return _Recipe(tolerance, plan_for(*types, tolerance.criterion), tolerance.telling_peak())
 
 
-_prepare: Callable[..., _Prepared | None] = lru_cache(maxsize=256)(_prepared)
-"""Plain options hold no mask or baseline, so they can be a key."""
+def _sample(name: str, names: Names) -> ArrayView:
+    return ArrayView(np.ones((1,) * len(names), DTYPES[name].carrier), DTYPES[name], names)

@@ -10,6 +10,7 @@ from tensormatch.check.case import Case
 from tensormatch.check.comparison import Comparison, located
 from tensormatch.check.entries import other_entry, screened_entry, side_of, tensor_entry
 from tensormatch.check.walk import Leaf
+from tensormatch.check.weakness import Weak
 from tensormatch.core.dtypes import DType
 from tensormatch.core.errors import Error
 from tensormatch.core.view import View
@@ -48,15 +49,23 @@ def report_of(
         notes += add_evidence(pairing, comparison.options, unpaired)
     outcomes += [(entry, None) for entry in unpaired]
     outcomes.sort(key=lambda outcome: severity(outcome[0]), reverse=True)
+    return Report(_explained(outcomes), notes, pairing.not_compared, comparison.options.msg)
+
+
+def report_of_case(case: Case) -> Report:
+    """The report of two lone tensors."""
+    return Report(_explained([tensor_entry("", case, scan.tally)]), msg=case.options.msg)
+
+
+def _explained(outcomes: list[Outcome]) -> list[Entry]:
     if failures := [failure for _, failure in outcomes if failure is not None]:
         from tensormatch.explain.batch import explain_all
 
         explain_all(failures)
-    entries = [entry for entry, _ in outcomes]
-    return Report(entries, notes, pairing.not_compared, comparison.options.msg)
+    return [entry for entry, _ in outcomes]
 
 
-def passes_on_workers(comparison: Comparison, weak: list[tuple[str, str]]) -> bool:
+def passes_on_workers(comparison: Comparison, weak: Weak) -> bool:
     """`Comparison.passes` through the executor. The first failure cancels the other scans."""
     if comparison.lacks_something():
         return False
@@ -86,21 +95,12 @@ def severity(entry: Entry) -> tuple[int, float, float]:
 def _scans(comparison: Comparison) -> Iterator[tuple[Iterator[Located], scan.Scanner]]:
     """The cases in order, and what scans them: this process, or the executor's workers."""
     if comparison.options.executor is None:
-        yield _cases(comparison), scan.tally
+        yield comparison.cases(), scan.tally
     else:
         from tensormatch.engine.cluster import Cluster
 
         with Cluster(comparison.options.executor) as cluster:
-            yield cluster.ahead(_cases(comparison), _first_scan), cluster.tally
-
-
-def _cases(comparison: Comparison) -> Iterator[Located]:
-    for path in comparison.paths:
-        try:
-            case = comparison.case(path)
-        except Error as error:
-            raise located(error, path) from error.__cause__
-        yield path, case
+            yield cluster.ahead(comparison.cases(), _first_scan), cluster.tally
 
 
 def _first_scan(item: Located) -> tuple[Pair, Plan] | None:

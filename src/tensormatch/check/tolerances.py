@@ -1,8 +1,8 @@
 """From options and types to a `Criterion`: the defaults, and their cap."""
 
 import sys
-from functools import cache
-from typing import NamedTuple
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
 
 from tensormatch.check.options import Options
 from tensormatch.core.dtypes import DType
@@ -34,6 +34,10 @@ class Tolerance(NamedTuple):
         atol = max(CAP * peak, self.floor)
         return self.criterion._replace(atol=atol) if atol < self.criterion.atol else None
 
+    def may_be_weak(self, peak: float) -> bool:
+        """Whether zeros might pass for a tensor with this largest ``|expected|``."""
+        return bool(self.floor is None or self.criterion.outliers) and peak <= self.telling_peak()
+
     def telling_peak(self) -> float:
         """Above this largest ``|expected|``, the cap is idle and zeros could not have passed."""
         c = self.criterion
@@ -46,13 +50,20 @@ class Tolerance(NamedTuple):
 
 def resolve(actual: DType, expected: DType, options: Options, quantised: bool = False) -> Tolerance:
     """A baseline's limits are added later, once it has been measured."""
-    o = options
+    return _resolved(actual, expected, options.settings, options.baseline is not None, quantised)
+
+
+@lru_cache(maxsize=256)
+def _resolved(
+    actual: DType, expected: DType, settings: tuple[Any, ...], baseline: bool, quantised: bool
+) -> Tolerance:
+    o = Options(*settings)
     floor = None
     if o.bitwise or "other" in (actual.kind, expected.kind):
         return Tolerance(Criterion(equal_nan=o.equal_nan, bitwise=o.bitwise))
     if o.rtol is not None or o.atol is not None:
         rtol, atol = o.rtol or 0.0, o.atol or 0.0
-    elif o.max_ulp is not None or o.max_rel_l2 is not None or o.baseline is not None:
+    elif o.max_ulp is not None or o.max_rel_l2 is not None or baseline:
         rtol, atol = 0.0, ANY_FINITE
     elif quantised:  # The steps come value by value; this is room for one more rounding.
         rtol, atol = one_rounding(actual, expected)
@@ -69,7 +80,6 @@ def resolve(actual: DType, expected: DType, options: Options, quantised: bool = 
     return Tolerance(Criterion(rtol, atol, o.equal_nan, False, max_ulp, *whole), floor)
 
 
-@cache
 def _default(actual: DType, expected: DType) -> tuple[float, float, float | None]:
     if actual.grid is None or expected.grid is None:
         return 0.0, 0.0, None
@@ -82,6 +92,7 @@ def _default(actual: DType, expected: DType) -> tuple[float, float, float | None
     return rtol, atol, floor if coarser.part.name != "longdouble" else 0.0
 
 
+@cache
 def one_rounding(*types: DType) -> tuple[float, float]:
     """The (rtol, atol) that admit a correct rounding to any of these types."""
     grids = [dtype.grid for dtype in types if dtype.grid]

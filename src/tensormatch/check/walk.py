@@ -5,13 +5,14 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tensormatch.backends import members_of, view_of
+from tensormatch.backends import members_of, tensor_of
 from tensormatch.backends.numbers import numbers_view
 from tensormatch.core.errors import Error
 from tensormatch.core.paths import joined
 from tensormatch.core.view import View
 
 MAX_DEPTH = 100
+_BUILT_IN = dict, list, tuple
 
 
 class Unreadable(NamedTuple):
@@ -39,6 +40,8 @@ def leaves(value: Any, root: str = "") -> dict[str, Leaf]:
 
 def children(value: Any) -> Iterable[tuple[Any, Any]] | None:
     """The keys and items of a container, or ``None`` for anything else."""
+    if type(value) in _BUILT_IN:
+        return value.items() if type(value) is dict else enumerate(value)
     if is_tensor_map(value):
         return value.views().items()
     if isinstance(value, Mapping):
@@ -63,11 +66,11 @@ def is_tensor_map(value: Any) -> Any:
 def _collect(value: Any, path: str, found: dict[str, Leaf], depth: int) -> None:
     leaf: Leaf | None
     try:
-        leaf = view_of(value) or numbers_view(value)
+        leaf = tensor_of(value)
     except Error as error:
         leaf = Unreadable(error)
     if leaf is None:
-        members = members_of(value)
+        members = value if type(value) in _BUILT_IN else members_of(value)
         if members is not value:
             return _collect(members, path, found, depth)
         if depth == MAX_DEPTH:

@@ -1,7 +1,7 @@
 """A tensor's logical values, read from storage that is reordered, blocked and padded."""
 
 import math
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -45,11 +45,6 @@ class BlockedView(Derived):
         """The names that the layout's letters refer to, which renaming leaves as they were."""
         if tiling.strides is not None and self.source.data is not None:
             self.data = self.source.permute(tiling.logical_order).data
-
-    def __copy__(self) -> Self:
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Several attributes view the storage, and each would be pickled as a copy of its own.

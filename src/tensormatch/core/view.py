@@ -1,6 +1,5 @@
 """`View`: a tensor's values described without copying them, and read block by block."""
 
-import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
@@ -126,8 +125,8 @@ class View:
 
     def replace(self, **attributes: Any) -> Self:
         """The same values, with other attributes such as ``names``."""
-        changed = copy.copy(self)
-        vars(changed).update(attributes)
+        changed = object.__new__(type(self))
+        changed.__dict__ = vars(self) | attributes
         return changed
 
     def rearranged(self, change: Callable[["View"], "View"]) -> "View":
@@ -189,6 +188,10 @@ class ArrayView(View):
         self.names = names or (None,) * data.ndim
 
     @property
+    def size(self) -> int:
+        return self.data.size
+
+    @property
     def strides(self) -> tuple[int, ...]:
         return tuple([stride // (self.data.itemsize or 1) for stride in self.data.strides])
 
@@ -200,6 +203,9 @@ class ArrayView(View):
 
     def take(self, points: Points) -> np.ndarray:
         return _in_native_order(self.data[points])
+
+    def item(self, index: Sequence[int]) -> Any:
+        return self.data.item(tuple(index)) if self.dtype.native else super().item(index)
 
     def permute(self, order: Sequence[int]) -> View:
         names = tuple([self.names[axis] for axis in order])

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 
@@ -10,9 +10,9 @@ from tensormatch.core.boxes import Box, extent, moved, storage_order, tiles, who
 from tensormatch.core.view import ArrayView, View
 from tensormatch.engine import threads
 from tensormatch.engine.loops import Loop, Method, loop_for
-from tensormatch.engine.numpy_loop import UNCLEAR, numpy_loop
+from tensormatch.engine.numpy_loop import UNCLEAR, WRONG, numpy_loop
 from tensormatch.engine.pair import Pair
-from tensormatch.engine.plan import Limits, Plan
+from tensormatch.engine.plan import Plan
 from tensormatch.engine.spots import add_block
 from tensormatch.engine.tally import Tally
 
@@ -22,59 +22,69 @@ _COPIED = 1 << 18
 """The most values in a block that has to be copied: the copy should stay in the core's cache."""
 _BUDGET = 32 << 20
 """Bytes that the blocks of all threads may take together."""
+_WORDS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 
 
 def decide(pair: Pair, plan: Plan) -> float:
     """The peak (see `scan.decide`) if every value matches; `UNCLEAR` at the first miss."""
     size = pair.actual.size
-    loop = _loop(pair, plan, "same" if plan.bytewise else "screen")
     if size <= SMALL:
-        return _decide_block(pair, None, plan, loop) if size else 0.0
+        return decide_flat(*flat(pair)[:2], _widened(plan, pair)) if size else 0.0
     pair = _in_storage_order(pair)
+    loop = numpy_loop(plan.traits) if pair.slack else _first_loop(plan, size)
 
     def work(boxes: Iterator[Box]) -> float:
         peak = 0.0
         for box in boxes:
-            top = _decide_block(pair, box, plan, loop)
+            top = decide_flat(*flat(pair, box)[:2], _widened(plan, pair, box), loop)
             if top == UNCLEAR:
                 return UNCLEAR
             peak = max(peak, top)
         return peak
 
-    peaks = threads.share(work, *cut(pair, max(loop.block, plan.bytewise << 20)))
+    block = max(loop.block, 1 << 20) if plan.bytewise and not pair.slack else loop.block
+    peaks = threads.share(work, *cut(pair, block))
     return UNCLEAR if UNCLEAR in peaks else max(peaks)
 
 
-def _decide_block(pair: Pair, box: Box | None, plan: Plan, loop: Loop) -> float:
-    actual, expected, limits, _ = _flat(pair, box, plan.limits)
-    if plan.bytewise:
+def decide_flat(
+    actual: np.ndarray, expected: np.ndarray, plan: Plan, loop: Loop | None = None
+) -> float:
+    """`decide` for one block."""
+    traits, limits, bytewise = plan
+    loop = loop or _first_loop(plan, actual.size)
+    if bytewise:
         if loop.same(actual, expected):
             return 0.0
-        loop = _loop(pair, plan, "screen", actual.size)
-    if not plan.traits.bitwise and (peak := loop.screen(actual, expected, limits)) != UNCLEAR:
-        return peak
-    # A value is close to its limit, NaN, or wrong. The exact rule tells which.
-    exact, peak = _loop(pair, plan, "tally", actual.size), 0.0
-    for start in range(0, actual.size, step := min(exact.block, _COPIED)):
-        a, e = actual[start : start + step], expected[start : start + step]
-        sums = exact.tally(a, e, limits, np.zeros(a.size, bool))
-        if sums.mismatched:
-            return UNCLEAR
-        peak = max(peak, sums.peak)
+        loop = _loop(plan, "screen", actual.size)
+    peak = UNCLEAR if traits.bitwise else loop.screen(actual, expected, limits)
+    if peak != UNCLEAR:
+        return UNCLEAR if peak == WRONG else peak
+    # A value is close to its limit, NaN, or wrong. The exact rule tells which, piece by piece.
+    peak = 0.0
+    for start in range(0, actual.size, SMALL):
+        a, e = actual[start : start + SMALL], expected[start : start + SMALL]
+        again = a.size < actual.size and not traits.bitwise
+        if not again or (top := loop.screen(a, e, limits)) < 0:
+            sums = _loop(plan, "tally", a.size).tally(a, e, limits, np.zeros(a.size, bool))
+            if sums.mismatched:
+                return UNCLEAR
+            top = sums.peak
+        peak = max(peak, top)
     return peak
 
 
 def tally(pair: Pair, plan: Plan, flags: np.ndarray | None = None) -> Tally:
     """Everything about a pair's values. Also sets ``flags``, of its shape, at the mismatches."""
-    loop = _loop(pair, plan, "tally")
+    loop = numpy_loop(plan.traits) if pair.slack else _loop(plan, "tally", pair.actual.size)
     shape, origin = pair.placed()
 
     def work(boxes: Iterator[Box]) -> Tally:
         found = Tally(shape, unit=plan.limits.unit)
         for box in boxes:
-            actual, expected, limits, count = _flat(pair, box, plan.limits)
+            actual, expected, count = flat(pair, box)
             marks = np.zeros(actual.size, bool)
-            sums = loop.tally(actual, expected, limits, marks)
+            sums = loop.tally(actual, expected, _widened(plan, pair, box).limits, marks)
             found.count += count
             add_block(found, sums, moved(box, origin), actual, expected, marks, plan.traits)
             if flags is not None and sums.mismatched:
@@ -86,26 +96,44 @@ def tally(pair: Pair, plan: Plan, flags: np.ndarray | None = None) -> Tally:
     return reduce(Tally.merge, threads.share(work, *cut(pair, loop.block)))
 
 
-def _loop(pair: Pair, plan: Plan, method: Method, size: int | None = None) -> Loop:
-    if pair.slack is not None or (method == "screen" and plan.traits.bitwise):
+def _first_loop(plan: Plan, size: int) -> Loop:
+    return _loop(plan, "same" if plan.bytewise else "screen", size)
+
+
+def _loop(plan: Plan, method: Method, size: int) -> Loop:
+    if type(plan.limits.atol) is np.ndarray or (plan.traits.bitwise and method == "screen"):
         return numpy_loop(plan.traits)
-    return loop_for(plan.traits, method, pair.actual.size if size is None else size)
+    return loop_for(plan.traits, method, size)
 
 
-def _flat(
-    pair: Pair, box: Box | None, limits: Limits
-) -> tuple[np.ndarray, np.ndarray, Limits, int]:
-    """Both sides of a box in row-major order, its limits, and how many of its values count."""
-    actual, expected = _raveled(pair.actual, box), _raveled(pair.expected, box)
-    count = actual.size
-    if pair.mask is not None:
-        mask = _raveled(pair.mask, box)
-        count = int(np.count_nonzero(mask))
-        if count < mask.size:
-            actual, expected = _zeroed(actual, mask), _zeroed(expected, mask)
-    if pair.slack is not None:
-        limits = limits.widened(pair.slack.dtype.decode(_raveled(pair.slack, box)))
-    return actual, expected, limits, count
+def flat(pair: Pair, box: Box | None = None) -> tuple[np.ndarray, np.ndarray, int]:
+    """Both sides of a box in row-major order, and how many of their values count."""
+    if box and pair.actual.sequential and pair.expected.sequential and pair.actual.size > SMALL:
+        # Two compressed streams cannot be shared out by block, but each can have a thread.
+        actual, expected = threads.both(partial(_raveled, box=box), pair.actual, pair.expected)
+    else:
+        actual, expected = _raveled(pair.actual, box), _raveled(pair.expected, box)
+    if pair.mask is None:
+        return actual, expected, actual.size
+    return masked(actual, expected, _raveled(pair.mask, box))
+
+
+def masked(
+    actual: np.ndarray, expected: np.ndarray, keep: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, int]:
+    """Both blocks with zeros where ``keep`` is false, and how many values are kept."""
+    count = int(np.count_nonzero(keep))
+    if count == keep.size:
+        return actual, expected, count
+    return _zeroed(actual, keep), _zeroed(expected, keep), count
+
+
+def _widened(plan: Plan, pair: Pair, box: Box | None = None) -> Plan:
+    """With the slack of the values in ``box``, if the pair has any."""
+    if pair.slack is None:
+        return plan
+    slack = pair.slack.dtype.decode(_raveled(pair.slack, box))
+    return plan._replace(limits=plan.limits.widened(slack))
 
 
 def _raveled(view: View, box: Box | None) -> np.ndarray:
@@ -132,9 +160,9 @@ def _padded(block: np.ndarray) -> np.ndarray:
 
 
 def _zeroed(block: np.ndarray, keep: np.ndarray) -> np.ndarray:
-    if block.itemsize in (1, 2, 4, 8) and block.dtype.kind in "biufc":
+    if block.itemsize in _WORDS and block.dtype.kind in "biufc":
         # Unlike `where`, a product has no branch to mispredict.
-        return (block.view(f"u{block.itemsize}") * keep).view(block.dtype)
+        return (block.view(_WORDS[block.itemsize]) * keep).view(block.dtype)
     return np.where(keep, block, np.zeros((), block.dtype))
 
 

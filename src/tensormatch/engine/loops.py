@@ -8,7 +8,7 @@ waits for the compiler longer than that tool would have taken over the work so f
 import math
 import os
 import sys
-from collections import Counter
+from functools import cache
 from typing import Literal, Protocol
 
 import numpy as np
@@ -29,6 +29,7 @@ COMPILE_COST = {"same": 80_000_000, "screen": 80_000_000, "tally": 200_000_000}
 
 _DISABLED = os.environ.get("NUMBA_DISABLE_JIT", "0") not in ("", "0")
 WORDS = Traits(DTYPES["uint64"], DTYPES["uint64"], bitwise=True, ulps=False)
+"""One kernel compares the bytes of all types."""
 
 
 class Loop(Protocol):
@@ -44,45 +45,53 @@ class Loop(Protocol):
     ) -> Sums: ...
 
 
-_asked: Counter[tuple[Traits, Method]] = Counter()
-_ready: dict[tuple[Traits, Method], Loop] = {}
-_uncached: set[tuple[Traits, Method]] = set()
+class _Account:
+    """The work that a process has asked of one kernel, and the loop that does it for now."""
+
+    def __init__(self, traits: Traits, method: Method) -> None:
+        self.traits, self.method = traits, method
+        self.loop: Loop = numpy_loop(traits)
+        self.asked = 0
+        self.least = READ_COST if traits.compilable and not _DISABLED else math.inf
+        """The least that the kernel can cost; infinite once there is nothing more to buy."""
+
+    def price(self) -> float:
+        return self.least if "llvmlite.binding" in sys.modules else max(self.least, IMPORT_COST)
+
+    def buy(self) -> None:
+        from tensormatch.engine.compiled_loop import compiled_loop
+
+        compile = self.asked >= COMPILE_COST[self.method]
+        if loop := compiled_loop(self.traits, self.method, compile):
+            self.loop, self.least = loop, math.inf
+        else:
+            self.least = COMPILE_COST[self.method]
+
+
+@cache
+def _account(traits: Traits, method: Method) -> _Account:
+    shared = method == "same" and traits.compilable and traits != WORDS
+    return _account(WORDS, method) if shared else _Account(traits, method)
 
 
 def loop_for(traits: Traits, method: Method, size: int) -> Loop:
     """The loop whose ``method`` should scan ``size`` values."""
-    if method == "same" and traits.compilable:  # One kernel compares the bytes of all types.
-        traits = WORDS
-    key = traits, method
-    loop = _ready.get(key)
-    if loop is not None:
-        return loop
-    asked = _asked[key] = _asked[key] + work(method, size)
-    if asked < _price(traits, method):
-        return numpy_loop(traits)
-    from tensormatch.engine.compiled_loop import compiled_loop
-
-    loop = compiled_loop(traits, method, compile=asked >= COMPILE_COST[method])
-    if loop is None:
-        _uncached.add(key)
-        return numpy_loop(traits)
-    return _ready.setdefault(key, loop)
+    account = _account(traits, method)
+    account.asked += work(method, size)
+    if account.asked >= account.least and account.asked >= account.price():
+        account.buy()
+    return account.loop
 
 
 def work(method: Method, size: int) -> int:
-    """A tally is more work than a screen. Each has a fixed cost, which shows on small tensors."""
-    return {"same": size // 8, "screen": size + 2_000, "tally": 2 * size + 10_000}[method]
+    """A tally is more work than a screen, and its fixed cost shows more on small tensors."""
+    if method == "same":
+        return size // 8
+    return size + 5_000 if method == "screen" else 2 * size + 10_000
 
 
 def expect(traits: Traits, method: Method, amount: int) -> None:
-    """This much `work` is about to come in pieces. If it pays for compiling, do that first."""
-    if amount >= _price(traits, method):
-        _asked[traits, method] += amount
-
-
-def _price(traits: Traits, method: Method) -> float:
-    if not traits.compilable or _DISABLED:
-        return math.inf
-    if (traits, method) in _uncached:
-        return COMPILE_COST[method]
-    return READ_COST if "llvmlite.binding" in sys.modules else IMPORT_COST
+    """This much `work` is about to come in pieces. If it pays for a kernel, get that first."""
+    account = _account(traits, method)
+    if amount >= account.price():
+        account.asked += amount

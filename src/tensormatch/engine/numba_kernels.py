@@ -27,11 +27,11 @@ if TYPE_CHECKING:  # `port` supplies these to each compiled copy of the function
         least_modulus,
         measure,
         modulus,
+        overshoot,
         relative,
         relative_excess,
         settle,
         uncast,
-        well_within,
         where,
     )
 
@@ -83,10 +83,11 @@ def screen_value(actual: Any, expected: Any, i: int, limits: Limits, careful: bo
     """Whether a value clearly matches, and its size. Unless ``careful``, only a finite one does."""
     rtol, atol = screen_type(limits.screen_rtol), screen_type(limits.screen_atol)
     a, a2, e, e2 = read(actual, expected, i, limits, screen_type)
+    size = least_modulus(e, e2)
     if not careful:
-        return well_within(a, a2, e, e2, rtol, atol), least_modulus(e, e2)
+        return overshoot(a - e, a2 - e2, size, rtol) <= atol, size
     nans_match = limits.equal_nan & (KIND == REAL) & both_nan(a, e)
-    return clearly_close(a, a2, e, e2, rtol, atol) | nans_match, finite(least_modulus(e, e2))
+    return clearly_close(a, a2, e, e2, rtol, atol) | nans_match, finite(size)
 
 
 def screen_chunk(
@@ -128,14 +129,14 @@ def examine(actual: Any, expected: Any, i: int, limits: Limits, careful: bool) -
     """Everything about one value. Unless ``careful``, it must be finite on both sides."""
     a, a2, e, e2 = read(actual, expected, i, limits, np.float64)
     top = modulus(e, e2)
-    agree, nan, equal = True, False, True
+    agree, nan, same_bits = True, False, True
     if careful:
         a, a2, e, e2, agree, nan = settle(a, a2, e, e2, limits.equal_nan)
     if BITWISE:
         x, x2 = load_words(actual, i)
         y, y2 = load_words(expected, i)
-        equal = (x == y) & (x2 == y2)
-    close, excess = judge(a, a2, e, e2, equal, limits.rtol, limits.atol, limits.max_ulp)
+        same_bits = (x == y) & (x2 == y2)
+    close, excess = judge(a, a2, e, e2, same_bits, limits.rtol, limits.atol, limits.max_ulp)
     inexact = uncast(a, a2, e, e2) if ROUNDED else False
     return measure(a, a2, e, e2), finite(top), agree, nan, close, excess, inexact
 

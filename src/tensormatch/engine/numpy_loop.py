@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 
 from tensormatch.core.dtypes import DType
-from tensormatch.engine import rules
+from tensormatch.engine import one_value, rules
 from tensormatch.engine.plan import Limits, Traits
 from tensormatch.engine.porting import port
 from tensormatch.engine.tally import Sums
 
 UNCLEAR = -1.0
 """What a screen returns, in place of the peak, for a block that it cannot vouch for."""
+WRONG = -2.0
+"""The same, if it has found a mismatch."""
 
 # Having freed a block this large, glibc keeps smaller ones for reuse. Until then it returns each
 # temporary array to the system, and the page faults make this loop three times slower.
@@ -68,6 +70,7 @@ class NumpyLoop:
     def __init__(self, traits: Traits) -> None:
         self.traits = traits
         self.kind = traits.kind
+        self.real = traits.kind == rules.REAL
         self.compilable = traits.compilable
         self.screen_type = np.dtype(np.float32 if traits.narrow else np.float64)
         exact = {} if self.compilable else {"abs": _abs_of_any, "OVERFLOWS": True}
@@ -78,16 +81,28 @@ class NumpyLoop:
 
     @np.errstate(all="ignore")
     def screen(self, actual: np.ndarray, expected: np.ndarray, limits: Limits) -> float:
-        """The peak (see `scan.decide`) if all values clearly match, and else `UNCLEAR`."""
+        """The peak (see `scan.decide`) if all values clearly match; else `UNCLEAR` or `WRONG`."""
         if not self.compilable:
             return UNCLEAR
+        rules = self.rules
         a, a2, e, e2 = self._numbers(actual, expected, limits, self.screen_type)
-        clear = self.rules.clearly_close(a, a2, e, e2, limits.screen_rtol, limits.screen_atol)
-        if not _all(clear):
-            nans_match = limits.equal_nan and self.kind == rules.REAL
-            if not (nans_match and _all(clear | self.rules.both_nan(a, e))):
-                return UNCLEAR
-        return self._peak(abs(e) if self.kind == rules.REAL else self.rules.least_modulus(e, e2))
+        sizes = abs(e) if self.real else rules.least_modulus(e, e2)
+        over, atol = rules.overshoot(a - e, a2 - e2, sizes, limits.screen_rtol), limits.screen_atol
+        if type(atol) is float and largest(over) <= atol:
+            return largest(sizes)
+        clear = (over <= atol) | rules.equal(a, a2, e, e2)
+        if limits.equal_nan and self.real and not _all(clear):
+            clear |= rules.both_nan(a, e)
+        if clear[first := clear.argmin()]:
+            return _largest_finite(sizes)
+        return WRONG if self._misses(actual, expected, limits, first) else UNCLEAR
+
+    def _misses(self, actual: np.ndarray, expected: np.ndarray, limits: Limits, at: Any) -> bool:
+        if isinstance(limits.atol, np.ndarray):
+            limits = limits._replace(atol=limits.atol.item(at))
+        parts = self._numbers(actual[at : at + 1], expected[at : at + 1], limits, np.float64)
+        numbers = [part if isinstance(part, float) else part.item() for part in parts]
+        return not one_value.matches(self.traits, limits, *numbers)
 
     @np.errstate(all="ignore")
     def tally(
@@ -97,8 +112,8 @@ class NumpyLoop:
         rules = self.rules
         numbers = self._numbers(actual, expected, limits, np.float64)
         error, size_a, size_e = rules.measure(*numbers)
-        peak, agree, nan = _max(size_e), None, None
-        if not (self.compilable and _max(error) + peak < rules.MAX):
+        peak, agree, nan = largest(size_e), None, None
+        if not (self.compilable and largest(error) + peak < rules.MAX):
             peak = self._peak(rules.modulus(*numbers[2:]))
             *numbers, agree, nan = rules.settle(*numbers, limits.equal_nan)
             error, size_a, size_e = rules.measure(*numbers)
@@ -113,7 +128,7 @@ class NumpyLoop:
         if mismatched > nonfinite:
             missed = np.flatnonzero(flags & agree if nonfinite else flags)
             worst_at = int(missed[error[missed].argmax()])
-            worst, max_excess = _as_float(error[worst_at]), max(_max(excess[missed]), 0.0)
+            worst, max_excess = _as_float(error[worst_at]), max(largest(excess[missed]), 0.0)
         return Sums(
             mismatched=mismatched,
             nonfinite_mismatched=nonfinite,
@@ -123,7 +138,7 @@ class NumpyLoop:
             actual_squares=sum_of_squares(size_a, limits.unit),
             expected_squares=sum_of_squares(size_e, limits.unit),
             peak=peak,
-            max_rel=_max(rules.relative(error, size_e)),
+            max_rel=largest(rules.relative(error, size_e)),
             max_excess=max_excess,
             largest=_as_float(error[largest_at]),
             largest_at=largest_at,
@@ -133,20 +148,22 @@ class NumpyLoop:
         )
 
     def _peak(self, sizes: np.ndarray) -> float:
-        peak = _max(sizes) if self.compilable else rules.INF
+        peak = largest(sizes) if self.compilable else rules.INF
         return peak if peak < rules.INF else _as_float(self.rules.finite(sizes).max())
 
     def _numbers(
         self, actual: np.ndarray, expected: np.ndarray, limits: Limits, real: Any
     ) -> tuple[Any, Any, Any, Any]:
         """Both blocks as the rules take them."""
-        if actual.dtype == real == expected.dtype and (limits.gain, limits.bias) == (1, 0):
+        if actual.dtype == real == expected.dtype and limits.gain == 1 and not limits.bias:
             return actual, 0.0, expected, 0.0
         a, e = self.traits.actual.decode(actual), self.traits.expected.decode(expected)
         if not self.compilable:
             a, e, real = _widened(a, e, self.traits.actual, self.traits.expected)
-        if self.kind == rules.REAL and real is not object:
+        if self.real and real is not object:
             a, a2, e, e2 = a.astype(real, copy=False), 0.0, e.astype(real, copy=False), 0.0
+        elif self.kind == rules.WIDE and (floats := _unsplit(a, e)):
+            (a, e), a2, e2 = floats, 0.0, 0.0
         else:
             (a, a2), (e, e2) = _parts(a, self.kind, real), _parts(e, self.kind, real)
         if limits.gain != 1 or limits.bias:
@@ -155,6 +172,12 @@ class NumpyLoop:
 
 
 numpy_loop = cache(NumpyLoop)
+
+
+def _unsplit(actual: np.ndarray, expected: np.ndarray) -> tuple[Any, Any] | None:
+    """Wide integers as single floats, if those hold all the values and their gaps exactly."""
+    a, e = actual.astype(np.float64), expected.astype(np.float64)
+    return (a, e) if largest(abs(a)) + largest(abs(e)) < 2.0**53 else None
 
 
 def _parts(values: np.ndarray, kind: int, real: Any) -> tuple[Any, Any]:
@@ -180,7 +203,9 @@ def _widened(a: np.ndarray, e: np.ndarray, *types: DType) -> tuple[np.ndarray, n
         unequal = a != e
         return np.where(a != a, np.nan, unequal & (e == e)), np.where(e != e, np.nan, 0), np.float64
     for side in (a, e):
-        if side.dtype == object or (side.dtype.kind in "iu" and _max(abs(side + 0.0)) >= 2.0**53):
+        if side.dtype == object or (
+            side.dtype.kind in "iu" and largest(abs(side + 0.0)) >= 2.0**53
+        ):
             return a, e, object
     return a, e, np.result_type(a.real.dtype, e.real.dtype, np.float64)
 
@@ -198,7 +223,11 @@ def same_bits(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
 
 
 def same_bytes(actual: np.ndarray, expected: np.ndarray) -> bool:
-    if actual.dtype.kind in "SUTO" or actual.dtype.char in "gG" or actual.nbytes % 8:
+    if actual.dtype.char in "SUTOgG":
+        return _all(same_bits(actual, expected))
+    if actual.nbytes <= 1 << 16:  # Two copies in the cache cost less than one array operation.
+        return actual.tobytes() == expected.tobytes()
+    if actual.nbytes % 8:
         return _all(same_bits(actual, expected))
     return _all(actual.view(np.uint64) == expected.view(np.uint64))
 
@@ -208,8 +237,15 @@ def _as_float(value: Any) -> float:
     return min(float(value), rules.MAX) or (5e-324 if value else 0.0)
 
 
-def _max(values: np.ndarray) -> float:
+def largest(values: np.ndarray) -> float:
     return float(values[values.argmax()])  # Unlike ``max``, it has no Python wrapper.
+
+
+def _largest_finite(sizes: np.ndarray) -> float:
+    """One more in the exponent carries infinity and NaN over into the sign bit."""
+    bits, carry = (np.int32, 1 << 23) if sizes.itemsize == 4 else (np.int64, 1 << 52)
+    top = sizes.item((sizes.view(bits) + carry).argmax())
+    return top if top < rules.INF else 0.0
 
 
 def sum_of_squares(values: np.ndarray, unit: float = 1.0) -> float:

@@ -46,27 +46,36 @@ def modulus(x: Lanes, x2: Lanes) -> Lanes:
 
 def least_modulus(x: Lanes, x2: Lanes) -> Lanes:
     """The modulus, but for a complex number its larger part, which needs no square root."""
-    return where(abs(x2) > abs(x), abs(x2), abs(x)) if KIND == COMPLEX else modulus(x, x2)
+    if KIND == COMPLEX:
+        real, imaginary = abs(x), abs(x2)
+        size = where(imaginary > real, imaginary, real)
+    else:
+        size = modulus(x, x2)
+    return size
 
 
 def finite(size: Lanes) -> Lanes:
     return where(size < INF, size, 0.0)
 
 
-def well_within(a: Lanes, a2: Lanes, e: Lanes, e2: Lanes, rtol: Lanes, atol: Lanes) -> Lanes:
-    """A cheap test that is never true of a mismatch, given tolerances with a safety margin.
+def overshoot(gap: Lanes, gap2: Lanes, size: Lanes, rtol: Lanes) -> Lanes:
+    """At least the part of an error that ``rtol`` leaves to ``atol``, given `least_modulus`.
 
-    It may run in float32. NaN, infinity and overflow make it false, which leaves the value to
-    `judge`.
+    Under tolerances with a safety margin it may run in float32, and still never hides a mismatch.
+    NaN, infinity and overflow give NaN or infinity, which leaves the value to `judge`.
     """
-    most = abs(a - e) + abs(a2 - e2) if KIND == COMPLEX else modulus(a - e, a2 - e2)
-    return most - rtol * least_modulus(e, e2) <= atol
+    most = abs(gap) + abs(gap2) if KIND == COMPLEX else modulus(gap, gap2)
+    return most - rtol * size
+
+
+def equal(a: Lanes, a2: Lanes, e: Lanes, e2: Lanes) -> Lanes:
+    """What `overshoot` cannot vouch for: infinities, and any value under tolerances of zero."""
+    return a == e if KIND == REAL else (a == e) & (a2 == e2)
 
 
 def clearly_close(a: Lanes, a2: Lanes, e: Lanes, e2: Lanes, rtol: Lanes, atol: Lanes) -> Lanes:
-    """Also true of equal values: infinities, and any under tolerances of zero."""
-    equal = a == e if KIND == REAL else (a == e) & (a2 == e2)
-    return equal | well_within(a, a2, e, e2, rtol, atol)
+    within = overshoot(a - e, a2 - e2, least_modulus(e, e2), rtol) <= atol
+    return equal(a, a2, e, e2) | within
 
 
 def both_nan(a: Lanes, e: Lanes) -> Lanes:

@@ -11,10 +11,11 @@ import numpy as np
 from tensormatch.core.boxes import Box
 from tensormatch.engine import host
 from tensormatch.engine.criterion import Criterion
+from tensormatch.engine.norms import norms_of
 from tensormatch.engine.numpy_loop import UNCLEAR
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.plan import Plan, plan_for
-from tensormatch.engine.tally import Tally
+from tensormatch.engine.tally import SQUARABLE, Tally
 
 Scanner = Callable[[Pair, Plan], Tally]
 
@@ -32,8 +33,14 @@ def decide(pair: Pair, criterion: Criterion) -> float | None:
             return peak
         if not criterion.outliers:
             return None
-    found = scan(pair, criterion)
+    found = weigh(pair, criterion)
     return found.peak if criterion.accepts(found) else None
+
+
+def weigh(pair: Pair, criterion: Criterion) -> Tally:
+    """Enough of a `scan` for a verdict on the whole: it may lack places and relative errors."""
+    plan = plan_for(pair.actual.dtype, pair.expected.dtype, criterion)
+    return norms_of(pair, plan) or scan(pair, criterion)
 
 
 def passes(pair: Pair, criterion: Criterion) -> bool:
@@ -50,7 +57,7 @@ def scan(pair: Pair, criterion: Criterion, scanner: Scanner = tally) -> Tally:
     types = pair.actual.dtype, pair.expected.dtype
     found = scanner(pair, plan_for(*types, criterion))
     top = max(found.peak, float(found.max_abs))
-    if top and not 2.0**-400 < top < 2.0**400:  # The squares overflowed or underflowed.
+    if top and not 1 / SQUARABLE < top < SQUARABLE:
         unit = math.ldexp(1.0, min(-math.frexp(top)[1], 1000))
         found = scanner(pair, plan_for(*types, criterion, unit))
     return found

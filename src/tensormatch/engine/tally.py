@@ -8,6 +8,8 @@ import numpy as np
 
 from tensormatch.core.boxes import Box, Shape
 
+SQUARABLE = 2.0**400
+"""Between this and its inverse, sums of squares neither overflow nor underflow."""
 _BINS = 18
 """An axis longer than two to this power shares each entry of `Tally.hits` among neighbours."""
 

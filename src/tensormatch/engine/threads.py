@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from functools import cache
+from itertools import chain
 from typing import Any, TypeVar
 
 Item = TypeVar("Item")
@@ -26,6 +27,14 @@ def _pool() -> Any:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+def both(work: Callable[[Item], Result], first: Item, second: Item) -> tuple[Result, Result]:
+    """``work`` on each of two items, at the same time if there is a core for it."""
+    turns = enumerate([first, second])
+    shares = share(lambda items: [(at, work(item)) for at, item in items], turns, min(cores(), 2))
+    results = dict(chain.from_iterable(shares))
+    return results[0], results[1]
 
 
 def share(

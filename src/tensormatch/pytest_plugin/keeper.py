@@ -19,7 +19,8 @@ from tensormatch.pytest_plugin.reproduce import Saved
 from tensormatch.pytest_plugin.snapshot_files import name_in_file, slug
 from tensormatch.pytest_plugin.summary import shown, summary_of
 from tensormatch.report import html
-from tensormatch.report.model import MismatchError, Report
+from tensormatch.report.mismatch import MismatchError
+from tensormatch.report.model import Report
 from tensormatch.report.words import printable
 
 

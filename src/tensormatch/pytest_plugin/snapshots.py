@@ -13,7 +13,7 @@ from tensormatch.core.errors import Error
 from tensormatch.formats import load, save
 from tensormatch.pytest_plugin.snapshot_files import name_in_file, path_of
 from tensormatch.pytest_plugin.summary import shown, summary_of
-from tensormatch.report.model import MismatchError
+from tensormatch.report.mismatch import MismatchError
 
 __tracebackhide__ = True
 

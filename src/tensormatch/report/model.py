@@ -127,16 +127,3 @@ class Report:
         from tensormatch.report.html import embedded
 
         return embedded(self)
-
-
-class MismatchError(AssertionError):
-    """An assertion failed. `report` has the details."""
-
-    __module__ = "tensormatch"
-
-    def __init__(self, report: Report, text: str | None = None) -> None:
-        super().__init__(str(report) if text is None else text)
-        self.report = report
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.report, *self.args), vars(self)

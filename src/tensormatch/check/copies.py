@@ -1,0 +1,31 @@
+"""Copies of small operands, from which a failure's report can be built when it is first read.
+
+A report takes ten times as long as the verdict, and code that catches failures seldom reads it.
+"""
+
+from typing import Any
+
+from tensormatch.backends.numbers import Numbers
+from tensormatch.check.options import Options
+from tensormatch.core.view import ArrayView
+
+_ROOM = 8 << 20
+"""Bytes. Past this, the report's fixed cost no longer matters."""
+
+
+def copies(views: list[Any], options: Options) -> list[Any] | None:
+    """A copy of each view, with ``None`` left as it is; or ``None`` if that would not serve."""
+    if options.check_layout or options.overrides or options.executor:  # Storage may matter.
+        return None
+    room = _ROOM
+    for view in filter(None, views):
+        if not isinstance(view, ArrayView) or view.present or view.slack or view.labels:
+            return None
+        if isinstance(view, Numbers) and view.mixed:  # Its report reads the user's list again.
+            return None
+        if options.check_stride and not view.data.flags.forc:
+            return None
+        room -= view.data.nbytes
+    if room < 0:
+        return None
+    return [view and view.replace(data=view.data.copy("K")) for view in views]
