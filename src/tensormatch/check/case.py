@@ -48,8 +48,11 @@ class Case:
         quantised = self.pair is not None and self.pair.slack is not None
         self.tolerance = tolerances.resolve(*self.types, options, quantised)
         if quantised:
-            noise = min(sum(side.noise for side in (actual, expected) if side.slack), View.noise)
-            criterion = self.tolerance.criterion._replace(max_rel_l2=noise)
+            coded = [side for side in (actual, expected) if side.slack]
+            criterion = self.tolerance.criterion._replace(
+                max_rel_l2=min(sum(side.noise for side in coded), View.noise),
+                max_lean=sum(side.lean for side in coded),
+            )
             self.tolerance = tolerances.Tolerance(criterion)
         if self.pair and baseline and all(dtype.kind != "other" for dtype in self.types):
             self._apply_baseline(self.pair, baseline)

@@ -175,6 +175,8 @@ def _add_failure(
         criterion = Criterion(atol=allowed, equal_nan=criterion.equal_nan)
         tally = scan.scan(pair, criterion, scanner)
         entry.criterion = f"off by more than the {number(allowed)} that it allows on average"
+    if scale := criterion.wrong_scale(tally):
+        entry.differences["values"] = limits.scale_in_words(*scale)
     if case.tolerance.capped(tally.peak):
         entry.notes.append(
             "every expected value is tiny, so the default atol was capped at 1% of the largest; "
@@ -183,7 +185,7 @@ def _add_failure(
     entry.worst, entry.first_nonfinite = _value(tally.worst), _value(tally.nonfinite)
     if 1 < pair.actual.size <= _SHOWN and not (pair.actual.sharded or pair.expected.sharded):
         entry.values = pair.actual.values().tolist(), pair.expected.values().tolist()
-    return criterion._replace(max_rel_l2=None), tally
+    return criterion._replace(max_rel_l2=None, max_lean=math.inf), tally
 
 
 def _value(spot: Spot | None) -> Value | None:

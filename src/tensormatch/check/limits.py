@@ -29,6 +29,11 @@ def in_words(case: Case, criterion: Criterion) -> str:
     return words
 
 
+def scale_in_words(factor: float, low: float, high: float) -> str:
+    limits = f"a correct quantisation gives {low:.3f} to {high:.3f}"
+    return f"wrong scale: actual is about {factor:.4g} x expected, where {limits}"
+
+
 def just_enough(case: Case, criterion: Criterion, tally: Tally) -> dict[str, float] | None:
     """The options under which the values would just pass."""
     if tally.nonfinite_mismatched or criterion.bitwise or not tally.max_abs < 1e300:

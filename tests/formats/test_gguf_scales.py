@@ -1,0 +1,60 @@
+"""A wrong scale, which moves most values by less than a quantisation step."""
+
+import gguf
+import numpy as np
+import pytest
+from formats.writers import normal, not_matching, write_gguf
+
+import tensormatch as tm
+
+WEIGHTED = {"quantize.imatrix.file": "imatrix.dat"}
+
+
+@pytest.mark.parametrize("factor", [0.9, 0.95, 1.05, 1.1])
+@pytest.mark.parametrize("kind", ["Q5_0", "Q5_1", "Q4_0", "Q4_1"])
+def test_it_differs_under_an_importance_matrix(kind, factor):
+    values = normal(64, 256)
+    write_gguf("a.gguf", {"right": values, "wrong": values * factor}, kind=kind, fields=WEIGHTED)
+    original = {"right": values, "wrong": values}
+    for sides in ((tm.load("a.gguf"), original), (original, tm.load("a.gguf"))):
+        report = tm.compare(*sides, check_dtype=False)
+        assert [entry.path for entry in report.entries if not entry.ok] == ["wrong"]
+        assert "wrong scale: actual is about" in str(report)
+        assert not tm.all_close(*sides, check_dtype=False)
+        assert tm.all_close(*sides, check_dtype=False, **report.entries[0].passes_with)
+
+
+@pytest.mark.parametrize("kind", ["TQ1_0", "TQ2_0"])
+def test_ternary_weights_leave_no_room_for_it(kind):
+    values = np.sign(normal(16, 256).round())
+    write_gguf("a.gguf", {"right": values, "wrong": values * 1.05}, kind=kind)
+    assert not_matching("a.gguf", {"right": values, "wrong": values}, check_dtype=False) == {
+        "wrong"
+    }
+
+
+@pytest.mark.parametrize("fields", [{}, WEIGHTED])
+@pytest.mark.parametrize("kind", ["Q8_0", "Q5_0", "Q5_1", "Q4_0", "Q4_1", "MXFP4"])
+def test_few_values_or_heavy_tails_are_no_wrong_scale(kind, fields):
+    rng = np.random.default_rng(0)
+    tensors = {f"few{n}": rng.normal(size=(1, 32)) for n in range(100)}
+    tensors |= {f"tails{n}": rng.standard_t(1.5, (4, 64)) for n in range(50)}
+    tensors["constant"] = np.full((64, 256), 0.37)
+    if not fields:  # With an importance matrix, a search finds the scale that does not clip.
+        tensors["ternary"] = rng.integers(-1, 2, (64, 256))
+    tensors = {name: values.astype("f4") for name, values in tensors.items()}
+    write_gguf("a.gguf", tensors, kind=kind, fields=fields)
+    assert not not_matching("a.gguf", tensors, check_dtype=False)
+
+
+def test_a_search_for_the_scale_shrinks_the_values():
+    """As the K and IQ quantisers do, whose error is uncorrelated with their result."""
+    values = normal(64, 256)
+    signs = np.sign(values) * (abs(values) > 0.6)
+    fitted = (signs * (signs * values).sum() / (signs * signs).sum()).astype("f4")
+    packed = gguf.quantize(fitted, gguf.GGMLQuantizationType.Q4_1)
+    write_gguf("a.gguf", {"w": packed}, kind="Q4_1", fields=WEIGHTED)
+    loose = tm.load("a.gguf").views()["w"].replace(noise=0.99)
+    loose.slack = loose.slack.replace(bound=50)
+    assert (fitted * values).sum() < 0.85 * (values * values).sum()
+    assert tm.all_close(loose, values, check_dtype=False)
