@@ -8,7 +8,7 @@ from functools import partial
 import ml_dtypes
 import numpy as np
 import torch
-from timing import best, duration, header, ratio, row
+from timing import best, compile_package, duration, header, ratio, row
 
 import tensormatch as tm
 
@@ -75,6 +75,7 @@ def main():
         ratios = ratio(torch_time, time), ratio(numpy_time, time)
         row([label, duration(time), *ratios, reads, extra_memory(ours)])
 
+    compile_package()
     time = new_process("import tensormatch as tm; tm.assert_close(x, x + 1e-9)")
     peer = new_process("np.testing.assert_allclose(x, x + 1e-9, atol=1e-7)")
     row(["New process: import and one check", duration(time), "", f"{peer / time:.2f}x", "", ""])

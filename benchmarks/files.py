@@ -5,7 +5,6 @@ folder, and all parts take about six minutes. Name some to run only those:
 ``python benchmarks/files.py large many``.
 """
 
-import compileall
 import json
 import os
 import subprocess
@@ -14,9 +13,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from timing import duration, header, ratio, row
-
-import tensormatch
+from timing import compile_package, duration, header, ratio, row
 
 LOOP = """
 import sys, torch
@@ -183,8 +180,7 @@ if __name__ == "__main__":
     parts = {part.__name__: part for part in (large, many, formats)}
     # The script runs only once for each row, so PyTorch's files must already be in the page cache.
     measure(["-c", "import torch"], 0, runs=1)
-    # An installed package has its bytecode, as the peers do, but a checkout may have none.
-    compileall.compile_dir(Path(tensormatch.__file__).parent, quiet=1)
+    compile_package()
     header("Two files", "tensormatch", "Peak resident", "Script", "Peak resident", "Speed-up")
     for name in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as scratch:

@@ -1,13 +1,19 @@
 """What the benchmark scripts share: timing, and a Markdown table."""
 
+import compileall
 import time
 from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import tensormatch
 
 
-def best(call: Callable[[], object], seconds: float = 1.0, runs: int = 3) -> float:
+def best(
+    call: Callable[[], object], seconds: float = 1.0, runs: int = 3, read: bool = True
+) -> float:
     """The shortest time of one call, over at least ``runs`` calls and about ``seconds``.
 
-    A failed assertion counts as a result, and its message is built.
+    A failed assertion counts as a result, and unless ``read`` is false its message is built.
     """
     times: list[float] = []
     deadline = time.perf_counter() + seconds
@@ -16,7 +22,8 @@ def best(call: Callable[[], object], seconds: float = 1.0, runs: int = 3) -> flo
         try:
             call()
         except AssertionError as error:
-            str(error)
+            if read:
+                str(error)
         times.append(time.perf_counter() - start)
     return min(times)
 
@@ -37,3 +44,8 @@ def header(*titles: str) -> None:
 
 def row(cells: Iterable[object]) -> None:
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def compile_package() -> None:
+    """An installed package has its bytecode, as the peers do, but a checkout may have none."""
+    compileall.compile_dir(Path(tensormatch.__file__).parent, quiet=1)

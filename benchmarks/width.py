@@ -1,6 +1,7 @@
-"""Passing checks on inputs of every shape and type, beside the faster of the two peers.
+"""Checks of every kind of input, passing and failing, beside the faster of the two peers.
 
-Arguments select cases by a part of their name.
+Arguments select cases by a part of their name. Under ``NUMBA_DISABLE_JIT=1`` it times the NumPy
+loop, which serves a process until that has asked for enough work to load a kernel.
 """
 
 import sys
@@ -12,15 +13,17 @@ from timing import best, duration, header, ratio, row
 
 import tensormatch as tm
 
-SIZES = {"small": (2, 6, 10, 14), "large": (24, 96, 90, 110)}
+SMALL, MEDIUM, LARGE = (2, 6, 10, 14), (6, 30, 44, 70), (24, 96, 90, 110)
+NAMES = "N C H W"
 
 
-def cases(shape):
+def tensor_cases(shape):
     """(label, actual, expected, our options, the peers' options)."""
     expected = torch.randn(shape)
     actual = expected * (1 + 2e-7)
     last = {"memory_format": torch.channels_last}
     plain = {
+        "contiguous": (actual, expected),
         "both transposed": (actual.mT, expected.mT),
         "one transposed": (actual.mT.contiguous().mT, expected),
         "stepped": (actual[..., ::2], expected[..., ::2]),
@@ -45,63 +48,128 @@ def cases(shape):
     yield "half NaN", actual.sqrt(), expected.sqrt(), {}, {"equal_nan": True}
     whole, within_one = (expected * 999).long(), {"rtol": 0, "atol": 1}
     yield "int64 with atol", whole + 1, whole, within_one, within_one
-    # The peers lack these criteria, so they run their usual check.
-    yield "mask", actual, expected, {"mask": torch.rand(shape[-2:]) < 0.9}, {}
+    mask = torch.rand(shape[-2:]) < 0.9
+    mask[middle(mask)] = True
+    yield "mask", actual.where(mask, 0), expected, {"mask": mask}, {}
+    yield "names", actual, expected, {"names": NAMES}, {}
     yield "max_ulp", actual, expected, {"max_ulp": 4}, {}
     yield "max_rel_l2", actual, expected, {"max_rel_l2": 1e-5}, {}
     yield "outliers", actual, expected, {"outliers": 0.01, "outlier_atol": 0.1}, {}
     yield "baseline", actual, expected, {"baseline": expected * (1 + 3e-7)}, {}
 
 
-def python_cases():
+def other_cases():
+    """(label, actual, expected, an actual that differs)."""
     values = np.random.default_rng(0).standard_normal(200_000)
-    yield "two floats", 1.5, 1.5 + 1e-9
-    yield "lists of 8 floats", values[:8].tolist(), (values[:8] + 1e-9).tolist()
-    yield "lists of 200,000 floats", values.tolist(), (values + 1e-9).tolist()
-    tensors = torch.randn(3000, 8, 8)
-    yield "3,000 small tensors", dict(enumerate(tensors * (1 + 2e-7))), dict(enumerate(tensors))
+    yield "two floats", 1.5 + 1e-9, 1.5, 2.5
+    yield "two ints", 3, 3, 4
+    yield "NumPy's float32 and a float", np.float32(0.1), 0.1, np.float32(1)
+    for size in (8, 200_000):
+        close, wrong = (values[:size] + 1e-9).tolist(), [*values[: size - 1].tolist(), 9.0]
+        yield f"lists of {size:,} floats", close, values[:size].tolist(), wrong
+    few = values[:8].astype(np.float32)
+    yield "an array and a list of 8", few, values[:8].tolist(), few + 1
+    for count in (3, 3000):
+        tensors = torch.randn(count, 8, 8)
+        close = dict(enumerate(tensors * (1 + 2e-7)))
+        wrong = close | {count // 2: spoiled(tensors[count // 2])}
+        yield f"dicts of {count:,} small tensors", close, dict(enumerate(tensors)), wrong
 
 
-def numpy_check(actual, expected, options):
-    """`numpy.testing` on the same values, if it takes them."""
+def middle(tensor):
+    return tuple(size // 2 for size in tensor.shape)
+
+
+def spoiled(tensor):
+    """A copy with one wrong value."""
+    copy = tensor.clone()
+    copy[middle(copy)] = not copy[middle(copy)] if copy.dtype is torch.bool else 112
+    return copy
+
+
+def torch_check(actual, expected, **options):
+    """`torch.testing` on the same values, unless it refuses the pair."""
+    if isinstance(actual, np.ndarray) and isinstance(expected, list):
+        return None
+    return partial(torch.testing.assert_close, actual, expected, **options)
+
+
+def numpy_check(actual, expected, **options):
+    """`numpy.testing` on the same values, if it has their types."""
     limits = {"rtol": options.get("rtol", 1e-3), "atol": options.get("atol", 1e-5)}
     if isinstance(actual, dict):
-        checks = [numpy_check(actual[key], expected[key], options) for key in actual]
-        return lambda: [check() for check in checks]
-    if isinstance(actual, torch.Tensor):
-        if actual.dtype in (torch.bfloat16, torch.float8_e4m3fn):
-            return None
-        exact = not (actual.is_floating_point() or actual.is_complex() or options)
-        actual, expected = actual.numpy(), expected.numpy()
-        if exact or limits == {"rtol": 0, "atol": 0}:
-            return partial(np.testing.assert_array_equal, actual, expected)
-    return partial(np.testing.assert_allclose, actual, expected, **limits)
+        return in_turn(numpy_check(actual[key], expected[key], **options) for key in actual)
+    check = partial(np.testing.assert_allclose, **limits)
+    if not isinstance(actual, torch.Tensor):
+        return partial(check, actual, expected)
+    if actual.dtype in (torch.bfloat16, torch.float8_e4m3fn):
+        return None
+    whole = not (actual.is_floating_point() or actual.is_complex() or options)
+    if whole or limits == {"rtol": 0, "atol": 0}:
+        check = np.testing.assert_array_equal
+    return lambda: check(actual.numpy(), expected.numpy())
 
 
-def timed(actual, expected, ours, theirs):
-    peers = [partial(torch.testing.assert_close, actual, expected, **theirs)]
-    peers += filter(None, [numpy_check(actual, expected, theirs)])
+def in_turn(checks):
+    checks = list(checks)
+    return lambda: [check() for check in checks]
+
+
+def peer(make, actual, expected, ours, theirs):
+    """The peers have no masks or baselines: they pick the masked values, or make two checks."""
+    if (mask := ours.get("mask")) is not None:
+        sides = (actual, expected, mask)
+        a, e, keep = sides if make is torch_check else (side.numpy() for side in sides)
+        return lambda: make(a[..., keep], e[..., keep])()
+    if (baseline := ours.get("baseline")) is not None:
+        return in_turn([make(baseline, expected), make(actual, expected)])
+    return make(actual, expected, **theirs)
+
+
+def timed(actual, expected, ours, theirs, passes=True, read=True):
     check = partial(tm.assert_close, actual, expected, **ours)
-    for call in (check, *peers):
-        call()  # Each must pass.
-    time = best(check, 0.3, 8)
-    return f"{ratio(min(best(peer, 0.15, 2) for peer in peers), time)} ({duration(time)})"
+    assert tm.all_close(actual, expected, **ours) == passes
+    peers = [peer(make, actual, expected, ours, theirs) for make in (torch_check, numpy_check)]
+    peers = [call for call in peers if call]
+    for call in peers * passes:
+        call()
+    time = best(check, 0.25, 8, read)
+    return f"{ratio(min(best(call, 0.1, 2, read) for call in peers), time)} ({duration(time)})"
 
 
 def main(*wanted):
-    def selected(label):
-        return not wanted or any(part in label for part in wanted)
+    def selected(cases):
+        return (case for case in cases if not wanted or any(part in case[0] for part in wanted))
 
-    columns = [
-        {label: timed(*case) for label, *case in cases(shape) if selected(label)}
-        for shape in SIZES.values()
-    ]
-    header("Case", *(f"{np.prod(shape):,} values" for shape in SIZES.values()))
-    for label in columns[0]:
-        row([label, *(column[label] for column in columns)])
-    for label, actual, expected in python_cases():
-        if selected(label):
-            row([label, timed(actual, expected, {}, {}), ""])
+    passing, failing = {}, {}
+    for shape in (LARGE, MEDIUM, SMALL):  # The large ones load the kernels.
+        for label, actual, expected, *options in selected(tensor_cases(shape)):
+            passing.setdefault(label, []).insert(0, timed(actual, expected, *options))
+            wrong = actual, spoiled(expected)
+            if "baseline" in options[0] or "stepped" in label:
+                wrong = spoiled(actual), expected
+            reads = (False, True) if shape is SMALL else (True,)
+            failing.setdefault(label, [])[:0] = [timed(*wrong, *options, False, r) for r in reads]
+    small, medium, large = (f"{np.prod(shape):,}" for shape in (SMALL, MEDIUM, LARGE))
+    table(["Passing", f"{small} values", medium, large], passing)
+    table(["Failing", f"{small}, unread", small, medium, large], failing)
+
+    others = {
+        label: [
+            timed(actual, expected, {}, {}),
+            *(timed(wrong, expected, {}, {}, False, read) for read in (False, True)),
+        ]
+        for label, actual, expected, wrong in selected(other_cases())
+    }
+    table(["Operands", "Passing", "Failing, unread", "Failing"], others)
+
+
+def table(titles, rows):
+    if rows:
+        header(*titles)
+        for label, cells in rows.items():
+            row([label, *cells])
+        print()
 
 
 if __name__ == "__main__":

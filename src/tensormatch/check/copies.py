@@ -9,8 +9,8 @@ from tensormatch.backends.numbers import Numbers
 from tensormatch.check.options import Options
 from tensormatch.core.view import ArrayView
 
-_ROOM = 8 << 20
-"""Bytes. Past this, the report's fixed cost no longer matters."""
+_ROOM = 2 << 20
+"""Bytes. Past this, copying would add too much to a report that is read after all."""
 
 
 def copies(views: list[Any], options: Options) -> list[Any] | None:

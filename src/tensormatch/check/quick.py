@@ -17,8 +17,9 @@ from tensormatch.core.dtypes import DTYPES
 from tensormatch.core.names import Names
 from tensormatch.core.view import ArrayView
 from tensormatch.engine import host
-from tensormatch.engine.norms import norms_in
+from tensormatch.engine.numpy_loop import UNCLEAR
 from tensormatch.engine.plan import Plan, plan_for
+from tensormatch.engine.weighing import weigh_flat
 
 _BOOL = DTYPES["bool"]
 
@@ -52,14 +53,14 @@ def verdict(actual: Any, expected: Any, mask: Any, options: Options) -> bool | N
         a, e, count = host.masked(a, e, keep)
 
     criterion = tolerance.criterion
-    if criterion.max_rel_l2 is not None:
-        norms = norms_in(a, e, count, plan)
-        return criterion.accepts(norms) if norms and norms.peak > telling else None
-    peak = host.decide_flat(a, e, plan)
+    peak = host.decide_flat(a, e, plan) if criterion.max_rel_l2 is None else UNCLEAR
     if peak > telling:
         return True
-    if peak < 0:
-        return None if criterion.outliers else False
+    if peak == UNCLEAR:
+        if criterion.max_rel_l2 is None and not criterion.outliers:
+            return False
+        found = weigh_flat(a, e, count, plan)
+        return criterion.accepts(found) if found and found.peak > telling else None
     if not peak:  # Equal bytes, or no finite value but zeros. If all are NaN, the check is weak.
         first = expected.dtype.decode(e[:1]).item() if expected.dtype.grid else 1
         return True if count and first == first and (first or mask is None) else None

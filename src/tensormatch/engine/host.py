@@ -20,6 +20,8 @@ SMALL = 1 << 16
 """A pair of up to this many values is one block."""
 _COPIED = 1 << 18
 """The most values in a block that has to be copied: the copy should stay in the core's cache."""
+_ALONE = 6 << 20
+"""Bytes that one core screens from its cache in the time that it takes to wake another."""
 _BUDGET = 32 << 20
 """Bytes that the blocks of all threads may take together."""
 _WORDS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
@@ -32,6 +34,9 @@ def decide(pair: Pair, plan: Plan) -> float:
         return decide_flat(*flat(pair)[:2], _widened(plan, pair)) if size else 0.0
     pair = _in_storage_order(pair)
     loop = numpy_loop(plan.traits) if pair.slack else _first_loop(plan, size)
+    block = max(loop.block, 1 << 20) if plan.bytewise and not pair.slack else loop.block
+    if size <= min(block, _ALONE // _width(pair)) and not _copied(pair):
+        return decide_flat(*flat(pair)[:2], plan, loop)
 
     def work(boxes: Iterator[Box]) -> float:
         peak = 0.0
@@ -42,7 +47,6 @@ def decide(pair: Pair, plan: Plan) -> float:
             peak = max(peak, top)
         return peak
 
-    block = max(loop.block, 1 << 20) if plan.bytewise and not pair.slack else loop.block
     peaks = threads.share(work, *cut(pair, block))
     return UNCLEAR if UNCLEAR in peaks else max(peaks)
 
@@ -180,6 +184,8 @@ def _leader(pair: Pair) -> tuple[View, View]:
 
 def _in_storage_order(pair: Pair) -> Pair:
     """With axes permuted so that a side needs no copy. Indices then no longer mean anything."""
+    if not _copied(pair):
+        return pair
     order = _order(_leader(pair)[0])
     return pair if list(order) == sorted(order) else pair.rearranged(lambda v: v.permute(order))
 
@@ -188,15 +194,23 @@ def cut(pair: Pair, limit: int) -> tuple[Iterator[Box], int]:
     """The blocks of a pair, and how many threads should share them."""
     leader, other = _leader(pair)
     workers = 1 if leader.sequential or other.sequential else threads.cores()
-    if pair.mask is not None or not (in_place(leader) and in_place(other)):
+    if _copied(pair):
         limit = min(limit, _COPIED)
     if leader.device != "cpu" or other.device != "cpu":
         workers = 1  # Only the caller's thread is on the caller's stream.
-    width = 1 + leader.dtype.carrier.itemsize + other.dtype.carrier.itemsize
+    width = 1 + _width(pair)
     workers = min(workers, -(-leader.size // _COPIED), 4 if limit <= SMALL else workers)
     limit = min(limit, _BUDGET // (max(workers, 1) * width), max(leader.size // 8, _COPIED))
     orders = [_order(leader)] if leader.sequential else [_order(leader), _order(other)]
     return tiles(pair.shape, limit, *orders, grain=leader.grain or other.grain), workers
+
+
+def _width(pair: Pair) -> int:
+    return pair.actual.dtype.carrier.itemsize + pair.expected.dtype.carrier.itemsize or 1
+
+
+def _copied(pair: Pair) -> bool:
+    return pair.mask is not None or not (in_place(pair.actual) and in_place(pair.expected))
 
 
 def in_place(view: View) -> bool:

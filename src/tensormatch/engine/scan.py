@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from tensormatch.core.boxes import Box
-from tensormatch.engine import host
+from tensormatch.engine import host, weighing
 from tensormatch.engine.criterion import Criterion
-from tensormatch.engine.norms import norms_of
 from tensormatch.engine.numpy_loop import UNCLEAR
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.plan import Plan, plan_for
@@ -40,7 +39,7 @@ def decide(pair: Pair, criterion: Criterion) -> float | None:
 def weigh(pair: Pair, criterion: Criterion) -> Tally:
     """Enough of a `scan` for a verdict on the whole: it may lack places and relative errors."""
     plan = plan_for(pair.actual.dtype, pair.expected.dtype, criterion)
-    return norms_of(pair, plan) or scan(pair, criterion)
+    return weighing.weigh(pair, plan) or scan(pair, criterion)
 
 
 def passes(pair: Pair, criterion: Criterion) -> bool:

@@ -53,7 +53,7 @@ def add_block(
     if sums.mismatched:
         tally.worst = challenge(tally.worst, sums.worst, sums.worst_at, flags)
         tally.nonfinite = challenge(tally.nonfinite, 0.0, sums.nonfinite_at, flags)
-        tally.mark(box, flags)
+        tally.mark(box, flags, sums.mismatched)
 
 
 def _widest_gap(actual: np.ndarray, expected: np.ndarray, rounded: float, among: Any) -> int:

@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensormatch.core.boxes import Box, Shape
+from tensormatch.core.boxes import Box, Shape, extent
 
 SQUARABLE = 2.0**400
 """Between this and its inverse, sums of squares neither overflow nor underflow."""
 _BINS = 18
 """An axis longer than two to this power shares each entry of `Tally.hits` among neighbours."""
+_LISTED = 1024
+"""Up to this many mismatches in a block, listing them is quicker than reducing each axis."""
 
 
 def bin_bits(size: int) -> int:
@@ -115,9 +117,14 @@ class Tally:
                 mine |= theirs
         return self
 
-    def mark(self, box: Box, flags: np.ndarray) -> None:
-        """Add the mismatches in ``box``, which are true in ``flags``, to `hits`."""
+    def mark(self, box: Box, flags: np.ndarray, count: int) -> None:
+        """Add the ``count`` mismatches in ``box``, which are true in ``flags``, to `hits`."""
         hits = self._hits()
+        if box and count <= _LISTED:
+            places = np.unravel_index(flags.nonzero()[0], extent(box))
+            for found, at, part, size in zip(hits, places, box, self.shape, strict=True):
+                found[(at + part.start) >> bin_bits(size)] = True
+            return
         for axis, (part, size) in enumerate(zip(box, self.shape, strict=True)):
             rows = flags.reshape(part.stop - part.start, -1)
             along: Any = rows.any(1) if rows.shape[1] > 1 else rows[:, 0]
