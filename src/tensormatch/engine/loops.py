@@ -24,7 +24,7 @@ IMPORT_COST = 8_000_000
 """Importing LLVM and linking a first kernel from the cache."""
 READ_COST = 200_000
 """Linking one more."""
-COMPILE_COST = {"same": 80_000_000, "screen": 80_000_000, "tally": 200_000_000}
+COMPILE_COST = {"same": 80_000_000, "screen": 115_000_000, "tally": 230_000_000}
 """Building a kernel that is not in the cache: once on a machine for each pair of types."""
 
 _DISABLED = os.environ.get("NUMBA_DISABLE_JIT", "0") not in ("", "0")

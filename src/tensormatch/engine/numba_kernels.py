@@ -43,8 +43,10 @@ CHUNK = 2048
 STREAMS = 4
 """Parts of a block that are read side by side: a core's prefetcher keeps each of them ahead."""
 
-# The ways to survey a chunk. Each does more, and suits more chunks, than the one before.
-MATCHING, FINITE, ANY = range(3)
+# The ways to screen a chunk, and to survey one. Each does more, and suits more chunks, than the one
+# before. As Python's constants, each would make Numba compile its callee once more.
+HASTY, CAREFUL = np.array([False, True])
+MATCHING, FINITE, ANY = np.arange(3)
 
 
 def read(actual: Any, expected: Any, i: int, limits: Limits, real: Any) -> Any:
@@ -112,15 +114,15 @@ def screen(actual: Any, expected: Any, count: int, given: Any) -> float:
     length = stream_length(count)
     doubts = peak = screen_type(0)
     for i in range(length * STREAMS, count):
-        clear, size = screen_value(actual, expected, i, limits, True)
+        clear, size = screen_value(actual, expected, i, limits, CAREFUL)
         doubts, peak = add(doubts, where(clear, screen_type(0), screen_type(1))), larger(peak, size)
     start, careful = 0, False
     while start < length and not doubts:
         if not careful:
-            doubts, top = screen_chunk(actual, expected, start, length, limits, False)
+            doubts, top = screen_chunk(actual, expected, start, length, limits, HASTY)
             careful = doubts > 0
         if careful:
-            doubts, top = screen_chunk(actual, expected, start, length, limits, True)
+            doubts, top = screen_chunk(actual, expected, start, length, limits, CAREFUL)
         start, peak = start + CHUNK, larger(peak, top)
     return UNCLEAR if doubts else peak
 
@@ -142,7 +144,7 @@ def examine(actual: Any, expected: Any, i: int, limits: Limits, careful: bool) -
 
 
 def survey(
-    actual: Any, expected: Any, chunk: Any, limits: Limits, flags: Any, record: float, way: int
+    actual: Any, expected: Any, chunk: Any, limits: Limits, flags: Any, record: float, way: Any
 ) -> Any:
     """Sums over a chunk. Callers pass a constant ``way``, so each gets only the code it needs.
 
@@ -179,7 +181,7 @@ def survey(
 
 
 def tally_chunk(
-    actual: Any, expected: Any, chunk: Any, limits: Limits, flags: Any, record: float, way: int
+    actual: Any, expected: Any, chunk: Any, limits: Limits, flags: Any, record: float, way: Any
 ) -> Any:
     """Survey a chunk in the ``way`` that suited the last, and again if that was not enough.
 
@@ -203,7 +205,7 @@ def tally_chunk(
 def find(actual: Any, expected: Any, start: int, limits: Limits, error: float, wanted: int) -> int:
     """From ``start``, the first value with this error (0), such a mismatch (1), or NaN (2)."""
     while start >= 0:
-        sizes, _, agree, _, close, _, _ = examine(actual, expected, start, limits, True)
+        sizes, _, agree, _, close, _, _ = examine(actual, expected, start, limits, CAREFUL)
         if (sizes[0] == error, sizes[0] == error and agree and not close, not agree)[wanted]:
             break
         start += 1
