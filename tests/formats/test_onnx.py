@@ -1,7 +1,5 @@
 import os
 import pickle
-import subprocess
-import sys
 from pathlib import Path
 
 import ml_dtypes
@@ -51,17 +49,6 @@ def test_typed_fields_of_every_type_read_as_onnx_reads_them(code):
     tensor = make_tensor("w", code, [5], values)
     write_onnx("a.onnx", {"w": tensor})
     tm.assert_equal(tm.load("a.onnx"), {"w": onnx.numpy_helper.to_array(tensor)}, bitwise=True)
-
-
-def test_reading_leaves_the_rest_of_the_package_unimported_but_usable():
-    write_onnx("a.onnx", {"w": normal(3)})
-    script = (
-        "import sys, tensormatch as tm; assert list(tm.load('a.onnx')) == ['w'];"
-        "assert not {'onnx', 'ml_dtypes'} & sys.modules.keys();"
-        "import onnx; assert isinstance(onnx.load('a.onnx').graph, onnx.GraphProto);"
-        "assert list(tm.load('a.onnx')) == ['w']"
-    )
-    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_weights_stay_on_disk():

@@ -1,52 +1,31 @@
 """ONNX models and tensors, parsed by the `onnx` package, with their values left on disk."""
 
-import sys
 from collections.abc import Iterator
-from functools import cache
-from importlib.machinery import PathFinder
-from importlib.util import find_spec, module_from_spec
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
+from tensormatch.backends.numpy_arrays import array_view
 from tensormatch.core.dtypes import DTYPES, DType
-from tensormatch.core.packing import pack_bits
 from tensormatch.core.paths import joined
-from tensormatch.core.view import ArrayView, View
+from tensormatch.core.view import View
 from tensormatch.formats import onnx_wire
 from tensormatch.formats.contents import Contents, companion, library
 from tensormatch.formats.onnx_graph import interpret
 from tensormatch.formats.source import File, Held, Source
 from tensormatch.formats.stored import Stored, Unreadable, checked_shape, dense, refuse_overlap
 
-_DTYPES = {
-    **{name.replace("_", "").upper(): dtype for name, dtype in DTYPES.items()},
-    "FLOAT": DTYPES["float32"],
-    "DOUBLE": DTYPES["float64"],
-    "FLOAT4E2M1": DTYPES["float4_e2m1fn"],
-    "FLOAT6E2M3": DTYPES["float6_e2m3fn"],
-    "FLOAT6E3M2": DTYPES["float6_e3m2fn"],
-    "FLOAT8E8M0": DTYPES["float8_e8m0fnu"],
-}
-_TYPED_FIELDS = {
-    "float_data": ("<f4", ("float32", "complex64")),
-    "double_data": ("<f8", ("float64", "complex128")),
-    "int64_data": ("<i8", ("int64",)),
-    "uint64_data": ("<u8", ("uint32", "uint64")),
-    "int32_data": ("<i4", ()),
-}
-"""The type of each list of values, and the tensors that use it. All others use the last."""
+_TYPED_FIELDS = ("float_data", "double_data", "int32_data", "int64_data", "uint64_data")
 _LITERALS = {
-    "value_float": ("f", "float32"),
-    "value_floats": ("floats", "float32"),
-    "value_int": ("i", "int64"),
-    "value_ints": ("ints", "int64"),
+    "value_float": ("f", np.float32),
+    "value_floats": ("floats", np.float32),
+    "value_int": ("i", np.int64),
+    "value_ints": ("ints", np.int64),
 }
 
 
 def read_onnx(file: File) -> Contents:
-    onnx = _messages_alone() or library(file, "onnx", "onnx")
+    onnx = library(file, "onnx", "onnx")
     kind = onnx_wire.message_kind(file)
     reader = _Reader(file, onnx)
     with file.parsing("the ONNX data"):
@@ -67,29 +46,6 @@ def read_onnx(file: File) -> Contents:
     for name, ranges in reader.ranges.items():
         refuse_overlap(reader.external[name], [(*at, key) for at, key in ranges.items()])
     return reader.contents
-
-
-@cache
-def _messages_alone() -> ModuleType | None:
-    """The package's protobuf classes. Importing all of it takes a second, most for `ml_dtypes`."""
-    package = None if "onnx" in sys.modules else find_spec("onnx")
-    spec = package and PathFinder.find_spec("onnx.onnx_ml_pb2", package.submodule_search_locations)
-    if spec is None or spec.loader is None:
-        return None
-    module = module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-def _as_raw_data(tensor: Any, dtype: DType) -> bytes:
-    """The values in a tensor's typed field, as its ``raw_data`` would hold them."""
-    field = next(
-        (f for f, (_, users) in _TYPED_FIELDS.items() if dtype.name in users), "int32_data"
-    )
-    values = np.array(getattr(tensor, field), _TYPED_FIELDS[field][0])
-    if values.dtype.kind != "f":  # Each holds the bits of one value, or a byte of packed ones.
-        values = values.astype(f"<u{dtype.carrier.itemsize}")
-    return (pack_bits(values, 6) if dtype.bits == 6 else values).tobytes()
 
 
 class _Reader:
@@ -134,8 +90,9 @@ class _Reader:
             self._add_sparse(key, attribute.sparse_tensor)
         elif attribute.name in _LITERALS:
             field, dtype = _LITERALS[attribute.name]
-            values = np.array(getattr(attribute, field), dtype)
-            self.contents.add(key, ArrayView(values, DTYPES[dtype]))
+            view = array_view(np.array(getattr(attribute, field), dtype))
+            assert view is not None
+            self.contents.add(key, view)
         else:
             self.contents.skipped[key] = "str"
 
@@ -156,8 +113,8 @@ class _Reader:
 
     def _dtype(self, key: str, tensor: Any) -> DType:
         try:
-            return _DTYPES[self.onnx.TensorProto.DataType.Name(tensor.data_type)]
-        except (KeyError, ValueError):
+            return DTYPES[self.onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).name]
+        except KeyError:
             raise self.file.error(f"{key!r} has the unknown type {tensor.data_type}") from None
 
     def add_tensor(self, key: str, tensor: Any) -> None:
@@ -170,16 +127,20 @@ class _Reader:
         dtype, shape = self._dtype(key, tensor), checked_shape(self.file, key, list(tensor.dims))
         entries = {entry.key: entry.value for entry in tensor.external_data}
         inline = [entry.value for entry in tensor.external_data if entry.key == onnx_wire.INLINE]
+        typed = any(len(getattr(tensor, field)) for field in _TYPED_FIELDS)
         source: Source
         if tensor.data_location == self.onnx.TensorProto.EXTERNAL:
             return self._external(key, dense(self.file, 0, dtype, shape), entries)
         if inline:
-            if len(inline) > 1 or any(len(getattr(tensor, field)) for field in _TYPED_FIELDS):
+            if typed or len(inline) > 1:
                 raise self.file.error(f"the values of {key!r} are given more than once")
             source, (offset, length) = self.file, map(int, inline[0].split())
+        elif typed and not tensor.HasField("raw_data"):
+            view = array_view(self.onnx.numpy_helper.to_array(tensor))
+            assert view is not None
+            return view
         else:
-            raw = tensor.raw_data if tensor.HasField("raw_data") else _as_raw_data(tensor, dtype)
-            source, offset, length = Held(raw, self.file.label), 0, len(raw)
+            source, offset, length = Held(tensor.raw_data, self.file.label), 0, len(tensor.raw_data)
         return self._fitted(key, dense(source, offset, dtype, shape), length)
 
     def _external(self, key: str, like: Stored, entries: dict[str, str]) -> View:
