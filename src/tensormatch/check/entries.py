@@ -11,8 +11,9 @@ from tensormatch.check.walk import Leaf, Other
 from tensormatch.core.boxes import tiles
 from tensormatch.core.plurals import counted
 from tensormatch.core.view import View
-from tensormatch.engine import host, scan
+from tensormatch.engine import scan
 from tensormatch.engine.criterion import Criterion
+from tensormatch.engine.cutting import SMALL, in_place
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.tally import Spot, Tally
 from tensormatch.explain import Failure
@@ -61,8 +62,8 @@ def screened_entry(path: str, case: Case) -> Entry | None:
     pair = case.pair
     if pair is None or case.differences or case.riders or pair.mask or pair.slack:
         return None
-    mapped = all(map(host.in_place, (pair.actual, pair.expected)))
-    if not mapped or case.types[0] is not case.types[1] or pair.actual.size <= host.SMALL:
+    mapped = all(map(in_place, (pair.actual, pair.expected)))
+    if not mapped or case.types[0] is not case.types[1] or pair.actual.size <= SMALL:
         return None
     if scan.passes(pair.part(next(tiles(pair.shape, 1 << 12))), Criterion()):
         return None  # It may be identical.

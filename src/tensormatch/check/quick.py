@@ -17,6 +17,8 @@ from tensormatch.core.dtypes import DTYPES
 from tensormatch.core.names import Names
 from tensormatch.core.view import ArrayView
 from tensormatch.engine import host
+from tensormatch.engine.cutting import SMALL
+from tensormatch.engine.flattening import masked
 from tensormatch.engine.numpy_loop import UNCLEAR
 from tensormatch.engine.plan import Plan, plan_for
 from tensormatch.engine.weighing import weigh_flat
@@ -50,7 +52,7 @@ def verdict(actual: Any, expected: Any, mask: Any, options: Options) -> bool | N
     if mask is not None:
         if (keep := _spread(mask, expected)) is None:
             return None
-        a, e, count = host.masked(a, e, keep)
+        a, e, count = masked(a, e, keep)
 
     criterion = tolerance.criterion
     peak = host.decide_flat(a, e, plan) if criterion.max_rel_l2 is None else UNCLEAR
@@ -73,7 +75,7 @@ def verdict(actual: Any, expected: Any, mask: Any, options: Options) -> bool | N
 def _plain(view: Any) -> bool:
     if type(view) is not ArrayView or view.present or view.labels or view.slack:
         return False
-    return 0 < view.data.size <= host.SMALL and view.data.dtype.isnative
+    return 0 < view.data.size <= SMALL and view.data.dtype.isnative
 
 
 def _typed(view: Any, other: Any, options: Options) -> Any:
@@ -103,7 +105,12 @@ def _spread(mask: Any, expected: ArrayView) -> np.ndarray | None:
 
 @lru_cache(maxsize=256)
 def _recipe(
-    actual: str, mine: Names, expected: str, theirs: Names, masked: bool, settings: tuple[Any, ...]
+    actual: str,
+    mine: Names,
+    expected: str,
+    theirs: Names,
+    has_mask: bool,
+    settings: tuple[Any, ...],
 ) -> _Recipe | None:
     """What a `Case` makes of such sides, unless it finds a difference or has more to do."""
     options = Options(*settings)
@@ -111,7 +118,7 @@ def _recipe(
         return None
     if options.check_layout or (options.align and mine != theirs):
         return None
-    mask = _sample("bool", ()) if masked else None
+    mask = _sample("bool", ()) if has_mask else None
     case = Case(_sample(actual, mine), _sample(expected, theirs), options, mask)
     if case.differences or case.pair is None:
         return None

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from tensormatch.core.boxes import Box
-from tensormatch.engine import host, threads
+from tensormatch.engine import threads
+from tensormatch.engine.cutting import SMALL, cut, in_place
 from tensormatch.engine.numpy_loop import same_bytes
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.tally import Spot, Tally
@@ -24,7 +25,7 @@ def tally_if_identical(pair: Pair) -> Tally | None:
     dtype = expected.dtype
     if actual.dtype is not dtype or dtype.kind != "float" or dtype.bits not in (16, 32, 64):
         return None
-    if pair.mask or expected.size <= host.SMALL or not all(map(host.in_place, (actual, expected))):
+    if pair.mask or expected.size <= SMALL or not all(map(in_place, (actual, expected))):
         return None
     signed, sign = f"i{dtype.carrier.itemsize}", 1 << (dtype.bits - 1)
 
@@ -37,7 +38,7 @@ def tally_if_identical(pair: Pair) -> Tally | None:
             top = max(top, int(e.max()), int(e.view(f"u{e.itemsize}").max()) - sign)
         return top
 
-    top = max(threads.share(largest_bits, *host.cut(pair, _BLOCK)))
+    top = max(threads.share(largest_bits, *cut(pair, _BLOCK)))
     if top == math.inf:
         return None
     peak = dtype.decode(np.array(top, signed).view(dtype.carrier)).item()

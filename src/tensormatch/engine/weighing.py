@@ -3,7 +3,8 @@
 import numpy as np
 
 from tensormatch.core.view import ArrayView
-from tensormatch.engine import host
+from tensormatch.engine.cutting import SMALL
+from tensormatch.engine.flattening import flat
 from tensormatch.engine.loops import loop_for
 from tensormatch.engine.numpy_loop import NumpyLoop, largest, sum_of_squares
 from tensormatch.engine.pair import Pair
@@ -15,8 +16,8 @@ from tensormatch.engine.tally import SQUARABLE, Spot, Tally
 def weigh(pair: Pair, plan: Plan) -> Tally | None:
     """``None`` unless the pair is two small arrays, and `weigh_flat` can serve."""
     arrays = isinstance(pair.actual, ArrayView) and isinstance(pair.expected, ArrayView)
-    small = arrays and pair.slack is None and 0 < pair.expected.size <= host.SMALL
-    return weigh_flat(*host.flat(pair), plan) if small else None
+    small = arrays and pair.slack is None and 0 < pair.expected.size <= SMALL
+    return weigh_flat(*flat(pair), plan) if small else None
 
 
 def weigh_flat(actual: np.ndarray, expected: np.ndarray, count: int, plan: Plan) -> Tally | None:
