@@ -33,7 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return TROUBLE
     finally:
         if arguments is None:
-            gc.freeze()  # Otherwise the exit waits for a search through all of Numba's objects.
+            gc.freeze()  # Otherwise the exit waits for a search through every imported object.
 
 
 def _tune_process() -> None:
