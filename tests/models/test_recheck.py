@@ -114,6 +114,59 @@ def test_tf32_is_off_for_the_recheck():
     assert seen == ["tf32", "ieee"]
 
 
+def test_precision_settings_still_follow_their_parent_afterwards(request):
+    backends, seen = torch.backends, []
+
+    def activation(x):
+        seen.append((backends.cuda.matmul.fp32_precision, backends.mkldnn.conv.fp32_precision))
+        return nn.functional.gelu(x)
+
+    request.addfinalizer(lambda: setattr(backends.mkldnn.conv, "fp32_precision", "none"))
+    backends.mkldnn.conv.fp32_precision = "bf16"
+    with backends.flags(fp32_precision="tf32"):
+        assert tm.compare_models(with_activation(activation), mlp(), X).ok
+    assert seen == [("tf32", "bf16"), ("ieee", "ieee")]
+    assert backends.cuda.matmul.fp32_precision == "none"
+    assert backends.mkldnn.conv.fp32_precision == "bf16"
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda weight, x: weight.copy_(x[:1] * 0.3),
+        lambda weight, x: weight.data.mul_(0.3),
+        lambda weight, x: setattr(weight, "data", weight.data.renorm(2, 0, 0.3)),
+    ],
+)
+def test_a_layer_that_overwrites_its_weights_passes(write):
+    def hook(layer, args):
+        write(layer.weight, *args)
+
+    port, model = mlp().bfloat16(), mlp()
+    for side in port, model:
+        side[0].register_forward_pre_hook(hook)
+    unchecked(tm.compare_models(port, model, X), "0 overwrites its weights")
+
+
+def test_both_sides_may_share_modules_and_outlive_an_interrupt():
+    def interrupted(x):
+        if x.dtype == torch.float32:
+            raise KeyboardInterrupt
+        return nn.functional.gelu(x) * 1.01
+
+    model, x = mlp().bfloat16(), X.bfloat16()
+    port, tables = nn.Sequential(*model), [vars(layer).copy() for layer in model]
+    assert tm.compare_models(model, model, x, recheck="float32").ok
+    port[1] = nn.GELU("tanh")
+    assert tm.compare_models(port, model, x).first_divergence == "1"
+    port[1] = nets.Function(interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        tm.compare_models(port, model, x)
+    for layer, table in zip(model, tables, strict=True):
+        assert all(vars(layer)[key] is value for key, value in table.items())
+        assert not layer._forward_hooks and not layer._forward_pre_hooks
+
+
 def half_only(x):
     if x.dtype != torch.bfloat16:
         raise TypeError("this kernel takes bfloat16")

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 _CONTAINERS = {dict, OrderedDict, defaultdict, set, list, deque}
 
@@ -16,30 +16,40 @@ def restored(modules: Collection[nn.Module]) -> Iterator[None]:
     """Undo what a run changes: running statistics, counters, caches and hooks.
 
     Attributes and what they contain go back together. Transformers adds hooks on first use, and
-    would add them again if only its flag were reset.
+    would add them again if only its flag were reset. Likewise nothing goes back if weights were
+    overwritten: RWKV rescales its own once, and would do so again.
     """
     containers: list[Any] = [vars(module) for module in modules]
     containers += [v for table in containers for v in table.values() if type(v) in _CONTAINERS]
     contents = [container.copy() if container else () for container in containers]
-    tensors = [(t, t.detach().clone()) for module in modules for t in _changeable(module)]
+    small = {id(t): t for module in modules for t in _changeable(module)}
+    tensors = [(t, t.data, t.detach().clone()) for t in small.values()]
+    weights = [t for module in modules for t in module._parameters.values() if id(t) not in small]
+    versions = [(t, t._version) for t in weights if t is not None and not t.is_inference()]
     try:
         yield
     finally:
-        for container, content in zip(containers, contents, strict=True):
-            container.clear()
-            if content:
-                (container.update if hasattr(container, "update") else container.extend)(content)
-        for tensor, values in tensors:
-            if not torch.equal(tensor, values):
-                tensor.data = tensor.data.resize_as_(values).copy_(values)
+        if all(weight._version == version for weight, version in versions):
+            for container, content in zip(containers, contents, strict=True):
+                if container or content:  # Most are tables of hooks, and stay empty.
+                    _refill(container, content)
+            for tensor, memory, values in tensors:
+                if not torch.equal(tensor, values):
+                    tensor.data = memory.copy_(values)
 
 
-def _changeable(module: nn.Module) -> list[torch.Tensor]:
+def _refill(container: Any, content: Any) -> None:
+    container.clear()
+    (container.update if hasattr(container, "update") else container.extend)(content)
+
+
+def _changeable(module: nn.Module) -> list[Tensor]:
     """Weights are too large to copy, but an embedding with ``max_norm`` rescales its own."""
-    found = [*module._buffers.values()]
+    found = [*module._buffers.values(), *(v for v in vars(module).values() if type(v) is Tensor)]
     if vars(module).get("max_norm") is not None:
         found += module._parameters.values()
-    return [t for t in found if t is not None and t.layout is torch.strided and not t.is_meta]
+    dense = [t for t in found if t is not None and t.layout is torch.strided]
+    return [t for t in dense if not (t.is_meta or t.is_nested)]
 
 
 @contextmanager
@@ -47,7 +57,7 @@ def forked_generators(device: torch.device | None) -> Iterator[Callable[[], bool
     """Gives a test of whether numbers were drawn. Two models in a row draw the same ones."""
     gpus = [device] if device is not None and device.type == "cuda" else []
 
-    def states() -> list[torch.Tensor]:
+    def states() -> list[Tensor]:
         return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus)]
 
     before = states()

@@ -1,7 +1,8 @@
 """A short cut to the norms of a layer's output.
 
-A model has hundreds of small outputs, seldom enough to repay loading the compiled scan, and the
-NumPy scan takes several times as long as this because it also judges every value.
+A model has hundreds of small outputs, seldom enough to repay loading the compiled scan, which is
+no quicker for them. Until that loads, `scan.weigh` takes longer: it works in float64, and judges
+every value.
 """
 
 import numpy as np

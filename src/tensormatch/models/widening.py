@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import torch
 from torch import nn
@@ -14,6 +15,7 @@ from tensormatch.models.torch_models import computable, float_type, uncompiled
 
 HALF = "keeps values in half precision"
 _CUSTOM = "calls a custom kernel, which may round"
+_WRITES = "overwrites its weights, which were rounded then"
 
 
 class Event(NamedTuple):
@@ -48,6 +50,8 @@ class Widened(TorchFunctionMode):  # type: ignore[misc]
         self.ends: dict[str, int] = {}
         """For each module, how many events there had been when it last returned."""
         self._running: list[str] = []
+        self._lent: WeakSet[torch.UntypedStorage] = WeakSet()
+        """The memory of the widened parameters that still exist."""
 
     def wide(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         partner = self.other.weights.get(name)
@@ -75,6 +79,8 @@ class Widened(TorchFunctionMode):  # type: ignore[misc]
             yield
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._running and args and _writes(func) and _storage(args[0]) in self._lent:
+            self.events.append(Event(self._running[-1], doubt=_WRITES))
         with ExitStack() as stack:
             for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
                 stack.enter_context(torch.autocast(device, enabled=False))
@@ -99,7 +105,9 @@ class Widened(TorchFunctionMode):  # type: ignore[misc]
             name = joined(path, key)
             if running and name in self.weights:
                 self.events.append(Event(running[-1], weight=name))
-            return self.wide(name, tensor) if widen else tensor
+            if widen and (storage := _storage(tensor := self.wide(name, tensor))) is not None:
+                self._lent.add(storage)
+            return tensor
         finally:
             self._running = running
 
@@ -127,6 +135,16 @@ def _is_half(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.dtype in (torch.float16, torch.bfloat16)
 
 
+def _storage(value: Any) -> torch.UntypedStorage | None:
+    dense = isinstance(value, torch.Tensor) and value.layout is torch.strided
+    return value.untyped_storage() if dense else None
+
+
+def _writes(func: Any) -> bool:
+    name = getattr(func, "__name__", "")
+    return name in ("__set__", "__setitem__") or (name.endswith("_") and not name.endswith("__"))
+
+
 def _is_custom(func: Any) -> bool:
     """Triton's kernels, like all that take pointers, show only by asking for an address."""
     home = getattr(func, "__module__", None) or ""
@@ -135,10 +153,15 @@ def _is_custom(func: Any) -> bool:
 
 
 def _forbid_tf32(stack: ExitStack) -> None:
-    """It has the digits of float16, and cuDNN uses it by default."""
-    for owner in (torch.backends.cudnn, torch.backends.cuda):
-        for name in ("conv", "rnn", "matmul"):
-            settings: Any = getattr(owner, name, None)
-            if getattr(settings, "fp32_precision", None) == "tf32":
-                stack.callback(setattr, settings, "fp32_precision", "tf32")
-                settings.fp32_precision = "ieee"
+    """It has the digits of float16, and cuDNN uses it by default. A CPU may use bfloat16 so.
+
+    Parents go first: a setting that follows its parent would stop following, if it were written.
+    """
+    backends = torch.backends
+    owners = backends.cudnn, backends.cuda, backends.mkldnn
+    kernels = [getattr(owner, name, None) for owner in owners for name in ("conv", "rnn", "matmul")]
+    scopes: list[Any] = [backends, backends.cudnn, *kernels]
+    for scope in scopes:
+        if (before := getattr(scope, "fp32_precision", "ieee")) != "ieee":
+            stack.callback(setattr, scope, "fp32_precision", before)
+            scope.fp32_precision = "ieee"
