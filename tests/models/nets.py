@@ -77,6 +77,13 @@ class Function(nn.Module):
         return self.function(*args)
 
 
+class Slots:
+    __slots__ = ("_state",)
+
+    def __init__(self, state):
+        self._state = state
+
+
 def encoder(seed=0):
     torch.manual_seed(seed)
     mask = (torch.arange(10) < torch.tensor([[10], [6], [3]])).long()

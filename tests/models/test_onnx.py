@@ -90,6 +90,15 @@ def test_an_export_may_lack_the_side_outputs_of_transformers(exported):
     assert report.ok and "only in expected: the output hidden_states.0" in str(report)
 
 
+@pytest.mark.parametrize("name", ["past_key_values", "cache"])
+def test_an_export_may_lack_a_cache(exported, name):
+    path, _, inputs = exported
+    model = nets.encoder()[0]
+    model.register_forward_hook(lambda _, __, out: out | {name: nets.Slots(-out["hidden"])})
+    report = tm.compare_models(path, model, inputs)
+    assert report.ok and f"only in expected: the output {name}._state" in str(report)
+
+
 def test_external_weights_and_streaming(exported, tmp_path):
     path, _, inputs = exported
     onnx.save(onnx.load(path), tmp_path / "m.onnx", save_as_external_data=True, location="m.data")

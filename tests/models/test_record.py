@@ -98,6 +98,34 @@ def test_lists_hooks_and_renormalised_weights_are_put_back_too():
     assert model.history == ["built", "called", "hook"]
 
 
+def test_tensors_that_are_plain_attributes_are_put_back():
+    def forward(x):
+        model.position += 1
+        model.last.data = x + model.position
+        return model.last
+
+    model = nets.Function(forward)
+    model.position, model.last = torch.zeros(()), torch.zeros(20)
+    address = model.last.data_ptr()
+    assert tm.compare_models(model, model, torch.ones(20)).ok
+    assert not model.position and not model.last.any() and model.last.data_ptr() == address
+
+
+def test_weights_that_are_rescaled_once_stay_rescaled_once():
+    def rescale(model, _):  # As RWKV does.
+        if not model.rescaled:
+            model[0].weight.div_(2)
+            model.rescaled = True
+
+    model, x = nn.Sequential(nn.Linear(8, 8)).requires_grad_(False), torch.randn(4, 8)
+    model.rescaled = False
+    model.register_forward_pre_hook(rescale)
+    untouched = copy.deepcopy(model)
+    tm.record(model, x)
+    tm.assert_equal(model(x), untouched(x))
+    assert not model[0]._forward_hooks and not model[0]._forward_pre_hooks
+
+
 def test_a_stored_recording_of_format_1_still_opens():
     """Never write this file again: it stands for those that users keep."""
     stored = tm.load(Path(__file__).parent / "data/recording_1.safetensors")
@@ -140,12 +168,12 @@ def test_what_cannot_be_recorded(model, message):
         tm.record(model, torch.ones(2))
 
 
-def test_objects_in_the_output_are_listed_and_never_enough():
+def test_objects_without_tensors_are_listed_and_never_enough():
     box = types.SimpleNamespace
-    model = nets.chain(abs, lambda x: (x, box(x=x)))
+    model = nets.chain(abs, lambda x: (x, box(steps=1)))
     report = tm.compare_models(model, model, torch.ones(2))
     assert report.not_compared == {":1": "SimpleNamespace"}
-    model = nets.chain(abs, lambda x: box(x=x))
+    model = nets.chain(abs, lambda x: box(steps=1))
     with pytest.raises(tm.Error, match="holds no tensor, only a SimpleNamespace"):
         tm.compare_models(model, model, torch.ones(2))
 

@@ -68,7 +68,7 @@ def _sample_diverges(keys: tuple[Key, Key], pairing: Pairing, meter: Meter, nois
         mine, theirs = pairing.actual.sample(actual), pairing.expected.sample(expected)
         if mine is None or theirs is None or mine.shape != theirs.shape:
             return 0.0
-        return mine.error_against(theirs, meter.rows(expected))
+        return mine.error_against(theirs, meter.rows(expected, theirs.shape))
 
     calls = pairing.expected.samples or pairing.expected.inputs
     before = (error(key, key) for key in takewhile(keys[1].__ne__, calls))

@@ -17,7 +17,7 @@ from tensormatch.report.layers import TOP_LEVEL, Layer, ModelReport, in_words
 from tensormatch.report.model import Entry, Status
 from tensormatch.tensor.tensor_map import TensorMap
 
-_SIDE_OUTPUTS = {"pooler_output", "hidden_states", "attentions", "past_key_values"}
+_SIDE_OUTPUTS = {"pooler_output", "hidden_states", "attentions", "past_key_values", "cache"}
 """Transformers models return these beside their results, and their usual exports do not."""
 
 
@@ -103,7 +103,8 @@ def _unpaired(pairing: Pairing, side: Side, options: Options) -> list[Entry]:
     if getattr(options, f"ignore_{status}") and not all(key in lone for key in finals):
         needed = []
     elif pairing.inferred and not run.inferred:
-        needed = finals[:1] + [k for k in finals if k.part.partition(".")[0] not in _SIDE_OUTPUTS]
+        main = [k for k in finals if k.part.partition(".")[0] not in _SIDE_OUTPUTS]
+        needed = finals[:1] + [key for key in main if not key.is_cache]
     entries = [Entry(str(key), status, ignored=key not in needed) for key in lone]
     for entry, output in zip(entries, lone.values(), strict=True):
         setattr(entry, side, side_of(output.view))

@@ -20,6 +20,11 @@ class Key(NamedTuple):
         module = self.module.replace("%", "%25").replace("#", "%23").replace(":", "%3A")
         return module + f"#{self.call}" * (self.call > 1) + f":{self.part}" * bool(self.part)
 
+    @property
+    def is_cache(self) -> bool:
+        """Whether it is named as Transformers names the tensors of a key-value cache."""
+        return self.part.endswith((".keys", ".values")) and ".layers." in f".{self.part}"
+
     @classmethod
     def parse(cls, text: str) -> "Key":
         called, _, part = text.partition(":")

@@ -11,7 +11,7 @@ from tensormatch.check.case import Case
 from tensormatch.check.options import Options
 from tensormatch.check.tolerances import ANY_FINITE
 from tensormatch.check.walk import leaves
-from tensormatch.core.boxes import Box
+from tensormatch.core.boxes import Box, Shape
 from tensormatch.core.dtypes import DTYPES
 from tensormatch.core.errors import Error
 from tensormatch.core.paths import Glob
@@ -49,24 +49,25 @@ class Meter:
         self.options = options
         self.masked = False
         """Whether a mask has applied to any output."""
-        self._known: dict[tuple[int, int, int], Measure] = {}
+        self._known: dict[tuple[int, ...], Measure] = {}
         self._options: dict[tuple[str, ...], Options] = {}
 
     def distance(self, pair: Paired) -> float:
         return self.measure(pair).rel_l2
 
-    def rows(self, key: Key) -> np.ndarray | None:
-        """The mask that a layer was given."""
-        mask: np.ndarray | None = self._options_at(key).mask
-        return mask
+    def rows(self, key: Key, shape: Shape) -> np.ndarray | None:
+        return _rows(self._options_at(key).mask, key, shape)
 
     def measure(self, pair: Paired) -> Measure:
         """A module that returns what its last child did shares its view, and so its scan."""
         options = self._options_at(pair.expected.key)
-        key = id(pair.actual.view), id(pair.expected.view), id(options)
+        views = pair.actual.view, pair.expected.view
+        named = pair.actual.key if pair.actual.key.is_cache else pair.expected.key
+        rows = _rows(options.mask, named, views[1].shape)
+        key = *map(id, views), id(options), -1 if rows is None else rows.ndim
         if key not in self._known:
             try:
-                self._known[key] = self._measure(pair.actual.view, pair.expected.view, options)
+                self._known[key] = self._measure(*views, options, rows)
             except Error as error:
                 raise Error(f"{str(pair.expected.key) or 'the output'}: {error}") from error
         return self._known[key]
@@ -84,11 +85,11 @@ class Meter:
             self._options[globs] = options._replace(mask=_mask(options.mask), overrides=None)
         return self._options[globs]
 
-    def _measure(self, actual: View, expected: View, options: Options) -> Measure:
-        rows, mask = options.mask, None
-        if rows is None or expected.shape[: rows.ndim] != rows.shape:
-            rows = None
-        else:
+    def _measure(
+        self, actual: View, expected: View, options: Options, rows: np.ndarray | None
+    ) -> Measure:
+        mask = None
+        if rows is not None:
             spread = rows.reshape(rows.shape + (1,) * (len(expected.shape) - rows.ndim))
             mask, self.masked = ArrayView(spread, DTYPES["bool"]).broadcast(expected.shape), True
         case = Case(actual, expected, options._replace(mask=mask))
@@ -116,6 +117,21 @@ def _mask(given: object) -> np.ndarray | None:
             "the mask must be one tensor, which applies to outputs that start with its axes"
         )
     return masks.fitted(mask, mask.shape, mask.names).read()
+
+
+def _rows(mask: np.ndarray | None, key: Key, shape: Shape) -> np.ndarray | None:
+    """The mask over the first axes of a tensor, if it applies to that."""
+    if mask is None:
+        return None
+    if key.is_cache and mask.ndim == 2 and len(shape) == 4:
+        # Heads come before tokens, of which a sliding window keeps the last. Beside an encoder,
+        # the mask is the encoder's.
+        if "self_attention_cache" in key.part:
+            return None
+        mask = mask[:, None, -shape[2] :].repeat(shape[1], 1)
+    elif key.module and len(shape) == 2 and shape[0] == mask.size and shape != mask.shape:
+        mask = mask.ravel()  # OPT and the routers of experts put all tokens on one axis.
+    return mask if shape[: mask.ndim] == mask.shape else None
 
 
 class _WithoutFills(View):

@@ -37,11 +37,11 @@ class Sample(NamedTuple):
 
     @np.errstate(all="ignore")
     def error_against(self, expected: "Sample", rows: np.ndarray | None) -> float:
-        """The relative L2 error in the true ``rows``, if that mask applies to this shape."""
+        """The relative L2 error in the true ``rows``, a mask over the first axes."""
         count = min(len(self.carriers), len(expected.carriers))
         a, e = (s.dtype.decode(s.carriers[:count]).astype(np.float64) for s in (self, expected))
         kept = np.isfinite(e)
-        if rows is not None and self.shape[: rows.ndim] == rows.shape:
+        if rows is not None:
             kept &= rows[tuple(axis[:count] for axis in _points(self.shape)[: rows.ndim])]
         error, norm = math.hypot(*(a - e)[kept]), math.hypot(*e[kept])
         return math.inf if math.isnan(error) else norm and error / norm

@@ -14,6 +14,7 @@ from tensormatch.engine.numpy_loop import same_bytes
 from tensormatch.formats.source import File
 from tensormatch.formats.stored import Stored, row_major_blocks
 from tensormatch.models.keys import INPUT, Key
+from tensormatch.models.objects import opened
 from tensormatch.models.samples import Sample, packed
 from tensormatch.tensor.tensor_map import TensorMap
 
@@ -29,7 +30,7 @@ class Tape:
         self.layer_inputs = layer_inputs
         self.views: dict[str, View] = {}
         self.opaque: dict[str, str] = {}
-        """The objects in the model's own output that are no tensors: their types, by key."""
+        """The objects in the model's own output that hold no tensors: their types, by key."""
         self._samples: dict[str, Sample] = {}
         self._calls: Counter[str] = Counter()
         self._copies: dict[Hashable, ArrayView] = {}
@@ -45,7 +46,7 @@ class Tape:
 
     def leave(self, module: str, output: Any) -> None:
         self._calls[module] += 1
-        for part, leaf in leaves(output).items():
+        for part, leaf in leaves(output).items() if module else opened(output):
             key = str(Key(module, self._calls[module], part))
             if isinstance(leaf, Unreadable):
                 raise Error(f"cannot record {key or 'the output'}: {leaf.error}")
