@@ -39,6 +39,7 @@ def failures():
     yield tm.Tensor(x().T, "b a"), tm.Tensor(x(), "a b"), {"msg": "names"}
     yield x()[:, ::2], x()[:, ::2].copy(), {"check_stride": True}
     yield x().T.copy().T, x(), {"check_stride": True}
+    yield x().T[:, None], x()[:, None], {"check_stride": True}
     yield x()[:8], x(), {}
     yield x(">f8"), x(), {}
     yield x() + 1, x(), {"mask": x() > 0}

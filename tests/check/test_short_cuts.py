@@ -7,6 +7,7 @@ import warnings
 import numpy as np
 import oracle
 import pytest
+import xarray
 
 import tensormatch as tm
 from tensormatch.check.comparison import Comparison
@@ -76,9 +77,14 @@ def test_attributes_of_small_arrays():
     x = np.arange(1.0, 5).reshape(2, 2)
     sides = [x, x.T, x.T.copy().T, x.ravel(), x.astype("f4"), x.astype(">f8"), x.tolist()]
     sides += [tm.Tensor(x, "a b"), tm.Tensor(x, "b a"), tm.Tensor(x.T, "b a"), np.ma.array(x)]
+    sides += [np.ones((4, 4))[:1], np.ones((4, 4))[:, :1]]
+    for labels, kind in [([0, 1], float), ([0, 1], object), ([5, 6], object)]:
+        sides.append(xarray.DataArray(np.ones(2).astype(kind), {"a": labels}))
+    sides += [xarray.DataArray(np.ones(2).astype(object), dims=dim) for dim in "ab"]
     flags = ["flatten", "align", "check_stride", "check_layout", "check_device", "bitwise"]
     choices = [{}, {"check_dtype": False}, {"names": "a b"}, {"names": "c"}]
     choices += [{flag: True} for flag in flags] + [{"names": "b a", "align": True}]
+    choices.append({"flatten": True, "check_stride": True})
     for actual, expected, options in itertools.product(sides, sides, choices):
         assert_routes_agree(actual, expected, **options)
 
@@ -87,10 +93,10 @@ def test_attributes_of_small_arrays():
     "mask", [[[[True]]], [False, False], [True] * 3, [1, 0], [[True], [False]]]
 )
 def test_masks_of_every_shape(mask):
-    for name in ("f4", "i4"):
-        x = np.arange(4).reshape(2, 2).astype(name)
-        assert_routes_agree(x, x, mask=np.array(mask))
-        assert_routes_agree(x * (x < 3), x, mask=np.array(mask))
+    for name, options in itertools.product(["float32", "int32", "float8_e8m0fnu"], CRITERIA):
+        x, y = np.array([[[1, 2], [4, 8]], [[1, 2], [4, 1]]]).astype(oracle.numpy_type(name))
+        assert_routes_agree(x, x, mask=np.array(mask), **options)
+        assert_routes_agree(y, x, mask=np.array(mask), **options)
 
 
 FLOATS = [0.0, -0.0, 1.0, 1 + 1e-7, 1 + 1e-6, 0.1, 1e-9, 2e-9, 1e-50, 7e4, 1e39, math.inf, math.nan]

@@ -197,3 +197,5 @@ def test_pytorch_hands_only_equality_to_a_matcher():
     assert (x == tm.close_to(-x)) is False and (x != tm.close_to(-x)) is True
     with pytest.raises(TypeError):
         x + tm.close_to(x)
+    with pytest.raises(TypeError):
+        x.eq_(tm.close_to(x))

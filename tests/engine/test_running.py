@@ -167,6 +167,35 @@ def test_kernels_work_without_a_cache(tmp_path):
     assert python(LARGE + LOADED, NUMBA_CACHE_DIR=str(tmp_path / "file")) == "1 True"
 
 
+def test_a_user_without_a_home_gets_no_cache_in_the_working_directory(tmp_path):
+    homeless = f"""
+import os, pwd
+os.chdir({str(tmp_path)!r})
+for name in ("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"):
+    os.environ.pop(name, None)
+pwd.getpwuid = {{}}.__getitem__
+"""
+    assert python(homeless + LARGE + LOADED) == "1 True"
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_kernel_keeps_within_a_block_that_another_thread_changes():
+    code = """
+import threading
+from tensormatch.engine import loops
+loops.work = lambda method, size: 10**9
+actual, expected = np.zeros((2, 60_000), "f4")
+def scribble():
+    while True:
+        for value in range(1000):
+            actual[-1] = value
+threading.Thread(target=scribble, daemon=True).start()
+sys.setswitchinterval(1e-5)
+print(all(tm.compare(actual, expected, atol=1e4).entries[0].count == 60_000 for _ in range(200)))
+"""
+    assert python(code) == "True"
+
+
 def test_numbas_settings_hold(tmp_path):
     assert python(LARGE + LOADED, NUMBA_DISABLE_JIT="1") == "0 False"
     for _ in range(2):  # Unoptimised code needs Numba, so a second process must not find it.

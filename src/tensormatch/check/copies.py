@@ -3,6 +3,7 @@
 A report takes ten times as long as the verdict, and code that catches failures seldom reads it.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from tensormatch.backends.numbers import Numbers
@@ -13,7 +14,7 @@ _ROOM = 2 << 20
 """Bytes. Past this, copying would add too much to a report that is read after all."""
 
 
-def copies(views: list[Any], options: Options) -> list[Any] | None:
+def copies(views: Sequence[Any], options: Options) -> list[Any] | None:
     """A copy of each view, with ``None`` left as it is; or ``None`` if that would not serve."""
     if options.check_layout or options.overrides or options.executor:  # Storage may matter.
         return None
@@ -23,9 +24,10 @@ def copies(views: list[Any], options: Options) -> list[Any] | None:
             return None
         if isinstance(view, Numbers) and view.mixed:  # Its report reads the user's list again.
             return None
-        if options.check_stride and not view.data.flags.forc:
-            return None
         room -= view.data.nbytes
     if room < 0:
         return None
-    return [view and view.replace(data=view.data.copy("K")) for view in views]
+    made = [view and view.replace(data=view.data.copy("K")) for view in views]
+    if options.check_stride and [v and v.strides for v in made] != [v and v.strides for v in views]:
+        return None
+    return made

@@ -35,7 +35,7 @@ class Matcher:
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
         """PyTorch does defer without this, but only after writing a long error message."""
-        name = getattr(function, "__name__", "").strip("_")
+        name = getattr(function, "__qualname__", "").removeprefix("TensorBase.")
         if name not in ("eq", "ne") or kwargs or not isinstance(args[-1], Matcher):
             return NotImplemented
         return args[1] == args[0] if name == "eq" else args[1] != args[0]

@@ -4,6 +4,7 @@ On a few values, building a `Case` takes longer than the arithmetic. But what it
 from the types, the names and the options, so one is built for each such kind of call, and kept.
 """
 
+import cmath
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -36,40 +37,49 @@ class _Recipe(NamedTuple):
 def verdict(actual: Any, expected: Any, mask: Any, options: Options) -> bool | None:
     """For any leaves, without a baseline. ``None`` leaves it to a `Case`."""
     if type(actual) is Numbers or type(expected) is Numbers:
-        actual, expected = _typed(actual, expected, options), _typed(expected, actual, options)
+        actual, expected = _typed(actual, expected), _typed(expected, actual)
     if not (_plain(actual) and _plain(expected)):
         return None
     a, e = actual.data, expected.data
     if a.shape != e.shape and not (options.flatten and a.size == e.size):
         return None
-    if options.check_stride and actual.strides != expected.strides:
+    if options.check_stride and (a.shape, actual.strides) != (e.shape, expected.strides):
         return None
     sides = actual.dtype.name, actual.names, expected.dtype.name, expected.names
     if (recipe := _recipe(*sides, mask is not None, options.settings)) is None:
         return None
-    tolerance, plan, telling = recipe
-    a, e, count = a.ravel(), e.ravel(), e.size
-    if mask is not None:
-        if (keep := _spread(mask, expected)) is None:
-            return None
-        a, e, count = masked(a, e, keep)
+    if mask is None:
+        return _on_values(a.ravel(), e.ravel(), e.size, recipe)
+    keep = _spread(mask, expected)
+    return None if keep is None else _on_values(*masked(a.ravel(), e.ravel(), keep), recipe)
 
+
+def _on_values(
+    actual: np.ndarray, expected: np.ndarray, count: int, recipe: _Recipe
+) -> bool | None:
+    """``count`` of the values are not masked. A check that may be weak gets no verdict here."""
+    tolerance, plan, telling = recipe
     criterion = tolerance.criterion
-    peak = host.decide_flat(a, e, plan) if criterion.max_rel_l2 is None else UNCLEAR
+    if not count:
+        return None
+    peak = host.decide_flat(actual, expected, plan) if criterion.max_rel_l2 is None else UNCLEAR
     if peak > telling:
         return True
     if peak == UNCLEAR:
         if criterion.max_rel_l2 is None and not criterion.outliers:
             return False
-        found = weigh_flat(a, e, count, plan)
+        found = weigh_flat(actual, expected, count, plan)
         return criterion.accepts(found) if found and found.peak > telling else None
-    if not peak:  # Equal bytes, or no finite value but zeros. If all are NaN, the check is weak.
-        first = expected.dtype.decode(e[:1]).item() if expected.dtype.grid else 1
-        return True if count and first == first and (first or mask is None) else None
-    if tolerance.may_be_weak(peak):
+    if peak:  # Every value is tiny.
+        if tolerance.may_be_weak(peak):
+            return None
+        capped = plan_for(*plan.traits[:2], tolerance.capped(peak) or criterion)
+        return None if host.decide_flat(actual, expected, capped) == UNCLEAR else True
+    # The bytes are equal, or no value is finite but zeros. So all may be NaN, if the first is.
+    dtype = plan.traits.expected
+    if dtype.grid and (count < expected.size or cmath.isnan(dtype.decode(expected[:1]).item())):
         return None
-    capped = tolerance.capped(peak)
-    return not capped or host.decide_flat(a, e, plan_for(*plan.traits[:2], capped)) >= 0 or None
+    return True
 
 
 def _plain(view: Any) -> bool:
@@ -78,11 +88,11 @@ def _plain(view: Any) -> bool:
     return 0 < view.data.size <= SMALL and view.data.dtype.isnative
 
 
-def _typed(view: Any, other: Any, options: Options) -> Any:
+def _typed(view: Any, other: Any) -> Any:
     """Python's numbers as an array of the other side's type, if a `Case` would see just that."""
     if type(view) is not Numbers:
         return view
-    if not isinstance(other, ArrayView) or view.mixed or options.check_stride:
+    if not isinstance(other, ArrayView) or view.mixed or view.labels or any(view.names):
         return None
     dtype = other.dtype
     if view.dtype is dtype:

@@ -4,7 +4,8 @@ Each gives its verdict by the least work, a full report, and a copy of itself wh
 built later. The heavier modules load only when they are needed.
 """
 
-from typing import TYPE_CHECKING, Any, Protocol
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from tensormatch.backends import tensor_of
 from tensormatch.check import quick, scalars
@@ -13,6 +14,7 @@ from tensormatch.check.copies import copies
 from tensormatch.check.options import Options
 from tensormatch.check.weakness import Weak, weak_in
 from tensormatch.core.dtypes import DType
+from tensormatch.core.view import View
 
 if TYPE_CHECKING:
     from tensormatch.check.comparison import Comparison
@@ -51,12 +53,14 @@ def _tensors(actual: Any, expected: Any, options: Options) -> "_Tensors | None":
         return None
     if names is not None and len(names) not in (len(a.shape), len(e.shape)):
         return None
-    return _Tensors([a, e, mask, baseline], options)
+    return _Tensors(a, e, options, mask, baseline)
 
 
-class _Numbers:
-    def __init__(self, actual: Any, expected: Any, dtype: DType, options: Options) -> None:
-        self.actual, self.expected, self.dtype, self.options = actual, expected, dtype, options
+class _Numbers(NamedTuple):
+    actual: Any
+    expected: Any
+    dtype: DType
+    options: Options
 
     def passes(self, weak: Weak | None) -> bool:
         verdict = scalars.verdict(self.actual, self.expected, self.dtype, self.options)
@@ -69,36 +73,39 @@ class _Numbers:
         return self
 
     def _as_tensors(self) -> Subject:
-        sides = tensor_of(self.actual), tensor_of(self.expected)
-        return _Tensors([*sides, None, None], self.options)
+        sides: Any = tensor_of(self.actual), tensor_of(self.expected)
+        return _Tensors(sides[0], sides[1], self.options)
 
 
+@dataclass(slots=True)
 class _Tensors:
+    actual: View
+    expected: View
+    options: Options
+    mask: View | None = None
+    baseline: View | None = None
     _case: Case | None = None
 
-    def __init__(self, views: list[Any], options: Options) -> None:
-        self.views, self.options = views, options
-        """Actual, expected, and the mask and the baseline or else ``None``."""
-
     def passes(self, weak: Weak | None) -> bool:
-        actual, expected, mask, baseline = self.views
-        if (
-            not baseline
-            and (found := quick.verdict(actual, expected, mask, self.options)) is not None
-        ):
-            return found
-        case = self._case = Case(actual, expected, self.options, mask, baseline)
-        return case.passes_noting(weak, "")
+        if self.baseline is None:
+            verdict = quick.verdict(self.actual, self.expected, self.mask, self.options)
+            if verdict is not None:
+                return verdict
+        return self.case().passes_noting(weak, "")
 
     def report(self) -> "Report":
         from tensormatch.check.reporting import report_of_case
 
-        actual, expected, mask, baseline = self.views
-        return report_of_case(self._case or Case(actual, expected, self.options, mask, baseline))
+        return report_of_case(self.case())
 
     def copied(self) -> Subject | None:
-        views = copies(self.views, self.options)
-        return None if views is None else _Tensors(views, self.options)
+        views = copies([self.actual, self.expected, self.mask, self.baseline], self.options)
+        return None if views is None else _Tensors(views[0], views[1], self.options, *views[2:])
+
+    def case(self) -> Case:
+        if self._case is None:
+            self._case = Case(self.actual, self.expected, self.options, self.mask, self.baseline)
+        return self._case
 
 
 class _Containers:

@@ -15,6 +15,7 @@ from tensormatch.core.view import Points, View
 from tensormatch.engine import scan
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
+from tensormatch.engine.reductions import same_bytes
 
 _SAMPLE = 32
 _READ_WHOLE = 1 << 13
@@ -108,7 +109,7 @@ def _same(one: View, other: View) -> bool:
         if one.dtype is not other.dtype:
             return Case(one, other, _BUT_FOR_ROUNDING).passes() is not None
         if one.size <= _READ_WHOLE:
-            return one.read().tobytes() == other.read().tobytes()
+            return same_bytes(one.read().ravel(), other.read().ravel())
         return scan.passes(Pair(one, other), Criterion(bitwise=True))
     except Error:
         return False

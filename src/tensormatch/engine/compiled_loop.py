@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from tensormatch.engine.machine_code import address_of
-from tensormatch.engine.numpy_loop import same_bytes
-from tensormatch.engine.plan import Limits, Traits
-from tensormatch.engine.tally import Sums
+from tensormatch.engine.plan import LIMITS_IN_C, Limits, Traits
+from tensormatch.engine.reductions import same_bytes
+from tensormatch.engine.tally import SUMS_IN_C, Sums
 
-_LIMITS, _SUMS = struct.Struct("6dq?d"), struct.Struct("4q6ddqdqq")
+_LIMITS, _SUMS = struct.Struct(LIMITS_IN_C), struct.Struct(SUMS_IN_C)
 _RESULT = c_char * _SUMS.size
 _BLOCKS = py_object, py_object, c_int64
 _PROTOTYPES = {
@@ -24,7 +24,7 @@ _PROTOTYPES = {
 def compiled_loop(traits: Traits, method: str, compile: bool) -> "CompiledLoop | None":
     """A loop that has this one method; ``None`` if it is not cached, nor to be compiled."""
     address = address_of(traits, method, compile)
-    return CompiledLoop(_PROTOTYPES[method](address)) if address else None
+    return CompiledLoop({method: _PROTOTYPES[method](address)}) if address else None
 
 
 class CompiledLoop:
@@ -32,21 +32,21 @@ class CompiledLoop:
 
     block = 1 << 21
 
-    def __init__(self, kernel: Any) -> None:
-        self._kernel = kernel
+    def __init__(self, kernels: dict[str, Any]) -> None:
+        self._kernels = kernels
 
     def same(self, actual: np.ndarray, expected: np.ndarray) -> bool:
         words, odd = divmod(actual.nbytes, 8)
         if odd and not same_bytes(actual[-8:], expected[-8:]):
             return False
-        return bool(self._kernel(actual, expected, words))
+        return bool(self._kernels["same"](actual, expected, words))
 
     def screen(self, actual: np.ndarray, expected: np.ndarray, limits: Limits) -> float:
-        return self._kernel(actual, expected, actual.size, _LIMITS.pack(*limits))
+        return self._kernels["screen"](actual, expected, actual.size, _LIMITS.pack(*limits))
 
     def tally(
         self, actual: np.ndarray, expected: np.ndarray, limits: Limits, flags: np.ndarray
     ) -> Sums:
         sums = _RESULT()
-        self._kernel(actual, expected, actual.size, _LIMITS.pack(*limits), flags, sums)
+        self._kernels["tally"](actual, expected, actual.size, _LIMITS.pack(*limits), flags, sums)
         return Sums._make(_SUMS.unpack(sums))

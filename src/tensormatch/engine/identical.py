@@ -8,8 +8,8 @@ import numpy as np
 from tensormatch.core.boxes import Box
 from tensormatch.engine import threads
 from tensormatch.engine.cutting import SMALL, cut, in_place
-from tensormatch.engine.numpy_loop import same_bytes
 from tensormatch.engine.pair import Pair
+from tensormatch.engine.reductions import same_bytes
 from tensormatch.engine.tally import Spot, Tally
 
 _BLOCK = 1 << 21

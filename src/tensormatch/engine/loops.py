@@ -61,11 +61,13 @@ class _Account:
     def buy(self) -> None:
         from tensormatch.engine.compiled_loop import compiled_loop
 
-        compile = self.asked >= COMPILE_COST[self.method]
-        if loop := compiled_loop(self.traits, self.method, compile):
-            self.loop, self.least = loop, math.inf
-        else:
-            self.least = COMPILE_COST[self.method]
+        cost, before = COMPILE_COST[self.method], self.loop
+        self.least = math.inf  # Meanwhile, other threads keep to NumPy.
+        try:
+            self.loop = compiled_loop(self.traits, self.method, self.asked >= cost) or before
+        finally:
+            if self.loop is before:
+                self.least = cost
 
 
 @cache

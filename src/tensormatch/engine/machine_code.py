@@ -14,9 +14,9 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
+from tensormatch import __version__
 from tensormatch.engine.plan import Traits
 
-_SOURCES = "numba_*.py", "rules.py", "plan.py", "porting.py", "machine_code.py", "../core/dtypes.py"
 _SYMBOL = "tensormatch_kernel"
 _linked: list[Any] = []
 """A function's memory lasts only as long as the engine that linked it."""
@@ -24,12 +24,9 @@ _linked: list[Any] = []
 
 def address_of(traits: Traits, method: str, compile: bool) -> int | None:
     """Where a kernel starts, once it is read from the cache or else, if ``compile``, built."""
-    path = _folder() / "-".join(map(str, (method, *traits, f"{_version():08x}.o.gz")))
-    try:
-        code = gzip.decompress(path.read_bytes())  # Its checksum keeps damaged code from running.
-    except (OSError, EOFError, zlib.error):
-        code = b""
-    if not code and not (compile and (code := _built(traits, method, path))):
+    name = "-".join(map(str, (method, *traits, f"{_version():08x}.o.gz")))
+    code = _read(name) or (_built(traits, method, name) if compile else None)
+    if not code:
         return None
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
@@ -38,44 +35,46 @@ def address_of(traits: Traits, method: str, compile: bool) -> int | None:
     return engine.get_function_address(_SYMBOL)
 
 
-def _built(traits: Traits, method: str, path: Path) -> bytes:
+def _read(name: str) -> bytes | None:
+    try:  # The checksum of gzip keeps damaged code from running.
+        return gzip.decompress(_path(name).read_bytes())
+    except (OSError, RuntimeError, EOFError, zlib.error):
+        return None
+
+
+def _built(traits: Traits, method: str, name: str) -> bytes | None:
     from tensormatch.engine.numba_compiler import compiled
 
-    text, name = compiled(traits, method)
+    if (kernel := compiled(traits, method)) is None:
+        return None
+    text, function = kernel
     module = llvm.parse_assembly(text)
-    module.get_function(name).name = _SYMBOL
+    module.get_function(function).name = _SYMBOL
     code = _machine().emit_object(module)
     # Unoptimised code calls into Numba, which the next process would not have loaded.
     if all(f.name.startswith("llvm.") for f in module.functions if f.is_declaration):
-        with suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(gzip.compress(code))
+        with suppress(OSError, RuntimeError):
+            _path(name).parent.mkdir(parents=True, exist_ok=True)
+            _path(name).write_bytes(gzip.compress(code))
     return code
 
 
-def _folder() -> Path:
-    home = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(os.path.expanduser(home), "tensormatch")
+def _path(name: str) -> Path:
+    """Raises `RuntimeError` for a user without a home."""
+    given = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME")
+    return Path(given or "~/.cache", "tensormatch", name).expanduser()
 
 
 @cache
 def _version() -> int:
     """A checksum of all that shapes the code: our sources, LLVM, the processor and the settings."""
     here = Path(__file__).parent
-    sources = [path.read_bytes() for pattern in _SOURCES for path in sorted(here.glob(pattern))]
-    settings = [
-        item
-        for item in sorted(os.environ.items())
-        if item[0].startswith("NUMBA_") and "CACHE" not in item[0]
-    ]
-    facts = (
-        llvmlite.__version__,
-        object.__basicsize__,
-        llvm.get_process_triple(),
-        _processor(),
-        settings,
-    )
-    return zlib.crc32(b"".join(sources) + ascii(facts).encode())
+    sources = [*sorted(here.glob("*.py")), *here.parent.glob("core/dtypes.py")]
+    names = sorted(name for name in os.environ if name.startswith("NUMBA_") and "CACHE" not in name)
+    settings = [(name, os.environ[name]) for name in names]
+    target = llvm.get_process_triple(), _processor(), object.__basicsize__
+    facts = ascii((__version__, llvmlite.__version__, target, settings)).encode()
+    return zlib.crc32(b"".join([facts, *map(Path.read_bytes, sources)]))
 
 
 def _processor() -> tuple[str, str]:

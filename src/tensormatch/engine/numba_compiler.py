@@ -9,13 +9,13 @@ from numba.types import CPointer, NamedTuple, Tuple, boolean, float64, int64, vo
 
 from tensormatch.engine import numba_kernels
 from tensormatch.engine.numba_intrinsics import PRIMITIVES, loader, word_loader
-from tensormatch.engine.plan import Limits, Traits
+from tensormatch.engine.plan import LIMITS_IN_C, Limits, Traits
 from tensormatch.engine.porting import port
+from tensormatch.engine.tally import SUMS_IN_C
 
-# In memory, these two are the structs of `compiled_loop`.
-_LIMITS = NamedTuple([float64] * 6 + [int64, boolean, float64], Limits)
-_SPOT = Tuple([float64, int64])
-_SUMS = Tuple([Tuple([int64] * 4), Tuple([float64] * 6), _SPOT, _SPOT, int64])
+_FIELDS = {"d": float64, "q": int64, "?": boolean}
+_LIMITS = NamedTuple([_FIELDS[code] for code in LIMITS_IN_C], Limits)
+_SUMS = Tuple([_FIELDS[code] for code in SUMS_IN_C])
 _SIGNATURES = {
     "same": int64(voidptr, voidptr, int64),
     "screen": float64(voidptr, voidptr, int64, CPointer(_LIMITS)),
@@ -24,8 +24,10 @@ _SIGNATURES = {
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
 
 
-def compiled(traits: Traits, method: str) -> tuple[str, str]:
-    """The optimised code as text, and the function's name in it."""
+def compiled(traits: Traits, method: str) -> tuple[str, str] | None:
+    """The optimised code as text, and the function's name in it; ``None`` if Numba is off."""
+    if numba.config.DISABLE_JIT:
+        return None
     names: dict[str, Any] = {
         "load_actual": loader(traits.actual, traits.kind),
         "load_expected": loader(traits.expected, traits.kind),

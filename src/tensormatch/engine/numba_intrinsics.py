@@ -51,6 +51,10 @@ def _larger(_: Any, x: Any, y: Any) -> Any:
     return _operation(x, (x, x), _llvm("llvm.maxnum", "nnan", "nsz"))
 
 
+def _sqrt(_: Any, x: Any) -> Any:
+    return _operation(x, (x,), _llvm("llvm.sqrt"))
+
+
 def _memory_of(_: Any, array: Any) -> Any:
     """C's ``PyArray_DATA``. Asking NumPy for the address takes longer than a small scan."""
 
@@ -87,7 +91,7 @@ PRIMITIVES = {
     "loaded": intrinsic(_loaded),
     "to_bits": intrinsic(_to_bits),
     "from_bits": intrinsic(_from_bits),
-    "sqrt": np.sqrt,
+    "sqrt": intrinsic(_sqrt),
 }
 
 

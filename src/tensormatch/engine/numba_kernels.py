@@ -47,6 +47,8 @@ STREAMS = 4
 # before. As Python's constants, each would make Numba compile its callee once more.
 HASTY, CAREFUL = np.array([False, True])
 MATCHING, FINITE, ANY = np.arange(3)
+# What `find` can look for: a given error, a mismatch with that error, or one of NaN or infinity.
+ERROR, MISMATCH, NONFINITE = np.arange(3)
 
 
 def read(actual: Any, expected: Any, i: int, limits: Limits, real: Any) -> Any:
@@ -202,9 +204,14 @@ def tally_chunk(
     return found, ANY if found[0][1] + found[0][2] else FINITE
 
 
-def find(actual: Any, expected: Any, start: int, limits: Limits, error: float, wanted: int) -> int:
-    """From ``start``, the first value with this error (0), such a mismatch (1), or NaN (2)."""
-    while start >= 0:
+def find(
+    actual: Any, expected: Any, start: int, count: int, limits: Limits, error: float, wanted: Any
+) -> int:
+    """The first ``wanted`` value from ``start``, or -1 if that is.
+
+    It keeps within the block even if another thread has since overwritten that value.
+    """
+    while 0 <= start < count - 1:
         sizes, _, agree, _, close, _, _ = examine(actual, expected, start, limits, CAREFUL)
         if (sizes[0] == error, sizes[0] == error and agree and not close, not agree)[wanted]:
             break
@@ -240,13 +247,12 @@ def tally(actual: Any, expected: Any, count: int, given: Any, flags: Any, sums: 
         peak = max(peak, maxima[0])
         max_rel = max(max_rel, maxima[1])
         max_excess = max(max_excess, maxima[2])
-    sums[0] = (
-        (mismatched, nonfinite, nans, uncasts),
-        (errors, actuals, expecteds, peak, max_rel, max_excess),
-        (largest, find(actual, expected, largest_from, limits, largest, 0)),
-        (worst, find(actual, expected, worst_from, limits, worst, 1)),
-        find(actual, expected, nonfinite_from, limits, 0.0, 2),
-    )
+    largest_at = find(actual, expected, largest_from, count, limits, largest, ERROR)
+    worst_at = find(actual, expected, worst_from, count, limits, worst, MISMATCH)
+    nonfinite_at = find(actual, expected, nonfinite_from, count, limits, 0.0, NONFINITE)
+    totals = mismatched, nonfinite, nans, uncasts, errors, actuals, expecteds
+    extremes = peak, max_rel, max_excess, largest, largest_at, worst, worst_at, nonfinite_at
+    sums[0] = totals + extremes
 
 
 FUNCTIONS: list[Any] = [

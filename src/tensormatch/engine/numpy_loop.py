@@ -11,6 +11,7 @@ from tensormatch.core.dtypes import DType
 from tensormatch.engine import one_value, rules
 from tensormatch.engine.plan import Limits, Traits
 from tensormatch.engine.porting import port
+from tensormatch.engine.reductions import all_true, largest, same_bits, same_bytes, sum_of_squares
 from tensormatch.engine.tally import Sums
 
 UNCLEAR = -1.0
@@ -21,10 +22,6 @@ WRONG = -2.0
 # Having freed a block this large, glibc keeps smaller ones for reuse. Until then it returns each
 # temporary array to the system, and the page faults make this loop three times slower.
 np.empty(8 << 20, np.uint8)
-
-
-def _all(flags: np.ndarray) -> bool:
-    return np.count_nonzero(flags) == flags.size  # A fifth of ``all``'s time on small arrays.
 
 
 def _count(flags: np.ndarray) -> int:
@@ -91,7 +88,7 @@ class NumpyLoop:
         if type(atol) is float and largest(over) <= atol:
             return largest(sizes)
         clear = (over <= atol) | rules.equal(a, a2, e, e2)
-        if limits.equal_nan and self.real and not _all(clear):
+        if limits.equal_nan and self.real and not all_true(clear):
             clear |= rules.both_nan(a, e)
         if clear[first := clear.argmin()]:
             return _largest_finite(sizes)
@@ -210,35 +207,9 @@ def _widened(a: np.ndarray, e: np.ndarray, *types: DType) -> tuple[np.ndarray, n
     return a, e, np.result_type(a.real.dtype, e.real.dtype, np.float64)
 
 
-def same_bits(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
-    if actual.dtype.kind in "SUTO":
-        return actual == expected
-    if actual.dtype.char == "g":  # An x86 longdouble has six bytes of padding.
-        equal = (actual == expected) | ((actual != actual) & (expected != expected))
-        return equal & (np.signbit(actual) == np.signbit(expected))
-    if actual.dtype.char in "DG":
-        return same_bits(actual.real, expected.real) & same_bits(actual.imag, expected.imag)
-    words = f"u{actual.itemsize}" if actual.itemsize in (1, 2, 4, 8) else f"V{actual.itemsize}"
-    return actual.view(words) == expected.view(words)
-
-
-def same_bytes(actual: np.ndarray, expected: np.ndarray) -> bool:
-    if actual.dtype.char in "SUTOgG":
-        return _all(same_bits(actual, expected))
-    if actual.nbytes <= 1 << 16:  # Two copies in the cache cost less than one array operation.
-        return actual.tobytes() == expected.tobytes()
-    if actual.nbytes % 8:
-        return _all(same_bits(actual, expected))
-    return _all(actual.view(np.uint64) == expected.view(np.uint64))
-
-
 def _as_float(value: Any) -> float:
     """A longdouble beyond float64's range still counts as finite, and as more than zero."""
     return min(float(value), rules.MAX) or (5e-324 if value else 0.0)
-
-
-def largest(values: np.ndarray) -> float:
-    return float(values[values.argmax()])  # Unlike ``max``, it has no Python wrapper.
 
 
 def _largest_finite(sizes: np.ndarray) -> float:
@@ -246,9 +217,3 @@ def _largest_finite(sizes: np.ndarray) -> float:
     bits, carry = (np.int32, 1 << 23) if sizes.itemsize == 4 else (np.int64, 1 << 52)
     top = sizes.item((sizes.view(bits) + carry).argmax())
     return top if top < rules.INF else 0.0
-
-
-def sum_of_squares(values: np.ndarray, unit: float = 1.0) -> float:
-    scaled = np.asarray(values if unit == 1 else values * unit, np.float64)
-    # `dot` is the quicker call, but on a long array it would wake the threads of BLAS.
-    return float(scaled.dot(scaled) if scaled.size < 8192 else np.einsum("i,i", scaled, scaled))

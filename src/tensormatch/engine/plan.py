@@ -99,6 +99,10 @@ class Limits(NamedTuple):
         return self._replace(atol=atol, screen_atol=atol * _MARGIN - _UNDERFLOW32)
 
 
+LIMITS_IN_C = "ddddddq?d"
+"""The fields of `Limits`, in the codes of `struct`."""
+
+
 class Plan(NamedTuple):
     traits: Traits
     limits: Limits

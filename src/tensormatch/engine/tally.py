@@ -55,6 +55,10 @@ class Sums(NamedTuple):
     nonfinite_at: int
 
 
+SUMS_IN_C = "qqqqdddddddqdqq"
+"""The fields of `Sums`, in the codes of `struct`."""
+
+
 @dataclass(slots=True)
 class Tally:
     """Counts, extremes and sums. Those of errors and magnitudes cover finite values only."""

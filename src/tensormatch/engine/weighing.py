@@ -6,9 +6,10 @@ from tensormatch.core.view import ArrayView
 from tensormatch.engine.cutting import SMALL
 from tensormatch.engine.flattening import flat
 from tensormatch.engine.loops import loop_for
-from tensormatch.engine.numpy_loop import NumpyLoop, largest, sum_of_squares
+from tensormatch.engine.numpy_loop import NumpyLoop
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.plan import Plan
+from tensormatch.engine.reductions import largest, sum_of_squares
 from tensormatch.engine.spots import EXACT_BELOW
 from tensormatch.engine.tally import SQUARABLE, Spot, Tally
 

@@ -10,10 +10,11 @@ import numpy as np
 from tensormatch.core.boxes import Box
 from tensormatch.core.view import Array
 from tensormatch.engine.criterion import Criterion
+from tensormatch.engine.reductions import all_true, largest
 from tensormatch.explain.axes import Axis, ranges_of, slab
 from tensormatch.explain.computed import Computed, beside, working_type
 from tensormatch.explain.guesses import guess
-from tensormatch.explain.sample import all_true, finite, gap, largest
+from tensormatch.explain.sample import finite, gap
 from tensormatch.explain.slices import rows_at
 from tensormatch.explain.trial import Trial
 from tensormatch.report.findings import Cause

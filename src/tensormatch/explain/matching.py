@@ -5,10 +5,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from tensormatch.engine.reductions import all_true, largest
 from tensormatch.explain.axes import Axis, slab
 from tensormatch.explain.guesses import guess
 from tensormatch.explain.orders import LONGEST, test_order
-from tensormatch.explain.sample import all_true, finite, largest
+from tensormatch.explain.sample import finite
 from tensormatch.explain.slices import rows_at
 from tensormatch.explain.trial import BITS, Trial
 from tensormatch.report.findings import Cause

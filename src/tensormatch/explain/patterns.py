@@ -9,10 +9,11 @@ from tensormatch.core.boxes import extent, whole
 from tensormatch.core.dtypes import DTYPES
 from tensormatch.core.view import ArrayView
 from tensormatch.engine import scan
+from tensormatch.engine.reductions import largest
 from tensormatch.engine.tally import bin_bits
 from tensormatch.explain.axes import ordinal, runs, slab
 from tensormatch.explain.region import Extent, Region
-from tensormatch.explain.sample import WHOLE, largest
+from tensormatch.explain.sample import WHOLE
 from tensormatch.explain.trial import Trial
 from tensormatch.explain.where import Pattern
 from tensormatch.report.words import labelled

@@ -9,8 +9,9 @@ import numpy as np
 
 from tensormatch.core.dtypes import DTYPES, Grid
 from tensormatch.engine.criterion import Criterion
+from tensormatch.engine.reductions import all_true
 from tensormatch.explain.guesses import concluded, guess
-from tensormatch.explain.sample import Sample, all_true, finite
+from tensormatch.explain.sample import Sample, finite
 from tensormatch.explain.trial import Trial
 from tensormatch.report.findings import Cause
 from tensormatch.report.words import number

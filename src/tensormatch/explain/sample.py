@@ -12,6 +12,7 @@ from tensormatch.core.view import ArrayView, Points, View
 from tensormatch.engine import scan
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
+from tensormatch.engine.reductions import all_true
 from tensormatch.engine.tally import Tally
 from tensormatch.explain.region import Region
 
@@ -53,10 +54,6 @@ def values_at(view: View, points: Points) -> np.ndarray:
     return widened(view, view.take(points))
 
 
-def all_true(flags: np.ndarray) -> bool:
-    return np.count_nonzero(flags) == flags.size  # Much faster than ``all`` on small arrays.
-
-
 def gap(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
     """The absolute error: zero where NaN or infinity agree, and infinite where they do not."""
     error = abs(actual - expected)
@@ -71,10 +68,6 @@ def finite(values: np.ndarray) -> np.ndarray:
     """With zeros for NaN and infinity."""
     flags = np.isfinite(values)
     return values if all_true(flags) else np.where(flags, values, 0)
-
-
-def largest(values: np.ndarray) -> float:
-    return float(values[values.argmax()]) if len(values) else 0.0
 
 
 def rounding_of(pair: Pair) -> float:

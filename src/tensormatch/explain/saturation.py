@@ -6,9 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from tensormatch.core.dtypes import DTYPES
+from tensormatch.engine.reductions import all_true, largest
 from tensormatch.explain.computed import Computed
 from tensormatch.explain.guesses import concluded, guess
-from tensormatch.explain.sample import all_true, finite, gap, largest
+from tensormatch.explain.sample import finite, gap
 from tensormatch.explain.trial import Trial
 from tensormatch.report.findings import Cause
 from tensormatch.report.words import number

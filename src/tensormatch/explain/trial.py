@@ -15,13 +15,13 @@ from tensormatch.core.names import Names
 from tensormatch.core.view import ArrayView, Points, View
 from tensormatch.engine import scan
 from tensormatch.engine.criterion import Criterion
-from tensormatch.engine.numpy_loop import sum_of_squares
 from tensormatch.engine.pair import Pair
+from tensormatch.engine.reductions import largest, sum_of_squares
 from tensormatch.engine.tally import Spot, Tally
 from tensormatch.explain.axes import Axis, axes_of
 from tensormatch.explain.guesses import concluded, hint, outcome_of
 from tensormatch.explain.region import Region
-from tensormatch.explain.sample import Sample, finite, largest, rounding_of, tolerances
+from tensormatch.explain.sample import Sample, finite, rounding_of, tolerances
 from tensormatch.report.findings import Cause
 from tensormatch.report.words import number
 

@@ -10,10 +10,11 @@ from tensormatch.core.dtypes import DTYPES
 from tensormatch.core.view import ArrayView
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
+from tensormatch.engine.reductions import all_true
 from tensormatch.engine.tally import Spot
 from tensormatch.explain.computed import Computed
 from tensormatch.explain.guesses import concluded, guess
-from tensormatch.explain.sample import all_true, finite
+from tensormatch.explain.sample import finite
 from tensormatch.explain.trial import Trial
 from tensormatch.explain.where import tile_of
 from tensormatch.report.findings import Cause

@@ -10,7 +10,7 @@ from tensormatch.core.boxes import Shape
 from tensormatch.core.dtypes import DType
 from tensormatch.core.errors import Error
 from tensormatch.core.view import ArrayView, View
-from tensormatch.engine.numpy_loop import same_bytes
+from tensormatch.engine.reductions import same_bytes
 from tensormatch.formats.source import File
 from tensormatch.formats.stored import Stored, row_major_blocks
 from tensormatch.models.keys import INPUT, Key

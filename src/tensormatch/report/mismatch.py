@@ -29,6 +29,10 @@ class MismatchError(AssertionError):
             source = self._source = source()
         return source
 
+    @report.setter
+    def report(self, report: "Report") -> None:
+        self._source = report
+
     @cached_property
     def args(self) -> tuple[Any, ...]:  # type: ignore[override]
         return (str(self.report),)
