@@ -1,6 +1,7 @@
 """One of two gloo processes: compares DTensors, and checks the reports against whole tensors'."""
 
 import contextlib
+import os
 import sys
 from datetime import timedelta
 
@@ -72,8 +73,10 @@ def main(rank, store):
     tiny = torch.tensor([1e-9, 1.0])
     tm.assert_close(spread(tiny.round(), mesh, Shard(0)), tiny)
     assert not tm.all_close(spread(tiny * 0, mesh, Shard(0)), tiny * 1e-6)
+    dist.barrier()
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     main(int(sys.argv[1]), sys.argv[2])
+    os._exit(0)  # In a normal exit, a thread of gloo that still holds a tensor aborts the process.
