@@ -262,3 +262,10 @@ def test_stored_samples_keep_their_meaning():
     stored.metadata["samples"] = samples[:40]
     with pytest.raises(tm.Error, match="expected is a damaged recording"):
         tm.compare_models(model, stored, x)
+
+
+def test_an_expanded_buffer_of_nan_is_left_alone():
+    model = nn.Linear(2, 2)
+    model.register_buffer("unset", torch.tensor(float("nan")).expand(3))
+    assert list(tm.record(model, torch.ones(2))) == [""]
+    assert model.unset.isnan().all()

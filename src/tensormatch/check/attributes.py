@@ -22,11 +22,7 @@ def differences(actual: View, expected: View, options: Options) -> dict[str, str
             found["shape"] = f"{actual.size:,} values, expected {expected.size:,}"
     elif actual.shape != expected.shape:
         found["shape"] = f"shape {actual.shape}, expected {expected.shape}"
-    if (
-        actual.names != expected.names
-        and not options.flatten
-        and clash(actual.names, expected.names)
-    ):
+    if not options.flatten and clash(actual.names, expected.names):
         found["names"] = f"names {actual.names}, expected {expected.names}"
     if actual.type_name != expected.type_name:
         untyped = isinstance(actual, Numbers) or isinstance(expected, Numbers)
@@ -78,9 +74,13 @@ def _steps(view: View, strides: tuple[int, ...]) -> list[int]:
 
 def clash(actual: Names, expected: Names) -> bool:
     """Whether one position has two names, or one name two positions."""
-    return len(actual) == len(expected) and any(
-        a != e and ((a and e) or (a or e) in (expected if a else actual))
-        for a, e in zip(actual, expected, strict=True)
+    return (
+        actual != expected
+        and len(actual) == len(expected)
+        and any(
+            a != e and ((a and e) or (a or e) in (expected if a else actual))
+            for a, e in zip(actual, expected, strict=True)
+        )
     )
 
 

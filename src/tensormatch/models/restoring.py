@@ -8,7 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tensormatch.check.assertions import matches
+from tensormatch.check.options import Options
+
 _CONTAINERS = {dict, OrderedDict, defaultdict, set, list, deque}
+_BITS = Options(bitwise=True)
 
 
 @contextmanager
@@ -34,8 +38,13 @@ def restored(modules: Collection[nn.Module]) -> Iterator[None]:
                 if container or content:  # Most are tables of hooks, and stay empty.
                     _refill(container, content)
             for tensor, memory, values in tensors:
-                if not torch.equal(tensor, values):
+                if not _same(tensor, values):
                     tensor.data = memory.copy_(values)
+
+
+def _same(tensor: Tensor, values: Tensor) -> bool:
+    """NaN counts as equal: an expanded view of it could not be written back."""
+    return torch.equal(tensor, values) or matches(tensor, values, _BITS, warn=False)
 
 
 def _refill(container: Any, content: Any) -> None:
