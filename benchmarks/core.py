@@ -61,6 +61,27 @@ def new_process(code):
     return best(partial(subprocess.run, command, check=True), 3)
 
 
+def growth():
+    header("Job", "Time", "At ten times the size", "Extra memory", "At ten times the size")
+
+    def tensors(scale, factor):
+        expected = torch.randn(LARGE).half().repeat(scale, 1)
+        return expected * factor, expected
+
+    def dicts(scale, factor):
+        expected = torch.randn(3000 * scale, 8, 8)
+        return dict(enumerate(expected * factor)), dict(enumerate(expected))
+
+    for label, make, factor in [
+        ("60M float16, pass", tensors, 1.0005),
+        ("60M float16, fail: all scaled", tensors, 1.25),
+        ("3,000 small tensors, pass", dicts, 1 + 2e-7),
+        ("3,000 small tensors, fail: all scaled", dicts, 1.25),
+    ]:
+        calls = [partial(tm.assert_close, *make(scale, factor)) for scale in (1, 10)]
+        row([label, *(duration(best(call, 0.5, 2)) for call in calls), *map(extra_memory, calls)])
+
+
 def main():
     header("Case", "Time", "Against torch", "Against NumPy", "Times a read", "Extra memory")
     for label, actual, expected in cases():
@@ -79,6 +100,8 @@ def main():
     time = new_process("import tensormatch as tm; tm.assert_close(x, x + 1e-9)")
     peer = new_process("np.testing.assert_allclose(x, x + 1e-9, atol=1e-7)")
     row(["New process: import and one check", duration(time), "", f"{peer / time:.2f}x", "", ""])
+    print()
+    growth()
 
 
 if __name__ == "__main__":

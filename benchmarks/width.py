@@ -19,7 +19,9 @@ NAMES = "N C H W"
 
 def tensor_cases(shape):
     """(label, actual, expected, our options, the peers' options)."""
+    torch.manual_seed(0)
     expected = torch.randn(shape)
+    expected[middle(expected)] = 1  # The place of the wrong value stays finite.
     actual = expected * (1 + 2e-7)
     last = {"memory_format": torch.channels_last}
     plain = {
@@ -80,10 +82,10 @@ def middle(tensor):
     return tuple(size // 2 for size in tensor.shape)
 
 
-def spoiled(tensor):
+def spoiled(tensor, value=112):
     """A copy with one wrong value."""
     copy = tensor.clone()
-    copy[middle(copy)] = not copy[middle(copy)] if copy.dtype is torch.bool else 112
+    copy[middle(copy)] = not copy[middle(copy)] if copy.dtype is torch.bool else value
     return copy
 
 
@@ -145,11 +147,16 @@ def main(*wanted):
     for shape in (LARGE, MEDIUM, SMALL):  # The large ones load the kernels.
         for label, actual, expected, *options in selected(tensor_cases(shape)):
             passing.setdefault(label, []).insert(0, timed(actual, expected, *options))
-            wrong = actual, spoiled(expected)
-            if "baseline" in options[0] or "stepped" in label:
-                wrong = spoiled(actual), expected
+            wrong = {label: (actual, spoiled(expected))}
+            if label == "baseline":
+                wrong = {label: (spoiled(actual), expected)}
+            elif label in ("contiguous", "half NaN"):  # NumPy then stops after testing for NaN.
+                wrong[f"{label}, a stray NaN"] = spoiled(actual, np.nan), expected
             reads = (False, True) if shape is SMALL else (True,)
-            failing.setdefault(label, [])[:0] = [timed(*wrong, *options, False, r) for r in reads]
+            for name, sides in wrong.items():
+                failing.setdefault(name, [])[:0] = [
+                    timed(*sides, *options, False, r) for r in reads
+                ]
     small, medium, large = (f"{np.prod(shape):,}" for shape in (SMALL, MEDIUM, LARGE))
     table(["Passing", f"{small} values", medium, large], passing)
     table(["Failing", f"{small}, unread", small, medium, large], failing)

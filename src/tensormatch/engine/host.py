@@ -1,6 +1,6 @@
 """Scans on the host: feeds the flat blocks of a pair to a loop, and merges what it finds."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import reduce
 
 import numpy as np
@@ -29,43 +29,42 @@ def decide(pair: Pair, plan: Plan) -> float:
         return decide_flat(*flat(pair)[:2], plan, loop)
 
     def work(boxes: Iterator[Box]) -> float:
-        peak = 0.0
-        for box in boxes:
-            top = decide_flat(*flat(pair, box)[:2], _widened(plan, pair, box), loop)
-            if top == UNCLEAR:
-                return UNCLEAR
-            peak = max(peak, top)
-        return peak
+        return _highest(
+            decide_flat(*flat(pair, box)[:2], _widened(plan, pair, box), loop) for box in boxes
+        )
 
-    peaks = threads.share(work, *cut(pair, block))
-    return UNCLEAR if UNCLEAR in peaks else max(peaks)
+    return _highest(threads.share(work, *cut(pair, block)))
 
 
 def decide_flat(
     actual: np.ndarray, expected: np.ndarray, plan: Plan, loop: Loop | None = None
 ) -> float:
-    """`decide` for one block."""
+    """`decide` for one block: by its bytes or a screen if they can tell, else by the exact rule."""
     traits, limits, bytewise = plan
-    loop = loop or _first_loop(plan, actual.size)
-    if bytewise:
-        if loop.same(actual, expected):
-            return 0.0
-        loop = _loop(plan, "screen", actual.size)
-    peak = UNCLEAR if traits.bitwise else loop.screen(actual, expected, limits)
-    if peak != UNCLEAR:
-        return UNCLEAR if peak == WRONG else peak
-    # A value is close to its limit, NaN, or wrong. The exact rule tells which, piece by piece.
-    peak = 0.0
-    for start in range(0, actual.size, SMALL):
-        a, e = actual[start : start + SMALL], expected[start : start + SMALL]
-        again = a.size < actual.size and not traits.bitwise
-        if not again or (top := loop.screen(a, e, limits)) < 0:
-            sums = _loop(plan, "tally", a.size).tally(a, e, limits, np.zeros(a.size, bool))
-            if sums.mismatched:
-                return UNCLEAR
-            top = sums.peak
-        peak = max(peak, top)
-    return peak
+    size = actual.size
+    first = loop or _first_loop(plan, size)
+    if bytewise and first.same(actual, expected):
+        return 0.0
+    if not traits.bitwise and not (bytewise and size > SMALL):
+        screen = _loop(plan, "screen", size).screen if bytewise else first.screen
+        if (peak := screen(actual, expected, limits)) != UNCLEAR:
+            return UNCLEAR if peak == WRONG else peak
+    if size > SMALL:  # The doubt may well lie in one piece.
+        starts = range(0, size, SMALL)
+        pieces = ((actual[at : at + SMALL], expected[at : at + SMALL]) for at in starts)
+        return _highest(decide_flat(*piece, plan, first) for piece in pieces)
+    sums = _loop(plan, "tally", size).tally(actual, expected, limits, np.zeros(size, bool))
+    return UNCLEAR if sums.mismatched else sums.peak
+
+
+def _highest(peaks: Iterable[float]) -> float:
+    """Stops at the first that is `UNCLEAR`."""
+    highest = 0.0
+    for peak in peaks:
+        if peak == UNCLEAR:
+            return UNCLEAR
+        highest = max(highest, peak)
+    return highest
 
 
 def tally(pair: Pair, plan: Plan, flags: np.ndarray | None = None) -> Tally:

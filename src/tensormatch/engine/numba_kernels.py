@@ -164,18 +164,22 @@ def survey(
         expecteds = add_square(expecteds, in_units(size_e, limits.unit))
         largest = larger(largest, error)
         peak = larger(peak, top if way == ANY else size_e)
-        mismatched = add(mismatched, where(agree & close, 0.0, 1.0))
+        bad, astray = where(close, 0.0, 1.0), where(agree, 0.0, 1.0)
+        missed = flag = not close
+        if way == ANY:  # In floats, since LLVM unpacks booleans from the lanes to combine them.
+            missed, bad = bad > astray, larger(bad, astray)
+            flag = bad > 0
+        mismatched = add(mismatched, bad)
         if ROUNDED:
             uncasts = add(uncasts, where(inexact, 1.0, 0.0))
         if way != MATCHING:
-            flags[i] = not (agree & close)
-            missed = agree & (not close)
+            flags[i] = flag
             worst = larger(worst, where(missed, error, -1.0))
             max_excess = larger(max_excess, where(missed, excess, 0.0))
         if way == ANY:
             max_rel = larger(max_rel, relative(error, size_e))
-            nonfinite = add(nonfinite, where(agree, 0.0, 1.0))
-            nans = add(nans, where(nan & agree & close, 1.0, 0.0))
+            nonfinite = add(nonfinite, astray)
+            nans = add(nans, where(nan, 1.0 - bad, 0.0))
         else:
             beaten = larger(beaten, relative_excess(error, size_e, record))
     counts, squares = (mismatched, nonfinite, nans, uncasts), (errors, actuals, expecteds)
