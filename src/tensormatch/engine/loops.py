@@ -24,7 +24,9 @@ IMPORT_COST = 8_000_000
 """Importing LLVM and linking a first kernel from the cache."""
 READ_COST = 200_000
 """Linking one more."""
-COMPILE_COST = {"same": 80_000_000, "screen": 115_000_000, "tally": 230_000_000}
+NUMBA_COST = 55_000_000
+"""Importing Numba and starting its compiler."""
+COMPILE_COST = {"same": 15_000_000, "screen": 60_000_000, "tally": 175_000_000}
 """Building a kernel that is not in the cache: once on a machine for each pair of types."""
 
 _DISABLED = os.environ.get("NUMBA_DISABLE_JIT", "0") not in ("", "0")
@@ -56,18 +58,23 @@ class _Account:
         """The least that the kernel can cost; infinite once there is nothing more to buy."""
 
     def price(self) -> float:
-        return self.least if "llvmlite.binding" in sys.modules else max(self.least, IMPORT_COST)
+        if self.least == READ_COST:
+            return READ_COST if "llvmlite.binding" in sys.modules else IMPORT_COST
+        return max(self.least, self._compile_cost())
 
     def buy(self) -> None:
         from tensormatch.engine.compiled_loop import compiled_loop
 
-        cost, before = COMPILE_COST[self.method], self.loop
+        compile, before = self.asked >= self._compile_cost(), self.loop
         self.least = math.inf  # Meanwhile, other threads keep to NumPy.
         try:
-            self.loop = compiled_loop(self.traits, self.method, self.asked >= cost) or before
+            self.loop = compiled_loop(self.traits, self.method, compile) or before
         finally:
             if self.loop is before:
-                self.least = cost
+                self.least = COMPILE_COST[self.method]
+
+    def _compile_cost(self) -> int:
+        return COMPILE_COST[self.method] + (0 if "numba" in sys.modules else NUMBA_COST)
 
 
 @cache
