@@ -39,7 +39,7 @@ if TYPE_CHECKING:  # `port` supplies these to each compiled copy of the function
     memory_of = loaded = add = multiply_add = larger = rules.where
 
 CHUNK = 2048
-"""Values between branches. A chunk stays in the first-level cache in case it is read again."""
+"""Values between branches. A chunk stays in the cache in case it is read again."""
 STREAMS = 4
 """Parts of a block that are read side by side: a core's prefetcher keeps each of them ahead."""
 
