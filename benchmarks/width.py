@@ -71,6 +71,8 @@ def other_cases():
         yield f"lists of {size:,} floats", close, values[:size].tolist(), wrong
     few = values[:8].astype(np.float32)
     yield "an array and a list of 8", few, values[:8].tolist(), few + 1
+    tensor = torch.randn(SMALL)
+    yield "small tensors, failing by their shape", tensor * (1 + 2e-7), tensor, tensor[:, :3]
     for count in (3, 3000):
         tensors = torch.randn(count, 8, 8)
         close = dict(enumerate(tensors * (1 + 2e-7)))
