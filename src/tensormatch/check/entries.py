@@ -13,7 +13,7 @@ from tensormatch.core.plurals import counted
 from tensormatch.core.view import View
 from tensormatch.engine import scan
 from tensormatch.engine.criterion import Criterion
-from tensormatch.engine.cutting import SMALL, in_place
+from tensormatch.engine.cutting import SMALL, needs_copies
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.tally import Spot, Tally
 from tensormatch.explain import Failure
@@ -60,10 +60,9 @@ def screened_entry(path: str, case: Case) -> Entry | None:
     That is all that a text report says of it, and a screen is three times as fast as a tally.
     """
     pair = case.pair
-    if pair is None or case.differences or case.riders or pair.mask or pair.slack:
+    if pair is None or case.differences or case.riders or pair.slack:
         return None
-    mapped = all(map(in_place, (pair.actual, pair.expected)))
-    if not mapped or case.types[0] is not case.types[1] or pair.actual.size <= SMALL:
+    if needs_copies(pair) or case.types[0] is not case.types[1] or pair.actual.size <= SMALL:
         return None
     if scan.passes(pair.part(next(tiles(pair.shape, 1 << 12))), Criterion()):
         return None  # It may be identical.

@@ -1,7 +1,7 @@
 """The options of a comparison, checked once."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
@@ -103,6 +103,11 @@ class Options(NamedTuple):
         for pattern, replacement in self.rename_keys or ():
             path = pattern.sub(replacement, path)
         return path
+
+    def renamed_towards(self, actual: Container[str], path: str) -> str:
+        """Expected's paths are renamed only where that gives them a partner in ``actual``."""
+        new = self.renamed(path)
+        return new if path not in actual and new in actual else path
 
     def selects(self, path: str) -> bool:
         return (self.include is None or self.include(path)) and not (

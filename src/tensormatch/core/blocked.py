@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tensormatch.core.boxes import Box, Shape, corner, extent, moved
+from tensormatch.core.boxes import Box, Shape, extent, within
 from tensormatch.core.derived import Derived
 from tensormatch.core.errors import Error
 from tensormatch.core.layout import Layout, LayoutLike
@@ -69,7 +69,7 @@ class BlockedView(Derived):
         order = self.tiling.logical_order
         ordered = digits.permute(order) if self.gpu else _gathered(digits, order)
         unpacked = ordered.reshape(extent(covered))
-        return unpacked if covered == box else unpacked[moved(box, [-at for at in corner(covered)])]
+        return unpacked if covered == box else unpacked[within(box, covered)]
 
     def take(self, points: Points) -> np.ndarray:
         return self.flat.take((self.tiling.offsets(points),))

@@ -29,10 +29,20 @@ def moved(box: Box, origin: Sequence[int]) -> Box:
     return tuple([slice(p.start + by, p.stop + by) for p, by in zip(box, origin, strict=True)])
 
 
+def within(box: Box, outer: Box) -> Box:
+    """``box`` counted from the corner of ``outer``."""
+    return moved(box, [-at for at in corner(outer)])
+
+
+def with_range(box: Box, axis: int, start: int, stop: int) -> Box:
+    """``box``, but from ``start`` to ``stop`` along ``axis``."""
+    return (*box[:axis], slice(start, stop), *box[axis + 1 :])
+
+
 def halves(box: Box, axis: int) -> list[Box]:
     start, stop = box[axis].start, box[axis].stop
-    parts = slice(start, (start + stop) // 2), slice((start + stop) // 2, stop)
-    return [(*box[:axis], part, *box[axis + 1 :]) for part in parts]
+    middle = (start + stop) // 2
+    return [with_range(box, axis, start, middle), with_range(box, axis, middle, stop)]
 
 
 def row_major_strides(shape: Shape) -> tuple[int, ...]:

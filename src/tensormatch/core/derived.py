@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tensormatch.core.boxes import Box, Shape, extent, halves, moved, row_major_strides
+from tensormatch.core.boxes import Box, Shape, extent, halves, moved, row_major_strides, with_range
 from tensormatch.core.dtypes import DType
 from tensormatch.core.names import Names
 from tensormatch.core.spans import boxes_of_span, read_strided
@@ -79,7 +79,7 @@ class Selected(Derived):
         low, high = (int(wanted.min()), int(wanted.max()) + 1) if len(wanted) else (0, 0)
         if self.source.data is None and high - low > 4 * len(wanted):
             return self._in_halves(box)  # Reading the whole span would not be bounded.
-        span = self.source.block((*box[:axis], slice(low, high), *box[axis + 1 :]))
+        span = self.source.block(with_range(box, axis, low, high))
         return span.take(wanted - low, axis) if _is_dense(span) else _pick(span, axis, wanted - low)
 
     def _in_halves(self, box: Box) -> np.ndarray:

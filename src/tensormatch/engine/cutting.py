@@ -31,7 +31,7 @@ def _leader(pair: Pair) -> tuple[View, View]:
 
 def in_storage_order(pair: Pair) -> Pair:
     """With axes permuted so that a side needs no copy. Indices then no longer mean anything."""
-    if not _needs_copies(pair):
+    if not needs_copies(pair):
         return pair
     order = _order(_leader(pair)[0])
     return pair if list(order) == sorted(order) else pair.rearranged(lambda v: v.permute(order))
@@ -39,14 +39,14 @@ def in_storage_order(pair: Pair) -> Pair:
 
 def is_one_block(pair: Pair, limit: int) -> bool:
     """Whether a screen is quickest on the whole pair, and in the caller's thread."""
-    return pair.actual.size <= min(limit, _ALONE // _width(pair)) and not _needs_copies(pair)
+    return pair.actual.size <= min(limit, _ALONE // _width(pair)) and not needs_copies(pair)
 
 
 def cut(pair: Pair, limit: int) -> tuple[Iterator[Box], int]:
     """The blocks of a pair, and how many threads should share them."""
     leader, other = _leader(pair)
     workers = 1 if leader.sequential or other.sequential else threads.cores()
-    if _needs_copies(pair):
+    if needs_copies(pair):
         limit = min(limit, _COPIED)
     if leader.device != "cpu" or other.device != "cpu":
         workers = 1  # Only the caller's thread is on the caller's stream.
@@ -61,11 +61,11 @@ def _width(pair: Pair) -> int:
     return pair.actual.dtype.carrier.itemsize + pair.expected.dtype.carrier.itemsize or 1
 
 
-def _needs_copies(pair: Pair) -> bool:
-    return pair.mask is not None or not (in_place(pair.actual) and in_place(pair.expected))
+def needs_copies(pair: Pair) -> bool:
+    return pair.mask is not None or not (_in_place(pair.actual) and _in_place(pair.expected))
 
 
-def in_place(view: View) -> bool:
+def _in_place(view: View) -> bool:
     """Whether row-major blocks come without a copy, as they do from mapped files."""
     if isinstance(view, ArrayView):
         return view.data.flags.c_contiguous and view.data.dtype.isnative

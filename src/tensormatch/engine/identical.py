@@ -7,7 +7,7 @@ import numpy as np
 
 from tensormatch.core.boxes import Box
 from tensormatch.engine import threads
-from tensormatch.engine.cutting import SMALL, cut, in_place
+from tensormatch.engine.cutting import SMALL, cut, needs_copies
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.reductions import same_bytes
 from tensormatch.engine.tally import Spot, Tally
@@ -25,7 +25,7 @@ def tally_if_identical(pair: Pair) -> Tally | None:
     dtype = expected.dtype
     if actual.dtype is not dtype or dtype.kind != "float" or dtype.bits not in (16, 32, 64):
         return None
-    if pair.mask or expected.size <= SMALL or not all(map(in_place, (actual, expected))):
+    if expected.size <= SMALL or needs_copies(pair):
         return None
     signed, sign = f"i{dtype.carrier.itemsize}", 1 << (dtype.bits - 1)
 

@@ -211,7 +211,7 @@ def tally_chunk(
 def find(
     actual: Any, expected: Any, start: int, count: int, limits: Limits, error: float, wanted: Any
 ) -> int:
-    """The first ``wanted`` value from ``start``, or -1 if that is.
+    """The index of the first ``wanted`` value from ``start``, or -1 if ``start`` is -1.
 
     It keeps within the block even if another thread has since overwritten that value.
     """

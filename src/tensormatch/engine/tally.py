@@ -34,6 +34,11 @@ class Spot(NamedTuple):
     actual: Any
     expected: Any
 
+    @classmethod
+    def unplaced(cls, error: float) -> "Spot":
+        """For a tally that knows an error's size and has not looked for its place."""
+        return cls(error, (), None, None)
+
 
 class Sums(NamedTuple):
     """What a loop returns for one block. Indices are row-major within it, and -1 for none."""

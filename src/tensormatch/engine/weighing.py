@@ -27,8 +27,8 @@ def weigh_flat(actual: np.ndarray, expected: np.ndarray, count: int, plan: Plan)
     if not (type(loop) is NumpyLoop and _add_norms(found, actual, expected, plan)):
         sums = loop.tally(actual, expected, plan.limits, np.zeros(actual.size, bool))
         found.add(sums)
-        found.largest = _unplaced(sums.largest)
-        found.worst = _unplaced(sums.worst) if sums.worst_at >= 0 else None
+        found.largest = Spot.unplaced(sums.largest)
+        found.worst = Spot.unplaced(sums.worst) if sums.worst_at >= 0 else None
     limit = SQUARABLE if plan.traits.actual.grid or plan.traits.expected.grid else EXACT_BELOW
     return found if 1 / SQUARABLE < found.peak <= found.peak + found.max_abs < limit else None
 
@@ -46,11 +46,7 @@ def _add_norms(found: Tally, actual: np.ndarray, expected: np.ndarray, plan: Pla
     errors = abs(a - e)
     if not (error := largest(errors)) <= limits.atol:
         return False
-    found.peak, found.largest = largest(abs(e)), _unplaced(error)
+    found.peak, found.largest = largest(abs(e)), Spot.unplaced(error)
     found.error_squares = sum_of_squares(errors)
     found.actual_squares, found.expected_squares = sum_of_squares(a), sum_of_squares(e)
     return True
-
-
-def _unplaced(error: float) -> Spot:
-    return Spot(error, (), None, None)

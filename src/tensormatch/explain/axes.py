@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensormatch.core.boxes import Box, Shape, whole
+from tensormatch.core.boxes import Box, Shape, whole, with_range
 from tensormatch.core.names import Names
 
 Range = tuple[int, int]
@@ -42,8 +42,7 @@ def axes_of(shape: Shape, names: Names) -> list[Axis]:
 
 def slab(shape: Shape, axis: int, start: int, stop: int) -> Box:
     """The slices of ``axis`` from ``start`` to ``stop``."""
-    box = whole(shape)
-    return (*box[:axis], slice(start, stop), *box[axis + 1 :])
+    return with_range(whole(shape), axis, start, stop)
 
 
 def spelled(ranges: Sequence[Range], most: int = 8) -> str:

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from tensormatch.core.boxes import Box, Shape
+from tensormatch.core.boxes import Box, Shape, with_range
 from tensormatch.core.view import Points
 from tensormatch.engine import scan
 from tensormatch.engine.criterion import Criterion
@@ -113,7 +113,7 @@ def _refined(region: Region, axis: int, bits: int, pair: Pair, criterion: Criter
     def hit_in_bin(index: int) -> Extent:
         start = index >> bits << bits
         stop = min(start + (1 << bits), extent.size)
-        part = (*box[:axis], slice(start, stop), *box[axis + 1 :])
+        part = with_range(box, axis, start, stop)
         hits = scan.scan(pair.rearranged(lambda view: view.crop(part)), criterion).hits
         found = Extent.of_hits(np.ones(1) if hits is None else hits[axis], stop - start)
         return Extent.between(start + found.start, start + found.stop, extent.size)

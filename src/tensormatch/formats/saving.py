@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from tensormatch.backends import members_of, view_of
-from tensormatch.backends.numbers import numbers_view
+from tensormatch.backends import members_of, tensor_of
 from tensormatch.core.errors import Error
 from tensormatch.core.paths import joined
 from tensormatch.core.view import View
@@ -43,7 +42,7 @@ def _collect(found: Contents, key: str, value: Any, depth: int) -> None:
     require_shallow(found, depth)
     if isinstance(value, TensorMap):
         value = value.views()
-    view = view_of(value) or numbers_view(value)
+    view = tensor_of(value)
     if view is None:
         members = members_of(value)
         if not isinstance(members, Mapping | list | tuple):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensormatch.core.boxes import Box, Shape, corner, extent, halves, moved, storage_order
+from tensormatch.core.boxes import Box, Shape, extent, halves, storage_order, with_range, within
 from tensormatch.core.spans import ReadSpan, in_one_span, outermost_axis, reach
 from tensormatch.formats.source import Recent
 
@@ -45,7 +45,7 @@ class ThinReader:
                 if self._band is None:
                     _held_bands.admit(self)
                 self._band = band
-        return band[1][_within(box, band[0])]
+        return band[1][within(box, band[0])]
 
     def _widened(self, box: Box) -> Box:
         sizes = extent(box)
@@ -55,20 +55,15 @@ class ThinReader:
         if sizes[outermost] < self.shape[outermost] or not cut or times < 2:
             return box
         axis, start = cut[0], box[cut[0]].start
-        part = slice(start, min(start + sizes[axis] * times, self.shape[axis]))
-        return (*box[:axis], part, *box[axis + 1 :])
+        return with_range(box, axis, start, min(start + sizes[axis] * times, self.shape[axis]))
 
     def _fill(self, read_span: ReadSpan, box: Box, band: Box, values: np.ndarray) -> None:
         if reach(box, self.strides) * self.carrier.itemsize > _SPAN_BYTES:
             for half in halves(box, outermost_axis(box, self.strides)):
                 self._fill(read_span, half, band, values)
         else:  # Of a mapped span, only the pages that the box touches are ever read.
-            values[_within(box, band)] = in_one_span(read_span, self.strides, box)
+            values[within(box, band)] = in_one_span(read_span, self.strides, box)
 
 
 def _holds(outer: Box, inner: Box) -> bool:
     return all(a.start <= b.start and b.stop <= a.stop for a, b in zip(outer, inner, strict=True))
-
-
-def _within(box: Box, outer: Box) -> Box:
-    return moved(box, [-at for at in corner(outer)])

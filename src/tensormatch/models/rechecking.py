@@ -14,10 +14,9 @@ from tensormatch.check.tolerances import ANY_FINITE
 from tensormatch.models.divergence import report_on
 from tensormatch.models.keys import lineage
 from tensormatch.models.recording import record
-from tensormatch.models.runs import renamed_towards
 from tensormatch.models.torch_models import cast
 from tensormatch.models.widening import HALF, Event, Widened
-from tensormatch.report.layers import ModelReport
+from tensormatch.report.layers import ModelReport, module_in_words
 from tensormatch.report.words import number
 
 _REWRITTEN = 0.25
@@ -69,7 +68,7 @@ def _in_float32(
     actual: nn.Module, expected: nn.Module, inputs: Any, options: Options
 ) -> tuple[ModelReport, Sequence[Widened]]:
     mine = Widened(actual, options.renamed)
-    theirs = Widened(expected, partial(renamed_towards, dict(mine.modules), options))
+    theirs = Widened(expected, partial(options.renamed_towards, dict(mine.modules)))
     sides = theirs.other, mine.other = mine, theirs
     inputs, recordings = cast(inputs, torch.float32), []
     for side in sides:
@@ -98,7 +97,7 @@ def _without_criteria(options: Options) -> Options:
 
 def _narrowed(sides: Sequence[Widened]) -> str | None:
     narrow = (event for side in sides for event in side.events if event.doubt == HALF)
-    return next((f"{_named(event.module)} {HALF}" for event in narrow), None)
+    return next((f"{module_in_words(event.module)} {HALF}" for event in narrow), None)
 
 
 def _doubt(first: ModelReport, second: ModelReport, sides: Sequence[Widened]) -> str | None:
@@ -110,10 +109,11 @@ def _doubt(first: ModelReport, second: ModelReport, sides: Sequence[Widened]) ->
         return "the models compute something else in that type"
     paired = {"", *(layer.path for layer in second.layers)}
     mine, theirs = (_reaching(blamed, side, paired) for side in sides)
-    cause = next((f"{_named(e.module)} {e.doubt}" for e in mine + theirs if e.doubt), None)
+    doubts = (f"{module_in_words(e.module)} {e.doubt}" for e in mine + theirs if e.doubt)
+    cause = next(doubts, None)
     if not cause and _rounded_apart({e.weight for e in mine + theirs if e.weight}, sides):
         cause = "the weights there could not be rounded alike"
-    found = f"{_named(blamed)} is then off by {number(layer.rel_l2 or 0)}"
+    found = f"{module_in_words(blamed)} is then off by {number(layer.rel_l2 or 0)}"
     return cause and f'{found}, but {cause}; recheck="float32" counts it as a divergence'
 
 
@@ -151,7 +151,3 @@ def _is_fault(mine: torch.Tensor, theirs: torch.Tensor, eps: float) -> bool:
         return False
     few = (mine != theirs).sum() <= mine.numel() / 4 + 1
     return not (few and torch.allclose(mine, theirs, rtol=eps, atol=1e-7))
-
-
-def _named(path: str) -> str:
-    return path if len(path) else "the top-level module"

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -90,10 +90,4 @@ def _selected(key: Key, options: Options) -> bool:
 
 def runs(actual: TensorMap, expected: TensorMap, options: Options) -> tuple[Run, Run]:
     mine = Run(actual, "actual", options, options.renamed)
-    return mine, Run(expected, "expected", options, partial(renamed_towards, mine.paths, options))
-
-
-def renamed_towards(actual: Collection[str], options: Options, path: str) -> str:
-    """As for files, expected's paths are renamed only where that gives them a partner."""
-    new = options.renamed(path)
-    return new if path not in actual and new in actual else path
+    return mine, Run(expected, "expected", options, partial(options.renamed_towards, mine.paths))

@@ -35,7 +35,7 @@ def plain_sums(pair: Pair, rows: np.ndarray | None) -> Tally | None:
         actual_squares=_size(actual, real)[0] if largest else expected_squares,
         expected_squares=expected_squares,
         peak=peak,
-        largest=Spot(largest, (), None, None),
+        largest=Spot.unplaced(largest),
     )
 
 

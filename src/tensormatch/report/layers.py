@@ -70,7 +70,7 @@ def render_layers(report: ModelReport, *, everything: bool = False, blocks: bool
 
 def conclusion(report: ModelReport) -> str:
     if (path := report.first_divergence) is not None:
-        return f"first divergence: {'the top-level module' if path == TOP_LEVEL else path}"
+        return f"first divergence: {module_in_words(path)}"
     outputs = counted(len(report.layers), "paired output")
     if not report.ok:
         names = [in_words(entry.path) for entry in report.entries if not entry.ok]
@@ -117,6 +117,10 @@ def unpaired(report: ModelReport, everything: bool) -> Iterator[str]:
 
 def _is_final(key: str) -> bool:
     return key[:1] in ("", ":")
+
+
+def module_in_words(path: str) -> str:
+    return "the top-level module" if path == TOP_LEVEL else path
 
 
 def in_words(key: str) -> str:

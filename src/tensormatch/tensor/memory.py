@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from tensormatch.core.boxes import Box, Shape
+from tensormatch.core.boxes import Box, Shape, whole
 from tensormatch.core.dtypes import DTYPES, DType, dtype_of
 from tensormatch.core.errors import Error
 from tensormatch.core.packing import Unpacked
+from tensormatch.core.spans import reach
 from tensormatch.core.view import ArrayView, View
 
 _ONNX_TYPES = (
@@ -41,8 +42,7 @@ def parse_shape(shape: Any) -> Shape:
 
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:
     """The values of storage from a tensor's first to its last, gaps included."""
-    reach = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    return 0 if 0 in shape else reach + 1
+    return 0 if 0 in shape else reach(whole(tuple(shape)), strides)
 
 
 def view_buffer(buffer: Any, shape: Any, dtype: Any, offset: int) -> Any:
