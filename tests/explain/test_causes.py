@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from formats.writers import write_gguf
 
 import tensormatch as tm
 
@@ -256,16 +257,9 @@ def test_lazy_files(tmp_path, suffix):
 
 
 def test_quantised_weights_take_their_steps_along(tmp_path):
-    gguf = pytest.importorskip("gguf")
     rng = np.random.default_rng(0)
     weight = (rng.standard_normal((256, 256)) * rng.uniform(0.1, 3, (256, 1))).astype(np.float32)
-    q8 = gguf.GGMLQuantizationType.Q8_0
-    writer = gguf.GGUFWriter(tmp_path / "model.gguf", "llama")
-    writer.add_tensor("w", gguf.quantize(weight, q8), raw_dtype=q8)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    write_gguf(tmp_path / "model.gguf", {"w": weight}, "llama", "Q8_0")
     quantised = tm.load(tmp_path / "model.gguf")
     for kind, other in (
         ("reordered", weight.reshape(4, 2, 32, 256).swapaxes(1, 2).reshape(256, 256)),
