@@ -1,7 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
-GPU_TESTS = tests/engine tests/devices tests/layouts tests/explain/test_device.py
+GPU_TESTS = tests/engine tests/backends tests/kernels tests/tensor/test_blocked.py tests/check/test_memory.py \
+	tests/explain/test_device.py
 
 .PHONY: demo test test-gpu bench bench-all bench-gpu
 

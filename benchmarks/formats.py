@@ -16,7 +16,7 @@ from timing import best, duration, header, ratio, row
 
 import tensormatch as tm
 from tensormatch.core.boxes import tiles
-from tensormatch.engine.host import SMALL
+from tensormatch.engine.cpu.host import SMALL
 
 
 def touch(array):

@@ -18,7 +18,7 @@ from tensormatch.backends import view_of
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.scan import scan
-from tensormatch.formats.gguf_bounds import SCHEMES, step_of
+from tensormatch.formats.gguf.bounds import SCHEMES, step_of
 
 MODELS = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",

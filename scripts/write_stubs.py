@@ -7,12 +7,12 @@ import sys
 from pathlib import Path
 
 from tensormatch import Tensor, named
-from tensormatch.tensor import methods, table
+from tensormatch.tensor.ops import methods, table
 
 PACKAGE = Path(__file__).parents[1] / "src" / "tensormatch"
 HEADER = "# Written by scripts/write_stubs.py from tensor/table.py. Do not edit.\n"
 HOMES = {"Tensor": "tensor", "TensorMeta": "meta", "vmap": "vmap"}
-PORTABLE = "from tensormatch.tensor.portable import Dim, Dims, Selection, Sizes\n"
+PORTABLE = "from tensormatch.tensor.ops.portable import Dim, Dims, Selection, Sizes\n"
 KEYWORD = inspect.Parameter.KEYWORD_ONLY
 
 

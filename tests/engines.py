@@ -8,10 +8,11 @@ import torch
 
 from tensormatch.backends import view_of
 from tensormatch.backends.torch_tensors import TorchView
-from tensormatch.engine import host, scan
-from tensormatch.engine.compiled_loop import compiled_loop
-from tensormatch.engine.loops import WORDS
-from tensormatch.engine.numpy_loop import numpy_loop
+from tensormatch.engine import scan
+from tensormatch.engine.cpu import host
+from tensormatch.engine.cpu.jit.compiled_loop import compiled_loop
+from tensormatch.engine.cpu.jit.policy import WORDS
+from tensormatch.engine.cpu.numpy_loop import numpy_loop
 from tensormatch.engine.pair import Pair
 
 ENGINES = ["numpy", "numba", "triton"]

@@ -23,13 +23,13 @@ _HOMES = {
     "check.matchers": ("close_to", "equal_to"),
     "check.memory": ("assert_same_memory",),
     "core.errors": ("Error", "WeakCheckWarning"),
-    "core.layout": ("Layout",),
+    "core.layouts.layout": ("Layout",),
     "formats": ("load", "save"),
     "models": ("compare_models", "record"),
     "report.mismatch": ("MismatchError",),
     "report.model": ("Report",),
-    "tensor.allocator": ("Allocator",),
-    "tensor.factory": ("Factory",),
+    "kernels.memory.allocator": ("Allocator",),
+    "kernels.factory": ("Factory",),
     "tensor.tensor": ("Tensor",),
     "tensor.tensor_map": ("TensorMap",),
 }
@@ -50,15 +50,15 @@ if TYPE_CHECKING:
     from tensormatch.check.memory import assert_same_memory as assert_same_memory
     from tensormatch.core.errors import Error as Error
     from tensormatch.core.errors import WeakCheckWarning as WeakCheckWarning
-    from tensormatch.core.layout import Layout as Layout
+    from tensormatch.core.layouts.layout import Layout as Layout
     from tensormatch.formats import load as load
     from tensormatch.formats import save as save
+    from tensormatch.kernels.factory import Factory as Factory
+    from tensormatch.kernels.memory.allocator import Allocator as Allocator
     from tensormatch.models import compare_models as compare_models
     from tensormatch.models import record as record
     from tensormatch.report.mismatch import MismatchError as MismatchError
     from tensormatch.report.model import Report as Report
-    from tensormatch.tensor.allocator import Allocator as Allocator
-    from tensormatch.tensor.factory import Factory as Factory
     from tensormatch.tensor.tensor import Tensor as Tensor
     from tensormatch.tensor.tensor_map import TensorMap as TensorMap
 else:

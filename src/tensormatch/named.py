@@ -1,7 +1,8 @@
 """Functions on Tensors, spelled as in PyTorch. They also take plain arrays, as unnamed ones."""
 
-from tensormatch.tensor import methods, table
-from tensormatch.tensor.creation import (
+from tensormatch.tensor.meta import TensorMeta
+from tensormatch.tensor.ops import methods, table
+from tensormatch.tensor.ops.creation import (
     empty,
     empty_like,
     full,
@@ -16,9 +17,8 @@ from tensormatch.tensor.creation import (
     zeros,
     zeros_like,
 )
-from tensormatch.tensor.meta import TensorMeta
+from tensormatch.tensor.ops.vmap import vmap
 from tensormatch.tensor.tensor import Tensor
-from tensormatch.tensor.vmap import vmap
 
 _FUNCTIONS = {
     name: methods.function(name, Tensor, __name__)

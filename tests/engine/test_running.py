@@ -17,12 +17,13 @@ from hypothesis import strategies as st
 
 import tensormatch as tm
 from tensormatch.backends import view_of
-from tensormatch.check import case
+from tensormatch.check import evaluation
 from tensormatch.core.boxes import tiles
 from tensormatch.core.dtypes import dtype_of
-from tensormatch.engine import loops, threads
+from tensormatch.engine.cpu import threads
+from tensormatch.engine.cpu.jit import policy
+from tensormatch.engine.cpu.numpy_loop import UNCLEAR
 from tensormatch.engine.criterion import Criterion
-from tensormatch.engine.numpy_loop import UNCLEAR
 from tensormatch.engine.plan import plan_for
 
 shapes = st.lists(st.integers(1, 9), max_size=4).map(tuple)
@@ -37,9 +38,9 @@ def python(code, **environment):
 
 @pytest.fixture
 def compiled(monkeypatch):
-    monkeypatch.setattr(loops, "work", lambda method, size: 10**9)
+    monkeypatch.setattr(policy, "work", lambda method, size: 10**9)
     yield
-    loops._account.cache_clear()
+    policy._account.cache_clear()
 
 
 @given(shapes, st.integers(1, 300), st.randoms())
@@ -105,7 +106,7 @@ def test_extra_memory_is_bounded(order):
     tracemalloc.start()
     try:
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(loops._Account, "price", lambda account: math.inf)
+            patch.setattr(policy._Account, "price", lambda account: math.inf)
             assert not tm.compare(actual, expected)
         assert tracemalloc.get_traced_memory()[1] < 64 << 20
     finally:
@@ -141,7 +142,7 @@ atexit.register(lambda: print(tm.all_close(x, x)))
 
 
 LOADED = """
-from tensormatch.engine import machine_code
+from tensormatch.engine.cpu.jit import cache as machine_code
 print(len(machine_code._linked), "numba" in sys.modules)
 """
 MEDIUM = LARGE.replace("120", "40")  # Worth reading a kernel for, but not compiling one.
@@ -182,8 +183,8 @@ pwd.getpwuid = {{}}.__getitem__
 def test_a_kernel_keeps_within_a_block_that_another_thread_changes():
     code = """
 import threading
-from tensormatch.engine import loops
-loops.work = lambda method, size: 10**9
+from tensormatch.engine.cpu.jit import policy
+policy.work = lambda method, size: 10**9
 actual, expected = np.zeros((2, 60_000), "f4")
 def scribble():
     while True:
@@ -236,5 +237,5 @@ def test_identical_tensors_get_the_report_of_a_full_scan(dtype, last, monkeypatc
     other = np.r_[values[:-1], dtype(1)]
     with warnings.catch_warnings(action="ignore"):
         quick = [tm.compare(side, values, atol=9).to_dict() for side in (values, other)]
-        monkeypatch.setattr(case, "tally_if_identical", lambda pair: None)
+        monkeypatch.setattr(evaluation, "tally_if_identical", lambda pair: None)
         assert quick == [tm.compare(side, values, atol=9).to_dict() for side in (values, other)]

@@ -7,7 +7,7 @@ import pytest
 from formats.writers import check_view, normal, not_matching, refused, write_gguf
 
 import tensormatch as tm
-from tensormatch.formats.gguf_bounds import SCHEMES
+from tensormatch.formats.gguf.bounds import SCHEMES
 
 WRITABLE = ["Q8_0", "Q5_0", "Q5_1", "Q4_0", "Q4_1", "TQ1_0", "TQ2_0", "MXFP4"]
 HEADS = {"llama.attention.head_count": 4, "llama.attention.head_count_kv": 2}

@@ -53,8 +53,8 @@ def test_a_compressed_stream_is_right_in_any_order_and_from_any_thread():
 @pytest.mark.parametrize("write", [np.savez, np.savez_compressed])
 @pytest.mark.parametrize("order", "CF")
 def test_strips_across_storage(write, order, monkeypatch):
-    monkeypatch.setattr("tensormatch.formats.thin._SPAN_BYTES", 1 << 16)
-    monkeypatch.setattr("tensormatch.formats.thin._BAND_BYTES", 1 << 16)
+    monkeypatch.setattr("tensormatch.formats.io.strided_reads._SPAN_BYTES", 1 << 16)
+    monkeypatch.setattr("tensormatch.formats.io.strided_reads._BAND_BYTES", 1 << 16)
     values = np.asarray(np.arange(40 * 50 * 60).reshape(40, 50, 60), ">i4", order=order)
     write("a.npz", w=values)
     view = tm.load("a.npz").views()["w"]

@@ -12,7 +12,7 @@ import tensormatch as tm
 from tensormatch.core.dtypes import DTYPES
 from tensormatch.core.view import ArrayView, View
 from tensormatch.formats import manifest
-from tensormatch.formats.replacing import _exchange
+from tensormatch.formats.io.replacing import _exchange
 
 PATHS = ["a.safetensors", "a.npz", "folder"]
 
@@ -70,7 +70,7 @@ def test_nested_containers_join_their_keys():
 
 
 def test_packed_values_stream_across_blocks(monkeypatch):
-    monkeypatch.setattr("tensormatch.formats.stored._BLOCK_BYTES", 16)
+    monkeypatch.setattr("tensormatch.formats.io.views._BLOCK_BYTES", 16)
     values = normal(5, 12).astype(ml_dtypes.float6_e2m3fn).T
     tm.save(values, "a.safetensors")
     check_view(tm.load("a.safetensors").views()[""], values)
@@ -151,7 +151,7 @@ def test_a_folder_is_replaced_in_one_step(monkeypatch, tmp_path_factory):
 
 
 def test_a_folder_is_replaced_where_there_is_no_exchange(monkeypatch):
-    monkeypatch.setattr("tensormatch.formats.replacing._exchange", lambda *folders: False)
+    monkeypatch.setattr("tensormatch.formats.io.replacing._exchange", lambda *folders: False)
     for key in ("old", "new"):
         tm.save({key: normal(1)}, "folder")
     assert list(tm.load("folder")) == ["new"] and os.listdir() == ["folder"]

@@ -14,7 +14,7 @@ from torch import nn
 
 import tensormatch as tm
 from tensormatch import named
-from tensormatch.tensor.imports import after_import
+from tensormatch.core.import_hook import after_import
 
 
 def spelled(tensor):

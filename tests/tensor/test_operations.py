@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import tensormatch as tm
 from tensormatch import named
-from tensormatch.tensor import table
+from tensormatch.tensor.ops import table
 
 POINTWISE = (
     "abs neg sign sgn ceil floor round trunc frac reciprocal square sqrt rsqrt exp exp2 expm1 log "

@@ -119,7 +119,7 @@ class TorchView(View):
 
 def _subclass_view(tensor: Any) -> View | None:
     if is_instance(tensor, "torch.distributed.tensor", "DTensor"):
-        from tensormatch.backends.sharded import ShardedView
+        from tensormatch.backends.dtensor import ShardedView
 
         return ShardedView(tensor)
     if torch.nn.parameter.is_lazy(tensor):
@@ -151,7 +151,7 @@ def _unstrided_view(tensor: torch.Tensor) -> View | None:
 
 def _coded_view(tensor: torch.Tensor) -> View:
     if tensor.is_quantized:
-        from tensormatch.backends.quantised import QuantisedView
+        from tensormatch.backends.quantized import QuantisedView
 
         return QuantisedView(tensor)
     stored = tensor_view(tensor.detach().view(torch.uint8))

@@ -11,7 +11,7 @@ from tensormatch.core.view import View
 from tensormatch.engine import scan
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
-from tensormatch.engine.tally import Tally
+from tensormatch.engine.statistics import Tally
 from tensormatch.report.words import number
 
 L2_FACTOR, WORST_FACTOR = 2.0, 3.0

@@ -5,15 +5,15 @@ from collections.abc import Collection, Iterator
 from types import NoneType
 from typing import Any
 
+from tensormatch.backends.containers import Leaf, Leaves, Other, Unreadable, leaves
 from tensormatch.check import quick
-from tensormatch.check.case import Case
 from tensormatch.check.copies import copies
+from tensormatch.check.evaluation import Case
 from tensormatch.check.options import Options
-from tensormatch.check.pairing import pair_up
-from tensormatch.check.walk import Leaf, Leaves, Other, Unreadable, leaves
 from tensormatch.check.weakness import Weak
 from tensormatch.core.errors import Error
 from tensormatch.core.view import View
+from tensormatch.pairing.pairs import pair_up
 
 
 class Comparison:

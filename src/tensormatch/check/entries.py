@@ -4,18 +4,18 @@ import math
 import reprlib
 from typing import Any
 
+from tensormatch.backends.containers import Leaf, Other
 from tensormatch.backends.numbers import Numbers
 from tensormatch.check import attributes, baseline, limits, tolerances
-from tensormatch.check.case import Case
-from tensormatch.check.walk import Leaf, Other
+from tensormatch.check.evaluation import Case
 from tensormatch.core.boxes import tiles
 from tensormatch.core.plurals import counted
 from tensormatch.core.view import View
 from tensormatch.engine import scan
+from tensormatch.engine.cpu.cutting import SMALL, needs_copies
 from tensormatch.engine.criterion import Criterion
-from tensormatch.engine.cutting import SMALL, needs_copies
 from tensormatch.engine.pair import Pair
-from tensormatch.engine.tally import Spot, Tally
+from tensormatch.engine.statistics import Spot, Tally
 from tensormatch.explain import Failure
 from tensormatch.report.model import Entry, Side, Value
 from tensormatch.report.words import described, labelled, number

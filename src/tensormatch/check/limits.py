@@ -3,9 +3,9 @@
 import math
 
 from tensormatch.check import tolerances
-from tensormatch.check.case import Case
+from tensormatch.check.evaluation import Case
 from tensormatch.engine.criterion import Criterion
-from tensormatch.engine.tally import Tally
+from tensormatch.engine.statistics import Tally
 from tensormatch.report.words import number
 
 

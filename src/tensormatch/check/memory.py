@@ -7,14 +7,14 @@ import numpy as np
 from tensormatch.backends import view_of
 from tensormatch.check.attributes import clash
 from tensormatch.check.storage import storage_format, stored_alike
-from tensormatch.core.blocked import BlockedView
 from tensormatch.core.boxes import Shape, row_major_strides
 from tensormatch.core.errors import Error
+from tensormatch.core.layouts.blocked import BlockedView
 from tensormatch.core.view import View
 from tensormatch.report.mismatch import MismatchError
 from tensormatch.report.model import Entry, Report, Side
 from tensormatch.tensor.blocked import framework_array
-from tensormatch.tensor.frameworks import framework_of
+from tensormatch.tensor.interop.frameworks import framework_of
 
 Strides = tuple[float, ...]
 

@@ -11,16 +11,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensormatch.backends.numbers import Numbers
-from tensormatch.check.case import Case
+from tensormatch.check.evaluation import Case
 from tensormatch.check.options import Options
 from tensormatch.check.tolerances import Tolerance
 from tensormatch.core.dtypes import DTYPES
 from tensormatch.core.names import Names
 from tensormatch.core.view import ArrayView
-from tensormatch.engine import host
-from tensormatch.engine.cutting import SMALL
-from tensormatch.engine.flattening import masked
-from tensormatch.engine.numpy_loop import UNCLEAR
+from tensormatch.engine.cpu import host
+from tensormatch.engine.cpu.cutting import SMALL
+from tensormatch.engine.cpu.flattening import masked
+from tensormatch.engine.cpu.numpy_loop import UNCLEAR
 from tensormatch.engine.plan import Plan, plan_for
 from tensormatch.engine.weighing import weigh_flat
 

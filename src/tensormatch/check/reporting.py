@@ -6,15 +6,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeGuard
 
-from tensormatch.check.case import Case
+from tensormatch.backends.containers import Leaf
 from tensormatch.check.comparison import Comparison, located
 from tensormatch.check.entries import other_entry, screened_entry, side_of, tensor_entry
-from tensormatch.check.walk import Leaf
+from tensormatch.check.evaluation import Case
 from tensormatch.check.weakness import Weak
 from tensormatch.core.dtypes import DType
 from tensormatch.core.errors import Error
 from tensormatch.core.view import View
-from tensormatch.engine import loops, scan
+from tensormatch.engine import scan
+from tensormatch.engine.cpu.jit import policy
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.plan import Plan, Traits, plan_for
 from tensormatch.explain import Failure
@@ -44,7 +45,7 @@ def report_of(
                 progress(done, total)
     unpaired, notes = _unpaired(comparison), list(pairing.notes)
     if not all(entry.ignored for entry in unpaired):
-        from tensormatch.check.unpaired import add_evidence
+        from tensormatch.pairing.suggestions import add_evidence
 
         notes += add_evidence(pairing, comparison.options, unpaired)
     outcomes += [(entry, None) for entry in unpaired]
@@ -157,12 +158,12 @@ def _announce(comparison: Comparison, screening: bool) -> None:
     for path in comparison.paths:
         actual, expected = mine[path], theirs[path]
         if _compiled_on_host(actual) and _compiled_on_host(expected):
-            work[actual.dtype, expected.dtype] += loops.work("tally", actual.size)
+            work[actual.dtype, expected.dtype] += policy.work("tally", actual.size)
     for types, amount in work.items():
         traits = Traits(*types, options.bitwise, options.max_ulp is not None)
-        loops.expect(traits, "tally", amount)
+        policy.expect(traits, "tally", amount)
         if screening:
-            loops.expect(traits, "screen", amount // 2)
+            policy.expect(traits, "screen", amount // 2)
 
 
 def _compiled_on_host(leaf: Leaf) -> TypeGuard[View]:

@@ -9,8 +9,8 @@ from tensormatch.check import tolerances
 from tensormatch.check.options import Options
 from tensormatch.core.dtypes import DTYPES, DType, dtype_of
 from tensormatch.engine import one_value
+from tensormatch.engine.locations import EXACT_BELOW
 from tensormatch.engine.plan import plan_for
-from tensormatch.engine.spots import EXACT_BELOW
 
 _NUMPY = np.bool_, np.int32, np.int64, np.float16, np.float32, np.float64
 _TYPES: dict[type, DType] = {kind: dtype_of(kind) for kind in (bool, *_NUMPY)}

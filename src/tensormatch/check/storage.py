@@ -1,10 +1,10 @@
 """What ``check_layout`` compares: how two tensors are stored, and every stored value."""
 
 from tensormatch.check.attributes import clash
-from tensormatch.core.blocked import BlockedView
 from tensormatch.core.boxes import row_major_strides, storage_order
 from tensormatch.core.derived import Permuted
-from tensormatch.core.layout_tiling import Tiling
+from tensormatch.core.layouts.blocked import BlockedView
+from tensormatch.core.layouts.tiling import Tiling
 from tensormatch.core.view import View
 
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from tensormatch.backends import tensor_of
 from tensormatch.check import quick, scalars
-from tensormatch.check.case import Case
 from tensormatch.check.copies import copies
+from tensormatch.check.evaluation import Case
 from tensormatch.check.options import Options
 from tensormatch.check.weakness import Weak, weak_in
 from tensormatch.core.dtypes import DType

@@ -14,8 +14,8 @@ from tensormatch.check.reporting import Progress, report_of
 from tensormatch.cli import DIFFER, MATCH, flags, terminal
 from tensormatch.core.errors import Error
 from tensormatch.formats import load, load_pair
-from tensormatch.formats.recognise import format_of
-from tensormatch.formats.source import File
+from tensormatch.formats.io.source import File
+from tensormatch.formats.table import format_of
 from tensormatch.report.model import Report
 from tensormatch.report.text import render
 

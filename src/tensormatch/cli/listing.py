@@ -12,7 +12,7 @@ from tensormatch.core.boxes import Box, storage_order, tiles
 from tensormatch.core.errors import Error
 from tensormatch.core.plurals import counted
 from tensormatch.core.view import View
-from tensormatch.engine import threads
+from tensormatch.engine.cpu import threads
 from tensormatch.report.data import FORMAT, plain
 from tensormatch.report.words import labelled, number, printable
 from tensormatch.tensor.tensor_map import TensorMap

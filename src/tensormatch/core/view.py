@@ -13,7 +13,7 @@ from tensormatch.core.errors import Error
 from tensormatch.core.names import Names
 
 if TYPE_CHECKING:
-    from tensormatch.core.layout import Layout
+    from tensormatch.core.layouts.layout import Layout
 
 Array = Any
 """A NumPy array of carriers, or, for a view on a device, that framework's own array."""

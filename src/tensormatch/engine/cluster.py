@@ -15,7 +15,7 @@ from tensormatch.core.errors import Error
 from tensormatch.engine import scan
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.plan import Plan
-from tensormatch.engine.tally import Tally
+from tensormatch.engine.statistics import Tally
 
 Item = TypeVar("Item")
 Job = tuple[Pair, Plan]

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from tensormatch.engine.tally import Tally
+from tensormatch.engine.statistics import Tally
 
 _SCALE_ROUNDING = 1 / 64
 """Blocks of like values all round their scales alike, and a scale may have only six bits."""

@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 from tensormatch.engine.plan import Limits, Traits
-from tensormatch.engine.porting import port
+from tensormatch.engine.specialize import port
 
 _FLOAT, _BITS = struct.Struct("d"), struct.Struct("q")
 _PRIMITIVES = {

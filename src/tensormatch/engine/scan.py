@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from tensormatch.core.boxes import Box
-from tensormatch.engine import host, weighing
+from tensormatch.engine import weighing
+from tensormatch.engine.cpu import host
+from tensormatch.engine.cpu.numpy_loop import UNCLEAR
 from tensormatch.engine.criterion import Criterion
-from tensormatch.engine.numpy_loop import UNCLEAR
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.plan import Plan, plan_for
-from tensormatch.engine.tally import SQUARABLE, Tally
+from tensormatch.engine.statistics import SQUARABLE, Tally
 
 Scanner = Callable[[Pair, Plan], Tally]
 
@@ -75,17 +76,17 @@ def engine_for(pair: Pair, plan: Plan) -> Any:
     """A module with `host`'s ``decide`` and ``tally``."""
     actual, expected = pair.actual, pair.expected
     if actual.sharded or expected.sharded:
-        from tensormatch.engine import ranks
+        from tensormatch.engine import dtensor
 
-        return ranks
+        return dtensor
     if actual.gpu or expected.gpu:
         device = _device_engine()
         if device is not None and device.accepts(pair, plan):
             return device
     elif actual.sparse and expected.sparse and pair.mask is None and pair.frame is None:
-        from tensormatch.engine import stored
+        from tensormatch.engine import sparse
 
-        return stored
+        return sparse
     return host
 
 
@@ -95,6 +96,6 @@ def _device_engine() -> ModuleType | None:
         import triton  # noqa: F401
     except ImportError:
         return None
-    from tensormatch.engine import device
+    from tensormatch.engine.gpu import device
 
     return device

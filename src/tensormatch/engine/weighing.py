@@ -3,15 +3,15 @@
 import numpy as np
 
 from tensormatch.core.view import ArrayView
-from tensormatch.engine.cutting import SMALL
-from tensormatch.engine.flattening import flat
-from tensormatch.engine.loops import loop_for
-from tensormatch.engine.numpy_loop import NumpyLoop
+from tensormatch.engine.cpu.cutting import SMALL
+from tensormatch.engine.cpu.flattening import flat
+from tensormatch.engine.cpu.jit.policy import loop_for
+from tensormatch.engine.cpu.numpy_loop import NumpyLoop
+from tensormatch.engine.cpu.reductions import largest, sum_of_squares
+from tensormatch.engine.locations import EXACT_BELOW
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.plan import Plan
-from tensormatch.engine.reductions import largest, sum_of_squares
-from tensormatch.engine.spots import EXACT_BELOW
-from tensormatch.engine.tally import SQUARABLE, Spot, Tally
+from tensormatch.engine.statistics import SQUARABLE, Spot, Tally
 
 
 def weigh(pair: Pair, plan: Plan) -> Tally | None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from tensormatch.core.view import View
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
-from tensormatch.engine.tally import Tally
+from tensormatch.engine.statistics import Tally
 from tensormatch.report.model import Entry
 
 

@@ -5,8 +5,8 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from tensormatch.explain import Failure
+from tensormatch.explain.evidence import Finder
 from tensormatch.explain.tensor import explain, explain_shapes
-from tensormatch.explain.trial import Finder
 
 _IN_FULL = 24
 """This many failures get every cause tried, and a picture."""

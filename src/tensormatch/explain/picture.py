@@ -6,10 +6,10 @@ from functools import lru_cache, partial
 import numpy as np
 
 from tensormatch.core.view import Points
-from tensormatch.explain.axes import Axis
-from tensormatch.explain.region import Region
+from tensormatch.explain.evidence import Trial
 from tensormatch.explain.sample import finite
-from tensormatch.explain.trial import Trial
+from tensormatch.explain.where.axes import Axis
+from tensormatch.explain.where.region import Region
 from tensormatch.report.findings import Histogram, Picture, PictureAxis
 from tensormatch.report.picture import UNSEEN
 

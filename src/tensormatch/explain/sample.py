@@ -10,11 +10,11 @@ from tensormatch.core.boxes import Shape
 from tensormatch.core.dtypes import DTYPES
 from tensormatch.core.view import ArrayView, Points, View
 from tensormatch.engine import scan
+from tensormatch.engine.cpu.reductions import all_true
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
-from tensormatch.engine.reductions import all_true
-from tensormatch.engine.tally import Tally
-from tensormatch.explain.region import Region
+from tensormatch.engine.statistics import Tally
+from tensormatch.explain.where.region import Region
 
 WHOLE = 4096
 """A tensor, or a region of mismatches, of up to this many values is read in full."""

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from tensormatch.explain.axes import Axis
+from tensormatch.explain.evidence import Trial
 from tensormatch.explain.sample import spread, values_at
-from tensormatch.explain.trial import Trial
+from tensormatch.explain.where.axes import Axis
 
 
 def rows_at(

@@ -8,13 +8,14 @@ from tensormatch.core.names import Names
 from tensormatch.core.view import ArrayView, View
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
-from tensormatch.engine.tally import Tally
-from tensormatch.explain import causes, patterns
-from tensormatch.explain.axes import axes_of
+from tensormatch.engine.statistics import Tally
+from tensormatch.explain.causes import search
+from tensormatch.explain.evidence import Finder, Trial, without_pair
 from tensormatch.explain.picture import picture_of
-from tensormatch.explain.region import region_of
-from tensormatch.explain.trial import Finder, Trial, without_pair
-from tensormatch.explain.where import locate
+from tensormatch.explain.where import patterns
+from tensormatch.explain.where.axes import axes_of
+from tensormatch.explain.where.describe import locate
+from tensormatch.explain.where.region import region_of
 from tensormatch.report.findings import Cause, Picture, Where
 
 _PICTURED = 13
@@ -62,7 +63,7 @@ def explain(
     pattern = patterns.recognised(trial)
     trial.triangular = pattern is not None and pattern.triangular
     where = locate(trial.axes, patterns.sharpened(trial), tally, pattern)
-    found = causes.causes_of(trial, causes.suited_to(trial), known)
+    found = search.causes_of(trial, search.suited_to(trial), known)
     pictured = known is None and trial.size >= _PICTURED
     picture = picture_of(trial, pattern.diagonals if pattern else None) if pictured else None
     return Findings(*where, *found, picture)
@@ -80,7 +81,7 @@ def explain_shapes(
     if actual.dtype.bits != expected.dtype.bits:
         criterion = criterion._replace(bitwise=False)
     trial = without_pair(_held(actual), _held(expected), criterion)
-    found, finder = causes.causes_of(trial, causes.for_other_shape(trial), known)
+    found, finder = search.causes_of(trial, search.for_other_shape(trial), known)
     if finder is None and known is None and (note := _same_but_for_shape(trial)):
         return Findings(note=note)
     return Findings(causes=found, finder=finder)

@@ -9,7 +9,7 @@ from typing import Any
 from tensormatch.core.paths import joined
 from tensormatch.core.view import View
 from tensormatch.formats import limits
-from tensormatch.formats.source import File, Labelled, Source
+from tensormatch.formats.io.source import File, Labelled, Source
 
 _CACHED_REPOSITORY = re.compile(r"(.*)/snapshots/[^/]+(/.*)?")
 

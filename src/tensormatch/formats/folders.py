@@ -10,10 +10,10 @@ from tensormatch.core.errors import Error
 from tensormatch.core.view import View
 from tensormatch.formats import manifest
 from tensormatch.formats.contents import Contents, companion, require_shallow
+from tensormatch.formats.io.source import File, label_of
 from tensormatch.formats.raw import Hints, read_dump, trtexec_name
-from tensormatch.formats.recognise import format_of, read_file
 from tensormatch.formats.shards import NUMBERED, read_numbered
-from tensormatch.formats.source import File, label_of
+from tensormatch.formats.table import format_of, read_file
 
 _WEIGHTS = [
     f"{stem}{index}"

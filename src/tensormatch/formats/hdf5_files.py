@@ -12,9 +12,9 @@ from tensormatch.core.paths import joined
 from tensormatch.core.view import Points, View
 from tensormatch.formats import limits
 from tensormatch.formats.contents import Contents, library, require_shallow
+from tensormatch.formats.io.source import Source
+from tensormatch.formats.io.views import Stored, Unreadable, checked_shape
 from tensormatch.formats.numpy_files import element_type
-from tensormatch.formats.source import Source
-from tensormatch.formats.stored import Stored, Unreadable, checked_shape
 
 
 @contextmanager

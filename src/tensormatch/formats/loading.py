@@ -8,9 +8,9 @@ from typing import Any
 
 from tensormatch.formats import manifest
 from tensormatch.formats.contents import Contents
+from tensormatch.formats.io.source import File
 from tensormatch.formats.raw import Hints, described, hints_in_name, read_lone_dump
-from tensormatch.formats.recognise import format_of, read_file
-from tensormatch.formats.source import File
+from tensormatch.formats.table import format_of, read_file
 from tensormatch.tensor.tensor_map import TensorMap
 
 PathLike = str | os.PathLike[str]

@@ -12,7 +12,7 @@ from tensormatch.core.dtypes import DType, dtype_of
 from tensormatch.core.names import parse_names
 from tensormatch.core.view import View
 from tensormatch.formats.contents import parse_json, read_whole
-from tensormatch.formats.source import File, Source
+from tensormatch.formats.io.source import File, Source
 
 VERSION = 1
 MARK = "tensormatch"

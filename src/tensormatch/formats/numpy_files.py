@@ -17,9 +17,9 @@ from tensormatch.core.paths import joined
 from tensormatch.core.view import View
 from tensormatch.formats import manifest
 from tensormatch.formats.contents import Contents, parse_json
-from tensormatch.formats.source import Source
-from tensormatch.formats.stored import Field, Stored, checked_shape, row_major_blocks
-from tensormatch.formats.zips import Archive
+from tensormatch.formats.io.source import Source
+from tensormatch.formats.io.views import Field, Stored, checked_shape, row_major_blocks
+from tensormatch.formats.io.zips import Archive
 
 MAGIC = b"\x93NUMPY"
 _HEADER_BYTES = 1 << 20
@@ -43,7 +43,7 @@ def read_npy(source: Source, dtype: DType | None = None) -> Contents:
         spelt, fortran, sizes = _header(text.decode("utf-8" if lead[6] == 3 else "latin-1"))
     contents = Contents("npy", source.label)
     if isinstance(spelt, np.dtype) and spelt.hasobject:
-        from tensormatch.formats.torch_files import add_pickled
+        from tensormatch.formats.pytorch.reader import add_pickled
 
         add_pickled(contents, source, stop)
         return contents

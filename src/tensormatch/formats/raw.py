@@ -13,11 +13,11 @@ from tensormatch.core.errors import Error
 from tensormatch.core.names import Names
 from tensormatch.core.view import View
 from tensormatch.formats.contents import Contents
-from tensormatch.formats.source import File
-from tensormatch.formats.stored import checked_shape, dense
+from tensormatch.formats.io.source import File
+from tensormatch.formats.io.views import checked_shape, dense
 
 if TYPE_CHECKING:
-    from tensormatch.core.layout import Layout
+    from tensormatch.core.layouts.layout import Layout
 
 _TRTEXEC = re.compile(r"(?P<name>.+)\.(?:in|out)put\.(?P<sizes>(?:\d+\.)*)\.?(?P<dtype>\w+)\.raw")
 _TRTEXEC_DTYPES = {"fp4": "float4_e2m1fn", "e8m0": "float8_e8m0fnu"}
@@ -41,7 +41,7 @@ class Hints(NamedTuple):
     @classmethod
     def of(cls, dtype: Any = None, shape: Any = None, layout: Any = None) -> "Hints":
         if layout is not None:
-            from tensormatch.core.layout import Layout
+            from tensormatch.core.layouts.layout import Layout
 
             layout = Layout(layout)
         if str(dtype).startswith(">"):
@@ -180,7 +180,7 @@ def _stored_count(
 
 
 def _blocked(flat: View, shape: Shape, layout: "Layout", names: Names | None) -> View:
-    from tensormatch.core.blocked import BlockedView
+    from tensormatch.core.layouts.blocked import BlockedView
 
     return BlockedView(flat, shape, layout, names)
 
@@ -192,7 +192,7 @@ def _spell(dtype: DType, shape: Shape, layout: "Layout | None") -> str:
 def _misfit(
     file: File, dtype: DType, shape: Shape, layout: "Layout | None", names: Names | None
 ) -> str:
-    from tensormatch.core.layout import known_layouts
+    from tensormatch.core.layouts.layout import known_layouts
 
     def size(dtype: DType, layout: "Layout | None") -> int:
         return dtype.nbytes(_stored_count(file, dtype, shape, layout, names))

@@ -11,15 +11,15 @@ from tensormatch.core.packing import pack_bits
 from tensormatch.core.view import View
 from tensormatch.formats import manifest
 from tensormatch.formats.contents import Contents, parse_json, require_small
-from tensormatch.formats.limits import HEADER_BYTES
-from tensormatch.formats.source import Source
-from tensormatch.formats.stored import (
+from tensormatch.formats.io.source import Source
+from tensormatch.formats.io.views import (
     Stored,
     checked_shape,
     dense,
     refuse_overlap,
     row_major_blocks,
 )
+from tensormatch.formats.limits import HEADER_BYTES
 
 _METADATA = "__metadata__"
 _NAMES = {

@@ -12,8 +12,8 @@ from tensormatch.core.paths import joined
 from tensormatch.core.view import View
 from tensormatch.formats import manifest, safetensors_files
 from tensormatch.formats.contents import Contents, require_shallow
-from tensormatch.formats.replacing import replacing, replacing_folder
-from tensormatch.formats.source import File, label_of
+from tensormatch.formats.io.replacing import replacing, replacing_folder
+from tensormatch.formats.io.source import File, label_of
 from tensormatch.tensor.tensor_map import TensorMap
 
 

@@ -5,8 +5,8 @@ import re
 
 from tensormatch.formats import manifest
 from tensormatch.formats.contents import Contents, companion, parse_json, read_whole
-from tensormatch.formats.recognise import format_of, read_file
-from tensormatch.formats.source import File
+from tensormatch.formats.io.source import File
+from tensormatch.formats.table import format_of, read_file
 
 NUMBERED = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5,6})(?P<suffix>\.\w+)")
 

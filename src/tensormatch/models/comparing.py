@@ -73,7 +73,7 @@ def _recordings(models: tuple[Any, Any], inputs: Any) -> Iterator[TensorMap]:
     for model, dtype in zip(models, types, strict=True):
         own = inputs
         if dtype is not None and types[0] != types[1]:
-            from tensormatch.models.torch_models import cast
+            from tensormatch.models.runtimes.torch_models import cast
 
             own = cast(inputs, dtype)
         yield model if isinstance(model, TensorMap) else record(model, own, layer_inputs=True)
@@ -82,7 +82,7 @@ def _recordings(models: tuple[Any, Any], inputs: Any) -> Iterator[TensorMap]:
 def _float_type(model: Any) -> Any:
     if not is_module(model):
         return None
-    from tensormatch.models.torch_models import float_type
+    from tensormatch.models.runtimes.torch_models import float_type
 
     return float_type(model)
 

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensormatch.backends.containers import leaves
 from tensormatch.check import masks
-from tensormatch.check.case import Case
+from tensormatch.check.evaluation import Case
 from tensormatch.check.options import Options
 from tensormatch.check.tolerances import ANY_FINITE
-from tensormatch.check.walk import leaves
 from tensormatch.core.boxes import Box, Shape
 from tensormatch.core.dtypes import DTYPES
 from tensormatch.core.errors import Error
@@ -19,7 +19,7 @@ from tensormatch.core.view import ArrayView, View
 from tensormatch.engine import scan
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
-from tensormatch.engine.tally import Tally
+from tensormatch.engine.statistics import Tally
 from tensormatch.models.keys import Key
 from tensormatch.models.pairing import Paired
 from tensormatch.models.runs import spellings

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tensormatch.check.walk import Leaf, Other, children, leaves
+from tensormatch.backends.containers import Leaf, Other, children, leaves
 from tensormatch.core.paths import joined
 
 

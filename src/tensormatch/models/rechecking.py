@@ -14,8 +14,8 @@ from tensormatch.check.tolerances import ANY_FINITE
 from tensormatch.models.divergence import report_on
 from tensormatch.models.keys import lineage
 from tensormatch.models.recording import record
-from tensormatch.models.torch_models import cast
-from tensormatch.models.widening import HALF, Event, Widened
+from tensormatch.models.runtimes.torch_models import cast
+from tensormatch.models.runtimes.widening import HALF, Event, Widened
 from tensormatch.report.layers import ModelReport, module_in_words
 from tensormatch.report.words import number
 

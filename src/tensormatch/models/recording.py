@@ -8,7 +8,7 @@ from typing import Any
 from tensormatch import formats
 from tensormatch.core.errors import Error
 from tensormatch.core.imported import is_instance
-from tensormatch.models.tape import FileTape, Tape
+from tensormatch.models.recorder import FileTape, Tape
 from tensormatch.tensor.tensor_map import TensorMap
 
 
@@ -45,12 +45,12 @@ def is_module(model: Any) -> bool:
 
 def _run(model: Any, inputs: Any, tape: Tape) -> TensorMap:
     if is_module(model):
-        from tensormatch.models import torch_models
+        from tensormatch.models.runtimes import torch_models
 
         torch_models.run(model, inputs, tape)
         return tape.recording("pytorch")
     if isinstance(model, str | os.PathLike):
-        from tensormatch.models import onnx_models
+        from tensormatch.models.runtimes import onnx_models
 
         onnx_models.run(os.fspath(model), inputs, tape)
         return tape.recording("onnx")

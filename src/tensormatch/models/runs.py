@@ -10,8 +10,8 @@ from tensormatch.check.options import Options
 from tensormatch.core.errors import Error
 from tensormatch.core.view import View
 from tensormatch.models.keys import INPUT, Key
+from tensormatch.models.recorder import VERSION
 from tensormatch.models.samples import Sample, unpacked
-from tensormatch.models.tape import VERSION
 from tensormatch.tensor.tensor_map import TensorMap
 
 

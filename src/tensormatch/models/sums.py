@@ -8,7 +8,7 @@ every value.
 import numpy as np
 
 from tensormatch.engine.pair import Pair
-from tensormatch.engine.tally import Spot, Tally
+from tensormatch.engine.statistics import Spot, Tally
 
 _LARGEST = 1 << 21
 """Up to this many values, the temporary arrays stay small."""

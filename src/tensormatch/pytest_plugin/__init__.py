@@ -40,7 +40,7 @@ def pytest_configure(config: pytest.Config) -> None:
     _patch(config, config.option)
     config.pluginmanager.register(summary_of(config), "tensormatch-summary")
     if config.option.tensormatch_report is not None or config.option.tensormatch_save is not None:
-        from tensormatch.pytest_plugin.keeper import Keeper
+        from tensormatch.pytest_plugin.failure_artifacts import Keeper
 
         config.pluginmanager.register(Keeper(config), "tensormatch-keeper")
 

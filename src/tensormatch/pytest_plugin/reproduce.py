@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from tensormatch.backends.containers import Leaf, Leaves, leaves
 from tensormatch.backends.numbers import Numbers
 from tensormatch.check.options import DEFAULTS, Options
-from tensormatch.check.pairing import pair_up
-from tensormatch.check.walk import Leaf, Leaves, leaves
 from tensormatch.core.errors import Error
 from tensormatch.core.view import ArrayView, View
 from tensormatch.formats import save
+from tensormatch.pairing.pairs import pair_up
 from tensormatch.report.model import Report
 from tensormatch.report.words import printable
 

@@ -6,9 +6,9 @@ from typing import Any, Unpack
 
 import pytest
 
+from tensormatch.backends.containers import Other, Unreadable, leaves
 from tensormatch.check.assertions import failure, matches
 from tensormatch.check.options import Keywords, Options, parse
-from tensormatch.check.walk import Other, Unreadable, leaves
 from tensormatch.core.errors import Error
 from tensormatch.formats import load, save
 from tensormatch.pytest_plugin.snapshot_files import name_in_file, path_of

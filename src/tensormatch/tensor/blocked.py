@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 
 from tensormatch.backends import view_of
-from tensormatch.core.blocked import BlockedView
 from tensormatch.core.boxes import extent, tiles, whole
 from tensormatch.core.dtypes import DTYPES, dtype_of
 from tensormatch.core.errors import Error
-from tensormatch.core.layout import Layout, LayoutLike
-from tensormatch.core.layout_tiling import Tiling
+from tensormatch.core.layouts.blocked import BlockedView
+from tensormatch.core.layouts.layout import Layout, LayoutLike
+from tensormatch.core.layouts.tiling import Tiling
 from tensormatch.core.names import parse_names
 from tensormatch.core.packing import Unpacked
 from tensormatch.core.view import Array, View
 from tensormatch.tensor.base import TensorBase
-from tensormatch.tensor.frameworks import framework_of
+from tensormatch.tensor.interop.frameworks import framework_of
 from tensormatch.tensor.memory import parse_shape, with_byte_order
 
 _HOST_STEP = 1 << 18

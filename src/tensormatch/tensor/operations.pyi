@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from tensormatch.tensor.base import TensorBase
-from tensormatch.tensor.portable import Dim, Dims, Selection, Sizes
+from tensormatch.tensor.ops.portable import Dim, Dims, Selection, Sizes
 
 class Operations(TensorBase):
     def abs(self) -> Self: ...

@@ -12,12 +12,13 @@ from tensormatch.core import name_rules
 from tensormatch.core.errors import Error
 from tensormatch.core.names import Names, NameSpec, has_names, parse_names, unify
 from tensormatch.core.view import View
-from tensormatch.tensor import indexing, memory, methods, printing, table
+from tensormatch.tensor import memory, printing
 from tensormatch.tensor.base import TensorBase, assemble
-from tensormatch.tensor.dispatch import apply, data_of, names_of, wrap, writable
-from tensormatch.tensor.frameworks import LAZY, find_framework, framework_of
+from tensormatch.tensor.interop.frameworks import LAZY, find_framework, framework_of
 from tensormatch.tensor.meta import TensorMeta
-from tensormatch.tensor.portable import Dims, Sizes, as_tuple
+from tensormatch.tensor.ops import indexing, methods, table
+from tensormatch.tensor.ops.dispatch import apply, data_of, names_of, wrap, writable
+from tensormatch.tensor.ops.portable import Dims, Sizes, as_tuple
 
 if TYPE_CHECKING:
     from tensormatch.tensor.operations import Operations
@@ -247,12 +248,12 @@ class Tensor(Operations, metaclass=TensorMeta):
         return printing.describe(self)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        from tensormatch.tensor import with_numpy
+        from tensormatch.tensor.interop import with_numpy
 
         return with_numpy.call_function(type(self), function, args, kwargs)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
-        from tensormatch.tensor import with_numpy
+        from tensormatch.tensor.interop import with_numpy
 
         return with_numpy.call_ufunc(self, ufunc, method, args, kwargs)
 
@@ -260,7 +261,7 @@ class Tensor(Operations, metaclass=TensorMeta):
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        from tensormatch.tensor import with_torch
+        from tensormatch.tensor.interop import with_torch
 
         return with_torch.call_function(cls, function, args, kwargs or {})
 

@@ -1,0 +1,1 @@
+"""Storage layouts: their notation, where they put each value, and views that read them."""

@@ -1,0 +1,1 @@
+"""Scans on the CPU, with NumPy or with compiled kernels."""

@@ -1,0 +1,275 @@
+"""The loops that Numba compiles. Each of `same`, `screen` and `tally` becomes a C function.
+
+Those take NumPy's flat arrays as the objects that they are, and their other operands by pointer.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tensormatch.engine import rules
+from tensormatch.engine.cpu.numpy_loop import UNCLEAR
+from tensormatch.engine.plan import Limits
+
+if TYPE_CHECKING:  # `port` supplies these to each compiled copy of the functions below.
+    from tensormatch.engine.rules import (
+        BITWISE,
+        INF,
+        KIND,
+        MAX,
+        REAL,
+        ROUNDED,
+        both_nan,
+        clearly_close,
+        finite,
+        in_units,
+        judge,
+        least_modulus,
+        measure,
+        modulus,
+        overshoot,
+        relative,
+        relative_excess,
+        settle,
+        uncast,
+        where,
+    )
+
+    load_actual = load_expected = load_words = screen_type = rules.where
+    memory_of = loaded = add = multiply_add = larger = rules.where
+
+CHUNK = 2048
+"""Values between branches. A chunk stays in the cache in case it is read again."""
+STREAMS = 4
+"""Parts of a block that are read side by side: a core's prefetcher keeps each of them ahead."""
+
+# The ways to screen a chunk, and to survey one. Each does more, and suits more chunks, than the one
+# before. As Python's constants, each would make Numba compile its callee once more.
+HASTY, CAREFUL = np.array([False, True])
+MATCHING, FINITE, ANY = np.arange(3)
+# What `find` can look for: a given error, a mismatch with that error, or one of NaN or infinity.
+ERROR, MISMATCH, NONFINITE = np.arange(3)
+
+
+def read(actual: Any, expected: Any, i: int, limits: Limits, real: Any) -> Any:
+    gain, bias = limits.gain, limits.bias
+    a, a2 = load_actual(actual, i)
+    e, e2 = load_expected(expected, i)
+    return multiply_add(real(a), real(gain), real(bias)), real(a2) * real(gain), real(e), real(e2)
+
+
+def add_square(total: float, value: float) -> float:
+    return multiply_add(value, value, total)
+
+
+def stream_length(count: int) -> int:
+    """An odd number of cache lines, or the streams would compete for the same few places there."""
+    return max((count // (STREAMS * 64) - 1) | 1, 0) * 64
+
+
+def same(actual: Any, expected: Any, count: int) -> bool:
+    """Whether ``count`` words of eight bytes are equal."""
+    actual, expected = memory_of(actual), memory_of(expected)
+    length, changed = stream_length(count), np.uint64(0)
+    for start in range(0, length, CHUNK):
+        for i in range(start, min(start + CHUNK, length)):
+            for stream in range(STREAMS):
+                at = i + stream * length
+                changed |= load_words(actual, at)[0] ^ load_words(expected, at)[0]
+        if changed:
+            return False
+    for i in range(length * STREAMS, count):
+        changed |= load_words(actual, i)[0] ^ load_words(expected, i)[0]
+    return not changed
+
+
+def screen_value(actual: Any, expected: Any, i: int, limits: Limits, careful: bool) -> Any:
+    """Whether a value clearly matches, and its size. Unless ``careful``, only a finite one does."""
+    rtol, atol = screen_type(limits.screen_rtol), screen_type(limits.screen_atol)
+    a, a2, e, e2 = read(actual, expected, i, limits, screen_type)
+    size = least_modulus(e, e2)
+    if not careful:
+        return overshoot(a - e, a2 - e2, size, rtol) <= atol, size
+    nans_match = limits.equal_nan & (KIND == REAL) & both_nan(a, e)
+    return clearly_close(a, a2, e, e2, rtol, atol) | nans_match, finite(size)
+
+
+def screen_chunk(
+    actual: Any, expected: Any, start: int, length: int, limits: Limits, careful: bool
+) -> Any:
+    """The doubts and the peak of a chunk from each of the `STREAMS`, which are ``length`` apart."""
+    doubts = peak = screen_type(0)
+    for i in range(start, min(start + CHUNK, length)):
+        # Written out, since LLVM vectorises only the innermost loop.
+        clear0, size0 = screen_value(actual, expected, i, limits, careful)
+        clear1, size1 = screen_value(actual, expected, i + length, limits, careful)
+        clear2, size2 = screen_value(actual, expected, i + 2 * length, limits, careful)
+        clear3, size3 = screen_value(actual, expected, i + 3 * length, limits, careful)
+        clear = clear0 & clear1 & clear2 & clear3
+        doubts = add(doubts, where(clear, screen_type(0), screen_type(1)))
+        peak = larger(peak, larger(larger(size0, size1), larger(size2, size3)))
+    return doubts, peak
+
+
+def screen(actual: Any, expected: Any, count: int, given: Any) -> float:
+    actual, expected, limits = memory_of(actual), memory_of(expected), loaded(given)
+    length = stream_length(count)
+    doubts = peak = screen_type(0)
+    for i in range(length * STREAMS, count):
+        clear, size = screen_value(actual, expected, i, limits, CAREFUL)
+        doubts, peak = add(doubts, where(clear, screen_type(0), screen_type(1))), larger(peak, size)
+    start, careful = 0, False
+    while start < length and not doubts:
+        if not careful:
+            doubts, top = screen_chunk(actual, expected, start, length, limits, HASTY)
+            careful = doubts > 0
+        if careful:
+            doubts, top = screen_chunk(actual, expected, start, length, limits, CAREFUL)
+        start, peak = start + CHUNK, larger(peak, top)
+    return UNCLEAR if doubts else peak
+
+
+def examine(actual: Any, expected: Any, i: int, limits: Limits, careful: bool) -> Any:
+    """Everything about one value. Unless ``careful``, it must be finite on both sides."""
+    a, a2, e, e2 = read(actual, expected, i, limits, np.float64)
+    top = modulus(e, e2)
+    agree, nan, same_bits = True, False, True
+    if careful:
+        a, a2, e, e2, agree, nan = settle(a, a2, e, e2, limits.equal_nan)
+    if BITWISE:
+        x, x2 = load_words(actual, i)
+        y, y2 = load_words(expected, i)
+        same_bits = (x == y) & (x2 == y2)
+    close, excess = judge(a, a2, e, e2, same_bits, limits.rtol, limits.atol, limits.max_ulp)
+    inexact = uncast(a, a2, e, e2) if ROUNDED else False
+    return measure(a, a2, e, e2), finite(top), agree, nan, close, excess, inexact
+
+
+def survey(
+    actual: Any, expected: Any, chunk: Any, limits: Limits, flags: Any, record: float, way: Any
+) -> Any:
+    """Sums over a chunk. Callers pass a constant ``way``, so each gets only the code it needs.
+
+    Only `ANY` divides for the relative error. The others tell if it would have beaten ``record``.
+    """
+    # Counts are floats: they then share the vector lanes of the values that they count.
+    errors = actuals = expecteds = largest = max_rel = peak = uncasts = 0.0
+    mismatched = nonfinite = nans = max_excess = beaten = 0.0
+    worst = -1.0
+    for i in range(chunk[0], chunk[1]):
+        found = examine(actual, expected, i, limits, way == ANY)
+        (error, size_a, size_e), top, agree, nan, close, excess, inexact = found
+        errors = add_square(errors, in_units(error, limits.unit))
+        actuals = add_square(actuals, in_units(size_a, limits.unit))
+        expecteds = add_square(expecteds, in_units(size_e, limits.unit))
+        largest = larger(largest, error)
+        peak = larger(peak, top if way == ANY else size_e)
+        bad, astray = where(close, 0.0, 1.0), where(agree, 0.0, 1.0)
+        missed = flag = not close
+        if way == ANY:  # In floats, since LLVM unpacks booleans from the lanes to combine them.
+            missed, bad = bad > astray, larger(bad, astray)
+            flag = bad > 0
+        mismatched = add(mismatched, bad)
+        if ROUNDED:
+            uncasts = add(uncasts, where(inexact, 1.0, 0.0))
+        if way != MATCHING:
+            flags[i] = flag
+            worst = larger(worst, where(missed, error, -1.0))
+            max_excess = larger(max_excess, where(missed, excess, 0.0))
+        if way == ANY:
+            max_rel = larger(max_rel, relative(error, size_e))
+            nonfinite = add(nonfinite, astray)
+            nans = add(nans, where(nan, 1.0 - bad, 0.0))
+        else:
+            beaten = larger(beaten, relative_excess(error, size_e, record))
+    counts, squares = (mismatched, nonfinite, nans, uncasts), (errors, actuals, expecteds)
+    return counts, squares, (peak, max_rel, max_excess), largest, worst, beaten
+
+
+def tally_chunk(
+    actual: Any, expected: Any, chunk: Any, limits: Limits, flags: Any, record: float, way: Any
+) -> Any:
+    """Survey a chunk in the ``way`` that suited the last, and again if that was not enough.
+
+    Returns the survey, and the way for the next chunk.
+    """
+    while way != ANY:
+        if way == MATCHING:
+            found = survey(actual, expected, chunk, limits, flags, record, MATCHING)
+        else:
+            found = survey(actual, expected, chunk, limits, flags, record, FINITE)
+        counts, squares, maxima, largest, _, beaten = found
+        if not squares[0] < INF or max(largest, maxima[0]) == MAX or beaten > 0:
+            break
+        if way == FINITE or not counts[0]:
+            return found, FINITE if counts[0] else MATCHING
+        way = FINITE
+    found = survey(actual, expected, chunk, limits, flags, record, ANY)
+    return found, ANY if found[0][1] + found[0][2] else FINITE
+
+
+def find(
+    actual: Any, expected: Any, start: int, count: int, limits: Limits, error: float, wanted: Any
+) -> int:
+    """The index of the first ``wanted`` value from ``start``, or -1 if ``start`` is -1.
+
+    It keeps within the block even if another thread has since overwritten that value.
+    """
+    while 0 <= start < count - 1:
+        sizes, _, agree, _, close, _, _ = examine(actual, expected, start, limits, CAREFUL)
+        if (sizes[0] == error, sizes[0] == error and agree and not close, not agree)[wanted]:
+            break
+        start += 1
+    return start
+
+
+def tally(actual: Any, expected: Any, count: int, given: Any, flags: Any, sums: Any) -> None:
+    actual, expected, flags = memory_of(actual), memory_of(expected), memory_of(flags)
+    limits = loaded(given)
+    mismatched = nonfinite = nans = uncasts = 0
+    errors = actuals = expecteds = peak = max_rel = max_excess = 0.0
+    largest = worst = -1.0
+    largest_from = worst_from = nonfinite_from = -1
+    way = ANY
+    for start in range(0, count, CHUNK):
+        chunk = start, min(start + CHUNK, count)
+        found, way = tally_chunk(actual, expected, chunk, limits, flags, max_rel, way)
+        counts, squares, maxima, chunk_largest, chunk_worst, _ = found
+        if chunk_largest > largest:
+            largest, largest_from = chunk_largest, start
+        if chunk_worst > worst:
+            worst, worst_from = chunk_worst, start
+        if counts[1] and not nonfinite:
+            nonfinite_from = start
+        mismatched += int(counts[0])
+        nonfinite += int(counts[1])
+        nans += int(counts[2])
+        uncasts += int(counts[3])
+        errors += squares[0]
+        actuals += squares[1]
+        expecteds += squares[2]
+        peak = max(peak, maxima[0])
+        max_rel = max(max_rel, maxima[1])
+        max_excess = max(max_excess, maxima[2])
+    largest_at = find(actual, expected, largest_from, count, limits, largest, ERROR)
+    worst_at = find(actual, expected, worst_from, count, limits, worst, MISMATCH)
+    nonfinite_at = find(actual, expected, nonfinite_from, count, limits, 0.0, NONFINITE)
+    totals = mismatched, nonfinite, nans, uncasts, errors, actuals, expecteds
+    extremes = peak, max_rel, max_excess, largest, largest_at, worst, worst_at, nonfinite_at
+    sums[0] = totals + extremes
+
+
+FUNCTIONS: list[Any] = [
+    read,
+    add_square,
+    stream_length,
+    same,
+    screen_value,
+    screen_chunk,
+    screen,
+    examine,
+    survey,
+    tally_chunk,
+    find,
+    tally,
+]

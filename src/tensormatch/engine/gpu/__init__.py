@@ -1,0 +1,1 @@
+"""Scans on a CUDA or ROCm device, with Triton."""

@@ -1,0 +1,136 @@
+"""Scans on a CUDA or ROCm device: launches the Triton kernels, and reads their few results."""
+
+import math
+from collections.abc import Iterator
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+import torch
+
+from tensormatch.core.boxes import Box, extent, moved, storage_order, tiles, whole
+from tensormatch.core.dtypes import DType
+from tensormatch.core.view import View
+from tensormatch.engine import geometry
+from tensormatch.engine.cpu import host
+from tensormatch.engine.cpu.numpy_loop import UNCLEAR
+from tensormatch.engine.gpu.kernels import RESULTS
+from tensormatch.engine.gpu.launching import Operand, operand, run, word_type
+from tensormatch.engine.locations import EXACT_BELOW, index_in, spot
+from tensormatch.engine.pair import Pair
+from tensormatch.engine.plan import Plan
+from tensormatch.engine.statistics import Spot, Sums, Tally, bin_bits, bin_count
+
+_SUMS = len(Sums._fields)
+_STAGED = 12 << 20
+"""Bytes in a block of a side that has to be copied or uploaded first."""
+_UPLOAD_FROM = 1 << 16
+"""From this size on, sending the host's side up beats fetching the device's: twice as fast."""
+
+
+def accepts(pair: Pair, plan: Plan) -> bool:
+    if pair.slack is not None or not plan.traits.compilable:
+        return False
+    return (pair.actual.gpu and pair.expected.gpu) or pair.actual.size >= _UPLOAD_FROM
+
+
+def decide(pair: Pair, plan: Plan) -> float:
+    """As `host.decide`."""
+    peak = 0.0
+    for box, operands in _blocks(pair):
+        shape = pair.shape if box is None else extent(box)
+        walk = geometry.for_screen(shape, tuple([side.strides for side in operands]))
+        peaks = run("screen", operands, walk, plan)[: walk.programs]
+        if peaks[peaks.argmin()] < 0:
+            return UNCLEAR
+        peak = max(peak, float(peaks[peaks.argmax()]))
+    return peak
+
+
+def tally(pair: Pair, plan: Plan) -> Tally:
+    shape, origin = pair.placed()
+    found = Tally(shape, unit=plan.limits.unit)
+    # The kernel takes at least two axes. Each gets its own range of one buffer of hits.
+    padding = (1,) * (2 - len(shape))
+    ends = tuple(accumulate(map(bin_count, padding + shape), initial=0))
+    bits = tuple(map(bin_bits, padding + shape))
+    hits = None
+    for box, operands in _blocks(pair):
+        if hits is None:
+            hits = operands[0].tensor.new_zeros(ends[-1], dtype=torch.uint8)
+        placed = moved(box or whole(pair.shape), origin)
+        strides = tuple(side.strides for side in operands)
+        walk = geometry.tiled(extent(placed), strides, geometry.TALLY)
+        axes = ends[:-1], (0,) * len(padding) + tuple(part.start for part in placed), bits
+        results = run("tally", operands, walk, plan, hits, axes, plan.limits.unit)
+        rows = results[: walk.programs * RESULTS].reshape(-1, RESULTS)
+        found.merge(_read_results(rows, placed, pair, plan))
+    if plan.traits.integers and found.max_abs >= EXACT_BELOW:
+        return host.tally(pair, plan)  # The kernel cannot rank gaps that float64 rounds.
+    if hits is not None and found.mismatched:
+        flags = hits.cpu().numpy().view(bool)
+        found.hits = [flags[start:end] for start, end in pairwise(ends[len(padding) :])]
+    return found
+
+
+def _read_results(rows: np.ndarray, box: Box, pair: Pair, plan: Plan) -> Tally:
+    """One tally from the programs' rows, which `triton_loop.RESULTS` describes."""
+    columns = np.ascontiguousarray(rows[:, : _SUMS + 1].T)
+    each = Sums(*columns[:_SUMS])
+    with np.errstate(over="ignore"):  # The sums of maxima, which may overflow, go unused.
+        *totals, count = columns.sum(1).tolist()
+    total, top = Sums(*totals), Sums(*columns[:_SUMS].max(1).tolist())
+    counts = {name: int(getattr(total, name)) for name in Sums._fields[:4]}
+    found = Tally((), count=int(count) if pair.mask else math.prod(extent(box)))
+    found.add(
+        total._replace(**counts, peak=top.peak, max_rel=top.max_rel, max_excess=top.max_excess)
+    )
+
+    def best(number: int, errors: Any, error: float, places: Any) -> Spot:
+        rivals = np.flatnonzero((errors == error) & (places >= 0))
+        row = rivals[places[rivals].argmin()]
+        a, a2, e, e2 = rows[row, _SUMS + 1 :].reshape(3, 4)[number].tolist()
+        actual, expected = _number(a, a2, plan.traits.actual), _number(e, e2, plan.traits.expected)
+        return spot(error, index_in(box, int(places[row])), actual, expected)
+
+    found.largest = best(0, each.largest, top.largest, each.largest_at)
+    if found.mismatched > found.nonfinite_mismatched:
+        found.worst = best(1, each.worst, top.worst, each.worst_at)
+    if found.nonfinite_mismatched:
+        found.nonfinite = best(2, 0.0, 0.0, each.nonfinite_at)
+    return found
+
+
+def _number(x: float, x2: float, dtype: DType) -> Any:
+    if dtype.grid:
+        return complex(x, x2) if dtype.kind == "complex" else x
+    return bool(int(x) + int(x2)) if dtype.kind == "bool" else int(x) + int(x2)
+
+
+def _blocks(pair: Pair) -> Iterator[tuple[Box | None, list[Operand]]]:
+    """The pair's views on one device: whole, with no box, if they are there already."""
+    if 0 in pair.shape:
+        return
+    views = [view for view in pair[:3] if isinstance(view, View)]
+    home = (pair.actual if pair.actual.gpu else pair.expected).device
+    staged = [view for view in views if not view.gpu or view.data is None or view.device != home]
+    if not staged:
+        yield None, [operand(view.data, view.dtype) for view in views]
+        return
+    limit = _STAGED // max(view.dtype.carrier.itemsize for view in staged) // len(staged)
+    leader = next((view for view in staged if view.sequential), staged[0])
+    order = storage_order(leader.strides or range(len(pair.shape), 0, -1))
+    for box in tiles(pair.shape, limit, order):
+        yield box, [operand(_staged(view, box, home), view.dtype) for view in views]
+
+
+def _staged(view: View, box: Box, home: str) -> torch.Tensor:
+    if view.gpu and isinstance(block := view.block(box), torch.Tensor):
+        return block.to(home)
+    values = view.read(box)
+    once = values[(..., *(slice(None if stride else 1) for stride in values.strides))]
+    pinned = torch.empty(once.nbytes, dtype=torch.uint8, device="cpu", pin_memory=home != "cpu")
+    np.copyto(pinned.numpy().view(once.dtype).reshape(once.shape), once)
+    words = pinned.to(home, non_blocking=True).view(word_type(view.dtype))
+    parts = (2,) * (view.dtype.kind == "complex")
+    return words.reshape(once.shape + parts).expand(values.shape + parts)

@@ -1,0 +1,249 @@
+"""The rules compiled by Triton: two kernels that walk tiles of any strided tensors.
+
+A tensor is seen as rows by columns: the columns are its last axis, and the rows are all the
+others. Each program takes a run of tiles and writes one row of results, so nothing has to be
+zeroed first, no atomics are needed, and sums are added in a fixed order.
+"""
+
+from functools import cache
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from tensormatch.engine.gpu import loads
+from tensormatch.engine.plan import Traits
+from tensormatch.engine.rules import MAX, OVERFLOWS, ROUNDED
+from tensormatch.engine.specialize import port
+
+if TYPE_CHECKING:  # `port` supplies these to each compiled copy of the functions below.
+    from tensormatch.engine.gpu.loads import exact, place, read
+    from tensormatch.engine.rules import (
+        BITWISE,
+        clearly_close,
+        finite,
+        in_units,
+        judge,
+        least_modulus,
+        measure,
+        modulus,
+        relative,
+        relative_excess,
+        settle,
+        uncast,
+    )
+
+    SCREEN_TYPE = tl.float32
+
+NOWHERE = 2**62
+RESULTS = 28
+"""What `tally_kernel` writes for each program: `Sums`, a count, and three spots' values."""
+
+
+def screen_kernel(
+    out: Any,
+    tensors: Any,
+    grid: Any,
+    run: Any,
+    screen_rtol: tl.float64,
+    screen_atol: tl.float64,
+    gain: tl.float64,
+    bias: tl.float64,
+    rtol: tl.float64,
+    atol: tl.float64,
+    max_ulp: tl.int64,
+    EQUAL_NAN: tl.constexpr,
+    UNDO: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    INDEX: tl.constexpr,
+    VARIANT: tl.constexpr,
+) -> None:
+    """Writes the peak (see `scan.decide`) of this program's tiles, or -1 for a mismatch."""
+    first = tl.program_id(0).to(INDEX) * run
+    stop = tl.minimum(first + run, grid[3])
+    undo = (exact(gain), exact(bias)) if UNDO else ()
+    near = exact(screen_rtol).to(SCREEN_TYPE), exact(screen_atol).to(SCREEN_TYPE)
+    clear = tl.full((ROWS, COLUMNS), 1, tl.int1)
+    peaks = tl.zeros((ROWS, COLUMNS), SCREEN_TYPE)
+    tile = first
+    while tile < stop:
+        row, column, live = place(tile, grid, ROWS, COLUMNS)
+        a, a2, e, e2, same, live = read(tensors, row, column, live, undo, SCREEN_TYPE)
+        if BITWISE:
+            clear &= same & (a == a) & (a2 == a2)
+        else:
+            clear &= clearly_close(a, a2, e, e2, near[0], near[1])
+        peaks = tl.maximum(peaks, finite(least_modulus(e, e2)))
+        tile += 1
+    peak = tl.max(peaks).to(tl.float64)
+
+    # Values near their limit, NaN and mismatches are left to the exact rule.
+    tile = tl.where(some(~clear), first, stop)
+    while (tile < stop) & (peak >= 0):
+        row, column, live = place(tile, grid, ROWS, COLUMNS)
+        x, x2, y, y2, same, live = read(tensors, row, column, live, undo, tl.float64)
+        x, x2, y, y2, agree, _nan = settle(x, x2, y, y2, EQUAL_NAN)
+        close, _excess = judge(x, x2, y, y2, same, exact(rtol), exact(atol), max_ulp)
+        peak = tl.where(some(~(agree & close)), -1.0, peak)
+        tile += 1
+    tl.store(out + tl.program_id(0), peak)
+
+
+def some(flags: Any) -> Any:
+    return tl.max(flags.to(tl.int32)) > 0
+
+
+def add_square(total: Any, value: Any) -> Any:
+    """Adds up along each row's groups of four, which spares registers and crosses no threads."""
+    squares = tl.reshape(value * value, (value.shape[0], value.shape[1] // 4, 4))
+    return total + tl.sum(squares, 2)
+
+
+def challenge(best: Any, best_at: Any, rivals: Any, errors: Any, flat: Any) -> Any:
+    """The larger error and its first place, where ``rivals`` is true."""
+    errors = tl.where(rivals, errors, -1.0)
+    top = tl.max(errors)
+    if (top >= best) & (top >= 0):
+        at = tl.min(tl.where(errors == top, flat, NOWHERE))
+        best_at = tl.where(top > best, at, tl.minimum(at, best_at))
+        best = top
+    return best, best_at
+
+
+def mark(hits: Any, axes: Any, shape: Any, row: Any, column: Any, bad: Any) -> None:
+    """Set each axis's hits. ``axes`` holds their start in ``hits``, origin and bin bits."""
+    starts, origins, bits = axes
+    last: tl.constexpr = len(shape) - 1
+    flags = bad.to(tl.int32)
+    bins = (column.to(tl.int64) + origins[last]) >> bits[last]
+    tl.store(hits + starts[last] + bins, 1, tl.max(flags, 0, keep_dims=True) > 0)
+    hit = tl.max(flags, 1, keep_dims=True) > 0
+    for axis in tl.static_range(last - 1, -1, -1):
+        index = (row % shape[axis]).to(tl.int64)
+        tl.store(hits + starts[axis] + ((index + origins[axis]) >> bits[axis]), 1, hit)
+        row = row // shape[axis]
+
+
+def tally_kernel(
+    out: Any,
+    hits: Any,
+    axes: Any,
+    unit: tl.float64,
+    tensors: Any,
+    grid: Any,
+    run: Any,
+    screen_rtol: tl.float64,
+    screen_atol: tl.float64,
+    gain: tl.float64,
+    bias: tl.float64,
+    rtol: tl.float64,
+    atol: tl.float64,
+    max_ulp: tl.int64,
+    EQUAL_NAN: tl.constexpr,
+    UNDO: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    INDEX: tl.constexpr,
+    VARIANT: tl.constexpr,
+) -> None:
+    tile = tl.program_id(0).to(INDEX) * run
+    stop = tl.minimum(tile + run, grid[3])
+    undo = (exact(gain), exact(bias)) if UNDO else ()
+    none = tl.full((), 0, tl.int64)
+    count, mismatched, nonfinite, nans, uncasts = none, none, none, none, none
+    largest_at, worst_at, nonfinite_at = none - 1, none - 1, none - 1
+    largest_row, worst_row = tile * 0, tile * 0
+    zero = exact(0.0)
+    peak, max_rel, max_excess = zero, zero, zero
+    largest, worst, unsettled = zero - 1, zero - 1, zero - 1
+    errors = tl.zeros((ROWS, COLUMNS // 4), tl.float64)
+    actuals, expecteds = errors, errors
+    while tile < stop:
+        row, column, inside = place(tile, grid, ROWS, COLUMNS)
+        a, a2, e, e2, same, live = read(tensors, row, column, inside, undo, tl.float64)
+        error, size_a, size_e = measure(a, a2, e, e2)
+        close, excess = judge(a, a2, e, e2, same, exact(rtol), exact(atol), max_ulp)
+        bad = ~close
+
+        # Reductions and divisions are dear, and few tiles hold a record, NaN or infinity.
+        calm = (error < largest) | ((error == largest) & (row >= largest_row))
+        calm &= (size_e <= peak) & (excess <= max_excess)
+        calm &= relative_excess(error, size_e, max_rel) <= 0
+        calm &= close | (error < worst) | ((error == worst) & (row >= worst_row))
+        if OVERFLOWS:
+            calm &= error + size_e < MAX
+        if some(~calm):
+            flat = row.to(tl.int64) * grid[1] + column
+            peak = tl.maximum(peak, tl.max(finite(modulus(e, e2))))
+            a, a2, e, e2, agree, nan = settle(a, a2, e, e2, EQUAL_NAN)
+            error, size_a, size_e = measure(a, a2, e, e2)
+            close, excess = judge(a, a2, e, e2, same, exact(rtol), exact(atol), max_ulp)
+            bad = ~(agree & close)
+            nonfinite += tl.sum((~agree).to(tl.int32))
+            nans += tl.sum((nan & ~bad).to(tl.int32))
+            max_rel = tl.maximum(max_rel, tl.max(relative(error, size_e)))
+            max_excess = tl.maximum(max_excess, tl.max(tl.where(bad & agree, excess, 0.0)))
+            largest, largest_at = challenge(largest, largest_at, inside, error, flat)
+            worst, worst_at = challenge(worst, worst_at, bad & agree, error, flat)
+            unsettled, nonfinite_at = challenge(unsettled, nonfinite_at, ~agree, zero, flat)
+            largest_row = (largest_at // grid[1]).to(INDEX)
+            worst_row = (worst_at // grid[1]).to(INDEX)
+
+        errors = add_square(errors, in_units(error, exact(unit)))
+        actuals = add_square(actuals, in_units(size_a, exact(unit)))
+        expecteds = add_square(expecteds, in_units(size_e, exact(unit)))
+        if len(tensors[3]) > 0:
+            count += tl.sum(live.to(tl.int32))
+        if ROUNDED:
+            uncasts += tl.sum(uncast(a, a2, e, e2).to(tl.int32))
+        misses = tl.sum(bad.to(tl.int32))
+        mismatched += misses
+        if misses > 0:
+            mark(hits, axes, tensors[0], row, column, bad)
+        tile += 1
+
+    out += tl.program_id(0) * RESULTS
+    write(out, (mismatched, nonfinite, nans, uncasts))
+    write(out + 4, (tl.sum(errors), tl.sum(actuals), tl.sum(expecteds), peak, max_rel, max_excess))
+    write(out + 10, (largest, largest_at, worst, worst_at, nonfinite_at, count))
+    write_values(out + 16, tensors, grid[1], largest_at)
+    write_values(out + 20, tensors, grid[1], worst_at)
+    write_values(out + 24, tensors, grid[1], nonfinite_at)
+
+
+def write(out: Any, values: Any) -> None:
+    for slot in tl.static_range(len(values)):
+        tl.store(out + slot, values[slot].to(tl.float64))
+
+
+def write_values(out: Any, tensors: Any, columns: Any, at: Any) -> None:
+    """The values at a spot go along, which spares the host another round trip."""
+    a, a2, e, e2, _, _ = read(tensors, at // columns, at % columns, at >= 0, (), tl.float64)
+    write(out, (a, a2, e, e2))
+
+
+class Kernels(NamedTuple):
+    screen: Any
+    tally: Any
+    variant: str
+    """Tells apart the copies in Triton's cache, which all have the same source."""
+
+
+@cache
+def kernels(traits: Traits) -> Kernels:
+    names = traits.constants() | loads.constants(traits)
+    names |= dict.fromkeys(["Any", "Lanes"], tl.tensor)  # Triton evaluates annotations.
+    names["SCREEN_TYPE"] = tl.float32 if traits.narrow else tl.float64
+    own: list[Any] = [
+        screen_kernel,
+        tally_kernel,
+        some,
+        add_square,
+        challenge,
+        mark,
+        write,
+        write_values,
+    ]
+    scope = port(names, triton.jit, own + loads.FUNCTIONS, tl.constexpr)
+    return Kernels(scope["screen_kernel"], scope["tally_kernel"], str(traits))

@@ -1,0 +1,115 @@
+"""Launches a Triton kernel and waits for its results, with as little Python as possible."""
+
+import threading
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import triton.language as tl
+
+from tensormatch.core.dtypes import DType, byte_table
+from tensormatch.engine.geometry import Geometry
+from tensormatch.engine.gpu.kernels import kernels
+from tensormatch.engine.gpu.loads import needs_table
+from tensormatch.engine.plan import Plan
+
+_MOST_RESULTS = 1 << 16
+
+
+class Operand(NamedTuple):
+    tensor: torch.Tensor
+    dtype: DType
+    strides: tuple[int, ...]
+    """In words, of which a complex value has two."""
+
+
+def operand(tensor: torch.Tensor, dtype: DType) -> Operand:
+    if dtype.kind == "complex":
+        tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+        return Operand(tensor, dtype, tensor.stride()[:-1])
+    return Operand(tensor, dtype, tensor.stride())
+
+
+@cache
+def word_type(dtype: DType) -> torch.dtype:
+    """The integer type as which the kernels load a value, or a part of a complex one."""
+    if dtype.native and dtype.kind in ("int", "uint"):
+        return getattr(torch, dtype.name)
+    width = dtype.part.carrier.itemsize
+    return torch.uint8 if width == 1 else getattr(torch, f"int{8 * width}")
+
+
+class _Results(threading.local):
+    """Pinned memory that kernels write to directly, which spares an allocation and a copy."""
+
+    def __init__(self) -> None:
+        with torch.inference_mode(False):
+            pinned = torch.cuda.is_available()
+            options = {"dtype": torch.float64, "device": "cpu", "pin_memory": pinned}
+            self.tensor = torch.empty(_MOST_RESULTS, **options)
+        self.array = self.tensor.numpy()
+
+
+_results = _Results()
+_launchers: dict[Any, Any] = {}
+
+
+def run(
+    name: str, operands: list[Operand], geometry: Geometry, plan: Plan, *first: Any
+) -> np.ndarray:
+    """Run ``screen`` or ``tally`` on the current stream. The results last until the next call."""
+    device = operands[0].tensor.get_device()
+    if device >= 0 and device != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            return run(name, operands, geometry, plan, *first)
+
+    # Triton's own dispatch takes longer than a small kernel does. So it only sees the first
+    # launch of each kind; this key holds all that it specialises a kernel on.
+    limits, traits = plan.limits, plan.traits
+    constants = limits.equal_nan, (limits.gain, limits.bias) != (1, 0), *geometry.tile
+    aligned = [side.tensor.data_ptr() % 16 for side in operands]
+    key = name, traits, device, geometry, constants, limits.max_ulp, first[1:2], *aligned
+    launcher = _launchers.get(key)
+    sides = [
+        (
+            side.tensor if launcher else side.tensor.view(word_type(side.dtype)),
+            _table(side.dtype, device) if needs_table(side.dtype) else 0,
+            strides,
+        )
+        for side, strides in zip(operands, geometry.strides, strict=True)
+    ]
+    compiled = kernels(traits)
+    arguments = (
+        _results.tensor,
+        *first,
+        (geometry.shape, sides[0], sides[1], sides[2] if len(sides) == 3 else ()),
+        geometry.grid,
+        geometry.run,
+        *limits[:7],
+        *constants,
+        tl.int64 if geometry.wide else tl.int32,
+        compiled.variant,
+    )
+    if launcher:
+        launcher(*arguments)
+    else:
+        grid = geometry.programs, 1, 1
+        # A fused multiply-add rounds once, and so would move the limit.
+        options: dict[str, Any] = {"num_warps": geometry.launch.warps, "enable_fp_fusion": False}
+        if torch.version.hip is None:
+            options["maxnreg"] = geometry.launch.registers
+        binary = getattr(compiled, name)[grid](*arguments, **options)
+        if len(_launchers) >= 4096:
+            _launchers.clear()
+        _launchers[key] = binary and binary[grid]  # The interpreter returns no binary.
+    if device >= 0:
+        torch.accelerator.current_stream(device).synchronize()
+    return _results.array
+
+
+@cache
+def _table(dtype: DType, device: int) -> torch.Tensor:
+    return torch.from_numpy(byte_table(dtype).astype(np.float32)).to(
+        "cpu" if device < 0 else device
+    )

@@ -1,0 +1,108 @@
+"""Values that are stored in one of the vendors' layouts."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+
+import numpy as np
+
+from tensormatch.core.boxes import Shape
+from tensormatch.core.dtypes import DType
+from tensormatch.core.layouts.blocked import BlockedView
+from tensormatch.core.layouts.layout import Layout, known_layouts
+from tensormatch.core.layouts.tiling import Tiling
+from tensormatch.core.names import Names
+from tensormatch.core.view import View
+from tensormatch.explain.causes.guesses import guess
+from tensormatch.explain.causes.moves import Moves, search, test_move
+from tensormatch.explain.evidence import Trial, without_pair
+from tensormatch.report.findings import Cause
+
+_BLOCKED_FROM = 256
+"""Fewer values than this hardly fill the blocks of a layout without padding."""
+
+
+@lru_cache(maxsize=64)
+def _tilings(shape: Shape, dtype: DType, names: Names) -> list[tuple[Layout, Tiling]]:
+    found = known_layouts(shape, dtype, names)
+    return [(layout, layout.tiling(shape, dtype, names)) for layout in found]
+
+
+def _storage(view: View) -> View:
+    """What was stored: a layout that the user stated may be the wrong one."""
+    return view.flat if isinstance(view, BlockedView) else view
+
+
+def _fitting(stored: View, shape: Shape, names: Names) -> list[tuple[Layout, Tiling]]:
+    """The layouts in which ``stored`` could hold a tensor of ``shape``, other than as it seems."""
+    storage = _storage(stored)
+    if storage.size < math.prod(shape) or (storage.size < _BLOCKED_FROM and storage.shape == shape):
+        return []
+    return [
+        (layout, tiling)
+        for layout, tiling in _tilings(shape, storage.dtype, names)
+        if tiling.size == storage.size and (storage is not stored or not _is_plain(tiling))
+    ]
+
+
+def _is_plain(tiling: Tiling) -> bool:
+    axes = [digit.axis for digit in tiling.signature]
+    return tiling.size == math.prod(tiling.shape) and axes == sorted(set(axes))
+
+
+def of_actual(trial: Trial, side: str = "actual") -> Iterator[Cause | None]:
+    fitting = _fitting(trial.stored, trial.shape, trial.names) if trial.scrambled else []
+    storage = _storage(trial.stored)
+
+    def test(row: int) -> Iterator[Cause | None]:
+        layout = fitting[row][0]
+
+        def unpacked(view: View) -> View:
+            flat = _storage(view).reshape((storage.size,))
+            return BlockedView(flat, trial.shape, layout, trial.names)
+
+        yield test_move(trial, _in_layout(trial, layout, side), unpacked)
+
+    if fitting:
+        offsets = np.array([tiling.offsets(trial.anchor_points) for _, tiling in fitting])
+        yield from search(trial, storage, [Moves(offsets, test)])
+
+
+def of_expected(trial: Trial) -> Iterator[Cause | None]:
+    actual, expected, criterion = trial.stored, trial.expected, trial.criterion
+    if not trial.scrambled or trial.pair.mask is not None or trial.pair.slack is not None:
+        return
+    # Without padding, the same values give the same norm.
+    squares = trial.tally.actual_squares, trial.tally.expected_squares
+    if expected.layout is None and not math.isclose(*squares, rel_tol=1e-4 + 4 * trial.rounding):
+        return
+    if _fitting(expected, actual.shape, actual.names):
+        # That trial knows no errors to improve on, so any near miss would make a hint.
+        tested = of_actual(without_pair(expected, actual, criterion), "expected")
+        yield from (cause for cause in tested if cause and cause.verified)
+
+
+def named_order(trial: Trial, order: tuple[int, ...]) -> Cause | None:
+    """A verified transpose as a layout, if a vendor has a name for that order of the axes."""
+    dtype = trial.stored.dtype
+    signature = Layout(order).tiling(trial.shape, dtype).signature
+    for layout, tiling in _tilings(trial.shape, dtype, trial.names):
+        if tiling.signature == signature and not _is_plain(tiling):
+            return replace(_in_layout(trial, layout, "actual"), verified=True)
+    return None
+
+
+def _in_layout(trial: Trial, layout: Layout, side: str) -> Cause:
+    whose = "these values" if side == "actual" else "the expected values"
+    text, fix = f"{whose} are in {layout}", None
+    stored = trial.stored
+    tiling = layout.tiling(trial.shape, stored.dtype, trial.names)
+    if stored.layout is not None:
+        text += f", not {stored.layout}"
+    else:
+        raw = side + ".ravel()" * (len(stored.shape) > 1 and stored.shape != tiling.storage_shape)
+        fix = f"Tensor.from_storage({raw}, shape={trial.shape}, layout={str(layout)!r})"
+    if str(layout).startswith("FRACTAL_NZ") and stored.shape == trial.shape:
+        text += f" (or heads of {tiling.block_shape[-1]} were split off without their transpose)"
+    return guess("layout", text, fix, layout=str(layout), side=side)

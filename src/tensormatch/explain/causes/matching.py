@@ -1,0 +1,126 @@
+"""Finds any order of an axis's slices, by pairing each expected slice with its like in actual."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from tensormatch.engine.cpu.reductions import all_true, largest
+from tensormatch.explain.causes.guesses import guess
+from tensormatch.explain.causes.orders import LONGEST, test_order
+from tensormatch.explain.evidence import BITS, Trial
+from tensormatch.explain.sample import finite
+from tensormatch.explain.slices import rows_at
+from tensormatch.explain.where.axes import Axis, slab
+from tensormatch.report.findings import Cause
+
+_READ = 1 << 17
+"""The most values read from each side."""
+_PAIRED = 1 << 26
+"""The most distances between slices that are worked out."""
+_ALIKE = 512
+"""Up to this many slices, those that look alike are shared out one by one."""
+
+
+def any_order(trial: Trial) -> Iterator[Cause | None]:
+    if not trial.may_have_moved:
+        return
+    counts = trial.region.shape
+    # Any order keeps the norm, unless a mask or NaN hides values from it.
+    if trial.keeps_norm or trial.pair.mask is not None or trial.tally.nonfinite:
+        for axis in sorted(trial.axes, key=lambda axis: counts[axis.number]):
+            if counts[axis.number] > 1 and axis.size <= LONGEST:
+                yield _reordered(trial, axis)
+    yield from _repeated(trial)
+
+
+def _reordered(trial: Trial, axis: Axis) -> Cause | None:
+    indices = trial.region.extents[axis.number].indices()
+    count = len(indices)
+    glimpse = 2 if count > 4096 else 4
+    if count > 64 and not _same_values(trial, *_read(trial, axis, indices, glimpse)):
+        return None
+    a, e = _read(trial, axis, indices, min(64, max(16, 4096 // count), _READ // count or 1))
+    if not _same_values(trial, a, e):
+        return None
+    partners = _partners(a, e)
+    if partners is None or all_true(partners == np.arange(count)):
+        return None
+    order = np.arange(axis.size)
+    order[indices] = indices[partners]
+    # Noise can be sorted too, so the sample must outweigh the choice among all orders.
+    seen = min(1.0, trial.sample.size / trial.region.size)
+    needed = BITS + seen * math.lgamma(count + 1) / math.log(2)
+    if count >= 8 and _far_beyond_chance(a, e, partners):
+        needed = BITS
+    return test_order(trial, axis, order, None, needed)
+
+
+def _read(
+    trial: Trial, axis: Axis, indices: np.ndarray, width: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Real rows of a size that squares safely."""
+    a, e = (finite(side).real for side in rows_at(trial, axis, indices, width, moved=True))
+    top = max(largest(abs(a).ravel()), largest(abs(e).ravel())) or 1.0
+    return a / top, e / top
+
+
+def _same_values(trial: Trial, a: np.ndarray, e: np.ndarray) -> bool:
+    """Whether the columns of both sides have far nearer sums, and ranks, than noise would leave."""
+    errors, noise = a - e, trial.rounding * abs(e).sum()
+    by_chance = np.sqrt((errors * errors).sum(0)).sum()
+    if abs(errors.sum(0)).sum() > 0.15 * by_chance + min(noise / 2, by_chance / 4):
+        return False
+    before, after = abs(errors).sum(), abs(np.sort(a, 0) - np.sort(e, 0)).sum()
+    return bool(after <= before / max(3, math.sqrt(len(a))) + min(4 * noise, before / 3))
+
+
+def _far_beyond_chance(a: np.ndarray, e: np.ndarray, partners: np.ndarray) -> bool:
+    """Sorting ``n`` unrelated values brings them about ``sqrt(n)`` times closer, and no more."""
+    before, after = abs(a - e).sum(), abs(a[partners] - e).sum()
+    return bool(after * math.sqrt(len(a)) <= 0.2 * before) and len(np.unique(e)) >= 8
+
+
+def _partners(a: np.ndarray, e: np.ndarray) -> np.ndarray | None:
+    """For each row of ``e``, a row of ``a`` that is like it; no row twice."""
+    count = len(a)
+    partners = np.empty(count, np.int64)
+    weights = np.sqrt(np.arange(1.0, a.shape[1] + 1))
+    by_a, by_e = (np.einsum("ij,j", side, weights).argsort(kind="stable") for side in (a, e))
+    partners[by_e] = by_a
+    if a.shape[1] == 1 or np.array_equal(a[partners], e):
+        return partners
+    if count * count > _PAIRED:
+        return None
+    centre = e.mean(0)
+    real = np.float64 if count <= _ALIKE else np.float32
+    a, e = (a - centre).astype(real), (e - centre).astype(real)
+    squares = (a * a).sum(1) / 2
+    step = max(1, (1 << 19) // count)
+    nearest = [(squares - e[i : i + step] @ a.T).argmin(1) for i in range(0, count, step)]
+    partners = np.concatenate(nearest)
+    claims = np.bincount(partners, minlength=count)
+    disputed, free = (claims[partners] > 1).nonzero()[0], (claims != 1).nonzero()[0]
+    if len(disputed) > _ALIKE:
+        return None
+    distances = squares[free] - e[disputed] @ a[free].T
+    for row, distance in zip(disputed, distances, strict=True):
+        partners[row] = free[choice := distance.argmin()]
+        distances[:, choice] = np.inf
+    return partners
+
+
+def _repeated(trial: Trial) -> Iterator[Cause | None]:
+    """A hint for an index that is ignored: every slice of actual is expected's first."""
+    sample, anchors = trial.sample, trial.anchors
+    for axis, extent in zip(trial.axes, trial.region.extents, strict=True):
+        if (extent.start, extent.count) != (1, axis.size - 1) or len(anchors) < 8:
+            continue
+        first = trial.expected.crop(slab(trial.shape, axis.number, 0, 1))
+        pair = trial.pair._replace(expected=first.broadcast(trial.shape))
+        errors = abs(finite(sample.actual - sample.of(pair.expected)))
+        near = all_true(errors <= sample.limit + sample.error / 8)
+        if near and trial.passes([(pair, trial.criterion)]):
+            text = f"every {axis.one} of actual repeats the first"
+            text += ": a stride of 0, or an unused index?"
+            yield guess("reordered", text, None, axis=axis.number, repeated=True)

@@ -1,0 +1,67 @@
+"""Values that are right, but in the wrong place.
+
+Each family of moves says where in actual it would have put a few expected values. All those
+places are read at once, and only a move that finds its values there is tested further.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from tensormatch.core.view import View
+from tensormatch.engine.pair import Pair
+from tensormatch.explain.evidence import FEW_BITS, Trial
+from tensormatch.explain.sample import gap, values_at
+from tensormatch.report.findings import Cause
+
+_TESTED = 4
+
+
+class Moves(NamedTuple):
+    offsets: np.ndarray
+    """A row for each move: the row-major places in actual of the anchors' expected values."""
+    test: Callable[[int], Iterable[Cause | None]]
+    """Tests the move of one row."""
+
+
+def search(trial: Trial, source: View, families: Iterable[Moves]) -> Iterator[Cause | None]:
+    """Test the moves that fit best; of those that fit equally, the first."""
+    anchors, sample = trial.anchors, trial.sample
+    found = [family for family in families if len(family.offsets)]
+    if not found:
+        return
+    offsets = np.concatenate([family.offsets for family in found])
+    values = values_at(source, np.unravel_index(offsets.ravel(), source.shape))
+    errors = gap(values.reshape(offsets.shape), sample.expected[anchors])
+    before = np.minimum(
+        sample.error[anchors], 4 * sample.magnitude[anchors] + 4 * sample.magnitude.mean()
+    )
+    near = (errors <= before / 8) | (errors <= np.minimum(sample.limit[anchors], before / 2))
+    scores = near.sum(1)
+    firsts = [0, *itertools.accumulate(len(family.offsets) for family in found)]
+    for row in np.argsort(-scores, kind="stable")[:_TESTED].tolist():
+        if scores[row] < 0.6 * len(anchors):
+            return
+        family = sum(first <= row for first in firsts) - 1
+        yield from found[family].test(row - firsts[family])
+
+
+def test_move(trial: Trial, cause: Cause, undo: Callable[[View], View]) -> Cause | None:
+    """Test a cause whose ``undo`` gives expected's values, when read in row-major order."""
+    pair = trial.pair._replace(actual=trial.stored)
+    if (shape := undo(trial.stored).shape) != trial.shape:  # This reshape copies nothing.
+        reshaped = trial.pair.rearranged(lambda view: view.reshape(shape))
+        pair = reshaped._replace(actual=trial.stored)
+    moved = with_actual(pair, undo, trial.pair.slack)
+    flat = moved.actual if shape == trial.shape else moved.actual.reshape(trial.shape)
+    return trial.test(cause, trial.sample.gap_of(flat), [moved], needed=FEW_BITS)
+
+
+def with_actual(pair: Pair, change: Callable[[View], View], slack: View | None = None) -> Pair:
+    """With actual changed. If it is quantised, its ``slack`` (by default the pair's) follows it."""
+    slack = slack or pair.slack
+    if slack is not None and pair.actual.encoding:
+        pair = pair._replace(slack=change(slack))
+    return pair._replace(actual=change(pair.actual))

@@ -1,0 +1,171 @@
+"""Moves along single axes: shifts, flips and other orders of the slices.
+
+An order is an array: expected's slice ``i`` is actual's slice ``order[i]``.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from functools import lru_cache, partial
+from operator import methodcaller
+
+import numpy as np
+
+from tensormatch.core.boxes import row_major_strides
+from tensormatch.core.view import ArrayView, View
+from tensormatch.engine.pair import Pair
+from tensormatch.explain.causes.guesses import guess
+from tensormatch.explain.causes.moves import Moves, with_actual
+from tensormatch.explain.causes.order_words import described, interleaving, reversal, shift, woven
+from tensormatch.explain.evidence import FEW_BITS, Trial
+from tensormatch.explain.sample import gap, values_at
+from tensormatch.explain.where.axes import Axis, divisors, slab
+from tensormatch.report.findings import Cause
+
+_SHIFTS = np.array([sign * n for n in (*range(1, 17), 32, 64) for sign in (1, -1)])
+LONGEST = 1 << 18
+"""An order is spelled out as an array for axes up to this size."""
+
+
+def along_axes(trial: Trial) -> Iterator[Moves]:
+    """Flips first, so that two slices in each other's places are ``reversed``."""
+    points, strides = trial.anchor_points, row_major_strides(trial.shape)
+    flat = np.ravel_multi_index(points, trial.shape)
+    axes = [axis for axis in trial.axes if axis.size > 1]
+    flips = {
+        axis: (axis.size - 1 - 2 * points[axis.number]) * strides[axis.number] for axis in axes
+    }
+    sets: list[tuple[Axis, ...]] = [(axis,) for axis in axes]
+    sets += itertools.combinations(axes[-4:], 2)
+    sets += [tuple(axes)] * (len(axes) > 2)
+    offsets = [sum((flips[axis] for axis in flipped), flat) for flipped in sets]
+    yield Moves(np.array(offsets), lambda row: [_test_flip(trial, sets[row])])
+
+    for axis in axes:
+        n, index, stride = axis.size, points[axis.number], strides[axis.number]
+        shifts = _SHIFTS[: n - 1]
+        if n > 2:
+            moved = (index + shifts[:, None]) % n - index
+            yield Moves(flat + moved * stride, partial(_test_shift, trial, axis, shifts))
+    for axis in axes:
+        n, index, stride = axis.size, points[axis.number], strides[axis.number]
+        if n % 2 == 0 and 4 <= n <= LONGEST:
+            weaves, group, ways = _weaves(n)
+            moved = woven(index, group, ways) - index
+            yield Moves(flat + moved * stride, partial(_test_weave, trial, axis, weaves))
+    if len(axes) > 1:
+        offsets = (flat + _SHIFTS[:8, None]) % trial.size
+        yield Moves(offsets, partial(_test_flat_shift, trial))
+
+
+@lru_cache(maxsize=64)
+def _weaves(size: int) -> tuple[list[tuple[int, int]], np.ndarray, np.ndarray]:
+    """The groups and ways of `woven` that suit an axis: as pairs, and as two columns."""
+    groups = sorted({size, *(2 * half for half in divisors(size // 2, 256))}, reverse=True)
+    weaves = [(group, ways) for group in groups for ways in sorted({2, group // 2})]
+    columns = np.array(weaves).T[:, :, None]
+    return weaves, columns[0], columns[1]
+
+
+def _moved_slab(pair: Pair, axis: int, start: int, stop: int, source: int) -> Pair:
+    """Expected's slices from ``start`` to ``stop``, against actual's from ``source`` on."""
+    box = slab(pair.shape, axis, start, stop)
+    origin = slab(pair.shape, axis, source, source + stop - start)
+    part = pair.rearranged(lambda view: view.crop(box))._replace(actual=pair.actual)
+    return with_actual(part, lambda view: view.crop(origin), pair.slack)
+
+
+def _left(trial: Trial, moved: dict[int, np.ndarray]) -> np.ndarray:
+    """The sample's errors if actual is read at other indices of some axes."""
+    points = tuple([moved.get(axis, at) for axis, at in enumerate(trial.sample.points)])
+    return gap(values_at(trial.actual, points), trial.sample.expected)
+
+
+def _test_flip(trial: Trial, axes: Sequence[Axis]) -> Cause | None:
+    points = trial.sample.points
+    left = _left(trial, {axis.number: axis.size - 1 - points[axis.number] for axis in axes})
+    return trial.test(reversal(axes), left, _flipped(trial.pair, axes), needed=FEW_BITS)
+
+
+def _flipped(pair: Pair, axes: Sequence[Axis]) -> Iterator[Pair]:
+    actual: View = pair.actual
+    if not axes:
+        yield pair
+    elif isinstance(actual, ArrayView):
+        data = np.flip(actual.data, tuple(axis.number for axis in axes))
+        yield pair._replace(actual=ArrayView(data, actual.dtype))
+    else:
+        k, size = axes[0].number, axes[0].size
+        for start in range(0, size, LONGEST):
+            stop = min(start + LONGEST, size)
+            part = _moved_slab(pair, k, start, stop, size - stop)
+            backwards = methodcaller("select", k, np.arange(stop - start)[::-1].copy())
+            yield from _flipped(with_actual(part, backwards), axes[1:])
+
+
+def _rolled(pair: Pair, axis: int, by: int) -> list[Pair]:
+    size = pair.shape[axis]
+    cut = size - by % size
+    return [_moved_slab(pair, axis, 0, cut, size - cut), _moved_slab(pair, axis, cut, size, 0)]
+
+
+def _test_shift(trial: Trial, axis: Axis, shifts: np.ndarray, row: int) -> Iterator[Cause | None]:
+    by, k = int(shifts[row]), axis.number
+    index = trial.sample.points[k] + by
+    left = _left(trial, {k: index % axis.size})
+    wrapped = (index < 0) | (index >= axis.size)
+    yield _test_roll(trial, shift(axis, by), left, wrapped, _rolled(trial.pair, k, by), by)
+
+
+def _test_flat_shift(trial: Trial, row: int) -> Iterator[Cause | None]:
+    by = int(_SHIFTS[row])
+    index = np.ravel_multi_index(trial.sample.points, trial.shape) + by
+    left = _left(trial, dict(enumerate(np.unravel_index(index % trial.size, trial.shape))))
+    text = f"every value lies {abs(by)} {'later' if by > 0 else 'earlier'} in row-major order"
+    fix = f"roll(actual, {-by})"
+    cause = guess("shifted", f"{text}, as when a pointer is off", fix, axis=None, by=by)
+    parts = _rolled(trial.pair.rearranged(lambda view: view.reshape((trial.size,))), 0, by)
+    yield _test_roll(trial, cause, left, (index < 0) | (index >= trial.size), parts, by)
+
+
+def _test_roll(
+    trial: Trial, cause: Cause, left: np.ndarray, wrapped: np.ndarray, parts: list[Pair], by: int
+) -> Cause | None:
+    """A shift that loses what it pushes out cannot be undone, so it stays a hint."""
+    body, edge = parts if by > 0 else parts[::-1]
+    if trial.passes([(edge, trial.criterion)]) is not False:
+        return trial.test(cause, left, [edge, body], needed=FEW_BITS)
+    rest = trial.test(cause, np.where(wrapped, 0, left), [body])
+    if rest is None or not rest.verified or 2 * np.count_nonzero(wrapped) > len(wrapped):
+        return trial.test(cause, left, [edge, body])
+    end = f"{'last' if by > 0 else 'first'}" + f" {abs(by)}" * (abs(by) > 1)
+    text = f"{cause.text}; all match but expected's {end}, which did not wrap around"
+    return guess(cause.kind, text, None, **cause.parameters)
+
+
+def _test_weave(
+    trial: Trial, axis: Axis, weaves: list[tuple[int, int]], row: int
+) -> Iterator[Cause | None]:
+    order = woven(np.arange(axis.size), *weaves[row])
+    yield test_order(trial, axis, order, interleaving(axis, *weaves[row]), FEW_BITS)
+
+
+def test_order(
+    trial: Trial, axis: Axis, order: np.ndarray, cause: Cause | None = None, needed: float = 0
+) -> Cause | None:
+    k = axis.number
+    if cause is None:
+        cause, free = described(axis, order)
+        needed = max(needed * free, FEW_BITS)
+    left = _left(trial, {k: order[trial.sample.points[k]]})
+    return trial.test(cause, left, _ordered(trial.pair, k, order), needed=needed)
+
+
+def _ordered(pair: Pair, axis: int, order: np.ndarray) -> Iterator[Pair]:
+    """Whole runs of slices where they are few and long, since those are read without a copy."""
+    starts = [0, *((order[1:] - order[:-1] != 1).nonzero()[0] + 1).tolist(), len(order)]
+    if len(starts) > 17 or math.prod(pair.shape[axis:]) < 4096 * len(starts):
+        yield with_actual(pair, lambda view: view.select(axis, order))
+        return
+    for start, stop in itertools.pairwise(starts):
+        yield _moved_slab(pair, axis, start, stop, int(order[start]))

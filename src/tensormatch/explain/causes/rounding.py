@@ -1,0 +1,202 @@
+"""Values that went through a narrower type."""
+
+import math
+import sys
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from tensormatch.core.dtypes import DTYPES, Grid
+from tensormatch.engine.cpu.reductions import all_true
+from tensormatch.engine.criterion import Criterion
+from tensormatch.explain.causes.guesses import concluded, guess
+from tensormatch.explain.evidence import Trial
+from tensormatch.explain.sample import Sample, finite
+from tensormatch.report.findings import Cause
+from tensormatch.report.words import number
+
+
+class _Steps(NamedTuple):
+    """The values that something narrower holds: a float type's, or multiples of `least`."""
+
+    name: str
+    mantissa: int | None
+    least: float
+
+    def at(self, value: float) -> float:
+        """The distance between neighbours around ``value``."""
+        if self.mantissa is None or not value:
+            return self.least
+        return max(math.ldexp(1, math.frexp(value)[1] - 1 - self.mantissa), self.least)
+
+    def around(self, values: np.ndarray) -> np.ndarray:
+        if self.mantissa is None:
+            return np.full(len(values), self.least)
+        steps = np.ldexp(1.0 * (values != 0), np.frexp(values)[1] - 1 - self.mantissa)
+        return np.maximum(steps, self.least)
+
+
+def _float(name: str, grid: Grid | None = None) -> _Steps:
+    grid = grid or DTYPES[name].grid
+    assert grid is not None
+    return _Steps(name, grid.mantissa, grid.step)
+
+
+_BFLOAT16, _FLOAT16, _FLOAT32 = map(_float, ("bfloat16", "float16", "float32"))
+_TF32 = _float("tf32", Grid(10, -126, 3.4e38))
+_KNOWN = (
+    *(_BFLOAT16, _FLOAT16, _TF32, _FLOAT32),
+    *map(_float, ("float8_e4m3fn", "float8_e5m2")),
+    _Steps("whole numbers", None, 1.0),
+)
+
+
+def rounded(trial: Trial) -> Iterator[Cause | None]:
+    tally, spot = trial.tally, trial.tally.worst
+    kinds = trial.actual.dtype.kind, trial.expected.dtype.kind
+    if spot is None or tally.nonfinite or "complex" in kinds or "float" not in kinds:
+        return
+    a, e, error = float(spot.actual), float(spot.expected), float(spot.error)
+    if not 1e-150 < error < 1e150 or not 1e-150 < abs(e or a) < 1e150:
+        return
+    digits = round(-math.log2(error / abs(e or a)) - 0.5)
+    decimals = max(-math.ceil(math.log10(1.9 * error)), 1)
+    others = [_Steps(f"{m} mantissa bits", m, 1e-300) for m in (digits, digits - 1) if m > 0]
+    others += [_Steps(f"{decimals} decimal places", None, 10.0**-decimals)] * (decimals < 9)
+    for side, known in (("actual", (*_KNOWN, *others)), ("expected", _KNOWN[:4])):
+        for steps in known:
+            # The worst value alone rules out most types, and a few more nearly all the rest.
+            if _fits(trial, side, steps, a, e) and all(
+                _fits(trial, side, steps, *pair) for pair in _few_mismatches(trial.sample)
+            ):
+                yield _test(trial, side, steps)
+
+
+def _fits(trial: Trial, side: str, steps: _Steps, a: float, e: float) -> bool:
+    """Whether one side lies on the steps, and at most one of them from the other."""
+    step, value = steps.at(max(abs(a), abs(e))), a if side == "actual" else e
+    if not abs(a - e) <= 1.25 * step:
+        return False
+    play = min(trial.each.atol + trial.each.rtol * abs(e), step / 4) + abs(value) * 2.0**-23
+    return abs(math.remainder(value, steps.at(value))) <= play
+
+
+def _few_mismatches(sample: Sample) -> Iterator[tuple[float, float]]:
+    places = sample.bad.nonzero()[0][:8]
+    return zip(sample.actual[places].tolist(), sample.expected[places].tolist(), strict=True)
+
+
+def _test(trial: Trial, side: str, steps: _Steps) -> Cause | None:
+    sample = trial.sample
+    narrow, wide = finite(sample.actual), finite(sample.expected)
+    dtype, other = trial.actual.dtype, trial.expected.dtype
+    if side == "expected":
+        narrow, wide, dtype, other = wide, narrow, other, dtype
+    own, is_own = dtype.grid, steps.name == dtype.name
+    no_narrower = own and steps.mantissa is not None and steps.mantissa >= own.mantissa
+    if no_narrower and not (is_own and own and other.grid and other.grid > own):
+        return None
+    step = steps.around(narrow)
+    multiples = np.rint(narrow / step)
+    if 16 * np.count_nonzero(multiples[sample.bad]) < np.count_nonzero(wide[sample.bad]):
+        return None  # Zero is on every grid.
+    if trial.tally.mismatched >= 16 and not np.ptp(narrow[sample.bad]):
+        return None  # One value for all is a bound or a filler.
+    if side == "expected" and not _uses_every_digit(multiples):
+        return None
+    off = abs(narrow - multiples * step)
+    source = steps.around(wide)
+    changed = abs(wide - np.rint(wide / source) * source)[sample.bad] > 0
+    if 2 * np.count_nonzero(changed) <= len(changed):
+        return None  # Rounding would have left these values as they were.
+    step = np.maximum(step, source)
+    verb = _verb(sample, narrow, wide, step, off)
+    if verb is None:
+        return None
+    # A few values could lie on the steps by chance, or on those of their own type anyway.
+    convincing = all_true(off <= step / 16) and not (is_own and verb == "truncated")
+    if len(changed) < 16 and not convincing:
+        return None
+
+    text = f"{side} is {'expected' if side == 'actual' else 'actual'} {verb} to {steps.name}"
+    if steps is _FLOAT16 and own != DTYPES["float16"].grid:
+        text += " (or tf32, which has the same digits)"
+    if is_own:
+        text += ", its own type" + ", so the tolerance is too tight" * (verb == "rounded")
+    reach = 0.5 if verb == "rounded" else 1.0
+    relative = 0.0 if steps.mantissa is None else reach * 2.0**-steps.mantissa
+    criterion = trial.loosened(relative * (1 + relative), reach * steps.least)
+    cause = guess("rounded", text, side=side, to=steps.name, truncated=verb == "truncated")
+    # Being on the narrow grid is the evidence. What the whole must show is that no error is larger.
+    left = np.where(sample.error <= 1.25 * step, off, sample.error)
+    return trial.test(cause, left, [trial.pair], criterion)
+
+
+def _uses_every_digit(multiples: np.ndarray) -> bool:
+    """Rounding leaves half the values odd. Ones or an arange were round to begin with."""
+    some = multiples[:1024]
+    odd = int(np.count_nonzero(some % 2))
+    return odd > 0.3 * int(np.count_nonzero(some)) and len(np.unique(some)) >= 16
+
+
+def _verb(
+    sample: Sample, narrow: np.ndarray, wide: np.ndarray, step: np.ndarray, off: np.ndarray
+) -> str | None:
+    """How the mismatches got to a grid of ``step``, given that they lie ``off`` it by so much."""
+    bad = sample.bad
+    narrow, wide, step, error = narrow[bad], wide[bad], step[bad], sample.error[bad]
+    play = np.minimum(sample.limit[bad], step / 4)
+    if not all_true(off[bad] <= play + abs(narrow) * 2.0**-23) or (error / step).mean() < 0.15:
+        return None  # The errors of rounding spread over the whole step.
+    if all_true(error <= step / 2 + play):
+        return "rounded"
+    one_way = all_true(abs(narrow) <= abs(wide) + play) or all_true(narrow <= wide + play)
+    return "truncated" if one_way and all_true(error <= step + play) else None
+
+
+def truncated_alike(trial: Trial) -> Iterator[Cause | None]:
+    """Both sides were cast to one type, actual by truncation: half of it is a step nearer zero."""
+    tally, dtype = trial.tally, trial.actual.dtype
+    if dtype is not trial.expected.dtype or dtype.kind != "float" or tally.nonfinite:
+        return
+    if tally.mismatched < 32 or tally.max_abs > 2 * trial.rounding * tally.peak:
+        return
+    sample = trial.sample
+    a, e = abs(finite(sample.actual)), abs(finite(sample.expected))
+    lower = int(np.count_nonzero(a < e))
+    if lower < 32 or not 0.3 < lower / np.count_nonzero(e) < 0.7 or np.count_nonzero(a > e):
+        return
+    # A small factor would also lower values by a step, but mostly those high in their binade.
+    fraction = np.frexp(e)[0]
+    if abs(fraction[a < e].mean() - fraction[e > 0].mean()) > 0.002 + 0.4 / math.sqrt(lower):
+        return
+    one_step = Criterion(atol=sys.float_info.max, max_ulp=1, equal_nan=trial.each.equal_nan)
+    if trial.passes([(trial.pair, one_step)]):
+        text = f"actual is truncated to {dtype} where expected is rounded to the nearest"
+        cause = guess("rounded", text, side="actual", to=dtype.name, truncated=True)
+        yield concluded(cause, True, "; no value is off by more than one step")
+
+
+def rounding_noise(trial: Trial) -> Iterator[Cause | None]:
+    """A hint for small errors all over, as arithmetic in a narrow type leaves."""
+    tally = trial.tally
+    if not trial.rounding or tally.nonfinite or tally.count < 64:
+        return
+    error, own = tally.rel_l2, trial.rounding
+    if not 0 < error < 0.1:
+        return
+    if tally.max_abs > tally.error_norm * 12 / math.sqrt(tally.count):
+        return  # A few values hold the error.
+    if error <= 8 * own:
+        text = f"the error is only {number(error / own, 2)}x one rounding, as summing in "
+        if trial.criterion.max_rel_l2 is None:
+            text += "another order gives; baseline= or max_rel_l2= judges that fairly"
+        else:
+            text += "a narrow accumulator or another order gives"
+        yield guess("rounded", text)
+        return
+    for name, steps in (("tf32 or float16", _TF32), ("bfloat16", _BFLOAT16), ("float32", _FLOAT32)):
+        if 0.35 <= error / (steps.at(1) / 2) <= 1.5:
+            text = f"errors of this size, all over, are typical of a step computed in {name}"
+            yield guess("rounded", text)

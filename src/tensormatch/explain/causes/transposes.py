@@ -1,0 +1,125 @@
+"""Moves that involve several axes: transposes, with or without a reshape."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from tensormatch.core.boxes import Shape, row_major_strides
+from tensormatch.explain.causes.guesses import guess
+from tensormatch.explain.causes.layouts import named_order
+from tensormatch.explain.causes.moves import Moves, test_move
+from tensormatch.explain.evidence import Trial
+from tensormatch.explain.where.axes import divisors
+from tensormatch.report.findings import Cause
+
+Order = tuple[int, ...]
+
+
+def _inverse(order: Sequence[int]) -> Order:
+    return tuple(sorted(range(len(order)), key=order.__getitem__))
+
+
+def _permuted(shape: Shape, order: Order) -> Shape:
+    return tuple([shape[axis] for axis in order])
+
+
+@lru_cache(maxsize=64)
+def _orders(shape: Shape, stored: Shape) -> tuple[list[Order], np.ndarray]:
+    """The distinct orders of the axes, simplest first, and each one's strides by original axis."""
+    rank = len(shape)
+    orders: list[Order] = list(itertools.permutations(range(rank))) if rank <= 6 else []
+    for i, j in itertools.combinations(range(rank) if 6 < rank <= 16 else (), 2):
+        orders.append(tuple({i: j, j: i}.get(axis, axis) for axis in range(rank)))
+    orders.sort(key=lambda o: (_permuted(shape, o) != stored, sum(i != a for i, a in enumerate(o))))
+    plain = tuple(axis for axis in range(rank) if shape[axis] > 1)
+    distinct: dict[Order, Order] = {}
+    for order in orders:
+        moved = tuple(axis for axis in order if shape[axis] > 1)
+        if moved != plain or _permuted(shape, order) == stored != shape:
+            distinct.setdefault(moved, order)
+    orders = list(distinct.values())
+    strides = [_permuted(row_major_strides(_permuted(shape, o)), _inverse(o)) for o in orders]
+    return orders, np.array(strides, np.int64).reshape(len(orders), rank)
+
+
+def transposes(trial: Trial) -> Iterator[Moves]:
+    """Expected permuted and then given actual's shape; or reshaped, and then permuted."""
+    shape, stored, points = trial.shape, trial.stored.shape, np.array(trial.anchor_points)
+    orders, strides = _orders(shape, stored)
+    yield Moves(strides @ points, lambda row: _test_permuted(trial, orders[row]))
+
+    back, strides = _orders(stored, stored)
+    rows = [row for row, order in enumerate(back) if _permuted(stored, order) != shape]
+    if rows:
+        flat = np.ravel_multi_index(trial.anchor_points, shape)
+        indices = flat // strides[rows][:, :, None] % np.array(stored)[:, None]
+        offsets = np.array(row_major_strides(stored)) @ indices
+        yield Moves(offsets, lambda row: [_test_reshaped_first(trial, back[rows[row]])])
+
+
+def _test_permuted(trial: Trial, order: Order) -> Iterator[Cause | None]:
+    stored, shape = trial.stored, _permuted(trial.shape, order)
+    moved = [trial.axes[axis] for place, axis in enumerate(order) if axis != place]
+    if len(moved) == 2:
+        first, second = sorted(moved)
+        text = f"axes {first.number} and {second.number}"
+        if first.name or second.name:
+            text = f"{first.title} and {second.title}"
+        text, fix = f"{text} are swapped", f"swapaxes({first.number}, {second.number})"
+    else:
+        listed = ", ".join(trial.axes[axis].name or str(axis) for axis in order)
+        text, fix = f"the axes are in the order ({listed})", f"permute{_inverse(order)}"
+    reshaped = shape != stored.shape
+    if reshaped:
+        text += f", and the result reshaped to {stored.shape}"
+        fix = f"reshape{shape}.{fix}"
+    cause = guess("transposed", text, f"actual.{fix}", order=list(order), reshaped=reshaped)
+    tested = test_move(
+        trial,
+        cause,
+        lambda view: (view.reshape(shape) if reshaped else view).permute(_inverse(order)),
+    )
+    if tested is not None and tested.verified and len(order) >= 4:
+        trial.equivalents += filter(None, [named_order(trial, order)])
+    yield tested
+
+
+def _test_reshaped_first(trial: Trial, order: Order) -> Cause | None:
+    shape = _permuted(trial.stored.shape, order)
+    text = f"the values were reshaped to {shape}, and then permuted by {_inverse(order)}"
+    fix = f"actual.permute{order}.reshape{trial.shape}"
+    cause = guess("transposed", text, fix, order=list(_inverse(order)), reshaped=True)
+    return test_move(trial, cause, lambda view: view.permute(order))
+
+
+def split_heads(trial: Trial) -> Iterator[Moves]:
+    """The last axis is heads x values, and the heads changed places with the axis before."""
+    if len(trial.shape) < 2 or trial.shape[-2] == 1:
+        return
+    *leading, rows, columns = trial.shape
+    widths = np.array(divisors(columns, min(columns // 2, 512)), np.int64)[:, None]
+    row, column = trial.anchor_points[-2:]
+    within = row * columns + column
+    base = np.ravel_multi_index(trial.anchor_points, trial.shape) - within
+    split = (column // widths * rows + row) * widths + column % widths
+    merged = (
+        within // widths % rows * columns + within // (widths * rows) * widths + within % widths
+    )
+
+    def test(index: int) -> Iterator[Cause | None]:
+        width = int(widths[index % len(widths), 0])
+        heads, axes = columns // width, trial.axes
+        pair = (heads, rows) if index < len(widths) else (rows, heads)
+        shape, at = (*leading, *pair, width), len(leading)
+        text = (
+            f"with {axes[-1].title} split into {heads} heads of {width}, the heads and "
+            f"{axes[-2].title} are swapped, as when a reshape lacks its transpose"
+        )
+        fix = f"actual.reshape{shape}.swapaxes({at}, {at + 1}).reshape{trial.shape}"
+        order = [*range(at), at + 1, at, at + 2]
+        cause = guess("transposed", text, fix, order=order, split=shape)
+        yield test_move(trial, cause, lambda view: view.reshape(shape).permute(order))
+
+    yield Moves(base + np.concatenate([split, merged]), test)

@@ -1,0 +1,1 @@
+"""Describes where the mismatches of a tensor lie."""

@@ -1,0 +1,150 @@
+"""Shapes of mismatches that no single axis shows: diagonals, edges, periods on long axes."""
+
+import bisect
+import math
+
+import numpy as np
+
+from tensormatch.core.boxes import extent, whole
+from tensormatch.core.dtypes import DTYPES
+from tensormatch.core.view import ArrayView
+from tensormatch.engine import scan
+from tensormatch.engine.cpu.reductions import largest
+from tensormatch.engine.statistics import bin_bits
+from tensormatch.explain.evidence import Trial
+from tensormatch.explain.sample import WHOLE
+from tensormatch.explain.where.axes import ordinal, runs, slab
+from tensormatch.explain.where.describe import Pattern
+from tensormatch.explain.where.region import Extent, Region
+from tensormatch.report.words import labelled
+
+_FEW = 4
+_SEEN = 1 << 22
+"""On a device, a larger tensor's diagonal is judged by the sample alone."""
+
+
+def recognised(trial: Trial) -> Pattern | None:
+    if trial.tally.mismatched == 1:
+        return None
+    return _diagonal(trial) or _few(trial) or _edges(trial) or _long_period(trial)
+
+
+def sharpened(trial: Trial) -> Region:
+    """The region, with exact indices on very long axes too, if the sample has every mismatch."""
+    if trial.region.size > WHOLE or not any(map(bin_bits, trial.shape)):
+        return trial.region
+    sample = trial.sample
+    hit = [np.unique(indices[sample.bad]) for indices in sample.points]
+    return Region([Extent(*runs(at), size) for at, size in zip(hit, trial.shape, strict=True)])
+
+
+def _few(trial: Trial) -> Pattern | None:
+    """The very places of a few mismatches that share no row or column."""
+    mismatched, size = trial.tally.mismatched, trial.region.size
+    if not 1 < mismatched <= _FEW or not mismatched < size <= WHOLE or len(trial.shape) < 2:
+        return None
+    sample = trial.sample
+    places = sorted(set(zip(*(at[sample.bad].tolist() for at in sample.points), strict=True)))
+    listed = ", ".join(labelled(at, trial.names) for at in places)
+    return Pattern(f"at {listed}; all other values match")
+
+
+def _diagonal(trial: Trial) -> Pattern | None:
+    """Mismatches on one side of the diagonal of the last two axes."""
+    shape, counts = trial.shape, trial.region.shape
+    if len(shape) < 2 or min(shape[-2:]) < 3 or trial.tally.mismatched < 3:
+        return None
+    rows, columns = shape[-2:]
+    if 2 * min(counts[-2:]) < min(rows, columns) or rows + columns > 1 << 22:
+        return None
+    if 3 * trial.tally.mismatched > 2 * trial.tally.count and rows == columns:
+        return None
+    sample = trial.sample
+    distance = sample.points[-1] - sample.points[-2]
+    wrong = distance[sample.bad]
+    if not len(wrong):
+        return None
+    low, high = int(-largest(-wrong)), int(largest(wrong))
+    if low < 0 < high and np.count_nonzero(wrong) < len(wrong):
+        return None
+    everywhere = np.arange(1 - rows, columns)
+    for words, allowed in (
+        ("on the diagonal", everywhere == 0),
+        ("above the diagonal", everywhere > 0),
+        ("below the diagonal", everywhere < 0),
+        ("on and above the diagonal", everywhere >= 0),
+        ("on and below the diagonal", everywhere <= 0),
+    ):
+        if not (allowed[low + rows - 1] and allowed[high + rows - 1]):
+            continue
+        share = np.count_nonzero(allowed[distance[: sample.even] + rows - 1]) / sample.even
+        if share ** min(len(wrong), 1000) > (0.05 if share * sample.even == len(wrong) else 1e-4):
+            return None
+        proved = _none_outside(trial, allowed)
+        if proved is False:
+            continue
+        if len(shape) > 2 or any(trial.names):
+            words += f" of {trial.axes[-2].title} and {trial.axes[-1].title}"
+        words += ", in a sample" * (not proved)
+        return Pattern(words, len(shape) - 2, allowed if proved else None, low < high)
+    return None
+
+
+def _none_outside(trial: Trial, allowed: np.ndarray) -> bool | None:
+    if trial.actual.device != "cpu" and trial.size > _SEEN:
+        return None
+    # Each row of this mask is the one above, moved by a place: it takes no memory.
+    outside = np.lib.stride_tricks.sliding_window_view(~allowed, trial.shape[-1])[::-1]
+    return trial.none_among(ArrayView(np.broadcast_to(outside, trial.shape), DTYPES["bool"]))
+
+
+def _edges(trial: Trial) -> Pattern | None:
+    """A clean box within the last two axes, as wrong padding or the last tiles of both leave."""
+    shape, region, mismatched = trial.shape, trial.region, trial.tally.mismatched
+    if len(shape) < 2 or region.shape[-2:] != shape[-2:] or min(shape[-2:]) < 5:
+        return None
+    rows, columns = shape[-2:]
+    planes = region.size // (rows * columns)
+    if not planes * (rows + columns) <= 4 * mismatched <= 3 * region.size or bin_bits(max(shape)):
+        return None
+    sample = trial.sample
+    row, column = (indices[sample.bad] for indices in sample.points[-2:])
+    central = (4 * abs(2 * row - rows) <= rows) & (4 * abs(2 * column - columns) <= columns)
+    if np.count_nonzero(central):
+        return None
+    inner = whole(shape)[:-2] + tuple(_clean_middle(trial, axis) for axis in (-2, -1))
+    edges = [
+        [(start, stop) for start, stop in ((0, part.start), (part.stop, size)) if start < stop]
+        for part, size in zip(inner[-2:], shape[-2:], strict=True)
+    ]
+    around = region.size - planes * math.prod(extent(inner[-2:]))
+    if not all(edges) or not mismatched <= around <= 4 * mismatched:
+        return None
+    if not trial.passes([(trial.pair.rearranged(lambda view: view.crop(inner)), trial.each)]):
+        return None
+    sides = " and ".join(axis.at(at) for axis, at in zip(trial.axes[-2:], edges, strict=True))
+    return Pattern(f"along the edges, {sides}; all other values match", len(shape) - 2)
+
+
+def _clean_middle(trial: Trial, axis: int) -> slice:
+    """The clean indices around the centre of one of the last two axes, midway along the other."""
+    other, size = len(trial.shape) - 3 - axis, trial.shape[axis]
+    middle = trial.shape[other] // 2
+    band = slab(trial.shape, other, middle - middle // 8, middle + middle // 8 + 1)
+    hits = scan.scan(trial.pair.rearranged(lambda view: view.crop(band)), trial.each).hits
+    wrong = [-1, *([] if hits is None else hits[axis].nonzero()[0].tolist()), size]
+    after = bisect.bisect(wrong, size // 2)
+    return slice(wrong[after - 1] + 1, wrong[after])
+
+
+def _long_period(trial: Trial) -> Pattern | None:
+    """The tally lumps together the neighbours on a very long axis, which hides a short period."""
+    for axis in trial.axes:
+        if bin_bits(axis.size) and trial.tally.mismatched < trial.region.size:
+            indices = np.unique(trial.sample.points[axis.number][trial.sample.bad])
+            period = int(np.gcd.reduce(indices - indices[0])) if len(indices) >= 24 else 1
+            if 1 < period <= 1 << bin_bits(axis.size):
+                phase = int(indices[0]) % period
+                words = f"every {ordinal(period)} {axis.one} from {phase}, in a sample"
+                return Pattern(words, axis.number)
+    return None

@@ -1,0 +1,1 @@
+"""The GGUF reader, with its quantized types."""

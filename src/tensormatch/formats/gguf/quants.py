@@ -1,0 +1,84 @@
+"""GGUF's quantised types: their values, and the slack that each value is allowed."""
+
+import gguf
+import numpy as np
+
+from tensormatch.core.boxes import Box, Shape, row_major_strides
+from tensormatch.core.dtypes import DTYPES
+from tensormatch.core.spans import read_strided
+from tensormatch.core.view import Points, View
+from tensormatch.formats.gguf.bounds import (
+    CLIPPED_LEAN,
+    SCHEMES,
+    WEIGHTED_NOISE,
+    float4_rounding,
+    is_top_code,
+    step_of,
+)
+from tensormatch.formats.io.source import Source
+
+_BATCH = 1 << 17
+"""Values decoded at once: few enough that the decoder's temporaries stay in the cache."""
+_TWO_ONES = 0x22
+"""A byte of E2M1 codes that decode to their block's scale. A block ends with its codes."""
+
+
+def quantised(source: Source, offset: int, shape: Shape, encoding: str, weighted: bool) -> View:
+    view = _Values(source, offset, shape, encoding)
+    scheme = SCHEMES[encoding]
+    view.encoding = encoding
+    if bound := scheme.weighted_bound if weighted else scheme.bound:
+        view.slack = _Slack(source, offset, shape, encoding).replace(bound=bound)
+    view.lean = CLIPPED_LEAN if scheme.clips and not weighted else scheme.lean
+    if weighted:
+        view.noise = WEIGHTED_NOISE.get(encoding, view.noise)
+    return view
+
+
+class _Values(View):
+    def __init__(self, source: Source, offset: int, shape: Shape, encoding: str) -> None:
+        super().__init__(DTYPES["float32"], shape)
+        self.source, self.offset = source, offset
+        self.kind = gguf.GGMLQuantizationType[encoding]
+        self.length, self.width = gguf.GGML_QUANT_SIZES[self.kind]
+
+    def block(self, box: Box) -> np.ndarray:
+        return read_strided(self._span, row_major_strides(self.shape), box)
+
+    def take(self, points: Points) -> np.ndarray:
+        blocks, within = np.divmod(np.ravel_multi_index(points, self.shape), self.length)
+        blocks, rows = np.unique(blocks, return_inverse=True)
+        packed = self.source.gather(self.offset + blocks * self.width, self.width)
+        return self._decode(packed)[rows, within]
+
+    def _span(self, start: int, stop: int) -> np.ndarray:
+        (first, skip), last = divmod(start, self.length), -(-stop // self.length)
+        packed = self.source.read(self.offset + first * self.width, self.offset + last * self.width)
+        return self._decode(packed.reshape(-1, self.width)).reshape(-1)[skip : skip + stop - start]
+
+    def _decode(self, packed: np.ndarray) -> np.ndarray:
+        decoded = np.empty((len(packed), self.length), np.float32)
+        count = _BATCH // self.length
+        with np.errstate(all="ignore"):
+            for at in range(0, len(packed), count):
+                decoded[at : at + count] = self._batch(packed[at : at + count])
+        return decoded
+
+    def _batch(self, packed: np.ndarray) -> np.ndarray:
+        return gguf.dequantize(packed.reshape(1, -1), self.kind).reshape(-1, self.length)
+
+
+class _Slack(_Values):
+    bound: float
+
+    def _batch(self, packed: np.ndarray) -> np.ndarray:
+        blocks = super()._batch(packed)
+        scheme, step = SCHEMES[self.kind.name], step_of(blocks, self.kind.name)[:, None]
+        slack = step * self.bound + scheme.underflow
+        if scheme.clips and self.bound == scheme.bound:
+            slack = slack - step / 2 * ~is_top_code(blocks, step, scheme)
+        if scheme.float4:
+            ones = packed.copy()
+            ones[:, -self.length // 2 :] = _TWO_ONES
+            slack = np.minimum(slack, float4_rounding(blocks, super()._batch(ones)))
+        return np.where(np.isfinite(slack), slack, 0)

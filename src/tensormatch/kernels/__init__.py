@@ -1,0 +1,1 @@
+"""Tools for testing kernels: generated inputs and guarded memory."""

@@ -1,0 +1,1 @@
+"""Guarded and poisoned buffers, which show stray and missing writes."""

@@ -1,0 +1,1 @@
+"""Runs a model and reports its intermediate values, for each kind of model."""

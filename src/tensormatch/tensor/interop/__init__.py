@@ -1,0 +1,1 @@
+"""How a `Tensor` works with NumPy, PyTorch and JAX."""

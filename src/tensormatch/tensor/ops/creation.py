@@ -1,0 +1,147 @@
+"""The functions of `named` that make new Tensors."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from tensormatch.core.boxes import Shape
+from tensormatch.core.dtypes import dtype_of
+from tensormatch.core.errors import Error
+from tensormatch.core.name_rules import check_destination
+from tensormatch.core.names import Names, NameSpec, parse_names, split_names
+from tensormatch.tensor.base import assemble
+from tensormatch.tensor.interop.frameworks import framework_named
+from tensormatch.tensor.memory import parse_shape
+from tensormatch.tensor.ops.dispatch import data_of, is_operand, names_of
+from tensormatch.tensor.ops.portable import as_tuple
+from tensormatch.tensor.tensor import Tensor
+
+Size = int | Sequence[int] | Mapping[str, int]
+
+
+class Maker(Protocol):
+    def __call__(
+        self,
+        *size: Size,
+        names: NameSpec = None,
+        dtype: Any = None,
+        backend: str = "numpy",
+        device: Any = None,
+        requires_grad: bool = False,
+        generator: Any = None,
+        **sizes: int,
+    ) -> Tensor: ...
+
+
+def shape_and_names(size: Any, names: NameSpec, sizes: Mapping[str, Any]) -> tuple[Shape, Names]:
+    """From sizes by position with ``names``, or from sizes by name."""
+    if len(size) == 1 and isinstance(size[0], Mapping) and not sizes:
+        size, sizes = (), size[0]
+    if list(sizes) == ["size"] and isinstance(sizes["size"], Sequence) and not size:
+        size, sizes = sizes["size"], {}  # PyTorch's keyword.
+    for name, value in sizes.items():
+        if value is None or isinstance(value, bool) or names_of(value):
+            raise Error(f"{name}= is neither an option here nor the size of a dimension")
+    if sizes and (size or names is not None):
+        raise Error(f"give sizes either by name, as for {list(sizes)}, or by position, not both")
+    shape = parse_shape(tuple(sizes.values()) if sizes else as_tuple(size))
+    return shape, parse_names(list(sizes) if sizes else names, len(shape))
+
+
+def _maker(kind: str) -> Maker:
+    def make(
+        *size: Size,
+        names: NameSpec = None,
+        dtype: Any = None,
+        backend: str = "numpy",
+        device: Any = None,
+        requires_grad: bool = False,
+        generator: Any = None,
+        **sizes: int,
+    ) -> Tensor:
+        """A new Tensor, float32 by default: ``zeros(2, 3, names="N C")`` or ``zeros(N=2, C=3)``."""
+        shape, parsed = shape_and_names(size, names, sizes)
+        element = dtype_of("float32" if dtype is None else dtype)
+        if kind.startswith("rand") and element.kind != "float":
+            raise Error(f"{kind} makes real floats, not {element}")
+        array = framework_named(backend).create(kind, shape, element, device, generator)
+        return assemble(Tensor, array, parsed).requires_grad_(requires_grad)
+
+    make.__name__ = make.__qualname__ = kind
+    return make
+
+
+def _like(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def like(input: Any, *args: Any, **options: Any) -> Tensor:
+        """A new Tensor with the shape, names, dtype, framework and device of ``input``."""
+        model = input if isinstance(input, Tensor) else Tensor(input)
+        inherited = {"names": model.names, "dtype": model.dtype, "backend": model.backend}
+        if options.get("backend", model.backend) == model.backend != "numpy":
+            inherited["device"] = getattr(model._data, "device", None)  # A JAX tracer has none.
+        given = {key: value for key, value in options.items() if value is not None}
+        made = make(model.shape, *args, **inherited | given)
+        return assemble(type(model), made._data, made.names)
+
+    like.__name__ = like.__qualname__ = f"{make.__name__}_like"
+    return like
+
+
+def full(size: Any = None, fill_value: Any = None, **options: Any) -> Tensor:
+    """``full((2, 3), 7.0)`` or ``full(7.0, N=2, C=3)``. It takes the options of `zeros`."""
+    if fill_value is None:
+        size, fill_value = None, size
+    if fill_value is None or isinstance(fill_value, tuple | list | Mapping):
+        raise Error("full needs a fill_value")
+    if options.get("dtype") is None:
+        options["dtype"] = _default_dtype(fill_value, options.get("backend"))
+    requires_grad = options.pop("requires_grad", False)
+    made = empty(*([] if size is None else [size]), **options)
+    if made.backend == "jax":
+        return Tensor(made.array.at[...].set(data_of(fill_value)), made.names).requires_grad_(
+            requires_grad
+        )
+    return made.fill_(fill_value).requires_grad_(requires_grad)
+
+
+def tensor(
+    data: Any,
+    names: NameSpec = None,
+    *,
+    dtype: Any = None,
+    backend: str | None = None,
+    device: Any = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """A copy of ``data``: numbers, an array, or a Tensor, whose names it inherits."""
+    source = Tensor(data)
+    if names is not None and (given := split_names(names)):
+        parsed = parse_names(given, source.ndim)
+        check_destination(source.names, parsed)
+        source.names = parsed
+    if dtype is None and not is_operand(data):
+        dtype = _default_dtype(source.array, backend)
+    if backend in (None, source.backend):
+        made = source.detach().to(dtype=dtype, device=device, copy=True)
+    else:
+        values = np.array(
+            source.numpy(force=True), None if dtype is None else dtype_of(dtype).to_numpy()
+        )
+        made = Tensor(framework_named(backend).from_numpy(values, device), source.names)
+    return made.requires_grad_(requires_grad)
+
+
+def _default_dtype(numbers: Any, backend: str | None) -> Any:
+    """The type that Python's numbers get in PyTorch; in JAX, integers are 32 bits if they fit."""
+    if isinstance(numbers, float):  # Without NumPy, so that `torch.compile` can follow.
+        return "float32"
+    numbers = np.asarray(numbers)
+    if backend == "jax" and numbers.dtype == np.int64 and (numbers.astype("i4") == numbers).all():
+        return "int32"
+    return {"f": "float32", "c": "complex64"}.get(numbers.dtype.kind, numbers.dtype)
+
+
+empty, zeros, ones = _maker("empty"), _maker("zeros"), _maker("ones")
+rand, randn = _maker("rand"), _maker("randn")
+empty_like, zeros_like, ones_like = _like(empty), _like(zeros), _like(ones)
+rand_like, randn_like, full_like = _like(rand), _like(randn), _like(full)
