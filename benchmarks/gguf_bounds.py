@@ -1,4 +1,4 @@
-"""Measure how far llama.cpp's own quantisers move real weights, in steps of each GGUF type.
+"""Measure how far llama.cpp's own quantizers move real weights, in steps of each GGUF type.
 
     python benchmarks/gguf_bounds.py PATH/TO/libggml-base.so [VALUES [SEED [TYPE...]]]
 

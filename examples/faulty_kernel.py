@@ -1,4 +1,4 @@
-"""Two classic faults of a vectorised kernel, caught by `tm.Allocator`.
+"""Two classic faults of a vectorized kernel, caught by `tm.Allocator`.
 
 The kernel doubles a matrix eight columns at a time, through raw pointers. When the width is not a
 multiple of eight, rounding the number of steps up gives the right values and corrupts whatever

@@ -150,15 +150,15 @@ def test_structured_arrays_compare_by_field():
     assert [e.path for e in tm.compare(actual, expected).entries if not e.ok] == ["x"]
 
 
-def test_quantised_tensors_are_judged_in_steps():
+def test_quantized_tensors_are_judged_in_steps():
     weights = torch.randn(8, 64, generator=torch.Generator().manual_seed(0))
     scales = weights.abs().amax(1) / 127
-    quantised = torch.quantize_per_channel(weights, scales, torch.zeros(8).long(), 0, torch.qint8)
-    tm.assert_equal(quantised, quantised.dequantize(), check_dtype=False)
-    tm.assert_close(quantised, weights, check_dtype=False)
-    assert tm.compare(quantised, weights).entries[0].problems == ["dtype"]
+    quantized = torch.quantize_per_channel(weights, scales, torch.zeros(8).long(), 0, torch.qint8)
+    tm.assert_equal(quantized, quantized.dequantize(), check_dtype=False)
+    tm.assert_close(quantized, weights, check_dtype=False)
+    assert tm.compare(quantized, weights).entries[0].problems == ["dtype"]
     weights[3, 3] += 1.1 * scales[3]
-    assert tm.compare(quantised, weights, check_dtype=False).entries[0].mismatched == 1
+    assert tm.compare(quantized, weights, check_dtype=False).entries[0].mismatched == 1
     nibbles = torch.quantize_per_tensor(weights[:3, :3], 0.5, 8, torch.quint4x2)
     tm.assert_equal(nibbles, nibbles.dequantize(), check_dtype=False)
 

@@ -57,7 +57,7 @@ def on_terminal(*arguments):
     return b"".join(chunks).decode()
 
 
-def test_a_terminal_gets_colour_and_progress_but_no_markup_from_keys():
+def test_a_terminal_gets_color_and_progress_but_no_markup_from_keys():
     out = on_terminal("diff", "a.safetensors", "e.safetensors")
     assert "\x1b[1;31m1 of 1 tensors differs" in out and "comparing" in out
     assert "[blink]é" in out

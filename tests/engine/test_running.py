@@ -199,7 +199,7 @@ print(all(tm.compare(actual, expected, atol=1e4).entries[0].count == 60_000 for 
 
 def test_numbas_settings_hold(tmp_path):
     assert python(LARGE + LOADED, NUMBA_DISABLE_JIT="1") == "0 False"
-    for _ in range(2):  # Unoptimised code needs Numba, so a second process must not find it.
+    for _ in range(2):  # Unoptimized code needs Numba, so a second process must not find it.
         assert python(LARGE + LOADED, NUMBA_OPT="0", NUMBA_CACHE_DIR=str(tmp_path)) == "1 True"
 
 

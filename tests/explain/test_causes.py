@@ -256,11 +256,11 @@ def test_lazy_files(tmp_path, suffix):
         verified(tm.load(path), {"w": expected}, kind)
 
 
-def test_quantised_weights_take_their_steps_along(tmp_path):
+def test_quantized_weights_take_their_steps_along(tmp_path):
     rng = np.random.default_rng(0)
     weight = (rng.standard_normal((256, 256)) * rng.uniform(0.1, 3, (256, 1))).astype(np.float32)
     write_gguf(tmp_path / "model.gguf", {"w": weight}, "llama", "Q8_0")
-    quantised = tm.load(tmp_path / "model.gguf")
+    quantized = tm.load(tmp_path / "model.gguf")
     for kind, other in (
         ("reordered", weight.reshape(4, 2, 32, 256).swapaxes(1, 2).reshape(256, 256)),
         ("transposed", weight.T),
@@ -268,8 +268,8 @@ def test_quantised_weights_take_their_steps_along(tmp_path):
         ("shifted", np.roll(weight, 1, 0)),
         ("scaled", weight * 4),
     ):
-        verified(quantised, {"w": other}, kind, check_dtype=False)
-        verified({"w": other}, quantised, kind, check_dtype=False)
+        verified(quantized, {"w": other}, kind, check_dtype=False)
+        verified({"w": other}, quantized, kind, check_dtype=False)
 
 
 def test_an_unwritten_tile_among_small_misses_is_a_hint(expected):

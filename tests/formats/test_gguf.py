@@ -49,7 +49,7 @@ def test_no_bound_is_so_wide_that_zeros_pass(name, fields):
 
 
 @pytest.mark.parametrize("kind", WRITABLE)
-def test_a_correct_quantisation_passes_and_a_wrong_one_does_not(kind):
+def test_a_correct_quantization_passes_and_a_wrong_one_does_not(kind):
     values = normal(64, 256) * np.logspace(-4, 2, 64, dtype=np.float32)[:, None]
     zeroed = values * (np.arange(64) != 9)[:, None]
     tensors = {
@@ -123,7 +123,7 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch):
     refused("a.gguf", r"pip install 'tensormatch\[gguf\]'")
 
 
-def test_quantised_values_are_not_saved_as_floats_in_silence():
+def test_quantized_values_are_not_saved_as_floats_in_silence():
     write_gguf("a.gguf", {"w": normal(2, 32)}, kind="Q8_0")
     with pytest.raises(tm.Error, match="lose its Q8_0"):
         tm.save(tm.load("a.gguf"), "a.safetensors")

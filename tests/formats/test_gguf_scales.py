@@ -1,4 +1,4 @@
-"""A wrong scale, which moves most values by less than a quantisation step."""
+"""A wrong scale, which moves most values by less than a quantization step."""
 
 import gguf
 import numpy as np
@@ -48,7 +48,7 @@ def test_few_values_or_heavy_tails_are_no_wrong_scale(kind, fields):
 
 
 def test_a_search_for_the_scale_shrinks_the_values():
-    """As the K and IQ quantisers do, whose error is uncorrelated with their result."""
+    """As the K and IQ quantizers do, whose error is uncorrelated with their result."""
     values = normal(64, 256)
     signs = np.sign(values) * (abs(values) > 0.6)
     fitted = (signs * (signs * values).sum() / (signs * signs).sum()).astype("f4")

@@ -164,7 +164,7 @@ class OneBatch(quantization.CalibrationDataReader):
 
 @pytest.mark.parametrize("per_channel", [False, True])
 @pytest.mark.parametrize("method", ["dynamic", "QDQ", "QOperator"])
-def test_quantised_weights_are_judged_in_steps(method, per_channel):
+def test_quantized_weights_are_judged_in_steps(method, per_channel):
     state = linears()
     options = {"per_channel": per_channel, "op_types_to_quantize": ["MatMul"]}
     if method == "dynamic":
@@ -210,7 +210,7 @@ def test_four_bit_blocks(symmetric):
     assert not_matching("a.onnx", {"fc.weight": weight.T * 1.3}, check_dtype=False)
 
 
-def test_blocked_dequantisation_agrees_with_onnx():
+def test_blocked_dequantization_agrees_with_onnx():
     from onnx.reference import ReferenceEvaluator
 
     parts = {"w": (normal(5, 6) * 2).astype(ml_dtypes.int4), "s": abs(normal(5, 3))}

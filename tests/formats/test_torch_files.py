@@ -115,7 +115,7 @@ def test_a_lone_tensor(saved):
     tm.assert_equal(saved(torch.ones(3)), torch.ones(3))
 
 
-def test_sparse_and_quantised(saved):
+def test_sparse_and_quantized(saved):
     dense = torch.from_numpy(normal(4, 6)).relu()
     repeated = torch.sparse_coo_tensor([[0, 0, 2]], [1.0, 2.0, 4.0], (3,))
     scales, zeros = torch.full((6,), 0.1), torch.arange(6)

@@ -137,7 +137,7 @@ def test_other_divergences(port, reference):
     assert "first divergence: 1" in str(report) and "first divergence: 1" in report.to_html()
 
 
-def test_explicit_options_are_honoured():
+def test_explicit_options_are_honored():
     model = chain(same, same, same)
     port = chain(times(1 + 2e-7), times(1.001), same)
 

@@ -114,7 +114,7 @@ def test_tf32_is_off_for_the_recheck():
     assert seen == ["tf32", "ieee"]
 
 
-def test_precision_settings_still_follow_their_parent_afterwards(request):
+def test_precision_settings_still_follow_their_parent_afterward(request):
     backends, seen = torch.backends, []
 
     def activation(x):

@@ -81,7 +81,7 @@ def test_the_model_is_left_as_it_was(fails, tmp_path):
     assert torch.is_grad_enabled() and torch.equal(torch.get_rng_state(), generator)
 
 
-def test_lists_hooks_and_renormalised_weights_are_put_back_too():
+def test_lists_hooks_and_renormalized_weights_are_put_back_too():
     def install(model, _):  # As Transformers does, to collect hidden states.
         model.history.append("called")
         if not hasattr(model, "installed"):

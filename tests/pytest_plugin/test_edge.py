@@ -39,7 +39,7 @@ def edge_cases(rng, actual_dtype, dtype):
         actual = (exact + half_gap + half_gap).to(actual_dtype)
         if not dtype.is_complex:
             actual = stepped(actual, int(rng.integers(-1, 2)))
-        copies = int(rng.choice([1, 64]))  # Vectorised loops have arithmetic of their own.
+        copies = int(rng.choice([1, 64]))  # Vectorized loops have arithmetic of their own.
         yield actual.repeat(copies), expected.repeat(copies), {"rtol": rtol, "atol": atol}
 
 
@@ -118,7 +118,7 @@ INF = float("inf")
         (ONES, torch.nn.Parameter(ONES), {"allow_subclasses": False}),
         (ONES, ONES, {"rtol": 1}),
         (ONES, ONES, {"rtol": -1, "atol": 0}),
-        (ONES, ONES, {"colour": True}),
+        (ONES, ONES, {"color": True}),
         (ONES.to(torch.float8_e5m2), ONES.to(torch.float8_e5m2), {"rtol": 1, "atol": 1}),
         (ONES.half() * 6e4, ONES.half() * -6e4, {"rtol": 3, "atol": 0}),
         (torch.tensor([complex(INF, 1)]), torch.tensor([complex(INF, 1 + 1e-6)]), {}),

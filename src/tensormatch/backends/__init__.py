@@ -1,6 +1,6 @@
 """One small adapter for each kind of array, behind `view_of`.
 
-No framework is imported to recognise its arrays: if the program has not imported it, the value
+No framework is imported to recognize its arrays: if the program has not imported it, the value
 cannot be one of them.
 """
 

@@ -1,4 +1,4 @@
-"""PyTorch's quantised tensors, dequantised block by block."""
+"""PyTorch's quantized tensors, dequantized block by block."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ HALF_STEP = 0.501
 """How far rounding to an integer code moves a value, in steps, with room for float32's error."""
 
 
-class QuantisedView(View):
+class QuantizedView(View):
     def __init__(self, tensor: Any) -> None:
         super().__init__(DTYPES["float32"], tuple(tensor.shape))
         self.encoding = str(tensor.dtype).removeprefix("torch.")
@@ -38,8 +38,8 @@ class QuantisedView(View):
         self.slack = ArrayView(slack, self.dtype)
 
     def block(self, box: Box) -> np.ndarray:
-        centred = self.codes.values(box) - self.zero[box]
-        return np.asarray(centred * self.scale[box], np.float32)
+        centered = self.codes.values(box) - self.zero[box]
+        return np.asarray(centered * self.scale[box], np.float32)
 
 
 def _codes(tensor: Any, encoding: str) -> View:

@@ -40,7 +40,7 @@ def tensor_view(tensor: torch.Tensor) -> View | None:
 
 @cache
 def _plain_dtype(dtype: torch.dtype) -> DType | None:
-    """The type, unless its values are quantised or narrower than their storage."""
+    """The type, unless its values are quantized or narrower than their storage."""
     found = DTYPES.get(str(dtype).removeprefix("torch."))
     return found if found is not None and found.bits >= 8 else None
 
@@ -123,7 +123,7 @@ def _subclass_view(tensor: Any) -> View | None:
 
         return ShardedView(tensor)
     if torch.nn.parameter.is_lazy(tensor):
-        raise Error("an uninitialised parameter has no values")
+        raise Error("an uninitialized parameter has no values")
     if hasattr(tensor, "trigger_wait"):  # The pending result of a collective.
         return tensor_view(tensor.trigger_wait())
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
@@ -151,9 +151,9 @@ def _unstrided_view(tensor: torch.Tensor) -> View | None:
 
 def _coded_view(tensor: torch.Tensor) -> View:
     if tensor.is_quantized:
-        from tensormatch.backends.quantized import QuantisedView
+        from tensormatch.backends.quantized import QuantizedView
 
-        return QuantisedView(tensor)
+        return QuantizedView(tensor)
     stored = tensor_view(tensor.detach().view(torch.uint8))
     assert stored is not None
     if tensor.dtype is torch.float4_e2m1fn_x2:

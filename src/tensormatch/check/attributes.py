@@ -10,7 +10,7 @@ from tensormatch.core.view import View
 def named(actual: View, expected: View, options: Options) -> tuple[View, View]:
     """Both sides under the options ``names`` and ``align``."""
     if options.names is not None:
-        actual, expected = labelled(actual, options.names), labelled(expected, options.names)
+        actual, expected = labeled(actual, options.names), labeled(expected, options.names)
     return aligned(actual, expected.names) if options.align else actual, expected
 
 
@@ -88,7 +88,7 @@ def merged(actual: Names, expected: Names) -> Names:
     return tuple([e or a for a, e in zip(actual, expected, strict=True)])
 
 
-def labelled(view: View, names: Names) -> View:
+def labeled(view: View, names: Names) -> View:
     """With ``names`` on its unnamed axes, if it has that many."""
     if len(names) != len(view.shape):
         return view

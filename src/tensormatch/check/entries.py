@@ -18,7 +18,7 @@ from tensormatch.engine.pair import Pair
 from tensormatch.engine.statistics import Spot, Tally
 from tensormatch.explain import Failure
 from tensormatch.report.model import Entry, Side, Value
-from tensormatch.report.words import described, labelled, number
+from tensormatch.report.words import described, labeled, number
 
 _SHOWN = 12
 """A failing tensor of up to this many values shows them all."""
@@ -198,4 +198,4 @@ def _add_riders(entry: Entry, case: Case) -> None:
         if tally.worst or tally.nonfinite:
             at = min(spot.at for spot in (tally.worst, tally.nonfinite) if spot)
             places = counted(tally.mismatched, "place")
-            entry.fail("values", f"the {what} differ at {places}, such as {labelled(at, ())}")
+            entry.fail("values", f"the {what} differ at {places}, such as {labeled(at, ())}")

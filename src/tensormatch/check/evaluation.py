@@ -45,9 +45,9 @@ class Case:
         self.baseline: Tally | None = None
         if "shape" not in self.differences and attributes.comparable(actual, expected):
             self.pair = self._paired(actual, expected, mask)
-        quantised = self.pair is not None and self.pair.slack is not None
-        self.tolerance = tolerances.resolve(*self.types, options, quantised)
-        if quantised:
+        quantized = self.pair is not None and self.pair.slack is not None
+        self.tolerance = tolerances.resolve(*self.types, options, quantized)
+        if quantized:
             coded = [side for side in (actual, expected) if side.slack]
             criterion = self.tolerance.criterion._replace(
                 max_rel_l2=min(sum(side.noise for side in coded), View.noise),

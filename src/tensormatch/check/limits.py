@@ -16,7 +16,7 @@ def in_words(case: Case, criterion: Criterion) -> str:
         return "with other bits"
     limits = []
     if case.pair and case.pair.slack:
-        limits.append("what quantising explains")
+        limits.append("what quantizing explains")
     elif case.baseline is not None:
         limits.append(f"{number(c.atol)}, the error that the baseline allows")
     elif c.atol != tolerances.ANY_FINITE:
@@ -30,7 +30,7 @@ def in_words(case: Case, criterion: Criterion) -> str:
 
 
 def scale_in_words(factor: float, low: float, high: float) -> str:
-    limits = f"a correct quantisation gives {low:.3f} to {high:.3f}"
+    limits = f"a correct quantization gives {low:.3f} to {high:.3f}"
     return f"wrong scale: actual is about {factor:.4g} x expected, where {limits}"
 
 

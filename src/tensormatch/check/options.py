@@ -104,7 +104,7 @@ class Options(NamedTuple):
             path = pattern.sub(replacement, path)
         return path
 
-    def renamed_towards(self, actual: Container[str], path: str) -> str:
+    def renamed_toward(self, actual: Container[str], path: str) -> str:
         """Expected's paths are renamed only where that gives them a partner in ``actual``."""
         new = self.renamed(path)
         return new if path not in actual and new in actual else path

@@ -48,14 +48,14 @@ class Tolerance(NamedTuple):
         return max(c.atol / (1 - c.rtol), c.outlier_atol) if c.rtol < 1 else ANY_FINITE
 
 
-def resolve(actual: DType, expected: DType, options: Options, quantised: bool = False) -> Tolerance:
+def resolve(actual: DType, expected: DType, options: Options, quantized: bool = False) -> Tolerance:
     """A baseline's limits are added later, once it has been measured."""
-    return _resolved(actual, expected, options.settings, options.baseline is not None, quantised)
+    return _resolved(actual, expected, options.settings, options.baseline is not None, quantized)
 
 
 @lru_cache(maxsize=256)
 def _resolved(
-    actual: DType, expected: DType, settings: tuple[Any, ...], baseline: bool, quantised: bool
+    actual: DType, expected: DType, settings: tuple[Any, ...], baseline: bool, quantized: bool
 ) -> Tolerance:
     o = Options(*settings)
     floor = None
@@ -65,7 +65,7 @@ def _resolved(
         rtol, atol = o.rtol or 0.0, o.atol or 0.0
     elif o.max_ulp is not None or o.max_rel_l2 is not None or baseline:
         rtol, atol = 0.0, ANY_FINITE
-    elif quantised:  # The steps come value by value; this is room for one more rounding.
+    elif quantized:  # The steps come value by value; this is room for one more rounding.
         rtol, atol = one_rounding(actual, expected)
     else:
         rtol, atol, floor = _default(actual, expected)

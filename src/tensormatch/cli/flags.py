@@ -54,7 +54,7 @@ Override = Annotated[
 ]
 
 IgnoreDtype = Annotated[
-    bool, _flag(_ATTRIBUTES, "--ignore-dtype", "Accept a cast or a quantisation.")
+    bool, _flag(_ATTRIBUTES, "--ignore-dtype", "Accept a cast or a quantization.")
 ]
 Flatten = Annotated[bool, _flag(_ATTRIBUTES, "--flatten", "Ignore shapes: row-major order.")]
 Names = Annotated[Text, _flag(_ATTRIBUTES, "--names NAMES", "Label the axes: 'N C H W'.")]

@@ -14,7 +14,7 @@ from tensormatch.core.plurals import counted
 from tensormatch.core.view import View
 from tensormatch.engine.cpu import threads
 from tensormatch.report.data import FORMAT, plain
-from tensormatch.report.words import labelled, number, printable
+from tensormatch.report.words import labeled, number, printable
 from tensormatch.tensor.tensor_map import TensorMap
 
 _BLOCK = 1 << 18
@@ -61,7 +61,7 @@ def _record(path: str, view: View, stats: Stats | None) -> dict[str, Any]:
 
 
 def _cells(path: str, view: View, stats: Stats | None) -> list[str]:
-    shape = labelled(view.shape, view.names) + (f" in {view.layout}" if view.layout else "")
+    shape = labeled(view.shape, view.names) + (f" in {view.layout}" if view.layout else "")
     cells = [printable(text) for text in (path or '""', view.type_name, shape)]
     if stats is None:
         return cells

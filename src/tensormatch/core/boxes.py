@@ -9,7 +9,7 @@ Box = tuple[slice, ...]
 """One slice for each axis, with an integer start and stop inside the tensor, and no step."""
 
 _RUN = 256
-"""Neighbouring values that a tile keeps together for each side: several cache lines."""
+"""Neighboring values that a tile keeps together for each side: several cache lines."""
 
 
 def whole(shape: Shape) -> Box:
@@ -63,7 +63,7 @@ def tiles(
     """Cover ``shape`` with boxes of at most ``limit`` values.
 
     Boxes follow the first of ``orders`` (see `storage_order`; row-major by default) and also keep
-    runs of neighbours for the others, so that a transposed side is read in whole cache lines.
+    runs of neighbors for the others, so that a transposed side is read in whole cache lines.
     An axis is cut at multiples of a power of two, which keeps packed and blocked data aligned,
     and no finer than ``grain`` if the limit allows.
     """
@@ -86,7 +86,7 @@ def tiles(
 
 
 def _grow(sizes: list[int], shape: Shape, order: Sequence[int], limit: int, run: int) -> None:
-    """Widen a tile from the innermost axis outwards, until it holds ``run`` neighbours."""
+    """Widen a tile from the innermost axis outwards, until it holds ``run`` neighbors."""
     for axis in reversed(order):
         room = min(run, limit // (math.prod(sizes) // sizes[axis]))
         if room < shape[axis]:

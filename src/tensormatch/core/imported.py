@@ -1,4 +1,4 @@
-"""Recognises another library's objects without importing it."""
+"""Recognizes another library's objects without importing it."""
 
 import sys
 from typing import Any

@@ -52,9 +52,9 @@ class View:
     layout: "Layout | None" = None
     """The blocked storage layout, if there is one."""
     encoding: str | None = None
-    """The name of a quantised storage type; `dtype` is then what it decodes to."""
+    """The name of a quantized storage type; `dtype` is then what it decodes to."""
     slack: "View | None" = None
-    """For quantised values: how far a correct quantisation may have moved each one."""
+    """For quantized values: how far a correct quantization may have moved each one."""
     noise: float = 0.99
     """With `slack`: the largest relative L2 error. Steps alone may be so wide that zeros pass."""
     lean: float = math.inf
@@ -83,7 +83,7 @@ class View:
 
     @property
     def strides(self) -> tuple[int, ...] | None:
-        """The distance between neighbours along each axis, in values, if storage is strided."""
+        """The distance between neighbors along each axis, in values, if storage is strided."""
         return None
 
     def block(self, box: Box) -> Array:

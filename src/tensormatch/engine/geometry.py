@@ -41,7 +41,7 @@ class Geometry(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def for_screen(shape: Shape, strides: Strides) -> Geometry:
-    """A screen reports no index, so it may follow storage order and join neighbouring axes."""
+    """A screen reports no index, so it may follow storage order and join neighboring axes."""
     axes: list[tuple[int, tuple[int, ...]]] = []
     for axis in storage_order(strides[0]):
         size, steps = shape[axis], tuple(side[axis] for side in strides)

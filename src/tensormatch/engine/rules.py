@@ -12,7 +12,7 @@ difference of parts, is exact.
 from typing import Any
 
 Lanes = Any
-"""Many values at once: an array, a vectorised scalar or a block."""
+"""Many values at once: an array, a vectorized scalar or a block."""
 
 REAL, WIDE, COMPLEX = range(3)
 NEITHER, ACTUAL, EXPECTED = range(3)

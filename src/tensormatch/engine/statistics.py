@@ -11,7 +11,7 @@ from tensormatch.core.boxes import Box, Shape, extent
 SQUARABLE = 2.0**400
 """Between this and its inverse, sums of squares neither overflow nor underflow."""
 _BINS = 18
-"""An axis longer than two to this power shares each entry of `Tally.hits` among neighbours."""
+"""An axis longer than two to this power shares each entry of `Tally.hits` among neighbors."""
 _LISTED = 1024
 """Up to this many mismatches in a block, listing them is quicker than reducing each axis."""
 

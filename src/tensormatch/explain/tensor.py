@@ -60,7 +60,7 @@ def explain(
     streamed = pair.actual.sequential or pair.expected.sequential
     region = region_of(tally, None if streamed else pair, criterion)
     trial = Trial(pair, criterion, tally, region, names, verdict)
-    pattern = patterns.recognised(trial)
+    pattern = patterns.recognized(trial)
     trial.triangular = pattern is not None and pattern.triangular
     where = locate(trial.axes, patterns.sharpened(trial), tally, pattern)
     found = search.causes_of(trial, search.suited_to(trial), known)

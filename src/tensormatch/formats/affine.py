@@ -1,4 +1,4 @@
-"""Quantised values of the form ``(code - zero) * scale``, as ONNX and PyTorch store them."""
+"""Quantized values of the form ``(code - zero) * scale``, as ONNX and PyTorch store them."""
 
 import numpy as np
 
@@ -28,7 +28,7 @@ def spread(term: View, like: View, axis: int = 0, block: int = 0) -> View | None
     return term.reshape(tuple(length if each == axis else 1 for each in range(rank)))
 
 
-def dequantised(codes: View, scale: View, zero: View, encoding: str) -> View:
+def dequantized(codes: View, scale: View, zero: View, encoding: str) -> View:
     view = _Values(codes, scale, zero)
     view.encoding, view.slack = encoding, _Slack(codes, scale, zero)
     return view
@@ -74,7 +74,7 @@ class _Slack(_Values):
             # These map the largest magnitude to the lowest code, so its mirror image is clipped.
             top = 2 ** (dtype.bits - (dtype.kind == "int")) - 1
             steps = steps + np.float32(0.5) * (codes == top)
-        # The quantiser divided in the scale's type, or rounded the scale to it afterwards.
+        # The quantizer divided in the scale's type, or rounded the scale to it afterward.
         rounding = max(self.scale.dtype.grid.rounding if self.scale.dtype.grid else 0, 2.0**-24)
         slack = (steps + distance * np.float32(2 * rounding)) * abs(scale)
         return np.where(np.isfinite(slack), slack, np.float32(0))

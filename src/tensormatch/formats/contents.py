@@ -9,12 +9,12 @@ from typing import Any
 from tensormatch.core.paths import joined
 from tensormatch.core.view import View
 from tensormatch.formats import limits
-from tensormatch.formats.io.source import File, Labelled, Source
+from tensormatch.formats.io.source import File, Labeled, Source
 
 _CACHED_REPOSITORY = re.compile(r"(.*)/snapshots/[^/]+(/.*)?")
 
 
-class Contents(Labelled):
+class Contents(Labeled):
     """The makings of a `TensorMap`."""
 
     def __init__(self, format: str, label: str) -> None:
@@ -51,7 +51,7 @@ def require_small(source: Source, size: int, what: str) -> None:
         raise source.error(f"{what} takes {size:,} bytes; the limit is {limits.HEADER_BYTES:,}")
 
 
-def require_shallow(source: Labelled, depth: int) -> None:
+def require_shallow(source: Labeled, depth: int) -> None:
     if depth > limits.NESTING:
         raise source.error(f"its nesting is deeper than the limit of {limits.NESTING} levels")
 

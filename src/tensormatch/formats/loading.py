@@ -19,7 +19,7 @@ PathLike = str | os.PathLike[str]
 def load(path: PathLike, dtype: Any = None, shape: Any = None, layout: Any = None) -> TensorMap:
     """The tensors in a file or folder. Only headers are read now, and values when they are used.
 
-    The format is recognised by content. ``dtype``, ``shape`` and ``layout`` describe a raw dump;
+    The format is recognized by content. ``dtype``, ``shape`` and ``layout`` describe a raw dump;
     ``dtype`` also serves for arrays that lost theirs, as bfloat16 does in an npy file.
     """
     return _load(os.fsdecode(path), Hints.of(dtype, shape, layout))

@@ -68,7 +68,7 @@ def _in_float32(
     actual: nn.Module, expected: nn.Module, inputs: Any, options: Options
 ) -> tuple[ModelReport, Sequence[Widened]]:
     mine = Widened(actual, options.renamed)
-    theirs = Widened(expected, partial(options.renamed_towards, dict(mine.modules)))
+    theirs = Widened(expected, partial(options.renamed_toward, dict(mine.modules)))
     sides = theirs.other, mine.other = mine, theirs
     inputs, recordings = cast(inputs, torch.float32), []
     for side in sides:

@@ -90,4 +90,4 @@ def _selected(key: Key, options: Options) -> bool:
 
 def runs(actual: TensorMap, expected: TensorMap, options: Options) -> tuple[Run, Run]:
     mine = Run(actual, "actual", options, options.renamed)
-    return mine, Run(expected, "expected", options, partial(options.renamed_towards, mine.paths))
+    return mine, Run(expected, "expected", options, partial(options.renamed_toward, mine.paths))

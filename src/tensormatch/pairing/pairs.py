@@ -72,7 +72,7 @@ def _renamed(side: Leaves, options: Options, keep: Leaves) -> Leaves:
     renamed: Leaves = {}
     origins: dict[str, str] = {}
     for path, leaf in side.items():
-        new = options.renamed_towards(keep, path) if keep else options.renamed(path)
+        new = options.renamed_toward(keep, path) if keep else options.renamed(path)
         if new in renamed:
             raise Error(f"rename_keys gives {origins[new]!r} and {path!r} one path, {new!r}")
         renamed[new], origins[new] = leaf, path

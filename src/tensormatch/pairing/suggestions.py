@@ -99,11 +99,11 @@ class _Search:
             if (path := candidates.find(expected[theirs.path], rivals)) in unexpected:
                 twins.append((unexpected.pop(path), theirs))
                 self._note(*twins[-1], "same values as")
-        self._generalise(twins)
+        self._generalize(twins)
         for mine, theirs in twins:
             self._pair_one(mine, theirs)
 
-    def _generalise(self, twins: list[tuple[Entry, Entry]]) -> None:
+    def _generalize(self, twins: list[tuple[Entry, Entry]]) -> None:
         """One rename for all the twins whose paths differ in the same words."""
         votes = Counter(_difference(self._now(mine), self._now(theirs)) for mine, theirs in twins)
         partners = {mine.path: theirs.path for mine, theirs in twins}

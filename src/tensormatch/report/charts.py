@@ -1,4 +1,4 @@
-"""The page's charts, as inline SVG. Their colours come from the classes in ``page.css``."""
+"""The page's charts, as inline SVG. Their colors come from the classes in ``page.css``."""
 
 import math
 from collections import defaultdict
@@ -30,7 +30,7 @@ def safe(text: str) -> str:
 
 
 def heat_map(picture: Picture) -> str:
-    """Each cell's largest error: warm where values mismatch, grey where they all pass."""
+    """Each cell's largest error: warm where values mismatch, gray where they all pass."""
     rows, columns = picture.rows, picture.columns
     cells = _classified(picture)
     spans = {

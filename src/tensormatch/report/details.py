@@ -1,11 +1,11 @@
-"""One entry in words: a headline, and labelled lines of detail."""
+"""One entry in words: a headline, and labeled lines of detail."""
 
 import re
 from collections.abc import Iterator
 
 from tensormatch.core.plurals import counted
 from tensormatch.report.model import Entry, Value
-from tensormatch.report.words import described, distinct, labelled, number, share
+from tensormatch.report.words import described, distinct, labeled, number, share
 
 
 def subject(entry: Entry) -> str:
@@ -75,7 +75,7 @@ def details(entry: Entry) -> Iterator[tuple[str, str]]:
 
 def _at(entry: Entry, value: Value) -> str:
     actual, expected = distinct(value.actual, value.expected)
-    place = f"{labelled(value.at, entry.names)}  " if value.at else ""
+    place = f"{labeled(value.at, entry.names)}  " if value.at else ""
     return f"{place}actual {actual}  expected {expected}"
 
 

@@ -49,7 +49,7 @@ def title_of(axis: PictureAxis) -> str:
 
 
 def _pooled(shares: np.ndarray, axis: PictureAxis, most: int) -> tuple[list[int], np.ndarray]:
-    """With neighbouring rows merged until at most ``most`` are left, and where each starts."""
+    """With neighboring rows merged until at most ``most`` are left, and where each starts."""
     firsts = np.arange(0, len(shares), -(-len(shares) // most))
     sizes = np.diff(axis.edges)[:, None].astype(float)
     pooled = np.add.reduceat(shares * sizes, firsts) / np.add.reduceat(sizes, firsts)

@@ -38,7 +38,7 @@ def distinct(actual: Any, expected: Any) -> tuple[str, str]:
     return number(actual, digits + 1), number(expected, digits + 1)
 
 
-def labelled(values: Sequence[int], names: Names) -> str:
+def labeled(values: Sequence[int], names: Names) -> str:
     """An index or a shape: ``[head=3, seq=197, 12]``."""
     names = names or (None,) * len(values)
     parts = (f"{name}={v}" if name else str(v) for name, v in zip(names, values, strict=True))
@@ -49,4 +49,4 @@ def described(side: Side, names: Names | None = None) -> str:
     """``bfloat16[head=8, seq=200]``."""
     if not side.shape:
         return side.dtype
-    return side.dtype + labelled(side.shape, side.names if names is None else names)
+    return side.dtype + labeled(side.shape, side.names if names is None else names)

@@ -62,7 +62,7 @@ class TensorBase:
 
     @property
     def strides(self) -> tuple[int, ...] | None:
-        """The distance between neighbours along each dimension in values, if storage is strided."""
+        """The distance between neighbors along each dimension in values, if storage is strided."""
         return framework_of(self._data).strides(self._data)
 
     @property

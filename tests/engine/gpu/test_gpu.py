@@ -39,7 +39,7 @@ def test_report_equals_the_hosts(dtype):
     assert facts(tm.compare(actual, expected.cuda())) == wanted
 
 
-def test_a_pass_synchronises_once():
+def test_a_pass_synchronizes_once():
     values = torch.randn(1 << 22, device="cuda")
     values[5] = float("nan")
     other = values.clone()

@@ -55,7 +55,7 @@ class Tiling:
 
     @property
     def strides(self) -> tuple[int, ...] | None:
-        """The distance between neighbours along each axis, if the layout is only a dim order."""
+        """The distance between neighbors along each axis, if the layout is only a dim order."""
         if len(self.digits) > len(self.shape):
             return None
         return tuple(self.digit_strides[at] for at in self.logical_order)

@@ -65,7 +65,7 @@ def run(
             return run(name, operands, geometry, plan, *first)
 
     # Triton's own dispatch takes longer than a small kernel does. So it only sees the first
-    # launch of each kind; this key holds all that it specialises a kernel on.
+    # launch of each kind; this key holds all that it specializes a kernel on.
     limits, traits = plan.limits, plan.traits
     constants = limits.equal_nan, (limits.gain, limits.bias) != (1, 0), *geometry.tile
     aligned = [side.tensor.data_ptr() % 16 for side in operands]

@@ -65,7 +65,7 @@ def scaled(trial: Trial) -> Iterator[Cause | None]:
     best, doubt = map(float, _fit(e, a, weights))
     if not 1e-30 < abs(best) < 1e30 or 3 * doubt > abs(best):
         return
-    factor, name = _recognised(trial, best, doubt)
+    factor, name = _recognized(trial, best, doubt)
     text = f"actual is {factor:.6g} x expected{name}"
     fix = "-actual" if factor == -1 else f"actual / {factor:.9g}"
     yield _test_linear(trial, guess("scaled", text, fix, factor=factor), factor, 0.0, 0.0)
@@ -98,11 +98,11 @@ def scaled_and_offset(trial: Trial) -> Iterator[Cause | None]:
     if not np.vdot(x, y).real ** 2 > 0.5 * np.vdot(x, x).real * np.vdot(y, y).real:
         return
     a, e, weights = _usable(a, e)
-    centre = (weights * e).real.sum() / weights.sum()
-    slope, doubt = map(float, _fit(e - centre, a, weights))
+    center = (weights * e).real.sum() / weights.sum()
+    slope, doubt = map(float, _fit(e - center, a, weights))
     if not 10 * doubt < min(abs(slope), abs(slope - 1)):
         return
-    factor = _recognised(trial, slope, doubt)[0]
+    factor = _recognized(trial, slope, doubt)[0]
     best, doubt = map(float, _fit(1.0, a - factor * e, weights))
     if added := _shortest(best, 3 * doubt + abs(best) * 2.0**-24):
         text = f"actual is {factor:.6g} x expected {'+' if added > 0 else '-'} {abs(added):.6g}"
@@ -141,7 +141,7 @@ def _shortest(value: float, within: float) -> float:
     return next((x for x in spellings if abs(x - value) <= within), value) * (abs(value) > within)
 
 
-def _recognised(trial: Trial, factor: float, doubt: float) -> tuple[float, str]:
+def _recognized(trial: Trial, factor: float, doubt: float) -> tuple[float, str]:
     """A fitted factor as the number that it probably is, and what is special about that."""
     size, sign = abs(factor), math.copysign(1, factor)
     # A narrow type has few values, so its rounding errors never quite average out.
@@ -264,7 +264,7 @@ def _worded(
         middle, ranges = float(fits.mean()), ranges_of(indices, 16)
         doubt = max(doubt, float(fits.std())) / math.sqrt(min(len(fits), 16))
         if scaling:
-            value, name = _recognised(trial, middle, doubt)
+            value, name = _recognized(trial, middle, doubt)
             what = f"{value:.6g} x expected{name}"
         else:
             value = _shortest(middle, 3 * doubt + abs(middle) * 2.0**-24)
@@ -275,7 +275,7 @@ def _worded(
         f"{number(x)} at {i}" for i, x in zip(indices[:3], fits[:3].tolist(), strict=True)
     )
     rest = f", ...; from {number(low)} to {number(high)}" * (len(fits) > 3)
-    missed = "a scale or a normalisation" if scaling else "a bias"
+    missed = "a scale or a normalization" if scaling else "a bias"
     text = (
         f"each {axis.one} has its own {noun} ({listed}{rest}), as when {missed} is wrong or missing"
     )

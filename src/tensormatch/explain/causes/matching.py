@@ -92,9 +92,9 @@ def _partners(a: np.ndarray, e: np.ndarray) -> np.ndarray | None:
         return partners
     if count * count > _PAIRED:
         return None
-    centre = e.mean(0)
+    center = e.mean(0)
     real = np.float64 if count <= _ALIKE else np.float32
-    a, e = (a - centre).astype(real), (e - centre).astype(real)
+    a, e = (a - center).astype(real), (e - center).astype(real)
     squares = (a * a).sum(1) / 2
     step = max(1, (1 << 19) // count)
     nearest = [(squares - e[i : i + step] @ a.T).argmin(1) for i in range(0, count, step)]

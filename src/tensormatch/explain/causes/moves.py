@@ -60,7 +60,7 @@ def test_move(trial: Trial, cause: Cause, undo: Callable[[View], View]) -> Cause
 
 
 def with_actual(pair: Pair, change: Callable[[View], View], slack: View | None = None) -> Pair:
-    """With actual changed. If it is quantised, its ``slack`` (by default the pair's) follows it."""
+    """With actual changed. If it is quantized, its ``slack`` (by default the pair's) follows it."""
     slack = slack or pair.slack
     if slack is not None and pair.actual.encoding:
         pair = pair._replace(slack=change(slack))

@@ -1,4 +1,4 @@
-"""Recognises and words an order of an axis: expected's slice ``i`` is actual's ``order[i]``."""
+"""Recognizes and words an order of an axis: expected's slice ``i`` is actual's ``order[i]``."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -59,7 +59,7 @@ def described(axis: Axis, order: np.ndarray) -> tuple[Cause, bool]:
         if size % group == 0 and np.array_equal(order, woven(index, group, ways)):
             return interleaving(axis, group, ways), False
 
-    # Blocks of neighbours that moved together, such as heads within a flat axis.
+    # Blocks of neighbors that moved together, such as heads within a flat axis.
     starts = (order[1:] - order[:-1] != 1).nonzero()[0] + 1
     block = int(np.gcd.reduce(np.concatenate([starts, order[starts], [size, by]])))
     coarse = order[::block] // block
@@ -69,7 +69,7 @@ def described(axis: Axis, order: np.ndarray) -> tuple[Cause, bool]:
         one, other = (axis.at([(i * block, (i + 1) * block)]) for i in moved)
         text = f"{one} and {other.rpartition(' ')[2]} are swapped"
     elif np.array_equal(order, index ^ 1):
-        text = f"neighbours along {axis.title} are swapped in pairs"
+        text = f"neighbors along {axis.title} are swapped in pairs"
     elif block > 1 and np.array_equal(coarse, index[: len(coarse)] ^ 1):
         text = f"the halves of each {2 * block} of {axis.title} are swapped"
     else:

@@ -25,7 +25,7 @@ class _Steps(NamedTuple):
     least: float
 
     def at(self, value: float) -> float:
-        """The distance between neighbours around ``value``."""
+        """The distance between neighbors around ``value``."""
         if self.mantissa is None or not value:
             return self.least
         return max(math.ldexp(1, math.frexp(value)[1] - 1 - self.mantissa), self.least)

@@ -9,7 +9,7 @@ from tensormatch.engine.statistics import Tally, bin_bits
 from tensormatch.explain.where.axes import Axis, Range, ordinal, ranges_of, spelled
 from tensormatch.explain.where.region import Extent, Region
 from tensormatch.report.findings import Where
-from tensormatch.report.words import labelled
+from tensormatch.report.words import labeled
 
 _LISTED = 8
 _KEPT = 32
@@ -41,7 +41,7 @@ def locate(
     """The axes that confine the mismatches, and the words for them."""
     spot = tally.worst or tally.nonfinite
     if tally.mismatched == 1 and spot and len(axes) > 1:
-        place = labelled(spot.at, tuple([axis.name for axis in axes]))
+        place = labeled(spot.at, tuple([axis.name for axis in axes]))
         at = [(axis, i) for axis, i in zip(axes, spot.at, strict=True) if axis.size > 1]
         found = [Where(axis.number, axis.name, [(i, i + 1)]) for axis, i in at]
         return found, f"only at {place}; all other values match"

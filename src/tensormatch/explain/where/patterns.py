@@ -16,14 +16,14 @@ from tensormatch.explain.sample import WHOLE
 from tensormatch.explain.where.axes import ordinal, runs, slab
 from tensormatch.explain.where.describe import Pattern
 from tensormatch.explain.where.region import Extent, Region
-from tensormatch.report.words import labelled
+from tensormatch.report.words import labeled
 
 _FEW = 4
 _SEEN = 1 << 22
 """On a device, a larger tensor's diagonal is judged by the sample alone."""
 
 
-def recognised(trial: Trial) -> Pattern | None:
+def recognized(trial: Trial) -> Pattern | None:
     if trial.tally.mismatched == 1:
         return None
     return _diagonal(trial) or _few(trial) or _edges(trial) or _long_period(trial)
@@ -45,7 +45,7 @@ def _few(trial: Trial) -> Pattern | None:
         return None
     sample = trial.sample
     places = sorted(set(zip(*(at[sample.bad].tolist() for at in sample.points), strict=True)))
-    listed = ", ".join(labelled(at, trial.names) for at in places)
+    listed = ", ".join(labeled(at, trial.names) for at in places)
     return Pattern(f"at {listed}; all other values match")
 
 
@@ -127,7 +127,7 @@ def _edges(trial: Trial) -> Pattern | None:
 
 
 def _clean_middle(trial: Trial, axis: int) -> slice:
-    """The clean indices around the centre of one of the last two axes, midway along the other."""
+    """The clean indices around the center of one of the last two axes, midway along the other."""
     other, size = len(trial.shape) - 3 - axis, trial.shape[axis]
     middle = trial.shape[other] // 2
     band = slab(trial.shape, other, middle - middle // 8, middle + middle // 8 + 1)
@@ -138,7 +138,7 @@ def _clean_middle(trial: Trial, axis: int) -> slice:
 
 
 def _long_period(trial: Trial) -> Pattern | None:
-    """The tally lumps together the neighbours on a very long axis, which hides a short period."""
+    """The tally lumps together the neighbors on a very long axis, which hides a short period."""
     for axis in trial.axes:
         if bin_bits(axis.size) and trial.tally.mismatched < trial.region.size:
             indices = np.unique(trial.sample.points[axis.number][trial.sample.bad])

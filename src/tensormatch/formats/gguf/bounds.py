@@ -1,4 +1,4 @@
-"""How far a correct quantiser may move a value, for each of GGUF's types."""
+"""How far a correct quantizer may move a value, for each of GGUF's types."""
 
 import math
 from typing import NamedTuple
@@ -17,7 +17,7 @@ class Scheme(NamedTuple):
     underflow: float
     """The error that remains where the scale is too small for its type."""
     bound: float | None
-    """The largest error of a correct quantisation, in steps. See benchmarks/gguf_bounds.py.
+    """The largest error of a correct quantization, in steps. See benchmarks/gguf_bounds.py.
 
     ``None`` where that is as large as the values themselves, so that zeros would pass for them.
     """

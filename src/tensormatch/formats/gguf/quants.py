@@ -1,4 +1,4 @@
-"""GGUF's quantised types: their values, and the slack that each value is allowed."""
+"""GGUF's quantized types: their values, and the slack that each value is allowed."""
 
 import gguf
 import numpy as np
@@ -23,7 +23,7 @@ _TWO_ONES = 0x22
 """A byte of E2M1 codes that decode to their block's scale. A block ends with its codes."""
 
 
-def quantised(source: Source, offset: int, shape: Shape, encoding: str, weighted: bool) -> View:
+def quantized(source: Source, offset: int, shape: Shape, encoding: str, weighted: bool) -> View:
     view = _Values(source, offset, shape, encoding)
     scheme = SCHEMES[encoding]
     view.encoding = encoding

@@ -96,12 +96,12 @@ def _read_part(file: File, inherited: dict[str, str] | None = None) -> Contents:
 def _tensor(
     file: File, key: str, start: int, shape: tuple[int, ...], kind: str, order: str, weighted: bool
 ) -> View:
-    from tensormatch.formats.gguf.quants import quantised
+    from tensormatch.formats.gguf.quants import quantized
 
     if kind in _PLAIN:
         return Stored(file, start, DTYPES[_PLAIN[kind]], shape, None, order)
     if kind in SCHEMES and order == "<":
-        return quantised(file, start, shape, kind, weighted)
+        return quantized(file, start, shape, kind, weighted)
     cause = f"is in {'big-endian ' * (order == '>')}{kind}, which the gguf package cannot decode"
     return Unreadable(file, key, DTYPES["float32"], shape, cause).replace(encoding=kind)
 

@@ -22,7 +22,7 @@ _OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0)
 """Without O_NONBLOCK, opening a named pipe would wait for a writer. Windows has neither."""
 
 
-class Labelled:
+class Labeled:
     """Something that messages call ``label``."""
 
     label: str
@@ -35,7 +35,7 @@ def label_of(path: str) -> str:
     return path if path and path.isprintable() else repr(path)
 
 
-class Source(Labelled):
+class Source(Labeled):
     size: int
     sequential = False
 

@@ -37,7 +37,7 @@ class ThinReader:
         band = self._band
         if band is None or not _holds(band[0], box):
             wide = self._widened(box)
-            # Laid out as in storage, so that filling it copies runs of neighbours.
+            # Laid out as in storage, so that filling it copies runs of neighbors.
             values = np.empty([extent(wide)[axis] for axis in self.order], self.carrier)
             band = wide, values.transpose(np.argsort(self.order))
             self._fill(read_span, wide, *band)

@@ -1,4 +1,4 @@
-"""What an ONNX graph says about its constants: which form one quantised tensor, and whose it is."""
+"""What an ONNX graph says about its constants: which form one quantized tensor, and whose it is."""
 
 import ast
 import re
@@ -15,7 +15,7 @@ from tensormatch.formats import affine
 from tensormatch.formats.contents import Contents
 
 _ANONYMOUS = re.compile(r"onnx::.*|(val|_v|permute|t|transpose)(_\d+)?|\d+")
-_QUANTISED = re.compile(r"(_quantized|_Q\d|_DQ_Q\d)$")
+_QUANTizED = re.compile(r"(_quantized|_Q\d|_DQ_Q\d)$")
 _PASSING = ("DequantizeLinear", "QuantizeLinear", "Cast")
 _MATMULS = {
     **dict.fromkeys(("MatMul", "MatMulInteger", "MatMulNBits", "FusedMatMul"), 1),
@@ -63,7 +63,7 @@ class Weight(InOrder):
 
 
 def interpret(contents: Contents, nodes: list[Any]) -> None:
-    """Join each quantised tensor to its scales, and mark the weights that have lost their names."""
+    """Join each quantized tensor to its scales, and mark the weights that have lost their names."""
     views = dict(contents.views)
     readers: dict[str, list[tuple[Any, int]]] = defaultdict(list)
     for node in nodes:
@@ -78,7 +78,7 @@ def interpret(contents: Contents, nodes: list[Any]) -> None:
     for name, view in views.items():
         key = name
         if name in joins:
-            view, stem = joins[name][0], _QUANTISED.sub("", name)
+            view, stem = joins[name][0], _QUANTizED.sub("", name)
             key = name if stem in views or stem in contents.views else stem
         elif name in absorbed:
             continue
@@ -107,7 +107,7 @@ def _uses(key: str, view: View, consumers: list[tuple[Any, int]]) -> Iterator[Us
         if module and _ANONYMOUS.fullmatch(key):
             yield Use(f"{module}.{role}", by_matmul)
         elif by_matmul and re.search(r"Gemm(_\d+)?_MatMul", str(node.name)):
-            # ONNX Runtime's quantiser turns a Gemm into a MatMul. Only its later versions
+            # ONNX Runtime's quantizer turns a Gemm into a MatMul. Only its later versions
             # rename the weight when they transpose it.
             yield Use(key.removesuffix("_Transposed"), True)
         elif module and not by_matmul and len(consumers) > 1 and key != f"{module}.{role}":
@@ -137,7 +137,7 @@ def _attribute(node: Any, name: str, default: int) -> int:
 def _joined(
     name: str, views: dict[str, View], readers: dict[str, list[tuple[Any, int]]]
 ) -> tuple[View, list[str]] | None:
-    """The dequantised tensor and the names of its other parts, if ``name`` holds its codes."""
+    """The dequantized tensor and the names of its other parts, if ``name`` holds its codes."""
     codes = views[name]
     if codes.dtype.kind not in ("int", "uint") and codes.dtype.bits > 8:
         return None
@@ -162,7 +162,7 @@ def _joined(
             given = [*(views[term] for term in terms), affine.constant(0)][:2]
             scale, zero = (affine.spread(term, codes, axis, block) for term in given)
             if scale and zero:
-                return affine.dequantised(codes, scale, zero, codes.dtype.name), terms
+                return affine.dequantized(codes, scale, zero, codes.dtype.name), terms
     return None
 
 
@@ -192,5 +192,5 @@ def _joined_blocks(
     given = [*(part.permute((1, 0)) for part in parts if part), affine.constant(2 ** (bits - 1))]
     scale, zero = (affine.spread(term, codes, 0, block) for term in given[:2])
     return (
-        (affine.dequantised(codes, scale, zero, f"uint{bits}"), terms) if scale and zero else None
+        (affine.dequantized(codes, scale, zero, f"uint{bits}"), terms) if scale and zero else None
     )

@@ -70,7 +70,7 @@ def tensor_view(source: Source, key: str, call: Call) -> View | None:
     if maker == "_rebuild_tensor_v3":
         return _with_flags(_of_dtype(source, key, args), *args[7:8])
     if maker == "_rebuild_qtensor":
-        return _quantised(source, key, args)
+        return _quantized(source, key, args)
     if maker == "_rebuild_sparse_tensor":
         return _sparse(source, key, args[0].args[0].removeprefix("torch."), args[1])
     if maker == "_rebuild_meta_tensor_no_storage":
@@ -129,7 +129,7 @@ def _flip_signs(dtype: DType, conjugate: bool, negate: bool, block: np.ndarray) 
     return block ^ dtype.carrier.type(signs)
 
 
-def _quantised(source: Source, key: str, args: Any) -> View:
+def _quantized(source: Source, key: str, args: Any) -> View:
     encoding = _ENCODINGS.get(args[0].kind)
     if encoding is None:
         shape = checked_shape(source, key, args[2])
@@ -145,7 +145,7 @@ def _quantised(source: Source, key: str, args: Any) -> View:
     scale, zero = (affine.spread(term, codes, *given[2:]) for term in terms)
     if scale is None or zero is None:
         raise source.error(f"the scales of {key!r} do not fit it")
-    return affine.dequantised(codes, scale, zero, encoding)
+    return affine.dequantized(codes, scale, zero, encoding)
 
 
 def _part(source: Source, key: str, call: Call) -> View:

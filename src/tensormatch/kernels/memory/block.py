@@ -112,9 +112,9 @@ class Block:
             self._stray_writes(self._own, self._after),
             unwritten,
         ]
-        return Findings(self._labelled(lines), self._labelled([doubtful]))
+        return Findings(self._labeled(lines), self._labeled([doubtful]))
 
-    def _labelled(self, lines: list[str | None]) -> list[str]:
+    def _labeled(self, lines: list[str | None]) -> list[str]:
         found = [f"    {line}" for line in lines if line]
         return [f"  {self._label}{', since released' * self.released}", *found] if found else []
 
@@ -184,5 +184,5 @@ class Block:
                 yield self._tiling.points(offsets)
 
     def _index(self, parts: Sequence[object]) -> str:
-        labelled = (f"{n}={p}" if n else str(p) for n, p in zip(self._names, parts, strict=False))
-        return f"[{', '.join(labelled)}]"
+        labeled = (f"{n}={p}" if n else str(p) for n, p in zip(self._names, parts, strict=False))
+        return f"[{', '.join(labeled)}]"

@@ -136,7 +136,7 @@ def _spare_bits(dtype: DType) -> int | None:
 
 
 def _in_runs(offsets: np.ndarray, length: int) -> np.ndarray:
-    """Those rising ``offsets`` that belong to a run of at least ``length`` neighbours."""
+    """Those rising ``offsets`` that belong to a run of at least ``length`` neighbors."""
     if length == 1:
         return offsets
     lengths = np.diff(np.flatnonzero(np.diff(offsets, prepend=-2, append=-2) != 1))

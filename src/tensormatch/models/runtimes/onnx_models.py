@@ -46,7 +46,7 @@ def run(path: str, inputs: Any, tape: Tape) -> None:
 
 def _outputs(runtime: Any, model: Any, feed: dict[str, np.ndarray], file: File) -> dict[str, Any]:
     settings = runtime.SessionOptions()
-    # The file is under test, not the optimiser, which could fuse little around so many outputs.
+    # The file is under test, not the optimizer, which could fuse little around so many outputs.
     settings.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
     settings.log_severity_level = 4  # Errors are raised as well as logged.
     folder = os.path.dirname(file.path)

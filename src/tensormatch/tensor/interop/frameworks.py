@@ -147,7 +147,7 @@ def find_framework(value: Any) -> Framework | None:
     """The framework of an array, or ``None`` for anything else."""
     kind = type(value)
     if kind not in BY_TYPE:
-        BY_TYPE[kind] = _recognise(value)
+        BY_TYPE[kind] = _recognize(value)
     return BY_TYPE[kind]
 
 
@@ -177,7 +177,7 @@ def is_device(value: Any) -> bool:
     return hasattr(value, "platform") or str(value).partition(":")[0] in _DEVICES
 
 
-def _recognise(value: Any) -> Framework | None:
+def _recognize(value: Any) -> Framework | None:
     if isinstance(value, View):
         return LAZY
     if isinstance(value, (np.ndarray, np.generic)):  # `torch.compile` cannot trace `|` here.

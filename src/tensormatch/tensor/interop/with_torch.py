@@ -62,7 +62,7 @@ class _Torch(Framework):
     def dtype_of(self, data: Any) -> DType:
         if data.dtype in _BY_DTYPE:
             return _BY_DTYPE[data.dtype]
-        # Quantised and packed types are not element types, but still need a name and a width.
+        # Quantized and packed types are not element types, but still need a name and a width.
         return DType(str(data.dtype).removeprefix("torch."), "other", data.element_size() * 8)
 
     def strides(self, data: Any) -> tuple[int, ...] | None:

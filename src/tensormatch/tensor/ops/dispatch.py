@@ -209,7 +209,7 @@ def _may_hold_arrays(item: Any) -> bool:
 
 
 def _fitting(names: Names | None, array: Any) -> Names:
-    """The last defence against wrong names: an overload that its rule did not foresee."""
+    """The last defense against wrong names: an overload that its rule did not foresee."""
     return names if names is not None and len(names) == array.ndim else (None,) * array.ndim
 
 

@@ -254,7 +254,7 @@ def _indexed(call: Call, other: str) -> tuple[int, Names]:
     )
 
 
-def _relabelled(names: Names, at: int, name: Names) -> Names:
+def _relabeled(names: Names, at: int, name: Names) -> Names:
     """A picked dimension takes the name of its indices, if they have one."""
     return name_rules.spliced(names, at, at + 1, name) if any(name) else names
 
@@ -263,7 +263,7 @@ def gathers(call: Call) -> Names | None:
     if call.foreign and call.get("dim") is None:
         return None
     dim, names = _indexed(call, "index")
-    return _relabelled(names, dim, call.names("index")[dim : dim + 1])
+    return _relabeled(names, dim, call.names("index")[dim : dim + 1])
 
 
 def scatters(call: Call) -> Names:
@@ -278,4 +278,4 @@ def selects(call: Call) -> Names | None:
     if call.foreign and call.get("dim") is None:
         return None
     dim = call.dim(names)
-    return _relabelled(names, dim, index) if len(index) < 2 else None
+    return _relabeled(names, dim, index) if len(index) < 2 else None

@@ -51,7 +51,7 @@ def _built(traits: Traits, method: str, name: str) -> bytes | None:
     module = llvm.parse_assembly(text)
     module.get_function(function).name = _SYMBOL
     code = _machine().emit_object(module)
-    # Unoptimised code calls into Numba, which the next process would not have loaded.
+    # Unoptimized code calls into Numba, which the next process would not have loaded.
     if all(f.name.startswith("llvm.") for f in module.functions if f.is_declaration):
         with suppress(OSError, RuntimeError):
             _path(name).parent.mkdir(parents=True, exist_ok=True)

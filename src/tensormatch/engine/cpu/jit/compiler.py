@@ -25,7 +25,7 @@ _OPTIONS = {"error_model": "numpy", "_nrt": False}
 
 
 def compiled(traits: Traits, method: str) -> tuple[str, str] | None:
-    """The optimised code as text, and the function's name in it; ``None`` if Numba is off."""
+    """The optimized code as text, and the function's name in it; ``None`` if Numba is off."""
     if numba.config.DISABLE_JIT:
         return None
     names: dict[str, Any] = {

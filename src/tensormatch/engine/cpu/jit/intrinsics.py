@@ -1,4 +1,4 @@
-"""What Numba lacks: loads of any type at any alignment, and reductions that vectorise."""
+"""What Numba lacks: loads of any type at any alignment, and reductions that vectorize."""
 
 import platform
 from collections.abc import Callable

@@ -100,7 +100,7 @@ def screen_chunk(
     """The doubts and the peak of a chunk from each of the `STREAMS`, which are ``length`` apart."""
     doubts = peak = screen_type(0)
     for i in range(start, min(start + CHUNK, length)):
-        # Written out, since LLVM vectorises only the innermost loop.
+        # Written out, since LLVM vectorizes only the innermost loop.
         clear0, size0 = screen_value(actual, expected, i, limits, careful)
         clear1, size1 = screen_value(actual, expected, i + length, limits, careful)
         clear2, size2 = screen_value(actual, expected, i + 2 * length, limits, careful)
