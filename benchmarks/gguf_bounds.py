@@ -63,7 +63,7 @@ def errors_in_steps(decoded, rows, name):
 def scales(decoded, rows, cuts, name):
     """The range of the matrices' fitted factors, and how many are called a wrong scale."""
     factors, missed = [], 0
-    criterion = Criterion(atol=1e30, max_lean=SCHEMES[name].lean)
+    criterion = Criterion(atol=1e30, max_scale_error=SCHEMES[name].lean)
     for actual, matrix in zip(np.split(decoded, cuts), np.split(rows, cuts), strict=True):
         factors.append(np.vdot(actual, matrix) / np.vdot(matrix, matrix))
         tally = scan(Pair(view_of(actual), view_of(matrix)), criterion)

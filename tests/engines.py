@@ -46,4 +46,4 @@ def run(engine, actual, expected, criterion, mask=None):
     chosen = numba_loop if engine == "numba" else lambda traits, method: numpy_loop(traits)
     with pytest.MonkeyPatch.context() as patch, np.errstate(all="ignore"):
         patch.setattr(host, "loop_for", lambda traits, method, size: chosen(traits, method))
-        return scan.passes(pair, criterion), scan.scan(pair, criterion)
+        return scan.passes(pair, criterion), scan.measure(pair, criterion)

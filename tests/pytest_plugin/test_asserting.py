@@ -35,7 +35,7 @@ def test_a_matcher_shows_the_whole_report(pytester, session):
         def test_left():
             assert tm.equal_to(expected) == actual
 
-        class Case(unittest.TestCase):
+        class TensorComparison(unittest.TestCase):
             def test_method(self):
                 assert actual == tm.close_to(expected)
 
@@ -115,7 +115,7 @@ def test_tensor_check_fails_the_test_at_its_end(pytester, session):
         def test_passing(tensor_check):
             tensor_check.close(1.0, 1.0)
 
-        class Case(unittest.TestCase):
+        class TensorComparison(unittest.TestCase):
             @pytest.fixture(autouse=True)
             def keep(self, tensor_check):
                 self.check = tensor_check

@@ -47,7 +47,7 @@ NUMPY_SUITE = """
     def test_fails_on_what_we_refuse():
         assert_allclose(actual, expected, atol=-1)
 
-    class Case(unittest.TestCase):
+    class TensorComparison(unittest.TestCase):
         def test_fails(self):
             np.testing.assert_allclose(actual, 0.0)
 """

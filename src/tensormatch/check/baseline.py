@@ -11,14 +11,14 @@ from tensormatch.core.view import View
 from tensormatch.engine import scan
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
-from tensormatch.engine.statistics import Tally
+from tensormatch.engine.statistics import Statistics
 from tensormatch.report.words import number
 
 L2_FACTOR, WORST_FACTOR = 2.0, 3.0
 _ANY_ERROR = Criterion(atol=ANY_FINITE)
 
 
-def measured(baseline: View, pair: Pair, options: Options) -> Tally:
+def measured(baseline: View, pair: Pair, options: Options) -> Statistics:
     """The baseline's own errors against expected."""
     expected = pair.expected
     if options.align:
@@ -39,7 +39,7 @@ def measured(baseline: View, pair: Pair, options: Options) -> Tally:
 
 
 def limited(
-    criterion: Criterion, tally: Tally, baseline: DType, actual: DType, expected: DType
+    criterion: Criterion, tally: Statistics, baseline: DType, actual: DType, expected: DType
 ) -> Criterion:
     """``criterion`` with the limits that the baseline's ``tally`` sets, at least one rounding."""
     if tally.max_abs and baseline.grid and actual.grid and baseline.grid > actual.grid:
@@ -53,7 +53,7 @@ def limited(
     return criterion._replace(atol=atol, max_rel_l2=min(rel_l2, ANY_FINITE))
 
 
-def in_words(tally: Tally, baseline: Tally) -> str:
+def in_words(tally: Statistics, baseline: Statistics) -> str:
     if not baseline.max_abs:
         return "the baseline has no error, so the limit is one rounding"
     l2, worst = tally.error_norm / baseline.error_norm, tally.max_abs / baseline.max_abs

@@ -8,7 +8,7 @@ from typing import Any
 from tensormatch.backends.containers import Leaf, Leaves, Other, Unreadable, leaves
 from tensormatch.check import quick
 from tensormatch.check.copies import copies
-from tensormatch.check.evaluation import Case
+from tensormatch.check.evaluation import TensorComparison
 from tensormatch.check.options import Options
 from tensormatch.check.weakness import Weak
 from tensormatch.core.errors import Error
@@ -60,7 +60,7 @@ class Comparison:
                 return False
         return True
 
-    def cases(self) -> Iterator[tuple[str, Case | bool]]:
+    def cases(self) -> Iterator[tuple[str, TensorComparison | bool]]:
         for path in self.paths:
             try:
                 case = self.case(path)
@@ -81,7 +81,7 @@ class Comparison:
         twin._companions = dict(zip(self._companions, companions, strict=True))
         return twin
 
-    def case(self, path: str) -> Case | bool:
+    def case(self, path: str) -> TensorComparison | bool:
         """The case of two tensors, or the verdict on any other two leaves."""
         actual, expected = self.pairing.actual[path], self.pairing.expected[path]
         if not (isinstance(actual, View) and isinstance(expected, View)):
@@ -97,7 +97,7 @@ class Comparison:
             baseline = _tensor(baselines.get(path, baselines.get("") if lone else None), "baseline")
             if baseline is None:
                 raise Error("the baseline has no tensor at this path")
-        return Case(actual, expected, options, mask, baseline)
+        return TensorComparison(actual, expected, options, mask, baseline)
 
     def _leaves_of(self, companion: Any) -> Leaves:
         if id(companion) not in self._companions:

@@ -7,7 +7,7 @@ from typing import Any
 from tensormatch.backends.containers import Leaf, Other
 from tensormatch.backends.numbers import Numbers
 from tensormatch.check import attributes, baseline, limits, tolerances
-from tensormatch.check.evaluation import Case
+from tensormatch.check.evaluation import TensorComparison
 from tensormatch.core.boxes import tiles
 from tensormatch.core.plurals import counted
 from tensormatch.core.view import View
@@ -15,7 +15,7 @@ from tensormatch.engine import scan
 from tensormatch.engine.cpu.cutting import SMALL, needs_copies
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
-from tensormatch.engine.statistics import Spot, Tally
+from tensormatch.engine.statistics import ErrorLocation, Statistics
 from tensormatch.explain import Failure
 from tensormatch.report.model import Entry, Side, Value
 from tensormatch.report.words import described, labeled, number
@@ -54,20 +54,20 @@ def _brief(leaf: Leaf) -> str:
     return reprlib.repr(leaf.value) if isinstance(leaf, Other) else described(side_of(leaf))
 
 
-def screened_entry(path: str, case: Case) -> Entry | None:
+def screened_entry(path: str, case: TensorComparison) -> Entry | None:
     """An entry without statistics, if a screen shows a large tensor to be close and no more.
 
     That is all that a text report says of it, and a screen is three times as fast as a tally.
     """
     pair = case.pair
-    if pair is None or case.differences or case.riders or pair.slack:
+    if pair is None or case.differences or case.extra_checks or pair.slack:
         return None
     if needs_copies(pair) or case.types[0] is not case.types[1] or pair.actual.size <= SMALL:
         return None
     if scan.passes(pair.part(next(tiles(pair.shape, 1 << 12))), Criterion()):
         return None  # It may be identical.
     # Matching NaN has to be counted, so it is left to the tally.
-    peak = scan.decide(pair, case.tolerance.criterion._replace(equal_nan=False))
+    peak = scan.screen(pair, case.tolerance.criterion._replace(equal_nan=False))
     if peak is None or peak <= case.tolerance.telling_peak():
         return None
     sides = side_of(case.actual), side_of(case.expected)
@@ -76,7 +76,9 @@ def screened_entry(path: str, case: Case) -> Entry | None:
     )
 
 
-def tensor_entry(path: str, case: Case, scanner: scan.Scanner) -> tuple[Entry, Failure | None]:
+def tensor_entry(
+    path: str, case: TensorComparison, scanner: scan.Scanner
+) -> tuple[Entry, Failure | None]:
     """The entry, and what an explanation needs if there is something to explain."""
     entry = Entry(path, actual=side_of(case.actual), expected=side_of(case.expected))
     for problem, difference in case.differences.items():
@@ -99,7 +101,7 @@ def tensor_entry(path: str, case: Case, scanner: scan.Scanner) -> tuple[Entry, F
         entry.fail("values")
         criterion, tally = _add_failure(entry, case, criterion, tally, scanner)
     _add_statistics(entry, case, tally)
-    _add_riders(entry, case)
+    _add_extra_checks(entry, case)
     if "values" not in entry.problems:
         entry.agreement = _agreement(case, tally)
         entry.weak = case.weakness(tally.peak) if entry.ok else None
@@ -108,7 +110,7 @@ def tensor_entry(path: str, case: Case, scanner: scan.Scanner) -> tuple[Entry, F
     return entry, Failure(entry, pair.actual, pair.expected, criterion, pair, tally, verdict)
 
 
-def _strictest(case: Case) -> Criterion:
+def _strictest(case: TensorComparison) -> Criterion:
     """The criterion for a tensor that was not scanned, so whose cap is not known yet."""
     criterion, expected = case.tolerance.criterion, case.expected
     if case.options.baseline is not None:
@@ -116,21 +118,24 @@ def _strictest(case: Case) -> Criterion:
     if case.tolerance.floor is None or case.actual.size != expected.size:
         return criterion
     return (
-        case.tolerance.capped(scan.decide(Pair(expected, expected), Criterion(atol=1.0)) or 0)
+        case.tolerance.capped(scan.screen(Pair(expected, expected), Criterion(atol=1.0)) or 0)
         or criterion
     )
 
 
-def _matches_aligned(case: Case) -> bool:
+def _matches_aligned(case: TensorComparison) -> bool:
     options = case.options
     if case.actual.sharded or options.mask is not None or options.baseline is not None:
         return False
     if attributes.aligned(case.actual, case.expected.names) is case.actual:
         return False
-    return Case(case.actual, case.expected, options._replace(align=True)).passes() is not None
+    return (
+        TensorComparison(case.actual, case.expected, options._replace(align=True)).passes()
+        is not None
+    )
 
 
-def _agreement(case: Case, tally: Tally) -> Any:
+def _agreement(case: TensorComparison, tally: Statistics) -> Any:
     actual, expected = case.types
     untyped = isinstance(case.actual, Numbers) or isinstance(case.expected, Numbers)
     if not tally.mismatched and not tally.max_abs:
@@ -139,7 +144,7 @@ def _agreement(case: Case, tally: Tally) -> Any:
     return "cast" if rounded and not (tally.mismatched or tally.uncast) else "close"
 
 
-def _add_statistics(entry: Entry, case: Case, tally: Tally) -> None:
+def _add_statistics(entry: Entry, case: TensorComparison, tally: Statistics) -> None:
     entry.count, entry.mismatched = tally.count, tally.mismatched
     entry.nan_matched, entry.nonfinite_mismatched = tally.nan_matched, tally.nonfinite_mismatched
     if tally.largest is None or any(dtype.kind == "other" for dtype in case.types):
@@ -158,8 +163,12 @@ def _add_statistics(entry: Entry, case: Case, tally: Tally) -> None:
 
 
 def _add_failure(
-    entry: Entry, case: Case, criterion: Criterion, tally: Tally, scanner: scan.Scanner
-) -> tuple[Criterion, Tally]:
+    entry: Entry,
+    case: TensorComparison,
+    criterion: Criterion,
+    tally: Statistics,
+    scanner: scan.Scanner,
+) -> tuple[Criterion, Statistics]:
     """Returns a criterion for single values that some miss, and its tally."""
     pair = case.pair
     assert pair is not None
@@ -173,7 +182,7 @@ def _add_failure(
         # To say where, count the values whose error is over the mean that the limit allows.
         allowed = criterion.max_rel_l2 * tally.expected_norm / math.sqrt(tally.count)
         criterion = Criterion(atol=allowed, equal_nan=criterion.equal_nan)
-        tally = scan.scan(pair, criterion, scanner)
+        tally = scan.measure(pair, criterion, scanner)
         entry.criterion = f"off by more than the {number(allowed)} that it allows on average"
     if scale := criterion.wrong_scale(tally):
         entry.differences["values"] = limits.scale_in_words(*scale)
@@ -185,16 +194,16 @@ def _add_failure(
     entry.worst, entry.first_nonfinite = _value(tally.worst), _value(tally.nonfinite)
     if 1 < pair.actual.size <= _SHOWN and not (pair.actual.sharded or pair.expected.sharded):
         entry.values = pair.actual.values().tolist(), pair.expected.values().tolist()
-    return criterion._replace(max_rel_l2=None, max_lean=math.inf), tally
+    return criterion._replace(max_rel_l2=None, max_scale_error=math.inf), tally
 
 
-def _value(spot: Spot | None) -> Value | None:
+def _value(spot: ErrorLocation | None) -> Value | None:
     return None if spot is None else Value(spot.at, spot.actual, spot.expected)
 
 
-def _add_riders(entry: Entry, case: Case) -> None:
-    for what, rider in case.riders.items():
-        tally = scan.scan(*rider)
+def _add_extra_checks(entry: Entry, case: TensorComparison) -> None:
+    for what, rider in case.extra_checks.items():
+        tally = scan.measure(*rider)
         if tally.worst or tally.nonfinite:
             at = min(spot.at for spot in (tally.worst, tally.nonfinite) if spot)
             places = counted(tally.mismatched, "place")

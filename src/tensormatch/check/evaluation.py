@@ -14,10 +14,10 @@ from tensormatch.engine import scan
 from tensormatch.engine.cpu.identical import tally_if_identical
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
-from tensormatch.engine.statistics import Tally
+from tensormatch.engine.statistics import Statistics
 
 
-class Case:
+class TensorComparison:
     """Building one reads no values but a mask's and a baseline's."""
 
     def __init__(
@@ -40,9 +40,9 @@ class Case:
 
         self.pair: Pair | None = None
         """``None`` if shapes or types leave no way to compare the values."""
-        self.riders: dict[str, tuple[Pair, Criterion]] = {}
+        self.extra_checks: dict[str, tuple[Pair, Criterion]] = {}
         """What must match besides the values, by its name."""
-        self.baseline: Tally | None = None
+        self.baseline: Statistics | None = None
         if "shape" not in self.differences and attributes.comparable(actual, expected):
             self.pair = self._paired(actual, expected, mask)
         quantized = self.pair is not None and self.pair.slack is not None
@@ -51,21 +51,23 @@ class Case:
             coded = [side for side in (actual, expected) if side.slack]
             criterion = self.tolerance.criterion._replace(
                 max_rel_l2=min(sum(side.noise for side in coded), View.noise),
-                max_lean=sum(side.lean for side in coded),
+                max_scale_error=sum(side.lean for side in coded),
             )
             self.tolerance = tolerances.Tolerance(criterion)
         if self.pair and baseline and all(dtype.kind != "other" for dtype in self.types):
             self._apply_baseline(self.pair, baseline)
 
     def passes(self) -> float | None:
-        """The verdict by the least work, as `scan.decide` gives it."""
+        """The verdict by the least work, as `scan.screen` gives it."""
         if self.differences or self.pair is None:
             return None
-        if self.riders and not all(scan.passes(*rider) for rider in self.riders.values()):
+        if self.extra_checks and not all(
+            scan.passes(*rider) for rider in self.extra_checks.values()
+        ):
             return None
-        peak = scan.decide(self.pair, self.tolerance.criterion)
+        peak = scan.screen(self.pair, self.tolerance.criterion)
         if peak and (capped := self.tolerance.capped(peak)):
-            peak = scan.decide(self.pair, capped)
+            peak = scan.screen(self.pair, capped)
             if peak is None and self.pair.expected.dtype.kind == "complex":  # Its peak was low.
                 criterion, tally = self.measure()
                 return tally.peak if criterion.accepts(tally) else None
@@ -78,14 +80,14 @@ class Case:
             weak.append((path, reason))
         return peak is not None
 
-    def measure(self, scanner: scan.Scanner = scan.tally) -> tuple[Criterion, Tally]:
+    def measure(self, scanner: scan.Scanner = scan.tally) -> tuple[Criterion, Statistics]:
         """The criterion that applies in the end, and the full scan under it."""
         assert self.pair is not None
         same = tally_if_identical(self.pair) if scanner is scan.tally else None
-        tally = same or scan.scan(self.pair, self.tolerance.criterion, scanner)
+        tally = same or scan.measure(self.pair, self.tolerance.criterion, scanner)
         capped = self.tolerance.capped(tally.peak)
         if capped is not None and tally.max_abs > capped.atol:
-            tally = scan.scan(self.pair, capped, scanner)
+            tally = scan.measure(self.pair, capped, scanner)
         return capped or self.tolerance.criterion, tally
 
     def weakness(self, peak: float) -> str | None:
@@ -109,19 +111,22 @@ class Case:
             from tensormatch.check.storage import stored_views
 
             if stored := stored_views(actual, expected):
-                self.riders["stored values and padding"] = Pair(*stored), Criterion(bitwise=True)
+                self.extra_checks["stored values and padding"] = (
+                    Pair(*stored),
+                    Criterion(bitwise=True),
+                )
         if actual.shape != shape:
             actual = actual.rearranged(lambda view: view.reshape(shape))
         pair = Pair(actual, expected)
         if mask or actual.present or expected.present:
             pair, presence = masks.applied(pair, mask, decode=not options.bitwise)
             if presence is not None:
-                self.riders["masks"] = presence, Criterion()
+                self.extra_checks["masks"] = presence, Criterion()
         if options.has_criterion:
             return pair
         if (ints := _both_ints(self.actual, self.expected)) is not None:
             among = masks.both(pair.mask, ArrayView(ints, DTYPES["bool"]))
-            self.riders["ints"] = pair._replace(mask=among), Criterion()
+            self.extra_checks["ints"] = pair._replace(mask=among), Criterion()
         if (actual.slack or expected.slack) and actual.type_name != expected.type_name:
             return pair._replace(slack=Combined.of(actual.slack, expected.slack, np.add))
         return pair

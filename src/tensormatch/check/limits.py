@@ -3,13 +3,13 @@
 import math
 
 from tensormatch.check import tolerances
-from tensormatch.check.evaluation import Case
+from tensormatch.check.evaluation import TensorComparison
 from tensormatch.engine.criterion import Criterion
-from tensormatch.engine.statistics import Tally
+from tensormatch.engine.statistics import Statistics
 from tensormatch.report.words import number
 
 
-def in_words(case: Case, criterion: Criterion) -> str:
+def in_words(case: TensorComparison, criterion: Criterion) -> str:
     """What a mismatch is, to follow "3 of 8 values"."""
     c = criterion
     if c.bitwise:
@@ -34,7 +34,9 @@ def scale_in_words(factor: float, low: float, high: float) -> str:
     return f"wrong scale: actual is about {factor:.4g} x expected, where {limits}"
 
 
-def just_enough(case: Case, criterion: Criterion, tally: Tally) -> dict[str, float] | None:
+def just_enough(
+    case: TensorComparison, criterion: Criterion, tally: Statistics
+) -> dict[str, float] | None:
     """The options under which the values would just pass."""
     if tally.nonfinite_mismatched or criterion.bitwise or not tally.max_abs < 1e300:
         return None

@@ -1,6 +1,6 @@
 """A short cut for the commonest call: two small arrays of one shape.
 
-On a few values, building a `Case` takes longer than the arithmetic. But what it works out follows
+On a few values, building a `TensorComparison` takes longer than the arithmetic. But what it works out follows
 from the types, the names and the options, so one is built for each such kind of call, and kept.
 """
 
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensormatch.backends.numbers import Numbers
-from tensormatch.check.evaluation import Case
+from tensormatch.check.evaluation import TensorComparison
 from tensormatch.check.options import Options
 from tensormatch.check.tolerances import Tolerance
 from tensormatch.core.dtypes import DTYPES
@@ -35,7 +35,7 @@ class _Recipe(NamedTuple):
 
 
 def verdict(actual: Any, expected: Any, mask: Any, options: Options) -> bool | None:
-    """For any leaves, without a baseline. ``None`` leaves it to a `Case`."""
+    """For any leaves, without a baseline. ``None`` leaves it to a `TensorComparison`."""
     if type(actual) is Numbers or type(expected) is Numbers:
         actual, expected = _typed(actual, expected), _typed(expected, actual)
     if not (_plain(actual) and _plain(expected)):
@@ -89,7 +89,7 @@ def _plain(view: Any) -> bool:
 
 
 def _typed(view: Any, other: Any) -> Any:
-    """Python's numbers as an array of the other side's type, if a `Case` would see just that."""
+    """Python's numbers as an array of the other side's type, if a `TensorComparison` would see just that."""
     if type(view) is not Numbers:
         return view
     if not isinstance(other, ArrayView) or view.mixed or view.labels or any(view.names):
@@ -122,14 +122,14 @@ def _recipe(
     has_mask: bool,
     settings: tuple[Any, ...],
 ) -> _Recipe | None:
-    """What a `Case` makes of such sides, unless it finds a difference or has more to do."""
+    """What a `TensorComparison` makes of such sides, unless it finds a difference or has more to do."""
     options = Options(*settings)
     if actual not in DTYPES or expected not in DTYPES:
         return None
     if options.check_layout or (options.align and mine != theirs):
         return None
     mask = _sample("bool", ()) if has_mask else None
-    case = Case(_sample(actual, mine), _sample(expected, theirs), options, mask)
+    case = TensorComparison(_sample(actual, mine), _sample(expected, theirs), options, mask)
     if case.differences or case.pair is None:
         return None
     types = case.pair.actual.dtype, case.pair.expected.dtype

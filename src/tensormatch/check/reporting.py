@@ -9,7 +9,7 @@ from typing import TypeGuard
 from tensormatch.backends.containers import Leaf
 from tensormatch.check.comparison import Comparison, located
 from tensormatch.check.entries import other_entry, screened_entry, side_of, tensor_entry
-from tensormatch.check.evaluation import Case
+from tensormatch.check.evaluation import TensorComparison
 from tensormatch.check.weakness import Weak
 from tensormatch.core.dtypes import DType
 from tensormatch.core.errors import Error
@@ -22,7 +22,7 @@ from tensormatch.explain import Failure
 from tensormatch.report.model import Entry, Report
 
 Outcome = tuple[Entry, Failure | None]
-Located = tuple[str, Case | bool]
+Located = tuple[str, TensorComparison | bool]
 Progress = Callable[[int, int], None]
 """Is told after each tensor how many values are done, and how many there are."""
 
@@ -53,7 +53,7 @@ def report_of(
     return Report(_explained(outcomes), notes, pairing.not_compared, comparison.options.msg)
 
 
-def report_of_case(case: Case) -> Report:
+def report_of_case(case: TensorComparison) -> Report:
     """The report of two lone tensors."""
     return Report(_explained([tensor_entry("", case, scan.tally)]), msg=case.options.msg)
 
@@ -105,7 +105,7 @@ def _scans(comparison: Comparison) -> Iterator[tuple[Iterator[Located], scan.Sca
 
 
 def _first_scan(item: Located) -> tuple[Pair, Plan] | None:
-    """The scan that `Case.measure` will ask for."""
+    """The scan that `TensorComparison.measure` will ask for."""
     _, case = item
     if isinstance(case, bool) or (pair := case.pair) is None:
         return None
@@ -119,11 +119,11 @@ def _size(leaf: Leaf) -> int:
 def _outcome(
     comparison: Comparison,
     path: str,
-    case: Case | bool,
+    case: TensorComparison | bool,
     scanner: scan.Scanner,
     screening: bool = False,
 ) -> Outcome:
-    if isinstance(case, Case):
+    if isinstance(case, TensorComparison):
         try:
             if screening and (entry := screened_entry(path, case)):
                 return entry, None

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from tensormatch.backends import tensor_of
 from tensormatch.check import quick, scalars
 from tensormatch.check.copies import copies
-from tensormatch.check.evaluation import Case
+from tensormatch.check.evaluation import TensorComparison
 from tensormatch.check.options import Options
 from tensormatch.check.weakness import Weak, weak_in
 from tensormatch.core.dtypes import DType
@@ -84,7 +84,7 @@ class _Tensors:
     options: Options
     mask: View | None = None
     baseline: View | None = None
-    _case: Case | None = None
+    _case: TensorComparison | None = None
 
     def passes(self, weak: Weak | None) -> bool:
         if self.baseline is None:
@@ -102,9 +102,11 @@ class _Tensors:
         views = copies([self.actual, self.expected, self.mask, self.baseline], self.options)
         return None if views is None else _Tensors(views[0], views[1], self.options, *views[2:])
 
-    def case(self) -> Case:
+    def case(self) -> TensorComparison:
         if self._case is None:
-            self._case = Case(self.actual, self.expected, self.options, self.mask, self.baseline)
+            self._case = TensorComparison(
+                self.actual, self.expected, self.options, self.mask, self.baseline
+            )
         return self._case
 
 

@@ -62,5 +62,5 @@ def _all_nan(pair: Pair, criterion: Criterion) -> bool:
         first = expected.item((0,) * len(pair.shape))
         if first == first:
             return False
-    tally = scan.scan(pair, criterion)
+    tally = scan.measure(pair, criterion)
     return tally.nan_matched == tally.count

@@ -15,7 +15,7 @@ from tensormatch.core.errors import Error
 from tensormatch.engine import scan
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.plan import Plan
-from tensormatch.engine.statistics import Tally
+from tensormatch.engine.statistics import Statistics
 
 Item = TypeVar("Item")
 Job = tuple[Pair, Plan]
@@ -33,7 +33,7 @@ class _Task:
     def __init__(self) -> None:
         self.jobs: list[Job] = []
         self.cost = 0
-        self.future: Future[list[Tally]] | None = None
+        self.future: Future[list[Statistics]] | None = None
         self.retried = False
 
 
@@ -52,7 +52,7 @@ class Cluster:
             raise Error(f"executor must be a concurrent.futures executor, not {executor!r}")
         self._executor = executor
         self._filling = _Task()
-        self._running: set[Future[list[Tally]]] = set()
+        self._running: set[Future[list[Statistics]]] = set()
         self._next: _Started | None = None
 
     def __enter__(self) -> Self:
@@ -76,13 +76,13 @@ class Cluster:
             due, self._next = waiting.popleft()
             yield due
 
-    def tally(self, pair: Pair, plan: Plan) -> Tally:
+    def tally(self, pair: Pair, plan: Plan) -> Statistics:
         if not _travels(pair):
             return scan.tally(pair, plan)
         started, self._next = self._next, None
         if started is None or started.pair is not pair or started.plan != plan:
             started = self._start(pair, plan)
-        return reduce(Tally.merge, [self._result(task)[at] for task, at in started.places])
+        return reduce(Statistics.merge, [self._result(task)[at] for task, at in started.places])
 
     def _start(self, pair: Pair, plan: Plan) -> _Started:
         places = []
@@ -108,7 +108,7 @@ class Cluster:
             raise _failed(error) from error
         self._running.add(task.future)
 
-    def _result(self, task: _Task) -> list[Tally]:
+    def _result(self, task: _Task) -> list[Statistics]:
         if task.future is None:
             self._submit()
         assert task.future is not None
@@ -126,7 +126,7 @@ class Cluster:
         return self._result(task)
 
 
-def tally_all(jobs: list[Job]) -> list[Tally]:
+def tally_all(jobs: list[Job]) -> list[Statistics]:
     """What a worker runs."""
     return [scan.tally(pair, plan) for pair, plan in jobs]
 

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from tensormatch.engine.statistics import Tally
+from tensormatch.engine.statistics import Statistics
 
 _SCALE_ROUNDING = 1 / 64
 """Blocks of like values all round their scales alike, and a scale may have only six bits."""
@@ -22,7 +22,7 @@ class Criterion(NamedTuple):
     max_rel_l2: float | None = None
     outliers: float = 0.0
     outlier_atol: float = 0.0
-    max_lean: float = math.inf
+    max_scale_error: float = math.inf
     """See `View.lean`. It needs a `max_rel_l2` beside it, since a screen gathers no sums."""
 
     # The scan sees ``actual * gain + bias``: how a suspected factor or offset is undone.
@@ -30,7 +30,7 @@ class Criterion(NamedTuple):
     gain: float = 1.0
     bias: float = 0.0
 
-    def accepts(self, tally: Tally) -> bool:
+    def accepts(self, tally: Statistics) -> bool:
         if self.max_rel_l2 is not None and tally.rel_l2 > self.max_rel_l2:
             return False
         if self.wrong_scale(tally):
@@ -40,18 +40,18 @@ class Criterion(NamedTuple):
         few = tally.mismatched / tally.count <= self.outliers
         return few and tally.worst.error <= self.outlier_atol
 
-    def wrong_scale(self, tally: Tally) -> tuple[float, float, float] | None:
+    def wrong_scale(self, tally: Statistics) -> tuple[float, float, float] | None:
         """The factor that best takes expected to actual, and the limits that it lies outside.
 
         Rounding errors are uncorrelated with the original, which gives a factor of 1. Those of a
         least-squares fit are uncorrelated with its result, which gives the squared cosine.
         """
-        cosine = tally.cosine if self.max_lean < math.inf else None
+        cosine = tally.cosine if self.max_scale_error < math.inf else None
         if cosine is None or cosine <= 0:  # Then the relative L2 error is 1 or more.
             return None
         factor = cosine * math.sqrt(tally.actual_squares / tally.expected_squares)
         # Errors average out over many values, but not over the few that may dominate the norm.
         chance = 2 * tally.peak / tally.expected_norm
-        high = 1 + _SCALE_ROUNDING + (self.max_lean + chance) * math.tan(math.acos(cosine))
+        high = 1 + _SCALE_ROUNDING + (self.max_scale_error + chance) * math.tan(math.acos(cosine))
         low = cosine**2 / high
         return None if low <= factor <= high else (factor, low, high)

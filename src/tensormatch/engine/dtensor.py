@@ -20,7 +20,7 @@ from tensormatch.engine import scan
 from tensormatch.engine.cpu.numpy_loop import UNCLEAR
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.plan import Plan
-from tensormatch.engine.statistics import Tally
+from tensormatch.engine.statistics import Statistics
 
 _TOTALS = (
     *("count", "mismatched", "nonfinite_mismatched", "nan_matched", "uncast"),
@@ -33,14 +33,14 @@ def decide(pair: Pair, plan: Plan) -> float:
     return UNCLEAR if UNCLEAR in peaks else max(peaks)
 
 
-def tally(pair: Pair, plan: Plan) -> Tally:
-    replicas: dict[Any, list[Tally]] = {}
+def tally(pair: Pair, plan: Plan) -> Statistics:
+    replicas: dict[Any, list[Statistics]] = {}
     for place, found in _on_each_rank(pair, lambda local: (local.frame, scan.tally(local, plan))):
         replicas.setdefault(place, []).append(found)
-    return reduce(Tally.merge, (reduce(_worst_of, copies) for copies in replicas.values()))
+    return reduce(Statistics.merge, (reduce(_worst_of, copies) for copies in replicas.values()))
 
 
-def _worst_of(one: Tally, other: Tally) -> Tally:
+def _worst_of(one: Statistics, other: Statistics) -> Statistics:
     """Replicas can drift apart. Their values count once, and by the worst of any copy."""
     totals = {name: max(getattr(one, name), getattr(other, name)) for name in _TOTALS}
     return replace(one.merge(other), **totals)

@@ -6,7 +6,7 @@ import numpy as np
 
 from tensormatch.core.boxes import Box
 from tensormatch.engine.plan import Traits
-from tensormatch.engine.statistics import Spot, Sums, Tally, worse
+from tensormatch.engine.statistics import ErrorLocation, Statistics, Sums, worse
 
 EXACT_BELOW = 2.0**53
 """Float64 holds every integer below this."""
@@ -21,14 +21,14 @@ def index_in(box: Box, flat: int) -> tuple[int, ...]:
     return tuple(index[::-1])
 
 
-def spot(error: float, at: tuple[int, ...], actual: Any, expected: Any) -> Spot:
+def spot(error: float, at: tuple[int, ...], actual: Any, expected: Any) -> ErrorLocation:
     if isinstance(actual, int) and isinstance(expected, int):
-        return Spot(abs(actual - expected), at, actual, expected)
-    return Spot(error, at, actual, expected)
+        return ErrorLocation(abs(actual - expected), at, actual, expected)
+    return ErrorLocation(error, at, actual, expected)
 
 
 def add_block(
-    tally: Tally,
+    tally: Statistics,
     sums: Sums,
     box: Box,
     actual: np.ndarray,
@@ -38,7 +38,9 @@ def add_block(
 ) -> None:
     """Add what a host loop found in the flat blocks of ``box``."""
 
-    def challenge(holder: Spot | None, error: float, flat: int, among: Any) -> Spot | None:
+    def challenge(
+        holder: ErrorLocation | None, error: float, flat: int, among: Any
+    ) -> ErrorLocation | None:
         if flat < 0 or (holder is not None and error < float(holder.error)):
             return holder
         if error >= EXACT_BELOW and traits.integers:

@@ -15,12 +15,12 @@ from tensormatch.engine.cpu.numpy_loop import UNCLEAR
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.plan import Plan, plan_for
-from tensormatch.engine.statistics import SQUARABLE, Tally
+from tensormatch.engine.statistics import SQUARABLE, Statistics
 
-Scanner = Callable[[Pair, Plan], Tally]
+Scanner = Callable[[Pair, Plan], Statistics]
 
 
-def decide(pair: Pair, criterion: Criterion) -> float | None:
+def screen(pair: Pair, criterion: Criterion) -> float | None:
     """The least work that gives the verdict: ``None`` for a mismatch.
 
     For a match it gives the *peak*, the largest finite ``|expected|``. That may be too low for
@@ -37,22 +37,22 @@ def decide(pair: Pair, criterion: Criterion) -> float | None:
     return found.peak if criterion.accepts(found) else None
 
 
-def weigh(pair: Pair, criterion: Criterion) -> Tally:
-    """Enough of a `scan` for a verdict on the whole: it may lack places and relative errors."""
+def weigh(pair: Pair, criterion: Criterion) -> Statistics:
+    """Enough of a `measure` for a verdict on the whole: it may lack places and relative errors."""
     plan = plan_for(pair.actual.dtype, pair.expected.dtype, criterion)
-    return weighing.weigh(pair, plan) or scan(pair, criterion)
+    return weighing.weigh(pair, plan) or measure(pair, criterion)
 
 
 def passes(pair: Pair, criterion: Criterion) -> bool:
     """Whether the pair matches: at the speed of memory, and with an early exit on the host."""
-    return decide(pair, criterion) is not None
+    return screen(pair, criterion) is not None
 
 
-def tally(pair: Pair, plan: Plan) -> Tally:
+def tally(pair: Pair, plan: Plan) -> Statistics:
     return engine_for(pair, plan).tally(pair, plan)
 
 
-def scan(pair: Pair, criterion: Criterion, scanner: Scanner = tally) -> Tally:
+def measure(pair: Pair, criterion: Criterion, scanner: Scanner = tally) -> Statistics:
     """Counts, worst values, sums and the places of the mismatches, in one pass."""
     types = pair.actual.dtype, pair.expected.dtype
     found = scanner(pair, plan_for(*types, criterion))

@@ -7,21 +7,21 @@ from tensormatch.core.view import ArrayView
 from tensormatch.engine.cpu import host
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.plan import Plan
-from tensormatch.engine.statistics import Spot, Tally, bin_bits, bin_count
+from tensormatch.engine.statistics import ErrorLocation, Statistics, bin_bits, bin_count
 
 
 def decide(pair: Pair, plan: Plan) -> float:
     return host.decide(_gathered(pair)[0], plan)
 
 
-def tally(pair: Pair, plan: Plan) -> Tally:
+def tally(pair: Pair, plan: Plan) -> Statistics:
     if not pair.shape or not pair.actual.size:
         return host.tally(pair, plan)
     gathered, positions = _gathered(pair)
     flags = np.zeros(len(positions), bool)
     found = host.tally(gathered, plan, flags)
 
-    def placed(spot: Spot | None) -> Spot | None:
+    def placed(spot: ErrorLocation | None) -> ErrorLocation | None:
         if spot is None:
             return None
         return spot._replace(at=tuple(map(int, np.unravel_index(positions[spot.at], pair.shape))))

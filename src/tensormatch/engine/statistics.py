@@ -11,7 +11,7 @@ from tensormatch.core.boxes import Box, Shape, extent
 SQUARABLE = 2.0**400
 """Between this and its inverse, sums of squares neither overflow nor underflow."""
 _BINS = 18
-"""An axis longer than two to this power shares each entry of `Tally.hits` among neighbors."""
+"""An axis longer than two to this power shares each entry of `Statistics.hits` among neighbors."""
 _LISTED = 1024
 """Up to this many mismatches in a block, listing them is quicker than reducing each axis."""
 
@@ -25,7 +25,7 @@ def bin_count(size: int) -> int:
     return ((size - 1) >> bin_bits(size)) + 1
 
 
-class Spot(NamedTuple):
+class ErrorLocation(NamedTuple):
     """One place in the tensors."""
 
     error: Any
@@ -35,7 +35,7 @@ class Spot(NamedTuple):
     expected: Any
 
     @classmethod
-    def unplaced(cls, error: float) -> "Spot":
+    def unplaced(cls, error: float) -> "ErrorLocation":
         """For a tally that knows an error's size and has not looked for its place."""
         return cls(error, (), None, None)
 
@@ -65,7 +65,7 @@ SUMS_IN_C = "qqqqdddddddqdqq"
 
 
 @dataclass(slots=True)
-class Tally:
+class Statistics:
     """Counts, extremes and sums. Those of errors and magnitudes cover finite values only."""
 
     shape: Shape
@@ -91,17 +91,17 @@ class Tally:
     """How much more ``atol`` would have let every finite value match."""
 
     # Ties go to the first index in row-major order.
-    largest: Spot | None = None
+    largest: ErrorLocation | None = None
     """The largest error, whether or not it is a mismatch."""
-    worst: Spot | None = None
+    worst: ErrorLocation | None = None
     """The finite mismatch with the largest error."""
-    nonfinite: Spot | None = None
+    nonfinite: ErrorLocation | None = None
     """The first mismatch of NaN or infinity."""
 
     hits: list[np.ndarray] | None = None
     """For each axis, which indices hold a mismatch (see `bin_bits`). ``None`` without any."""
 
-    def add(self, other: "Tally | Sums") -> None:
+    def add(self, other: "Statistics | Sums") -> None:
         """Take in the counts, sums and maxima of other values."""
         self.mismatched += other.mismatched
         self.nonfinite_mismatched += other.nonfinite_mismatched
@@ -114,7 +114,7 @@ class Tally:
         self.max_rel = max(self.max_rel, other.max_rel)
         self.max_excess = max(self.max_excess, other.max_excess)
 
-    def merge(self, other: "Tally") -> "Tally":
+    def merge(self, other: "Statistics") -> "Statistics":
         """Take in the tally of another part of the same tensors."""
         self.add(other)
         self.count += other.count
@@ -186,7 +186,7 @@ class Tally:
         return round(min(max(product / norms, -1.0), 1.0), 9)
 
 
-def worse(one: Spot | None, other: Spot | None) -> Spot | None:
+def worse(one: ErrorLocation | None, other: ErrorLocation | None) -> ErrorLocation | None:
     if one is None or other is None:
         return one or other
     return one if (one.error, other.at) >= (other.error, one.at) else other

@@ -11,30 +11,32 @@ from tensormatch.engine.cpu.reductions import largest, sum_of_squares
 from tensormatch.engine.locations import EXACT_BELOW
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.plan import Plan
-from tensormatch.engine.statistics import SQUARABLE, Spot, Tally
+from tensormatch.engine.statistics import SQUARABLE, ErrorLocation, Statistics
 
 
-def weigh(pair: Pair, plan: Plan) -> Tally | None:
+def weigh(pair: Pair, plan: Plan) -> Statistics | None:
     """``None`` unless the pair is two small arrays, and `weigh_flat` can serve."""
     arrays = isinstance(pair.actual, ArrayView) and isinstance(pair.expected, ArrayView)
     small = arrays and pair.slack is None and 0 < pair.expected.size <= SMALL
     return weigh_flat(*flat(pair), plan) if small else None
 
 
-def weigh_flat(actual: np.ndarray, expected: np.ndarray, count: int, plan: Plan) -> Tally | None:
+def weigh_flat(
+    actual: np.ndarray, expected: np.ndarray, count: int, plan: Plan
+) -> Statistics | None:
     """``None`` for values so large or small that they need a full scan's care."""
-    loop, found = loop_for(plan.traits, "tally", actual.size), Tally((), count)
+    loop, found = loop_for(plan.traits, "tally", actual.size), Statistics((), count)
     if not (type(loop) is NumpyLoop and _add_norms(found, actual, expected, plan)):
         sums = loop.tally(actual, expected, plan.limits, np.zeros(actual.size, bool))
         found.add(sums)
-        found.largest = Spot.unplaced(sums.largest)
-        found.worst = Spot.unplaced(sums.worst) if sums.worst_at >= 0 else None
+        found.largest = ErrorLocation.unplaced(sums.largest)
+        found.worst = ErrorLocation.unplaced(sums.worst) if sums.worst_at >= 0 else None
     limit = SQUARABLE if plan.traits.actual.grid or plan.traits.expected.grid else EXACT_BELOW
     return found if 1 / SQUARABLE < found.peak <= found.peak + found.max_abs < limit else None
 
 
 @np.errstate(all="ignore")
-def _add_norms(found: Tally, actual: np.ndarray, expected: np.ndarray, plan: Plan) -> bool:
+def _add_norms(found: Statistics, actual: np.ndarray, expected: np.ndarray, plan: Plan) -> bool:
     """A third of NumPy's work for a tally, if all values are finite floats within ``atol``."""
     (mine, theirs, bitwise, ulps), limits, _ = plan
     if not mine.kind == theirs.kind == "float" or max(mine.bits, theirs.bits) > 64:
@@ -46,7 +48,7 @@ def _add_norms(found: Tally, actual: np.ndarray, expected: np.ndarray, plan: Pla
     errors = abs(a - e)
     if not (error := largest(errors)) <= limits.atol:
         return False
-    found.peak, found.largest = largest(abs(e)), Spot.unplaced(error)
+    found.peak, found.largest = largest(abs(e)), ErrorLocation.unplaced(error)
     found.error_squares = sum_of_squares(errors)
     found.actual_squares, found.expected_squares = sum_of_squares(a), sum_of_squares(e)
     return True

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from tensormatch.core.view import View
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
-from tensormatch.engine.statistics import Tally
+from tensormatch.engine.statistics import Statistics
 from tensormatch.report.model import Entry
 
 
@@ -19,6 +19,6 @@ class Failure(NamedTuple):
     """What each value was held to."""
     pair: Pair | None
     """The scanned pair, with its mask. Like `tally`, ``None`` when the shapes differ."""
-    tally: Tally | None
+    tally: Statistics | None
     verdict: Criterion | None = None
     """The criterion that failed, which may also limit the tensor as a whole."""

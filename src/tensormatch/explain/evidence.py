@@ -17,7 +17,7 @@ from tensormatch.engine import scan
 from tensormatch.engine.cpu.reductions import largest, sum_of_squares
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
-from tensormatch.engine.statistics import Spot, Tally
+from tensormatch.engine.statistics import ErrorLocation, Statistics
 from tensormatch.explain.causes.guesses import concluded, hint, outcome_of
 from tensormatch.explain.sample import Sample, finite, rounding_of, tolerances
 from tensormatch.explain.where.axes import Axis, axes_of
@@ -25,7 +25,7 @@ from tensormatch.explain.where.region import Region
 from tensormatch.report.findings import Cause
 from tensormatch.report.words import number
 
-Finder = Callable[["Trial"], Iterator[Cause | None]]
+Finder = Callable[["Evidence"], Iterator[Cause | None]]
 """Yields the outcome of each guess that it tests."""
 Check = tuple[Pair, Criterion]
 
@@ -39,14 +39,14 @@ _PASSES = 3
 _SPARE = 1 << 23
 
 
-class Trial:
+class Evidence:
     """One failing pair, and all that is known of it. Its axes are at least one."""
 
     def __init__(
         self,
         pair: Pair,
         criterion: Criterion,
-        tally: Tally,
+        tally: Statistics,
         region: Region,
         names: Names,
         verdict: Criterion | None = None,
@@ -138,8 +138,8 @@ class Trial:
             return all(grid and grid.mantissa <= 52 for grid in grids)
         return self.tally.peak + self.tally.max_abs < 2.0**53
 
-    def within_region(self) -> "Trial":
-        """A trial of just the box around the mismatches, without scanning that again."""
+    def within_region(self) -> "Evidence":
+        """A evidence of just the box around the mismatches, without scanning that again."""
         box, sample, tally = self.region.box, self.sample, self.tally
         origin, shape = corner(box), extent(box)
         inside = np.ones(sample.size, bool)
@@ -149,14 +149,14 @@ class Trial:
         weight = math.prod(shape) / max(len(a), 1)
         squares = [weight * _norm(abs(values) * tally.unit) ** 2 for values in (a - e, a, e)]
 
-        def moved(spot: Spot | None) -> Spot | None:
+        def moved(spot: ErrorLocation | None) -> ErrorLocation | None:
             return spot and spot._replace(at=tuple(map(operator.sub, spot.at, origin)))
 
         found = replace(tally, shape=shape, count=math.prod(shape), hits=None)
         found.error_squares, found.actual_squares, found.expected_squares = squares
         found.worst, found.nonfinite = moved(tally.worst), moved(tally.nonfinite)
         pair = self.pair.rearranged(lambda view: view.crop(box))
-        inner = Trial(pair, self.each, found, Region.whole(shape), self.names, self.criterion)
+        inner = Evidence(pair, self.each, found, Region.whole(shape), self.names, self.criterion)
         inner.allowance, inner.cropped = self.allowance, True
         return inner
 
@@ -271,16 +271,18 @@ class Trial:
         return float(bits[:kept].sum())
 
 
-def without_pair(actual: View, expected: View, criterion: Criterion) -> Trial:
-    """A trial of tensors that were not scanned. Until it is rearranged, actual counts as NaN."""
+def without_pair(actual: View, expected: View, criterion: Criterion) -> Evidence:
+    """A evidence of tensors that were not scanned. Until it is rearranged, actual counts as NaN."""
     shape = expected.shape
     unknown = ArrayView(np.broadcast_to(np.float64("nan"), shape), DTYPES["float64"])
     pair = Pair(unknown, expected)
     each = criterion._replace(bitwise=False)
-    trial = Trial(pair, each, Tally(shape), Region.whole(shape), expected.names, criterion)
-    trial.stored = actual
-    trial.allowance = _allowance(actual, expected)
-    return trial
+    evidence = Evidence(
+        pair, each, Statistics(shape), Region.whole(shape), expected.names, criterion
+    )
+    evidence.stored = actual
+    evidence.allowance = _allowance(actual, expected)
+    return evidence
 
 
 def _allowance(*views: View) -> int:

@@ -6,7 +6,7 @@ from functools import lru_cache, partial
 import numpy as np
 
 from tensormatch.core.view import Points
-from tensormatch.explain.evidence import Trial
+from tensormatch.explain.evidence import Evidence
 from tensormatch.explain.sample import finite
 from tensormatch.explain.where.axes import Axis
 from tensormatch.explain.where.region import Region
@@ -21,45 +21,45 @@ _FULL = 0.9999
 """With this share of mismatches, no cell of the finest grid is clean."""
 
 
-def picture_of(trial: Trial, diagonals: np.ndarray | None) -> Picture:
+def picture_of(evidence: Evidence, diagonals: np.ndarray | None) -> Picture:
     """``diagonals`` flags those of the last two axes that can hold mismatches, if that is known."""
-    axes = trial.axes[-2:] if diagonals is not None else _most_confining(trial)
-    if trial.tally.mismatched == 1:
-        return _of_one_value(trial, axes)
-    sample = trial.sample
+    axes = evidence.axes[-2:] if diagonals is not None else _most_confining(evidence)
+    if evidence.tally.mismatched == 1:
+        return _of_one_value(evidence, axes)
+    sample = evidence.sample
     # A sampled cell needs a few values, for its share to mean anything.
     most = _CELLS if sample.complete or len(axes) == 1 else math.isqrt(sample.even // 4)
     if sample.whole and len(axes) == 2:
         most = _CELLS // 2  # A small tensor's failure should stay quick.
-    sides, volume = _grid(tuple(axes), most, trial.size)
-    if trial.tally.mismatched >= _FULL * trial.size:
+    sides, volume = _grid(tuple(axes), most, evidence.size)
+    if evidence.tally.mismatched >= _FULL * evidence.size:
         shares, telling = [[1.0] * volume.shape[1]] * len(volume), False
     else:
-        found = _shares(trial, sides, volume, diagonals)
+        found = _shares(evidence, sides, volume, diagonals)
         least = found.min()
         shares, telling = found.tolist(), bool(least == 0 or least <= 0.5 < found.max())
     measure = partial(_measured, sides, sample.points, sample.error, sample.bad, sample.even)
     return Picture(*sides, shares, telling, not sample.whole, measure)
 
 
-def _of_one_value(trial: Trial, axes: list[Axis]) -> Picture:
+def _of_one_value(evidence: Evidence, axes: list[Axis]) -> Picture:
     """The tally says it all, so nothing is read."""
-    spot = trial.tally.worst or trial.tally.nonfinite
+    spot = evidence.tally.worst or evidence.tally.nonfinite
     assert spot is not None
-    sides, volume = _grid(tuple(axes), _CELLS, trial.size)
+    sides, volume = _grid(tuple(axes), _CELLS, evidence.size)
     points = tuple(np.array(spot.at)[:, None])
     row, column = divmod(int(_cells(sides, points)[0]), volume.shape[1])
     shares = [[0.0] * volume.shape[1] for _ in range(len(volume))]
     shares[row][column] = 1 / float(volume[row, column])
-    error = np.array([spot.error if trial.tally.worst else np.inf], float)
+    error = np.array([spot.error if evidence.tally.worst else np.inf], float)
     measure = partial(_measured, sides, points, error, np.ones(1, bool), 1)
     return Picture(*sides, shares, False, True, measure)
 
 
 def _shares(
-    trial: Trial, sides: Sides, volume: np.ndarray, diagonals: np.ndarray | None
+    evidence: Evidence, sides: Sides, volume: np.ndarray, diagonals: np.ndarray | None
 ) -> np.ndarray:
-    sample, region, mismatched = trial.sample, trial.region, trial.tally.mismatched
+    sample, region, mismatched = evidence.sample, evidence.region, evidence.tally.mismatched
     if mismatched == region.size:
         return _inside(region, sides) / volume
     cells, bad = _cells(sides, sample.points)[: sample.even], sample.bad[: sample.even]
@@ -113,13 +113,13 @@ def _inside(region: Region, sides: Sides) -> np.ndarray:
     return shares[0][:, None] * float(region.size) * shares[1]
 
 
-def _most_confining(trial: Trial) -> list[Axis]:
+def _most_confining(evidence: Evidence) -> list[Axis]:
     """The two axes that confine the mismatches most; otherwise the longest."""
 
     def interest(axis: Axis) -> tuple[float, int, int]:
-        return -trial.region.shape[axis.number] / axis.size, min(axis.size, _CELLS), axis.number
+        return -evidence.region.shape[axis.number] / axis.size, min(axis.size, _CELLS), axis.number
 
-    wide = [axis for axis in trial.axes if axis.size > 1] or trial.axes[:1]
+    wide = [axis for axis in evidence.axes if axis.size > 1] or evidence.axes[:1]
     return wide if len(wide) <= 2 else sorted(sorted(wide, key=interest)[-2:])
 
 

@@ -13,7 +13,7 @@ from tensormatch.engine import scan
 from tensormatch.engine.cpu.reductions import all_true
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
-from tensormatch.engine.statistics import Tally
+from tensormatch.engine.statistics import Statistics
 from tensormatch.explain.where.region import Region
 
 WHOLE = 4096
@@ -86,7 +86,7 @@ def tolerances(criterion: Criterion, rounding: float) -> tuple[float, float]:
 class Sample:
     """Values of both sides at `points`. Those that a mask hides are left out."""
 
-    def __init__(self, pair: Pair, criterion: Criterion, tally: Tally, region: Region):
+    def __init__(self, pair: Pair, criterion: Criterion, tally: Statistics, region: Region):
         actual, expected = pair.actual, pair.expected
         self.whole = expected.size <= WHOLE
         self.complete = region.size <= WHOLE
@@ -146,7 +146,7 @@ class Sample:
         return scan.mismatches(Pair(next(sides), next(sides), None, slack), c)
 
 
-def _chosen(pair: Pair, tally: Tally, region: Region) -> tuple[Points, int]:
+def _chosen(pair: Pair, tally: Statistics, region: Region) -> tuple[Points, int]:
     shape, size = pair.shape, pair.expected.size
     if region.size <= WHOLE:
         count = WHOLE

@@ -8,9 +8,9 @@ from tensormatch.core.names import Names
 from tensormatch.core.view import ArrayView, View
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
-from tensormatch.engine.statistics import Tally
+from tensormatch.engine.statistics import Statistics
 from tensormatch.explain.causes import search
-from tensormatch.explain.evidence import Finder, Trial, without_pair
+from tensormatch.explain.evidence import Evidence, Finder, without_pair
 from tensormatch.explain.picture import picture_of
 from tensormatch.explain.where import patterns
 from tensormatch.explain.where.axes import axes_of
@@ -38,7 +38,7 @@ class Findings(NamedTuple):
 def explain(
     pair: Pair,
     criterion: Criterion,
-    tally: Tally,
+    tally: Statistics,
     names: Names | None = None,
     verdict: Criterion | None = None,
     known: Collection[Finder] | None = None,
@@ -59,13 +59,13 @@ def explain(
         pair = pair.rearranged(_held)
     streamed = pair.actual.sequential or pair.expected.sequential
     region = region_of(tally, None if streamed else pair, criterion)
-    trial = Trial(pair, criterion, tally, region, names, verdict)
-    pattern = patterns.recognized(trial)
-    trial.triangular = pattern is not None and pattern.triangular
-    where = locate(trial.axes, patterns.sharpened(trial), tally, pattern)
-    found = search.causes_of(trial, search.suited_to(trial), known)
-    pictured = known is None and trial.size >= _PICTURED
-    picture = picture_of(trial, pattern.diagonals if pattern else None) if pictured else None
+    evidence = Evidence(pair, criterion, tally, region, names, verdict)
+    pattern = patterns.recognized(evidence)
+    evidence.triangular = pattern is not None and pattern.triangular
+    where = locate(evidence.axes, patterns.sharpened(evidence), tally, pattern)
+    found = search.causes_of(evidence, search.suited_to(evidence), known)
+    pictured = known is None and evidence.size >= _PICTURED
+    picture = picture_of(evidence, pattern.diagonals if pattern else None) if pictured else None
     return Findings(*where, *found, picture)
 
 
@@ -80,15 +80,15 @@ def explain_shapes(
         return Findings()
     if actual.dtype.bits != expected.dtype.bits:
         criterion = criterion._replace(bitwise=False)
-    trial = without_pair(_held(actual), _held(expected), criterion)
-    found, finder = search.causes_of(trial, search.for_other_shape(trial), known)
-    if finder is None and known is None and (note := _same_but_for_shape(trial)):
+    evidence = without_pair(_held(actual), _held(expected), criterion)
+    found, finder = search.causes_of(evidence, search.for_other_shape(evidence), known)
+    if finder is None and known is None and (note := _same_but_for_shape(evidence)):
         return Findings(note=note)
     return Findings(causes=found, finder=finder)
 
 
-def _same_but_for_shape(trial: Trial) -> str | None:
-    actual, expected = trial.stored, trial.expected
+def _same_but_for_shape(evidence: Evidence) -> str | None:
+    actual, expected = evidence.stored, evidence.expected
     if actual.size == expected.size:
         pair = Pair(actual.reshape(expected.shape), expected)
         note = "the values match in row-major order: flatten=True"
@@ -99,7 +99,7 @@ def _same_but_for_shape(trial: Trial) -> str | None:
         note = f"the values match in the part that both have, [{slices}]"
     else:
         return None
-    return note if trial.passes([(pair, trial.criterion)]) else None
+    return note if evidence.passes([(pair, evidence.criterion)]) else None
 
 
 def _held(view: View) -> View:

@@ -8,7 +8,7 @@ import numpy as np
 
 from tensormatch.backends.containers import leaves
 from tensormatch.check import masks
-from tensormatch.check.evaluation import Case
+from tensormatch.check.evaluation import TensorComparison
 from tensormatch.check.options import Options
 from tensormatch.check.tolerances import ANY_FINITE
 from tensormatch.core.boxes import Box, Shape
@@ -19,7 +19,7 @@ from tensormatch.core.view import ArrayView, View
 from tensormatch.engine import scan
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
-from tensormatch.engine.statistics import Tally
+from tensormatch.engine.statistics import Statistics
 from tensormatch.models.keys import Key
 from tensormatch.models.pairing import Paired
 from tensormatch.models.runs import spellings
@@ -30,11 +30,11 @@ _FILL = 9e3
 
 
 class Measure(NamedTuple):
-    case: Case
+    case: TensorComparison
     """Under the options for this layer, with its mask."""
     explicit: bool
     """Whether the user chose a criterion."""
-    tally: Tally | None
+    tally: Statistics | None
     """``None`` if the shapes differ."""
     rel_l2: float = math.inf
     """Infinite also where NaN or infinities differ."""
@@ -92,16 +92,16 @@ class Meter:
         if rows is not None:
             spread = rows.reshape(rows.shape + (1,) * (len(expected.shape) - rows.ndim))
             mask, self.masked = ArrayView(spread, DTYPES["bool"]).broadcast(expected.shape), True
-        case = Case(actual, expected, options._replace(mask=mask))
+        case = TensorComparison(actual, expected, options._replace(mask=mask))
         explicit = options.has_criterion or options.outliers is not None
         if case.pair is None:
             return Measure(case, explicit, None)
         case.pair = case.pair._replace(mask=mask)  # It was checked once, for all the layers.
         sums_only = Criterion(atol=ANY_FINITE, equal_nan=options.equal_nan)
-        tally = plain_sums(case.pair, rows) or scan.scan(case.pair, sums_only)
+        tally = plain_sums(case.pair, rows) or scan.measure(case.pair, sums_only)
         floats = actual.dtype.kind == expected.dtype.kind == "float"
         if floats and tally.max_abs and tally.peak >= _FILL and not tally.nonfinite_mismatched:
-            rest = scan.scan(case.pair._replace(mask=_WithoutFills(case.pair)), sums_only)
+            rest = scan.measure(case.pair._replace(mask=_WithoutFills(case.pair)), sums_only)
             if rest.peak < tally.peak / 2:  # Otherwise the values are simply large.
                 tally = replace(rest, count=tally.count)
         rel_l2 = math.inf if tally.nonfinite_mismatched else tally.rel_l2

@@ -23,7 +23,7 @@ VERSION = "1"
 _SAMPLED = 64
 
 
-class Tape:
+class Recorder:
     """Takes copies at once, since a later layer may overwrite an output in place."""
 
     def __init__(self, layer_inputs: bool) -> None:
@@ -74,7 +74,7 @@ class Tape:
         return kept
 
 
-class FileTape(Tape):
+class FileTape(Recorder):
     """Appends each tensor to a scratch file, and holds none in memory."""
 
     def __init__(self, layer_inputs: bool, scratch: IO[bytes]) -> None:

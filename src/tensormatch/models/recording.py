@@ -8,7 +8,7 @@ from typing import Any
 from tensormatch import formats
 from tensormatch.core.errors import Error
 from tensormatch.core.imported import is_instance
-from tensormatch.models.recorder import FileTape, Tape
+from tensormatch.models.recorder import FileTape, Recorder
 from tensormatch.tensor.tensor_map import TensorMap
 
 
@@ -26,7 +26,7 @@ def record(
     argument tells a module's own fault from its caller's; ``layer_inputs`` keeps the whole of it.
     """
     if path is None:
-        return _run(model, inputs, Tape(layer_inputs))
+        return _run(model, inputs, Recorder(layer_inputs))
     target = Path(path)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -43,7 +43,7 @@ def is_module(model: Any) -> bool:
     return is_instance(model, "torch.nn", "Module")
 
 
-def _run(model: Any, inputs: Any, tape: Tape) -> TensorMap:
+def _run(model: Any, inputs: Any, tape: Recorder) -> TensorMap:
     if is_module(model):
         from tensormatch.models.runtimes import torch_models
 

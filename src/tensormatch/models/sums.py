@@ -8,7 +8,7 @@ every value.
 import numpy as np
 
 from tensormatch.engine.pair import Pair
-from tensormatch.engine.statistics import Spot, Tally
+from tensormatch.engine.statistics import ErrorLocation, Statistics
 
 _LARGEST = 1 << 21
 """Up to this many values, the temporary arrays stay small."""
@@ -17,7 +17,7 @@ _LOW, _HIGH = 1e-12, 1e12
 
 
 @np.errstate(all="ignore")
-def plain_sums(pair: Pair, rows: np.ndarray | None) -> Tally | None:
+def plain_sums(pair: Pair, rows: np.ndarray | None) -> Statistics | None:
     """The sums and maxima over the true ``rows``, or ``None`` unless all are ordinary floats."""
     sides = pair.actual, pair.expected
     if not 0 < pair.expected.size <= _LARGEST or any(side.dtype.kind != "float" for side in sides):
@@ -28,14 +28,14 @@ def plain_sums(pair: Pair, rows: np.ndarray | None) -> Tally | None:
     expected_squares, peak = _size(expected, real)
     if not (_LOW < peak < _HIGH and (_LOW < largest < _HIGH or largest == 0)):
         return None
-    return Tally(
+    return Statistics(
         pair.shape,
         count=expected.size,
         error_squares=error_squares,
         actual_squares=_size(actual, real)[0] if largest else expected_squares,
         expected_squares=expected_squares,
         peak=peak,
-        largest=Spot.unplaced(largest),
+        largest=ErrorLocation.unplaced(largest),
     )
 
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from tensormatch.check.evaluation import Case
+from tensormatch.check.evaluation import TensorComparison
 from tensormatch.check.options import Options
 from tensormatch.core.boxes import Shape
 from tensormatch.core.dtypes import DType
@@ -107,7 +107,7 @@ def _fingerprint(sample: np.ndarray, one: DType, other: DType) -> bytes:
 def _same(one: View, other: View) -> bool:
     try:
         if one.dtype is not other.dtype:
-            return Case(one, other, _BUT_FOR_ROUNDING).passes() is not None
+            return TensorComparison(one, other, _BUT_FOR_ROUNDING).passes() is not None
         if one.size <= _READ_WHOLE:
             return same_bytes(one.read().ravel(), other.read().ravel())
         return scan.passes(Pair(one, other), Criterion(bitwise=True))

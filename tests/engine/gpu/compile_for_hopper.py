@@ -47,7 +47,7 @@ def main():
     ]:
         names = [mine, theirs] + ["bool"] * masked
         pair = Pair(*(engines.on_device(np.zeros(shape, oracle.numpy_type(n))) for n in names))
-        for function in (scan.decide, scan.scan):
+        for function in (scan.screen, scan.measure):
             with contextlib.suppress(Compiled):
                 function(pair, criterion)
 

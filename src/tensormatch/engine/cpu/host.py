@@ -14,11 +14,11 @@ from tensormatch.engine.cpu.numpy_loop import UNCLEAR, WRONG, numpy_loop
 from tensormatch.engine.locations import add_block
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.plan import Plan
-from tensormatch.engine.statistics import Tally
+from tensormatch.engine.statistics import Statistics
 
 
 def decide(pair: Pair, plan: Plan) -> float:
-    """The peak (see `scan.decide`) if every value matches; `UNCLEAR` at the first miss."""
+    """The peak (see `scan.screen`) if every value matches; `UNCLEAR` at the first miss."""
     size = pair.actual.size
     if size <= SMALL:
         return decide_flat(*flat(pair)[:2], _widened(plan, pair)) if size else 0.0
@@ -67,13 +67,13 @@ def _highest(peaks: Iterable[float]) -> float:
     return highest
 
 
-def tally(pair: Pair, plan: Plan, flags: np.ndarray | None = None) -> Tally:
+def tally(pair: Pair, plan: Plan, flags: np.ndarray | None = None) -> Statistics:
     """Everything about a pair's values. Also sets ``flags``, of its shape, at the mismatches."""
     loop = numpy_loop(plan.traits) if pair.slack else _loop(plan, "tally", pair.actual.size)
     shape, origin = pair.placed()
 
-    def work(boxes: Iterator[Box]) -> Tally:
-        found = Tally(shape, unit=plan.limits.unit)
+    def work(boxes: Iterator[Box]) -> Statistics:
+        found = Statistics(shape, unit=plan.limits.unit)
         for box in boxes:
             actual, expected, count = flat(pair, box)
             marks = np.zeros(actual.size, bool)
@@ -86,7 +86,7 @@ def tally(pair: Pair, plan: Plan, flags: np.ndarray | None = None) -> Tally:
 
     if 0 < pair.actual.size <= SMALL:
         return work(iter([whole(pair.shape)]))
-    return reduce(Tally.merge, threads.share(work, *cut(pair, loop.block)))
+    return reduce(Statistics.merge, threads.share(work, *cut(pair, loop.block)))
 
 
 def _first_loop(plan: Plan, size: int) -> Loop:

@@ -10,13 +10,13 @@ from tensormatch.engine.cpu import threads
 from tensormatch.engine.cpu.cutting import SMALL, cut, needs_copies
 from tensormatch.engine.cpu.reductions import same_bytes
 from tensormatch.engine.pair import Pair
-from tensormatch.engine.statistics import Spot, Tally
+from tensormatch.engine.statistics import ErrorLocation, Statistics
 
 _BLOCK = 1 << 21
 _PROBE = 256
 
 
-def tally_if_identical(pair: Pair) -> Tally | None:
+def tally_if_identical(pair: Pair) -> Statistics | None:
     """The tally of identical, finite floats, without its sums of squares; else ``None``.
 
     It needs no arithmetic, and so no compiler: the largest magnitude has the largest bits.
@@ -46,4 +46,6 @@ def tally_if_identical(pair: Pair) -> Tally | None:
         return None
     origin = (0,) * len(pair.shape)
     first = expected.item(origin)
-    return Tally(pair.shape, expected.size, peak=peak, largest=Spot(0.0, origin, first, first))
+    return Statistics(
+        pair.shape, expected.size, peak=peak, largest=ErrorLocation(0.0, origin, first, first)
+    )

@@ -84,7 +84,7 @@ class NumpyLoop:
 
     @np.errstate(all="ignore")
     def screen(self, actual: np.ndarray, expected: np.ndarray, limits: Limits) -> float:
-        """The peak (see `scan.decide`) if all values clearly match; else `UNCLEAR` or `WRONG`."""
+        """The peak (see `scan.screen`) if all values clearly match; else `UNCLEAR` or `WRONG`."""
         if not self.compilable:
             return UNCLEAR
         rules = self.rules

@@ -19,7 +19,7 @@ from tensormatch.engine.gpu.launching import Operand, operand, run, word_type
 from tensormatch.engine.locations import EXACT_BELOW, index_in, spot
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.plan import Plan
-from tensormatch.engine.statistics import Spot, Sums, Tally, bin_bits, bin_count
+from tensormatch.engine.statistics import ErrorLocation, Statistics, Sums, bin_bits, bin_count
 
 _SUMS = len(Sums._fields)
 _STAGED = 12 << 20
@@ -47,9 +47,9 @@ def decide(pair: Pair, plan: Plan) -> float:
     return peak
 
 
-def tally(pair: Pair, plan: Plan) -> Tally:
+def tally(pair: Pair, plan: Plan) -> Statistics:
     shape, origin = pair.placed()
-    found = Tally(shape, unit=plan.limits.unit)
+    found = Statistics(shape, unit=plan.limits.unit)
     # The kernel takes at least two axes. Each gets its own range of one buffer of hits.
     padding = (1,) * (2 - len(shape))
     ends = tuple(accumulate(map(bin_count, padding + shape), initial=0))
@@ -73,7 +73,7 @@ def tally(pair: Pair, plan: Plan) -> Tally:
     return found
 
 
-def _read_results(rows: np.ndarray, box: Box, pair: Pair, plan: Plan) -> Tally:
+def _read_results(rows: np.ndarray, box: Box, pair: Pair, plan: Plan) -> Statistics:
     """One tally from the programs' rows, which `triton_loop.RESULTS` describes."""
     columns = np.ascontiguousarray(rows[:, : _SUMS + 1].T)
     each = Sums(*columns[:_SUMS])
@@ -81,12 +81,12 @@ def _read_results(rows: np.ndarray, box: Box, pair: Pair, plan: Plan) -> Tally:
         *totals, count = columns.sum(1).tolist()
     total, top = Sums(*totals), Sums(*columns[:_SUMS].max(1).tolist())
     counts = {name: int(getattr(total, name)) for name in Sums._fields[:4]}
-    found = Tally((), count=int(count) if pair.mask else math.prod(extent(box)))
+    found = Statistics((), count=int(count) if pair.mask else math.prod(extent(box)))
     found.add(
         total._replace(**counts, peak=top.peak, max_rel=top.max_rel, max_excess=top.max_excess)
     )
 
-    def best(number: int, errors: Any, error: float, places: Any) -> Spot:
+    def best(number: int, errors: Any, error: float, places: Any) -> ErrorLocation:
         rivals = np.flatnonzero((errors == error) & (places >= 0))
         row = rivals[places[rivals].argmin()]
         a, a2, e, e2 = rows[row, _SUMS + 1 :].reshape(3, 4)[number].tolist()

@@ -59,7 +59,7 @@ def screen_kernel(
     INDEX: tl.constexpr,
     VARIANT: tl.constexpr,
 ) -> None:
-    """Writes the peak (see `scan.decide`) of this program's tiles, or -1 for a mismatch."""
+    """Writes the peak (see `scan.screen`) of this program's tiles, or -1 for a mismatch."""
     first = tl.program_id(0).to(INDEX) * run
     stop = tl.minimum(first + run, grid[3])
     undo = (exact(gain), exact(bias)) if UNDO else ()

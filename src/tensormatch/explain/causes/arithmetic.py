@@ -13,7 +13,7 @@ from tensormatch.engine.cpu.reductions import all_true, largest
 from tensormatch.engine.criterion import Criterion
 from tensormatch.explain.causes.guesses import guess
 from tensormatch.explain.computed import Computed, beside, working_type
-from tensormatch.explain.evidence import Trial
+from tensormatch.explain.evidence import Evidence
 from tensormatch.explain.sample import finite, gap
 from tensormatch.explain.slices import rows_at
 from tensormatch.explain.where.axes import Axis, ranges_of, slab
@@ -27,11 +27,11 @@ _SCREENED = 1024
 """The most values on which a fit is tried first."""
 
 
-def _suits(trial: Trial) -> bool:
+def _suits(evidence: Evidence) -> bool:
     """Whether float64 holds these values with digits to spare, and their squares too."""
-    tally, kinds = trial.tally, (trial.actual.dtype.kind, trial.expected.dtype.kind)
+    tally, kinds = evidence.tally, (evidence.actual.dtype.kind, evidence.expected.dtype.kind)
     top = max(tally.peak, tally.max_abs)
-    most = 1e100 if trial.expected.dtype.grid else 2.0**44
+    most = 1e100 if evidence.expected.dtype.grid else 2.0**44
     return "bool" not in kinds and tally.worst is not None and 1e-100 < top < most
 
 
@@ -54,27 +54,30 @@ def _fit(x: Any, y: np.ndarray, weights: np.ndarray) -> tuple[Any, Any]:
     return best, np.sqrt((misses * misses).sum(-1)) / total
 
 
-def scaled(trial: Trial) -> Iterator[Cause | None]:
+def scaled(evidence: Evidence) -> Iterator[Cause | None]:
     # The tally's sums already say how much of the error the best factor would remove.
-    tally = trial.tally
+    tally = evidence.tally
     along = (tally.actual_squares - tally.expected_squares - tally.error_squares) / 2
-    if not _suits(trial) or not along * along > 0.5 * tally.error_squares * tally.expected_squares:
+    if (
+        not _suits(evidence)
+        or not along * along > 0.5 * tally.error_squares * tally.expected_squares
+    ):
         return
-    sample = trial.sample
+    sample = evidence.sample
     a, e, weights = _usable(sample.actual, sample.expected)
     best, doubt = map(float, _fit(e, a, weights))
     if not 1e-30 < abs(best) < 1e30 or 3 * doubt > abs(best):
         return
-    factor, name = _recognized(trial, best, doubt)
+    factor, name = _recognized(evidence, best, doubt)
     text = f"actual is {factor:.6g} x expected{name}"
     fix = "-actual" if factor == -1 else f"actual / {factor:.9g}"
-    yield _test_linear(trial, guess("scaled", text, fix, factor=factor), factor, 0.0, 0.0)
+    yield _test_linear(evidence, guess("scaled", text, fix, factor=factor), factor, 0.0, 0.0)
 
 
-def offset(trial: Trial) -> Iterator[Cause | None]:
-    if not _suits(trial):
+def offset(evidence: Evidence) -> Iterator[Cause | None]:
+    if not _suits(evidence):
         return
-    sample = trial.sample
+    sample = evidence.sample
     errors = finite(sample.actual - sample.expected).real
     if not errors.sum() ** 2 > 0.5 * len(errors) * (errors * errors).sum():
         return
@@ -85,13 +88,13 @@ def offset(trial: Trial) -> Iterator[Cause | None]:
     added = _shortest(best, 3 * doubt + abs(best) * 2.0**-24)
     sign, other = ("+", "-") if added > 0 else ("-", "+")
     text, fix = f"actual is expected {sign} {abs(added):.6g}", f"actual {other} {abs(added):.9g}"
-    yield _test_linear(trial, guess("offset", text, fix, offset=added), 1.0, added, doubt)
+    yield _test_linear(evidence, guess("offset", text, fix, offset=added), 1.0, added, doubt)
 
 
-def scaled_and_offset(trial: Trial) -> Iterator[Cause | None]:
-    if not _suits(trial) or trial.sample.size < 8:
+def scaled_and_offset(evidence: Evidence) -> Iterator[Cause | None]:
+    if not _suits(evidence) or evidence.sample.size < 8:
         return
-    a, e = trial.sample.actual[:_SCREENED], trial.sample.expected[:_SCREENED]
+    a, e = evidence.sample.actual[:_SCREENED], evidence.sample.expected[:_SCREENED]
     # Differences from the first value cancel the offset, which leaves a plain factor.
     errors = finite(a - e)
     x, y = finite(e) - finite(e[0]), errors - errors[0]
@@ -102,37 +105,41 @@ def scaled_and_offset(trial: Trial) -> Iterator[Cause | None]:
     slope, doubt = map(float, _fit(e - center, a, weights))
     if not 10 * doubt < min(abs(slope), abs(slope - 1)):
         return
-    factor = _recognized(trial, slope, doubt)[0]
+    factor = _recognized(evidence, slope, doubt)[0]
     best, doubt = map(float, _fit(1.0, a - factor * e, weights))
     if added := _shortest(best, 3 * doubt + abs(best) * 2.0**-24):
         text = f"actual is {factor:.6g} x expected {'+' if added > 0 else '-'} {abs(added):.6g}"
         fix = f"(actual {'-' if added > 0 else '+'} {abs(added):.9g}) / {factor:.9g}"
         cause = guess("scaled", text, fix, factor=factor, offset=added)
-        yield _test_linear(trial, cause, factor, added, doubt)
+        yield _test_linear(evidence, cause, factor, added, doubt)
 
 
 def _test_linear(
-    trial: Trial, cause: Cause, factor: float, added: float, doubt: float
+    evidence: Evidence, cause: Cause, factor: float, added: float, doubt: float
 ) -> Cause | None:
-    sample = trial.sample
-    criterion = _allowing(trial, abs(factor), abs(added), doubt)
-    if added and trial.pair.mask is not None:  # A scan would add the bias to masked values too.
-        pair = trial.pair._replace(actual=Computed(trial.actual, lambda x, _: (x - added) / factor))
+    sample = evidence.sample
+    criterion = _allowing(evidence, abs(factor), abs(added), doubt)
+    if added and evidence.pair.mask is not None:  # A scan would add the bias to masked values too.
+        pair = evidence.pair._replace(
+            actual=Computed(evidence.actual, lambda x, _: (x - added) / factor)
+        )
     else:
-        pair, criterion = trial.pair, criterion._replace(gain=1 / factor, bias=-added / factor)
-    if pair.slack is not None and trial.actual.encoding:
+        pair, criterion = evidence.pair, criterion._replace(gain=1 / factor, bias=-added / factor)
+    if pair.slack is not None and evidence.actual.encoding:
         pair = pair._replace(slack=Computed(pair.slack, lambda x, _: x / abs(factor)))
     left = gap((sample.actual - added) / factor, sample.expected)
-    return trial.test(cause, left, [pair], criterion, fitted=(factor != 1) + (added != 0))
+    return evidence.test(cause, left, [pair], criterion, fitted=(factor != 1) + (added != 0))
 
 
-def _allowing(trial: Trial, factor: float, added: float, doubt: float) -> Criterion:
+def _allowing(evidence: Evidence, factor: float, added: float, doubt: float) -> Criterion:
     """The criterion, with room for rounding the faulty result and for the doubt in an offset."""
-    sample, grid = trial.sample, trial.actual.dtype.grid
-    rounding = max(trial.rounding, 2.0**-50)
+    sample, grid = evidence.sample, evidence.actual.dtype.grid
+    rounding = max(evidence.rounding, 2.0**-50)
     typical = float(sample.magnitude.sum()) / sample.size
-    lost = added * (2 * rounding + min(trial.each.rtol, 0.02)) + min(4 * doubt, rounding * typical)
-    return trial.loosened(3 * rounding, (lost + (grid.step if grid else 0)) / factor)
+    lost = added * (2 * rounding + min(evidence.each.rtol, 0.02)) + min(
+        4 * doubt, rounding * typical
+    )
+    return evidence.loosened(3 * rounding, (lost + (grid.step if grid else 0)) / factor)
 
 
 def _shortest(value: float, within: float) -> float:
@@ -141,19 +148,19 @@ def _shortest(value: float, within: float) -> float:
     return next((x for x in spellings if abs(x - value) <= within), value) * (abs(value) > within)
 
 
-def _recognized(trial: Trial, factor: float, doubt: float) -> tuple[float, str]:
+def _recognized(evidence: Evidence, factor: float, doubt: float) -> tuple[float, str]:
     """A fitted factor as the number that it probably is, and what is special about that."""
     size, sign = abs(factor), math.copysign(1, factor)
     # A narrow type has few values, so its rounding errors never quite average out.
-    within = 3 * doubt + size * max(2.0**-24, trial.rounding / 12)
-    known = _constants(tuple(trial.axes), tuple([n * within < 0.01 for n in trial.shape]))
+    within = 3 * doubt + size * max(2.0**-24, evidence.rounding / 12)
+    known = _constants(tuple(evidence.axes), tuple([n * within < 0.01 for n in evidence.shape]))
     if sign < 0:
         known = [(1.0, "the sign is flipped"), *known]
     if power := round(math.log2(size)):
         known = [(2.0**power, f"2^{power}, " * (power != 1) + "a power of two"), *known]
     fitting = [(value, name) for value, name in known if abs(value - size) <= within]
     # A kernel may hold the constant in its own narrow type.
-    if not fitting and (grid := trial.actual.dtype.grid) and grid.rounding * size > within:
+    if not fitting and (grid := evidence.actual.dtype.grid) and grid.rounding * size > within:
         held = float(grid.round(np.array(size)))
         if abs(held - size) <= within:
             fitting = [(held, name) for x, name in known if abs(x - held) <= grid.rounding * held]
@@ -182,16 +189,16 @@ def _constants(axes: tuple[Axis, ...], precise: tuple[bool, ...]) -> list[tuple[
     return [*known, (math.log(2), "ln 2"), (1 / math.log(2), "log2 e")]
 
 
-def per_index(trial: Trial) -> Iterator[Cause | None]:
-    spot, region, rank = trial.tally.worst, trial.region, len(trial.shape)
-    if rank < 2 or spot is None or not _suits(trial) or trial.tally.mismatched < 4:
+def per_index(evidence: Evidence) -> Iterator[Cause | None]:
+    spot, region, rank = evidence.tally.worst, evidence.region, len(evidence.shape)
+    if rank < 2 or spot is None or not _suits(evidence) or evidence.tally.mismatched < 4:
         return
     # Such a fault spreads over the other axes, and shows in the slices through the worst value.
-    for axis, count in zip(trial.axes, region.shape, strict=True):
-        across = trial.size // axis.size
+    for axis, count in zip(evidence.axes, region.shape, strict=True):
+        across = evidence.size // axis.size
         if axis.size == 1 or across < 4 or count > _INDICES or 4 * region.size < across * count:
             continue
-        sample = trial.sample
+        sample = evidence.sample
         within = (sample.points[axis.number] == spot.at[axis.number]).nonzero()[0][:_SCREENED]
         a, e = sample.actual[within], sample.expected[within]
         if not all_true(known := np.isfinite(a - e)):
@@ -199,32 +206,36 @@ def per_index(trial: Trial) -> Iterator[Cause | None]:
         errors = a - e
         most = 0.8 * np.vdot(errors, errors).real
         if np.vdot(e, errors).real ** 2 > most * np.vdot(e, e).real:
-            yield _test_per_index(trial, axis, "scaled")
-        if errors.real.sum() ** 2 > most * len(errors) and _varies_alike(trial, a, e):
-            yield _test_per_index(trial, axis, "offset")
+            yield _test_per_index(evidence, axis, "scaled")
+        if errors.real.sum() ** 2 > most * len(errors) and _varies_alike(evidence, a, e):
+            yield _test_per_index(evidence, axis, "offset")
 
 
-def _varies_alike(trial: Trial, a: np.ndarray, e: np.ndarray) -> bool:
+def _varies_alike(evidence: Evidence, a: np.ndarray, e: np.ndarray) -> bool:
     """Offsets could make anything pass for slices that are nearly constant, as an arange's are."""
-    noise = 4 * trial.rounding * largest(abs(a))
+    noise = 4 * evidence.rounding * largest(abs(a))
     return bool((a - e).var() <= e.var() / 2 + noise * noise)
 
 
-def _test_per_index(trial: Trial, axis: Axis, kind: str) -> Cause | None:
-    sample, extent, scaling = trial.sample, trial.region.extents[axis.number], kind == "scaled"
+def _test_per_index(evidence: Evidence, axis: Axis, kind: str) -> Cause | None:
+    sample, extent, scaling = (
+        evidence.sample,
+        evidence.region.extents[axis.number],
+        kind == "scaled",
+    )
     indices = extent.indices()
     # An offset is harder to fit: few values are small enough to show its last digits.
     width = min(512, max(8 if scaling else 24, (1 << 14) // len(indices)))
     found = []
     for start in range(0, len(indices), step := _READ // width):
-        a, e, weights = _usable(*rows_at(trial, axis, indices[start : start + step], width))
+        a, e, weights = _usable(*rows_at(evidence, axis, indices[start : start + step], width))
         found.append(_fit(e, a, weights) if scaling else _fit(1.0, a - e, weights))
     fits, doubts = np.concatenate(found, 1)
     fits = np.where(np.isfinite(fits), fits, float(scaling))
     if scaling and not all_true(abs(fits) > 3 * finite(doubts)):
         return None
     doubt = largest(finite(doubts))
-    cause = _worded(trial, axis, kind, indices, fits, doubt)
+    cause = _worded(evidence, axis, kind, indices, fits, doubt)
 
     def numbers(at: np.ndarray) -> np.ndarray:
         slot = np.minimum(indices.searchsorted(at), len(indices) - 1)
@@ -238,25 +249,25 @@ def _test_per_index(trial: Trial, axis: Axis, kind: str) -> Cause | None:
     sampled = numbers(sample.points[axis.number])
     left = gap(sample.actual / sampled if scaling else sample.actual - sampled, sample.expected)
     if scaling:
-        criterion = _allowing(trial, -largest(-abs(fits)), 0.0, 0.0)
+        criterion = _allowing(evidence, -largest(-abs(fits)), 0.0, 0.0)
     else:
-        criterion = _allowing(trial, 1.0, largest(abs(fits)), doubt)
-    working = working_type(trial.actual.dtype).grid
+        criterion = _allowing(evidence, 1.0, largest(abs(fits)), doubt)
+    working = working_type(evidence.actual.dtype).grid
     assert working is not None
     criterion = criterion._replace(rtol=criterion.rtol + 3 * working.rounding)
     # The other indices hold no mismatch, and nothing is undone there.
     start, stop = (extent.start, extent.stop) if criterion.max_rel_l2 is None else (0, axis.size)
-    box = slab(trial.shape, axis.number, start, stop)
-    undone = trial.pair._replace(actual=Computed(trial.actual, undo))
-    if scaling and undone.slack is not None and trial.actual.encoding:
+    box = slab(evidence.shape, axis.number, start, stop)
+    undone = evidence.pair._replace(actual=Computed(evidence.actual, undo))
+    if scaling and undone.slack is not None and evidence.actual.encoding:
         undone = undone._replace(slack=Computed(undone.slack, lambda x, box: abs(undo(x, box))))
-    fitted = math.ceil(len(indices) * min(1, 2 * sample.size / trial.region.size))
+    fitted = math.ceil(len(indices) * min(1, 2 * sample.size / evidence.region.size))
     part = undone.rearranged(lambda view: view.crop(box))
-    return trial.test(cause, left, [part], criterion, fitted, needed=20 + 2 * fitted)
+    return evidence.test(cause, left, [part], criterion, fitted, needed=20 + 2 * fitted)
 
 
 def _worded(
-    trial: Trial, axis: Axis, kind: str, indices: np.ndarray, fits: np.ndarray, doubt: float
+    evidence: Evidence, axis: Axis, kind: str, indices: np.ndarray, fits: np.ndarray, doubt: float
 ) -> Cause:
     scaling, noun = kind == "scaled", "factor" if kind == "scaled" else "offset"
     low, high = -largest(-fits), largest(fits)
@@ -264,7 +275,7 @@ def _worded(
         middle, ranges = float(fits.mean()), ranges_of(indices, 16)
         doubt = max(doubt, float(fits.std())) / math.sqrt(min(len(fits), 16))
         if scaling:
-            value, name = _recognized(trial, middle, doubt)
+            value, name = _recognized(evidence, middle, doubt)
             what = f"{value:.6g} x expected{name}"
         else:
             value = _shortest(middle, 3 * doubt + abs(middle) * 2.0**-24)

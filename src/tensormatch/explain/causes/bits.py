@@ -11,7 +11,7 @@ from tensormatch.core.derived import Derived
 from tensormatch.core.dtypes import DTYPES, DType
 from tensormatch.core.view import ArrayView, Points, View
 from tensormatch.explain.causes.guesses import guess
-from tensormatch.explain.evidence import BITS, Trial
+from tensormatch.explain.evidence import BITS, Evidence
 from tensormatch.explain.sample import gap
 from tensormatch.report.findings import Cause
 
@@ -24,13 +24,13 @@ _TYPES = [
 ]
 
 
-def reinterpreted(trial: Trial) -> Iterator[Cause | None]:
-    own = trial.actual.dtype
+def reinterpreted(evidence: Evidence) -> Iterator[Cause | None]:
+    own = evidence.actual.dtype
     # Misreading changes nearly every float, but between signed and unsigned only some integers.
-    likely = trial.scrambled if own.grid else trial.gross and len(trial.anchors)
-    if not likely or own.kind == "bool" or trial.actual.encoding:
+    likely = evidence.scrambled if own.grid else evidence.gross and len(evidence.anchors)
+    if not likely or own.kind == "bool" or evidence.actual.encoding:
         return
-    anchors, sample = trial.anchors, trial.sample
+    anchors, sample = evidence.anchors, evidence.sample
     carried, wanted = sample.carried[0][anchors], sample.expected[anchors]
     near = (
         np.minimum(sample.limit[anchors], sample.error[anchors] / 2)
@@ -42,15 +42,15 @@ def reinterpreted(trial: Trial) -> Iterator[Cause | None]:
         return 2 * fitting > len(near)
 
     if own.bits == 16 or (own.native and own.bits > 16):
-        for dtype in dict.fromkeys([own, trial.expected.dtype]):
+        for dtype in dict.fromkeys([own, evidence.expected.dtype]):
             if dtype.bits == own.bits and fits(dtype, _swapped(dtype, carried)):
                 text = "the bytes of each value are in the opposite order: big- for little-endian"
                 cause = guess("reinterpreted", text, "actual.byteswap()", byteswap=True)
-                yield _test(trial, cause, trial.actual.map(partial(_swapped, dtype), dtype))
+                yield _test(evidence, cause, evidence.actual.map(partial(_swapped, dtype), dtype))
     if own.kind == "complex":
         return
     values = own.decode(carried)
-    for read_as in _misread_as(own, trial.expected.dtype):
+    for read_as in _misread_as(own, evidence.expected.dtype):
         # The misread values may have been converted since, which is undone first.
         words = carried if read_as is own else _encoded(read_as, values)
         if read_as is not own and np.count_nonzero(gap(read_as.decode(words) + 0.0, values)):
@@ -61,7 +61,9 @@ def reinterpreted(trial: Trial) -> Iterator[Cause | None]:
                 text = f"the bytes are {true}, but were read as {read_as}{converted}"
                 fix = f"actual{f'.to({read_as})' * bool(converted)}.view({true})"
                 cause = guess("reinterpreted", text, fix, stored=true.name, read_as=read_as.name)
-                yield _test(trial, cause, _reread(trial.actual, read_as, true), _lost(read_as, own))
+                yield _test(
+                    evidence, cause, _reread(evidence.actual, read_as, true), _lost(read_as, own)
+                )
 
 
 def _lost(read_as: DType, own: DType) -> float:
@@ -112,13 +114,15 @@ def _reread(actual: View, read_as: DType, true: DType) -> View:
     return actual.map(undo, true)
 
 
-def _test(trial: Trial, cause: Cause, undone: View, lost: float = 0.0) -> Cause | None:
-    dtype, criterion = undone.dtype, trial.criterion
-    if lost or dtype is not trial.expected.dtype:
+def _test(evidence: Evidence, cause: Cause, undone: View, lost: float = 0.0) -> Cause | None:
+    dtype, criterion = undone.dtype, evidence.criterion
+    if lost or dtype is not evidence.expected.dtype:
         rounding, step = (dtype.grid.rounding, dtype.grid.step) if dtype.grid else (0, 0)
-        criterion = trial.loosened(2 * rounding + lost, step)
-    left = trial.sample.gap_of(undone)
-    return trial.test(cause, left, [trial.pair._replace(actual=undone)], criterion, needed=BITS / 2)
+        criterion = evidence.loosened(2 * rounding + lost, step)
+    left = evidence.sample.gap_of(undone)
+    return evidence.test(
+        cause, left, [evidence.pair._replace(actual=undone)], criterion, needed=BITS / 2
+    )
 
 
 class Recut(Derived):
@@ -144,15 +148,15 @@ class Recut(Derived):
         ]
 
 
-def other_width(trial: Trial) -> Iterator[Cause | None]:
+def other_width(evidence: Evidence) -> Iterator[Cause | None]:
     """Actual has another number of values, because its bytes were cut to the wrong width."""
-    stored = trial.stored
+    stored = evidence.stored
     own, bits = stored.dtype, stored.size * stored.dtype.bits
-    if own.bits not in (8, 16, 32, 64) or stored.encoding or stored.size == trial.size:
+    if own.bits not in (8, 16, 32, 64) or stored.encoding or stored.size == evidence.size:
         return
-    for true in sorted(_TYPES, key=lambda dtype: dtype is not trial.expected.dtype):
-        if true.bits * trial.size == bits:
-            undone = Recut(stored.reshape((stored.size,)), true).reshape(trial.shape)
+    for true in sorted(_TYPES, key=lambda dtype: dtype is not evidence.expected.dtype):
+        if true.bits * evidence.size == bits:
+            undone = Recut(stored.reshape((stored.size,)), true).reshape(evidence.shape)
             text, fix = f"the bytes are {true}, but were read as {own}", f"actual.view({true})"
             cause = guess("reinterpreted", text, fix, stored=true.name, read_as=own.name)
-            yield _test(trial, cause, undone)
+            yield _test(evidence, cause, undone)

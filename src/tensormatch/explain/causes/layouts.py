@@ -16,7 +16,7 @@ from tensormatch.core.names import Names
 from tensormatch.core.view import View
 from tensormatch.explain.causes.guesses import guess
 from tensormatch.explain.causes.moves import Moves, search, test_move
-from tensormatch.explain.evidence import Trial, without_pair
+from tensormatch.explain.evidence import Evidence, without_pair
 from tensormatch.report.findings import Cause
 
 _BLOCKED_FROM = 256
@@ -51,58 +51,60 @@ def _is_plain(tiling: Tiling) -> bool:
     return tiling.size == math.prod(tiling.shape) and axes == sorted(set(axes))
 
 
-def of_actual(trial: Trial, side: str = "actual") -> Iterator[Cause | None]:
-    fitting = _fitting(trial.stored, trial.shape, trial.names) if trial.scrambled else []
-    storage = _storage(trial.stored)
+def of_actual(evidence: Evidence, side: str = "actual") -> Iterator[Cause | None]:
+    fitting = (
+        _fitting(evidence.stored, evidence.shape, evidence.names) if evidence.scrambled else []
+    )
+    storage = _storage(evidence.stored)
 
     def test(row: int) -> Iterator[Cause | None]:
         layout = fitting[row][0]
 
         def unpacked(view: View) -> View:
             flat = _storage(view).reshape((storage.size,))
-            return BlockedView(flat, trial.shape, layout, trial.names)
+            return BlockedView(flat, evidence.shape, layout, evidence.names)
 
-        yield test_move(trial, _in_layout(trial, layout, side), unpacked)
+        yield test_move(evidence, _in_layout(evidence, layout, side), unpacked)
 
     if fitting:
-        offsets = np.array([tiling.offsets(trial.anchor_points) for _, tiling in fitting])
-        yield from search(trial, storage, [Moves(offsets, test)])
+        offsets = np.array([tiling.offsets(evidence.anchor_points) for _, tiling in fitting])
+        yield from search(evidence, storage, [Moves(offsets, test)])
 
 
-def of_expected(trial: Trial) -> Iterator[Cause | None]:
-    actual, expected, criterion = trial.stored, trial.expected, trial.criterion
-    if not trial.scrambled or trial.pair.mask is not None or trial.pair.slack is not None:
+def of_expected(evidence: Evidence) -> Iterator[Cause | None]:
+    actual, expected, criterion = evidence.stored, evidence.expected, evidence.criterion
+    if not evidence.scrambled or evidence.pair.mask is not None or evidence.pair.slack is not None:
         return
     # Without padding, the same values give the same norm.
-    squares = trial.tally.actual_squares, trial.tally.expected_squares
-    if expected.layout is None and not math.isclose(*squares, rel_tol=1e-4 + 4 * trial.rounding):
+    squares = evidence.tally.actual_squares, evidence.tally.expected_squares
+    if expected.layout is None and not math.isclose(*squares, rel_tol=1e-4 + 4 * evidence.rounding):
         return
     if _fitting(expected, actual.shape, actual.names):
-        # That trial knows no errors to improve on, so any near miss would make a hint.
+        # That evidence knows no errors to improve on, so any near miss would make a hint.
         tested = of_actual(without_pair(expected, actual, criterion), "expected")
         yield from (cause for cause in tested if cause and cause.verified)
 
 
-def named_order(trial: Trial, order: tuple[int, ...]) -> Cause | None:
+def named_order(evidence: Evidence, order: tuple[int, ...]) -> Cause | None:
     """A verified transpose as a layout, if a vendor has a name for that order of the axes."""
-    dtype = trial.stored.dtype
-    signature = Layout(order).tiling(trial.shape, dtype).signature
-    for layout, tiling in _tilings(trial.shape, dtype, trial.names):
+    dtype = evidence.stored.dtype
+    signature = Layout(order).tiling(evidence.shape, dtype).signature
+    for layout, tiling in _tilings(evidence.shape, dtype, evidence.names):
         if tiling.signature == signature and not _is_plain(tiling):
-            return replace(_in_layout(trial, layout, "actual"), verified=True)
+            return replace(_in_layout(evidence, layout, "actual"), verified=True)
     return None
 
 
-def _in_layout(trial: Trial, layout: Layout, side: str) -> Cause:
+def _in_layout(evidence: Evidence, layout: Layout, side: str) -> Cause:
     whose = "these values" if side == "actual" else "the expected values"
     text, fix = f"{whose} are in {layout}", None
-    stored = trial.stored
-    tiling = layout.tiling(trial.shape, stored.dtype, trial.names)
+    stored = evidence.stored
+    tiling = layout.tiling(evidence.shape, stored.dtype, evidence.names)
     if stored.layout is not None:
         text += f", not {stored.layout}"
     else:
         raw = side + ".ravel()" * (len(stored.shape) > 1 and stored.shape != tiling.storage_shape)
-        fix = f"Tensor.from_storage({raw}, shape={trial.shape}, layout={str(layout)!r})"
-    if str(layout).startswith("FRACTAL_NZ") and stored.shape == trial.shape:
+        fix = f"Tensor.from_storage({raw}, shape={evidence.shape}, layout={str(layout)!r})"
+    if str(layout).startswith("FRACTAL_NZ") and stored.shape == evidence.shape:
         text += f" (or heads of {tiling.block_shape[-1]} were split off without their transpose)"
     return guess("layout", text, fix, layout=str(layout), side=side)

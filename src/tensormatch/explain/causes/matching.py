@@ -8,7 +8,7 @@ import numpy as np
 from tensormatch.engine.cpu.reductions import all_true, largest
 from tensormatch.explain.causes.guesses import guess
 from tensormatch.explain.causes.orders import LONGEST, test_order
-from tensormatch.explain.evidence import BITS, Trial
+from tensormatch.explain.evidence import BITS, Evidence
 from tensormatch.explain.sample import finite
 from tensormatch.explain.slices import rows_at
 from tensormatch.explain.where.axes import Axis, slab
@@ -22,26 +22,26 @@ _ALIKE = 512
 """Up to this many slices, those that look alike are shared out one by one."""
 
 
-def any_order(trial: Trial) -> Iterator[Cause | None]:
-    if not trial.may_have_moved:
+def any_order(evidence: Evidence) -> Iterator[Cause | None]:
+    if not evidence.may_have_moved:
         return
-    counts = trial.region.shape
+    counts = evidence.region.shape
     # Any order keeps the norm, unless a mask or NaN hides values from it.
-    if trial.keeps_norm or trial.pair.mask is not None or trial.tally.nonfinite:
-        for axis in sorted(trial.axes, key=lambda axis: counts[axis.number]):
+    if evidence.keeps_norm or evidence.pair.mask is not None or evidence.tally.nonfinite:
+        for axis in sorted(evidence.axes, key=lambda axis: counts[axis.number]):
             if counts[axis.number] > 1 and axis.size <= LONGEST:
-                yield _reordered(trial, axis)
-    yield from _repeated(trial)
+                yield _reordered(evidence, axis)
+    yield from _repeated(evidence)
 
 
-def _reordered(trial: Trial, axis: Axis) -> Cause | None:
-    indices = trial.region.extents[axis.number].indices()
+def _reordered(evidence: Evidence, axis: Axis) -> Cause | None:
+    indices = evidence.region.extents[axis.number].indices()
     count = len(indices)
     glimpse = 2 if count > 4096 else 4
-    if count > 64 and not _same_values(trial, *_read(trial, axis, indices, glimpse)):
+    if count > 64 and not _same_values(evidence, *_read(evidence, axis, indices, glimpse)):
         return None
-    a, e = _read(trial, axis, indices, min(64, max(16, 4096 // count), _READ // count or 1))
-    if not _same_values(trial, a, e):
+    a, e = _read(evidence, axis, indices, min(64, max(16, 4096 // count), _READ // count or 1))
+    if not _same_values(evidence, a, e):
         return None
     partners = _partners(a, e)
     if partners is None or all_true(partners == np.arange(count)):
@@ -49,25 +49,25 @@ def _reordered(trial: Trial, axis: Axis) -> Cause | None:
     order = np.arange(axis.size)
     order[indices] = indices[partners]
     # Noise can be sorted too, so the sample must outweigh the choice among all orders.
-    seen = min(1.0, trial.sample.size / trial.region.size)
+    seen = min(1.0, evidence.sample.size / evidence.region.size)
     needed = BITS + seen * math.lgamma(count + 1) / math.log(2)
     if count >= 8 and _far_beyond_chance(a, e, partners):
         needed = BITS
-    return test_order(trial, axis, order, None, needed)
+    return test_order(evidence, axis, order, None, needed)
 
 
 def _read(
-    trial: Trial, axis: Axis, indices: np.ndarray, width: int
+    evidence: Evidence, axis: Axis, indices: np.ndarray, width: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Real rows of a size that squares safely."""
-    a, e = (finite(side).real for side in rows_at(trial, axis, indices, width, moved=True))
+    a, e = (finite(side).real for side in rows_at(evidence, axis, indices, width, moved=True))
     top = max(largest(abs(a).ravel()), largest(abs(e).ravel())) or 1.0
     return a / top, e / top
 
 
-def _same_values(trial: Trial, a: np.ndarray, e: np.ndarray) -> bool:
+def _same_values(evidence: Evidence, a: np.ndarray, e: np.ndarray) -> bool:
     """Whether the columns of both sides have far nearer sums, and ranks, than noise would leave."""
-    errors, noise = a - e, trial.rounding * abs(e).sum()
+    errors, noise = a - e, evidence.rounding * abs(e).sum()
     by_chance = np.sqrt((errors * errors).sum(0)).sum()
     if abs(errors.sum(0)).sum() > 0.15 * by_chance + min(noise / 2, by_chance / 4):
         return False
@@ -110,17 +110,17 @@ def _partners(a: np.ndarray, e: np.ndarray) -> np.ndarray | None:
     return partners
 
 
-def _repeated(trial: Trial) -> Iterator[Cause | None]:
+def _repeated(evidence: Evidence) -> Iterator[Cause | None]:
     """A hint for an index that is ignored: every slice of actual is expected's first."""
-    sample, anchors = trial.sample, trial.anchors
-    for axis, extent in zip(trial.axes, trial.region.extents, strict=True):
+    sample, anchors = evidence.sample, evidence.anchors
+    for axis, extent in zip(evidence.axes, evidence.region.extents, strict=True):
         if (extent.start, extent.count) != (1, axis.size - 1) or len(anchors) < 8:
             continue
-        first = trial.expected.crop(slab(trial.shape, axis.number, 0, 1))
-        pair = trial.pair._replace(expected=first.broadcast(trial.shape))
+        first = evidence.expected.crop(slab(evidence.shape, axis.number, 0, 1))
+        pair = evidence.pair._replace(expected=first.broadcast(evidence.shape))
         errors = abs(finite(sample.actual - sample.of(pair.expected)))
         near = all_true(errors <= sample.limit + sample.error / 8)
-        if near and trial.passes([(pair, trial.criterion)]):
+        if near and evidence.passes([(pair, evidence.criterion)]):
             text = f"every {axis.one} of actual repeats the first"
             text += ": a stride of 0, or an unused index?"
             yield guess("reordered", text, None, axis=axis.number, repeated=True)

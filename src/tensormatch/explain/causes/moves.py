@@ -12,7 +12,7 @@ import numpy as np
 
 from tensormatch.core.view import View
 from tensormatch.engine.pair import Pair
-from tensormatch.explain.evidence import FEW_BITS, Trial
+from tensormatch.explain.evidence import FEW_BITS, Evidence
 from tensormatch.explain.sample import gap, values_at
 from tensormatch.report.findings import Cause
 
@@ -26,9 +26,9 @@ class Moves(NamedTuple):
     """Tests the move of one row."""
 
 
-def search(trial: Trial, source: View, families: Iterable[Moves]) -> Iterator[Cause | None]:
+def search(evidence: Evidence, source: View, families: Iterable[Moves]) -> Iterator[Cause | None]:
     """Test the moves that fit best; of those that fit equally, the first."""
-    anchors, sample = trial.anchors, trial.sample
+    anchors, sample = evidence.anchors, evidence.sample
     found = [family for family in families if len(family.offsets)]
     if not found:
         return
@@ -48,15 +48,15 @@ def search(trial: Trial, source: View, families: Iterable[Moves]) -> Iterator[Ca
         yield from found[family].test(row - firsts[family])
 
 
-def test_move(trial: Trial, cause: Cause, undo: Callable[[View], View]) -> Cause | None:
+def test_move(evidence: Evidence, cause: Cause, undo: Callable[[View], View]) -> Cause | None:
     """Test a cause whose ``undo`` gives expected's values, when read in row-major order."""
-    pair = trial.pair._replace(actual=trial.stored)
-    if (shape := undo(trial.stored).shape) != trial.shape:  # This reshape copies nothing.
-        reshaped = trial.pair.rearranged(lambda view: view.reshape(shape))
-        pair = reshaped._replace(actual=trial.stored)
-    moved = with_actual(pair, undo, trial.pair.slack)
-    flat = moved.actual if shape == trial.shape else moved.actual.reshape(trial.shape)
-    return trial.test(cause, trial.sample.gap_of(flat), [moved], needed=FEW_BITS)
+    pair = evidence.pair._replace(actual=evidence.stored)
+    if (shape := undo(evidence.stored).shape) != evidence.shape:  # This reshape copies nothing.
+        reshaped = evidence.pair.rearranged(lambda view: view.reshape(shape))
+        pair = reshaped._replace(actual=evidence.stored)
+    moved = with_actual(pair, undo, evidence.pair.slack)
+    flat = moved.actual if shape == evidence.shape else moved.actual.reshape(evidence.shape)
+    return evidence.test(cause, evidence.sample.gap_of(flat), [moved], needed=FEW_BITS)
 
 
 def with_actual(pair: Pair, change: Callable[[View], View], slack: View | None = None) -> Pair:

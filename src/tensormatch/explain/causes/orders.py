@@ -17,7 +17,7 @@ from tensormatch.engine.pair import Pair
 from tensormatch.explain.causes.guesses import guess
 from tensormatch.explain.causes.moves import Moves, with_actual
 from tensormatch.explain.causes.order_words import described, interleaving, reversal, shift, woven
-from tensormatch.explain.evidence import FEW_BITS, Trial
+from tensormatch.explain.evidence import FEW_BITS, Evidence
 from tensormatch.explain.sample import gap, values_at
 from tensormatch.explain.where.axes import Axis, divisors, slab
 from tensormatch.report.findings import Cause
@@ -27,11 +27,11 @@ LONGEST = 1 << 18
 """An order is spelled out as an array for axes up to this size."""
 
 
-def along_axes(trial: Trial) -> Iterator[Moves]:
+def along_axes(evidence: Evidence) -> Iterator[Moves]:
     """Flips first, so that two slices in each other's places are ``reversed``."""
-    points, strides = trial.anchor_points, row_major_strides(trial.shape)
-    flat = np.ravel_multi_index(points, trial.shape)
-    axes = [axis for axis in trial.axes if axis.size > 1]
+    points, strides = evidence.anchor_points, row_major_strides(evidence.shape)
+    flat = np.ravel_multi_index(points, evidence.shape)
+    axes = [axis for axis in evidence.axes if axis.size > 1]
     flips = {
         axis: (axis.size - 1 - 2 * points[axis.number]) * strides[axis.number] for axis in axes
     }
@@ -39,23 +39,23 @@ def along_axes(trial: Trial) -> Iterator[Moves]:
     sets += itertools.combinations(axes[-4:], 2)
     sets += [tuple(axes)] * (len(axes) > 2)
     offsets = [sum((flips[axis] for axis in flipped), flat) for flipped in sets]
-    yield Moves(np.array(offsets), lambda row: [_test_flip(trial, sets[row])])
+    yield Moves(np.array(offsets), lambda row: [_test_flip(evidence, sets[row])])
 
     for axis in axes:
         n, index, stride = axis.size, points[axis.number], strides[axis.number]
         shifts = _SHIFTS[: n - 1]
         if n > 2:
             moved = (index + shifts[:, None]) % n - index
-            yield Moves(flat + moved * stride, partial(_test_shift, trial, axis, shifts))
+            yield Moves(flat + moved * stride, partial(_test_shift, evidence, axis, shifts))
     for axis in axes:
         n, index, stride = axis.size, points[axis.number], strides[axis.number]
         if n % 2 == 0 and 4 <= n <= LONGEST:
             weaves, group, ways = _weaves(n)
             moved = woven(index, group, ways) - index
-            yield Moves(flat + moved * stride, partial(_test_weave, trial, axis, weaves))
+            yield Moves(flat + moved * stride, partial(_test_weave, evidence, axis, weaves))
     if len(axes) > 1:
-        offsets = (flat + _SHIFTS[:8, None]) % trial.size
-        yield Moves(offsets, partial(_test_flat_shift, trial))
+        offsets = (flat + _SHIFTS[:8, None]) % evidence.size
+        yield Moves(offsets, partial(_test_flat_shift, evidence))
 
 
 @lru_cache(maxsize=64)
@@ -75,16 +75,16 @@ def _moved_slab(pair: Pair, axis: int, start: int, stop: int, source: int) -> Pa
     return with_actual(part, lambda view: view.crop(origin), pair.slack)
 
 
-def _left(trial: Trial, moved: dict[int, np.ndarray]) -> np.ndarray:
+def _left(evidence: Evidence, moved: dict[int, np.ndarray]) -> np.ndarray:
     """The sample's errors if actual is read at other indices of some axes."""
-    points = tuple([moved.get(axis, at) for axis, at in enumerate(trial.sample.points)])
-    return gap(values_at(trial.actual, points), trial.sample.expected)
+    points = tuple([moved.get(axis, at) for axis, at in enumerate(evidence.sample.points)])
+    return gap(values_at(evidence.actual, points), evidence.sample.expected)
 
 
-def _test_flip(trial: Trial, axes: Sequence[Axis]) -> Cause | None:
-    points = trial.sample.points
-    left = _left(trial, {axis.number: axis.size - 1 - points[axis.number] for axis in axes})
-    return trial.test(reversal(axes), left, _flipped(trial.pair, axes), needed=FEW_BITS)
+def _test_flip(evidence: Evidence, axes: Sequence[Axis]) -> Cause | None:
+    points = evidence.sample.points
+    left = _left(evidence, {axis.number: axis.size - 1 - points[axis.number] for axis in axes})
+    return evidence.test(reversal(axes), left, _flipped(evidence.pair, axes), needed=FEW_BITS)
 
 
 def _flipped(pair: Pair, axes: Sequence[Axis]) -> Iterator[Pair]:
@@ -109,56 +109,63 @@ def _rolled(pair: Pair, axis: int, by: int) -> list[Pair]:
     return [_moved_slab(pair, axis, 0, cut, size - cut), _moved_slab(pair, axis, cut, size, 0)]
 
 
-def _test_shift(trial: Trial, axis: Axis, shifts: np.ndarray, row: int) -> Iterator[Cause | None]:
+def _test_shift(
+    evidence: Evidence, axis: Axis, shifts: np.ndarray, row: int
+) -> Iterator[Cause | None]:
     by, k = int(shifts[row]), axis.number
-    index = trial.sample.points[k] + by
-    left = _left(trial, {k: index % axis.size})
+    index = evidence.sample.points[k] + by
+    left = _left(evidence, {k: index % axis.size})
     wrapped = (index < 0) | (index >= axis.size)
-    yield _test_roll(trial, shift(axis, by), left, wrapped, _rolled(trial.pair, k, by), by)
+    yield _test_roll(evidence, shift(axis, by), left, wrapped, _rolled(evidence.pair, k, by), by)
 
 
-def _test_flat_shift(trial: Trial, row: int) -> Iterator[Cause | None]:
+def _test_flat_shift(evidence: Evidence, row: int) -> Iterator[Cause | None]:
     by = int(_SHIFTS[row])
-    index = np.ravel_multi_index(trial.sample.points, trial.shape) + by
-    left = _left(trial, dict(enumerate(np.unravel_index(index % trial.size, trial.shape))))
+    index = np.ravel_multi_index(evidence.sample.points, evidence.shape) + by
+    left = _left(evidence, dict(enumerate(np.unravel_index(index % evidence.size, evidence.shape))))
     text = f"every value lies {abs(by)} {'later' if by > 0 else 'earlier'} in row-major order"
     fix = f"roll(actual, {-by})"
     cause = guess("shifted", f"{text}, as when a pointer is off", fix, axis=None, by=by)
-    parts = _rolled(trial.pair.rearranged(lambda view: view.reshape((trial.size,))), 0, by)
-    yield _test_roll(trial, cause, left, (index < 0) | (index >= trial.size), parts, by)
+    parts = _rolled(evidence.pair.rearranged(lambda view: view.reshape((evidence.size,))), 0, by)
+    yield _test_roll(evidence, cause, left, (index < 0) | (index >= evidence.size), parts, by)
 
 
 def _test_roll(
-    trial: Trial, cause: Cause, left: np.ndarray, wrapped: np.ndarray, parts: list[Pair], by: int
+    evidence: Evidence,
+    cause: Cause,
+    left: np.ndarray,
+    wrapped: np.ndarray,
+    parts: list[Pair],
+    by: int,
 ) -> Cause | None:
     """A shift that loses what it pushes out cannot be undone, so it stays a hint."""
     body, edge = parts if by > 0 else parts[::-1]
-    if trial.passes([(edge, trial.criterion)]) is not False:
-        return trial.test(cause, left, [edge, body], needed=FEW_BITS)
-    rest = trial.test(cause, np.where(wrapped, 0, left), [body])
+    if evidence.passes([(edge, evidence.criterion)]) is not False:
+        return evidence.test(cause, left, [edge, body], needed=FEW_BITS)
+    rest = evidence.test(cause, np.where(wrapped, 0, left), [body])
     if rest is None or not rest.verified or 2 * np.count_nonzero(wrapped) > len(wrapped):
-        return trial.test(cause, left, [edge, body])
+        return evidence.test(cause, left, [edge, body])
     end = f"{'last' if by > 0 else 'first'}" + f" {abs(by)}" * (abs(by) > 1)
     text = f"{cause.text}; all match but expected's {end}, which did not wrap around"
     return guess(cause.kind, text, None, **cause.parameters)
 
 
 def _test_weave(
-    trial: Trial, axis: Axis, weaves: list[tuple[int, int]], row: int
+    evidence: Evidence, axis: Axis, weaves: list[tuple[int, int]], row: int
 ) -> Iterator[Cause | None]:
     order = woven(np.arange(axis.size), *weaves[row])
-    yield test_order(trial, axis, order, interleaving(axis, *weaves[row]), FEW_BITS)
+    yield test_order(evidence, axis, order, interleaving(axis, *weaves[row]), FEW_BITS)
 
 
 def test_order(
-    trial: Trial, axis: Axis, order: np.ndarray, cause: Cause | None = None, needed: float = 0
+    evidence: Evidence, axis: Axis, order: np.ndarray, cause: Cause | None = None, needed: float = 0
 ) -> Cause | None:
     k = axis.number
     if cause is None:
         cause, free = described(axis, order)
         needed = max(needed * free, FEW_BITS)
-    left = _left(trial, {k: order[trial.sample.points[k]]})
-    return trial.test(cause, left, _ordered(trial.pair, k, order), needed=needed)
+    left = _left(evidence, {k: order[evidence.sample.points[k]]})
+    return evidence.test(cause, left, _ordered(evidence.pair, k, order), needed=needed)
 
 
 def _ordered(pair: Pair, axis: int, order: np.ndarray) -> Iterator[Pair]:

@@ -11,7 +11,7 @@ from tensormatch.core.dtypes import DTYPES, Grid
 from tensormatch.engine.cpu.reductions import all_true
 from tensormatch.engine.criterion import Criterion
 from tensormatch.explain.causes.guesses import concluded, guess
-from tensormatch.explain.evidence import Trial
+from tensormatch.explain.evidence import Evidence
 from tensormatch.explain.sample import Sample, finite
 from tensormatch.report.findings import Cause
 from tensormatch.report.words import number
@@ -52,9 +52,9 @@ _KNOWN = (
 )
 
 
-def rounded(trial: Trial) -> Iterator[Cause | None]:
-    tally, spot = trial.tally, trial.tally.worst
-    kinds = trial.actual.dtype.kind, trial.expected.dtype.kind
+def rounded(evidence: Evidence) -> Iterator[Cause | None]:
+    tally, spot = evidence.tally, evidence.tally.worst
+    kinds = evidence.actual.dtype.kind, evidence.expected.dtype.kind
     if spot is None or tally.nonfinite or "complex" in kinds or "float" not in kinds:
         return
     a, e, error = float(spot.actual), float(spot.expected), float(spot.error)
@@ -67,18 +67,18 @@ def rounded(trial: Trial) -> Iterator[Cause | None]:
     for side, known in (("actual", (*_KNOWN, *others)), ("expected", _KNOWN[:4])):
         for steps in known:
             # The worst value alone rules out most types, and a few more nearly all the rest.
-            if _fits(trial, side, steps, a, e) and all(
-                _fits(trial, side, steps, *pair) for pair in _few_mismatches(trial.sample)
+            if _fits(evidence, side, steps, a, e) and all(
+                _fits(evidence, side, steps, *pair) for pair in _few_mismatches(evidence.sample)
             ):
-                yield _test(trial, side, steps)
+                yield _test(evidence, side, steps)
 
 
-def _fits(trial: Trial, side: str, steps: _Steps, a: float, e: float) -> bool:
+def _fits(evidence: Evidence, side: str, steps: _Steps, a: float, e: float) -> bool:
     """Whether one side lies on the steps, and at most one of them from the other."""
     step, value = steps.at(max(abs(a), abs(e))), a if side == "actual" else e
     if not abs(a - e) <= 1.25 * step:
         return False
-    play = min(trial.each.atol + trial.each.rtol * abs(e), step / 4) + abs(value) * 2.0**-23
+    play = min(evidence.each.atol + evidence.each.rtol * abs(e), step / 4) + abs(value) * 2.0**-23
     return abs(math.remainder(value, steps.at(value))) <= play
 
 
@@ -87,10 +87,10 @@ def _few_mismatches(sample: Sample) -> Iterator[tuple[float, float]]:
     return zip(sample.actual[places].tolist(), sample.expected[places].tolist(), strict=True)
 
 
-def _test(trial: Trial, side: str, steps: _Steps) -> Cause | None:
-    sample = trial.sample
+def _test(evidence: Evidence, side: str, steps: _Steps) -> Cause | None:
+    sample = evidence.sample
     narrow, wide = finite(sample.actual), finite(sample.expected)
-    dtype, other = trial.actual.dtype, trial.expected.dtype
+    dtype, other = evidence.actual.dtype, evidence.expected.dtype
     if side == "expected":
         narrow, wide, dtype, other = wide, narrow, other, dtype
     own, is_own = dtype.grid, steps.name == dtype.name
@@ -101,7 +101,7 @@ def _test(trial: Trial, side: str, steps: _Steps) -> Cause | None:
     multiples = np.rint(narrow / step)
     if 16 * np.count_nonzero(multiples[sample.bad]) < np.count_nonzero(wide[sample.bad]):
         return None  # Zero is on every grid.
-    if trial.tally.mismatched >= 16 and not np.ptp(narrow[sample.bad]):
+    if evidence.tally.mismatched >= 16 and not np.ptp(narrow[sample.bad]):
         return None  # One value for all is a bound or a filler.
     if side == "expected" and not _uses_every_digit(multiples):
         return None
@@ -126,11 +126,11 @@ def _test(trial: Trial, side: str, steps: _Steps) -> Cause | None:
         text += ", its own type" + ", so the tolerance is too tight" * (verb == "rounded")
     reach = 0.5 if verb == "rounded" else 1.0
     relative = 0.0 if steps.mantissa is None else reach * 2.0**-steps.mantissa
-    criterion = trial.loosened(relative * (1 + relative), reach * steps.least)
+    criterion = evidence.loosened(relative * (1 + relative), reach * steps.least)
     cause = guess("rounded", text, side=side, to=steps.name, truncated=verb == "truncated")
     # Being on the narrow grid is the evidence. What the whole must show is that no error is larger.
     left = np.where(sample.error <= 1.25 * step, off, sample.error)
-    return trial.test(cause, left, [trial.pair], criterion)
+    return evidence.test(cause, left, [evidence.pair], criterion)
 
 
 def _uses_every_digit(multiples: np.ndarray) -> bool:
@@ -155,14 +155,14 @@ def _verb(
     return "truncated" if one_way and all_true(error <= step + play) else None
 
 
-def truncated_alike(trial: Trial) -> Iterator[Cause | None]:
+def truncated_alike(evidence: Evidence) -> Iterator[Cause | None]:
     """Both sides were cast to one type, actual by truncation: half of it is a step nearer zero."""
-    tally, dtype = trial.tally, trial.actual.dtype
-    if dtype is not trial.expected.dtype or dtype.kind != "float" or tally.nonfinite:
+    tally, dtype = evidence.tally, evidence.actual.dtype
+    if dtype is not evidence.expected.dtype or dtype.kind != "float" or tally.nonfinite:
         return
-    if tally.mismatched < 32 or tally.max_abs > 2 * trial.rounding * tally.peak:
+    if tally.mismatched < 32 or tally.max_abs > 2 * evidence.rounding * tally.peak:
         return
-    sample = trial.sample
+    sample = evidence.sample
     a, e = abs(finite(sample.actual)), abs(finite(sample.expected))
     lower = int(np.count_nonzero(a < e))
     if lower < 32 or not 0.3 < lower / np.count_nonzero(e) < 0.7 or np.count_nonzero(a > e):
@@ -171,26 +171,26 @@ def truncated_alike(trial: Trial) -> Iterator[Cause | None]:
     fraction = np.frexp(e)[0]
     if abs(fraction[a < e].mean() - fraction[e > 0].mean()) > 0.002 + 0.4 / math.sqrt(lower):
         return
-    one_step = Criterion(atol=sys.float_info.max, max_ulp=1, equal_nan=trial.each.equal_nan)
-    if trial.passes([(trial.pair, one_step)]):
+    one_step = Criterion(atol=sys.float_info.max, max_ulp=1, equal_nan=evidence.each.equal_nan)
+    if evidence.passes([(evidence.pair, one_step)]):
         text = f"actual is truncated to {dtype} where expected is rounded to the nearest"
         cause = guess("rounded", text, side="actual", to=dtype.name, truncated=True)
         yield concluded(cause, True, "; no value is off by more than one step")
 
 
-def rounding_noise(trial: Trial) -> Iterator[Cause | None]:
+def rounding_noise(evidence: Evidence) -> Iterator[Cause | None]:
     """A hint for small errors all over, as arithmetic in a narrow type leaves."""
-    tally = trial.tally
-    if not trial.rounding or tally.nonfinite or tally.count < 64:
+    tally = evidence.tally
+    if not evidence.rounding or tally.nonfinite or tally.count < 64:
         return
-    error, own = tally.rel_l2, trial.rounding
+    error, own = tally.rel_l2, evidence.rounding
     if not 0 < error < 0.1:
         return
     if tally.max_abs > tally.error_norm * 12 / math.sqrt(tally.count):
         return  # A few values hold the error.
     if error <= 8 * own:
         text = f"the error is only {number(error / own, 2)}x one rounding, as summing in "
-        if trial.criterion.max_rel_l2 is None:
+        if evidence.criterion.max_rel_l2 is None:
             text += "another order gives; baseline= or max_rel_l2= judges that fairly"
         else:
             text += "a narrow accumulator or another order gives"

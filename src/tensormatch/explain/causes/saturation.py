@@ -9,7 +9,7 @@ from tensormatch.core.dtypes import DTYPES
 from tensormatch.engine.cpu.reductions import all_true, largest
 from tensormatch.explain.causes.guesses import concluded, guess
 from tensormatch.explain.computed import Computed
-from tensormatch.explain.evidence import Trial
+from tensormatch.explain.evidence import Evidence
 from tensormatch.explain.sample import finite, gap
 from tensormatch.report.findings import Cause
 from tensormatch.report.words import number
@@ -23,31 +23,34 @@ _LIMITS = _FLOAT_LIMITS | {127.0: "int8", 255.0: "uint8", 32767.0: "int16", 2.0*
 """The largest values of types that results are often squeezed through."""
 
 
-def saturated(trial: Trial) -> Iterator[Cause | None]:
-    if not trial.fits_float64 or "complex" in (trial.actual.dtype.kind, trial.expected.dtype.kind):
+def saturated(evidence: Evidence) -> Iterator[Cause | None]:
+    if not evidence.fits_float64 or "complex" in (
+        evidence.actual.dtype.kind,
+        evidence.expected.dtype.kind,
+    ):
         return
-    first = trial.tally.nonfinite
+    first = evidence.tally.nonfinite
     if first is None or math.isfinite(first.actual):  # A clamp takes infinities too.
-        yield from _clamped(trial)
+        yield from _clamped(evidence)
     elif math.isinf(first.actual) and math.isfinite(first.expected):
-        yield _overflowed(trial)
+        yield _overflowed(evidence)
 
 
-def _clamped(trial: Trial) -> Iterator[Cause | None]:
-    tally = trial.tally
+def _clamped(evidence: Evidence) -> Iterator[Cause | None]:
+    tally = evidence.tally
     spot = tally.worst or tally.nonfinite
     assert spot is not None
     value = float(spot.actual)
     roundings = 8 if tally.mismatched >= 16 else 16
-    noise = roundings * trial.rounding * abs(value) if trial.rounding else 1
+    noise = roundings * evidence.rounding * abs(value) if evidence.rounding else 1
     if abs(value) not in _LIMITS and (tally.mismatched < 2 or 0 < spot.error <= noise):
         return
-    sample = trial.sample
+    sample = evidence.sample
     a = finite(sample.actual)
     top, bottom = largest(a), -largest(-a)
     # More work may have followed the clamp, and moved its values a little.
-    limit = trial.each.atol + trial.each.rtol * abs(value)
-    play = max(5 * trial.rounding * abs(value), min(2 * limit, spot.error / 8))
+    limit = evidence.each.atol + evidence.each.rtol * abs(value)
+    play = max(5 * evidence.rounding * abs(value), min(2 * limit, spot.error / 8))
     if abs(value - (top if spot.expected > value else bottom)) > play or top - bottom <= 2 * play:
         return
     a, e = a[sample.bad], sample.expected[sample.bad]
@@ -63,16 +66,18 @@ def _clamped(trial: Trial) -> Iterator[Cause | None]:
         # The sample may have missed the few values at the other end.
         size = min(abs(low), abs(high))
         if max(top, -bottom) <= size + play:
-            yield _test_clamp(trial, -size - (size in (127, 32767)), size, mirrored=True)
-    yield _test_clamp(trial, low, high)
+            yield _test_clamp(evidence, -size - (size in (127, 32767)), size, mirrored=True)
+    yield _test_clamp(evidence, low, high)
 
 
 def _middle(values: np.ndarray, otherwise: float) -> float:
     return float(np.sort(values)[len(values) // 2]) if len(values) else otherwise
 
 
-def _test_clamp(trial: Trial, low: float, high: float, mirrored: bool = False) -> Cause | None:
-    sample = trial.sample
+def _test_clamp(
+    evidence: Evidence, low: float, high: float, mirrored: bool = False
+) -> Cause | None:
+    sample = evidence.sample
     if math.isinf(low) or math.isinf(high):
         side = f"most {high:.6g}" if math.isinf(low) else f"least {low:.6g}"
         text = f"actual is clamped to at {side}" + ", as by a ReLU" * (low == 0)
@@ -81,16 +86,18 @@ def _test_clamp(trial: Trial, low: float, high: float, mirrored: bool = False) -
     if name := _LIMITS.get(high if high < math.inf else -low):
         text += f", the limit of {name}"
     least, most = (bound if math.isfinite(bound) else None for bound in (low, high))
-    clamped = Computed(trial.expected, lambda values, _: values.clip(low, high))
+    clamped = Computed(evidence.expected, lambda values, _: values.clip(low, high))
     left = gap(sample.actual, sample.expected.clip(low, high))
     cause = guess("saturated", text, min=least, max=most)
-    criterion = trial.loosened(trial.rounding, 0)
-    return trial.test(cause, left, [trial.pair._replace(expected=clamped)], criterion, needed=0)
+    criterion = evidence.loosened(evidence.rounding, 0)
+    return evidence.test(
+        cause, left, [evidence.pair._replace(expected=clamped)], criterion, needed=0
+    )
 
 
-def _overflowed(trial: Trial) -> Cause | None:
+def _overflowed(evidence: Evidence) -> Cause | None:
     """Actual is infinite just where expected is large."""
-    sample, tally = trial.sample, trial.tally
+    sample, tally = evidence.sample, evidence.tally
     infinite = sample.error == np.inf
     a, e = sample.actual[infinite], sample.expected[infinite]
     if not len(a) or not all_true(np.isinf(a) & (a * e > 0)):
@@ -99,26 +106,26 @@ def _overflowed(trial: Trial) -> Cause | None:
     signs = [sign for sign in (1.0, -1.0) if np.count_nonzero(a * sign > 0)]
     survivors = finite(sample.actual)
     kept, lost = max(largest(survivors * sign) for sign in signs), -largest(-abs(e))
-    room = 1 + 4 * trial.rounding + trial.each.rtol
+    room = 1 + 4 * evidence.rounding + evidence.each.rtol
     limit = max((x for x in _FLOAT_LIMITS if kept <= x <= lost * room), default=None)
     if kept > lost * room or (limit is None and (tally.worst or tally.mismatched < 3 or kept <= 0)):
         return None
     edge = f"{limit:.6g}, the limit of {_LIMITS[limit]}" if limit else f"about {number(kept)}"
     text = f"actual overflows to infinity beyond {edge}"
     bound = (limit or (kept if sample.complete else kept / 2)) / room
-    small = Computed(trial.expected, lambda x, _: ~(abs(x) >= bound), DTYPES["bool"])
+    small = Computed(evidence.expected, lambda x, _: ~(abs(x) >= bound), DTYPES["bool"])
     if tally.worst is None:
         # No mismatch is finite. That leaves two things to rule out: a small value lost, and NaN.
-        nan = Computed(trial.actual, lambda x, _: x != x, DTYPES["bool"])
-        passed = trial.none_among(small) and trial.none_among(nan)
+        nan = Computed(evidence.actual, lambda x, _: x != x, DTYPES["bool"])
+        passed = evidence.none_among(small) and evidence.none_among(nan)
     else:
         grid = DTYPES[_LIMITS[limit or 0]].grid
         assert grid is not None
         text += ", and the other values are rounded to that type"
-        rounded = trial.loosened(grid.rounding, grid.step)
+        rounded = evidence.loosened(grid.rounding, grid.step)
         if np.count_nonzero(finite(sample.error) > sample.limits(rounded)):
             return None
-        stayed = Computed(trial.actual, lambda x, _: abs(x) != math.inf, DTYPES["bool"])
-        passed = trial.none_among(small, rounded) and trial.none_among(stayed, rounded)
+        stayed = Computed(evidence.actual, lambda x, _: abs(x) != math.inf, DTYPES["bool"])
+        passed = evidence.none_among(small, rounded) and evidence.none_among(stayed, rounded)
     cause = guess("saturated", text, max=limit or kept, overflow=True)
     return concluded(cause, passed, "; that accounts for every mismatch")

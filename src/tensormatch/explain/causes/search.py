@@ -17,14 +17,14 @@ from tensormatch.explain.causes import (
     unwritten,
 )
 from tensormatch.explain.causes.moves import search
-from tensormatch.explain.evidence import Finder, Trial
+from tensormatch.explain.evidence import Evidence, Finder
 from tensormatch.report.findings import Cause
 
 _HINTS = 2
 
 
 def causes_of(
-    trial: Trial, finders: Sequence[Finder], known: Collection[Finder] | None = None
+    evidence: Evidence, finders: Sequence[Finder], known: Collection[Finder] | None = None
 ) -> tuple[list[Cause] | None, Finder | None]:
     """The first verified cause with its finder, or else the first hints.
 
@@ -33,15 +33,15 @@ def causes_of(
     hints: dict[str, Cause] = {}
     for finder in finders:
         if known is None or finder in known:
-            for cause in filter(None, finder(trial)):
+            for cause in filter(None, finder(evidence)):
                 if cause.verified:
-                    return [cause, *trial.equivalents], finder
+                    return [cause, *evidence.equivalents], finder
                 hints.setdefault(cause.kind, cause)
     return (list(hints.values())[:_HINTS] if finders and known is None else None), None
 
 
-def suited_to(trial: Trial) -> Sequence[Finder]:
-    actual, expected, tally = trial.actual, trial.expected, trial.tally
+def suited_to(evidence: Evidence) -> Sequence[Finder]:
+    actual, expected, tally = evidence.actual, evidence.expected, evidence.tally
     if "other" in (actual.dtype.kind, expected.dtype.kind):
         return ()
     if tally.mismatched == 1 and (tally.nonfinite or 0.9 * tally.error_norm <= tally.max_abs):
@@ -53,8 +53,8 @@ def suited_to(trial: Trial) -> Sequence[Finder]:
     return (*_IN_ORDER, _transposed) if actual.sequential or expected.sequential else _ALL
 
 
-def for_other_shape(trial: Trial) -> Sequence[Finder]:
-    actual, expected = trial.stored, trial.expected
+def for_other_shape(evidence: Evidence) -> Sequence[Finder]:
+    actual, expected = evidence.stored, evidence.expected
     if actual.sequential and expected.sequential:
         return ()
     if actual.sequential or expected.sequential:
@@ -66,30 +66,30 @@ def for_other_shape(trial: Trial) -> Sequence[Finder]:
     return (*moves, _split_heads, bits.other_width)
 
 
-def _transposed(trial: Trial) -> Iterator[Cause | None]:
-    if trial.stored.size == trial.size and trial.may_have_moved:
-        yield from search(trial, trial.stored, transposes.transposes(trial))
+def _transposed(evidence: Evidence) -> Iterator[Cause | None]:
+    if evidence.stored.size == evidence.size and evidence.may_have_moved:
+        yield from search(evidence, evidence.stored, transposes.transposes(evidence))
 
 
-def _moved(trial: Trial) -> Iterator[Cause | None]:
-    if trial.may_have_moved:
-        families = [*transposes.transposes(trial), *orders.along_axes(trial)]
-        yield from search(trial, trial.stored, families)
+def _moved(evidence: Evidence) -> Iterator[Cause | None]:
+    if evidence.may_have_moved:
+        families = [*transposes.transposes(evidence), *orders.along_axes(evidence)]
+        yield from search(evidence, evidence.stored, families)
 
 
-def _split_heads(trial: Trial) -> Iterator[Cause | None]:
-    if trial.stored.size == trial.size > 64 and trial.scrambled:
-        yield from search(trial, trial.stored, transposes.split_heads(trial))
+def _split_heads(evidence: Evidence) -> Iterator[Cause | None]:
+    if evidence.stored.size == evidence.size > 64 and evidence.scrambled:
+        yield from search(evidence, evidence.stored, transposes.split_heads(evidence))
 
 
-def _within_region(trial: Trial) -> Iterator[Cause | None]:
+def _within_region(evidence: Evidence) -> Iterator[Cause | None]:
     """A fault of one tile, or one head, which the rest of the tensor would contradict."""
-    box = trial.region.box
-    if not 8 <= math.prod(extent(box)) <= min(2 * trial.tally.mismatched, trial.size - 1):
+    box = evidence.region.box
+    if not 8 <= math.prod(extent(box)) <= min(2 * evidence.tally.mismatched, evidence.size - 1):
         return
-    if trial.criterion.max_rel_l2 is not None:
+    if evidence.criterion.max_rel_l2 is not None:
         return  # The rest has no mismatches, but may yet fail as a whole.
-    found, finder = causes_of(trial.within_region(), _LOCAL)
+    found, finder = causes_of(evidence.within_region(), _LOCAL)
     if found and finder:
         cause = found[0]
         text = cause.text.replace(f"{cause.fix} matches", "undone, it matches")

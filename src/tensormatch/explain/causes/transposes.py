@@ -10,7 +10,7 @@ from tensormatch.core.boxes import Shape, row_major_strides
 from tensormatch.explain.causes.guesses import guess
 from tensormatch.explain.causes.layouts import named_order
 from tensormatch.explain.causes.moves import Moves, test_move
-from tensormatch.explain.evidence import Trial
+from tensormatch.explain.evidence import Evidence
 from tensormatch.explain.where.axes import divisors
 from tensormatch.report.findings import Cause
 
@@ -44,24 +44,24 @@ def _orders(shape: Shape, stored: Shape) -> tuple[list[Order], np.ndarray]:
     return orders, np.array(strides, np.int64).reshape(len(orders), rank)
 
 
-def transposes(trial: Trial) -> Iterator[Moves]:
+def transposes(evidence: Evidence) -> Iterator[Moves]:
     """Expected permuted and then given actual's shape; or reshaped, and then permuted."""
-    shape, stored, points = trial.shape, trial.stored.shape, np.array(trial.anchor_points)
+    shape, stored, points = evidence.shape, evidence.stored.shape, np.array(evidence.anchor_points)
     orders, strides = _orders(shape, stored)
-    yield Moves(strides @ points, lambda row: _test_permuted(trial, orders[row]))
+    yield Moves(strides @ points, lambda row: _test_permuted(evidence, orders[row]))
 
     back, strides = _orders(stored, stored)
     rows = [row for row, order in enumerate(back) if _permuted(stored, order) != shape]
     if rows:
-        flat = np.ravel_multi_index(trial.anchor_points, shape)
+        flat = np.ravel_multi_index(evidence.anchor_points, shape)
         indices = flat // strides[rows][:, :, None] % np.array(stored)[:, None]
         offsets = np.array(row_major_strides(stored)) @ indices
-        yield Moves(offsets, lambda row: [_test_reshaped_first(trial, back[rows[row]])])
+        yield Moves(offsets, lambda row: [_test_reshaped_first(evidence, back[rows[row]])])
 
 
-def _test_permuted(trial: Trial, order: Order) -> Iterator[Cause | None]:
-    stored, shape = trial.stored, _permuted(trial.shape, order)
-    moved = [trial.axes[axis] for place, axis in enumerate(order) if axis != place]
+def _test_permuted(evidence: Evidence, order: Order) -> Iterator[Cause | None]:
+    stored, shape = evidence.stored, _permuted(evidence.shape, order)
+    moved = [evidence.axes[axis] for place, axis in enumerate(order) if axis != place]
     if len(moved) == 2:
         first, second = sorted(moved)
         text = f"axes {first.number} and {second.number}"
@@ -69,7 +69,7 @@ def _test_permuted(trial: Trial, order: Order) -> Iterator[Cause | None]:
             text = f"{first.title} and {second.title}"
         text, fix = f"{text} are swapped", f"swapaxes({first.number}, {second.number})"
     else:
-        listed = ", ".join(trial.axes[axis].name or str(axis) for axis in order)
+        listed = ", ".join(evidence.axes[axis].name or str(axis) for axis in order)
         text, fix = f"the axes are in the order ({listed})", f"permute{_inverse(order)}"
     reshaped = shape != stored.shape
     if reshaped:
@@ -77,32 +77,32 @@ def _test_permuted(trial: Trial, order: Order) -> Iterator[Cause | None]:
         fix = f"reshape{shape}.{fix}"
     cause = guess("transposed", text, f"actual.{fix}", order=list(order), reshaped=reshaped)
     tested = test_move(
-        trial,
+        evidence,
         cause,
         lambda view: (view.reshape(shape) if reshaped else view).permute(_inverse(order)),
     )
     if tested is not None and tested.verified and len(order) >= 4:
-        trial.equivalents += filter(None, [named_order(trial, order)])
+        evidence.equivalents += filter(None, [named_order(evidence, order)])
     yield tested
 
 
-def _test_reshaped_first(trial: Trial, order: Order) -> Cause | None:
-    shape = _permuted(trial.stored.shape, order)
+def _test_reshaped_first(evidence: Evidence, order: Order) -> Cause | None:
+    shape = _permuted(evidence.stored.shape, order)
     text = f"the values were reshaped to {shape}, and then permuted by {_inverse(order)}"
-    fix = f"actual.permute{order}.reshape{trial.shape}"
+    fix = f"actual.permute{order}.reshape{evidence.shape}"
     cause = guess("transposed", text, fix, order=list(_inverse(order)), reshaped=True)
-    return test_move(trial, cause, lambda view: view.permute(order))
+    return test_move(evidence, cause, lambda view: view.permute(order))
 
 
-def split_heads(trial: Trial) -> Iterator[Moves]:
+def split_heads(evidence: Evidence) -> Iterator[Moves]:
     """The last axis is heads x values, and the heads changed places with the axis before."""
-    if len(trial.shape) < 2 or trial.shape[-2] == 1:
+    if len(evidence.shape) < 2 or evidence.shape[-2] == 1:
         return
-    *leading, rows, columns = trial.shape
+    *leading, rows, columns = evidence.shape
     widths = np.array(divisors(columns, min(columns // 2, 512)), np.int64)[:, None]
-    row, column = trial.anchor_points[-2:]
+    row, column = evidence.anchor_points[-2:]
     within = row * columns + column
-    base = np.ravel_multi_index(trial.anchor_points, trial.shape) - within
+    base = np.ravel_multi_index(evidence.anchor_points, evidence.shape) - within
     split = (column // widths * rows + row) * widths + column % widths
     merged = (
         within // widths % rows * columns + within // (widths * rows) * widths + within % widths
@@ -110,16 +110,16 @@ def split_heads(trial: Trial) -> Iterator[Moves]:
 
     def test(index: int) -> Iterator[Cause | None]:
         width = int(widths[index % len(widths), 0])
-        heads, axes = columns // width, trial.axes
+        heads, axes = columns // width, evidence.axes
         pair = (heads, rows) if index < len(widths) else (rows, heads)
         shape, at = (*leading, *pair, width), len(leading)
         text = (
             f"with {axes[-1].title} split into {heads} heads of {width}, the heads and "
             f"{axes[-2].title} are swapped, as when a reshape lacks its transpose"
         )
-        fix = f"actual.reshape{shape}.swapaxes({at}, {at + 1}).reshape{trial.shape}"
+        fix = f"actual.reshape{shape}.swapaxes({at}, {at + 1}).reshape{evidence.shape}"
         order = [*range(at), at + 1, at, at + 2]
         cause = guess("transposed", text, fix, order=order, split=shape)
-        yield test_move(trial, cause, lambda view: view.reshape(shape).permute(order))
+        yield test_move(evidence, cause, lambda view: view.reshape(shape).permute(order))
 
     yield Moves(base + np.concatenate([split, merged]), test)

@@ -11,72 +11,72 @@ from tensormatch.core.view import ArrayView
 from tensormatch.engine.cpu.reductions import all_true
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
-from tensormatch.engine.statistics import Spot
+from tensormatch.engine.statistics import ErrorLocation
 from tensormatch.explain.causes.guesses import concluded, guess
 from tensormatch.explain.computed import Computed
-from tensormatch.explain.evidence import Trial
+from tensormatch.explain.evidence import Evidence
 from tensormatch.explain.sample import finite
 from tensormatch.explain.where.describe import tile_of
 from tensormatch.report.findings import Cause
 from tensormatch.report.words import number, share
 
 
-def in_region(trial: Trial) -> Iterator[Cause | None]:
+def in_region(evidence: Evidence) -> Iterator[Cause | None]:
     """Actual holds one value wherever the mismatching indices of the axes cross."""
-    spot, region, mismatched = _suspect(trial), trial.region, trial.tally.mismatched
-    if spot is None or 8 * mismatched < region.size or trial.pair.mask is not None:
+    spot, region, mismatched = _suspect(evidence), evidence.region, evidence.tally.mismatched
+    if spot is None or 8 * mismatched < region.size or evidence.pair.mask is not None:
         return
-    value, blank = spot.actual, _blank(trial, spot)
+    value, blank = spot.actual, _blank(evidence, spot)
     if mismatched == 1:
-        if blank and len(trial.shape) == 1 and spot.at[0] == trial.size - 1 > 3:
+        if blank and len(evidence.shape) == 1 and spot.at[0] == evidence.size - 1 > 3:
             text = f"actual is {_named(value)} there: does a loop stop one short?"
             yield concluded(guess("unwritten", text, value=value), True)
         elif blank and value == 0:
             yield guess("unwritten", "actual is exactly zero there", value=value)
         return
-    fewest = 2 if blank else {"bool": 16, "float": 3}.get(trial.actual.dtype.kind, 4)
+    fewest = 2 if blank else {"bool": 16, "float": 3}.get(evidence.actual.dtype.kind, 4)
     boxes = region.boxes(16)
     if mismatched < fewest or not boxes:
         return
-    sample = trial.sample
+    sample = evidence.sample
     inside = sample.bad if sample.whole else slice(sample.even)
     if not all_true(_is(sample.actual[inside], value)):
         return
-    everywhere = region.size == trial.size
+    everywhere = region.size == evidence.size
     if everywhere and value == value and value and all_true(sample.expected == spot.expected):
         return  # One constant for another is a wrong result, more likely than none.
-    if not (sample.complete and mismatched == region.size) and not _all_one(trial, spot, boxes):
+    if not (sample.complete and mismatched == region.size) and not _all_one(evidence, spot, boxes):
         return
-    text = f"actual is all {_named(value)}{'' if everywhere else ' there'}: {_question(trial)}"
+    text = f"actual is all {_named(value)}{'' if everywhere else ' there'}: {_question(evidence)}"
     yield concluded(guess("unwritten", text, value=value), True)
 
 
-def _all_one(trial: Trial, spot: Spot, boxes: list[Box]) -> bool:
-    actual = trial.actual
+def _all_one(evidence: Evidence, spot: ErrorLocation, boxes: list[Box]) -> bool:
+    actual = evidence.actual
     one = actual.crop(tuple([slice(i, i + 1) for i in spot.at]))
     if not actual.gpu:  # On a GPU, actual is compared with its own value, and stays there.
         one = ArrayView(one.read(), actual.dtype)
     pairs = (Pair(actual.crop(box), one.broadcast(extent(box))) for box in boxes)
-    return bool(trial.passes((pair, Criterion()) for pair in pairs))
+    return bool(evidence.passes((pair, Criterion()) for pair in pairs))
 
 
-def anywhere(trial: Trial) -> Iterator[Cause | None]:
+def anywhere(evidence: Evidence) -> Iterator[Cause | None]:
     """Actual holds one value at every mismatch, whatever shape they make."""
-    spot = _suspect(trial)
-    if spot is None or trial.actual.dtype.kind == "bool" or not trial.fits_float64:
+    spot = _suspect(evidence)
+    if spot is None or evidence.actual.dtype.kind == "bool" or not evidence.fits_float64:
         return
-    value, blank, sample = spot.actual, _blank(trial, spot), trial.sample
-    if trial.tally.mismatched < (4 if blank else 32):
+    value, blank, sample = spot.actual, _blank(evidence, spot), evidence.sample
+    if evidence.tally.mismatched < (4 if blank else 32):
         return
     filled = sample.bad & _is(sample.actual, value)
     count, wrong = int(np.count_nonzero(filled)), int(np.count_nonzero(sample.bad))
     if 0 < count == wrong:
         text = f"actual is {_named(value)} at every mismatch"
-        if trial.triangular:
+        if evidence.triangular:
             text += ": a causal mask on one side only, or a triangle never written?"
         cause = guess("unwritten", text, value=value)
-        others = Computed(trial.actual, lambda x, _: ~_is(x, value), DTYPES["bool"])
-        passed = trial.none_among(others)
+        others = Computed(evidence.actual, lambda x, _: ~_is(x, value), DTYPES["bool"])
+        passed = evidence.none_among(others)
         if passed or count >= 8:
             yield concluded(cause, passed)
     elif blank and count >= 8:
@@ -84,32 +84,34 @@ def anywhere(trial: Trial) -> Iterator[Cause | None]:
         rest = finite(sample.error[sample.bad & ~filled])
         if 4 * count > wrong or sample.error[filled].mean() > 8 * rest.mean():
             text = f"actual is {_named(value)} at about {share(count, wrong)} of the mismatches"
-            yield guess("unwritten", text + _bounds(trial, filled), value=value)
+            yield guess("unwritten", text + _bounds(evidence, filled), value=value)
 
 
-def _bounds(trial: Trial, flags: np.ndarray) -> str:
+def _bounds(evidence: Evidence, flags: np.ndarray) -> str:
     """The axes that confine some of the sample's points."""
     phrases = []
-    for axis, indices in zip(trial.axes, trial.sample.points, strict=True):
+    for axis, indices in zip(evidence.axes, evidence.sample.points, strict=True):
         start, stop = int(indices[flags].min()), int(indices[flags].max()) + 1
         if 2 * (stop - start) <= axis.size:
             phrases.append(axis.at([(start, stop)]))
-    return f", {'in' if trial.sample.complete else 'around'} {', '.join(phrases)}" * bool(phrases)
+    return f", {'in' if evidence.sample.complete else 'around'} {', '.join(phrases)}" * bool(
+        phrases
+    )
 
 
-def _suspect(trial: Trial) -> Spot | None:
+def _suspect(evidence: Evidence) -> ErrorLocation | None:
     """A mismatch whose value may be a filler, and not the expected one with an error."""
-    tally = trial.tally
+    tally = evidence.tally
     spot = tally.nonfinite or tally.worst
     if spot is None or tally.nonfinite or spot.actual == 0:
         return spot
-    noise = 32 * trial.rounding * abs(spot.actual) if trial.actual.dtype.grid else 1
+    noise = 32 * evidence.rounding * abs(spot.actual) if evidence.actual.dtype.grid else 1
     return spot if spot.error > noise else None
 
 
-def _blank(trial: Trial, spot: Spot) -> bool:
+def _blank(evidence: Evidence, spot: ErrorLocation) -> bool:
     """Whether the value is one that arithmetic on floats hardly ever gives by chance."""
-    grid = trial.actual.dtype.grid
+    grid = evidence.actual.dtype.grid
     return grid is not None and (
         spot.actual != spot.actual or (spot.actual == 0 and grid.mantissa > 4)
     )
@@ -125,10 +127,12 @@ def _named(value: Any) -> str:
     return "NaN" if value != value else number(value, 6) if value else "zero"
 
 
-def _question(trial: Trial) -> str:
+def _question(evidence: Evidence) -> str:
     """What usually leaves a region of this shape."""
     cut = [
-        (a, e) for a, e in zip(trial.axes, trial.region.extents, strict=True) if e.count < e.size
+        (a, e)
+        for a, e in zip(evidence.axes, evidence.region.extents, strict=True)
+        if e.count < e.size
     ]
     if not cut:
         return "was it ever written?"

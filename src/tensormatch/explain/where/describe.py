@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensormatch.engine.statistics import Tally, bin_bits
+from tensormatch.engine.statistics import Statistics, bin_bits
 from tensormatch.explain.where.axes import Axis, Range, ordinal, ranges_of, spelled
 from tensormatch.explain.where.region import Extent, Region
 from tensormatch.report.findings import Where
@@ -36,7 +36,7 @@ def tile_of(index: int) -> int:
 
 
 def locate(
-    axes: list[Axis], region: Region, tally: Tally, pattern: Pattern | None = None
+    axes: list[Axis], region: Region, tally: Statistics, pattern: Pattern | None = None
 ) -> tuple[list[Where], str]:
     """The axes that confine the mismatches, and the words for them."""
     spot = tally.worst or tally.nonfinite

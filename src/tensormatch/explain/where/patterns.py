@@ -11,7 +11,7 @@ from tensormatch.core.view import ArrayView
 from tensormatch.engine import scan
 from tensormatch.engine.cpu.reductions import largest
 from tensormatch.engine.statistics import bin_bits
-from tensormatch.explain.evidence import Trial
+from tensormatch.explain.evidence import Evidence
 from tensormatch.explain.sample import WHOLE
 from tensormatch.explain.where.axes import ordinal, runs, slab
 from tensormatch.explain.where.describe import Pattern
@@ -23,43 +23,43 @@ _SEEN = 1 << 22
 """On a device, a larger tensor's diagonal is judged by the sample alone."""
 
 
-def recognized(trial: Trial) -> Pattern | None:
-    if trial.tally.mismatched == 1:
+def recognized(evidence: Evidence) -> Pattern | None:
+    if evidence.tally.mismatched == 1:
         return None
-    return _diagonal(trial) or _few(trial) or _edges(trial) or _long_period(trial)
+    return _diagonal(evidence) or _few(evidence) or _edges(evidence) or _long_period(evidence)
 
 
-def sharpened(trial: Trial) -> Region:
+def sharpened(evidence: Evidence) -> Region:
     """The region, with exact indices on very long axes too, if the sample has every mismatch."""
-    if trial.region.size > WHOLE or not any(map(bin_bits, trial.shape)):
-        return trial.region
-    sample = trial.sample
+    if evidence.region.size > WHOLE or not any(map(bin_bits, evidence.shape)):
+        return evidence.region
+    sample = evidence.sample
     hit = [np.unique(indices[sample.bad]) for indices in sample.points]
-    return Region([Extent(*runs(at), size) for at, size in zip(hit, trial.shape, strict=True)])
+    return Region([Extent(*runs(at), size) for at, size in zip(hit, evidence.shape, strict=True)])
 
 
-def _few(trial: Trial) -> Pattern | None:
+def _few(evidence: Evidence) -> Pattern | None:
     """The very places of a few mismatches that share no row or column."""
-    mismatched, size = trial.tally.mismatched, trial.region.size
-    if not 1 < mismatched <= _FEW or not mismatched < size <= WHOLE or len(trial.shape) < 2:
+    mismatched, size = evidence.tally.mismatched, evidence.region.size
+    if not 1 < mismatched <= _FEW or not mismatched < size <= WHOLE or len(evidence.shape) < 2:
         return None
-    sample = trial.sample
+    sample = evidence.sample
     places = sorted(set(zip(*(at[sample.bad].tolist() for at in sample.points), strict=True)))
-    listed = ", ".join(labeled(at, trial.names) for at in places)
+    listed = ", ".join(labeled(at, evidence.names) for at in places)
     return Pattern(f"at {listed}; all other values match")
 
 
-def _diagonal(trial: Trial) -> Pattern | None:
+def _diagonal(evidence: Evidence) -> Pattern | None:
     """Mismatches on one side of the diagonal of the last two axes."""
-    shape, counts = trial.shape, trial.region.shape
-    if len(shape) < 2 or min(shape[-2:]) < 3 or trial.tally.mismatched < 3:
+    shape, counts = evidence.shape, evidence.region.shape
+    if len(shape) < 2 or min(shape[-2:]) < 3 or evidence.tally.mismatched < 3:
         return None
     rows, columns = shape[-2:]
     if 2 * min(counts[-2:]) < min(rows, columns) or rows + columns > 1 << 22:
         return None
-    if 3 * trial.tally.mismatched > 2 * trial.tally.count and rows == columns:
+    if 3 * evidence.tally.mismatched > 2 * evidence.tally.count and rows == columns:
         return None
-    sample = trial.sample
+    sample = evidence.sample
     distance = sample.points[-1] - sample.points[-2]
     wrong = distance[sample.bad]
     if not len(wrong):
@@ -80,39 +80,39 @@ def _diagonal(trial: Trial) -> Pattern | None:
         share = np.count_nonzero(allowed[distance[: sample.even] + rows - 1]) / sample.even
         if share ** min(len(wrong), 1000) > (0.05 if share * sample.even == len(wrong) else 1e-4):
             return None
-        proved = _none_outside(trial, allowed)
+        proved = _none_outside(evidence, allowed)
         if proved is False:
             continue
-        if len(shape) > 2 or any(trial.names):
-            words += f" of {trial.axes[-2].title} and {trial.axes[-1].title}"
+        if len(shape) > 2 or any(evidence.names):
+            words += f" of {evidence.axes[-2].title} and {evidence.axes[-1].title}"
         words += ", in a sample" * (not proved)
         return Pattern(words, len(shape) - 2, allowed if proved else None, low < high)
     return None
 
 
-def _none_outside(trial: Trial, allowed: np.ndarray) -> bool | None:
-    if trial.actual.device != "cpu" and trial.size > _SEEN:
+def _none_outside(evidence: Evidence, allowed: np.ndarray) -> bool | None:
+    if evidence.actual.device != "cpu" and evidence.size > _SEEN:
         return None
     # Each row of this mask is the one above, moved by a place: it takes no memory.
-    outside = np.lib.stride_tricks.sliding_window_view(~allowed, trial.shape[-1])[::-1]
-    return trial.none_among(ArrayView(np.broadcast_to(outside, trial.shape), DTYPES["bool"]))
+    outside = np.lib.stride_tricks.sliding_window_view(~allowed, evidence.shape[-1])[::-1]
+    return evidence.none_among(ArrayView(np.broadcast_to(outside, evidence.shape), DTYPES["bool"]))
 
 
-def _edges(trial: Trial) -> Pattern | None:
+def _edges(evidence: Evidence) -> Pattern | None:
     """A clean box within the last two axes, as wrong padding or the last tiles of both leave."""
-    shape, region, mismatched = trial.shape, trial.region, trial.tally.mismatched
+    shape, region, mismatched = evidence.shape, evidence.region, evidence.tally.mismatched
     if len(shape) < 2 or region.shape[-2:] != shape[-2:] or min(shape[-2:]) < 5:
         return None
     rows, columns = shape[-2:]
     planes = region.size // (rows * columns)
     if not planes * (rows + columns) <= 4 * mismatched <= 3 * region.size or bin_bits(max(shape)):
         return None
-    sample = trial.sample
+    sample = evidence.sample
     row, column = (indices[sample.bad] for indices in sample.points[-2:])
     central = (4 * abs(2 * row - rows) <= rows) & (4 * abs(2 * column - columns) <= columns)
     if np.count_nonzero(central):
         return None
-    inner = whole(shape)[:-2] + tuple(_clean_middle(trial, axis) for axis in (-2, -1))
+    inner = whole(shape)[:-2] + tuple(_clean_middle(evidence, axis) for axis in (-2, -1))
     edges = [
         [(start, stop) for start, stop in ((0, part.start), (part.stop, size)) if start < stop]
         for part, size in zip(inner[-2:], shape[-2:], strict=True)
@@ -120,28 +120,30 @@ def _edges(trial: Trial) -> Pattern | None:
     around = region.size - planes * math.prod(extent(inner[-2:]))
     if not all(edges) or not mismatched <= around <= 4 * mismatched:
         return None
-    if not trial.passes([(trial.pair.rearranged(lambda view: view.crop(inner)), trial.each)]):
+    if not evidence.passes(
+        [(evidence.pair.rearranged(lambda view: view.crop(inner)), evidence.each)]
+    ):
         return None
-    sides = " and ".join(axis.at(at) for axis, at in zip(trial.axes[-2:], edges, strict=True))
+    sides = " and ".join(axis.at(at) for axis, at in zip(evidence.axes[-2:], edges, strict=True))
     return Pattern(f"along the edges, {sides}; all other values match", len(shape) - 2)
 
 
-def _clean_middle(trial: Trial, axis: int) -> slice:
+def _clean_middle(evidence: Evidence, axis: int) -> slice:
     """The clean indices around the center of one of the last two axes, midway along the other."""
-    other, size = len(trial.shape) - 3 - axis, trial.shape[axis]
-    middle = trial.shape[other] // 2
-    band = slab(trial.shape, other, middle - middle // 8, middle + middle // 8 + 1)
-    hits = scan.scan(trial.pair.rearranged(lambda view: view.crop(band)), trial.each).hits
+    other, size = len(evidence.shape) - 3 - axis, evidence.shape[axis]
+    middle = evidence.shape[other] // 2
+    band = slab(evidence.shape, other, middle - middle // 8, middle + middle // 8 + 1)
+    hits = scan.measure(evidence.pair.rearranged(lambda view: view.crop(band)), evidence.each).hits
     wrong = [-1, *([] if hits is None else hits[axis].nonzero()[0].tolist()), size]
     after = bisect.bisect(wrong, size // 2)
     return slice(wrong[after - 1] + 1, wrong[after])
 
 
-def _long_period(trial: Trial) -> Pattern | None:
+def _long_period(evidence: Evidence) -> Pattern | None:
     """The tally lumps together the neighbors on a very long axis, which hides a short period."""
-    for axis in trial.axes:
-        if bin_bits(axis.size) and trial.tally.mismatched < trial.region.size:
-            indices = np.unique(trial.sample.points[axis.number][trial.sample.bad])
+    for axis in evidence.axes:
+        if bin_bits(axis.size) and evidence.tally.mismatched < evidence.region.size:
+            indices = np.unique(evidence.sample.points[axis.number][evidence.sample.bad])
             period = int(np.gcd.reduce(indices - indices[0])) if len(indices) >= 24 else 1
             if 1 < period <= 1 << bin_bits(axis.size):
                 phase = int(indices[0]) % period

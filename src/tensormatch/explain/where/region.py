@@ -10,7 +10,7 @@ from tensormatch.core.view import Points
 from tensormatch.engine import scan
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
-from tensormatch.engine.statistics import Tally, bin_bits
+from tensormatch.engine.statistics import Statistics, bin_bits
 from tensormatch.explain.where.axes import Range, runs
 
 _REFINED = 2
@@ -86,7 +86,7 @@ class Region:
         return tuple([extent.nth(r) for extent, r in zip(self.extents, ranks, strict=True)])
 
 
-def region_of(tally: Tally, pair: Pair | None, criterion: Criterion) -> Region:
+def region_of(tally: Statistics, pair: Pair | None, criterion: Criterion) -> Region:
     """Without a ``pair`` to read, the edges on very long axes stay as coarse as the tally's."""
     shape, spot = tally.shape, tally.worst or tally.nonfinite
     if tally.mismatched == 1 and spot is not None:
@@ -114,7 +114,7 @@ def _refined(region: Region, axis: int, bits: int, pair: Pair, criterion: Criter
         start = index >> bits << bits
         stop = min(start + (1 << bits), extent.size)
         part = with_range(box, axis, start, stop)
-        hits = scan.scan(pair.rearranged(lambda view: view.crop(part)), criterion).hits
+        hits = scan.measure(pair.rearranged(lambda view: view.crop(part)), criterion).hits
         found = Extent.of_hits(np.ones(1) if hits is None else hits[axis], stop - start)
         return Extent.between(start + found.start, start + found.stop, extent.size)
 

@@ -10,11 +10,11 @@ from tensormatch.backends import view_of
 from tensormatch.core.errors import Error
 from tensormatch.formats.contents import library, refuse_pointer
 from tensormatch.formats.io.source import File
-from tensormatch.models.recorder import Tape
+from tensormatch.models.recorder import Recorder
 from tensormatch.models.runtimes.onnx_scopes import calls_in
 
 
-def run(path: str, inputs: Any, tape: Tape) -> None:
+def run(path: str, inputs: Any, tape: Recorder) -> None:
     file = refuse_pointer(File(path))
     onnx, runtime = (library(file, name, "onnxruntime") for name in ("onnx", "onnxruntime"))
     from google.protobuf.message import DecodeError

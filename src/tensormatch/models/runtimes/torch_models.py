@@ -16,14 +16,14 @@ from torch.utils._pytree import tree_map
 
 from tensormatch.backends import view_of
 from tensormatch.core.errors import Error
-from tensormatch.models.recorder import Tape
+from tensormatch.models.recorder import Recorder
 from tensormatch.models.runtimes.restoring import forked_generators, restored
 
 _COMPILED = "_orig_mod"
 """Where `torch.compile` keeps the module that it wraps."""
 
 
-def run(model: nn.Module, inputs: Any, tape: Tape) -> None:
+def run(model: nn.Module, inputs: Any, tape: Recorder) -> None:
     named = dict(model.named_modules())
     modules = {uncompiled(path): module for path, module in named.items()}
     for path, module in modules.items():
@@ -53,11 +53,11 @@ def run(model: nn.Module, inputs: Any, tape: Tape) -> None:
         tape.leave("", output)
 
 
-def _left(tape: Tape, path: str, module: nn.Module, args: Any, output: Any) -> None:
+def _left(tape: Recorder, path: str, module: nn.Module, args: Any, output: Any) -> None:
     tape.leave(path, output)
 
 
-def _entered(tape: Tape, path: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+def _entered(tape: Recorder, path: str, module: nn.Module, args: Any, kwargs: Any) -> None:
     first: Any = next(chain(args, kwargs.values()), None)
     if type(first) is torch.Tensor and not first.is_meta and (view := view_of(first)):
         tape.enter(path, view)
