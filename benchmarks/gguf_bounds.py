@@ -17,7 +17,7 @@ import tensormatch as tm
 from tensormatch.backends import view_of
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
-from tensormatch.engine.scan import scan
+from tensormatch.engine.scan import measure
 from tensormatch.formats.gguf.bounds import SCHEMES, step_of
 
 MODELS = (
@@ -63,10 +63,10 @@ def errors_in_steps(decoded, rows, name):
 def scales(decoded, rows, cuts, name):
     """The range of the matrices' fitted factors, and how many are called a wrong scale."""
     factors, missed = [], 0
-    criterion = Criterion(atol=1e30, max_scale_error=SCHEMES[name].lean)
+    criterion = Criterion(atol=1e30, max_scale_error=SCHEMES[name].max_scale_error)
     for actual, matrix in zip(np.split(decoded, cuts), np.split(rows, cuts), strict=True):
         factors.append(np.vdot(actual, matrix) / np.vdot(matrix, matrix))
-        tally = scan(Pair(view_of(actual), view_of(matrix)), criterion)
+        tally = measure(Pair(view_of(actual), view_of(matrix)), criterion)
         missed += criterion.wrong_scale(tally) is not None
     return f"{min(factors):.3f} to {max(factors):.3f}, {missed}"
 

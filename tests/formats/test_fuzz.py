@@ -81,7 +81,7 @@ def read_all(name):
     """The message, if the file is refused."""
     try:
         for view in tm.load(name).views().values():
-            for each in filter(None, (view, view.slack)):
+            for each in filter(None, (view, view.quantization and view.quantization.max_error)):
                 box = tuple(slice(max(size - 50, 0), size) for size in each.shape)
                 assert each.values(box).shape == tuple(min(size, 50) for size in each.shape)
     except tm.Error as error:

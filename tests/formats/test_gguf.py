@@ -30,10 +30,10 @@ def test_any_box_decodes_as_the_whole_does(name):
     packed = np.random.default_rng(0).integers(0, 100, (5, 3 * width), np.uint8)
     write_gguf("a.gguf", {"w": packed}, kind=name)
     view = tm.load("a.gguf").views()["w"]
-    assert (view.encoding, view.dtype) == (name, "float32")
+    assert (view.type_name, view.dtype) == (name, "float32")
     check_view(view, gguf.dequantize(packed, kind).astype(np.float32))
-    if view.slack:
-        check_view(view.slack, view.slack.read())
+    if max_error := view.quantization.max_error:
+        check_view(max_error, max_error.read())
 
 
 @pytest.mark.parametrize("fields", [{}, {"quantize.imatrix.file": "imatrix.dat"}])

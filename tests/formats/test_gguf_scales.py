@@ -55,6 +55,7 @@ def test_a_search_for_the_scale_shrinks_the_values():
     packed = gguf.quantize(fitted, gguf.GGMLQuantizationType.Q4_1)
     write_gguf("a.gguf", {"w": packed}, kind="Q4_1", fields=WEIGHTED)
     loose = tm.load("a.gguf").views()["w"].replace(noise=0.99)
-    loose.slack = loose.slack.replace(bound=50)
+    bounds = loose.quantization
+    loose.quantization = bounds._replace(max_error=bounds.max_error.replace(bound=50))
     assert (fitted * values).sum() < 0.85 * (values * values).sum()
     assert tm.all_close(loose, values, check_dtype=False)

@@ -218,7 +218,7 @@ def test_blocked_dequantization_agrees_with_onnx():
     node = make_node("DequantizeLinear", list(parts), ["y"], axis=1, block_size=2)
     write_onnx("a.onnx", parts, [node])
     (view,) = tm.load("a.onnx").views().values()
-    assert view.encoding == "int4"
+    assert view.type_name == "int4"
     check_view(view, ReferenceEvaluator(node).run(None, parts)[0])
 
 

@@ -8,6 +8,7 @@ import torch
 from tensormatch.core.boxes import Box
 from tensormatch.core.dtypes import DTYPES
 from tensormatch.core.packing import Unpacked
+from tensormatch.core.quantization import Quantization
 from tensormatch.core.view import ArrayView, View
 
 _CODES = {"qint8": "int8", "quint8": "uint8", "qint32": "int32"}
@@ -20,9 +21,9 @@ HALF_STEP = 0.501
 class QuantizedView(View):
     def __init__(self, tensor: Any) -> None:
         super().__init__(DTYPES["float32"], tuple(tensor.shape))
-        self.encoding = str(tensor.dtype).removeprefix("torch.")
+        encoding = str(tensor.dtype).removeprefix("torch.")
         self.device = str(tensor.device)
-        self.codes = _codes(tensor, self.encoding)
+        self.codes = _codes(tensor, encoding)
         along = [1] * tensor.ndim
         if tensor.qscheme() in (torch.per_tensor_affine, torch.per_tensor_symmetric):
             terms = tensor.q_scale(), tensor.q_zero_point()
@@ -31,11 +32,11 @@ class QuantizedView(View):
             terms = tensor.q_per_channel_scales().tolist(), zeros
             along[tensor.q_per_channel_axis()] = -1
         scale, zero = (np.array(term, np.float32) for term in terms)
-        self.scale, self.zero, slack = (
+        self.scale, self.zero, max_error = (
             np.broadcast_to(np.reshape(term, along), self.shape)
             for term in (scale, zero, scale * HALF_STEP)
         )
-        self.slack = ArrayView(slack, self.dtype)
+        self.quantization = Quantization(encoding, ArrayView(max_error, self.dtype))
 
     def block(self, box: Box) -> np.ndarray:
         centered = self.codes.values(box) - self.zero[box]

@@ -20,7 +20,7 @@ def copies(views: Sequence[Any], options: Options) -> list[Any] | None:
         return None
     room = _ROOM
     for view in filter(None, views):
-        if not isinstance(view, ArrayView) or view.present or view.slack or view.labels:
+        if not isinstance(view, ArrayView) or view.present or view.quantization or view.labels:
             return None
         if isinstance(view, Numbers) and view.mixed:  # Its report reads the user's list again.
             return None

@@ -60,7 +60,7 @@ def screened_entry(path: str, case: TensorComparison) -> Entry | None:
     That is all that a text report says of it, and a screen is three times as fast as a tally.
     """
     pair = case.pair
-    if pair is None or case.differences or case.extra_checks or pair.slack:
+    if pair is None or case.differences or case.extra_checks or pair.extra_atol:
         return None
     if needs_copies(pair) or case.types[0] is not case.types[1] or pair.actual.size <= SMALL:
         return None

@@ -9,6 +9,7 @@ from tensormatch.check.weakness import Weak, weakness
 from tensormatch.core.derived import Combined
 from tensormatch.core.dtypes import DTYPES, DType
 from tensormatch.core.errors import Error
+from tensormatch.core.quantization import MAX_REL_L2
 from tensormatch.core.view import ArrayView, View
 from tensormatch.engine import scan
 from tensormatch.engine.cpu.identical import tally_if_identical
@@ -45,13 +46,13 @@ class TensorComparison:
         self.baseline: Statistics | None = None
         if "shape" not in self.differences and attributes.comparable(actual, expected):
             self.pair = self._paired(actual, expected, mask)
-        quantized = self.pair is not None and self.pair.slack is not None
+        quantized = self.pair is not None and self.pair.extra_atol is not None
         self.tolerance = tolerances.resolve(*self.types, options, quantized)
         if quantized:
-            coded = [side for side in (actual, expected) if side.slack]
+            coded = [q for side in (actual, expected) if (q := side.quantization) and q.max_error]
             criterion = self.tolerance.criterion._replace(
-                max_rel_l2=min(sum(side.noise for side in coded), View.noise),
-                max_scale_error=sum(side.lean for side in coded),
+                max_rel_l2=min(sum(side.max_rel_l2 for side in coded), MAX_REL_L2),
+                max_scale_error=sum(side.max_scale_error for side in coded),
             )
             self.tolerance = tolerances.Tolerance(criterion)
         if self.pair and baseline and all(dtype.kind != "other" for dtype in self.types):
@@ -127,8 +128,11 @@ class TensorComparison:
         if (ints := _both_ints(self.actual, self.expected)) is not None:
             among = masks.both(pair.mask, ArrayView(ints, DTYPES["bool"]))
             self.extra_checks["ints"] = pair._replace(mask=among), Criterion()
-        if (actual.slack or expected.slack) and actual.type_name != expected.type_name:
-            return pair._replace(slack=Combined.of(actual.slack, expected.slack, np.add))
+        one, other = (
+            side.quantization and side.quantization.max_error for side in (actual, expected)
+        )
+        if (one or other) and actual.type_name != expected.type_name:
+            return pair._replace(extra_atol=Combined.of(one, other, np.add))
         return pair
 
     def _apply_baseline(self, pair: Pair, view: View) -> None:

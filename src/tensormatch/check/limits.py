@@ -15,7 +15,7 @@ def in_words(case: TensorComparison, criterion: Criterion) -> str:
     if c.bitwise:
         return "with other bits"
     limits = []
-    if case.pair and case.pair.slack:
+    if case.pair and case.pair.extra_atol:
         limits.append("what quantizing explains")
     elif case.baseline is not None:
         limits.append(f"{number(c.atol)}, the error that the baseline allows")
@@ -44,7 +44,7 @@ def just_enough(
         return None
     if criterion.max_rel_l2 is not None and tally.rel_l2 < 1e300:
         return {"max_rel_l2": _rounded_up(tally.rel_l2)}
-    if criterion.max_ulp is None and criterion.rtol and not (case.pair and case.pair.slack):
+    if criterion.max_ulp is None and criterion.rtol and not (case.pair and case.pair.extra_atol):
         return {"rtol": criterion.rtol, "atol": _rounded_up(criterion.atol + tally.max_excess)}
     return {"rtol": 0.0, "atol": _rounded_up(tally.max_abs)}
 

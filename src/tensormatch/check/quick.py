@@ -1,6 +1,6 @@
 """A short cut for the commonest call: two small arrays of one shape.
 
-On a few values, building a `TensorComparison` takes longer than the arithmetic. But what it works out follows
+On a few values, building a comparison takes longer than the arithmetic. But what it works out follows
 from the types, the names and the options, so one is built for each such kind of call, and kept.
 """
 
@@ -35,7 +35,7 @@ class _Recipe(NamedTuple):
 
 
 def verdict(actual: Any, expected: Any, mask: Any, options: Options) -> bool | None:
-    """For any leaves, without a baseline. ``None`` leaves it to a `TensorComparison`."""
+    """For any leaves, without a baseline. ``None`` leaves it to a comparison."""
     if type(actual) is Numbers or type(expected) is Numbers:
         actual, expected = _typed(actual, expected), _typed(expected, actual)
     if not (_plain(actual) and _plain(expected)):
@@ -83,13 +83,13 @@ def _on_values(
 
 
 def _plain(view: Any) -> bool:
-    if type(view) is not ArrayView or view.present or view.labels or view.slack:
+    if type(view) is not ArrayView or view.present or view.labels or view.quantization:
         return False
     return 0 < view.data.size <= SMALL and view.data.dtype.isnative
 
 
 def _typed(view: Any, other: Any) -> Any:
-    """Python's numbers as an array of the other side's type, if a `TensorComparison` would see just that."""
+    """Python's numbers as an array of the other side's type, if a comparison would see just that."""
     if type(view) is not Numbers:
         return view
     if not isinstance(other, ArrayView) or view.mixed or view.labels or any(view.names):
@@ -122,7 +122,7 @@ def _recipe(
     has_mask: bool,
     settings: tuple[Any, ...],
 ) -> _Recipe | None:
-    """What a `TensorComparison` makes of such sides, unless it finds a difference or has more to do."""
+    """What a comparison makes of such sides, unless it finds a difference or has more to do."""
     options = Options(*settings)
     if actual not in DTYPES or expected not in DTYPES:
         return None

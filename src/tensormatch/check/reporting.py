@@ -167,4 +167,4 @@ def _announce(comparison: Comparison, screening: bool) -> None:
 
 
 def _compiled_on_host(leaf: Leaf) -> TypeGuard[View]:
-    return isinstance(leaf, View) and not (leaf.gpu or leaf.sparse or leaf.slack)
+    return isinstance(leaf, View) and not (leaf.gpu or leaf.sparse or leaf.quantization)

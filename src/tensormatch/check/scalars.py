@@ -32,7 +32,7 @@ def common_type(actual: Any, expected: Any, options: Options) -> DType | None:
 
 
 def verdict(actual: Any, expected: Any, dtype: DType, options: Options) -> bool | None:
-    """``None`` leaves it to a `TensorComparison`: a limit on the whole, or a check that may be weak."""
+    """``None`` leaves it to a comparison: a limit on the whole, or a check that may be weak."""
     if dtype.grid and dtype.bits < 64:  # Python's float takes the other side's type.
         with np.errstate(under="ignore"):
             actual, expected = dtype.carrier.type(actual), dtype.carrier.type(expected)

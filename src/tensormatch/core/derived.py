@@ -20,7 +20,8 @@ class Derived(View):
         self.device = source.device
         self.gpu = source.gpu
         self.sequential = source.sequential
-        self.encoding = source.encoding
+        # The bounds of each value follow only through `View.rearranged`.
+        self.quantization = source.quantization and source.quantization._replace(max_error=None)
 
     def download(self, block: Array) -> np.ndarray:
         return block if isinstance(block, np.ndarray) else self.source.download(block)
@@ -127,7 +128,7 @@ class Mapped(InOrder):
         self.function = function
         self.dtype = dtype
         self.gpu = False
-        self.encoding = None
+        self.quantization = None
 
     def block(self, box: Box) -> np.ndarray:
         return np.asarray(self.function(self.source.read(box)))

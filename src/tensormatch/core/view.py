@@ -11,6 +11,7 @@ from tensormatch.core.boxes import Box, Shape, extent, whole
 from tensormatch.core.dtypes import DType
 from tensormatch.core.errors import Error
 from tensormatch.core.names import Names
+from tensormatch.core.quantization import Quantization
 
 if TYPE_CHECKING:
     from tensormatch.core.layouts.layout import Layout
@@ -51,14 +52,8 @@ class View:
     """Whether the values are spread over processes, so that only a scan can read them."""
     layout: "Layout | None" = None
     """The blocked storage layout, if there is one."""
-    encoding: str | None = None
-    """The name of a quantized storage type; `dtype` is then what it decodes to."""
-    slack: "View | None" = None
-    """For quantized values: how far a correct quantization may have moved each one."""
-    noise: float = 0.99
-    """With `slack`: the largest relative L2 error. Steps alone may be so wide that zeros pass."""
-    lean: float = math.inf
-    """With `slack`: the largest error of scale, as a multiple of the relative error beside it."""
+    quantization: Quantization | None = None
+    """How the values are quantized, if they are. `dtype` is then what they decode to."""
     present: "View | None" = None
     """For a masked array: true where it has a value."""
     labels: Mapping[str, Any] | None = None
@@ -79,7 +74,7 @@ class View:
     @property
     def type_name(self) -> str:
         """The type as users know it, and as `check_dtype` compares it."""
-        return self.encoding or self.dtype.name
+        return self.quantization.name if self.quantization else self.dtype.name
 
     @property
     def strides(self) -> tuple[int, ...] | None:
@@ -130,12 +125,14 @@ class View:
         return changed
 
     def rearranged(self, change: Callable[["View"], "View"]) -> "View":
-        """``change``, one of the methods below, made to `slack` and `present` as well."""
+        """Apply ``change``, one of the methods below, to the values, their bounds and mask."""
         if self.sharded:
             raise Error("the axes of a DTensor cannot be rearranged; give it the other's shape")
-        slack, present = self.slack and change(self.slack), self.present and change(self.present)
-        kept = {name: getattr(self, name) for name in ("encoding", "labels", "noise", "lean")}
-        return change(self).replace(slack=slack, present=present, **kept)
+        return change(self).replace(
+            quantization=self.quantization and self.quantization.rearranged(change),
+            present=self.present and change(self.present),
+            labels=self.labels,
+        )
 
     # Each of these gives another view of the values, on their device, and copies nothing.
 

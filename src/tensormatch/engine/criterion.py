@@ -23,7 +23,7 @@ class Criterion(NamedTuple):
     outliers: float = 0.0
     outlier_atol: float = 0.0
     max_scale_error: float = math.inf
-    """See `View.lean`. It needs a `max_rel_l2` beside it, since a screen gathers no sums."""
+    """See `Quantization`. It needs a `max_rel_l2` beside it, since a screen gathers no sums."""
 
     # The scan sees ``actual * gain + bias``: how a suspected factor or offset is undone.
     # The host masks values by zeroing both sides, so a bias must not be used with a mask.

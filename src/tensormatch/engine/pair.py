@@ -12,7 +12,7 @@ class Pair(NamedTuple):
     expected: View
     mask: View | None = None
     """Booleans of the same shape: only values where it is true are compared."""
-    slack: View | None = None
+    extra_atol: View | None = None
     """Floats of the same shape, which add to the absolute tolerance value by value."""
     frame: tuple[Shape, tuple[int, ...]] | None = None
     """For a part of a larger pair: the whole's shape, and where in it the part starts."""
@@ -27,8 +27,11 @@ class Pair(NamedTuple):
 
     def rearranged(self, change: Callable[[View], View]) -> "Pair":
         """A new pair with the same change made to every view: ``lambda v: v.permute(order)``."""
-        mask, slack = self.mask and change(self.mask), self.slack and change(self.slack)
-        return Pair(change(self.actual), change(self.expected), mask, slack)
+        mask, extra_atol = (
+            self.mask and change(self.mask),
+            self.extra_atol and change(self.extra_atol),
+        )
+        return Pair(change(self.actual), change(self.expected), mask, extra_atol)
 
     def part(self, box: Box) -> "Pair":
         """The values in ``box``. Tallies of parts keep the whole's indices, and so merge."""

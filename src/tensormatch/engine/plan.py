@@ -93,9 +93,9 @@ class Limits(NamedTuple):
     equal_nan: bool
     unit: float
 
-    def widened(self, slack: np.ndarray) -> "Limits":
+    def widened(self, extra_atol: np.ndarray) -> "Limits":
         """With more ``atol`` for each value of a block. Only the NumPy loop can take that."""
-        atol = np.add(np.nan_to_num(slack, posinf=0), self.atol, dtype=np.float64)
+        atol = np.add(np.nan_to_num(extra_atol, posinf=0), self.atol, dtype=np.float64)
         return self._replace(atol=atol, screen_atol=atol * _MARGIN - _UNDERFLOW32)
 
 

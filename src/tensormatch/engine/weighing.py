@@ -17,7 +17,7 @@ from tensormatch.engine.statistics import SQUARABLE, ErrorLocation, Statistics
 def weigh(pair: Pair, plan: Plan) -> Statistics | None:
     """``None`` unless the pair is two small arrays, and `weigh_flat` can serve."""
     arrays = isinstance(pair.actual, ArrayView) and isinstance(pair.expected, ArrayView)
-    small = arrays and pair.slack is None and 0 < pair.expected.size <= SMALL
+    small = arrays and pair.extra_atol is None and 0 < pair.expected.size <= SMALL
     return weigh_flat(*flat(pair), plan) if small else None
 
 

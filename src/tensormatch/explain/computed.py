@@ -30,7 +30,7 @@ class Computed(InOrder):
         self.function = function
         self.working = working_type(source.dtype)
         self.dtype = dtype or self.working
-        self.encoding = None
+        self.quantization = None
 
     def block(self, box: Box) -> Array:
         if self.gpu and not isinstance(block := self.source.block(box), np.ndarray):

@@ -221,8 +221,10 @@ class Evidence:
         relative = _norm(finite(left) / top) / (_norm(sample.magnitude / top) or 1.0)
         cause = replace(cause, error_left=float(f"{relative:.3g}"))
         limits = sample.limits(criterion)
-        if sample.slack is not None and self.actual.encoding:  # Another value's slack may apply.
-            limits = limits + 2 * largest(sample.slack) * max(abs(criterion.gain), 1)
+        if (
+            sample.extra_atol is not None and self.actual.quantization
+        ):  # Another value's extra_atol may apply.
+            limits = limits + 2 * largest(sample.extra_atol) * max(abs(criterion.gain), 1)
         missed = int(np.count_nonzero(left > limits))
         if missed > (2 * criterion.outliers * sample.size + 3 if criterion.outliers else 0):
             lost = np.count_nonzero(left == np.inf) / sample.size

@@ -104,7 +104,7 @@ class Sample:
 
         self.carried = self.carriers(actual), self.carriers(expected)
         self.size = len(self.carried[0])
-        self.slack = None if pair.slack is None else finite(self.of(pair.slack))
+        self.extra_atol = None if pair.extra_atol is None else finite(self.of(pair.extra_atol))
         self.criterion = criterion
         self.rounding = rounding_of(pair)
 
@@ -132,7 +132,7 @@ class Sample:
     def limits(self, criterion: Criterion) -> np.ndarray:
         rtol, atol = tolerances(criterion, self.rounding)
         limit = self.magnitude * rtol + atol
-        return limit if self.slack is None else limit + self.slack
+        return limit if self.extra_atol is None else limit + self.extra_atol
 
     def _mismatches(self, pair: Pair) -> np.ndarray:
         c, types = self.criterion, (pair.actual.dtype, pair.expected.dtype)
@@ -142,8 +142,10 @@ class Sample:
         if not self.size or (fits and c.equal_nan and not c.bitwise and c.max_ulp is None):
             return self.error > self.limit
         sides = map(ArrayView, self.carried, types)
-        slack = None if self.slack is None else ArrayView(self.slack, DTYPES["float64"])
-        return scan.mismatches(Pair(next(sides), next(sides), None, slack), c)
+        extra_atol = (
+            None if self.extra_atol is None else ArrayView(self.extra_atol, DTYPES["float64"])
+        )
+        return scan.mismatches(Pair(next(sides), next(sides), None, extra_atol), c)
 
 
 def _chosen(pair: Pair, tally: Statistics, region: Region) -> tuple[Points, int]:

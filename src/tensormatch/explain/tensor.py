@@ -103,7 +103,7 @@ def _same_but_for_shape(evidence: Evidence) -> str | None:
 
 
 def _held(view: View) -> View:
-    if isinstance(view, ArrayView) or view.layout is not None or view.encoding:
+    if isinstance(view, ArrayView) or view.layout is not None or view.quantization:
         return view
     room = _HELD if view.sequential else _HELD // 4 if view.device == "cpu" else _DOWNLOADED
     if view.size * view.dtype.carrier.itemsize > room:

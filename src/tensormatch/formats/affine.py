@@ -5,6 +5,7 @@ import numpy as np
 from tensormatch.core.boxes import Box, extent
 from tensormatch.core.derived import InOrder
 from tensormatch.core.dtypes import DTYPES
+from tensormatch.core.quantization import Quantization
 from tensormatch.core.view import ArrayView, Points, View
 
 
@@ -30,7 +31,7 @@ def spread(term: View, like: View, axis: int = 0, block: int = 0) -> View | None
 
 def dequantized(codes: View, scale: View, zero: View, encoding: str) -> View:
     view = _Values(codes, scale, zero)
-    view.encoding, view.slack = encoding, _Slack(codes, scale, zero)
+    view.quantization = Quantization(encoding, _MaxError(codes, scale, zero))
     return view
 
 
@@ -64,7 +65,7 @@ class _Values(InOrder):
         return (codes - zero) * scale
 
 
-class _Slack(_Values):
+class _MaxError(_Values):
     def compute(self, codes: np.ndarray, scale: np.ndarray, zero: np.ndarray) -> np.ndarray:
         dtype, distance = self.source.dtype, abs(codes - zero)
         steps: np.ndarray | np.float32 = np.float32(0.501)
@@ -76,5 +77,5 @@ class _Slack(_Values):
             steps = steps + np.float32(0.5) * (codes == top)
         # The quantizer divided in the scale's type, or rounded the scale to it afterward.
         rounding = max(self.scale.dtype.grid.rounding if self.scale.dtype.grid else 0, 2.0**-24)
-        slack = (steps + distance * np.float32(2 * rounding)) * abs(scale)
-        return np.where(np.isfinite(slack), slack, np.float32(0))
+        max_error = (steps + distance * np.float32(2 * rounding)) * abs(scale)
+        return np.where(np.isfinite(max_error), max_error, np.float32(0))

@@ -49,8 +49,8 @@ def _collect(found: Contents, key: str, value: Any, depth: int) -> None:
             raise found.error(f"{key!r} is of type {type(value).__name__}, not a tensor")
         for name, member in members.items() if isinstance(members, Mapping) else enumerate(members):
             _collect(found, joined(key, str(name)), member, depth + 1)
-    elif view.encoding:
-        raise found.error(f"{key!r} would lose its {view.encoding} dtype; dequantize it first")
+    elif view.quantization:
+        raise found.error(f"{key!r} would lose its {view.type_name} dtype; dequantize it first")
     elif view.present is not None:
         raise found.error(f"{key!r} would lose its mask; fill it first")
     elif view.dtype.carrier.hasobject or view.dtype.carrier.kind == "V":

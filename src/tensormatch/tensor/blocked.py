@@ -81,8 +81,8 @@ def storable_view(value: Any) -> View:
     view = view_of(value)
     if view is None or view.dtype.kind == "other":
         raise Error(f"this {type(value).__name__} is not an array of numbers")
-    if view.encoding or view.present:
-        lost = "scales" if view.encoding else "mask"
+    if view.quantization or view.present:
+        lost = "scales" if view.quantization else "mask"
         raise Error(f"bare storage has no place for this array's {lost}; pass its plain values")
     return view
 

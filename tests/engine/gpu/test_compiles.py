@@ -10,7 +10,7 @@ import pytest
 def test_kernels_compile_for_sm_90():
     pytest.importorskip("triton")
     here = Path(__file__).parent
-    paths = os.pathsep.join([str(here.parent), *sys.path])
+    paths = os.pathsep.join([str(here.parents[1]), *sys.path])
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": paths}
     script = [sys.executable, here / "compile_for_hopper.py"]
     result = subprocess.run(script, env=environment, capture_output=True, text=True)

@@ -23,8 +23,8 @@ def decide(pair: Pair, plan: Plan) -> float:
     if size <= SMALL:
         return decide_flat(*flat(pair)[:2], _widened(plan, pair)) if size else 0.0
     pair = in_storage_order(pair)
-    loop = numpy_loop(plan.traits) if pair.slack else _first_loop(plan, size)
-    block = max(loop.block, 1 << 20) if plan.bytewise and not pair.slack else loop.block
+    loop = numpy_loop(plan.traits) if pair.extra_atol else _first_loop(plan, size)
+    block = max(loop.block, 1 << 20) if plan.bytewise and not pair.extra_atol else loop.block
     if is_one_block(pair, block):
         return decide_flat(*flat(pair)[:2], plan, loop)
 
@@ -69,7 +69,7 @@ def _highest(peaks: Iterable[float]) -> float:
 
 def tally(pair: Pair, plan: Plan, flags: np.ndarray | None = None) -> Statistics:
     """Everything about a pair's values. Also sets ``flags``, of its shape, at the mismatches."""
-    loop = numpy_loop(plan.traits) if pair.slack else _loop(plan, "tally", pair.actual.size)
+    loop = numpy_loop(plan.traits) if pair.extra_atol else _loop(plan, "tally", pair.actual.size)
     shape, origin = pair.placed()
 
     def work(boxes: Iterator[Box]) -> Statistics:
@@ -100,8 +100,8 @@ def _loop(plan: Plan, method: Method, size: int) -> Loop:
 
 
 def _widened(plan: Plan, pair: Pair, box: Box | None = None) -> Plan:
-    """With the slack of the values in ``box``, if the pair has any."""
-    if pair.slack is None:
+    """With the extra_atol of the values in ``box``, if the pair has any."""
+    if pair.extra_atol is None:
         return plan
-    slack = pair.slack.dtype.decode(raveled(pair.slack, box))
-    return plan._replace(limits=plan.limits.widened(slack))
+    extra_atol = pair.extra_atol.dtype.decode(raveled(pair.extra_atol, box))
+    return plan._replace(limits=plan.limits.widened(extra_atol))

@@ -125,8 +125,8 @@ def _test_linear(
         )
     else:
         pair, criterion = evidence.pair, criterion._replace(gain=1 / factor, bias=-added / factor)
-    if pair.slack is not None and evidence.actual.encoding:
-        pair = pair._replace(slack=Computed(pair.slack, lambda x, _: x / abs(factor)))
+    if pair.extra_atol is not None and evidence.actual.quantization:
+        pair = pair._replace(extra_atol=Computed(pair.extra_atol, lambda x, _: x / abs(factor)))
     left = gap((sample.actual - added) / factor, sample.expected)
     return evidence.test(cause, left, [pair], criterion, fitted=(factor != 1) + (added != 0))
 
@@ -259,8 +259,10 @@ def _test_per_index(evidence: Evidence, axis: Axis, kind: str) -> Cause | None:
     start, stop = (extent.start, extent.stop) if criterion.max_rel_l2 is None else (0, axis.size)
     box = slab(evidence.shape, axis.number, start, stop)
     undone = evidence.pair._replace(actual=Computed(evidence.actual, undo))
-    if scaling and undone.slack is not None and evidence.actual.encoding:
-        undone = undone._replace(slack=Computed(undone.slack, lambda x, box: abs(undo(x, box))))
+    if scaling and undone.extra_atol is not None and evidence.actual.quantization:
+        undone = undone._replace(
+            extra_atol=Computed(undone.extra_atol, lambda x, box: abs(undo(x, box)))
+        )
     fitted = math.ceil(len(indices) * min(1, 2 * sample.size / evidence.region.size))
     part = undone.rearranged(lambda view: view.crop(box))
     return evidence.test(cause, left, [part], criterion, fitted, needed=20 + 2 * fitted)

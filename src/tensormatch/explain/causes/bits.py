@@ -28,7 +28,7 @@ def reinterpreted(evidence: Evidence) -> Iterator[Cause | None]:
     own = evidence.actual.dtype
     # Misreading changes nearly every float, but between signed and unsigned only some integers.
     likely = evidence.scrambled if own.grid else evidence.gross and len(evidence.anchors)
-    if not likely or own.kind == "bool" or evidence.actual.encoding:
+    if not likely or own.kind == "bool" or evidence.actual.quantization:
         return
     anchors, sample = evidence.anchors, evidence.sample
     carried, wanted = sample.carried[0][anchors], sample.expected[anchors]
@@ -152,7 +152,7 @@ def other_width(evidence: Evidence) -> Iterator[Cause | None]:
     """Actual has another number of values, because its bytes were cut to the wrong width."""
     stored = evidence.stored
     own, bits = stored.dtype, stored.size * stored.dtype.bits
-    if own.bits not in (8, 16, 32, 64) or stored.encoding or stored.size == evidence.size:
+    if own.bits not in (8, 16, 32, 64) or stored.quantization or stored.size == evidence.size:
         return
     for true in sorted(_TYPES, key=lambda dtype: dtype is not evidence.expected.dtype):
         if true.bits * evidence.size == bits:

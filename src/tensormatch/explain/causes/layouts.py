@@ -73,7 +73,11 @@ def of_actual(evidence: Evidence, side: str = "actual") -> Iterator[Cause | None
 
 def of_expected(evidence: Evidence) -> Iterator[Cause | None]:
     actual, expected, criterion = evidence.stored, evidence.expected, evidence.criterion
-    if not evidence.scrambled or evidence.pair.mask is not None or evidence.pair.slack is not None:
+    if (
+        not evidence.scrambled
+        or evidence.pair.mask is not None
+        or evidence.pair.extra_atol is not None
+    ):
         return
     # Without padding, the same values give the same norm.
     squares = evidence.tally.actual_squares, evidence.tally.expected_squares

@@ -54,14 +54,14 @@ def test_move(evidence: Evidence, cause: Cause, undo: Callable[[View], View]) ->
     if (shape := undo(evidence.stored).shape) != evidence.shape:  # This reshape copies nothing.
         reshaped = evidence.pair.rearranged(lambda view: view.reshape(shape))
         pair = reshaped._replace(actual=evidence.stored)
-    moved = with_actual(pair, undo, evidence.pair.slack)
+    moved = with_actual(pair, undo, evidence.pair.extra_atol)
     flat = moved.actual if shape == evidence.shape else moved.actual.reshape(evidence.shape)
     return evidence.test(cause, evidence.sample.gap_of(flat), [moved], needed=FEW_BITS)
 
 
-def with_actual(pair: Pair, change: Callable[[View], View], slack: View | None = None) -> Pair:
-    """With actual changed. If it is quantized, its ``slack`` (by default the pair's) follows it."""
-    slack = slack or pair.slack
-    if slack is not None and pair.actual.encoding:
-        pair = pair._replace(slack=change(slack))
+def with_actual(pair: Pair, change: Callable[[View], View], extra_atol: View | None = None) -> Pair:
+    """The pair with actual changed. A quantized actual takes its ``extra_atol`` along."""
+    extra_atol = extra_atol or pair.extra_atol
+    if extra_atol is not None and pair.actual.quantization:
+        pair = pair._replace(extra_atol=change(extra_atol))
     return pair._replace(actual=change(pair.actual))

@@ -72,7 +72,7 @@ def _moved_slab(pair: Pair, axis: int, start: int, stop: int, source: int) -> Pa
     box = slab(pair.shape, axis, start, stop)
     origin = slab(pair.shape, axis, source, source + stop - start)
     part = pair.rearranged(lambda view: view.crop(box))._replace(actual=pair.actual)
-    return with_actual(part, lambda view: view.crop(origin), pair.slack)
+    return with_actual(part, lambda view: view.crop(origin), pair.extra_atol)
 
 
 def _left(evidence: Evidence, moved: dict[int, np.ndarray]) -> np.ndarray:

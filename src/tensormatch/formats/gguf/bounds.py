@@ -26,8 +26,8 @@ class Scheme(NamedTuple):
     offset: bool = False
     clips: bool = False
     """Whether only the top code needs all of `bound`, and the others half a step less."""
-    lean: float = 0.15
-    """See `View.lean`. A wrong scale moves most values by less than a step."""
+    max_scale_error: float = 0.15
+    """See `Quantization.max_scale_error`. A wrong scale moves most values by less than a step."""
     float4: bool = False
     """Whether the codes are E2M1 floats, whose steps grow with them."""
 
@@ -50,22 +50,22 @@ SCHEMES = {
     "Q2_K": Scheme(3, _f16(15 * 4), 1.0, None, offset=True),
     "IQ4_NL": Scheme(127 / 24, _f16(127), 0.9, 3.0),
     "IQ4_XS": Scheme(127 / 24, _f16(32 * 127), 0.9, 2.5),
-    "IQ3_S": Scheme(7.5, _f16(31 * 15), 3.8, 6.0, lean=0.3),
+    "IQ3_S": Scheme(7.5, _f16(31 * 15), 3.8, 6.0, max_scale_error=0.3),
     "IQ3_XXS": Scheme(6.2, _f16(8 * 62), 4.7, None),
-    "IQ2_S": Scheme(2.4, _f16(4 * 43), 1.9, None, lean=0.3),
+    "IQ2_S": Scheme(2.4, _f16(4 * 43), 1.9, None, max_scale_error=0.3),
     "IQ2_XS": Scheme(2.4, _f16(4 * 43), None, None),
     "IQ2_XXS": Scheme(2.4, _f16(4 * 43), None, None),
     "IQ1_M": Scheme(1, _f16(17), None, None),
     "IQ1_S": Scheme(1, _f16(17), None, None),
-    "TQ2_0": Scheme(1, _f16(1), 0.51, 0.51, lean=3),
-    "TQ1_0": Scheme(1, _f16(1), 0.51, 0.51, lean=3),
+    "TQ2_0": Scheme(1, _f16(1), 0.51, 0.51, max_scale_error=3),
+    "TQ1_0": Scheme(1, _f16(1), 0.51, 0.51, max_scale_error=3),
     # Their scales are so coarse that equal values are all rightly moved by one large factor.
-    "MXFP4": Scheme(3, 2.0**-126, 1.01, 1.01, lean=math.inf, float4=True),
-    "NVFP4": Scheme(3, 6 * 2.0**-10, 0.65, 0.65, lean=math.inf, float4=True),
+    "MXFP4": Scheme(3, 2.0**-126, 1.01, 1.01, max_scale_error=math.inf, float4=True),
+    "NVFP4": Scheme(3, 6 * 2.0**-10, 0.65, 0.65, max_scale_error=math.inf, float4=True),
 }
 
 
-WEIGHTED_NOISE = {
+WEIGHTED_REL_L2 = {
     "Q5_0": 0.14,
     "Q5_1": 0.12,
     "Q4_0": 0.26,
@@ -80,7 +80,7 @@ WEIGHTED_NOISE = {
 """Twice the worst relative L2 error measured. `weighted_bound` alone lets a doubled tensor pass."""
 
 
-CLIPPED_LEAN = 1.0
+CLIPPED_SCALE_ERROR = 1.0
 """Without a search for the scale, half of a ternary weight's values are clipped by a step."""
 
 

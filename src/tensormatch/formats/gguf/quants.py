@@ -1,16 +1,17 @@
-"""GGUF's quantized types: their values, and the slack that each value is allowed."""
+"""GGUF's quantized types: their values, and the error that each value is allowed."""
 
 import gguf
 import numpy as np
 
 from tensormatch.core.boxes import Box, Shape, row_major_strides
 from tensormatch.core.dtypes import DTYPES
+from tensormatch.core.quantization import MAX_REL_L2, Quantization
 from tensormatch.core.spans import read_strided
 from tensormatch.core.view import Points, View
 from tensormatch.formats.gguf.bounds import (
-    CLIPPED_LEAN,
+    CLIPPED_SCALE_ERROR,
     SCHEMES,
-    WEIGHTED_NOISE,
+    WEIGHTED_REL_L2,
     float4_rounding,
     is_top_code,
     step_of,
@@ -24,15 +25,19 @@ _TWO_ONES = 0x22
 
 
 def quantized(source: Source, offset: int, shape: Shape, encoding: str, weighted: bool) -> View:
-    view = _Values(source, offset, shape, encoding)
     scheme = SCHEMES[encoding]
-    view.encoding = encoding
+    max_error = None
     if bound := scheme.weighted_bound if weighted else scheme.bound:
-        view.slack = _Slack(source, offset, shape, encoding).replace(bound=bound)
-    view.lean = CLIPPED_LEAN if scheme.clips and not weighted else scheme.lean
-    if weighted:
-        view.noise = WEIGHTED_NOISE.get(encoding, view.noise)
-    return view
+        max_error = _MaxError(source, offset, shape, encoding).replace(bound=bound)
+    quantization = Quantization(
+        encoding,
+        max_error,
+        max_rel_l2=WEIGHTED_REL_L2.get(encoding, MAX_REL_L2) if weighted else MAX_REL_L2,
+        max_scale_error=CLIPPED_SCALE_ERROR
+        if scheme.clips and not weighted
+        else scheme.max_scale_error,
+    )
+    return _Values(source, offset, shape, encoding).replace(quantization=quantization)
 
 
 class _Values(View):
@@ -68,17 +73,17 @@ class _Values(View):
         return gguf.dequantize(packed.reshape(1, -1), self.kind).reshape(-1, self.length)
 
 
-class _Slack(_Values):
+class _MaxError(_Values):
     bound: float
 
     def _batch(self, packed: np.ndarray) -> np.ndarray:
         blocks = super()._batch(packed)
         scheme, step = SCHEMES[self.kind.name], step_of(blocks, self.kind.name)[:, None]
-        slack = step * self.bound + scheme.underflow
+        max_error = step * self.bound + scheme.underflow
         if scheme.clips and self.bound == scheme.bound:
-            slack = slack - step / 2 * ~is_top_code(blocks, step, scheme)
+            max_error = max_error - step / 2 * ~is_top_code(blocks, step, scheme)
         if scheme.float4:
             ones = packed.copy()
             ones[:, -self.length // 2 :] = _TWO_ONES
-            slack = np.minimum(slack, float4_rounding(blocks, super()._batch(ones)))
-        return np.where(np.isfinite(slack), slack, 0)
+            max_error = np.minimum(max_error, float4_rounding(blocks, super()._batch(ones)))
+        return np.where(np.isfinite(max_error), max_error, 0)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tensormatch.core.dtypes import DTYPES
+from tensormatch.core.quantization import Quantization
 from tensormatch.core.view import View
 from tensormatch.formats import limits
 from tensormatch.formats.contents import (
@@ -103,7 +104,9 @@ def _tensor(
     if kind in SCHEMES and order == "<":
         return quantized(file, start, shape, kind, weighted)
     cause = f"is in {'big-endian ' * (order == '>')}{kind}, which the gguf package cannot decode"
-    return Unreadable(file, key, DTYPES["float32"], shape, cause).replace(encoding=kind)
+    return Unreadable(file, key, DTYPES["float32"], shape, cause).replace(
+        quantization=Quantization(kind)
+    )
 
 
 @cache

@@ -52,7 +52,7 @@ class Weight(InOrder):
 
     def __init__(self, source: View, uses: list[Use]) -> None:
         super().__init__(source, source.shape)
-        self.slack, self.mapped = source.slack, source.mapped
+        self.quantization, self.mapped = source.quantization, source.mapped
         self.uses = uses
 
     def block(self, box: Box) -> Array:

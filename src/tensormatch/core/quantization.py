@@ -1,0 +1,28 @@
+"""`Quantization`: how a tensor was quantized, and how much error that explains."""
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from tensormatch.core.view import View
+
+MAX_REL_L2 = 0.99
+"""The loosest limit on the relative L2 error. Steps alone may be so wide that zeros would pass."""
+
+
+class Quantization(NamedTuple):
+    """The storage type of quantized values, with the bounds that a correct quantizer keeps."""
+
+    name: str
+    """The type as users know it, such as ``Q4_K`` or ``qint8``."""
+    max_error: "View | None" = None
+    """How far each value may have moved, as floats of the tensor's shape. ``None`` if unknown."""
+    max_rel_l2: float = MAX_REL_L2
+    """The largest relative L2 error of the whole tensor."""
+    max_scale_error: float = math.inf
+    """The largest error of the best-fit scale, as a multiple of the relative error beside it."""
+
+    def rearranged(self, change: Callable[["View"], "View"]) -> "Quantization":
+        """The same bounds for values that ``change`` has rearranged."""
+        return self._replace(max_error=self.max_error and change(self.max_error))
