@@ -1,9 +1,14 @@
-"""The Python examples in the docs run, and their links lead somewhere."""
+"""The examples in the docs and the docstrings run, and the docs' links lead somewhere."""
 
+import ast
+import doctest
+import inspect
 import re
 from pathlib import Path
 
 import pytest
+
+import tensormatch as tm
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -30,3 +35,36 @@ def test_links_lead_to_files(page):
 def test_the_readme_shows_the_real_report(capsys):
     exec(examples(PAGES[0])[0], {})
     assert f"```text\n{capsys.readouterr().out}```" in PAGES[0].read_text("utf-8")
+
+
+def docstrings():
+    """Each docstring that has an example, with where it is written.
+
+    They are parsed from the source, because doctest's own finder imports every module and skips
+    classes that set ``__module__``. Public names add those that are put together at run time.
+    """
+    found = {}
+    for path in sorted(ROOT.glob("src/**/*.py")):
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+                name = f"{path.parent.name}/{path.name}:{getattr(node, 'name', '')}"
+                found[ast.get_docstring(node) or ""] = name
+    for name in tm.__all__:
+        found.setdefault(inspect.getdoc(getattr(tm, name)) or "", name)
+    return [pytest.param(text, id=name) for text, name in found.items() if ">>>" in text]
+
+
+@pytest.mark.parametrize("docstring", docstrings())
+def test_docstring_examples_run(docstring, request, tmp_path, monkeypatch):
+    """An example starts with no names, so it has its own imports and can be pasted as it is."""
+    monkeypatch.chdir(tmp_path)
+    name = request.node.callspec.id
+    test = doctest.DocTestParser().get_doctest(docstring, {"__name__": "__main__"}, name, None, 0)
+    runner = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS)
+    output = []
+    assert not runner.run(test, out=output.append).failed, "".join(output)
+
+
+@pytest.mark.parametrize("name", tm.__all__)
+def test_public_names_have_an_example(name):
+    assert ">>>" in (getattr(tm, name).__doc__ or "")
