@@ -50,12 +50,15 @@ def _input_diverges(
         _input(pairing.actual, module, pair.actual),
         _input(pairing.expected, module, pair.expected),
     )
-    mine, theirs = pairing.actual.inputs.get(keys[0]), pairing.expected.inputs.get(keys[1])
-    if mine is None or theirs is None:
+    of_actual, of_expected = (
+        pairing.actual.inputs.get(keys[0]),
+        pairing.expected.inputs.get(keys[1]),
+    )
+    if of_actual is None or of_expected is None:
         return _sample_diverges(keys, pairing, meter, noise)
-    if mine.view.shape != theirs.view.shape:
+    if of_actual.view.shape != of_expected.view.shape:
         return False
-    measure = meter.measure(Paired(mine, theirs))
+    measure = meter.measure(Paired(of_actual, of_expected))
     trial = replace(noise)
     trial.meet(measure)
     return trial.objection(measure) is not None
@@ -65,10 +68,10 @@ def _sample_diverges(keys: tuple[Key, Key], pairing: Pairing, meter: Meter, nois
     """A sample misses the few large values that may set the noise, so earlier samples count too."""
 
     def error(actual: Key, expected: Key) -> float:
-        mine, theirs = pairing.actual.sample(actual), pairing.expected.sample(expected)
-        if mine is None or theirs is None or mine.shape != theirs.shape:
+        of_actual, of_expected = pairing.actual.sample(actual), pairing.expected.sample(expected)
+        if of_actual is None or of_expected is None or of_actual.shape != of_expected.shape:
             return 0.0
-        return mine.error_against(theirs, meter.rows(expected, theirs.shape))
+        return of_actual.error_against(of_expected, meter.rows(expected, of_expected.shape))
 
     calls = pairing.expected.samples or pairing.expected.inputs
     before = (error(key, key) for key in takewhile(keys[1].__ne__, calls))

@@ -1,12 +1,13 @@
 """The functions that users call. `docs/models.md` describes them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, Literal, Unpack
 
 from tensormatch.check.options import Keywords, Options, parse
 from tensormatch.core.errors import Error
 from tensormatch.models.divergence import report_on
-from tensormatch.models.recording import is_module, record
+from tensormatch.models.recording import record
+from tensormatch.models.runtimes import is_module
 from tensormatch.report.layers import ModelReport
 from tensormatch.report.words import number
 from tensormatch.tensor.tensor_map import TensorMap
@@ -26,10 +27,23 @@ def compare_models(
 ) -> ModelReport:
     """Run two models on ``inputs``, and find the first layer that differs by more than noise.
 
-    Each is a PyTorch module, an ONNX file or a recording. ``mask`` applies to every output that
-    starts with its axes. Two modules that agree only within the noise of half precision are run
-    again in float32, which shows the faults beneath it. ``recheck=None`` turns that off, and
-    ``recheck="float32"`` insists on it.
+    Args:
+        actual: The port: a PyTorch module, the path of an ONNX file, or a result of `record`.
+        expected: The reference, in any of those forms.
+        inputs: One argument, a tuple of arguments, or a mapping of keyword arguments.
+        recheck: Two modules that agree only within the noise of half precision run again in
+            float32, which shows the faults beneath it. ``None`` turns that off, and
+            ``"float32"`` forces it.
+        **options: Those of `compare`. ``mask`` applies to every output that starts with its axes.
+
+    Example:
+        >>> import copy, torch
+        >>> import tensormatch as tm
+        >>> reference = torch.nn.Sequential(torch.nn.Linear(8, 64), torch.nn.GELU())
+        >>> port = copy.deepcopy(reference)
+        >>> port[1] = torch.nn.GELU(approximate="tanh")
+        >>> tm.compare_models(port, reference, torch.randn(16, 8)).first_divergence
+        '1'
     """
     parsed = _parse(options)
     if recheck not in (None, "auto", "float32"):
@@ -37,9 +51,9 @@ def compare_models(
     modules = is_module(actual) and is_module(expected)
     if recheck == "float32" and not modules:
         raise Error("recheck needs two PyTorch modules, to run in float32")
-    mine, theirs = _recordings((actual, expected), inputs)
-    report = report_on(mine, theirs, parsed)
-    del mine, theirs
+    report = report_on(
+        _recorded(actual, expected, inputs), _recorded(expected, actual, inputs), parsed
+    )
     if recheck != "float32":
         if not _is_noisy(report) or parsed.has_criterion or parsed.outliers is not None:
             return report
@@ -49,10 +63,10 @@ def compare_models(
     from tensormatch.models import rechecking
 
     if recheck == "float32":
-        return rechecking.insisted(report, actual, expected, inputs, parsed)
+        return rechecking.force_recheck(report, actual, expected, inputs, parsed)
     if not report.ok:
-        return rechecking.traced_back(report, actual, expected, inputs, parsed)
-    outcome = rechecking.attempted(report, actual, expected, inputs, parsed)
+        return rechecking.find_earlier_fault(report, actual, expected, inputs, parsed)
+    outcome = rechecking.try_recheck(report, actual, expected, inputs, parsed)
     return _unchecked(report, outcome) if isinstance(outcome, str) else outcome
 
 
@@ -67,16 +81,15 @@ def _parse(options: Mapping[str, Any]) -> Options:
     return parse({**_DEFAULTS, **options})
 
 
-def _recordings(models: tuple[Any, Any], inputs: Any) -> Iterator[TensorMap]:
-    """One set of inputs serves both. Modules of one type take them as they are, mixed or not."""
-    types = [_float_type(model) for model in models]
-    for model, dtype in zip(models, types, strict=True):
-        own = inputs
-        if dtype is not None and types[0] != types[1]:
-            from tensormatch.models.runtimes.torch_models import cast
+def _recorded(model: Any, other: Any, inputs: Any) -> TensorMap:
+    """If the two models have different float types, each gets float inputs in its own."""
+    if isinstance(model, TensorMap):
+        return model
+    if (dtype := _float_type(model)) not in (None, _float_type(other)):
+        from tensormatch.models.runtimes.torch_models import cast
 
-            own = cast(inputs, dtype)
-        yield model if isinstance(model, TensorMap) else record(model, own, layer_inputs=True)
+        inputs = cast(inputs, dtype)
+    return record(model, inputs, layer_inputs=True)
 
 
 def _float_type(model: Any) -> Any:

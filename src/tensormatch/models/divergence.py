@@ -13,12 +13,10 @@ from tensormatch.models.blame import blame
 from tensormatch.models.measuring import Measure, Meter
 from tensormatch.models.noise import Noise
 from tensormatch.models.pairing import Paired, Pairing, Side, pair_up
+from tensormatch.models.transformers import is_side_output
 from tensormatch.report.layers import TOP_LEVEL, Layer, ModelReport, in_words
 from tensormatch.report.model import Entry, Status
 from tensormatch.tensor.tensor_map import TensorMap
-
-_SIDE_OUTPUTS = {"pooler_output", "hidden_states", "attentions", "past_key_values", "cache"}
-"""Transformers models return these beside their results, and their usual exports do not."""
 
 
 def report_on(actual: TensorMap, expected: TensorMap, options: Options) -> ModelReport:
@@ -103,8 +101,7 @@ def _unpaired(pairing: Pairing, side: Side, options: Options) -> list[Entry]:
     if getattr(options, f"ignore_{status}") and not all(key in lone for key in finals):
         needed = []
     elif pairing.inferred and not run.inferred:
-        main = [k for k in finals if k.part.partition(".")[0] not in _SIDE_OUTPUTS]
-        needed = finals[:1] + [key for key in main if not key.is_cache]
+        needed = finals[:1] + [key for key in finals if not is_side_output(key)]
     entries = [Entry(str(key), status, ignored=key not in needed) for key in lone]
     for entry, output in zip(entries, lone.values(), strict=True):
         setattr(entry, side, side_of(output.view))
@@ -119,9 +116,9 @@ def _advice(
         [lost] = {output.key.module for output in fused[0]} - {kept}
         yield f"fused by the export: {counted(len(fused), 'layer')}, such as {lost} into {kept}"
     if mixed := [(p, m.case.types) for p, m in measures if len(set(m.case.types)) > 1]:
-        pair, (mine, theirs) = mixed[0]
+        pair, (of_actual, of_expected) = mixed[0]
         count, place = counted(len(mixed), "output"), in_words(str(pair.expected.key))
-        yield f"types differ in {count}, first at {place}: {mine}, expected {theirs}"
+        yield f"types differ in {count}, first at {place}: {of_actual}, expected {of_expected}"
     if not report.ok and report.first_divergence is None:
         yield "if an output is left out on purpose, name it in exclude"
     finals = [layer for layer in report.layers if not layer.path]

@@ -18,12 +18,8 @@ class Key(NamedTuple):
 
     def __str__(self) -> str:
         module = self.module.replace("%", "%25").replace("#", "%23").replace(":", "%3A")
-        return module + f"#{self.call}" * (self.call > 1) + f":{self.part}" * bool(self.part)
-
-    @property
-    def is_cache(self) -> bool:
-        """Whether it is named as Transformers names the tensors of a key-value cache."""
-        return self.part.endswith((".keys", ".values")) and ".layers." in f".{self.part}"
+        call = f"#{self.call}" if self.call > 1 else ""
+        return f"{module}{call}:{self.part}" if self.part else module + call
 
     @classmethod
     def parse(cls, text: str) -> "Key":

@@ -23,7 +23,7 @@ from tensormatch.engine.statistics import Statistics
 from tensormatch.models.keys import Key
 from tensormatch.models.pairing import Paired
 from tensormatch.models.runs import spellings
-from tensormatch.models.sums import plain_sums
+from tensormatch.models.transformers import cache_mask, is_cache
 
 _FILL = 9e3
 """From this size on, a value may be what a mask filled in: -1e4, -1e9, or a type's lowest."""
@@ -62,7 +62,7 @@ class Meter:
         """A module that returns what its last child did shares its view, and so its scan."""
         options = self._options_at(pair.expected.key)
         views = pair.actual.view, pair.expected.view
-        named = pair.actual.key if pair.actual.key.is_cache else pair.expected.key
+        named = pair.actual.key if is_cache(pair.actual.key) else pair.expected.key
         rows = _rows(options.mask, named, views[1].shape)
         key = *map(id, views), id(options), -1 if rows is None else rows.ndim
         if key not in self._known:
@@ -98,7 +98,7 @@ class Meter:
             return Measure(case, explicit, None)
         case.pair = case.pair._replace(mask=mask)  # It was checked once, for all the layers.
         sums_only = Criterion(atol=ANY_FINITE, equal_nan=options.equal_nan)
-        tally = plain_sums(case.pair, rows) or scan.measure(case.pair, sums_only)
+        tally = scan.measure(case.pair, sums_only)
         floats = actual.dtype.kind == expected.dtype.kind == "float"
         if floats and tally.max_abs and tally.peak >= _FILL and not tally.nonfinite_mismatched:
             rest = scan.measure(case.pair._replace(mask=_WithoutFills(case.pair)), sums_only)
@@ -123,15 +123,11 @@ def _rows(mask: np.ndarray | None, key: Key, shape: Shape) -> np.ndarray | None:
     """The mask over the first axes of a tensor, if it applies to that."""
     if mask is None:
         return None
-    if key.is_cache and mask.ndim == 2 and len(shape) == 4:
-        # Heads come before tokens, of which a sliding window keeps the last. Beside an encoder,
-        # the mask is the encoder's.
-        if "self_attention_cache" in key.part:
-            return None
-        mask = mask[:, None, -shape[2] :].repeat(shape[1], 1)
+    if is_cache(key) and mask.ndim == 2 and len(shape) == 4:
+        mask = cache_mask(mask, key, shape)
     elif key.module and len(shape) == 2 and shape[0] == mask.size and shape != mask.shape:
         mask = mask.ravel()  # OPT and the routers of experts put all tokens on one axis.
-    return mask if shape[: mask.ndim] == mask.shape else None
+    return mask if mask is not None and shape[: mask.ndim] == mask.shape else None
 
 
 class _WithoutFills(View):
@@ -145,9 +141,9 @@ class _WithoutFills(View):
         actual, expected, mask = self.pair[:3]
         grid = min(view.dtype.grid for view in (actual, expected) if view.dtype.grid)
         # Two types round one fill differently, and each has a lowest value of its own.
-        mine, theirs = (
+        of_actual, of_expected = (
             grid.round(view.values(box).astype(np.float64).clip(-grid.max, grid.max))
             for view in (actual, expected)
         )
-        kept = (mine != theirs) | (abs(theirs) < _FILL)
+        kept = (of_actual != of_expected) | (abs(of_expected) < _FILL)
         return np.asarray(kept & mask.read(box) if mask else kept)

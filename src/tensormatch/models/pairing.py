@@ -48,13 +48,13 @@ class Pairing(NamedTuple):
 def pair_up(
     actual: TensorMap, expected: TensorMap, options: Options, distance: Distance
 ) -> Pairing:
-    mine, theirs = runs(actual, expected, options)
-    pairing = Pairing(mine, theirs, [])
-    for module, outputs in theirs.modules.items():
-        sides = mine.modules.get(module, []), outputs
+    of_actual, of_expected = runs(actual, expected, options)
+    pairing = Pairing(of_actual, of_expected, [])
+    for module, outputs in of_expected.modules.items():
+        sides = of_actual.modules.get(module, []), outputs
         inferred = module and pairing.inferred
         pairing.pairs.extend(_by_value(*sides, distance) if inferred else _by_name(*sides))
-    if mine.inferred != theirs.inferred:
+    if of_actual.inferred != of_expected.inferred:
         _follow_fusions(pairing, distance)
     pairing.pairs.sort(key=lambda pair: pair.expected.position)
     _require_pairs(pairing, options)
@@ -70,20 +70,23 @@ def _require_pairs(pairing: Pairing, options: Options) -> None:
         if (idle := glob.idle([name for key in keys for name in spellings(key)])) is not None:
             raise Error(f"the pattern {idle!r} matches no layer")
     if not pairs or (any(key.module for key in keys) and not any(map(pairing.path, pairs))):
-        mine, theirs = ([*filter(None, run.modules)][:3] for run in (actual, expected))
+        of_actual, of_expected = ([*filter(None, run.modules)][:3] for run in (actual, expected))
         raise Error(
-            f"no layer is in both models: actual has {mine or 'none'} and expected "
-            f"{theirs or 'none'}; pair them with rename_keys, or use compare for the outputs alone"
+            f"no layer is in both models: actual has {of_actual or 'none'} and expected "
+            f"{of_expected or 'none'}; pair them with rename_keys, "
+            "or use compare for the outputs alone"
         )
 
 
-def _by_name(mine: list[Output], theirs: list[Output]) -> list[Paired]:
+def _by_name(of_actual: list[Output], of_expected: list[Output]) -> list[Paired]:
     """Within each call, what is left pairs in order, as a tuple's parts do with a dict's."""
-    spare = {output.key: output for output in mine}
-    pairs = [Paired(spare.pop(e.key), e) for e in theirs if e.key in spare]
+    spare = {output.key: output for output in of_actual}
+    pairs = [Paired(spare.pop(e.key), e) for e in of_expected if e.key in spare]
     taken = {pair.expected.key for pair in pairs}
     left: dict[int, tuple[list[Output], list[Output]]] = defaultdict(lambda: ([], []))
-    for side, outputs in enumerate((spare.values(), [e for e in theirs if e.key not in taken])):
+    for side, outputs in enumerate(
+        (spare.values(), [e for e in of_expected if e.key not in taken])
+    ):
         for output in outputs:
             left[output.key.call][side].append(output)
     matched = {key.call for key in taken}
@@ -99,15 +102,19 @@ def _by_name(mine: list[Output], theirs: list[Output]) -> list[Paired]:
     return pairs
 
 
-def _by_value(mine: list[Output], theirs: list[Output], distance: Distance) -> list[Paired]:
+def _by_value(
+    of_actual: list[Output], of_expected: list[Output], distance: Distance
+) -> list[Paired]:
     """A graph keeps neither the order of a tuple nor the bounds of calls, so the nearest pair."""
-    if len(mine) == len(theirs) and not any(output.key.part for output in mine + theirs):
-        return [pair for pair in map(Paired, mine, theirs) if _alike(*pair)]
+    if len(of_actual) == len(of_expected) and not any(
+        output.key.part for output in of_actual + of_expected
+    ):
+        return [pair for pair in map(Paired, of_actual, of_expected) if _alike(*pair)]
     candidates = []
-    for index, a in enumerate(mine):
-        place = index * len(theirs) / len(mine)
-        alike = sorted((abs(at - place), at) for at, e in enumerate(theirs) if _alike(a, e))
-        candidates += [Paired(a, theirs[at]) for _, at in alike[:_CANDIDATES]]
+    for index, a in enumerate(of_actual):
+        place = index * len(of_expected) / len(of_actual)
+        alike = sorted((abs(at - place), at) for at, e in enumerate(of_expected) if _alike(a, e))
+        candidates += [Paired(a, of_expected[at]) for _, at in alike[:_CANDIDATES]]
     pairs: list[Paired] = []
     actuals, expecteds = set(), set()
     for a, e in sorted(candidates, key=distance):

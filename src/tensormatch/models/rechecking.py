@@ -23,7 +23,7 @@ _REWRITTEN = 0.25
 """Weights this far apart, whose layers agree in half precision, are one weight in two forms."""
 
 
-def insisted(
+def force_recheck(
     first: ModelReport, actual: nn.Module, expected: nn.Module, inputs: Any, options: Options
 ) -> ModelReport:
     """Both runs have to agree: an overflow, for one, shows only in the narrow type."""
@@ -34,7 +34,7 @@ def insisted(
     return _noted(second, first)
 
 
-def attempted(
+def try_recheck(
     first: ModelReport, actual: nn.Module, expected: nn.Module, inputs: Any, options: Options
 ) -> ModelReport | str:
     """The verdict in float32, or why there is none to be trusted."""
@@ -52,11 +52,11 @@ def attempted(
     return replace(first, notes=[*first.notes, note])
 
 
-def traced_back(
+def find_earlier_fault(
     first: ModelReport, actual: nn.Module, expected: nn.Module, inputs: Any, options: Options
 ) -> ModelReport:
     """A fault that starts beneath the noise may break through only many layers later."""
-    second = attempted(first, actual, expected, inputs, options)
+    second = try_recheck(first, actual, expected, inputs, options)
     if isinstance(second, str):
         return first
     passed = {layer.key for layer in takewhile(lambda layer: not layer.diverges, first.layers)}
@@ -67,9 +67,9 @@ def traced_back(
 def _in_float32(
     actual: nn.Module, expected: nn.Module, inputs: Any, options: Options
 ) -> tuple[ModelReport, Sequence[Widened]]:
-    mine = Widened(actual, options.renamed)
-    theirs = Widened(expected, partial(options.renamed_toward, dict(mine.modules)))
-    sides = theirs.other, mine.other = mine, theirs
+    of_actual = Widened(actual, options.renamed)
+    of_expected = Widened(expected, partial(options.renamed_toward, dict(of_actual.modules)))
+    sides = of_expected.other, of_actual.other = of_actual, of_expected
     inputs, recordings = cast(inputs, torch.float32), []
     for side in sides:
         with side.applied():
@@ -108,10 +108,10 @@ def _doubt(first: ModelReport, second: ModelReport, sides: Sequence[Widened]) ->
     if blamed is None or not layer or layer.nonfinite or (layer.rel_l2 or 1) > 2 * first.noise:
         return "the models compute something else in that type"
     paired = {"", *(layer.path for layer in second.layers)}
-    mine, theirs = (_reaching(blamed, side, paired) for side in sides)
-    doubts = (f"{module_in_words(e.module)} {e.doubt}" for e in mine + theirs if e.doubt)
+    of_actual, of_expected = (_reaching(blamed, side, paired) for side in sides)
+    doubts = (f"{module_in_words(e.module)} {e.doubt}" for e in of_actual + of_expected if e.doubt)
     cause = next(doubts, None)
-    if not cause and _rounded_apart({e.weight for e in mine + theirs if e.weight}, sides):
+    if not cause and _rounded_apart({e.weight for e in of_actual + of_expected if e.weight}, sides):
         cause = "the weights there could not be rounded alike"
     found = f"{module_in_words(blamed)} is then off by {number(layer.rel_l2 or 0)}"
     return cause and f'{found}, but {cause}; recheck="float32" counts it as a divergence'
@@ -145,9 +145,12 @@ def _rounded_apart(names: set[str], sides: Sequence[Widened]) -> bool:
     return len(set(sums)) > 1
 
 
-def _is_fault(mine: torch.Tensor, theirs: torch.Tensor, eps: float) -> bool:
+def _is_fault(of_actual: torch.Tensor, of_expected: torch.Tensor, eps: float) -> bool:
     """Rounding twice moves a few values of a weight, and each by one step."""
-    if mine.shape != theirs.shape or torch.dist(mine, theirs) > _REWRITTEN * theirs.norm():
+    if (
+        of_actual.shape != of_expected.shape
+        or torch.dist(of_actual, of_expected) > _REWRITTEN * of_expected.norm()
+    ):
         return False
-    few = (mine != theirs).sum() <= mine.numel() / 4 + 1
-    return not (few and torch.allclose(mine, theirs, rtol=eps, atol=1e-7))
+    few = (of_actual != of_expected).sum() <= of_actual.numel() / 4 + 1
+    return not (few and torch.allclose(of_actual, of_expected, rtol=eps, atol=1e-7))

@@ -74,7 +74,7 @@ class Recorder:
         return kept
 
 
-class FileTape(Recorder):
+class FileRecorder(Recorder):
     """Appends each tensor to a scratch file, and holds none in memory."""
 
     def __init__(self, layer_inputs: bool, scratch: IO[bytes]) -> None:

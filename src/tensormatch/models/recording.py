@@ -7,8 +7,8 @@ from typing import Any
 
 from tensormatch import formats
 from tensormatch.core.errors import Error
-from tensormatch.core.imported import is_instance
-from tensormatch.models.recorder import FileTape, Recorder
+from tensormatch.models.recorder import FileRecorder, Recorder
+from tensormatch.models.runtimes import kind_of
 from tensormatch.tensor.tensor_map import TensorMap
 
 
@@ -19,11 +19,21 @@ def record(
     *,
     layer_inputs: bool = False,
 ) -> TensorMap:
-    """Every module's outputs, in the order that the modules finished.
+    """Run a model once, and keep what every module returned, in the order that they finished.
 
-    ``model`` is a PyTorch module or an ONNX file, and ``inputs`` a tensor, a tuple or a dict.
-    With a ``path``, the outputs go to that file and not to memory. A sample of each call's first
-    argument tells a module's own fault from its caller's; ``layer_inputs`` keeps the whole of it.
+    Args:
+        model: A PyTorch module, or the path of an ONNX file.
+        inputs: One argument, a tuple of arguments, or a mapping of keyword arguments.
+        path: A file to write the outputs to as they are made, so that they do not fill memory.
+        layer_inputs: Keep the whole of each call's first argument, and not only a sample. It
+            tells a module's own fault from its caller's.
+
+    Example:
+        >>> import torch
+        >>> import tensormatch as tm
+        >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU())
+        >>> list(tm.record(model, torch.ones(2, 4)))
+        ['0', '1', '']
     """
     if path is None:
         return _run(model, inputs, Recorder(layer_inputs))
@@ -35,25 +45,11 @@ def record(
     except OSError as error:
         raise Error(f"cannot save {path}: {error.strerror}") from error
     with folder, open(Path(folder.name, "outputs"), "xb") as scratch:
-        formats.save(_run(model, inputs, FileTape(layer_inputs, scratch)), path)
+        formats.save(_run(model, inputs, FileRecorder(layer_inputs, scratch)), path)
     return formats.load(path)
 
 
-def is_module(model: Any) -> bool:
-    return is_instance(model, "torch.nn", "Module")
-
-
-def _run(model: Any, inputs: Any, tape: Recorder) -> TensorMap:
-    if is_module(model):
-        from tensormatch.models.runtimes import torch_models
-
-        torch_models.run(model, inputs, tape)
-        return tape.recording("pytorch")
-    if isinstance(model, str | os.PathLike):
-        from tensormatch.models.runtimes import onnx_models
-
-        onnx_models.run(os.fspath(model), inputs, tape)
-        return tape.recording("onnx")
-    raise Error(
-        f"a model is a PyTorch module or the path of an ONNX file, not a {type(model).__name__}"
-    )
+def _run(model: Any, inputs: Any, recorder: Recorder) -> TensorMap:
+    kind = kind_of(model)
+    kind.runtime.run(model, inputs, recorder)
+    return recorder.recording(kind.name)

@@ -11,6 +11,7 @@ from tensormatch.core.errors import Error
 from tensormatch.core.view import View
 from tensormatch.models.keys import INPUT, Key
 from tensormatch.models.recorder import VERSION
+from tensormatch.models.runtimes import KINDS
 from tensormatch.models.samples import Sample, unpacked
 from tensormatch.tensor.tensor_map import TensorMap
 
@@ -31,7 +32,7 @@ class Run:
         metadata = recording.metadata
         name = metadata.get("path", role)
         _require_recording(metadata, name)
-        self.inferred = metadata.get("runtime") == "onnx"
+        self.inferred = any(k.infers_modules for k in KINDS if k.name == metadata.get("runtime"))
         """Whether the modules' outputs were inferred from a graph, and so have no true names."""
         self.opaque: dict[str, str] = json.loads(metadata.get("opaque", "{}"))
         self.inputs: dict[Key, Output] = {}
@@ -89,5 +90,7 @@ def _selected(key: Key, options: Options) -> bool:
 
 
 def runs(actual: TensorMap, expected: TensorMap, options: Options) -> tuple[Run, Run]:
-    mine = Run(actual, "actual", options, options.renamed)
-    return mine, Run(expected, "expected", options, partial(options.renamed_toward, mine.paths))
+    of_actual = Run(actual, "actual", options, options.renamed)
+    return of_actual, Run(
+        expected, "expected", options, partial(options.renamed_toward, of_actual.paths)
+    )

@@ -14,8 +14,8 @@ from tensormatch.models.recorder import Recorder
 from tensormatch.models.runtimes.onnx_scopes import calls_in
 
 
-def run(path: str, inputs: Any, tape: Recorder) -> None:
-    file = refuse_pointer(File(path))
+def run(path: str | os.PathLike[str], inputs: Any, recorder: Recorder) -> None:
+    file = refuse_pointer(File(os.fspath(path)))
     onnx, runtime = (library(file, name, "onnxruntime") for name in ("onnx", "onnxruntime"))
     from google.protobuf.message import DecodeError
 
@@ -37,11 +37,11 @@ def run(path: str, inputs: Any, tape: Recorder) -> None:
     values = feed | _outputs(runtime, model, feed, file)
     for call in calls:
         if call in firsts and (argument := view_of(values[firsts[call]])):
-            tape.enter(call.module, argument)
+            recorder.enter(call.module, argument)
         outputs = [values[name] for name in call.outputs]
         if outputs:
-            tape.leave(call.module, outputs[0] if len(outputs) == 1 else tuple(outputs))
-    tape.leave("", {name: values[name] for name in final})
+            recorder.leave(call.module, outputs[0] if len(outputs) == 1 else tuple(outputs))
+    recorder.leave("", {name: values[name] for name in final})
 
 
 def _outputs(runtime: Any, model: Any, feed: dict[str, np.ndarray], file: File) -> dict[str, Any]:

@@ -23,7 +23,7 @@ _COMPILED = "_orig_mod"
 """Where `torch.compile` keeps the module that it wraps."""
 
 
-def run(model: nn.Module, inputs: Any, tape: Recorder) -> None:
+def run(model: nn.Module, inputs: Any, recorder: Recorder) -> None:
     named = dict(model.named_modules())
     modules = {uncompiled(path): module for path, module in named.items()}
     for path, module in modules.items():
@@ -37,8 +37,8 @@ def run(model: nn.Module, inputs: Any, tape: Recorder) -> None:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         for path, module in modules.items():
             if path:
-                stack.enter_context(module.register_forward_hook(partial(_left, tape, path)))
-                hook = partial(_entered, tape, path)
+                stack.enter_context(module.register_forward_hook(partial(_left, recorder, path)))
+                hook = partial(_entered, recorder, path)
                 stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
         drew = stack.enter_context(forked_generators(device))
         if isinstance(inputs, dict):
@@ -50,17 +50,17 @@ def run(model: nn.Module, inputs: Any, tape: Recorder) -> None:
                 "the model drew random numbers in training mode, as dropout does, so no two runs "
                 "would agree; call model.eval() first"
             )
-        tape.leave("", output)
+        recorder.leave("", output)
 
 
-def _left(tape: Recorder, path: str, module: nn.Module, args: Any, output: Any) -> None:
-    tape.leave(path, output)
+def _left(recorder: Recorder, path: str, module: nn.Module, args: Any, output: Any) -> None:
+    recorder.leave(path, output)
 
 
-def _entered(tape: Recorder, path: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+def _entered(recorder: Recorder, path: str, module: nn.Module, args: Any, kwargs: Any) -> None:
     first: Any = next(chain(args, kwargs.values()), None)
     if type(first) is torch.Tensor and not first.is_meta and (view := view_of(first)):
-        tape.enter(path, view)
+        recorder.enter(path, view)
 
 
 def uncompiled(path: str) -> str:
