@@ -14,6 +14,7 @@ import numpy as np
 from tensormatch.core.boxes import Shape
 from tensormatch.core.dtypes import DTYPES, DType
 from tensormatch.core.errors import Error
+from tensormatch.core.sampling import spread
 from tensormatch.core.view import Points, View
 
 _COUNTS = 64, 32, 16
@@ -21,7 +22,6 @@ _COUNTS = 64, 32, 16
 _ROOM = 48 << 10
 """An npz file holds 64 KiB of metadata."""
 _UNPACKED = 64 << 20
-_GOLDEN = (5**0.5 - 1) / 2
 
 
 class Sample(NamedTuple):
@@ -49,8 +49,8 @@ class Sample(NamedTuple):
 
 def _points(shape: Shape) -> Points:
     """Spread evenly however few are taken, and in step with no axis. Stored samples rely on it."""
-    places = np.arange(1, _COUNTS[0] + 1) * _GOLDEN % 1 * math.prod(shape)
-    return np.unravel_index(places.astype(np.int64), shape)
+    [places] = spread((math.prod(shape),), _COUNTS[0])
+    return np.unravel_index(places, shape)
 
 
 def packed(samples: dict[str, Sample]) -> str:
