@@ -10,7 +10,7 @@ from tensormatch import Tensor, named
 from tensormatch.tensor.ops import methods, table
 
 PACKAGE = Path(__file__).parents[1] / "src" / "tensormatch"
-HEADER = "# Written by scripts/write_stubs.py from tensor/table.py. Do not edit.\n"
+HEADER = "# Written by scripts/write_stubs.py from tensor/ops/table.py. Do not edit.\n"
 HOMES = {"Tensor": "tensor", "TensorMeta": "meta", "vmap": "vmap"}
 PORTABLE = "from tensormatch.tensor.ops.portable import Dim, Dims, Selection, Sizes\n"
 KEYWORD = inspect.Parameter.KEYWORD_ONLY
@@ -54,7 +54,7 @@ def operations():
     binary = [f"{side}{name}" for name in table.ARITHMETIC for side in ("", "r", "i")]
     lines += [
         f"def __{name}__(self, other: Any) -> Self: ..."
-        + "  # type: ignore[override]" * (name in ("eq", "ne"))
+        + ("  # type: ignore[override]" if name in ("eq", "ne") else "")
         for name in (*binary, *table.COMPARISONS)
         if hasattr(Tensor, f"__{name}__")
     ]

@@ -1,8 +1,6 @@
 """Functions on Tensors, spelled as in PyTorch. They also take plain arrays, as unnamed ones."""
 
-from tensormatch.tensor.meta import TensorMeta
-from tensormatch.tensor.ops import methods, table
-from tensormatch.tensor.ops.creation import (
+from tensormatch.tensor.creation import (
     empty,
     empty_like,
     full,
@@ -17,8 +15,10 @@ from tensormatch.tensor.ops.creation import (
     zeros,
     zeros_like,
 )
-from tensormatch.tensor.ops.vmap import vmap
+from tensormatch.tensor.meta import TensorMeta
+from tensormatch.tensor.ops import methods, table
 from tensormatch.tensor.tensor import Tensor
+from tensormatch.tensor.vmap import vmap
 
 _FUNCTIONS = {
     name: methods.function(name, Tensor, __name__)

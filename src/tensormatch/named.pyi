@@ -1,25 +1,25 @@
-# Written by scripts/write_stubs.py from tensor/table.py. Do not edit.
+# Written by scripts/write_stubs.py from tensor/ops/table.py. Do not edit.
 
 from collections.abc import Sequence
 from typing import Any
 
+from tensormatch.tensor.creation import empty as empty
+from tensormatch.tensor.creation import empty_like as empty_like
+from tensormatch.tensor.creation import full as full
+from tensormatch.tensor.creation import full_like as full_like
+from tensormatch.tensor.creation import ones as ones
+from tensormatch.tensor.creation import ones_like as ones_like
+from tensormatch.tensor.creation import rand as rand
+from tensormatch.tensor.creation import rand_like as rand_like
+from tensormatch.tensor.creation import randn as randn
+from tensormatch.tensor.creation import randn_like as randn_like
+from tensormatch.tensor.creation import tensor as tensor
+from tensormatch.tensor.creation import zeros as zeros
+from tensormatch.tensor.creation import zeros_like as zeros_like
 from tensormatch.tensor.meta import TensorMeta as TensorMeta
-from tensormatch.tensor.ops.creation import empty as empty
-from tensormatch.tensor.ops.creation import empty_like as empty_like
-from tensormatch.tensor.ops.creation import full as full
-from tensormatch.tensor.ops.creation import full_like as full_like
-from tensormatch.tensor.ops.creation import ones as ones
-from tensormatch.tensor.ops.creation import ones_like as ones_like
-from tensormatch.tensor.ops.creation import rand as rand
-from tensormatch.tensor.ops.creation import rand_like as rand_like
-from tensormatch.tensor.ops.creation import randn as randn
-from tensormatch.tensor.ops.creation import randn_like as randn_like
-from tensormatch.tensor.ops.creation import tensor as tensor
-from tensormatch.tensor.ops.creation import zeros as zeros
-from tensormatch.tensor.ops.creation import zeros_like as zeros_like
 from tensormatch.tensor.ops.portable import Dim, Dims, Selection, Sizes
-from tensormatch.tensor.ops.vmap import vmap as vmap
 from tensormatch.tensor.tensor import Tensor as Tensor
+from tensormatch.tensor.vmap import vmap as vmap
 
 def abs(input: Any, *, out: Any = ...) -> Tensor: ...
 def absolute(input: Any, *, out: Any = ...) -> Tensor: ...

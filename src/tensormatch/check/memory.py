@@ -14,7 +14,7 @@ from tensormatch.core.view import View
 from tensormatch.report.mismatch import MismatchError
 from tensormatch.report.model import Entry, Report, Side
 from tensormatch.tensor.blocked import framework_array
-from tensormatch.tensor.interop.frameworks import framework_of
+from tensormatch.tensor.frameworks import framework_of
 
 Strides = tuple[float, ...]
 

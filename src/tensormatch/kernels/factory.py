@@ -10,9 +10,9 @@ from tensormatch.core.boxes import Shape, row_major_strides
 from tensormatch.core.dtypes import DType, dtype_of
 from tensormatch.core.errors import Error
 from tensormatch.core.names import Names, NameSpec, positions
-from tensormatch.tensor.interop.frameworks import framework_named
+from tensormatch.tensor.creation import Size, shape_and_names
+from tensormatch.tensor.frameworks import framework_named
 from tensormatch.tensor.memory import span
-from tensormatch.tensor.ops.creation import Size, shape_and_names
 from tensormatch.tensor.ops.dispatch import is_operand
 from tensormatch.tensor.tensor import Tensor
 

@@ -12,7 +12,7 @@ from tensormatch.core.dtypes import DType
 from tensormatch.core.errors import Error
 from tensormatch.core.names import DimensionError, Names, position
 from tensormatch.core.view import View
-from tensormatch.tensor.interop.frameworks import LAZY, Placement, framework_of
+from tensormatch.tensor.frameworks import LAZY, Placement, framework_of
 
 
 class TensorBase:

@@ -16,7 +16,7 @@ from tensormatch.core.names import parse_names
 from tensormatch.core.packing import Unpacked
 from tensormatch.core.view import Array, View
 from tensormatch.tensor.base import TensorBase
-from tensormatch.tensor.interop.frameworks import framework_of
+from tensormatch.tensor.frameworks import framework_of
 from tensormatch.tensor.memory import parse_shape, with_byte_order
 
 _HOST_STEP = 1 << 18

@@ -1,4 +1,4 @@
-# Written by scripts/write_stubs.py from tensor/table.py. Do not edit.
+# Written by scripts/write_stubs.py from tensor/ops/table.py. Do not edit.
 
 import builtins
 from collections.abc import Sequence

@@ -8,7 +8,7 @@ from tensormatch.core.errors import Error
 from tensormatch.core.names import has_names
 from tensormatch.core.view import View
 from tensormatch.tensor.base import TensorBase
-from tensormatch.tensor.interop.frameworks import is_array
+from tensormatch.tensor.frameworks import is_array
 
 _MOST_VALUES = 256
 

@@ -14,7 +14,7 @@ from tensormatch.core.names import Names, NameSpec, has_names, parse_names, unif
 from tensormatch.core.view import View
 from tensormatch.tensor import memory, printing
 from tensormatch.tensor.base import TensorBase, assemble
-from tensormatch.tensor.interop.frameworks import LAZY, find_framework, framework_of
+from tensormatch.tensor.frameworks import LAZY, find_framework, framework_of
 from tensormatch.tensor.meta import TensorMeta
 from tensormatch.tensor.ops import indexing, methods, table
 from tensormatch.tensor.ops.dispatch import apply, data_of, names_of, wrap, writable

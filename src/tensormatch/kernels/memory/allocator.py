@@ -16,7 +16,7 @@ from tensormatch.core.names import Names, parse_names, unify
 from tensormatch.core.view import View
 from tensormatch.kernels.memory.block import Block, Findings
 from tensormatch.tensor import blocked
-from tensormatch.tensor.interop.frameworks import framework_of
+from tensormatch.tensor.frameworks import framework_of
 from tensormatch.tensor.memory import parse_shape
 from tensormatch.tensor.tensor import Tensor
 

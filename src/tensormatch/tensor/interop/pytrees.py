@@ -8,7 +8,7 @@ from typing import Any
 from tensormatch.core.import_hook import after_import
 from tensormatch.core.names import Names, has_names
 from tensormatch.tensor.base import TensorBase, assemble
-from tensormatch.tensor.interop.frameworks import LAZY, framework_of
+from tensormatch.tensor.frameworks import LAZY, framework_of
 
 
 def register(cls: type) -> None:

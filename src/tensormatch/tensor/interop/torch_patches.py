@@ -20,7 +20,7 @@ from tensormatch.core.dtypes import DType
 from tensormatch.core.errors import Error
 from tensormatch.core.import_hook import after_import
 from tensormatch.tensor.base import TensorBase, assemble
-from tensormatch.tensor.interop.frameworks import framework_named
+from tensormatch.tensor.frameworks import framework_named
 from tensormatch.tensor.ops.dispatch import data_of
 from tensormatch.tensor.ops.table import OPERATORS
 

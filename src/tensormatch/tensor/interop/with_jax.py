@@ -15,8 +15,8 @@ from tensormatch.core.boxes import Shape, row_major_strides
 from tensormatch.core.dtypes import DType
 from tensormatch.core.errors import Error
 from tensormatch.tensor.base import TensorBase, assemble
+from tensormatch.tensor.frameworks import BY_NAME, Framework, Placement
 from tensormatch.tensor.interop import pytrees
-from tensormatch.tensor.interop.frameworks import BY_NAME, Framework, Placement
 from tensormatch.tensor.ops.dispatch import data_of
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tensormatch.tensor.base import TensorBase, assemble
-from tensormatch.tensor.interop.frameworks import Framework, framework_of
+from tensormatch.tensor.frameworks import Framework, framework_of
 from tensormatch.tensor.ops import contraction, rules, table
 from tensormatch.tensor.ops.dispatch import Op, Rule, apply, data_of, writable
 

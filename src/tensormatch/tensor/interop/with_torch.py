@@ -12,8 +12,8 @@ from tensormatch.core.boxes import Shape
 from tensormatch.core.dtypes import DTYPES, DType, dtype_of
 from tensormatch.core.errors import Error
 from tensormatch.tensor.base import TensorBase
+from tensormatch.tensor.frameworks import BY_NAME, BY_TYPE, Framework, Placement, is_device
 from tensormatch.tensor.interop import pytrees, torch_patches
-from tensormatch.tensor.interop.frameworks import BY_NAME, BY_TYPE, Framework, Placement, is_device
 from tensormatch.tensor.interop.torch_patches import SKIPPED_BACKWARD, inside_custom_function
 from tensormatch.tensor.memory import span
 from tensormatch.tensor.ops import contraction, indexing, rules, table

@@ -9,7 +9,7 @@ from tensormatch.core.errors import Error
 from tensormatch.core.name_rules import check_destination
 from tensormatch.core.names import Names, position, positions
 from tensormatch.tensor.base import TensorBase, assemble
-from tensormatch.tensor.interop.frameworks import NUMPY, Framework, find_framework, framework_of
+from tensormatch.tensor.frameworks import NUMPY, Framework, find_framework, framework_of
 from tensormatch.tensor.ops.portable import Selection
 
 Rule = Callable[["Call"], Names | None]

@@ -7,7 +7,7 @@ from typing import Any
 from tensormatch.core.errors import Error
 from tensormatch.core.names import DimensionError, Names, distinct, position, unify
 from tensormatch.tensor.base import TensorBase, assemble
-from tensormatch.tensor.interop.frameworks import framework_of
+from tensormatch.tensor.frameworks import framework_of
 from tensormatch.tensor.ops.dispatch import Call, Op, apply, data_of, is_operand, names_of, writable
 from tensormatch.tensor.ops.portable.shapes import in_range
 

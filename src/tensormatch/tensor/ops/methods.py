@@ -8,7 +8,7 @@ import numpy as np
 
 from tensormatch.core.names import unify
 from tensormatch.tensor.base import TensorBase, assemble
-from tensormatch.tensor.interop.frameworks import LAZY, framework_of
+from tensormatch.tensor.frameworks import LAZY, framework_of
 from tensormatch.tensor.ops import rules, table
 from tensormatch.tensor.ops.dispatch import Op, apply, is_operand, wrap, writable
 

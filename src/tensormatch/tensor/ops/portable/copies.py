@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tensormatch.core.errors import Error
-from tensormatch.tensor.interop.frameworks import framework_of, is_array, is_device
+from tensormatch.tensor.frameworks import framework_of, is_array, is_device
 from tensormatch.tensor.ops.portable import Array, Operand, is_float
 
 

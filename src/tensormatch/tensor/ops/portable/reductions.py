@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tensormatch.core.errors import Error
-from tensormatch.tensor.interop.frameworks import is_array
+from tensormatch.tensor.frameworks import is_array
 from tensormatch.tensor.ops.portable import Array, Dim, Dims, Selection, along, as_float, widened
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from tensormatch.core.errors import Error
 from tensormatch.core.names import DimensionError
-from tensormatch.tensor.interop.frameworks import framework_of
+from tensormatch.tensor.frameworks import framework_of
 from tensormatch.tensor.memory import span
 from tensormatch.tensor.ops.portable import Array, Dim, Dims, Operand, Sizes, along, as_tuple
 

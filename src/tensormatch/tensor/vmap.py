@@ -6,7 +6,7 @@ from typing import Any
 from tensormatch.core.errors import Error
 from tensormatch.core.name_rules import spliced, without
 from tensormatch.tensor.base import TensorBase, assemble
-from tensormatch.tensor.interop.frameworks import framework_named
+from tensormatch.tensor.frameworks import framework_named
 from tensormatch.tensor.tensor import Tensor
 
 
