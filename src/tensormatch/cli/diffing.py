@@ -17,7 +17,6 @@ from tensormatch.formats import load, load_pair
 from tensormatch.formats.io.source import File
 from tensormatch.formats.table import format_of
 from tensormatch.report.model import Report
-from tensormatch.report.text import render
 
 Keywords = dict[str, Any]
 
@@ -42,7 +41,7 @@ class Request(NamedTuple):
         if as_json:
             terminal.write(json.dumps(report.to_dict(), allow_nan=False))
         else:
-            text = render(report, everything=everything, blocks=terminal.draws_blocks())
+            text = report.to_text(everything=everything, blocks=terminal.draws_blocks())
             terminal.write(f"{text}\n{_closing(report, started)}", terminal.REPORT)
         if html is not None:
             try:

@@ -19,6 +19,7 @@ from tensormatch.pytest_plugin.reproduce import Saved
 from tensormatch.pytest_plugin.snapshot_files import name_in_file, slug
 from tensormatch.pytest_plugin.summary import shown, summary_of
 from tensormatch.report import html
+from tensormatch.report.entry import Overview
 from tensormatch.report.mismatch import MismatchError
 from tensormatch.report.model import Report
 from tensormatch.report.words import printable
@@ -113,7 +114,7 @@ class Keeper:
             if not entry.ok
         ]
         tests = counted(len({test for test, _ in found}), "test")
-        page = html.page(Report(entries), title=f"{tests} failed on tensors")
+        page = html.page(Report(entries), Overview(f"{tests} failed on tensors", []))
         label = printable(shown(self._config, self._page))
         try:
             self._page.parent.mkdir(parents=True, exist_ok=True)

@@ -2,13 +2,13 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from html import escape
 from itertools import groupby, pairwise
+from typing import NamedTuple
 
 from tensormatch.core.plurals import counted
 from tensormatch.report.findings import Picture, PictureAxis
-from tensormatch.report.layers import ModelReport, conclusion, in_words
 from tensormatch.report.picture import UNSEEN, title_of
 from tensormatch.report.words import number, printable
 
@@ -25,12 +25,12 @@ _WIDTH, _WIDE = 400, 900
 
 
 def safe(text: str) -> str:
-    """Users' text as it may stand in an element or a quoted attribute."""
+    """Users' text, escaped for an element or a quoted attribute."""
     return escape(printable(text))
 
 
 def heat_map(picture: Picture) -> str:
-    """Each cell's largest error: warm where values mismatch, gray where they all pass."""
+    """A map of each cell's largest error: warm where values mismatch, gray where all pass."""
     rows, columns = picture.rows, picture.columns
     cells = _classified(picture)
     spans = {
@@ -45,7 +45,7 @@ def heat_map(picture: Picture) -> str:
         stop = 0
         for shade, run in groupby(_shade(kind, error, spans) for kind, error in row):
             start, stop = stop, stop + len(list(run))
-            # The last cell of an axis can be narrow, and is where faults like to be.
+            # The last cell of an axis can be narrow, and is where many faults are.
             left, upper = min(xs[start], _WIDTH - 3), min(top, _HEIGHT - 3)
             runs[shade].append(f"M{left} {upper}H{xs[stop]}V{bottom}H{left}")
     order = sorted(filter(None, runs), key=lambda shade: not shade.startswith("ok"))
@@ -59,7 +59,7 @@ def heat_map(picture: Picture) -> str:
         _x_axis(_index_ticks(columns, _WIDTH), title_of(columns), _WIDTH),
         _y_axis(_index_ticks(rows, _HEIGHT), title_of(rows)),
     ]
-    return _figure("Largest error" + ", of a sample" * picture.sampled, marks, keys)
+    return _figure(_caption("Largest error", picture), marks, keys)
 
 
 def _classified(picture: Picture) -> list[list[tuple[str, float]]]:
@@ -82,6 +82,7 @@ def _classified(picture: Picture) -> list[list[tuple[str, float]]]:
 
 
 def _shade(kind: str, error: float, spans: dict[str, tuple[float, float]]) -> str:
+    """The CSS class of a cell: its kind, and how large its error is among that kind's."""
     if kind not in _GRADED:
         return kind
     low, high = spans[kind]
@@ -99,7 +100,7 @@ def _extent(low: float, high: float) -> str:
 
 
 def _index_ticks(axis: PictureAxis, length: float) -> list[tuple[float, str]]:
-    """At the middle of each index of a short axis, and else at multiples of a power of two."""
+    """The ticks of an axis: every index of a short one, or else multiples of a power of two."""
     if axis.axis is None:
         return []
     if axis.size <= 12:
@@ -110,7 +111,7 @@ def _index_ticks(axis: PictureAxis, length: float) -> list[tuple[float, str]]:
 
 
 def histogram(picture: Picture) -> str:
-    """Counts are on a logarithmic scale, or a few mismatches would not show beside the rest."""
+    """A histogram of the errors. Its counts are logarithmic, so that a few mismatches show."""
     found = picture.histogram
     if not any(found.counts):
         return ""
@@ -136,16 +137,30 @@ def histogram(picture: Picture) -> str:
         errors_at = [(0, number(found.edges[0])), (_WIDTH, number(found.edges[-1]))]
     counts_at = [(_HEIGHT - height_of(10**p), _brief(10**p)) for p in _powers(0, decades - 0.5)]
     marks += [_x_axis(errors_at, "absolute error", _WIDTH), _y_axis(counts_at, "values")]
-    keys = [_key("bad4", _KINDS["bad"])] * any(found.mismatched)
-    keys += [_key("ok4", _KINDS["ok"])] * (found.counts != found.mismatched)
+    keys = []
+    if any(found.mismatched):
+        keys.append(_key("bad4", _KINDS["bad"]))
+    if found.counts != found.mismatched:
+        keys.append(_key("ok4", _KINDS["ok"]))
     unplotted = {"exact": found.exact, "NaN or inf": found.nonfinite}
     keys += [f"<span>{count:,} {what}</span>" for what, count in unplotted.items() if count]
-    return _figure("Errors by size" + ", of a sample" * picture.sampled, marks, keys)
+    return _figure(_caption("Errors by size", picture), marks, keys)
 
 
-def layer_errors(report: ModelReport) -> str:
-    """Exact layers lie on the floor of the plot, and those with NaN or infinity on its ceiling."""
-    layers = report.layers
+class LayerPoint(NamedTuple):
+    """One layer in the chart of errors."""
+
+    label: str
+    rel_l2: float | None
+    nonfinite: bool
+    diverges: bool
+
+
+def layer_errors(layers: Sequence[LayerPoint], conclusion: str) -> str:
+    """A chart of each layer's error, with the ``conclusion`` beside the first that diverges.
+
+    Exact layers lie on the floor of the plot, and those with NaN or infinity on its ceiling.
+    """
     logs = [math.log10(x.rel_l2) for x in layers if x.rel_l2 and x.rel_l2 < math.inf]
     low, high = math.floor(min(logs, default=-7)), math.floor(max(logs, default=-1)) + 1
     floor, ceiling = _HEIGHT - 8, 8
@@ -173,7 +188,7 @@ def layer_errors(report: ModelReport) -> str:
         line.append(f"{x:.1f},{y:.1f}")
         dots.append(
             f'<circle class="{shade}" cx="{x:.1f}" cy="{y:.1f}" r="{radius:.1f}">'
-            f"<title>{safe(in_words(layer.key))}: {said}</title></circle>"
+            f"<title>{safe(layer.label)}: {said}</title></circle>"
         )
     marks += [f'<polyline points="{" ".join(line)}"/>', *dots]
     if diverged < len(layers):
@@ -182,7 +197,7 @@ def layer_errors(report: ModelReport) -> str:
         y = floor - 8 if anchor == "start" else ceiling + 12  # Errors rise, so these are empty.
         marks.append(
             f'<path class="first" d="M{x:.1f} 0v{_HEIGHT}"/><text class="first" x="{x + dx:.1f}" '
-            f'y="{y}" text-anchor="{anchor}">{safe(conclusion(report))}</text>'
+            f'y="{y}" text-anchor="{anchor}">{safe(conclusion)}</text>'
         )
     places = sorted({(len(layers) - 1) * part // 8 for part in range(9)})
     marks += [
@@ -226,6 +241,10 @@ def _y_axis(ticks: list[tuple[float, str]], title: str) -> str:
     )
     place = f"translate({12 - _LEFT} {_HEIGHT / 2}) rotate(-90)"
     return "".join(marks) + f'<text class="name" transform="{place}">{safe(title)}</text>'
+
+
+def _caption(title: str, picture: Picture) -> str:
+    return f"{title}, of a sample" if picture.sampled else title
 
 
 def _key(shade: str, text: str) -> str:

@@ -4,22 +4,22 @@ import math
 from dataclasses import fields, is_dataclass
 from typing import Any
 
-from tensormatch.report.model import Entry, Report
+from tensormatch.report.entry import Entry, ReportData
 
 FORMAT = 1
-"""Fields may be added within a format. Removing one, or changing its meaning, starts the next."""
+"""The JSON format's version. It rises when a field is removed or changes its meaning."""
 
 _ENTRY_FIELDS = [field.name for field in fields(Entry) if field.name != "picture"]
 
 
-def to_dict(report: Report) -> dict[str, Any]:
+def to_dict(report: ReportData) -> dict[str, Any]:
     rest = {f.name: plain(getattr(report, f.name)) for f in fields(report) if f.name != "entries"}
     entries = [{name: plain(getattr(e, name)) for name in _ENTRY_FIELDS} for e in report.entries]
     return {"format": FORMAT, "ok": report.ok, "entries": entries, **rest}
 
 
 def plain(value: Any) -> Any:
-    """JSON has no NaN, infinity, complex numbers or dates: those become strings."""
+    """``value`` as JSON values. NaN, infinity, complex numbers and dates become strings."""
     kind = type(value)
     if value is None or kind in (str, int, bool):
         return value

@@ -4,17 +4,18 @@ import re
 from collections.abc import Iterator
 
 from tensormatch.core.plurals import counted
-from tensormatch.report.model import Entry, Value
+from tensormatch.report.entry import Entry, Value
 from tensormatch.report.words import described, distinct, labeled, number, share
 
 
 def subject(entry: Entry) -> str:
-    """What the tensor is."""
+    """The tensor's type and shape, or both sides' if they differ."""
     side = entry.expected or entry.actual
     if side is None:
         return ""
-    if entry.actual and entry.expected and entry.actual[:2] != side[:2]:
-        return f"{described(entry.actual)} against {described(side)}"
+    actual = entry.actual
+    if actual and (actual.dtype, actual.shape) != (side.dtype, side.shape):
+        return f"{described(actual)} against {described(side)}"
     return described(side, entry.names or None)
 
 
@@ -33,22 +34,25 @@ def headline(entry: Entry) -> str:
 
 
 def gist(entry: Entry) -> str:
-    """The most telling thing known about a failure, in one line."""
+    """The most useful fact about a failure, in one line: its cause, if one was verified."""
     cause = next((cause for cause in entry.causes if cause.verified), None)
     if cause is not None:
-        # Such a cause speaks of "there", so the place comes first.
+        # The text of an unwritten region says "there", so the place has to come first.
         local = cause.kind == "unwritten"
         place = [re.split(r"; | \(", entry.where_text)[0]] if local and entry.where_text else []
         return "; ".join([*entry.differences.values(), *place, f"{cause.kind}: {cause.text}"])
     if entry.status != "differs":
         return "; ".join([subject(entry), *entry.notes])
-    errors = [f"worst error {number(entry.max_abs)}"] * bool(entry.mismatched and entry.max_abs)
-    nonfinite = [f"{entry.nonfinite_mismatched:,} NaN or inf"] * bool(entry.nonfinite_mismatched)
-    return "; ".join([headline(entry), *errors, *nonfinite])
+    parts = [headline(entry)]
+    if entry.mismatched and entry.max_abs:
+        parts.append(f"worst error {number(entry.max_abs)}")
+    if entry.nonfinite_mismatched:
+        parts.append(f"{entry.nonfinite_mismatched:,} NaN or inf")
+    return "; ".join(parts)
 
 
 def details(entry: Entry) -> Iterator[tuple[str, str]]:
-    """Pairs of a label and a line."""
+    """The lines of detail for an entry, each with its label."""
     if entry.values is not None:
         yield from zip(("actual", "expected"), _shown(entry), strict=True)
     if entry.worst is not None:

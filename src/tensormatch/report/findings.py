@@ -23,7 +23,7 @@ class Where:
 
 @dataclass(frozen=True, slots=True)
 class Cause:
-    """A fault that explains the mismatches, or, unless `verified`, a hint at one."""
+    """A fault that may explain the mismatches. One that is not `verified` is only a hint."""
 
     kind: str
     verified: bool
@@ -31,14 +31,14 @@ class Cause:
     parameters: dict[str, Any] = field(default_factory=dict)
     """What was done to the expected values, such as ``{"factor": 0.125}``."""
     error_left: float | None = None
-    """The relative L2 error once the fault is undone. Of a large tensor, it is a sample's."""
+    """The relative L2 error once the fault is undone, measured on a sample of a large tensor."""
     fix: str | None = None
     """An expression in ``actual`` that undoes the fault."""
 
 
 @dataclass(frozen=True, slots=True)
 class PictureAxis:
-    """One side of a picture."""
+    """The rows or the columns of a picture."""
 
     axis: int | None
     """The tensor's axis, or ``None`` for the single row of a picture of one axis."""
@@ -73,12 +73,12 @@ class Picture:
     shares: list[list[float]]
     """By row and column, the share of a cell's values that mismatch. Zero only if none does."""
     telling: bool
-    """Whether a map of the shares adds to the words: not of one value, nor if alike all over."""
+    """Whether a map is worth drawing. It is not for one mismatch, or if all cells look alike."""
     sampled: bool
     """Whether shares, errors and histogram come from a sample. A cell that may hold a mismatch,
     though its sample has none, then has a tiny share."""
     measure: Callable[[], tuple[list[list[float]], Histogram]] = field(compare=False, repr=False)
-    """Works out `errors` and `histogram`, which only a page shows. It holds no tensor."""
+    """Computes `errors` and `histogram` on demand, since only the HTML page shows them."""
 
     @cached_property
     def _measured(self) -> tuple[list[list[float]], Histogram]:

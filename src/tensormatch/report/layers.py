@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from tensormatch.core.plurals import counted
+from tensormatch.report import charts
+from tensormatch.report.entry import Overview
 from tensormatch.report.model import Report
-from tensormatch.report.text import render
 from tensormatch.report.words import number, printable
 
 _BEFORE, _AFTER = 3, 2
@@ -57,15 +58,28 @@ class ModelReport(Report):
     def ok(self) -> bool:
         return self.first_divergence is None and super().ok
 
+    def to_text(self, *, everything: bool = False, blocks: bool = False) -> str:
+        """As for any report, but ``everything`` lists every layer's error and unpaired output."""
+        lines = [conclusion(self)]
+        if self.first_divergence is not None:
+            lines += [f"  {self.reason}"]
+            lines += Report(self.entries[:1]).to_text(blocks=blocks).split("\n")[1:]
+        lines += [*_trace(self.layers, everything), *unpaired(self, everything)]
+        return "\n".join([*filter(None, [self.msg]), *map(printable, lines + self.notes)])
 
-def render_layers(report: ModelReport, *, everything: bool = False, blocks: bool = False) -> str:
-    """As `render`, but ``everything`` lists every layer's error, and all that are unpaired."""
-    lines = [conclusion(report)]
-    if report.first_divergence is not None:
-        lines += [f"  {report.reason}"]
-        lines += render(Report(report.entries[:1]), blocks=blocks).split("\n")[1:]
-    lines += [*_trace(report.layers, everything), *unpaired(report, everything)]
-    return "\n".join([*filter(None, [report.msg]), *map(printable, lines + report.notes)])
+    def _overview(self) -> Overview:
+        lines = filter(None, [self.reason, *unpaired(self, everything=False), *self.notes])
+        overview = Overview(conclusion(self), list(lines))
+        if self.layers:
+            points = [
+                charts.LayerPoint(in_words(x.key), x.rel_l2, x.nonfinite, x.diverges)
+                for x in self.layers
+            ]
+            chart = charts.layer_errors(points, overview.title)
+            overview = overview._replace(chart=f'<section id="layers">{chart}</section>')
+        if self.first_divergence is not None:
+            overview = overview._replace(cards=1)  # Later layers only inherit its error.
+        return overview
 
 
 def conclusion(report: ModelReport) -> str:

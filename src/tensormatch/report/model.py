@@ -1,129 +1,90 @@
-"""The result of a comparison. It holds numbers and text, never tensors."""
+"""`Report`, the result of a comparison: its data, and the ways to show it."""
 
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
-from tensormatch.core.boxes import Shape
-from tensormatch.core.names import Names
-from tensormatch.report.findings import Cause, Picture, Where
-
-Status = Literal["match", "differs", "missing", "unexpected"]
-
-
-class Side(NamedTuple):
-    """What one operand is. For a leaf that is no tensor, `dtype` is its type and `shape` None."""
-
-    dtype: str
-    shape: Shape | None
-    names: Names = ()
-
-
-class Value(NamedTuple):
-    at: tuple[int, ...]
-    actual: Any
-    expected: Any
-
-
-@dataclass(slots=True)
-class Entry:
-    """The outcome for one path. `docs/reference.md` describes the fields, as JSON has them."""
-
-    path: str
-    status: Status = "match"
-    problems: list[str] = field(default_factory=list)
-    agreement: Literal["identical", "cast", "close"] | None = None
-    ignored: bool = False
-    actual: Side | None = None
-    expected: Side | None = None
-
-    count: int = 0
-    mismatched: int = 0
-    nan_matched: int = 0
-    nonfinite_mismatched: int = 0
-    max_abs: float | None = None
-    max_abs_index: tuple[int, ...] | None = None
-    max_rel: float | None = None
-    rel_l2: float | None = None
-    cosine: float | None = None
-    snr_db: float | None = None
-    roundings: float | None = None
-
-    criterion: str | None = None
-    rtol: float | None = None
-    atol: float | None = None
-    passes_with: dict[str, float] | None = None
-    worst: Value | None = None
-    first_nonfinite: Value | None = None
-    values: tuple[Any, Any] | None = None
-    differences: dict[str, str] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-    weak: str | None = None
-
-    where: list[Where] = field(default_factory=list)
-    where_text: str | None = None
-    causes: list[Cause] = field(default_factory=list)
-    explained: bool = False
-    picture: Picture | None = None
-
-    @property
-    def ok(self) -> bool:
-        return self.status == "match" or self.ignored
-
-    @property
-    def names(self) -> Names:
-        """The names of the axes that indices refer to: expected's, filled in from actual's."""
-        if self.expected is None or self.actual is None:
-            return ()
-        if self.actual.shape != self.expected.shape:
-            return self.expected.names
-        return tuple(e or a for a, e in zip(self.actual.names, self.expected.names, strict=True))
-
-    def fail(self, problem: str, difference: str | None = None) -> None:
-        self.status = "differs"
-        if problem not in self.problems:
-            self.problems.append(problem)
-        if difference is not None:
-            self.differences[problem] = difference
+from tensormatch.report import data, text
+from tensormatch.report.entry import Entry as Entry
+from tensormatch.report.entry import Overview, ReportData
+from tensormatch.report.entry import Side as Side
+from tensormatch.report.entry import Status as Status
+from tensormatch.report.entry import Value as Value
 
 
 @dataclass(repr=False, eq=False)
-class Report:
-    """What a comparison found: one entry for each path, worst first. True if all match."""
+class Report(ReportData):
+    """The result of a comparison. It is true if everything matches, and prints as a summary.
 
-    entries: list[Entry]
-    notes: list[str] = field(default_factory=list)
-    not_compared: dict[str, str] = field(default_factory=dict)
-    """Objects in a file that hold no values: their types, by path."""
-    msg: str | None = None
+    `compare` returns one, and a `MismatchError` carries one as its ``report``. It holds numbers
+    and text but no tensors, so it is cheap to keep and can be pickled.
 
-    @property
-    def ok(self) -> bool:
-        return all(entry.ok for entry in self.entries)
+    >>> import tensormatch as tm
+    >>> report = tm.compare({"w": [1.0, 2.0], "b": [0.5]}, {"w": [1.0, 2.5], "b": [0.5]})
+    >>> bool(report)
+    False
+    >>> [(entry.path, entry.status, entry.mismatched) for entry in report.entries]
+    [('w', 'differs', 1), ('b', 'match', 0)]
+
+    Attributes:
+        entries: One entry for each path, worst first, with the fields of the JSON report.
+        ok: Whether every entry matches or is ignored.
+        notes: Remarks on the comparison as a whole, such as a suggested renaming of keys.
+        not_compared: The type of each object that holds no values, by path.
+        msg: The caller's ``msg=``, which is printed first.
+    """
 
     def __bool__(self) -> bool:
         return self.ok
 
     def __str__(self) -> str:
-        from tensormatch.report.text import render
-
-        return render(self)
+        return self.to_text()
 
     def __repr__(self) -> str:
         return str(self)
 
-    def to_dict(self) -> dict[str, Any]:
-        """The report as strict JSON values: what ``tensormatch diff --json`` prints."""
-        from tensormatch.report.data import to_dict
+    def to_text(self, *, everything: bool = False, blocks: bool = False) -> str:
+        """The report as text, which by default is the one screen that ``str`` gives.
 
-        return to_dict(self)
+        >>> import tensormatch as tm
+        >>> print(tm.compare([1.0, 2.0], [1.0, 2.0]).to_text())
+        the tensors match
+        1 identical
+
+        Args:
+            everything: Give the details of every failure, not only of the worst.
+            blocks: Draw the maps of mismatches with Unicode blocks instead of ASCII.
+        """
+        return text.render(self, everything=everything, blocks=blocks)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as plain JSON values, as ``tensormatch diff --json`` prints it.
+
+        NaN, infinity and complex numbers become strings, since JSON cannot hold them.
+
+        >>> import tensormatch as tm
+        >>> found = tm.compare([1.0, 2.0], [1.0, 2.5]).to_dict()
+        >>> found["ok"], found["entries"][0]["max_abs"]
+        (False, 0.5)
+        """
+        return data.to_dict(self)
 
     def to_html(self) -> str:
-        """One self-contained page."""
-        from tensormatch.report.html import page
+        """The report as one HTML page with charts, which loads nothing from the network.
 
-        return page(self)
+        A notebook shows this page when a report is the value of a cell.
+
+        >>> import tensormatch as tm
+        >>> tm.compare([1.0, 2.0], [1.0, 2.5]).to_html().splitlines()[0]
+        '<!DOCTYPE html>'
+        """
+        from tensormatch.report import html  # Its imports take 20 ms, and few reports need them.
+
+        return html.page(self, self._overview())
 
     def _repr_html_(self) -> str:
-        from tensormatch.report.html import embedded
+        from tensormatch.report import html
 
-        return embedded(self)
+        return html.embedded(self, self._overview())
+
+    def _overview(self) -> Overview:
+        return Overview(text.verdict(self), list(text.closing(self)))

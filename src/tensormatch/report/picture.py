@@ -11,12 +11,12 @@ _MARKS = {False: ".?+#", True: "·░▒█"}
 _MEANINGS = "none", "maybe", "some", "most"
 _LINES, _WIDTH = 4, 64
 _FEW = 12
-"""Up to this many cells, words say it all."""
+"""A picture of up to this many cells is not drawn, since the words say as much."""
 _TITLE = 16
 
 
 def draw(picture: Picture, blocks: bool) -> list[str]:
-    """At most 6 lines of 64 characters; none if the map would look the same everywhere."""
+    """The lines of a map, at most 6 of 64 characters. A uniform map gives none."""
     rows, columns, shares = picture.rows, picture.columns, np.array(picture.shares)
     if shares.size <= _FEW:
         return []
@@ -49,7 +49,7 @@ def title_of(axis: PictureAxis) -> str:
 
 
 def _pooled(shares: np.ndarray, axis: PictureAxis, most: int) -> tuple[list[int], np.ndarray]:
-    """With neighboring rows merged until at most ``most`` are left, and where each starts."""
+    """Merge neighboring rows until at most ``most`` are left. Returns their starts and shares."""
     firsts = np.arange(0, len(shares), -(-len(shares) // most))
     sizes = np.diff(axis.edges)[:, None].astype(float)
     pooled = np.add.reduceat(shares * sizes, firsts) / np.add.reduceat(sizes, firsts)

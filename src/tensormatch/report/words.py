@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from tensormatch.core.names import Names
-from tensormatch.report.model import Side
+from tensormatch.report.entry import Side
 
 
 def printable(text: str) -> str:
-    """With control characters escaped, so that a key cannot move a terminal's cursor."""
+    """``text`` with control characters escaped, so that a key cannot move a terminal's cursor."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
@@ -46,7 +46,7 @@ def labeled(values: Sequence[int], names: Names) -> str:
 
 
 def described(side: Side, names: Names | None = None) -> str:
-    """``bfloat16[head=8, seq=200]``."""
+    """A side's type and shape: ``bfloat16[head=8, seq=200]``."""
     if not side.shape:
         return side.dtype
     return side.dtype + labeled(side.shape, side.names if names is None else names)
