@@ -152,7 +152,7 @@ def test_a_model_folder_sets_its_other_checkpoints_aside():
     Path("model/config.json").write_text("{}")
     for name in ("model", "model.fp16", "adapter_model"):
         save_file({name: normal(2)}, f"model/{name}.safetensors")
-    ((name, read),) = tm.load("model").spare.items()
+    ((name, read),) = tm.load("model").auxiliary.items()
     assert (name, list(read())) == ("adapter_model.safetensors", ["adapter_model"])
 
 

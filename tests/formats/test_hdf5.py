@@ -61,7 +61,7 @@ def test_numbers_in_attributes_are_set_aside():
         file.attrs["mean"] = [1, 2]
     loaded = tm.load("a.h5")
     assert loaded.skipped == {"@mean": "attribute", "w@scale": "attribute"}
-    tm.assert_equal(loaded.spare, {"@mean": [1, 2], "w@scale": 0.5})
+    tm.assert_equal(loaded.auxiliary, {"@mean": [1, 2], "w@scale": 0.5})
 
 
 def test_a_dangling_link_is_listed():

@@ -244,7 +244,7 @@ def test_values_in_attributes_are_set_aside():
         make_node("LinearRegressor", ["y"], ["z"], coefficients=[1.0, 2.0], targets=1),
     ]
     write_onnx("a.onnx", {}, nodes)
-    tm.assert_equal(tm.load("a.onnx").spare, {"y@value": normal(1), "z@coefficients": [1, 2]})
+    tm.assert_equal(tm.load("a.onnx").auxiliary, {"y@value": normal(1), "z@coefficients": [1, 2]})
 
 
 def test_a_huge_scale_does_not_excuse_codes_of_zero():

@@ -88,14 +88,14 @@ def test_tensors_in_attributes_are_set_aside(saved):
     tagged.scale, ordered.scale = torch.full((1,), 3.0), torch.full((1,), 4.0)
     loaded = saved({"model": model, "tagged": tagged, "ordered": ordered})
     paths = "model", "model.weight_hh_l0", "tagged", "ordered"
-    tm.assert_equal(loaded.spare, {f"{p}.scale": [n] for n, p in enumerate(paths, 1)})
-    assert loaded.skipped.keys() == loaded.spare.keys()
+    tm.assert_equal(loaded.auxiliary, {f"{p}.scale": [n] for n, p in enumerate(paths, 1)})
+    assert loaded.skipped.keys() == loaded.auxiliary.keys()
 
 
 def test_text_and_storages_are_set_aside(saved):
     plain = {"name": "run", "none": None, "blob": b"\xff"}
     loaded = saved(plain | {"storage": torch.ones(2).storage()})
-    assert loaded.spare.pop("storage").read().tolist() == [1, 1] and loaded.spare == plain
+    assert loaded.auxiliary.pop("storage").read().tolist() == [1, 1] and loaded.auxiliary == plain
 
 
 def test_a_container_first_met_inside_an_object_still_counts(saved):
@@ -149,7 +149,7 @@ def test_torchscript_constants_are_set_aside():
     model, offset = torch.nn.Linear(3, 2), torch.tensor([5.0, 6.0])
     model.forward = lambda x: x @ model.weight.T + offset
     torch.jit.trace(model, torch.ones(3)).save("a.pt")
-    tm.assert_equal(tm.load("a.pt").spare, {"CONSTANTS.c0": offset})
+    tm.assert_equal(tm.load("a.pt").auxiliary, {"CONSTANTS.c0": offset})
 
 
 def test_two_checkpoints_in_one_archive():

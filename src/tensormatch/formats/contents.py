@@ -22,7 +22,7 @@ class Contents(Labeled):
         self.label = label
         self.views: dict[str, View] = {}
         self.skipped: dict[str, str] = {}
-        self.spare: dict[str, Any] = {}
+        self.auxiliary: dict[str, Any] = {}
         self.metadata: dict[str, str] = {}
         self.companions: set[str] = set()
         """The paths of other files that this one has drawn on, such as shards."""
@@ -35,15 +35,15 @@ class Contents(Labeled):
     def set_aside(self, key: str, kind: str, value: Any) -> None:
         """List what is no part of the weights, but is compared if the other side has it too."""
         if key not in self.views:
-            self.skipped[key], self.spare[key] = kind, value
+            self.skipped[key], self.auxiliary[key] = kind, value
 
     def merge(self, other: "Contents", prefix: str = "") -> None:
         for key, view in other.views.items():
             self.add(joined(prefix, key), view)
         for key, kind in other.skipped.items():
             self.skipped[joined(prefix, key)] = kind
-        for key, value in other.spare.items():
-            self.spare[joined(prefix, key)] = value
+        for key, value in other.auxiliary.items():
+            self.auxiliary[joined(prefix, key)] = value
 
 
 def require_small(source: Source, size: int, what: str) -> None:

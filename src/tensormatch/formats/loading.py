@@ -65,7 +65,7 @@ def _load(path: str, hints: Hints) -> TensorMap:
     loaded = TensorMap._of_file(
         contents.views, contents.metadata, format=contents.format, path=path
     )
-    loaded.skipped, loaded.spare = contents.skipped, contents.spare
+    loaded.skipped, loaded.auxiliary = contents.skipped, contents.auxiliary
     return loaded
 
 

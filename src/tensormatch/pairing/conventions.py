@@ -1,11 +1,12 @@
-"""Differences between two checkpoints that their formats explain.
+"""Undoes the renaming and reordering that a format's converter is known to do.
 
-Names, graphs and shapes decide, and never values: a weight has one name and one orientation.
+Only names, graphs and shapes are consulted, never values. So each weight gets exactly one name and
+one orientation, and a converter that swapped or transposed a weight is still caught.
 """
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,9 @@ from tensormatch.core.view import View
 
 Views = Mapping[str, View]
 Metadata = Mapping[str, str]
+Convention = Callable[[Views, Views], tuple[Views, list[str]]]
+"""Takes a file's tensors and the other side's. Returns the file's tensors in Hugging Face's names
+and order, and a note on each kind of change."""
 
 _CONV1D = re.compile(r"(.*\.)?(c_attn|q_attn|c_fc|c_proj)\.weight")
 """The weights of GPT-2's Conv1D, which are (inputs, outputs). Other models' Linears share them."""
@@ -35,34 +39,29 @@ _REORDERED = {
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)(\..*)")
 
 
-def reconcile(
-    actual: Views, actual_metadata: Metadata, expected: Views, expected_metadata: Metadata
-) -> tuple[Views, Views, list[str]]:
-    """Both sides in Hugging Face's conventions, and a note on each kind of change made."""
-    sides, metadata = [actual, expected], [actual_metadata, expected_metadata]
-    formats = [each.get("format") for each in metadata]
-    notes: list[str] = []
-    for side, label in enumerate(("actual", "expected")):
-        if formats[side] == "onnx":
-            sides[side], changes = _from_onnx(sides[side], sides[1 - side])
-        elif formats[side] == "gguf" != formats[1 - side]:
-            sides[side], changes = _from_gguf(sides[side], metadata[side], sides[1 - side])
-        else:
-            continue
-        notes += [
-            f"{label}: {change.format(counted(n, 'tensor'))}" for change, n in changes.items() if n
-        ]
-    return sides[0], sides[1], notes
+def convention_for(metadata: Metadata, other_metadata: Metadata) -> Convention | None:
+    """What to undo in a file with this ``metadata``, if anything, given the file that it faces."""
+    if metadata.get("format") == "onnx":
+        return _from_onnx
+    if metadata.get("format") == "gguf" and other_metadata.get("format") != "gguf":
+        return partial(_from_gguf, metadata)
+    return None
+
+
+def _notes(changes: Counter[str]) -> list[str]:
+    return [f"{counted(count, 'tensor')} {change}" for change, count in changes.items() if count]
 
 
 def _transposed(view: View) -> View:
     return view.rearranged(lambda each: each.permute((1, 0)))
 
 
-def _from_onnx(views: Views, other: Views) -> tuple[Views, Counter[str]]:
+def _from_onnx(views: Views, other: Views) -> tuple[Views, list[str]]:
+    # Imported here so that comparing containers in memory does not load the file readers.
     from tensormatch.formats.onnx.graph import Weight
 
-    # Conv1D widens along its second axis, and Linear along its first. The square ones follow.
+    # These layers have more outputs than inputs, so their shapes tell Conv1D (inputs, outputs)
+    # from Linear (outputs, inputs). The model's square weights are of the same kind.
     widening = [v.shape for k, v in other.items() if k.endswith(("c_attn.weight", "c_fc.weight"))]
     conv1d = bool(widening) and all(shape[:1] < shape[1:] for shape in widening)
     weights = {key: view for key, view in views.items() if isinstance(view, Weight)}
@@ -75,23 +74,23 @@ def _from_onnx(views: Views, other: Views) -> tuple[Views, Counter[str]]:
         for use in uses:
             if use.borrowed and use.key in other:
                 found[use.key] = view
-                changes["{} stored in ONNX once with an equal one"] += 1
+                changes["stored in ONNX once with an equal one"] += 1
         uses = [use for use in uses if not use.borrowed]
-        if key in other and not isinstance(other[key], Weight):  # It has the graph's own keys.
+        if key in other and not isinstance(other[key], Weight):  # Both use the graph's names.
             uses = [use for use in uses if use.key == key]
         # A module's second call is traced as `name_1`, which is no parameter's name.
         uses = [use for use in uses if use.key in other] or uses[:1]
         for use in uses:
-            turn = use.transposed and not (conv1d and _CONV1D.fullmatch(use.key))
-            found[use.key] = _transposed(view) if turn else view
-            changes["{} named after the ONNX node that uses it"] += use.key != key
-            changes["{} transposed, as ONNX stores a MatMul's weight"] += turn
+            transpose = use.transposed and not (conv1d and _CONV1D.fullmatch(use.key))
+            found[use.key] = _transposed(view) if transpose else view
+            changes["named after the ONNX node that uses it"] += use.key != key
+            changes["transposed, as ONNX stores a MatMul's weight"] += transpose
         if not uses:
             found[key] = view
-    return found, changes
+    return found, _notes(changes)
 
 
-def _from_gguf(views: Views, metadata: Metadata, other: Views) -> tuple[Views, Counter[str]]:
+def _from_gguf(metadata: Metadata, views: Views, other: Views) -> tuple[Views, list[str]]:
     architecture = metadata.get("general.architecture", "")
     changes: Counter[str] = Counter()
     claims: dict[str, set[str]] = {}
@@ -103,25 +102,25 @@ def _from_gguf(views: Views, metadata: Metadata, other: Views) -> tuple[Views, C
             found[name] = view
             continue
         (key,) = claims[name]
-        changes["{} renamed by GGUF's name map"] += 1
+        changes["renamed by GGUF's name map"] += 1
         if ".experts.{}." in key:
-            changes["{} of stacked experts taken apart"] += 1
+            changes["of stacked experts taken apart"] += 1
             for index in range(view.shape[0]):
                 found[key.replace("{}", str(index))] = view.rearranged(partial(_expert, index))
             continue
         if architecture in _REORDERED and (rows := _head_rows(key, view, metadata)) is not None:
-            changes["{} with query or key rows put back from GGUF's order"] += 1
+            changes["with query or key rows put back from GGUF's order"] += 1
             view = view.rearranged(partial(View.select, axis=0, indices=rows))
         elif architecture == "gpt2" and _CONV1D.fullmatch(key) and len(view.shape) == 2:
-            changes["{} transposed, as GGUF stores GPT-2's Conv1D weights"] += 1
+            changes["transposed, as GGUF stores GPT-2's Conv1D weights"] += 1
             view = _transposed(view)
         found[key] = view
-    return found, changes
+    return found, _notes(changes)
 
 
 def _gguf_names(architecture: str, views: Views, other: Views) -> Iterator[tuple[str, str]]:
     """Each of the other side's keys with its GGUF name. An expert's number is given as ``{}``."""
-    import gguf
+    import gguf  # An optional dependency, which is installed if a GGUF file was loaded.
 
     known = {name: each for each, name in gguf.MODEL_ARCH_NAMES.items()}
     if known.get(architecture) not in gguf.MODEL_TENSORS:
@@ -131,7 +130,7 @@ def _gguf_names(architecture: str, views: Views, other: Views) -> Iterator[tuple
     for key in other.keys() - views.keys():
         expert = _EXPERT.fullmatch(key)
         whole_key = expert[1] + expert[3] if expert else key
-        # A task's head wraps the model in one more level, and a bare model lacks one.
+        # A model with a task head has an extra prefix in its keys, and a bare model lacks one.
         unwrapped = re.sub(
             r"^(bert|roberta|language_model)\.|(?<=^model\.)language_model\.", "", whole_key
         )

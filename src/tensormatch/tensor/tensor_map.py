@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterable, Iterator, Mapping
+from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any, Self
 
 from tensormatch.backends import view_of
@@ -24,7 +25,29 @@ class MissingKeyError(Error, KeyError):
 
 
 class TensorMap(Mapping[str, "Tensor"]):
-    """Tensors by key. Arrays are held without a copy, and a file's tensors are read on demand."""
+    """A mapping from string keys to tensors, in the order of insertion.
+
+    `load` returns one, and reads a file's values only when they are used. Arrays that you insert
+    are held without a copy. Looking up a key gives a `Tensor`; a missing key raises an error that
+    is both `Error` and `KeyError`, and suggests similar keys.
+
+    Args:
+        tensors: A mapping, or pairs of key and value. Each value is a `Tensor`, or an array of
+            any framework.
+        metadata: Text entries, which `save` stores with the tensors.
+
+    Examples:
+        >>> import numpy as np
+        >>> import tensormatch as tm
+        >>> tensors = tm.TensorMap({"bias": np.array([0.5, 1.5])})
+        >>> tensors.insert("step", np.array(7))
+        >>> list(tensors)
+        ['bias', 'step']
+        >>> tensors["bias"].shape
+        (2,)
+        >>> tensors.item("bias", 1)
+        1.5
+    """
 
     def __init__(
         self,
@@ -34,32 +57,43 @@ class TensorMap(Mapping[str, "Tensor"]):
     ) -> None:
         self._held: dict[str, Any] = {}
         self.metadata: dict[str, str] = dict(metadata or {})
-        """A file's own text entries, with its ``format`` and ``path``."""
+        """Text entries. A loaded file has those that it stores, ``format`` and ``path``."""
         self.skipped: dict[str, str] = {}
-        """What a file holds besides tensors, and so is not compared: each path, with its type."""
-        self.spare: dict[str, Any] = {}
-        """Those of `skipped` that can be compared after all, if the other side has them too.
+        """The path and type of each thing that a file holds besides its weights."""
+        self.auxiliary: dict[str, Any] = {}
+        """The values of those `skipped` entries that are compared if both sides have them.
 
         Each is a plain value, an array, a `View`, or a function that reads a file's views by key.
         """
-        self._covered: dict[str, str | None] = {}
+        self._shadowed: dict[str, str | None] = {}
+        """The file's own ``format`` and ``path`` entries, which `load` has overwritten."""
         for key, value in tensors.items() if isinstance(tensors, Mapping) else tensors:
             self.insert(key, value)
+
+    @property
+    def spare(self) -> dict[str, Any]:
+        """Another name for `auxiliary`."""
+        return self.auxiliary
 
     @classmethod
     def _of_file(cls, views: dict[str, View], metadata: Mapping[str, str], **origin: str) -> Self:
         loaded = cls(metadata={**metadata, **origin})
         loaded._held = views
-        loaded._covered = {name: metadata.get(name) for name in origin}
+        loaded._shadowed = {name: metadata.get(name) for name in origin}
         return loaded
 
     def _own_metadata(self) -> dict[str, str]:
-        """With the file's own ``format`` entry, which Hugging Face's loaders ask for, put back."""
-        entries = {**self.metadata, **self._covered}
+        """The metadata as the file stored it. Hugging Face's loaders need its ``format`` entry."""
+        entries = {**self.metadata, **self._shadowed}
         return {name: text for name, text in entries.items() if text is not None}
 
     def insert(self, key: str, tensor: Any) -> None:
-        """Add a `Tensor`, or an array of any framework, under a new key."""
+        """Add a tensor without copying it.
+
+        Args:
+            key: A string that is not in the map yet.
+            tensor: A `Tensor`, or an array of any framework.
+        """
         if not isinstance(key, str):
             raise Error(f"a key must be a string, not {key!r}")
         if key in self._held:
@@ -72,9 +106,12 @@ class TensorMap(Mapping[str, "Tensor"]):
         return {key: _view(key, held) for key, held in self._held.items()}
 
     def item(self, key: str, offset: int = 0, default: Any = _REQUIRED) -> Any:
-        """The current value at a row-major ``offset``, as a Python number.
+        """One value of a tensor, as a Python number.
 
-        ``default`` stands in for a missing key, but never for an offset out of bounds.
+        Args:
+            key: The tensor's key.
+            offset: The value's position in row-major order. One out of bounds is always an error.
+            default: What to return if the key is missing. Without it, that is an error.
         """
         if default is not _REQUIRED and key not in self._held:
             return default
@@ -88,17 +125,15 @@ class TensorMap(Mapping[str, "Tensor"]):
     def _find(self, key: str) -> Any:
         if key in self._held:
             return self._held[key]
-        from difflib import get_close_matches
-
         if near := get_close_matches(str(key), self._held):
             hint = f"did you mean {' or '.join(map(repr, near))}?"
         else:
-            more = ", ..." * (len(self) > _SHOWN)
+            more = ", ..." if len(self) > _SHOWN else ""
             hint = f"the keys are [{', '.join(map(repr, list(self)[:_SHOWN]))}{more}]"
         raise MissingKeyError(f"no tensor has the key {key!r}; {hint}")
 
     def __getitem__(self, key: str) -> "Tensor":
-        from tensormatch.tensor.tensor import Tensor  # Comparing files never needs it.
+        from tensormatch.tensor.tensor import Tensor  # Slow to import, and `diff` never needs it.
 
         held = self._find(key)
         return held if isinstance(held, Tensor) else Tensor(held)
@@ -115,7 +150,7 @@ class TensorMap(Mapping[str, "Tensor"]):
     def __len__(self) -> int:
         return len(self._held)
 
-    # Mapping's own equality would ask for the truth of whole tensors, and hide a matcher's.
+    # Mapping's `==` would call `bool` on whole tensors, and keep a matcher's `==` from running.
     __eq__ = object.__eq__
     __hash__ = object.__hash__
 
@@ -125,7 +160,9 @@ class TensorMap(Mapping[str, "Tensor"]):
         for key in list(self)[:_SHOWN]:
             view = _view(key, self._held[key])
             lines.append(f"  {key!r}: {view.type_name}{list(view.shape)}")
-        return "\n".join(lines + ["  ..."] * (len(self) > _SHOWN))
+        if len(self) > _SHOWN:
+            lines.append("  ...")
+        return "\n".join(lines)
 
 
 def _view(key: str, tensor: Any) -> View:
