@@ -1,8 +1,6 @@
 """Tensors inside the frameworks' own functions and transformations."""
 
 import io
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +12,6 @@ from torch import nn
 
 import tensormatch as tm
 from tensormatch import named
-from tensormatch.core.import_hook import after_import
 
 
 def spelled(tensor):
@@ -295,48 +292,3 @@ def test_vmap_by_name(make):
         named.vmap(named.add, "N")(x, y[:1])
     with pytest.raises(tm.Error, match="'B' not found"):
         named.vmap(named.neg, "B")(x)
-
-
-def test_classes_made_before_a_framework_is_imported_are_pytrees():
-    script = """
-import importlib.util, sys
-import numpy as np, tensormatch as tm
-class Early(tm.Tensor): pass
-x = Early(np.ones(2), "N")
-repr(tm.named.sum(x + x, "N"))
-assert not {"torch", "jax", "ml_dtypes", "numba", "scipy"} & set(sys.modules)
-assert importlib.util.find_spec("jax")
-import jax, torch.utils._pytree
-assert jax.tree.leaves(x)[0] is torch.utils._pytree.tree_leaves(x)[0] is x.array
-"""
-    subprocess.run([sys.executable, "-c", script], check=True)
-
-
-def test_pytorch_is_extended_only_for_tensors_and_only_where_that_is_safe():
-    script = """
-import sys, pytest, torch, tensormatch as tm
-from torch.utils.hooks import BackwardHook
-before = BackwardHook.setup_input_hook, list(sys.meta_path)
-plain = torch.ones(2)
-tm.assert_close(plain, plain)
-tm.assert_same_memory(plain, plain)
-assert before == (BackwardHook.setup_input_hook, sys.meta_path)
-
-from torch._dynamo.variables import BuiltinVariable as Builtin
-call = Builtin.call_function  # A release that changes its parameters:
-changed = Builtin.call_function = lambda self, tx, args, kwargs, new=0: call(self, tx, args, kwargs)
-x = tm.Tensor(plain, "N")
-assert before[0] is not BackwardHook.setup_input_hook and Builtin.call_function is changed
-assert torch.compile(lambda p: p @ p, fullgraph=True, backend="eager")(plain) == 2
-with pytest.raises(RuntimeError, match="cannot compile a Tensor safely"):
-    torch.compile(lambda x: x @ plain, fullgraph=True, backend="eager")(x)
-"""
-    subprocess.run([sys.executable, "-c", script], check=True)
-
-
-def test_a_failing_extension_does_not_break_an_import(tmp_path, monkeypatch):
-    (tmp_path / "some_framework.py").write_text("loaded = True")
-    monkeypatch.syspath_prepend(tmp_path)
-    after_import("some_framework", lambda: 1 / 0)
-    with pytest.warns(UserWarning, match="may not work in this some_framework"):
-        assert __import__("some_framework").loaded

@@ -3,11 +3,12 @@
 import functools
 import sys
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from importlib import import_module
-from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+from tensormatch.core import import_hook
 
 __tracebackhide__ = True
 
@@ -19,33 +20,25 @@ _TARGETS = {
 
 
 class Patches:
-    """A finder of modules, so that neither library is imported for a suite that lacks it."""
+    """Patches each target once the suite imports it, so that no library is imported for this."""
 
     def __init__(self, calls: Counter[str]) -> None:
         self._calls = calls
         self._replaced: list[tuple[ModuleType, str, Any]] = []
-        sys.meta_path.insert(0, self)
-        for name in _TARGETS.keys() & sys.modules.keys():
-            self._apply(sys.modules[name])
+        self._callbacks = {target: functools.partial(self._apply, target) for target in _TARGETS}
+        for target, callback in self._callbacks.items():
+            import_hook.after_import(target, callback)
 
     def remove(self) -> None:
-        if self in sys.meta_path:
-            sys.meta_path.remove(self)
+        """Restore the original assertions, and stop waiting for imports."""
+        for target, callback in self._callbacks.items():
+            import_hook.cancel(target, callback)
         for module, name, original in reversed(self._replaced):
             setattr(module, name, original)
 
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if name in _TARGETS:
-            for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-                if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
-                    spec.loader = _Loader(spec.loader, self._apply)  # type: ignore[assignment]
-                    return spec
-        return None
-
-    def _apply(self, module: ModuleType) -> None:
-        name, rules = _TARGETS[module.__name__]
+    def _apply(self, target: str) -> None:
+        module = sys.modules[target]
+        name, rules = _TARGETS[target]
         original = getattr(module, name)
         patched = _in_front_of(original, rules, self._calls)
         # Pickle looks a function up where it was defined, and must find the same one there.
@@ -53,21 +46,6 @@ class Patches:
             if getattr(home, name, None) is original:
                 self._replaced.append((home, name, original))
                 setattr(home, name, patched)
-
-
-class _Loader:
-    """Loads a module with its own loader, and then calls ``after``."""
-
-    def __init__(self, loader: Any, after: Callable[[ModuleType], None]) -> None:
-        self._loader, self._after = loader, after
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-    def exec_module(self, module: Any) -> None:
-        module.__loader__ = module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
-        self._after(module)
 
 
 def _in_front_of(original: Callable[..., Any], rules: str, calls: Counter[str]) -> Any:

@@ -206,12 +206,19 @@ class TensorBase:
             slots["_data"] = self.array
         return attributes, slots
 
+    def __setstate__(self, state: Any) -> None:
+        attributes, slots = state
+        for name, value in {**(attributes or {}), **slots}.items():
+            object.__setattr__(self, name, value)
+        framework_of(self._data).extend()
+
 
 T = TypeVar("T", bound=TensorBase)
 
 
 def assemble(cls: type[T], data: Any, names: Names) -> T:
     """A Tensor from parts that are known to fit. A subclass's ``__init__`` does not run."""
+    framework_of(data).extend()
     tensor = object.__new__(cls)
     tensor._data = data
     tensor._names = names

@@ -6,7 +6,7 @@ NumPy's adapter is also the base of the others, which load only once their frame
 from collections.abc import Callable
 from importlib import import_module
 from types import EllipsisType, NoneType
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
@@ -16,18 +16,29 @@ from tensormatch.core.errors import Error
 from tensormatch.core.imported import is_instance
 from tensormatch.core.view import View
 
-if TYPE_CHECKING:
-    from tensormatch.tensor.ops.dispatch import Op
-
 Placement = Literal["host", "pinned", "device"]
 
 _TORCH_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 _DEVICES = ("cpu", "cuda", "gpu", "tpu", "meta", "mps", "xpu")
 
 
+class Operation(Protocol):
+    """What a framework needs to know about an operation to run it. See `Op`."""
+
+    name: str
+    in_place: bool
+    places: dict[str, int]
+    portable: Any
+
+
 class Framework:
+    """NumPy's adapter, and the base class of the other frameworks' adapters."""
+
     name = "numpy"
     xp: Any = np
+
+    def extend(self) -> None:
+        """Install the patches that Tensors need. Called whenever a Tensor takes an array."""
 
     def operand(self, data: Any) -> Any:
         """The array to compute with."""
@@ -37,7 +48,7 @@ class Framework:
         """The array to change in place."""
         return data
 
-    def run(self, op: "Op", args: list[Any], kwargs: dict[str, Any]) -> Any:
+    def run(self, op: Operation, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """Carry out an operation that is spelled as in PyTorch."""
         if not kwargs and not op.in_place:
             return op.portable(self.xp, *args)

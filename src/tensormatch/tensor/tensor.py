@@ -12,9 +12,10 @@ from tensormatch.core import name_rules
 from tensormatch.core.errors import Error
 from tensormatch.core.names import Names, NameSpec, has_names, parse_names, unify
 from tensormatch.core.view import View
-from tensormatch.tensor import memory, printing
+from tensormatch.tensor import blocked, memory, printing
 from tensormatch.tensor.base import TensorBase, assemble
 from tensormatch.tensor.frameworks import LAZY, find_framework, framework_of
+from tensormatch.tensor.interop import with_numpy
 from tensormatch.tensor.meta import TensorMeta
 from tensormatch.tensor.ops import indexing, methods, table
 from tensormatch.tensor.ops.dispatch import apply, data_of, names_of, wrap, writable
@@ -42,6 +43,7 @@ class Tensor(Operations, metaclass=TensorMeta):
             array, names = array._data, array._names if names is None else names
         elif find_framework(array) is None or isinstance(array, np.generic):
             array = _as_array(array)
+        framework_of(array).extend()
         self._data = array
         if names is None and isinstance(array, View):
             self._names = array.names
@@ -73,14 +75,10 @@ class Tensor(Operations, metaclass=TensorMeta):
         cls, raw: Any, *, shape: Any, layout: Any, names: NameSpec = None, dtype: Any = None
     ) -> Self:
         """A view of values stored in a blocked ``layout``. ``shape`` is the logical shape."""
-        from tensormatch.tensor import blocked
-
         return cls(blocked.from_storage(raw, shape, layout, names, dtype))
 
     def to_layout(self, layout: Any) -> Self:
         """The same values and logical shape, stored in ``layout``."""
-        from tensormatch.tensor import blocked
-
         return type(self)(blocked.to_layout(self, layout))
 
     # Names.
@@ -248,20 +246,16 @@ class Tensor(Operations, metaclass=TensorMeta):
         return printing.describe(self)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        from tensormatch.tensor.interop import with_numpy
-
         return with_numpy.call_function(type(self), function, args, kwargs)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
-        from tensormatch.tensor.interop import with_numpy
-
         return with_numpy.call_ufunc(self, ufunc, method, args, kwargs)
 
     @classmethod
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        from tensormatch.tensor.interop import with_torch
+        from tensormatch.tensor.interop import with_torch  # It imports PyTorch.
 
         return with_torch.call_function(cls, function, args, kwargs or {})
 

@@ -46,7 +46,7 @@ class HostMemory:
 
 class TorchMemory(HostMemory):
     def __init__(self, size: int, device: Any) -> None:
-        import torch
+        import torch  # It is optional, and slow to import.
 
         self.torch = torch
         try:
@@ -80,6 +80,8 @@ class TorchMemory(HostMemory):
         storage = self._loan()
         if storage is None:
             return 0
+        if not hasattr(self.torch._C, "_storage_Use_Count"):
+            raise Error(f"PyTorch {self.torch.__version__} cannot count the views of a block")
         # Python's storage object is one user, and the base that the views refer to is another.
         return max(self.torch._C._storage_Use_Count(storage._cdata) - 2, 1)
 

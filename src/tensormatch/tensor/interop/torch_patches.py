@@ -1,7 +1,7 @@
-"""The places where PyTorch has no protocol for a wrapper, and is extended instead.
+"""Patches to PyTorch's internals, where it has no protocol for a wrapper such as `Tensor`.
 
-They are made once the class `Tensor` exists. None of them changes what happens to anything but a
-`Tensor` or a `DType`, and each steps aside if a release has moved or changed what it wraps.
+They are installed when a Tensor first holds a `torch.Tensor`, and pass every other value through.
+On a release whose compiler they do not fit, compiling a Tensor raises an error.
 """
 
 import functools
@@ -14,13 +14,11 @@ from inspect import signature
 from typing import Any
 
 import torch
-from torch.utils import _pytree, hooks
+from torch.utils import hooks
 
-from tensormatch.core.dtypes import DType
 from tensormatch.core.errors import Error
 from tensormatch.core.import_hook import after_import
 from tensormatch.tensor.base import TensorBase, assemble
-from tensormatch.tensor.frameworks import framework_named
 from tensormatch.tensor.ops.dispatch import data_of
 from tensormatch.tensor.ops.table import OPERATORS
 
@@ -29,25 +27,63 @@ SKIPPED_BACKWARD = (
     "pass x.array to apply. To use names inside forward, wrap x.detach()"
 )
 
-compiler_has_moved = False
-"""Whether the compiler could not be extended. Tensors then refuse to be compiled."""
+_COMPILER_VERSIONS = ((2, 11), (3, 0))
+"""The first release whose compiler may be patched, and the first that may not."""
+
+compiler_is_unsupported = False
+"""Whether the compiler could not be patched. Tensors then refuse to be compiled."""
+
+_installed = False
+_classes: list[type] = []
 
 
 def inside_custom_function() -> bool:
-    """Only there, and in inference mode, does PyTorch turn forward-mode gradients off."""
+    """Whether the ``forward`` of an `autograd.Function` is running.
+
+    Only there, and in inference mode, does PyTorch turn forward-mode gradients off.
+    """
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def install() -> None:
-    DType.__torch_function__ = classmethod(_with_own_dtypes)  # type: ignore[attr-defined]
+    """Install the patches, unless that is already done."""
+    global _installed
+    if _installed:
+        return
+    _installed = True
     after_import("torch._dynamo", _extend_compiler)
+    hook = getattr(hooks, "BackwardHook", None)
     for name in ("setup_input_hook", "setup_output_hook"):
-        setattr(hooks.BackwardHook, name, _seeing_through(getattr(hooks.BackwardHook, name)))
+        if hasattr(hook, name):
+            setattr(hook, name, _seeing_through(getattr(hook, name)))
+    for cls in _classes:
+        _silence_hook_warning(cls)
 
 
-def silence_hook_warning(cls: type) -> None:
-    """A module warns that such a result defeats its backward hooks, which is no longer so."""
-    warnings.filterwarnings("ignore", f"For backward hooks to be called.*{re.escape(str(cls))}")
+def add_class(cls: type) -> None:
+    """Make the patches cover `Tensor` or a subclass of it, now or when they are installed."""
+    if _installed:
+        _silence_hook_warning(cls)
+    else:
+        _classes.append(cls)
+
+
+def _silence_hook_warning(cls: type) -> None:
+    """Hide a module's warning that this type of result skips its hooks, which now do run."""
+    if hasattr(getattr(hooks, "BackwardHook", None), "setup_output_hook"):
+        warnings.filterwarnings("ignore", f"For backward hooks to be called.*{re.escape(str(cls))}")
+
+
+def _run_when_traced() -> None:
+    """Have the compiler call these two functions while it traces, and leave them out of the graph.
+
+    A program's first Tensor may be built inside a compiled function.
+    """
+    torch.compiler.assume_constant_result(install)
+    torch.compiler.assume_constant_result(inside_custom_function)
+
+
+after_import("torch._dynamo", _run_when_traced)
 
 
 def _seeing_through(setup: Callable[..., Any]) -> Callable[..., Any]:
@@ -70,17 +106,13 @@ def _seeing_through(setup: Callable[..., Any]) -> Callable[..., Any]:
     return attach
 
 
-def _with_own_dtypes(_: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-    """Layers pass ``input.dtype`` on, as in ``torch.zeros(n, dtype=input.dtype)``."""
-    args, kwargs = _pytree.tree_map_only(
-        DType, framework_named("torch").dtype, (args, kwargs or {})
-    )
-    return function(*args, **kwargs)
-
-
 def _extend_compiler() -> None:
-    global compiler_has_moved
-    compiler_has_moved = True  # Until all of this has worked.
+    """Wrap the compiler's tracing of operators and of custom functions, if this release fits."""
+    global compiler_is_unsupported
+    compiler_is_unsupported = True  # Until all of this has worked.
+    first, stop = _COMPILER_VERSIONS
+    if not first <= torch.__version__ < stop:
+        return
     variables = sys.modules["torch._dynamo.variables"]
     builtin, custom = variables.BuiltinVariable, variables.AutogradFunctionVariable
     # The wrappers run for every program that compiles, so check all that they rely on first.
@@ -90,10 +122,9 @@ def _extend_compiler() -> None:
         and hasattr(variables.LazyVariableTracker, "peek_type")
     )
     if fits:
-        torch.compiler.assume_constant_result(inside_custom_function)
         builtin.call_function = _following_operators(builtin.call_function)
         custom.call_apply = _refusing_tensors(custom.call_apply)
-        compiler_has_moved = False
+        compiler_is_unsupported = False
 
 
 def _following_operators(call_function: Callable[..., Any]) -> Callable[..., Any]:

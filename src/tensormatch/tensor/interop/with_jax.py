@@ -3,6 +3,7 @@
 `Tensor` has no ``__jax_array__`` on purpose: JAX would unwrap it silently, and lose the names.
 """
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -23,6 +24,9 @@ from tensormatch.tensor.ops.dispatch import data_of
 class _Jax(Framework):
     name = "jax"
     xp = jnp
+
+    def extend(self) -> None:
+        _allow_tensors_as_losses()
 
     def writable(self, data: Any) -> Any:
         raise Error(
@@ -100,10 +104,9 @@ def register(cls: type) -> None:
         lambda names, leaves: pytrees.rebuild(cls, leaves, names),
         lambda tensor: ([pytrees.leaf(tensor)], pytrees.context(tensor)),
     )
-    if TensorBase in cls.__bases__:
-        _allow_tensors_as_losses()
 
 
+@functools.cache
 def _allow_tensors_as_losses() -> None:
     """`jax.grad` differentiates a pytree well enough, but checks and seeds only a bare scalar.
 

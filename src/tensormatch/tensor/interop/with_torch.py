@@ -12,7 +12,14 @@ from tensormatch.core.boxes import Shape
 from tensormatch.core.dtypes import DTYPES, DType, dtype_of
 from tensormatch.core.errors import Error
 from tensormatch.tensor.base import TensorBase
-from tensormatch.tensor.frameworks import BY_NAME, BY_TYPE, Framework, Placement, is_device
+from tensormatch.tensor.frameworks import (
+    BY_NAME,
+    BY_TYPE,
+    Framework,
+    Operation,
+    Placement,
+    is_device,
+)
 from tensormatch.tensor.interop import pytrees, torch_patches
 from tensormatch.tensor.interop.torch_patches import SKIPPED_BACKWARD, inside_custom_function
 from tensormatch.tensor.memory import span
@@ -26,14 +33,17 @@ _BY_DTYPE = {dtype: DTYPES[name] for name, dtype in _DTYPES.items()}
 class _Torch(Framework):
     name = "torch"
 
+    def extend(self) -> None:
+        torch_patches.install()
+
     def operand(self, data: Any) -> Any:
         if not torch.is_grad_enabled() and data.requires_grad and inside_custom_function():
             raise Error(SKIPPED_BACKWARD)
-        if torch_patches.compiler_has_moved and torch.compiler.is_compiling():
+        if torch_patches.compiler_is_unsupported and torch.compiler.is_compiling():
             raise Error(f"PyTorch {torch.__version__} cannot compile a Tensor safely; pass x.array")
         return data
 
-    def run(self, op: Op, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    def run(self, op: Operation, args: list[Any], kwargs: dict[str, Any]) -> Any:
         if kwargs.get("dtype") is not None:
             kwargs["dtype"] = self.dtype(kwargs["dtype"])
         if op.name in ("to", "type", "view"):
@@ -108,6 +118,15 @@ def _is_dtype_name(value: Any) -> bool:
     )
 
 
+def _with_torch_dtypes(
+    _: type, function: Any, types: Any, args: Any = (), kwargs: Any = None
+) -> Any:
+    """Let PyTorch take a `DType`, as layers pass one on: ``torch.zeros(n, dtype=input.dtype)``."""
+    args, kwargs = _pytree.tree_map_only(DType, BY_NAME["torch"].dtype, (args, kwargs or {}))
+    return function(*args, **kwargs)
+
+
+DType.__torch_function__ = classmethod(_with_torch_dtypes)  # type: ignore[attr-defined]
 BY_NAME["torch"] = BY_TYPE[torch.Tensor] = BY_TYPE[torch.nn.Parameter] = _Torch()
 BY_TYPE[torch.dtype] = BY_TYPE[torch.device] = BY_TYPE[torch.Size] = BY_TYPE[DType] = None
 
@@ -179,7 +198,6 @@ def register(cls: type) -> None:
         ),
         serialized_type_name=f"{cls.__module__}.{cls.__qualname__}",
     )
-    torch_patches.silence_hook_warning(cls)
+    torch_patches.add_class(cls)
     if TensorBase in cls.__bases__:
         torch.serialization.add_safe_globals([cls])
-        torch_patches.install()
