@@ -14,7 +14,7 @@ from tensormatch.formats import limits
 from tensormatch.formats.contents import Contents, library, require_shallow
 from tensormatch.formats.io.source import Source
 from tensormatch.formats.io.views import Stored, Unreadable, checked_shape
-from tensormatch.formats.numpy_files import element_type
+from tensormatch.formats.npy.files import element_type
 
 
 @contextmanager

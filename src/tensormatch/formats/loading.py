@@ -71,7 +71,7 @@ def _load(path: str, hints: Hints) -> TensorMap:
 
 def _read(path: str, hints: Hints) -> Contents:
     if os.path.isdir(path):
-        from tensormatch.formats.folders import read_folder
+        from tensormatch.formats.folders.tree import read_folder
 
         contents = read_folder(path, hints)
         if not contents.views and manifest.FILE_NAME not in os.listdir(path):

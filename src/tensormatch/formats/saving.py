@@ -60,7 +60,7 @@ def _collect(found: Contents, key: str, value: Any, depth: int) -> None:
 
 
 def _write(path: str, views: dict[str, View], metadata: dict[str, str]) -> None:
-    from tensormatch.formats import numpy_files
+    from tensormatch.formats.npy import files as numpy_files
 
     suffix = os.path.splitext(path)[1].lower()
     target = Path(path).resolve() if os.path.isdir(path) else Path(path)
@@ -82,7 +82,7 @@ def _write(path: str, views: dict[str, View], metadata: dict[str, str]) -> None:
 
 
 def _write_folder(target: Path, views: dict[str, View], metadata: dict[str, str]) -> None:
-    from tensormatch.formats.numpy_files import write_npy
+    from tensormatch.formats.npy.files import write_npy
 
     files = _file_names(views)
     if target.exists():

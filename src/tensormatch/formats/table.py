@@ -69,13 +69,13 @@ def read_file(file: File, format: str, dtype: DType | None = None) -> Contents:
     if format == "safetensors":
         return safetensors_files.read(file)
     if format == "npy":
-        from tensormatch.formats.numpy_files import read_npy
+        from tensormatch.formats.npy.files import read_npy
 
         return read_npy(file, dtype)
     if format == "zip":
         return _read_zip(file, dtype)
     if format == "index":
-        from tensormatch.formats.shards import read_index
+        from tensormatch.formats.folders.shards import read_index
 
         return read_index(file)
     if format == "pytorch":
@@ -97,7 +97,7 @@ def read_file(file: File, format: str, dtype: DType | None = None) -> Contents:
 
 def _read_zip(file: File, dtype: DType | None) -> Contents:
     from tensormatch.formats.io.zips import Archive
-    from tensormatch.formats.numpy_files import read_npz
+    from tensormatch.formats.npy.files import read_npz
 
     archive = Archive(file)
     if pickles := [name for name in archive.members if name.rpartition("/")[2] == "data.pkl"]:

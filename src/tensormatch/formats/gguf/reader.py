@@ -17,10 +17,10 @@ from tensormatch.formats.contents import (
     require_shallow,
     require_small,
 )
+from tensormatch.formats.folders.shards import numbered_names
 from tensormatch.formats.gguf.bounds import SCHEMES
 from tensormatch.formats.io.source import File
 from tensormatch.formats.io.views import Stored, Unreadable, checked_shape, refuse_overlap
-from tensormatch.formats.shards import numbered_names
 
 _PLAIN = {
     "BF16": "bfloat16",

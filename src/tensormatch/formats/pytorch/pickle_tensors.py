@@ -14,7 +14,7 @@ from tensormatch.formats import limits
 from tensormatch.formats.contents import Contents, require_shallow
 from tensormatch.formats.io.source import Held, Source
 from tensormatch.formats.io.views import checked_shape
-from tensormatch.formats.numpy_files import add_array
+from tensormatch.formats.npy.files import add_array
 from tensormatch.formats.pytorch.tensors import Storage, tensor_view
 from tensormatch.formats.pytorch.unpickler import Call, name_of
 

@@ -10,9 +10,9 @@ from tensormatch.core.errors import Error
 from tensormatch.core.view import View
 from tensormatch.formats import manifest
 from tensormatch.formats.contents import Contents, companion, require_shallow
+from tensormatch.formats.folders.shards import NUMBERED, read_numbered
 from tensormatch.formats.io.source import File, label_of
 from tensormatch.formats.raw import Hints, read_dump, trtexec_name
-from tensormatch.formats.shards import NUMBERED, read_numbered
 from tensormatch.formats.table import format_of, read_file
 
 _WEIGHTS = [
@@ -114,7 +114,7 @@ def _views_in(path: str, dtype: DType | None) -> dict[str, View]:
 
 def _add_saved(contents: Contents, path: str, names: list[str]) -> list[str]:
     """Add what `save` wrote, and return the other names."""
-    from tensormatch.formats.numpy_files import read_noted
+    from tensormatch.formats.npy.files import read_noted
 
     file = File(os.path.join(path, manifest.FILE_NAME))
     fields = manifest.read_manifest_file(file)

@@ -1,0 +1,1 @@
+"""Formats that span several files: folders of each kind, and sharded checkpoints."""
