@@ -153,3 +153,30 @@ def test_a_wrong_scale_differs_in_mxfp4(factor):
     write_gguf("a.gguf", {"right": values, "wrong": values * factor}, kind="MXFP4")
     original = {"right": values, "wrong": values}
     assert not_matching("a.gguf", original, check_dtype=False) == {"wrong"}
+
+
+@pytest.mark.parametrize("order", list(gguf.GGUFEndian))
+def test_the_header_reads_as_the_gguf_package_reads_it(order):
+    writer = gguf.GGUFWriter("a.gguf", "demo", endianess=order)
+    writer.add_custom_alignment(64)
+    for kind in ("uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"):
+        getattr(writer, f"add_{kind}")(kind, 100 if kind.startswith("u") else -100)
+    writer.add_array("nested", [["a", "bc"], ["def"]])
+    writer.add_array("numbers", [1.5, 2.5])
+    writer.add_float32("float32", 0.25)
+    writer.add_float64("float64", 1e-300)
+    writer.add_bool("bool", True)
+    writer.add_string("text", "é")
+    writer.add_tensor("w", normal(2, 3))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    expected = {
+        name: str(field.contents())
+        for name, field in gguf.GGUFReader("a.gguf").fields.items()
+        if not name.startswith("GGUF.") and name not in ("nested", "numbers")
+    }
+    loaded = tm.load("a.gguf")
+    assert loaded.metadata == expected | {"format": "gguf", "path": "a.gguf"}
+    tm.assert_equal(loaded, {"w": normal(2, 3)})

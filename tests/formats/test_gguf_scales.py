@@ -54,8 +54,10 @@ def test_a_search_for_the_scale_shrinks_the_values():
     fitted = (signs * (signs * values).sum() / (signs * signs).sum()).astype("f4")
     packed = gguf.quantize(fitted, gguf.GGMLQuantizationType.Q4_1)
     write_gguf("a.gguf", {"w": packed}, kind="Q4_1", fields=WEIGHTED)
-    loose = tm.load("a.gguf").views()["w"].replace(noise=0.99)
+    loose = tm.load("a.gguf").views()["w"]
     bounds = loose.quantization
-    loose.quantization = bounds._replace(max_error=bounds.max_error.replace(bound=50))
+    loose.quantization = bounds._replace(
+        max_error=bounds.max_error.replace(bound=50), max_rel_l2=0.99
+    )
     assert (fitted * values).sum() < 0.85 * (values * values).sum()
     assert tm.all_close(loose, values, check_dtype=False)

@@ -1,4 +1,6 @@
 import os
+from collections import namedtuple
+from dataclasses import make_dataclass
 from pathlib import Path
 
 import ml_dtypes
@@ -114,7 +116,7 @@ def test_a_folder_with_other_files_is_left_alone():
         ({"w": np.ones(1)}, "a.pt", "must end in"),
         ({"w": None}, "a.npz", "not a tensor"),
         ({"w": np.ma.array([1, 2], mask=[0, 1])}, "a.npz", "mask"),
-        ({"a.b": np.ones(1), "a": {"b": np.ones(1)}}, "a.npz", "repeated"),
+        ({"a.b": np.ones(1), "a": {"b": np.ones(1)}}, "a.npz", "two values have the path"),
         ({"__metadata__": np.ones(1)}, "a.safetensors", "reserved"),
     ],
 )
@@ -162,3 +164,10 @@ def test_a_list_of_numbers_is_one_tensor():
     tm.save(lists, b"a.npz")
     assert list(tm.load(b"a.npz")) == list(lists)
     tm.assert_equal(tm.load("a.npz"), lists)
+
+
+def test_saved_keys_are_the_paths_of_a_comparison():
+    output = make_dataclass("Output", ["logits", "cache", "extras"])
+    tensors = output(normal(2), namedtuple("Cache", "k v")(normal(1), normal(3)), {})
+    tm.save(tensors, "a.npz")
+    assert list(tm.load("a.npz")) == ["logits", "cache.k", "cache.v"]

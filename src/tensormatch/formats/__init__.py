@@ -1,6 +1,6 @@
-"""One reader for each file format, giving lazy tensors, and `save`."""
+"""Loading and saving files. `table.py` lists the formats, and each reader gives lazy tensors."""
 
-from tensormatch.formats.loading import load, load_pair
+from tensormatch.formats.loading import is_raw_dump, load, load_pair
 from tensormatch.formats.saving import save
 
-__all__ = ["load", "load_pair", "save"]
+__all__ = ["is_raw_dump", "load", "load_pair", "save"]

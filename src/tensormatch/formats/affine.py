@@ -10,6 +10,7 @@ from tensormatch.core.view import ArrayView, Points, View
 
 
 def constant(value: float) -> View:
+    """A scale or zero point that is the same for all values."""
     return ArrayView(np.array(value, np.float64), DTYPES["float64"])
 
 
@@ -30,6 +31,7 @@ def spread(term: View, like: View, axis: int = 0, block: int = 0) -> View | None
 
 
 def dequantized(codes: View, scale: View, zero: View, encoding: str) -> View:
+    """A lazy view of the decoded values. ``scale`` and ``zero`` come from `spread`."""
     view = _Values(codes, scale, zero)
     view.quantization = Quantization(encoding, _MaxError(codes, scale, zero))
     return view
@@ -66,13 +68,15 @@ class _Values(InOrder):
 
 
 class _MaxError(_Values):
+    """The largest error that correct rounding can leave in each value."""
+
     def compute(self, codes: np.ndarray, scale: np.ndarray, zero: np.ndarray) -> np.ndarray:
         dtype, distance = self.source.dtype, abs(codes - zero)
         steps: np.ndarray | np.float32 = np.float32(0.501)
         if dtype.grid is not None:
             steps = np.maximum(distance * dtype.grid.rounding, dtype.grid.step / 2) * 1.002
         elif dtype.bits <= 4:
-            # These map the largest magnitude to the lowest code, so its mirror image is clipped.
+            # These map the largest magnitude to the lowest code, so the top code may be clipped.
             top = 2 ** (dtype.bits - (dtype.kind == "int")) - 1
             steps = steps + np.float32(0.5) * (codes == top)
         # The quantizer divided in the scale's type, or rounded the scale to it afterward.

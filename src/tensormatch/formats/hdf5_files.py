@@ -1,9 +1,10 @@
-"""HDF5, through `h5py`. A dataset that is stored in one piece is then read directly."""
+"""Reads HDF5 and Keras files through `h5py`. A contiguous dataset is then read without it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import h5py
 import numpy as np
 
 from tensormatch.core.boxes import Box, Shape, extent
@@ -11,27 +12,35 @@ from tensormatch.core.dtypes import DType, dtype_of
 from tensormatch.core.paths import joined
 from tensormatch.core.view import Points, View
 from tensormatch.formats import limits
-from tensormatch.formats.contents import Contents, library, require_shallow
+from tensormatch.formats.contents import Contents
 from tensormatch.formats.io.source import Source
 from tensormatch.formats.io.views import Stored, Unreadable, checked_shape
-from tensormatch.formats.npy.files import element_type
+from tensormatch.formats.location import Location
+from tensormatch.formats.npy.storage import element_type
 
 
 @contextmanager
 def _opened(source: Source) -> Iterator[Any]:
-    h5py = library(source, "h5py", "hdf5")
     with source.parsing("the HDF5 data"), h5py.File(source.stream(), "r") as root:
         yield root
 
 
-def read_hdf5(source: Source, dtype: DType | None = None) -> Contents:
-    h5py = library(source, "h5py", "hdf5")
+def read(location: Location) -> Contents:
+    return _read(location.file, location.hints.lost_dtype)
+
+
+def read_keras(location: Location) -> Contents:
+    """A ``.keras`` file is a zip archive with the weights in an HDF5 member."""
+    return _read(location.archive.open("model.weights.h5"), location.hints.lost_dtype)
+
+
+def _read(source: Source, dtype: DType | None) -> Contents:
     contents = Contents("hdf5", source.label)
     visits = 0
 
     def add(path: str, group: Any, above: list[Any]) -> None:
         nonlocal visits
-        require_shallow(source, len(above))
+        limits.require_shallow(source, len(above))
         _add_attributes(contents, path, group)
         for name in group:
             if (visits := visits + 1) > min(limits.ENTRIES, source.size):
@@ -58,7 +67,7 @@ def read_hdf5(source: Source, dtype: DType | None = None) -> Contents:
 
 
 def _add_attributes(contents: Contents, path: str, holder: Any) -> None:
-    """Those that hold numbers, such as a dataset's scale factor."""
+    """Add the attributes that hold numbers, such as a dataset's scale factor, as auxiliary."""
     for name in holder.attrs:
         attribute = holder.attrs.get_id(name)
         if (
@@ -66,7 +75,7 @@ def _add_attributes(contents: Contents, path: str, holder: Any) -> None:
             and attribute.shape is not None
             and all(attribute.shape)
         ):
-            contents.set_aside(f"{path}@{name}", "attribute", holder.attrs[name])
+            contents.add_auxiliary(f"{path}@{name}", "attribute", holder.attrs[name])
 
 
 def _is_text(holder: Any, name: str) -> bool:
@@ -87,34 +96,35 @@ def _add_dataset(
     shape = checked_shape(source, key, dataset.shape)
     for field in dataset.dtype.names or [None]:
         path = joined(key, field or "")
-        spelt = dataset.dtype[field] if field else dataset.dtype
-        if spelt.hasobject or spelt.base.names:
+        declared = dataset.dtype[field] if field else dataset.dtype
+        if declared.hasobject or declared.base.names:
             contents.skipped[path] = "dataset of strings, references or records"
             continue
-        if spelt.base.kind == "V" and "dtype" in dataset.attrs:  # As Keras marks bfloat16.
+        if declared.base.kind == "V" and "dtype" in dataset.attrs:  # As Keras marks bfloat16.
             given = dtype_of(_text(dataset.attrs["dtype"]))
-        dtype = element_type(source, spelt.base, given)
+        dtype = element_type(source, declared.base, given)
         view: View
         if dataset.external or dataset.is_virtual:
             view = Unreadable(source, path, dtype, shape, "keeps its values in other files")
-        elif not (field or spelt.shape) and (offset := _offset(dataset)) is not None:
-            view = Stored(source, offset, dtype, shape, None, spelt.byteorder).checked(path)
+        elif not (field or declared.shape) and (offset := _offset(dataset)) is not None:
+            view = Stored(source, offset, dtype, shape, None, declared.byteorder).checked(path)
         else:
-            view = _Dataset(source, dataset, field, dtype, shape + spelt.shape)
+            view = _Dataset(source, dataset, field, dtype, shape + declared.shape)
         contents.add(path, view)
 
 
 def _offset(dataset: Any) -> int | None:
-    """Where the values start, if they lie in one piece and just as NumPy would hold them."""
-    import h5py
-
+    """Where the values start in the file, if they are contiguous and in NumPy's representation."""
     plain = dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype, logical=True)
     written = dataset.nbytes and dataset.id.get_storage_size() == dataset.nbytes
     return dataset.id.get_offset() if plain and written else None
 
 
 class _Dataset(View):
-    """A dataset that only HDF5 can read. The file is opened for each block, and holds nothing."""
+    """A dataset that must be read through `h5py`, such as a compressed one.
+
+    The file is opened anew for each block, so the view holds no handle and can be pickled.
+    """
 
     def __init__(
         self, source: Source, dataset: Any, field: str | None, dtype: DType, shape: Shape
@@ -143,11 +153,11 @@ class _Dataset(View):
         if not self.chunks or len(points) > self.rank:
             return super().take(points)
         taken = np.empty(len(points[0]), self.dtype.carrier)
-        homes = np.stack(points, -1) // self.chunks
+        chunk_of = np.stack(points, -1) // self.chunks
         with _opened(self.source) as root:
             dataset = root[self.name]
-            for home in np.unique(homes, axis=0):  # Each chunk is decompressed once.
-                group, corner = (homes == home).all(-1), home * self.chunks
+            for chunk in np.unique(chunk_of, axis=0):  # Each chunk is decompressed once.
+                group, corner = (chunk_of == chunk).all(-1), chunk * self.chunks
                 box = tuple(map(slice, corner, corner + self.chunks))
                 local = tuple(i[group] - at for i, at in zip(points, corner, strict=True))
                 taken[group] = self._read(dataset, box)[local]

@@ -1,5 +1,7 @@
 """Limits on what a file may declare. Each is well above anything real."""
 
+from tensormatch.formats.io.source import Labeled, Source
+
 HEADER_BYTES = 100_000_000
 """A header, index or pickle that has to be parsed whole. This is also safetensors' own limit."""
 NESTING = 100
@@ -8,3 +10,13 @@ ENTRIES = 2_000_000
 """Tensors and other objects in a file, each counted as often as it is referred to."""
 RANK = 32
 """Dimensions of a tensor."""
+
+
+def require_small(source: Source, size: int, what: str) -> None:
+    if size > HEADER_BYTES:
+        raise source.error(f"{what} takes {size:,} bytes; the limit is {HEADER_BYTES:,}")
+
+
+def require_shallow(source: Labeled, depth: int) -> None:
+    if depth > NESTING:
+        raise source.error(f"its nesting is deeper than the limit of {NESTING} levels")

@@ -1,28 +1,49 @@
 """`load`: from a path to a lazy `TensorMap`."""
 
-import gc
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-from tensormatch.formats import manifest
-from tensormatch.formats.contents import Contents
-from tensormatch.formats.io.source import File
-from tensormatch.formats.raw import Hints, described, hints_in_name, read_lone_dump
-from tensormatch.formats.table import format_of, read_file
+from tensormatch.formats.location import Hints, Location
+from tensormatch.formats.raw import apply_hints, hints_in_name
+from tensormatch.formats.table import RAW, SAVED_FOLDER, recognize
 from tensormatch.tensor.tensor_map import TensorMap
 
 PathLike = str | os.PathLike[str]
 
 
 def load(path: PathLike, dtype: Any = None, shape: Any = None, layout: Any = None) -> TensorMap:
-    """The tensors in a file or folder. Only headers are read now, and values when they are used.
+    """Open a file or folder of tensors.
 
-    The format is recognized by content. ``dtype``, ``shape`` and ``layout`` describe a raw dump;
-    ``dtype`` also serves for arrays that lost theirs, as bfloat16 does in an npy file.
+    The format is recognized by content: safetensors, npy, npz, PyTorch, GGUF, ONNX, HDF5, Keras, a
+    model's folder, or a folder of any of these. Anything else is read as a raw dump. Only headers
+    are read now, and values when they are used. No code in a file is ever run.
+
+    Args:
+        path: The file or folder.
+        dtype: The type of a raw dump's values, or of an array that was stored without its type,
+            as bfloat16 is in an npy file.
+        shape: A raw dump's logical shape. One size may be -1 if there is no ``layout``.
+        layout: How a raw dump's values are ordered, such as ``"NHWC"``. The default is row-major.
+
+    Returns:
+        The tensors by key. A file with one unnamed tensor has it under the key ``""``.
+
+    Raises:
+        Error: If the file is missing or damaged, needs an extra that is not installed, or does not
+            fit ``dtype``, ``shape`` and ``layout``.
+
+    Examples:
+        >>> import numpy as np
+        >>> import tensormatch as tm
+        >>> np.savez("weights.npz", w=np.ones((2, 3)), b=np.zeros(2))
+        >>> list(tm.load("weights.npz"))
+        ['w', 'b']
+        >>> np.arange(6, dtype="float16").tofile("out.bin")
+        >>> tm.load("out.bin", dtype="float16", shape=(2, -1))[""].shape
+        (2, 3)
     """
-    return _load(os.fsdecode(path), Hints.of(dtype, shape, layout))
+    return _load(Location(os.fsdecode(path), Hints.of(dtype, shape, layout)))
 
 
 def load_pair(
@@ -31,55 +52,47 @@ def load_pair(
     actual_hints: Mapping[str, Any] | None = None,
     expected_hints: Mapping[str, Any] | None = None,
 ) -> tuple[TensorMap, TensorMap]:
-    """Both sides of a comparison, each with `load`'s other arguments as its hints.
+    """Load both sides of a comparison. The hints are `load`'s keyword arguments for each.
 
-    A raw dump takes the dtype and shape that it was not given from the other side.
+    A raw dump takes a dtype or shape that it was not given from the other side.
     """
-    paths = os.fsdecode(actual), os.fsdecode(expected)
-    hints = [Hints.of(**(given or {})) for given in (actual_hints, expected_hints)]
-    needs = [_need(path, given) for path, given in zip(paths, hints, strict=True)]
-    loaded: dict[int, TensorMap] = {}
-    for side in sorted((0, 1), key=needs.__getitem__):
-        other = hints[1 - side].filled(hints_in_name(paths[1 - side]))
-        others = loaded[1 - side].views() if loaded else {}
-        loaded[side] = _load(paths[side], hints[side]._replace(other=other, others=others))
-    return loaded[0], loaded[1]
+    sides = [
+        Location(os.fsdecode(path), Hints.of(**(hints or {})))
+        for path, hints in ((actual, actual_hints), (expected, expected_hints))
+    ]
+    first, second = sorted(sides, key=_dependence)
+    first_hints, second_hints = (
+        side.hints.filled(hints_in_name(side.path)) for side in (first, second)
+    )
+    first.hints = first.hints._replace(other=second_hints)
+    loaded = {first: _load(first)}
+    second.hints = second.hints._replace(other=first_hints, other_views=loaded[first].views())
+    loaded[second] = _load(second)
+    return loaded[sides[0]], loaded[sides[1]]
 
 
-def _need(path: str, hints: Hints) -> int:
-    """How much a side may need from the other, which is then loaded first."""
-    if os.path.isdir(path):
-        return int(any(Path(path).glob("*.raw")) or any(Path(path).glob("*.bin")))
-    return 2 * (format_of(File(path)) is None) + (hints.layout is not None)
+def is_raw_dump(path: PathLike) -> bool:
+    """Whether ``path`` is a file in no known format."""
+    return recognize(Location(os.fsdecode(path), Hints())) is RAW
 
 
-def _load(path: str, hints: Hints) -> TensorMap:
-    # A large header makes many lasting objects, which the collector would scan again and again.
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        contents = _read(path, hints)
-    finally:
-        if collecting:
-            gc.enable()
+def _dependence(side: Location) -> tuple[bool, bool]:
+    """Ranks how much a side may need from the other. The one that needs less is loaded first."""
+    if side.is_folder:
+        return False, any(name.endswith((".raw", ".bin")) for name in side.names)
+    return recognize(side) is RAW, side.hints.layout is not None
+
+
+def _load(location: Location) -> TensorMap:
+    format = recognize(location)
+    contents = format.read(location)
+    if location.is_folder:
+        if not contents.views and format is not SAVED_FOLDER:
+            raise contents.error("the folder holds no tensors in any known format")
+    elif format is not RAW:
+        contents = apply_hints(location.file, contents, location.hints)
     loaded = TensorMap._of_file(
-        contents.views, contents.metadata, format=contents.format, path=path
+        contents.views, contents.metadata, format=contents.format, path=location.path
     )
     loaded.skipped, loaded.auxiliary = contents.skipped, contents.auxiliary
     return loaded
-
-
-def _read(path: str, hints: Hints) -> Contents:
-    if os.path.isdir(path):
-        from tensormatch.formats.folders.tree import read_folder
-
-        contents = read_folder(path, hints)
-        if not contents.views and manifest.FILE_NAME not in os.listdir(path):
-            raise contents.error("the folder holds no tensors in any known format")
-        return contents
-    file = File(path)
-    format = format_of(file)
-    if format is None:
-        return read_lone_dump(file, hints)
-    contents = read_file(file, format, hints.lost_dtype)
-    return described(file, contents, hints)

@@ -1,6 +1,6 @@
-"""What `save` records beside the values, where a format has no place for it.
+"""The manifest: versioned JSON in which `save` records what a format has no place for.
 
-A *note* on a tensor holds its dimension names, and its type if the format cannot spell that.
+A *note* on a tensor holds its dimension names, and its type if the format has no name for it.
 """
 
 import json
@@ -33,7 +33,7 @@ def write_manifest(**fields: Any) -> str:
 
 
 def read_manifest(source: Source, text: bytes | str) -> dict[str, Any]:
-    """The fields, among which ``metadata`` and ``tensors`` (notes by key) are always present."""
+    """Parse a manifest. The result always has ``metadata`` and ``tensors`` (notes by key)."""
     fields: dict[str, Any] = {"metadata": {}, "tensors": {}} | parse_json(
         source, text, "the manifest"
     )
@@ -63,9 +63,9 @@ def noted_dtype(source: Source, note: Note) -> DType | None:
     if name is None:
         return None
     with source.parsing("the manifest"):
-        spelt_by_numpy = name[0] in "<>|" and name[1] in "USMm"
+        is_numpy_code = name[0] in "<>|" and name[1] in "USMm"
         try:
-            return dtype_of(np.dtype(name) if spelt_by_numpy else name)
+            return dtype_of(np.dtype(name) if is_numpy_code else name)
         except RuntimeError as error:
             raise source.error(f"the manifest names an unknown dtype, {name!r}") from error
 

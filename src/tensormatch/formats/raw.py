@@ -1,23 +1,21 @@
-"""Raw dumps: bytes that say nothing about themselves, and the hints that describe them."""
+"""Raw dumps: files of bare values, whose dtype, shape and layout come from hints."""
 
 import math
 import operator
 import os
 import re
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensormatch.core.boxes import Shape
 from tensormatch.core.dtypes import DTYPES, DType, dtype_of
 from tensormatch.core.errors import Error
+from tensormatch.core.layouts.blocked import BlockedView
+from tensormatch.core.layouts.layout import Layout, known_layouts
 from tensormatch.core.names import Names
 from tensormatch.core.view import View
 from tensormatch.formats.contents import Contents
 from tensormatch.formats.io.source import File
 from tensormatch.formats.io.views import checked_shape, dense
-
-if TYPE_CHECKING:
-    from tensormatch.core.layouts.layout import Layout
+from tensormatch.formats.location import Hints, Location
 
 _TRTEXEC = re.compile(r"(?P<name>.+)\.(?:in|out)put\.(?P<sizes>(?:\d+\.)*)\.?(?P<dtype>\w+)\.raw")
 _TRTEXEC_DTYPES = {"fp4": "float4_e2m1fn", "e8m0": "float8_e8m0fnu"}
@@ -27,57 +25,8 @@ _USUAL_DTYPES = (
 )
 
 
-class Hints(NamedTuple):
-    """What is known about a file from outside it."""
-
-    dtype: DType | None = None
-    shape: Shape | None = None
-    layout: "Layout | None" = None
-    other: "Hints | None" = None
-    """The hints for the other side of a comparison."""
-    others: Mapping[str, View] = {}
-    """That side's tensors."""
-
-    @classmethod
-    def of(cls, dtype: Any = None, shape: Any = None, layout: Any = None) -> "Hints":
-        if layout is not None:
-            from tensormatch.core.layouts.layout import Layout
-
-            layout = Layout(layout)
-        if str(dtype).startswith(">"):
-            raise Error(f"a raw dump is read as little-endian, so its dtype cannot be {dtype}")
-        return cls(None if dtype is None else dtype_of(dtype), _parse_shape(shape), layout)
-
-    @property
-    def lost_dtype(self) -> DType | None:
-        """The type of an array that lost its own. It is never guessed from the other's values."""
-        return self.filled(self.other).dtype
-
-    def filled(self, fallback: "Hints | View | None") -> "Hints":
-        """With gaps filled. A layout is never borrowed: two sides usually differ in just that."""
-        if fallback is None:
-            return self
-        shape = fallback.shape if self.shape is None else self.shape
-        return self._replace(dtype=self.dtype or fallback.dtype, shape=shape)
-
-    def below(self, folder: str) -> "Hints":
-        prefix = f"{folder}."
-        inside = {k.removeprefix(prefix): v for k, v in self.others.items() if k.startswith(prefix)}
-        return self._replace(others=inside)
-
-
-def _parse_shape(shape: Any) -> Shape | None:
-    if shape is None:
-        return None
-    try:
-        if isinstance(shape, str):
-            return tuple(map(int, re.sub(r"[,x×]", " ", shape.strip(" ()[]")).split()))  # noqa: RUF001
-        return tuple(map(operator.index, shape if hasattr(shape, "__len__") else [shape]))
-    except (TypeError, ValueError):
-        raise Error(f"a shape is a sequence of whole numbers, not {shape!r}") from None
-
-
 def trtexec_name(path: str) -> str | None:
+    """The tensor's name, if ``trtexec`` wrote this file."""
     parts = _TRTEXEC.fullmatch(os.path.basename(path))
     return parts["name"] if parts else None
 
@@ -94,20 +43,21 @@ def hints_in_name(path: str) -> Hints | None:
         return Hints(None, shape)
 
 
-def read_lone_dump(file: File, hints: Hints) -> Contents:
-    """A dump that is a whole side takes the key of its counterpart, so that the two pair."""
-    key = next(iter(hints.others)) if len(hints.others) == 1 else trtexec_name(file.path)
-    if key is None or key not in hints.others:
+def read(location: Location) -> Contents:
+    """Read a dump that is a whole side. It takes its counterpart's key, so that the two pair."""
+    file, hints = location.file, location.hints
+    key = next(iter(hints.other_views)) if len(hints.other_views) == 1 else trtexec_name(file.path)
+    if key is None or key not in hints.other_views:
         return read_dump(file, hints, None)
-    contents = read_dump(file, hints, hints.others[key])
+    contents = read_dump(file, hints, hints.other_views[key])
     contents.views = {key: contents.views[""]}
     return contents
 
 
 def read_dump(file: File, hints: Hints, counterpart: View | None) -> Contents:
-    dtype, shape, layout, *_ = (
-        hints.filled(hints_in_name(file.path)).filled(counterpart).filled(hints.other)
-    )
+    """Read a dump. ``counterpart`` is the tensor that it will be compared with, if known."""
+    hints = hints.filled(hints_in_name(file.path)).filled(counterpart).filled(hints.other)
+    dtype, shape, layout = hints.dtype, hints.shape, hints.layout
     if dtype is None:
         wanted = "dtype" if shape is not None else "dtype and shape"
         cause = f"not in any known format; if it is a raw dump, give its {wanted}"
@@ -127,17 +77,17 @@ def read_dump(file: File, hints: Hints, counterpart: View | None) -> Contents:
     if layout is None:
         contents.add("", dense(file, 0, dtype, shape))
     else:
-        contents.add("", _blocked(dense(file, 0, dtype, (count,)), shape, layout, names))
+        contents.add("", BlockedView(dense(file, 0, dtype, (count,)), shape, layout, names))
     return contents
 
 
-def described(file: File, contents: Contents, hints: Hints) -> Contents:
-    """Hints applied to a file that describes itself. A dump may have been saved as an npy file."""
+def apply_hints(file: File, contents: Contents, hints: Hints) -> Contents:
+    """Reinterpret a file's only tensor by the hints, for a dump that was saved as an npy file."""
     if list(contents.views) != [""]:
         if hints.shape is not None or hints.layout is not None:
             raise file.error(f"this is a {contents.format} file; shape and layout are for dumps")
         return contents
-    view, (dtype, shape, layout, *_) = contents.views[""], hints
+    view, dtype, shape, layout = contents.views[""], hints.dtype, hints.shape, hints.layout
     if dtype is not None and dtype != view.dtype:
         holds_bits = view.dtype.kind in ("int", "uint") and not dtype.native
         if holds_bits and view.dtype.bits == dtype.bits >= 8:
@@ -145,23 +95,25 @@ def described(file: File, contents: Contents, hints: Hints) -> Contents:
         elif hints.other is None:  # In a pair, it may have been meant for the other side alone.
             raise file.error(f"this {contents.format} file holds {view.dtype}, not {dtype}")
     if layout is not None:
-        counterpart = next(iter(hints.others.values())) if len(hints.others) == 1 else None
+        counterpart = (
+            next(iter(hints.other_views.values())) if len(hints.other_views) == 1 else None
+        )
         if (shape := hints.filled(counterpart).filled(hints.other).shape) is None:
             raise file.error(f"a dump in {layout} needs its logical shape")
     if shape is not None:
         shape = _resolved(file, shape, view.size, layout)
         if (count := _stored_count(file, view.dtype, shape, layout, None)) != view.size:
-            wanted = _spell(view.dtype, shape, layout)
+            wanted = _describe(view.dtype, shape, layout)
             raise file.error(f"{wanted} takes {count:,} values, but there are {view.size:,}")
         if layout is not None:
-            view = _blocked(view.reshape((count,)), shape, layout, None)
+            view = BlockedView(view.reshape((count,)), shape, layout, None)
         elif shape != view.shape:
             view = view.reshape(shape)
     contents.views[""] = view
     return contents
 
 
-def _resolved(file: File, shape: Shape, count: int, layout: "Layout | None") -> Shape:
+def _resolved(file: File, shape: Shape, count: int, layout: Layout | None) -> Shape:
     """``shape``, with one size of -1 worked out from the ``count`` of values."""
     if shape.count(-1) == 1 and layout is None and (known := -math.prod(shape)) > 0:
         if count % known:
@@ -171,7 +123,7 @@ def _resolved(file: File, shape: Shape, count: int, layout: "Layout | None") -> 
 
 
 def _stored_count(
-    file: File, dtype: DType, shape: Shape, layout: "Layout | None", names: Names | None
+    file: File, dtype: DType, shape: Shape, layout: Layout | None, names: Names | None
 ) -> int:
     try:
         return math.prod(shape) if layout is None else layout.tiling(shape, dtype, names).size
@@ -179,22 +131,16 @@ def _stored_count(
         raise file.error(str(error)) from error
 
 
-def _blocked(flat: View, shape: Shape, layout: "Layout", names: Names | None) -> View:
-    from tensormatch.core.layouts.blocked import BlockedView
-
-    return BlockedView(flat, shape, layout, names)
-
-
-def _spell(dtype: DType, shape: Shape, layout: "Layout | None") -> str:
+def _describe(dtype: DType, shape: Shape, layout: Layout | None) -> str:
     return f"{dtype}{list(shape)}" + (f" in {layout}" if layout else "")
 
 
 def _misfit(
-    file: File, dtype: DType, shape: Shape, layout: "Layout | None", names: Names | None
+    file: File, dtype: DType, shape: Shape, layout: Layout | None, names: Names | None
 ) -> str:
-    from tensormatch.core.layouts.layout import known_layouts
+    """The message for a file of the wrong size, with the dtypes and layouts that would fit."""
 
-    def size(dtype: DType, layout: "Layout | None") -> int:
+    def size(dtype: DType, layout: Layout | None) -> int:
         return dtype.nbytes(_stored_count(file, dtype, shape, layout, names))
 
     dtypes = [name for name in _USUAL_DTYPES if size(DTYPES[name], layout) == file.size]
@@ -207,5 +153,5 @@ def _misfit(
         if found
     ]
     advice = f"it would fit {', or '.join(fits)}" if fits else "no other dtype or known layout fits"
-    expected = f"{_spell(dtype, shape, layout)} takes {size(dtype, layout)} bytes"
+    expected = f"{_describe(dtype, shape, layout)} takes {size(dtype, layout)} bytes"
     return f"{expected}, but the file has {file.size}; {advice}"

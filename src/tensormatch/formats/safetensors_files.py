@@ -1,16 +1,21 @@
-"""safetensors. Its own package copies each tensor whole, and cannot give NumPy every type."""
+"""Reads and writes safetensors files.
+
+The `safetensors` package would copy each tensor whole, and cannot give NumPy every dtype.
+"""
 
 import json
 import math
 from collections.abc import Mapping
-from typing import IO, Any
+from pathlib import Path
+from typing import Any
 
 from tensormatch.core.dtypes import DTYPES
 from tensormatch.core.errors import Error
 from tensormatch.core.packing import pack_bits
 from tensormatch.core.view import View
 from tensormatch.formats import manifest
-from tensormatch.formats.contents import Contents, parse_json, require_small
+from tensormatch.formats.contents import Contents, parse_json
+from tensormatch.formats.io.replacing import replacing
 from tensormatch.formats.io.source import Source
 from tensormatch.formats.io.views import (
     Stored,
@@ -19,7 +24,8 @@ from tensormatch.formats.io.views import (
     refuse_overlap,
     row_major_blocks,
 )
-from tensormatch.formats.limits import HEADER_BYTES
+from tensormatch.formats.limits import HEADER_BYTES, require_small
+from tensormatch.formats.location import Location
 
 _METADATA = "__metadata__"
 _NAMES = {
@@ -41,7 +47,8 @@ _NAMES = {
 _CODES = {name: code for code, name in _NAMES.items()}
 
 
-def read(source: Source) -> Contents:
+def read(location: Location) -> Contents:
+    source = location.file
     length = int.from_bytes(source.fetch(0, 8, "the header"), "little")
     require_small(source, length, "the header")
     start = 8 + length
@@ -50,8 +57,8 @@ def read(source: Source) -> Contents:
     contents.metadata = header.pop(_METADATA, None) or {}
     if not manifest.maps_to(contents.metadata, str):
         raise source.error("the header's metadata is not all text")
-    ours = contents.metadata.pop(manifest.MARK, None)
-    notes = manifest.read_manifest(source, ours)["tensors"] if ours else {}
+    manifest_text = contents.metadata.pop(manifest.MARK, None)
+    notes = manifest.read_manifest(source, manifest_text)["tensors"] if manifest_text else {}
     ranges = []
     for key, entry in header.items():
         view, stop = _tensor(source, start, key, entry)
@@ -64,6 +71,7 @@ def read(source: Source) -> Contents:
 
 
 def _tensor(source: Source, start: int, key: str, entry: Any) -> tuple[Stored, int]:
+    """The view that one entry of the header describes, and the offset of its end."""
     try:
         code, sizes, (first, stop) = entry["dtype"], entry["shape"], entry["data_offsets"]
         name = _NAMES.get(code)
@@ -94,16 +102,21 @@ def _as_noted(view: Stored, note: manifest.Note) -> View:
     return manifest.with_noted_names(source, view, note)
 
 
-def write(out: IO[bytes], views: Mapping[str, View], metadata: Mapping[str, str]) -> None:
-    """A type that the format lacks is written as bytes along a last axis, with a note."""
+def write(target: Path, views: Mapping[str, View], metadata: Mapping[str, str]) -> None:
+    """Write a file. A dtype that the format lacks becomes bytes along a last axis, with a note."""
     if _METADATA in views or manifest.MARK in metadata:
         raise Error(f"the key {_METADATA!r} and the metadata {manifest.MARK!r} are reserved")
     codes = {key: _code(view) for key, view in views.items()}
     notes = {key: manifest.note_on(views[key], with_dtype=not code) for key, code in codes.items()}
-    ours = manifest.write_manifest(tensors={key: note for key, note in notes.items() if note})
+    manifest_text = manifest.write_manifest(
+        tensors={key: note for key, note in notes.items() if note}
+    )
     # The header keeps the caller's order. The data goes widest first, which keeps it aligned.
-    header: dict[str, Any] = {_METADATA: {**metadata, manifest.MARK: ours}, **dict.fromkeys(views)}
-    order = sorted(views, key=lambda key: -views[key].dtype.carrier.itemsize * bool(codes[key]))
+    header: dict[str, Any] = {
+        _METADATA: {**metadata, manifest.MARK: manifest_text},
+        **dict.fromkeys(views),
+    }
+    order = sorted(views, key=lambda key: -views[key].dtype.carrier.itemsize if codes[key] else 0)
     end = 0
     for key in order:
         view, code = views[key], codes[key]
@@ -115,12 +128,14 @@ def write(out: IO[bytes], views: Mapping[str, View], metadata: Mapping[str, str]
     text += b" " * (-len(text) % 8)
     if len(text) > HEADER_BYTES:
         raise Error(f"the header would take {len(text):,} bytes; the limit is {HEADER_BYTES:,}")
-    out.write(len(text).to_bytes(8, "little") + text)
-    for key in order:
-        bits = views[key].dtype.bits
-        for block in row_major_blocks(views[key]):
-            out.write((pack_bits(block, bits) if bits < 8 and codes[key] else block).data)
+    with replacing(target) as out:
+        out.write(len(text).to_bytes(8, "little") + text)
+        for key in order:
+            bits = views[key].dtype.bits
+            for block in row_major_blocks(views[key]):
+                out.write((pack_bits(block, bits) if bits < 8 and codes[key] else block).data)
 
 
 def _code(view: View) -> str | None:
+    """The format's name for the dtype, unless it has none or the values end inside a byte."""
     return None if view.size * view.dtype.bits % 8 else _CODES.get(view.dtype.name)

@@ -4,117 +4,79 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
-from tensormatch.backends import members_of, tensor_of
+from tensormatch.backends.containers import Other, Unreadable, leaves
 from tensormatch.core.errors import Error
-from tensormatch.core.paths import joined
 from tensormatch.core.view import View
-from tensormatch.formats import manifest, safetensors_files
-from tensormatch.formats.contents import Contents, require_shallow
-from tensormatch.formats.io.replacing import replacing, replacing_folder
-from tensormatch.formats.io.source import File, label_of
+from tensormatch.formats.io.source import label_of
+from tensormatch.formats.table import FORMATS, SAVED_FOLDER, Format
 from tensormatch.tensor.tensor_map import TensorMap
 
 
 def save(
     tensors: Any, path: str | os.PathLike[str], *, metadata: Mapping[str, str] | None = None
 ) -> None:
-    """Write a `TensorMap`, a mapping of arrays or one array, block by block and atomically.
+    """Write tensors to a file or folder.
 
-    The path chooses the format: ``.safetensors``, ``.npz``, ``.npy``, or, without a suffix or with
-    a final slash, a folder of npy files. ``metadata`` defaults to a `TensorMap`'s own.
+    Values are written block by block, and the destination is replaced only once they are complete.
+
+    Args:
+        tensors: A `TensorMap`, nested containers of arrays, or one array, on any device. Nested
+            keys are joined with dots, as in a comparison.
+        path: Its suffix chooses the format: ``.safetensors``, ``.npz`` or ``.npy``. Without a
+            suffix, or with a final slash, it is a folder of npy files.
+        metadata: Text entries to store with the tensors. The default is a `TensorMap`'s own.
+
+    Raises:
+        Error: If a value is not a tensor, would lose its mask or its quantized type, or cannot be
+            written. The destination is then unchanged.
+
+    Examples:
+        >>> import numpy as np
+        >>> import tensormatch as tm
+        >>> tm.save({"fc": {"weight": np.ones((2, 3))}}, "model.safetensors", metadata={"run": "7"})
+        >>> loaded = tm.load("model.safetensors")
+        >>> list(loaded), loaded.metadata["run"]
+        (['fc.weight'], '7')
     """
     path = os.fsdecode(path)
-    found = Contents("", f"cannot save {label_of(path)}")
-    _collect(found, "", tensors, 0)
     if metadata is None:
         metadata = tensors._own_metadata() if isinstance(tensors, TensorMap) else {}
-    if not all(isinstance(text, str) for pair in metadata.items() for text in pair):
-        raise found.error("metadata must map strings to strings")
     try:
-        _write(path, found.views, dict(metadata))
+        views = _storable_views(tensors)
+        if not all(isinstance(text, str) for entry in metadata.items() for text in entry):
+            raise Error("metadata must map strings to strings")
+        target = Path(path).resolve() if os.path.isdir(path) else Path(path)
+        _format_for(path).write(target, views, dict(metadata))
     except (Error, OSError, ValueError) as error:
-        raise found.error(getattr(error, "strerror", None) or str(error)) from error
+        cause = getattr(error, "strerror", None) or str(error)
+        raise Error(f"cannot save {label_of(path)}: {cause}") from error
 
 
-def _collect(found: Contents, key: str, value: Any, depth: int) -> None:
-    require_shallow(found, depth)
-    if isinstance(value, TensorMap):
-        value = value.views()
-    view = tensor_of(value)
-    if view is None:
-        members = members_of(value)
-        if not isinstance(members, Mapping | list | tuple):
-            raise found.error(f"{key!r} is of type {type(value).__name__}, not a tensor")
-        for name, member in members.items() if isinstance(members, Mapping) else enumerate(members):
-            _collect(found, joined(key, str(name)), member, depth + 1)
-    elif view.quantization:
-        raise found.error(f"{key!r} would lose its {view.type_name} dtype; dequantize it first")
-    elif view.present is not None:
-        raise found.error(f"{key!r} would lose its mask; fill it first")
-    elif view.dtype.carrier.hasobject or view.dtype.carrier.kind == "V":
-        raise found.error(f"{key!r} has the dtype {view.dtype}, which cannot be stored")
-    else:
-        found.add(key, view)
+def _storable_views(tensors: Any) -> dict[str, View]:
+    views = {}
+    for key, leaf in leaves(tensors.views() if isinstance(tensors, TensorMap) else tensors).items():
+        if isinstance(leaf, Unreadable):
+            raise Error(f"{key!r}: {leaf.error}")
+        if isinstance(leaf, Other):
+            if isinstance(leaf.value, Mapping):  # It is empty, or the walk would have entered it.
+                continue
+            raise Error(f"{key!r} is of type {type(leaf.value).__name__}, not a tensor")
+        if leaf.quantization:
+            raise Error(f"{key!r} would lose its {leaf.type_name} dtype; dequantize it first")
+        if leaf.present is not None:
+            raise Error(f"{key!r} would lose its mask; fill it first")
+        if leaf.dtype.carrier.hasobject or leaf.dtype.carrier.kind == "V":
+            raise Error(f"{key!r} has the dtype {leaf.dtype}, which cannot be stored")
+        views[key] = leaf
+    return views
 
 
-def _write(path: str, views: dict[str, View], metadata: dict[str, str]) -> None:
-    from tensormatch.formats.npy import files as numpy_files
-
+def _format_for(path: str) -> Format:
     suffix = os.path.splitext(path)[1].lower()
-    target = Path(path).resolve() if os.path.isdir(path) else Path(path)
-    if not suffix or target.is_dir():
-        _write_folder(target, views, metadata)
-    elif suffix in (".safetensors", ".npz"):
-        writer = numpy_files.write_npz if suffix == ".npz" else safetensors_files.write
-        with replacing(target) as out:
-            writer(out, views, metadata)
-    elif suffix != ".npy":
-        raise Error("the path must end in .safetensors, .npz or .npy, or in / for a folder")
-    elif list(views) != [""]:
-        raise Error("an npy file holds one array and no keys; save as .safetensors or .npz")
-    elif not views[""].dtype.native:
-        raise Error(f"an npy file would lose the dtype {views[''].dtype}; save as .safetensors")
-    else:
-        with replacing(target) as out:
-            numpy_files.write_npy(out, views[""])
-
-
-def _write_folder(target: Path, views: dict[str, View], metadata: dict[str, str]) -> None:
-    from tensormatch.formats.npy.files import write_npy
-
-    files = _file_names(views)
-    if target.exists():
-        _refuse_strangers(target, {*files.values(), manifest.FILE_NAME, ".DS_Store"})
-    with replacing_folder(target) as folder:
-        notes = {}
-        for key, view in views.items():
-            with open(folder / files[key], "xb") as out:
-                notes[key] = {"file": files[key], **write_npy(out, view)}
-        text = manifest.write_manifest(metadata=metadata, tensors=notes)
-        (folder / manifest.FILE_NAME).write_text(text)
-
-
-def _file_names(views: dict[str, View]) -> dict[str, str]:
-    """Names that stay inside the folder, and are distinct even where case is ignored."""
-    files, taken = {}, set()
-    for index, key in enumerate(views):
-        stem = quote(key, safe="").lstrip(".")[:200] or "tensor"
-        if stem.lower() in taken:
-            stem += f"+{index}"
-        taken.add(stem.lower())
-        files[key] = f"{stem}.npy"
-    return files
-
-
-def _refuse_strangers(folder: Path, replaced: set[str]) -> None:
-    """A folder is replaced whole, so each file must be from an earlier save or be rewritten."""
-    if folder.resolve() == Path.cwd():
-        raise Error("the working directory cannot be replaced; name a folder inside it")
-    if (folder / manifest.FILE_NAME).exists():
-        notes = manifest.read_manifest_file(File(str(folder / manifest.FILE_NAME)))["tensors"]
-        replaced |= {str(note.get("file")) for note in notes.values()}
-    for entry in sorted(folder.iterdir()):
-        if entry.is_dir() or entry.name not in replaced:
-            raise Error(f"the folder holds {entry.name!r}, which would be lost; choose another")
+    if not suffix or os.path.isdir(path):
+        return SAVED_FOLDER
+    writable = {end: format for format in FORMATS if format.writer for end in format.suffixes}
+    if suffix not in writable:
+        raise Error(f"the path must end in {' or '.join(writable)}, or in / for a folder")
+    return writable[suffix]

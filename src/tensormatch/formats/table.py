@@ -1,118 +1,219 @@
-"""Which format a file is in, and the reader for it. Readers are imported only when needed."""
+"""The table of formats: how each is recognized, read and written.
 
-import os
+To add a format, write a module with a reader, ``(Location) -> Contents``, and add a row to
+`FORMATS`. A reader of a folder or an index passes the files inside it back to `recognize`.
+"""
+
 import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import NamedTuple
 
-from tensormatch.core.dtypes import DType
-from tensormatch.formats import safetensors_files
-from tensormatch.formats.contents import Contents, refuse_pointer
+from tensormatch.core.view import View
+from tensormatch.formats import manifest
+from tensormatch.formats.contents import Contents, library
 from tensormatch.formats.io.source import File
+from tensormatch.formats.location import Location
+from tensormatch.formats.onnx.wire import looks_like_onnx
 
-_SIGNATURES = {
-    # A length, then JSON. It comes first, since that length can spell any short signature.
-    "safetensors": rb'.{4}\0{4}\s*\{\s*["}](?!\0)|(?![ -~\s]{8}|\x93NUMPY).{8}\{"[ -~]{16}',
-    "npy": rb"\x93NUMPY",
-    "zip": rb"PK(\x03\x04|\x05\x06)",
-    "gguf": rb"GGUF",
-    "hdf5": rb"\x89HDF\r\n\x1a\n",
-    "pytorch": rb"\x80.(\x95.{8})?\x8a\n\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19",
-    "index": rb'(\xef\xbb\xbf)?\s*\{\s*"(metadata|weight_map)"\s*:',
-}
-_SUFFIXES = {
-    ".safetensors": "safetensors",
-    ".npy": "npy",
-    ".gguf": "gguf",
-    ".onnx": "onnx",
-    ".pb": "onnx",
-    ".index.json": "index",
-    **dict.fromkeys((".npz", ".keras"), "zip"),
-    **dict.fromkeys((".h5", ".hdf5"), "hdf5"),
-    **dict.fromkeys((".pt", ".pth", ".ckpt"), "pytorch"),
-}
-_UNSIGNED = ("safetensors", "onnx", "index", "hdf5")
-"""Formats whose files need not start with the signature."""
-_PAGE = re.compile(rb"\s*<(!doctype|html|\?xml)", re.IGNORECASE)
+Test = Callable[[Location], bool]
 
 
-def format_of(file: File) -> str | None:
-    """The format, by content, or ``None`` for a file that may be a raw dump.
+class Extra(NamedTuple):
+    """An extra of tensormatch, and the module that shows whether it is installed."""
 
-    A file whose name promises a format is never ``None``, however damaged it is.
+    name: str
+    module: str
+
+
+@dataclass(frozen=True)
+class Format:
+    """One row of the table.
+
+    Readers and writers are named as ``module:function`` in this package, and imported on first use.
+    So a reader's module may import its optional library at the top.
     """
-    head = refuse_pointer(file).head(64)
-    for format, signature in _SIGNATURES.items():
-        if re.match(signature, head, re.DOTALL) and (format != "index" or _lists_shards(file)):
-            return format
-    name = os.path.basename(file.path).lower()
-    promised = next((format for end, format in _SUFFIXES.items() if name.endswith(end)), None)
-    if promised is None:
-        from tensormatch.formats.onnx.wire import looks_like_onnx
 
-        return "onnx" if looks_like_onnx(file) else None
-    if not head:
-        raise file.error("the file is empty")
-    if _PAGE.match(head):
-        raise file.error("this is a web page, not the data; download it again")
-    if promised not in _UNSIGNED:
-        raise file.error(
-            f"damaged, cut short or misnamed: it does not start as {promised} files do"
+    name: str
+    matches: Test
+    """Recognizes the format by content."""
+    reader: str
+    suffixes: tuple[str, ...] = ()
+    """The endings of names that promise this format."""
+    suffix_suffices: bool = False
+    """Whether to read a file that has the suffix but fails `matches`, rather than refuse it."""
+    reads_all_shards: bool = False
+    """Whether the reader, given one of several numbered files, finds the others by itself."""
+    extra: Extra | None = None
+    writer: str | None = None
+
+    def read(self, location: Location) -> Contents:
+        if self.extra:
+            library(location, self.extra.module, self.extra.name)
+        return resolve_name(f"{__package__}.{self.reader}")(location)
+
+    def write(self, target: Path, views: Mapping[str, View], metadata: Mapping[str, str]) -> None:
+        resolve_name(f"{__package__}.{self.writer}")(target, views, metadata)
+
+
+def _starts_with(signature: bytes) -> Test:
+    return lambda location: re.match(signature, location.head, re.DOTALL) is not None
+
+
+_is_zip = _starts_with(rb"PK(\x03\x04|\x05\x06)")
+_starts_like_index = _starts_with(rb'(\xef\xbb\xbf)?\s*\{\s*"(metadata|weight_map)"\s*:')
+_is_web_page = _starts_with(rb"(?i)\s*<(!doctype|html|\?xml)")
+
+
+def _zip_with(member: str) -> Test:
+    pattern = re.compile(member, re.DOTALL)
+    return lambda at: _is_zip(at) and any(map(pattern.fullmatch, at.archive.members))
+
+
+def _is_index(location: Location) -> bool:
+    return _starts_like_index(location) and b'"weight_map"' in location.file.head(1 << 16)
+
+
+_MODEL_WEIGHTS = [
+    f"{stem}{index}"
+    for stem in (
+        *(f"{name}.safetensors" for name in ("model", "diffusion_pytorch_model", "adapter_model")),
+        *(f"{name}.bin" for name in ("pytorch_model", "diffusion_pytorch_model", "adapter_model")),
+    )
+    for index in ("", ".index.json")
+]
+"""The files that can hold a model's weights, in the order that Hugging Face's loaders try them."""
+_MODEL_CONFIGS = {"config.json", "adapter_config.json"}
+
+
+def model_weights(folder: Location) -> list[str]:
+    """The files in ``folder`` that Hugging Face would load as the model, the preferred first."""
+    return [name for name in _MODEL_WEIGHTS if name in folder.names]
+
+
+def is_model_folder(location: Location) -> bool:
+    """A weights file alone could be any checkpoint. It takes a config, an index or a second one."""
+    weights = model_weights(location)
+    if len(weights) != 1:
+        return bool(weights)
+    return weights[0].endswith(".index.json") or not _MODEL_CONFIGS.isdisjoint(location.names)
+
+
+SAVED_FOLDER = Format(
+    "saved folder",
+    lambda location: manifest.FILE_NAME in location.names,
+    reader="folders.saved:read",
+    writer="folders.saved:write",
+)
+RAW = Format("raw", lambda location: False, reader="raw:read")
+"""What remains: a file that no row claims can only be read as bare values, given hints."""
+
+FORMATS = (
+    SAVED_FOLDER,
+    Format("model folder", is_model_folder, reader="folders.model:read"),
+    Format("folder", lambda location: location.is_folder, reader="folders.tree:read"),
+    # First among files: it starts with its header's length, which can equal any short signature.
+    Format(
+        "safetensors",
+        _starts_with(rb'.{4}\0{4}\s*\{\s*["}](?!\0)|(?![ -~\s]{8}|\x93NUMPY).{8}\{"[ -~]{16}'),
+        reader="safetensors_files:read",
+        suffixes=(".safetensors",),
+        suffix_suffices=True,
+        writer="safetensors_files:write",
+    ),
+    Format(
+        "PyTorch",
+        _zip_with(r"(.*/)?data\.pkl"),
+        reader="pytorch.reader:read_zip",
+        suffixes=(".pt", ".pth", ".ckpt"),
+    ),
+    Format(
+        "legacy PyTorch",
+        _starts_with(rb"\x80.(\x95.{8})?\x8a\n\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"),
+        reader="pytorch.reader:read_legacy",
+    ),
+    Format(
+        "Keras",
+        _zip_with(r"model\.weights\.h5"),
+        reader="hdf5_files:read_keras",
+        suffixes=(".keras",),
+        extra=Extra("hdf5", "h5py"),
+    ),
+    Format(
+        "npz",
+        _is_zip,
+        reader="npy.files:read_npz",
+        suffixes=(".npz",),
+        writer="npy.files:write_npz",
+    ),
+    Format(
+        "npy",
+        _starts_with(rb"\x93NUMPY"),
+        reader="npy.files:read_npy",
+        suffixes=(".npy",),
+        writer="npy.files:write_npy",
+    ),
+    Format(
+        "GGUF",
+        _starts_with(rb"GGUF"),
+        reader="gguf.reader:read",
+        suffixes=(".gguf",),
+        reads_all_shards=True,
+        extra=Extra("gguf", "gguf"),
+    ),
+    Format(
+        "HDF5",
+        _starts_with(rb"\x89HDF\r\n\x1a\n"),
+        reader="hdf5_files:read",
+        suffixes=(".h5", ".hdf5"),
+        suffix_suffices=True,  # A user block can come before the signature.
+        extra=Extra("hdf5", "h5py"),
+    ),
+    Format(
+        "index",
+        _is_index,
+        reader="folders.shards:read_index",
+        suffixes=(".index.json",),
+        suffix_suffices=True,
+    ),
+    Format(
+        "ONNX",
+        lambda location: looks_like_onnx(location.file),
+        reader="onnx.reader:read",
+        suffixes=(".onnx", ".pb"),
+        suffix_suffices=True,
+        extra=Extra("onnx", "onnx"),
+    ),
+)
+"""The first row that matches wins, so a specific row comes before a general one."""
+
+
+def recognize(location: Location) -> Format:
+    """The format of a file or folder: by its content, then by its suffix, and otherwise `RAW`.
+
+    A file whose suffix promises a format is never taken for a raw dump, however damaged it is.
+    """
+    for format in FORMATS:
+        if format.matches(location):
+            return format
+    name = location.name.lower()
+    promised = next((format for format in FORMATS if name.endswith(format.suffixes)), None)
+    if promised is None:
+        return RAW
+    if not location.head:
+        raise location.error("the file is empty")
+    if _is_web_page(location):
+        raise location.error("this is a web page, not the data; download it again")
+    if not promised.suffix_suffices:
+        raise location.error(
+            f"damaged, cut short or misnamed: it does not start as {promised.name} files do"
         )
     return promised
 
 
-def _lists_shards(file: File) -> bool:
-    return b'"weight_map"' in file.head(1 << 16)
-
-
-def read_file(file: File, format: str, dtype: DType | None = None) -> Contents:
-    """``dtype`` is for arrays that have lost their own."""
-    if format == "safetensors":
-        return safetensors_files.read(file)
-    if format == "npy":
-        from tensormatch.formats.npy.files import read_npy
-
-        return read_npy(file, dtype)
-    if format == "zip":
-        return _read_zip(file, dtype)
-    if format == "index":
-        from tensormatch.formats.folders.shards import read_index
-
-        return read_index(file)
-    if format == "pytorch":
-        from tensormatch.formats.pytorch.reader import read_legacy
-
-        return read_legacy(file)
-    if format == "gguf":
-        from tensormatch.formats.gguf.reader import read_gguf
-
-        return read_gguf(file)
-    if format == "onnx":
-        from tensormatch.formats.onnx.reader import read_onnx
-
-        return read_onnx(file)
-    from tensormatch.formats.hdf5_files import read_hdf5
-
-    return read_hdf5(file, dtype)
-
-
-def _read_zip(file: File, dtype: DType | None) -> Contents:
-    from tensormatch.formats.io.zips import Archive
-    from tensormatch.formats.npy.files import read_npz
-
-    archive = Archive(file)
-    if pickles := [name for name in archive.members if name.rpartition("/")[2] == "data.pkl"]:
-        from tensormatch.formats.pytorch.reader import read_archive
-
-        main = min(pickles, key=len)
-        folder = main.removesuffix("data.pkl")
-        if other := next((name for name in pickles if not name.startswith(folder)), None):
-            raise file.error(f"it holds several checkpoints, {main!r} and {other!r}; unpack it")
-        return read_archive(archive, folder)
-    if "model.weights.h5" in archive.members:
-        from tensormatch.formats.hdf5_files import read_hdf5
-
-        return read_hdf5(archive.open("model.weights.h5"), dtype)
-    contents = read_npz(archive, dtype)
-    if contents.skipped and not contents.views:
-        raise file.error("this zip archive is not an npz, PyTorch or Keras file")
-    return contents
+def format_of(file: File) -> Format | None:
+    """The format of an open file, or ``None`` for a raw dump."""
+    format = recognize(Location.of_file(file))
+    return None if format is RAW else format

@@ -10,7 +10,11 @@ _HALF_SUBNORMAL = 2.0**-25
 
 
 class Scheme(NamedTuple):
-    """A step is measured on a block's decoded values, so an inflated scale cannot excuse itself."""
+    """The error that one quantized type allows, in quantization steps.
+
+    A step is measured on a block's decoded values and not taken from its stored scale, so that a
+    scale that is too large cannot widen the limit.
+    """
 
     steps: float
     """How many steps lie between zero and the largest magnitude, or across an `offset` range."""
@@ -59,7 +63,7 @@ SCHEMES = {
     "IQ1_S": Scheme(1, _f16(17), None, None),
     "TQ2_0": Scheme(1, _f16(1), 0.51, 0.51, max_scale_error=3),
     "TQ1_0": Scheme(1, _f16(1), 0.51, 0.51, max_scale_error=3),
-    # Their scales are so coarse that equal values are all rightly moved by one large factor.
+    # Their scales are so coarse that a correct quantizer can scale a constant tensor by a lot.
     "MXFP4": Scheme(3, 2.0**-126, 1.01, 1.01, max_scale_error=math.inf, float4=True),
     "NVFP4": Scheme(3, 6 * 2.0**-10, 0.65, 0.65, max_scale_error=math.inf, float4=True),
 }
@@ -77,11 +81,17 @@ WEIGHTED_REL_L2 = {
     "IQ4_XS": 0.22,
     "IQ3_S": 0.72,
 }
-"""Twice the worst relative L2 error measured. `weighted_bound` alone lets a doubled tensor pass."""
+"""The limit on the relative L2 error under an importance matrix: twice the worst measured.
+
+`weighted_bound` alone would let a doubled tensor pass.
+"""
 
 
 CLIPPED_SCALE_ERROR = 1.0
-"""Without a search for the scale, half of a ternary weight's values are clipped by a step."""
+"""`max_scale_error` for the types that clip, when no importance matrix is used.
+
+The quantizer then does not search for the scale, and clips half of a ternary weight's values.
+"""
 
 
 def step_of(blocks: np.ndarray, encoding: str) -> np.ndarray:
@@ -99,12 +109,15 @@ def step_of(blocks: np.ndarray, encoding: str) -> np.ndarray:
 
 
 def is_top_code(blocks: np.ndarray, step: np.ndarray, scheme: Scheme) -> np.ndarray:
-    """The largest magnitude takes the lowest code, so its mirror image is clipped by one step."""
+    """Which values have the top code, and so may have been clipped by up to one step.
+
+    The largest magnitude takes the lowest code, and no code is its exact negative.
+    """
     return abs(abs(blocks) - (scheme.steps - 1) * step) < step / 2
 
 
 def float4_rounding(blocks: np.ndarray, scales: np.ndarray) -> np.ndarray:
-    """Half the gap above each value. The top code, and a scale of zero, may also have clipped."""
+    """Half the gap above each value, or infinity where it may have been clipped."""
     codes = abs(blocks) / scales
     gaps = np.select([codes < 1.75, codes < 3.5, codes < 5], [0.5, 1, 2], np.inf)
     return np.where(scales > 0, 0.505 * gaps * scales, np.inf).astype(np.float32)

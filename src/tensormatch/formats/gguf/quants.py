@@ -25,6 +25,7 @@ _TWO_ONES = 0x22
 
 
 def quantized(source: Source, offset: int, shape: Shape, encoding: str, weighted: bool) -> View:
+    """A lazy view of the decoded values. ``weighted`` says that an importance matrix was used."""
     scheme = SCHEMES[encoding]
     max_error = None
     if bound := scheme.weighted_bound if weighted else scheme.bound:
@@ -74,6 +75,8 @@ class _Values(View):
 
 
 class _MaxError(_Values):
+    """The largest error that each value is allowed."""
+
     bound: float
 
     def _batch(self, packed: np.ndarray) -> np.ndarray:

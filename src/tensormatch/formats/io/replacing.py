@@ -1,4 +1,4 @@
-"""New content is written beside its destination, and takes its place only when complete."""
+"""Atomic writes: new content is written beside its destination, then renamed into place."""
 
 import ctypes
 import os
@@ -16,7 +16,10 @@ _AT_FDCWD, _EXCHANGE = -100, 2
 
 @contextmanager
 def replacing(target: Path) -> Iterator[IO[bytes]]:
-    """A link is replaced, not followed: it may lead into a cache that others share."""
+    """Open a file that replaces ``target`` if the block succeeds.
+
+    A link is replaced, not followed, because it may lead into a cache that others share.
+    """
     with _scratch(target) as scratch:
         with open(scratch / "new", "xb") as out:
             yield out
@@ -29,6 +32,7 @@ def replacing(target: Path) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def replacing_folder(target: Path) -> Iterator[Path]:
+    """Make an empty folder that replaces ``target`` if the block succeeds."""
     with _scratch(target) as scratch:
         new, old = scratch / "new", scratch / "old"
         new.mkdir()

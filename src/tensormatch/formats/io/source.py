@@ -1,4 +1,4 @@
-"""Sources of bytes: read by range from any thread or process, and never at stale offsets."""
+"""Sources of bytes that any thread or process can read by range. A changed file is an error."""
 
 import io
 import mmap
@@ -23,7 +23,7 @@ _OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0)
 
 
 class Labeled:
-    """Something that messages call ``label``."""
+    """Something whose errors start with its ``label``, such as a file's path."""
 
     label: str
 
@@ -36,6 +36,8 @@ def label_of(path: str) -> str:
 
 
 class Source(Labeled):
+    """``size`` bytes with random access. A ``sequential`` source is much faster in order."""
+
     size: int
     sequential = False
 
@@ -48,7 +50,7 @@ class Source(Labeled):
             raise self.error(f"cut short: {what} needs {stop:,} bytes, but there are {self.size:,}")
 
     def fetch(self, start: int, stop: int, what: str) -> bytes:
-        """A range that the file itself has named, and so may not exist."""
+        """Read a range that comes from the file's own header, and so must be checked."""
         self.require(stop, what)
         return self.read(start, stop).tobytes()
 
@@ -76,7 +78,7 @@ class Source(Labeled):
 
     @contextmanager
     def parsing(self, what: str) -> Iterator[None]:
-        """Around another library's parser: on damaged input, each raises whatever it runs into."""
+        """Turn whatever a parser raises on damaged input into an `Error` that names ``what``."""
         try:
             yield
         except Error:
@@ -87,7 +89,7 @@ class Source(Labeled):
 
 
 class Recent:
-    """Bounds how many sources hold something scarce. The one that has held it longest lets go."""
+    """Limits how many objects hold a scarce resource, by calling ``release`` on the oldest."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
@@ -100,7 +102,7 @@ class Recent:
 
 
 class _Descriptor(int):
-    """Closes when its last user drops it, so no thread can have it closed in mid-read."""
+    """A file descriptor that closes with its last reference, and so never during a read."""
 
     def __del__(self, close: Any = os.close) -> None:
         close(self)

@@ -1,4 +1,4 @@
-"""Boxes that cut across storage, as when a file is compared with its own transpose."""
+"""Reads boxes whose values lie far apart, as when a file is compared with its transpose."""
 
 import math
 from collections.abc import Sequence
@@ -14,8 +14,8 @@ _BAND_BYTES = 1 << 24
 _held_bands = Recent(2)
 
 
-class ThinReader:
-    """Reads such boxes of one tensor.
+class StridedReader:
+    """Reads boxes that cut across the storage order of one tensor.
 
     A strip of columns takes a pass over the whole tensor, and the next strip is usually wanted
     next. So a wider band is read, and kept.

@@ -15,14 +15,14 @@ from tensormatch.core.spans import boxes_of_span, in_one_span, is_thin
 from tensormatch.core.view import Points, View
 from tensormatch.formats import limits
 from tensormatch.formats.io.source import Source
-from tensormatch.formats.io.strided_reads import ThinReader
+from tensormatch.formats.io.strided_reads import StridedReader
 
 _NATIVE = "=|<" if np.little_endian else "=|>"
 _BLOCK_BYTES = 1 << 23
 
 
 def checked_shape(source: Source, key: str, sizes: Any) -> Shape:
-    """A shape that a file declares for ``key``."""
+    """The shape that a file declares for ``key``, once it is known to be valid."""
     if not isinstance(sizes, (list, tuple)):
         raise source.error(f"{key!r} has no valid shape")
     if len(sizes) > limits.RANK:
@@ -37,7 +37,7 @@ def checked_shape(source: Source, key: str, sizes: Any) -> Shape:
 class Stored(View):
     """Strided values from byte ``offset`` on, each taking a whole number of bytes."""
 
-    _thin: ThinReader | None = None
+    _strided: StridedReader | None = None
 
     def __init__(
         self,
@@ -83,9 +83,9 @@ class Stored(View):
         strides = self.strides
         if not is_thin(box, strides):
             return in_one_span(self._span, strides, box)
-        if self._thin is None:
-            self._thin = ThinReader(self.shape, strides, self.carrier)
-        return self._thin.read(self._span, box)
+        if self._strided is None:
+            self._strided = StridedReader(self.shape, strides, self.carrier)
+        return self._strided.read(self._span, box)
 
     def take(self, points: Points) -> np.ndarray:
         rows = self.source.gather(self.offset + self._bytes(self._flat(points)), self._bytes(1))
@@ -140,12 +140,12 @@ class Field(Derived):
         self.dtype = like.dtype
 
     def block(self, box: Box) -> np.ndarray:
-        spelt = self.source.block((*box, slice(0, self.carrier.itemsize)))
-        return np.ascontiguousarray(spelt).view(self.carrier).reshape(extent(box))
+        value_bytes = self.source.block((*box, slice(0, self.carrier.itemsize)))
+        return np.ascontiguousarray(value_bytes).view(self.carrier).reshape(extent(box))
 
 
 def refuse_overlap(source: Source, ranges: list[tuple[int, int, str]]) -> None:
-    """``ranges`` are the start, stop and key of tensors that must not share bytes."""
+    """Raise if two tensors share bytes. Each of ``ranges`` is a start, a stop and a key."""
     reached, holder = -math.inf, ""
     for start, stop, key in sorted(ranges):
         if start < stop:
@@ -168,7 +168,7 @@ def row_major_blocks(view: View) -> Iterator[np.ndarray]:
 
 
 class Unreadable(View):
-    """A tensor whose values cannot be had. It can be listed or excluded, but never passes."""
+    """A tensor whose values cannot be read. It can be listed or excluded, but never passes."""
 
     def __init__(self, source: Source, key: str, dtype: DType, shape: Shape, cause: str) -> None:
         super().__init__(dtype, shape)

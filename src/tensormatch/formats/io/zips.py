@@ -18,13 +18,15 @@ _marked_streams = Recent(4)
 
 
 class Archive:
+    """A zip archive whose members can be read by range."""
+
     def __init__(self, source: Source) -> None:
         self.source = source
         with source.parsing("the zip archive"), zipfile.ZipFile(source.stream()) as archive:
             self.comment = archive.comment
             lead = min((info.header_offset for info in archive.infolist()), default=0)
             listed = [info for info in archive.infolist() if not _is_clutter(info.filename)]
-        if lead > 0:  # Only the last of several would be seen.
+        if lead > 0:  # Of several appended archives, `zipfile` would see only the last.
             raise source.error(f"{lead:,} bytes precede the zip archive; were several appended?")
         self.members: dict[str, zipfile.ZipInfo] = {}
         for info in listed:

@@ -1,4 +1,4 @@
-"""What an ONNX graph says about its constants: which form one quantized tensor, and whose it is."""
+"""Reads an ONNX graph's nodes to join quantized tensors and to recover the names of weights."""
 
 import ast
 import re
@@ -15,8 +15,8 @@ from tensormatch.formats import affine
 from tensormatch.formats.contents import Contents
 
 _ANONYMOUS = re.compile(r"onnx::.*|(val|_v|permute|t|transpose)(_\d+)?|\d+")
-_QUANTizED = re.compile(r"(_quantized|_Q\d|_DQ_Q\d)$")
-_PASSING = ("DequantizeLinear", "QuantizeLinear", "Cast")
+_QUANTIZED = re.compile(r"(_quantized|_Q\d|_DQ_Q\d)$")
+_CONVERSIONS = ("DequantizeLinear", "QuantizeLinear", "Cast")
 _MATMULS = {
     **dict.fromkeys(("MatMul", "MatMulInteger", "MatMulNBits", "FusedMatMul"), 1),
     "DynamicQuantizeMatMul": 1,
@@ -39,16 +39,18 @@ _OTHER_ROLES = {
 
 
 class Use(NamedTuple):
+    """A parameter of the original model that a constant stands for."""
+
     key: str
     """The parameter's key in the model that was exported."""
     transposed: bool
-    """Whether the graph holds it as (inputs, outputs), the other way round than ``nn.Linear``."""
+    """Whether the graph holds it as (inputs, outputs), the transpose of ``nn.Linear``."""
     borrowed: bool = False
     """Whether the constant is another parameter's. Exporters store equal ones once."""
 
 
 class Weight(InOrder):
-    """A constant that the exporter has renamed or transposed, with what its nodes say of it."""
+    """A constant that the exporter has renamed or transposed, with the parameters it stands for."""
 
     def __init__(self, source: View, uses: list[Use]) -> None:
         super().__init__(source, source.shape)
@@ -78,7 +80,7 @@ def interpret(contents: Contents, nodes: list[Any]) -> None:
     for name, view in views.items():
         key = name
         if name in joins:
-            view, stem = joins[name][0], _QUANTizED.sub("", name)
+            view, stem = joins[name][0], _QUANTIZED.sub("", name)
             key = name if stem in views or stem in contents.views else stem
         elif name in absorbed:
             continue
@@ -91,7 +93,7 @@ def _consumers(name: str, readers: dict[str, list[tuple[Any, int]]]) -> list[tup
     found, pending, seen = [], [name], {name}
     while pending:
         for node, position in readers.get(pending.pop(), ()):
-            if node.op_type not in _PASSING:
+            if node.op_type not in _CONVERSIONS:
                 found.append((node, position))
             elif position == 0:
                 pending += set(node.output) - seen

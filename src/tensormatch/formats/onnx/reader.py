@@ -4,14 +4,17 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import onnx
 
 from tensormatch.backends.numpy_arrays import array_view
 from tensormatch.core.dtypes import DTYPES, DType
 from tensormatch.core.paths import joined
 from tensormatch.core.view import View
-from tensormatch.formats.contents import Contents, companion, library
+from tensormatch.formats.contents import Contents
+from tensormatch.formats.io.companions import companion
 from tensormatch.formats.io.source import File, Held, Source
 from tensormatch.formats.io.views import Stored, Unreadable, checked_shape, dense, refuse_overlap
+from tensormatch.formats.location import Location
 from tensormatch.formats.onnx import wire
 from tensormatch.formats.onnx.graph import interpret
 
@@ -24,14 +27,15 @@ _LITERALS = {
 }
 
 
-def read_onnx(file: File) -> Contents:
-    onnx = library(file, "onnx", "onnx")
+def read(location: Location) -> Contents:
+    file = location.file
     kind = wire.message_kind(file)
-    reader = _Reader(file, onnx)
+    reader = _Reader(file)
     with file.parsing("the ONNX data"):
         message = onnx.TensorProto() if kind == "tensor" else onnx.ModelProto()
         message.ParseFromString(wire.skeleton(file, kind))
-        if kind == "tensor" and message.HasField("segment"):  # Where these keep their tensors.
+        # A sequence or an optional parses as a tensor, with its values in this field.
+        if kind == "tensor" and message.HasField("segment"):
             raise file.error("an ONNX sequence, optional or segment of a tensor cannot be read")
         if kind == "tensor":
             reader.add_tensor("", message)
@@ -49,12 +53,14 @@ def read_onnx(file: File) -> Contents:
 
 
 class _Reader:
-    def __init__(self, file: File, onnx: Any) -> None:
-        self.file, self.onnx = file, onnx
+    """Collects the constants of one ONNX file."""
+
+    def __init__(self, file: File) -> None:
+        self.file = file
         self.contents = Contents("onnx", file.label)
         self.external: dict[str, File] = {}
         self.ranges: dict[str, dict[tuple[int, int], str]] = {}
-        """For each external file. Tied weights may share a range, but only the very same one."""
+        """The byte ranges used in each external file. Tied weights share an identical one."""
 
     def add_graph(self, graph: Any, scope: str) -> Iterator[Any]:
         """Add the constants, and yield the nodes, of ``graph`` and the graphs inside it."""
@@ -70,7 +76,7 @@ class _Reader:
             if node.op_type == "Constant" and node.output and node.attribute:
                 self._add_constant(self._key(node.output[0], scope), node.attribute[0])
             elif node.output:
-                self._set_aside_attributes(node)
+                self._add_attributes(node)
         for index, node in enumerate(nodes):
             for attribute in node.attribute:
                 inner = joined(scope, f"{node.name or index}.{attribute.name}")
@@ -78,7 +84,7 @@ class _Reader:
                     yield from self.add_graph(graph, inner)
 
     def _key(self, name: Any, scope: str) -> str:
-        """Subgraphs may each use the same name. Only then does a key tell which one it is from."""
+        """A constant's key: its name, with its subgraph's scope only if the name is taken."""
         if not isinstance(name, str):
             raise self.file.error("a tensor's name is not valid text")
         return joined(scope, name) if name in self.contents.views else name
@@ -96,14 +102,16 @@ class _Reader:
         else:
             self.contents.skipped[key] = "str"
 
-    def _set_aside_attributes(self, node: Any) -> None:
-        """The operators of classical models keep their coefficients there."""
+    def _add_attributes(self, node: Any) -> None:
+        """Add numeric attributes as auxiliary. Classical models keep coefficients there."""
         for attribute in node.attribute:
             key = f"{node.output[0]}@{attribute.name}"
             if attribute.floats:
-                self.contents.set_aside(key, "attribute", np.array(attribute.floats, np.float32))
-            elif attribute.HasField("t") and attribute.t.data_type != self.onnx.TensorProto.STRING:
-                self.contents.set_aside(key, "attribute", self._view(key, attribute.t))
+                self.contents.add_auxiliary(
+                    key, "attribute", np.array(attribute.floats, np.float32)
+                )
+            elif attribute.HasField("t") and attribute.t.data_type != onnx.TensorProto.STRING:
+                self.contents.add_auxiliary(key, "attribute", self._view(key, attribute.t))
 
     def _add_sparse(self, key: str, sparse: Any) -> None:
         shape = checked_shape(self.file, key, list(sparse.dims))
@@ -113,12 +121,12 @@ class _Reader:
 
     def _dtype(self, key: str, tensor: Any) -> DType:
         try:
-            return DTYPES[self.onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).name]
+            return DTYPES[onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).name]
         except KeyError:
             raise self.file.error(f"{key!r} has the unknown type {tensor.data_type}") from None
 
     def add_tensor(self, key: str, tensor: Any) -> None:
-        if tensor.data_type == self.onnx.TensorProto.STRING:
+        if tensor.data_type == onnx.TensorProto.STRING:
             self.contents.skipped[key] = "tensor of strings"
         else:
             self.contents.add(key, self._view(key, tensor))
@@ -129,14 +137,14 @@ class _Reader:
         inline = [entry.value for entry in tensor.external_data if entry.key == wire.INLINE]
         typed = any(len(getattr(tensor, field)) for field in _TYPED_FIELDS)
         source: Source
-        if tensor.data_location == self.onnx.TensorProto.EXTERNAL:
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
             return self._external(key, dense(self.file, 0, dtype, shape), entries)
         if inline:
             if typed or len(inline) > 1:
                 raise self.file.error(f"the values of {key!r} are given more than once")
             source, (offset, length) = self.file, map(int, inline[0].split())
         elif typed and not tensor.HasField("raw_data"):
-            view = array_view(self.onnx.numpy_helper.to_array(tensor))
+            view = array_view(onnx.numpy_helper.to_array(tensor))
             assert view is not None
             return view
         else:
@@ -156,6 +164,6 @@ class _Reader:
         if view.offset < 0:
             raise self.file.error(f"the offset of {key!r} is out of range")
         if view.end - view.offset != length:
-            spelt = f"{view.dtype}{list(view.shape)}"
-            raise self.file.error(f"{key!r} has {length:,} bytes, which does not fit {spelt}")
+            declared = f"{view.dtype}{list(view.shape)}"
+            raise self.file.error(f"{key!r} has {length:,} bytes, which does not fit {declared}")
         return view.checked(key)

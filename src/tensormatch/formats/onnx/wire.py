@@ -9,7 +9,6 @@ from typing import IO
 
 from tensormatch.core.errors import Error
 from tensormatch.formats import limits
-from tensormatch.formats.contents import require_shallow
 from tensormatch.formats.io.source import Source
 
 INLINE = "tensormatch:inline"
@@ -30,7 +29,7 @@ _FIXED_WIDTH_DATA = (4, 9, 10)
 _EXTERNAL_DATA = 13
 _SMALL = 1 << 10
 _KEPT_BYTES = 2**31 - 1
-"""Protobuf's own limit. Integers in typed fields have no fixed width, so they count as graph."""
+"""Protobuf's limit on a message. Typed integer fields vary in width, so they stay in the copy."""
 _MODEL_FIELDS = {1, 2, 3, 4, 5, 6, 7, 8, 14, 20, 25, 26}
 
 
@@ -65,7 +64,7 @@ def _fields(
 
 
 def message_kind(source: Source) -> str:
-    """A model's field 2 is text and its field 7 the graph, while a tensor's field 2 is a number."""
+    """Whether the file holds a "model" or a "tensor". Only a tensor's field 2 is a number."""
     for count, (number, wire, *_) in enumerate(_fields(source, source.stream(), 0, source.size)):
         if number == 2 and wire == _VARINT:
             return "tensor"
@@ -75,7 +74,7 @@ def message_kind(source: Source) -> str:
 
 
 def looks_like_onnx(source: Source) -> bool:
-    """Whether a file with no telling name is a model. Protobuf has no signature to go by."""
+    """Whether a file's top-level fields are those of a model. Protobuf has no signature."""
     head = source.head(3)
     if len(head) < 3 or head[0] != 0x08 or not 0 < head[1] < 32:  # Field 1: the IR version.
         return False
@@ -88,7 +87,7 @@ def looks_like_onnx(source: Source) -> bool:
                 return False
             seen.add(number)
     except Error:
-        # A model that was cut short still has a legible producer's name, as no dump would.
+        # A model that was cut short still has its producer's name in plain text, unlike a dump.
         name = source.head(4 + source.head(4)[-1])[4:]
         return 2 in seen and len(name) > 3 and name.isascii() and name.decode().isprintable()
     return {7, 8} <= seen
@@ -109,7 +108,7 @@ def skeleton(source: Source, kind: str) -> bytes:
 
     def slim(kind: str, first: int, end: int, depth: int) -> bytes:
         nonlocal fields
-        require_shallow(source, depth)
+        limits.require_shallow(source, depth)
         pieces = []
         for number, wire, at, start, stop in _fields(source, stream, first, end):
             if (fields := fields + 1) > limits.ENTRIES:

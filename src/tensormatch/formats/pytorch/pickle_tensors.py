@@ -1,4 +1,4 @@
-"""Finding the tensors and numbers among the objects of a pickle."""
+"""Finds the tensors and numbers among the objects of a pickle."""
 
 import re
 from collections.abc import Sequence
@@ -11,10 +11,10 @@ from tensormatch.core.dtypes import DTYPES, DType
 from tensormatch.core.paths import joined
 from tensormatch.core.view import View
 from tensormatch.formats import limits
-from tensormatch.formats.contents import Contents, require_shallow
+from tensormatch.formats.contents import Contents
 from tensormatch.formats.io.source import Held, Source
 from tensormatch.formats.io.views import checked_shape
-from tensormatch.formats.npy.files import add_array
+from tensormatch.formats.npy.storage import add_array
 from tensormatch.formats.pytorch.tensors import Storage, tensor_view
 from tensormatch.formats.pytorch.unpickler import Call, name_of
 
@@ -31,12 +31,12 @@ _PLAIN_DTYPE = re.compile(r"[biufcSUO]\d+")
 
 def add_objects(contents: Contents, source: Source, root: Any, pickle_bytes: int) -> None:
     """Add the tensors and numbers in ``root`` by their paths, and list the rest as skipped."""
-    # Objects can be shared, so a few bytes could stand for endless paths.
+    # Shared references let a tiny pickle describe a huge number of paths.
     allowance = min(limits.ENTRIES, 50_000 + 4 * pickle_bytes)
     walk = _Walk(contents, source, allowance)
     with source.parsing("the pickle"):
         walk.visit("", root, 0, inside=False)
-        walk.set_aside_the_rest()
+        walk.add_attributes()
 
 
 class _Parts(NamedTuple):
@@ -46,23 +46,25 @@ class _Parts(NamedTuple):
     known: bool = False
     """Whether the members are all that there is to compare."""
     attributes: Sequence[tuple[Any, Any]] = ()
-    """Those of a module or a dict that are no members, but may hold tensors all the same."""
+    """The other attributes of a module or dict. Tensors in them are auxiliary."""
 
 
 class _Walk:
+    """A walk over one unpickled object that gives up after ``allowance`` entries."""
+
     def __init__(self, contents: Contents, source: Source, allowance: int) -> None:
         self.contents, self.source = contents, source
         self.allowance = allowance
         self.visits = 0.0
         self.around: set[int] = set()
-        """The containers around the current one."""
+        """The ids of the containers around the current one, to detect cycles."""
         self.seen: dict[int, Any] = {}
         """Containers and tensors by id. Holding them keeps their ids from being used again."""
         self.attributes: list[tuple[str, Any]] = []
         self.new_only = False
 
     def visit(self, path: str, value: Any, depth: int, inside: bool) -> None:
-        """``inside`` an object of an unknown class, only tensors count."""
+        """Add ``value`` and its members. ``inside`` an object of unknown class, only tensors."""
         self._spend(1, depth)
         met = id(value) in self.seen
         if met and self.new_only:
@@ -86,28 +88,28 @@ class _Walk:
             self.around.remove(id(value))
             self.attributes += _by_path(path, parts.attributes)
 
-    def set_aside_the_rest(self) -> None:
-        """The tensors that only an attribute leads to, and so no state dict would hold."""
+    def add_attributes(self) -> None:
+        """Add the tensors that only attributes lead to, as auxiliary: no state dict holds them."""
         contents, self.new_only = self.contents, True
         self.contents = Contents("", contents.label)
         for path, value in self.attributes:  # The list grows meanwhile.
             self.visit(path, value, 0, inside=True)
         for path, view in self.contents.views.items():
-            contents.set_aside(path, "tensor in an attribute", view)
+            contents.add_auxiliary(path, "tensor in an attribute", view)
 
     def _list(self, path: str, value: Any) -> None:
         kind = _type_name(value)
         if kind == "bytes":
-            self.contents.set_aside(path, kind, _bytes(value))
+            self.contents.add_auxiliary(path, kind, _bytes(value))
         elif isinstance(value, str | None):
-            self.contents.set_aside(path, kind, value)
+            self.contents.add_auxiliary(path, kind, value)
         elif isinstance(value, Storage):
-            self.contents.set_aside(path, kind, value.view())
+            self.contents.add_auxiliary(path, kind, value.view())
         else:
             self.contents.skipped[path] = kind
 
     def _spend(self, visits: float, depth: int) -> None:
-        require_shallow(self.source, depth)
+        limits.require_shallow(self.source, depth)
         self.visits += visits
         if self.visits > self.allowance:
             raise self.source.error(f"it has more than the limit of {self.allowance:,} entries")
@@ -145,18 +147,18 @@ class _Walk:
             fortran = order == "F"
         else:
             sizes, dtype, fortran, data = call.state[-4:]
-        spelt, shape = _numpy_dtype(dtype), checked_shape(self.source, path, sizes)
-        if spelt is None:
+        declared, shape = _numpy_dtype(dtype), checked_shape(self.source, path, sizes)
+        if declared is None:
             return False
         if isinstance(data, list):  # An array of objects, in row-major order.
             self._spend(len(data), depth)
             items = np.fromiter(data, object, len(data)).reshape(shape if data else 0).tolist()
             self.visit(path, items, depth + 1, inside)
-        elif isinstance(spelt, np.dtype) and (spelt.hasobject or not spelt.itemsize):
+        elif isinstance(declared, np.dtype) and (declared.hasobject or not declared.itemsize):
             return False
         else:
             held = Held(_bytes(data), self.source.label)
-            add_array(self.contents, path, held, 0, spelt, shape, bool(fortran))
+            add_array(self.contents, path, held, 0, declared, shape, bool(fortran))
         return True
 
 
@@ -182,24 +184,23 @@ def _parts(value: Any) -> _Parts:
 
 
 def _module_parts(state: dict[Any, Any]) -> _Parts:
-    """The members are those of its state dict, which leaves out what is empty or not persistent."""
-    passing = state.get("_non_persistent_buffers_set", ())
-    passing = passing.args[0] if isinstance(passing, Call) else passing
+    """A module's members are those of its state dict, without ``None`` and transient buffers."""
+    transient = state.get("_non_persistent_buffers_set", ())
+    transient = transient.args[0] if isinstance(transient, Call) else transient
     held = [pair for part in _MODULE_PARTS for pair in _parts(state[part]).members]
-    members = [(name, each) for name, each in held if each is not None and name not in passing]
+    members = [(name, each) for name, each in held if each is not None and name not in transient]
     attributes = [pair for pair in state.items() if pair[0] not in _MODULE_PARTS]
-    return _Parts(members, True, attributes + [pair for pair in held if pair[0] in passing])
+    return _Parts(members, True, attributes + [pair for pair in held if pair[0] in transient])
 
 
 def _by_path(path: str, named: Sequence[tuple[Any, Any]]) -> list[tuple[str, Any]]:
-    return [(joined(path, _spell(name, at)), each) for at, (name, each) in enumerate(named)]
+    return [(joined(path, _key_text(name, at)), each) for at, (name, each) in enumerate(named)]
 
 
-def _spell(name: Any, position: int) -> str:
-    if isinstance(name, Call) and name.maker.startswith(
-        "torch._"
-    ):  # As an optimizer keys its state.
-        return str(position)
+def _key_text(name: Any, position: int) -> str:
+    """A dict's key as part of a path."""
+    if isinstance(name, Call) and name.maker.startswith("torch._"):
+        return str(position)  # An optimizer's state has tensors as keys.
     if isinstance(name, Call):  # An enum's member, say. Its address would differ between files.
         return f"{name.maker}({', '.join(str(a) for a in name.args if isinstance(a, int | str))})"
     return name_of(name) or str(name)
@@ -224,7 +225,7 @@ def _numpy_dtype(call: Call) -> np.dtype | DType | None:
 
 
 def _bytes(data: Any) -> bytes:
-    """Protocol 2 has no bytes, and spells them as a call that encodes text."""
+    """The bytes in ``data``. Protocol 2 has no type for them, and stores a call to encode text."""
     if isinstance(data, Call):
         return data.args[0].encode("latin-1") if data.args else b""
     if not isinstance(data, str | bytes):

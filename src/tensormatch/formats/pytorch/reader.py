@@ -5,23 +5,30 @@ from typing import Any
 from tensormatch.formats.contents import Contents, read_whole
 from tensormatch.formats.io.source import Held, Part, Source
 from tensormatch.formats.io.zips import Archive
+from tensormatch.formats.location import Location
 from tensormatch.formats.pytorch.pickle_tensors import add_objects
 from tensormatch.formats.pytorch.tensors import Storage
 from tensormatch.formats.pytorch.unpickler import unpickle
 
 
-def read_archive(archive: Archive, folder: str) -> Contents:
-    """The zip format. TorchScript keeps the tensors that its code embeds in a second pickle."""
+def read_zip(location: Location) -> Contents:
+    """Read the zip format. TorchScript keeps its code's constants in a second pickle."""
+    archive = location.archive
+    pickles = [name for name in archive.members if name.rpartition("/")[2] == "data.pkl"]
+    main = min(pickles, key=len)
+    folder = main.removesuffix("data.pkl")
+    if other := next((name for name in pickles if not name.startswith(folder)), None):
+        raise location.error(f"it holds several checkpoints, {main!r} and {other!r}; unpack it")
     contents = _read_pickle(archive, folder, "data")
     if f"{folder}constants.pkl" in archive.members:
         for key, view in _read_pickle(archive, folder, "constants").views.items():
             if view.size:
-                contents.set_aside(f"CONSTANTS.c{key}", "TorchScript constant", view)
+                contents.add_auxiliary(f"CONSTANTS.c{key}", "TorchScript constant", view)
     return contents
 
 
 def _read_pickle(archive: Archive, folder: str, name: str) -> Contents:
-    """A pickle in ``folder``, which refers to one member for each storage."""
+    """Read a pickle in ``folder``. Each storage that it refers to is a member of the archive."""
     source = archive.source
     marker = f"{folder}byteorder"
     big_endian = marker in archive.members and archive.open(marker).head(3) == b"big"
@@ -40,8 +47,13 @@ def _read_pickle(archive: Archive, folder: str, name: str) -> Contents:
     return contents
 
 
-def read_legacy(source: Source) -> Contents:
-    """Five pickles, of which the last lists the storages that follow, each after its length."""
+def read_legacy(location: Location) -> Contents:
+    """Read the format from before PyTorch 1.6.
+
+    It has five pickles: a magic number, a version, system details, the object, and the order of
+    its storages. The storages follow, each after its length.
+    """
+    source = location.file
     storages: dict[str, Storage] = {}
 
     def storage_of(reference: Any) -> Any:

@@ -37,7 +37,7 @@ _BYTES = DTYPES["uint8"]
 
 
 class Storage:
-    """The flat values behind one or more tensors. A legacy file says where only at its end."""
+    """The flat values behind one or more tensors. The reader sets `source` once it knows it."""
 
     source: Source
     byteorder = "<"
@@ -55,7 +55,7 @@ class Storage:
 
 
 def tensor_view(source: Source, key: str, call: Call) -> View | None:
-    """``None`` if ``call`` does not build a tensor that is stored in a plain way."""
+    """A view of the tensor that ``call`` would build, or ``None`` if it builds no known kind."""
     maker, args = call.maker.removeprefix("torch._utils."), call.args
     while maker.startswith(("_rebuild_parameter", "torch._tensor._rebuild_from_type")):
         if maker.startswith("torch"):
@@ -156,7 +156,7 @@ def _part(source: Source, key: str, call: Call) -> View:
 
 
 def _sparse(source: Source, key: str, layout: str, parts: Any) -> View:
-    """Unlike all others, these are read at once."""
+    """A sparse tensor. Unlike dense ones, it is read into memory right away."""
     *indices, values = (
         _part(source, key, part) for part in parts[: 2 if layout == "sparse_coo" else 3]
     )

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from typing import IO, Any, ClassVar
 
 from tensormatch.formats import limits
-from tensormatch.formats.contents import require_shallow, require_small
 from tensormatch.formats.io.source import Source
+from tensormatch.formats.limits import require_shallow, require_small
 
 
 class Call:
@@ -28,7 +28,7 @@ class Call:
         return call
 
     def __call__(self, *args: Any) -> "Call":
-        """A maker can itself be built, as a bound method is."""
+        """A pickle can call an object that it has built, such as a bound method."""
         return type(self)(self, *args)
 
     def __setstate__(self, state: Any) -> None:
@@ -53,7 +53,7 @@ def unpickle(source: Source, stream: IO[bytes], resolve: Callable[[Any], Any] | 
 
 
 class _Unpickler(pickle._Unpickler):
-    """Python's own implementation. The one in C allocates whatever a damaged index asks for."""
+    """Python's pure unpickler, with limits. The C one would allocate whatever a file asks for."""
 
     dispatch: ClassVar[Any] = dict(pickle._Unpickler.dispatch)
     stack: list[Any]
@@ -87,7 +87,7 @@ class _Unpickler(pickle._Unpickler):
         self.stack[-1].state = state
 
     def _check_keys(self, keys: Iterable[Any]) -> None:
-        """Hashing a tuple recurses without any limit of its own."""
+        """Refuse deeply nested tuples as keys, since hashing one can overflow the C stack."""
         for key in keys:
             pending, count = [key] if type(key) is tuple else [], 0
             while pending:
@@ -96,6 +96,7 @@ class _Unpickler(pickle._Unpickler):
 
 
 def _guard(opcode: bytes, keys: slice) -> None:
+    """Make ``opcode`` first check the part of the stack that it is about to hash."""
     load = _Unpickler.dispatch[opcode[0]]
 
     def guarded(unpickler: _Unpickler) -> None:
