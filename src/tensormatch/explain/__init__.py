@@ -1,4 +1,7 @@
-"""Where the mismatches lie, and tested causes. `batch` is the way in, and loads the rest."""
+"""Explains failures: `where` describes the mismatches, and `causes` tests what made them.
+
+The entry point is `batch.explain_all`. It is not imported here, so a passing check never loads it.
+"""
 
 from typing import NamedTuple
 
@@ -6,7 +9,7 @@ from tensormatch.core.view import View
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.statistics import Statistics
-from tensormatch.report.model import Entry
+from tensormatch.report.entry import Entry
 
 
 class Failure(NamedTuple):
@@ -16,9 +19,9 @@ class Failure(NamedTuple):
     actual: View
     expected: View
     criterion: Criterion
-    """What each value was held to."""
+    """The limits on each value."""
     pair: Pair | None
-    """The scanned pair, with its mask. Like `tally`, ``None`` when the shapes differ."""
-    tally: Statistics | None
+    """The scanned pair, with its mask. It and `statistics` are ``None`` if shapes differ."""
+    statistics: Statistics | None
     verdict: Criterion | None = None
     """The criterion that failed, which may also limit the tensor as a whole."""

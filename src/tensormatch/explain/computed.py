@@ -1,4 +1,4 @@
-"""A view of values worked out from another's, on the device where those live."""
+"""A view whose values are computed from another view's, on the device that holds them."""
 
 from collections.abc import Callable
 
@@ -18,9 +18,10 @@ def working_type(dtype: DType) -> DType:
 
 
 class Computed(InOrder):
-    """``function(values, box)`` of each block, which comes in `working_type`.
+    """A view of ``function(values, box)`` for each block of ``source``.
 
-    The function gets NumPy's arrays or, on a GPU, PyTorch's, so it keeps to what both can do.
+    The values come in `working_type`, as a NumPy array or, on a GPU, as a PyTorch tensor. The
+    function may use only operations that both have.
     """
 
     def __init__(
@@ -46,8 +47,8 @@ class Computed(InOrder):
         return block if isinstance(block, np.ndarray) else block.cpu().numpy()
 
 
-def beside(values: Array, numbers: np.ndarray) -> Array:
-    """``numbers`` in the type of ``values``, and on their device."""
+def like(values: Array, numbers: np.ndarray) -> Array:
+    """``numbers`` as an array of the same type, and on the same device, as ``values``."""
     if isinstance(values, np.ndarray):
         return numbers.astype(values.dtype)
     return values.new_tensor(numbers)

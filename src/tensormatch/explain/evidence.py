@@ -1,4 +1,7 @@
-"""Puts a guess to the test: on the sample first, and then on the whole tensor."""
+"""Tests a guess at a cause: on a sample first, and then on the whole tensor.
+
+A cause starts as a `guess`. It ends as verified, as a hint, or is dropped.
+"""
 
 import math
 import operator
@@ -12,53 +15,54 @@ from tensormatch.core.boxes import corner, extent
 from tensormatch.core.derived import Combined
 from tensormatch.core.dtypes import DTYPES
 from tensormatch.core.names import Names
+from tensormatch.core.sampling import sample_points
 from tensormatch.core.view import ArrayView, Points, View
 from tensormatch.engine import scan
 from tensormatch.engine.cpu.reductions import largest, sum_of_squares
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.statistics import ErrorLocation, Statistics
-from tensormatch.explain.causes.guesses import concluded, hint, outcome_of
-from tensormatch.explain.sample import Sample, finite, rounding_of, tolerances
+from tensormatch.explain.sample import Sample, finite, rounding_of, tolerances, values_at
 from tensormatch.explain.where.axes import Axis, axes_of
 from tensormatch.explain.where.region import Region
 from tensormatch.report.findings import Cause
 from tensormatch.report.words import number
 
 Finder = Callable[["Evidence"], Iterator[Cause | None]]
-"""Yields the outcome of each guess that it tests."""
+"""Looks for one kind of cause. It yields each guess that it tests, or ``None`` for a wrong one."""
 Check = tuple[Pair, Criterion]
 
-BITS = 20.0
-"""The evidence that a verified cause needs: noise fits as well once in two to this power."""
-FEW_BITS = 6.0
+EVIDENCE_BITS = 20.0
+"""The evidence that a verified cause needs: noise would fit as well once in ``2**bits`` tries."""
+FEW_EVIDENCE_BITS = 6.0
 """The same for a guess without free numbers, such as a flip, which noise can hardly imitate."""
 _ANCHORS = 16
 _PASSES = 3
-"""Confirming may read each value this often, over all guesses."""
+"""How often each value may be read to confirm guesses, over all of them."""
 _SPARE = 1 << 23
+"""How many values may be read beyond that, so that small tensors are never short of reads."""
 
 
 class Evidence:
-    """One failing pair, and all that is known of it. Its axes are at least one."""
+    """A failing pair of tensors with at least one axis, and what is known about its errors."""
 
     def __init__(
         self,
         pair: Pair,
         criterion: Criterion,
-        tally: Statistics,
+        statistics: Statistics,
         region: Region,
         names: Names,
         verdict: Criterion | None = None,
     ) -> None:
-        self.pair, self.tally, self.region, self.names = pair, tally, region, names
+        self.pair, self.statistics, self.region, self.names = pair, statistics, region, names
         self.actual, self.expected, self.shape = pair.actual, pair.expected, pair.shape
-        self.each = criterion
-        """What made each mismatch one."""
+        self.elementwise = criterion
+        """The limits on single values, which define the mismatches."""
         self.criterion = verdict or criterion
-        """What has to pass once a fault is undone."""
+        """The criterion that failed, which has to pass once a fault is undone."""
         self.stored = pair.actual
-        """Actual in the shape that it came in."""
+        """Actual in its own shape, which may differ from expected's."""
         self.cropped = False
         """Whether this is just the box around the mismatches of a larger pair."""
         self.triangular = False
@@ -66,7 +70,7 @@ class Evidence:
         self.equivalents: list[Cause] = []
         """Other names for the cause that was verified."""
         self.size, self.rounding = pair.expected.size, rounding_of(pair)
-        self.allowance = _allowance(pair.actual, pair.expected)
+        self.read_budget = _read_budget(pair.actual, pair.expected)
         """How many more values may be read to confirm guesses."""
 
     @cached_property
@@ -75,11 +79,11 @@ class Evidence:
 
     @cached_property
     def sample(self) -> Sample:
-        return Sample(self.pair, self.each, self.tally, self.region)
+        return Sample(self.pair, self.elementwise, self.statistics, self.region)
 
     @cached_property
     def anchors(self) -> np.ndarray:
-        """A few of the sample's points that are plainly wrong, from all over it."""
+        """The positions in the sample of a few large errors, spread over all of it."""
         sample = self.sample
         wrong = sample.bad.nonzero()[0]
         if len(wrong) > _ANCHORS:
@@ -96,68 +100,96 @@ class Evidence:
     @cached_property
     def gross(self) -> bool:
         """Whether some errors are as large as those between unrelated values would be."""
-        tally = self.tally
-        if tally.nonfinite_mismatched or not tally.mismatched:
+        statistics = self.statistics
+        if statistics.nonfinite_mismatched or not statistics.mismatched:
             return True
         # Errors of one size all over are most likely noise, so it takes larger ones to count.
-        typical = tally.error_norm / math.sqrt(tally.mismatched)
-        even = 2 * tally.mismatched > tally.count and tally.max_abs <= 8 * typical
-        error = typical / 2 if even else min(tally.max_abs, 3 * typical)
-        if 8 * error >= tally.expected_norm / math.sqrt(tally.count):
+        typical = statistics.error_norm / math.sqrt(statistics.mismatched)
+        even = 2 * statistics.mismatched > statistics.count and statistics.max_abs <= 8 * typical
+        error = typical / 2 if even else min(statistics.max_abs, 3 * typical)
+        if 8 * error >= statistics.expected_norm / math.sqrt(statistics.count):
             return True
         values = finite(self.sample.expected[:256]).real  # They may lie far from zero.
         return 24 * error >= largest(abs(values - values[:1]))
 
     @cached_property
     def keeps_norm(self) -> bool:
-        """Independent errors add their squares to the tensor's; moved values add nothing."""
-        tally = self.tally
-        change = abs(tally.actual_squares - tally.expected_squares)
-        if 4 * change <= tally.error_squares:
+        """Whether both sides have the same norm, as they do if values only moved.
+
+        Independent errors would add their squares to actual's.
+        """
+        statistics = self.statistics
+        change = abs(statistics.actual_squares - statistics.expected_squares)
+        if 4 * change <= statistics.error_squares:
             return True
         # Rounding changes the norm too, and by more than errors that are few or small do.
-        blur = 8 * self.rounding * tally.expected_squares / math.sqrt(tally.count)
-        rounded = self.rounding**2 * tally.expected_squares / tally.count
-        return change <= blur and tally.error_squares >= 16 * rounded * tally.mismatched
+        blur = 8 * self.rounding * statistics.expected_squares / math.sqrt(statistics.count)
+        rounded = self.rounding**2 * statistics.expected_squares / statistics.count
+        return change <= blur and statistics.error_squares >= 16 * rounded * statistics.mismatched
 
     @property
     def may_have_moved(self) -> bool:
-        """Moving values gives large errors or, if they are smooth, at least keeps their norm."""
+        """Whether values may have moved, which gives gross errors or, at least, keeps the norm."""
         return (self.keeps_norm or self.gross) and len(self.anchors) > 0
 
     @property
     def scrambled(self) -> bool:
-        """Whether values may have moved, all over."""
-        return 16 * self.tally.mismatched >= self.tally.count and self.may_have_moved
+        """Whether values may have moved all over the tensor."""
+        return 16 * self.statistics.mismatched >= self.statistics.count and self.may_have_moved
 
     @property
     def fits_float64(self) -> bool:
         """Whether the sample's numbers are the values themselves, and not roundings of them."""
-        grids = [view.dtype.grid for view in self.pair[:2]]
+        grids = [view.dtype.grid for view in (self.actual, self.expected)]
         if all(grids):
             return all(grid and grid.mantissa <= 52 for grid in grids)
-        return self.tally.peak + self.tally.max_abs < 2.0**53
+        return self.statistics.peak + self.statistics.max_abs < 2.0**53
+
+    def rows_at(
+        self, axis: Axis, indices: np.ndarray, width: int, moved: bool = False
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Up to ``width`` values of actual and of expected for each of the ``indices`` of an axis.
+
+        Every row has the same places within its slice. Masked values are NaN. If the slices may
+        have ``moved`` from under the mask, only the places that are masked in every row are.
+        """
+        k = axis.number
+        others = sample_points((*self.shape[:k], 1, *self.shape[k + 1 :]), width)
+        grid = np.empty((len(others), len(indices), len(others[0])), np.int64)
+        grid[:] = np.array(others)[:, None]
+        grid[k] = indices[:, None]
+        points, shape = tuple(grid.reshape(len(grid), -1)), grid.shape[1:]
+        actual, expected = (
+            values_at(view, points).reshape(shape) for view in (self.actual, self.expected)
+        )
+        if self.pair.mask is None:
+            return actual, expected
+        kept = self.pair.mask.take(points).reshape(shape)
+        shown = kept.any(0) if moved else kept
+        return np.where(shown, actual, np.nan), np.where(shown, expected, np.nan)
 
     def within_region(self) -> "Evidence":
-        """A evidence of just the box around the mismatches, without scanning that again."""
-        box, sample, tally = self.region.box, self.sample, self.tally
+        """The evidence of just the box around the mismatches, estimated without another scan."""
+        box, sample, statistics = self.region.box, self.sample, self.statistics
         origin, shape = corner(box), extent(box)
         inside = np.ones(sample.size, bool)
         for indices, part in zip(sample.points, box, strict=True):
             inside &= (part.start <= indices) & (indices < part.stop)
         a, e = finite(sample.actual[inside]), finite(sample.expected[inside])
         weight = math.prod(shape) / max(len(a), 1)
-        squares = [weight * _norm(abs(values) * tally.unit) ** 2 for values in (a - e, a, e)]
+        squares = [weight * _norm(abs(values) * statistics.unit) ** 2 for values in (a - e, a, e)]
 
-        def moved(spot: ErrorLocation | None) -> ErrorLocation | None:
-            return spot and spot._replace(at=tuple(map(operator.sub, spot.at, origin)))
+        def moved(location: ErrorLocation | None) -> ErrorLocation | None:
+            return location and location._replace(at=tuple(map(operator.sub, location.at, origin)))
 
-        found = replace(tally, shape=shape, count=math.prod(shape), hits=None)
+        found = replace(statistics, shape=shape, count=math.prod(shape), hits=None)
         found.error_squares, found.actual_squares, found.expected_squares = squares
-        found.worst, found.nonfinite = moved(tally.worst), moved(tally.nonfinite)
+        found.worst, found.nonfinite = moved(statistics.worst), moved(statistics.nonfinite)
         pair = self.pair.rearranged(lambda view: view.crop(box))
-        inner = Evidence(pair, self.each, found, Region.whole(shape), self.names, self.criterion)
-        inner.allowance, inner.cropped = self.allowance, True
+        inner = Evidence(
+            pair, self.elementwise, found, Region.whole(shape), self.names, self.criterion
+        )
+        inner.read_budget, inner.cropped = self.read_budget, True
         return inner
 
     def loosened(self, rtol: float, atol: float) -> Criterion:
@@ -179,19 +211,23 @@ class Evidence:
         if self.pair.mask is not None:
             flags = Combined(flags, self.pair.mask, np.logical_and)
         pair, box = self.pair._replace(mask=flags), self.region.box
-        return self.passes([(pair.rearranged(lambda view: view.crop(box)), criterion or self.each)])
+        return self.passes(
+            [(pair.rearranged(lambda view: view.crop(box)), criterion or self.elementwise)]
+        )
 
     def passes(self, checks: Iterable[Check]) -> bool | None:
-        """Whether every check passes, or ``None`` if it is too much work to tell."""
+        """Whether every check passes, or ``None`` if the read budget does not cover them."""
         on_gpu = self.stored.gpu or self.expected.gpu
         for pair, criterion in checks:
-            fetched = on_gpu and any(view.device != "cpu" and not view.gpu for view in pair[:2])
+            fetched = on_gpu and any(
+                view.device != "cpu" and not view.gpu for view in (pair.actual, pair.expected)
+            )
             cost = pair.actual.size * (8 if fetched else 1)
             if pair.actual.sparse and pair.expected.sparse and not (pair.mask or criterion.bias):
                 cost = 0  # Only the stored values are read, as the comparison read them.
-            if cost > self.allowance:
+            if cost > self.read_budget:
                 return None
-            self.allowance -= cost
+            self.read_budget -= cost
             if not scan.passes(pair, criterion):
                 return False
         return True
@@ -203,7 +239,7 @@ class Evidence:
         parts: Iterable[Pair | Check],
         criterion: Criterion | None = None,
         fitted: int = 0,
-        needed: float = BITS,
+        needed: float = EVIDENCE_BITS,
     ) -> Cause | None:
         """``cause`` as verified or as a hint, or ``None`` if it does not help.
 
@@ -217,18 +253,21 @@ class Evidence:
         if not 2 * after <= before or not before:
             return None
         exact = not np.count_nonzero(left)
-        bits = self._evidence(left, fitted)
+        bits = self._bits_explained(left, fitted)
         relative = _norm(finite(left) / top) / (_norm(sample.magnitude / top) or 1.0)
         cause = replace(cause, error_left=float(f"{relative:.3g}"))
         limits = sample.limits(criterion)
-        if (
-            sample.extra_atol is not None and self.actual.quantization
-        ):  # Another value's extra_atol may apply.
+        if sample.extra_atol is not None and self.actual.quantization:
+            # A value that moved brings the quantization error of its old place.
             limits = limits + 2 * largest(sample.extra_atol) * max(abs(criterion.gain), 1)
         missed = int(np.count_nonzero(left > limits))
         if missed > (2 * criterion.outliers * sample.size + 3 if criterion.outliers else 0):
             lost = np.count_nonzero(left == np.inf) / sample.size
-            if bits < max(needed, BITS) or 3 * after > before or max(relative, lost) > 0.35:
+            if (
+                bits < max(needed, EVIDENCE_BITS)
+                or 3 * after > before
+                or max(relative, lost) > 0.35
+            ):
                 return None
             rest = f"{missed:,} of {sample.size:,}{'' if sample.whole else ' sampled'} values"
             return hint(cause, f"undone, {rest} still miss (relative L2 {number(relative)})")
@@ -246,24 +285,29 @@ class Evidence:
             passed = exact or self.passes(checks)
         else:
             exact, passed = exact and sample.whole, self.passes(checks)
-        return concluded(cause, passed, outcome_of(cause, exact))
+        return concluded(cause, passed, _outcome(cause, exact))
 
     def _may_be_drift(self, fitted: int) -> bool:
-        """Whether a few values barely miss, as those of a long sum do, which all err one way."""
-        sample, tally = self.sample, self.tally
+        """Whether only a few values miss, and barely.
+
+        The rounding errors of a long sum look like that, and all have one sign, as a factor's do.
+        """
+        sample, statistics = self.sample, self.statistics
         if self.cropped:  # Its mismatches chose the box, so they are bound to look alike.
             enough = 2048
         else:
-            enough = 0 if fitted == 1 else 16 if 3 * tally.mismatched > tally.count else 256
-        if not self.rounding or tally.mismatched >= enough * fitted:
+            enough = (
+                0 if fitted == 1 else 16 if 3 * statistics.mismatched > statistics.count else 256
+            )
+        if not self.rounding or statistics.mismatched >= enough * fitted:
             return False
         allowed = np.maximum(sample.limit, 2 * self.rounding * sample.magnitude)
         return bool(2 * np.count_nonzero(sample.error > 4 * allowed) < np.count_nonzero(sample.bad))
 
-    def _evidence(self, left: np.ndarray, fitted: int) -> float:
+    def _bits_explained(self, left: np.ndarray, fitted: int) -> float:
         """How many bits of the errors a guess accounts for, less those that it was fitted to."""
         sample = self.sample
-        grids = [view.dtype.grid for view in self.pair[:2] if view.dtype.grid]
+        grids = [view.dtype.grid for view in (self.actual, self.expected) if view.dtype.grid]
         floor = sample.magnitude * max(grids).rounding + max(grids).step if grids else 0.25
         ratio = np.maximum(sample.error, floor) / np.maximum(left, floor)
         bits = np.minimum(np.maximum(np.log2(ratio[ratio == ratio]), -4), 24)
@@ -274,7 +318,10 @@ class Evidence:
 
 
 def without_pair(actual: View, expected: View, criterion: Criterion) -> Evidence:
-    """A evidence of tensors that were not scanned. Until it is rearranged, actual counts as NaN."""
+    """The evidence of two tensors that were not scanned, because their shapes differ.
+
+    Actual counts as all NaN until a guess rearranges it.
+    """
     shape = expected.shape
     unknown = ArrayView(np.broadcast_to(np.float64("nan"), shape), DTYPES["float64"])
     pair = Pair(unknown, expected)
@@ -283,14 +330,44 @@ def without_pair(actual: View, expected: View, criterion: Criterion) -> Evidence
         pair, each, Statistics(shape), Region.whole(shape), expected.names, criterion
     )
     evidence.stored = actual
-    evidence.allowance = _allowance(actual, expected)
+    evidence.read_budget = _read_budget(actual, expected)
     return evidence
 
 
-def _allowance(*views: View) -> int:
-    """A sparse tensor's size says nothing of the work that its comparison took."""
+def _read_budget(*views: View) -> int:
+    """How many values may be read to confirm guesses. A sparse tensor's size does not count."""
     return _SPARE + (0 if any(view.sparse for view in views) else _PASSES * views[-1].size)
 
 
 def _norm(values: np.ndarray) -> float:
     return math.sqrt(sum_of_squares(values))
+
+
+def guess(kind: str, text: str, fix: str | None = None, /, **parameters: object) -> Cause:
+    """A cause that has not been tested yet."""
+    return Cause(kind, False, text, parameters, None, fix)
+
+
+def hint(cause: Cause, caveat: str) -> Cause:
+    """``cause`` as a hint, with the reason why it is not verified."""
+    return replace(cause, text=f"{cause.text}; {caveat}")
+
+
+def concluded(cause: Cause, passed: bool | None, outcome: str = "") -> Cause:
+    """``cause``, which holds on the sample, as verified or as a hint.
+
+    ``passed`` is the result on the whole tensor, or ``None`` if that was not checked.
+    """
+    if passed:
+        return replace(cause, verified=True, text=cause.text + outcome)
+    if passed is None:
+        return hint(cause, "true of a sample, but the whole was not checked")
+    return hint(cause, "true of a sample, but not of every value")
+
+
+def _outcome(cause: Cause, exact: bool) -> str:
+    """The end of a verified cause's text, which says how well it fits."""
+    if cause.kind in ("rounded", "saturated"):
+        return "; that accounts for every mismatch"
+    left = f" (relative L2 {number(cause.error_left, 2)})" if cause.error_left else ""
+    return f"; {cause.fix or 'undone, it'} matches{' exactly' if exact else left}"

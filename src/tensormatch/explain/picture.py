@@ -18,13 +18,17 @@ Sides = tuple[PictureAxis, PictureAxis]
 _CELLS = 64
 _BINS = 24
 _FULL = 0.9999
-"""With this share of mismatches, no cell of the finest grid is clean."""
+"""If this share of the values mismatch, every cell is drawn as full."""
 
 
 def picture_of(evidence: Evidence, diagonals: np.ndarray | None) -> Picture:
-    """``diagonals`` flags those of the last two axes that can hold mismatches, if that is known."""
+    """The picture of a failure.
+
+    ``diagonals`` flags the diagonals of the last two axes that can hold mismatches, if that is
+    known.
+    """
     axes = evidence.axes[-2:] if diagonals is not None else _most_confining(evidence)
-    if evidence.tally.mismatched == 1:
+    if evidence.statistics.mismatched == 1:
         return _of_one_value(evidence, axes)
     sample = evidence.sample
     # A sampled cell needs a few values, for its share to mean anything.
@@ -32,7 +36,7 @@ def picture_of(evidence: Evidence, diagonals: np.ndarray | None) -> Picture:
     if sample.whole and len(axes) == 2:
         most = _CELLS // 2  # A small tensor's failure should stay quick.
     sides, volume = _grid(tuple(axes), most, evidence.size)
-    if evidence.tally.mismatched >= _FULL * evidence.size:
+    if evidence.statistics.mismatched >= _FULL * evidence.size:
         shares, telling = [[1.0] * volume.shape[1]] * len(volume), False
     else:
         found = _shares(evidence, sides, volume, diagonals)
@@ -43,15 +47,15 @@ def picture_of(evidence: Evidence, diagonals: np.ndarray | None) -> Picture:
 
 
 def _of_one_value(evidence: Evidence, axes: list[Axis]) -> Picture:
-    """The tally says it all, so nothing is read."""
-    spot = evidence.tally.worst or evidence.tally.nonfinite
-    assert spot is not None
+    """The picture of a single mismatch, made from the statistics without reading a value."""
+    location = evidence.statistics.worst or evidence.statistics.nonfinite
+    assert location is not None
     sides, volume = _grid(tuple(axes), _CELLS, evidence.size)
-    points = tuple(np.array(spot.at)[:, None])
+    points = tuple(np.array(location.at)[:, None])
     row, column = divmod(int(_cells(sides, points)[0]), volume.shape[1])
     shares = [[0.0] * volume.shape[1] for _ in range(len(volume))]
     shares[row][column] = 1 / float(volume[row, column])
-    error = np.array([spot.error if evidence.tally.worst else np.inf], float)
+    error = np.array([location.error if evidence.statistics.worst else np.inf], float)
     measure = partial(_measured, sides, points, error, np.ones(1, bool), 1)
     return Picture(*sides, shares, False, True, measure)
 
@@ -59,7 +63,8 @@ def _of_one_value(evidence: Evidence, axes: list[Axis]) -> Picture:
 def _shares(
     evidence: Evidence, sides: Sides, volume: np.ndarray, diagonals: np.ndarray | None
 ) -> np.ndarray:
-    sample, region, mismatched = evidence.sample, evidence.region, evidence.tally.mismatched
+    """The share of each cell's values that mismatch, estimated if the sample is not complete."""
+    sample, region, mismatched = evidence.sample, evidence.region, evidence.statistics.mismatched
     if mismatched == region.size:
         return _inside(region, sides) / volume
     cells, bad = _cells(sides, sample.points)[: sample.even], sample.bad[: sample.even]
@@ -124,7 +129,7 @@ def _most_confining(evidence: Evidence) -> list[Axis]:
 
 
 def _side(axis: Axis, most: int) -> PictureAxis:
-    """Cells are a power of two wide, so that their edges fall on those of a kernel's tiles."""
+    """The cells along an axis. They are a power of two wide, to line up with a kernel's tiles."""
     width = 1 << (-(-axis.size // max(most, 1)) - 1).bit_length()
     return PictureAxis(axis.number, axis.name, axis.size, [*range(0, axis.size, width), axis.size])
 

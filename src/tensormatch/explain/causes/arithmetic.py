@@ -11,11 +11,9 @@ from tensormatch.core.boxes import Box
 from tensormatch.core.view import Array
 from tensormatch.engine.cpu.reductions import all_true, largest
 from tensormatch.engine.criterion import Criterion
-from tensormatch.explain.causes.guesses import guess
-from tensormatch.explain.computed import Computed, beside, working_type
-from tensormatch.explain.evidence import Evidence
-from tensormatch.explain.sample import finite, gap
-from tensormatch.explain.slices import rows_at
+from tensormatch.explain.computed import Computed, like, working_type
+from tensormatch.explain.evidence import Evidence, guess
+from tensormatch.explain.sample import abs_error, finite
 from tensormatch.explain.where.axes import Axis, ranges_of, slab
 from tensormatch.report.findings import Cause
 from tensormatch.report.words import number
@@ -23,20 +21,24 @@ from tensormatch.report.words import number
 _INDICES = 1 << 18
 """The most indices of an axis that each get a number of their own."""
 _READ = 1 << 16
+"""The most values that are read at once to fit those numbers."""
 _SCREENED = 1024
 """The most values on which a fit is tried first."""
 
 
-def _suits(evidence: Evidence) -> bool:
+def _can_fit(evidence: Evidence) -> bool:
     """Whether float64 holds these values with digits to spare, and their squares too."""
-    tally, kinds = evidence.tally, (evidence.actual.dtype.kind, evidence.expected.dtype.kind)
-    top = max(tally.peak, tally.max_abs)
+    statistics, kinds = (
+        evidence.statistics,
+        (evidence.actual.dtype.kind, evidence.expected.dtype.kind),
+    )
+    top = max(statistics.peak, statistics.max_abs)
     most = 1e100 if evidence.expected.dtype.grid else 2.0**44
-    return "bool" not in kinds and tally.worst is not None and 1e-100 < top < most
+    return "bool" not in kinds and statistics.worst is not None and 1e-100 < top < most
 
 
-def _usable(a: np.ndarray, e: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Both sides, and weights that trust small values more, since rounding moves them less."""
+def _weighted(a: np.ndarray, e: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Both sides without NaN, and weights that favor small values, which rounding moves less."""
     flags = np.isfinite(a - e)
     if not all_true(flags):
         a, e = np.where(flags, a, 0), np.where(flags, e, 0)
@@ -55,44 +57,47 @@ def _fit(x: Any, y: np.ndarray, weights: np.ndarray) -> tuple[Any, Any]:
 
 
 def scaled(evidence: Evidence) -> Iterator[Cause | None]:
-    # The tally's sums already say how much of the error the best factor would remove.
-    tally = evidence.tally
-    along = (tally.actual_squares - tally.expected_squares - tally.error_squares) / 2
+    """Actual is expected times one factor."""
+    # The scan's sums already say how much of the error the best factor would remove.
+    statistics = evidence.statistics
+    along = (statistics.actual_squares - statistics.expected_squares - statistics.error_squares) / 2
     if (
-        not _suits(evidence)
-        or not along * along > 0.5 * tally.error_squares * tally.expected_squares
+        not _can_fit(evidence)
+        or not along * along > 0.5 * statistics.error_squares * statistics.expected_squares
     ):
         return
     sample = evidence.sample
-    a, e, weights = _usable(sample.actual, sample.expected)
-    best, doubt = map(float, _fit(e, a, weights))
-    if not 1e-30 < abs(best) < 1e30 or 3 * doubt > abs(best):
+    a, e, weights = _weighted(sample.actual, sample.expected)
+    best, uncertainty = map(float, _fit(e, a, weights))
+    if not 1e-30 < abs(best) < 1e30 or 3 * uncertainty > abs(best):
         return
-    factor, name = _recognized(evidence, best, doubt)
+    factor, name = _named_factor(evidence, best, uncertainty)
     text = f"actual is {factor:.6g} x expected{name}"
     fix = "-actual" if factor == -1 else f"actual / {factor:.9g}"
     yield _test_linear(evidence, guess("scaled", text, fix, factor=factor), factor, 0.0, 0.0)
 
 
 def offset(evidence: Evidence) -> Iterator[Cause | None]:
-    if not _suits(evidence):
+    """Actual is expected plus one constant."""
+    if not _can_fit(evidence):
         return
     sample = evidence.sample
     errors = finite(sample.actual - sample.expected).real
     if not errors.sum() ** 2 > 0.5 * len(errors) * (errors * errors).sum():
         return
-    a, e, weights = _usable(sample.actual, sample.expected)
-    best, doubt = map(float, _fit(1.0, a - e, weights))
-    if not math.isfinite(best + doubt):
+    a, e, weights = _weighted(sample.actual, sample.expected)
+    best, uncertainty = map(float, _fit(1.0, a - e, weights))
+    if not math.isfinite(best + uncertainty):
         return
-    added = _shortest(best, 3 * doubt + abs(best) * 2.0**-24)
+    added = _shortest(best, 3 * uncertainty + abs(best) * 2.0**-24)
     sign, other = ("+", "-") if added > 0 else ("-", "+")
     text, fix = f"actual is expected {sign} {abs(added):.6g}", f"actual {other} {abs(added):.9g}"
-    yield _test_linear(evidence, guess("offset", text, fix, offset=added), 1.0, added, doubt)
+    yield _test_linear(evidence, guess("offset", text, fix, offset=added), 1.0, added, uncertainty)
 
 
 def scaled_and_offset(evidence: Evidence) -> Iterator[Cause | None]:
-    if not _suits(evidence) or evidence.sample.size < 8:
+    """Actual is expected times one factor, plus one constant."""
+    if not _can_fit(evidence) or evidence.sample.size < 8:
         return
     a, e = evidence.sample.actual[:_SCREENED], evidence.sample.expected[:_SCREENED]
     # Differences from the first value cancel the offset, which leaves a plain factor.
@@ -100,25 +105,25 @@ def scaled_and_offset(evidence: Evidence) -> Iterator[Cause | None]:
     x, y = finite(e) - finite(e[0]), errors - errors[0]
     if not np.vdot(x, y).real ** 2 > 0.5 * np.vdot(x, x).real * np.vdot(y, y).real:
         return
-    a, e, weights = _usable(a, e)
+    a, e, weights = _weighted(a, e)
     center = (weights * e).real.sum() / weights.sum()
-    slope, doubt = map(float, _fit(e - center, a, weights))
-    if not 10 * doubt < min(abs(slope), abs(slope - 1)):
+    slope, uncertainty = map(float, _fit(e - center, a, weights))
+    if not 10 * uncertainty < min(abs(slope), abs(slope - 1)):
         return
-    factor = _recognized(evidence, slope, doubt)[0]
-    best, doubt = map(float, _fit(1.0, a - factor * e, weights))
-    if added := _shortest(best, 3 * doubt + abs(best) * 2.0**-24):
+    factor = _named_factor(evidence, slope, uncertainty)[0]
+    best, uncertainty = map(float, _fit(1.0, a - factor * e, weights))
+    if added := _shortest(best, 3 * uncertainty + abs(best) * 2.0**-24):
         text = f"actual is {factor:.6g} x expected {'+' if added > 0 else '-'} {abs(added):.6g}"
         fix = f"(actual {'-' if added > 0 else '+'} {abs(added):.9g}) / {factor:.9g}"
         cause = guess("scaled", text, fix, factor=factor, offset=added)
-        yield _test_linear(evidence, cause, factor, added, doubt)
+        yield _test_linear(evidence, cause, factor, added, uncertainty)
 
 
 def _test_linear(
-    evidence: Evidence, cause: Cause, factor: float, added: float, doubt: float
+    evidence: Evidence, cause: Cause, factor: float, added: float, uncertainty: float
 ) -> Cause | None:
     sample = evidence.sample
-    criterion = _allowing(evidence, abs(factor), abs(added), doubt)
+    criterion = _with_room(evidence, abs(factor), abs(added), uncertainty)
     if added and evidence.pair.mask is not None:  # A scan would add the bias to masked values too.
         pair = evidence.pair._replace(
             actual=Computed(evidence.actual, lambda x, _: (x - added) / factor)
@@ -127,37 +132,42 @@ def _test_linear(
         pair, criterion = evidence.pair, criterion._replace(gain=1 / factor, bias=-added / factor)
     if pair.extra_atol is not None and evidence.actual.quantization:
         pair = pair._replace(extra_atol=Computed(pair.extra_atol, lambda x, _: x / abs(factor)))
-    left = gap((sample.actual - added) / factor, sample.expected)
+    left = abs_error((sample.actual - added) / factor, sample.expected)
     return evidence.test(cause, left, [pair], criterion, fitted=(factor != 1) + (added != 0))
 
 
-def _allowing(evidence: Evidence, factor: float, added: float, doubt: float) -> Criterion:
-    """The criterion, with room for rounding the faulty result and for the doubt in an offset."""
+def _with_room(evidence: Evidence, factor: float, added: float, uncertainty: float) -> Criterion:
+    """The criterion, with room for rounding the faulty result and for an uncertain offset."""
     sample, grid = evidence.sample, evidence.actual.dtype.grid
     rounding = max(evidence.rounding, 2.0**-50)
     typical = float(sample.magnitude.sum()) / sample.size
-    lost = added * (2 * rounding + min(evidence.each.rtol, 0.02)) + min(
-        4 * doubt, rounding * typical
+    lost = added * (2 * rounding + min(evidence.elementwise.rtol, 0.02)) + min(
+        4 * uncertainty, rounding * typical
     )
     return evidence.loosened(3 * rounding, (lost + (grid.step if grid else 0)) / factor)
 
 
 def _shortest(value: float, within: float) -> float:
-    """The number with the fewest digits that is this near."""
+    """The number with the fewest digits that lies ``within`` this distance of ``value``."""
+    if abs(value) <= within:
+        return 0.0
     spellings = (float(f"{value:.{digits}g}") for digits in range(1, 17))
-    return next((x for x in spellings if abs(x - value) <= within), value) * (abs(value) > within)
+    return next((x for x in spellings if abs(x - value) <= within), value)
 
 
-def _recognized(evidence: Evidence, factor: float, doubt: float) -> tuple[float, str]:
-    """A fitted factor as the number that it probably is, and what is special about that."""
+def _named_factor(evidence: Evidence, factor: float, uncertainty: float) -> tuple[float, str]:
+    """The likely exact value of a fitted factor, and a remark such as ``(1/sqrt(64))``."""
     size, sign = abs(factor), math.copysign(1, factor)
     # A narrow type has few values, so its rounding errors never quite average out.
-    within = 3 * doubt + size * max(2.0**-24, evidence.rounding / 12)
+    within = 3 * uncertainty + size * max(2.0**-24, evidence.rounding / 12)
     known = _constants(tuple(evidence.axes), tuple([n * within < 0.01 for n in evidence.shape]))
     if sign < 0:
         known = [(1.0, "the sign is flipped"), *known]
     if power := round(math.log2(size)):
-        known = [(2.0**power, f"2^{power}, " * (power != 1) + "a power of two"), *known]
+        known = [
+            (2.0**power, "a power of two" if power == 1 else f"2^{power}, a power of two"),
+            *known,
+        ]
     fitting = [(value, name) for value, name in known if abs(value - size) <= within]
     # A kernel may hold the constant in its own narrow type.
     if not fitting and (grid := evidence.actual.dtype.grid) and grid.rounding * size > within:
@@ -190,8 +200,9 @@ def _constants(axes: tuple[Axis, ...], precise: tuple[bool, ...]) -> list[tuple[
 
 
 def per_index(evidence: Evidence) -> Iterator[Cause | None]:
-    spot, region, rank = evidence.tally.worst, evidence.region, len(evidence.shape)
-    if rank < 2 or spot is None or not _suits(evidence) or evidence.tally.mismatched < 4:
+    """Each index of one axis has its own factor or offset."""
+    location, region, rank = evidence.statistics.worst, evidence.region, len(evidence.shape)
+    if rank < 2 or location is None or not _can_fit(evidence) or evidence.statistics.mismatched < 4:
         return
     # Such a fault spreads over the other axes, and shows in the slices through the worst value.
     for axis, count in zip(evidence.axes, region.shape, strict=True):
@@ -199,7 +210,7 @@ def per_index(evidence: Evidence) -> Iterator[Cause | None]:
         if axis.size == 1 or across < 4 or count > _INDICES or 4 * region.size < across * count:
             continue
         sample = evidence.sample
-        within = (sample.points[axis.number] == spot.at[axis.number]).nonzero()[0][:_SCREENED]
+        within = (sample.points[axis.number] == location.at[axis.number]).nonzero()[0][:_SCREENED]
         a, e = sample.actual[within], sample.expected[within]
         if not all_true(known := np.isfinite(a - e)):
             a, e = a[known], e[known]
@@ -212,7 +223,10 @@ def per_index(evidence: Evidence) -> Iterator[Cause | None]:
 
 
 def _varies_alike(evidence: Evidence, a: np.ndarray, e: np.ndarray) -> bool:
-    """Offsets could make anything pass for slices that are nearly constant, as an arange's are."""
+    """Whether both sides vary alike within a slice.
+
+    Without this test, offsets would fit any slices that are nearly constant, as an arange's are.
+    """
     noise = 4 * evidence.rounding * largest(abs(a))
     return bool((a - e).var() <= e.var() / 2 + noise * noise)
 
@@ -228,14 +242,14 @@ def _test_per_index(evidence: Evidence, axis: Axis, kind: str) -> Cause | None:
     width = min(512, max(8 if scaling else 24, (1 << 14) // len(indices)))
     found = []
     for start in range(0, len(indices), step := _READ // width):
-        a, e, weights = _usable(*rows_at(evidence, axis, indices[start : start + step], width))
+        a, e, weights = _weighted(*evidence.rows_at(axis, indices[start : start + step], width))
         found.append(_fit(e, a, weights) if scaling else _fit(1.0, a - e, weights))
-    fits, doubts = np.concatenate(found, 1)
+    fits, uncertainties = np.concatenate(found, 1)
     fits = np.where(np.isfinite(fits), fits, float(scaling))
-    if scaling and not all_true(abs(fits) > 3 * finite(doubts)):
+    if scaling and not all_true(abs(fits) > 3 * finite(uncertainties)):
         return None
-    doubt = largest(finite(doubts))
-    cause = _worded(evidence, axis, kind, indices, fits, doubt)
+    uncertainty = largest(finite(uncertainties))
+    cause = _describe_per_index(evidence, axis, kind, indices, fits, uncertainty)
 
     def numbers(at: np.ndarray) -> np.ndarray:
         slot = np.minimum(indices.searchsorted(at), len(indices) - 1)
@@ -244,14 +258,16 @@ def _test_per_index(evidence: Evidence, axis: Axis, kind: str) -> Cause | None:
     def undo(values: Array, box: Box) -> Array:
         part = numbers(np.arange(box[axis.number].start, box[axis.number].stop))
         part = part.reshape((-1,) + (1,) * (len(box) - 1 - axis.number))
-        return values * beside(values, 1 / part) if scaling else values - beside(values, part)
+        return values * like(values, 1 / part) if scaling else values - like(values, part)
 
     sampled = numbers(sample.points[axis.number])
-    left = gap(sample.actual / sampled if scaling else sample.actual - sampled, sample.expected)
+    left = abs_error(
+        sample.actual / sampled if scaling else sample.actual - sampled, sample.expected
+    )
     if scaling:
-        criterion = _allowing(evidence, -largest(-abs(fits)), 0.0, 0.0)
+        criterion = _with_room(evidence, -largest(-abs(fits)), 0.0, 0.0)
     else:
-        criterion = _allowing(evidence, 1.0, largest(abs(fits)), doubt)
+        criterion = _with_room(evidence, 1.0, largest(abs(fits)), uncertainty)
     working = working_type(evidence.actual.dtype).grid
     assert working is not None
     criterion = criterion._replace(rtol=criterion.rtol + 3 * working.rounding)
@@ -268,26 +284,31 @@ def _test_per_index(evidence: Evidence, axis: Axis, kind: str) -> Cause | None:
     return evidence.test(cause, left, [part], criterion, fitted, needed=20 + 2 * fitted)
 
 
-def _worded(
-    evidence: Evidence, axis: Axis, kind: str, indices: np.ndarray, fits: np.ndarray, doubt: float
+def _describe_per_index(
+    evidence: Evidence,
+    axis: Axis,
+    kind: str,
+    indices: np.ndarray,
+    fits: np.ndarray,
+    uncertainty: float,
 ) -> Cause:
     scaling, noun = kind == "scaled", "factor" if kind == "scaled" else "offset"
     low, high = -largest(-fits), largest(fits)
-    if high - low <= 6 * doubt + abs(high) * 2.0**-22 and low * high > 0:
+    if high - low <= 6 * uncertainty + abs(high) * 2.0**-22 and low * high > 0:
         middle, ranges = float(fits.mean()), ranges_of(indices, 16)
-        doubt = max(doubt, float(fits.std())) / math.sqrt(min(len(fits), 16))
+        uncertainty = max(uncertainty, float(fits.std())) / math.sqrt(min(len(fits), 16))
         if scaling:
-            value, name = _recognized(evidence, middle, doubt)
+            value, name = _named_factor(evidence, middle, uncertainty)
             what = f"{value:.6g} x expected{name}"
         else:
-            value = _shortest(middle, 3 * doubt + abs(middle) * 2.0**-24)
+            value = _shortest(middle, 3 * uncertainty + abs(middle) * 2.0**-24)
             what = f"expected {'+' if value > 0 else '-'} {abs(value):.6g}"
         text = f"in {axis.at(ranges, 4)}, actual is {what}"
         return guess(kind, text, None, axis=axis.number, ranges=ranges, **{noun: value})
     listed = ", ".join(
         f"{number(x)} at {i}" for i, x in zip(indices[:3], fits[:3].tolist(), strict=True)
     )
-    rest = f", ...; from {number(low)} to {number(high)}" * (len(fits) > 3)
+    rest = f", ...; from {number(low)} to {number(high)}" if len(fits) > 3 else ""
     missed = "a scale or a normalization" if scaling else "a bias"
     text = (
         f"each {axis.one} has its own {noun} ({listed}{rest}), as when {missed} is wrong or missing"

@@ -10,9 +10,8 @@ from tensormatch.core.boxes import Box, extent
 from tensormatch.core.derived import Derived
 from tensormatch.core.dtypes import DTYPES, DType
 from tensormatch.core.view import ArrayView, Points, View
-from tensormatch.explain.causes.guesses import guess
-from tensormatch.explain.evidence import BITS, Evidence
-from tensormatch.explain.sample import gap
+from tensormatch.explain.evidence import EVIDENCE_BITS, Evidence, guess
+from tensormatch.explain.sample import abs_error
 from tensormatch.report.findings import Cause
 
 _TYPES = [
@@ -25,6 +24,7 @@ _TYPES = [
 
 
 def reinterpreted(evidence: Evidence) -> Iterator[Cause | None]:
+    """The bytes were swapped, or read as another type of the same width."""
     own = evidence.actual.dtype
     # Misreading changes nearly every float, but between signed and unsigned only some integers.
     likely = evidence.scrambled if own.grid else evidence.gross and len(evidence.anchors)
@@ -53,13 +53,13 @@ def reinterpreted(evidence: Evidence) -> Iterator[Cause | None]:
     for read_as in _misread_as(own, evidence.expected.dtype):
         # The misread values may have been converted since, which is undone first.
         words = carried if read_as is own else _encoded(read_as, values)
-        if read_as is not own and np.count_nonzero(gap(read_as.decode(words) + 0.0, values)):
+        if read_as is not own and np.count_nonzero(abs_error(read_as.decode(words) + 0.0, values)):
             continue
         for true in _as_wide(read_as):
             if fits(true, words.view(true.carrier)):
-                converted = f", and then converted to {own}" * (read_as is not own)
+                converted = "" if read_as is own else f", and then converted to {own}"
                 text = f"the bytes are {true}, but were read as {read_as}{converted}"
-                fix = f"actual{f'.to({read_as})' * bool(converted)}.view({true})"
+                fix = f"actual.to({read_as}).view({true})" if converted else f"actual.view({true})"
                 cause = guess("reinterpreted", text, fix, stored=true.name, read_as=read_as.name)
                 yield _test(
                     evidence, cause, _reread(evidence.actual, read_as, true), _lost(read_as, own)
@@ -87,7 +87,7 @@ def _swapped(dtype: DType, carried: np.ndarray) -> np.ndarray:
 
 
 def _encoded(dtype: DType, values: np.ndarray) -> np.ndarray:
-    """The carriers of values that ``dtype`` holds exactly; anything for the rest."""
+    """``values`` in the storage type of ``dtype``. Those that it cannot hold come out arbitrary."""
     if dtype.native:
         return values.astype(dtype.carrier)
     if dtype.bits == 16:
@@ -98,6 +98,7 @@ def _encoded(dtype: DType, values: np.ndarray) -> np.ndarray:
 
 
 def _reread(actual: View, read_as: DType, true: DType) -> View:
+    """``actual`` converted back to ``read_as``, with its bytes then read as ``true``."""
     own, data = actual.dtype, actual.data
     if read_as is own and isinstance(data, np.ndarray) and data.dtype.isnative:
         return ArrayView(data.view(true.carrier), true)
@@ -119,13 +120,13 @@ def _test(evidence: Evidence, cause: Cause, undone: View, lost: float = 0.0) -> 
     if lost or dtype is not evidence.expected.dtype:
         rounding, step = (dtype.grid.rounding, dtype.grid.step) if dtype.grid else (0, 0)
         criterion = evidence.loosened(2 * rounding + lost, step)
-    left = evidence.sample.gap_of(undone)
+    left = evidence.sample.errors_of(undone)
     return evidence.test(
-        cause, left, [evidence.pair._replace(actual=undone)], criterion, needed=BITS / 2
+        cause, left, [evidence.pair._replace(actual=undone)], criterion, needed=EVIDENCE_BITS / 2
     )
 
 
-class Recut(Derived):
+class _Resplit(Derived):
     """The bytes of a view with one axis, cut into values of another width."""
 
     def __init__(self, flat: View, dtype: DType) -> None:
@@ -134,17 +135,19 @@ class Recut(Derived):
         self.unit = max(flat.dtype.bits, dtype.bits)
 
     def block(self, box: Box) -> np.ndarray:
-        theirs, mine = self.unit // self.source.dtype.bits, self.unit // self.dtype.bits
-        first, last = box[0].start // mine, -(-box[0].stop // mine)
-        words = np.ascontiguousarray(self.source.read((slice(first * theirs, last * theirs),)))
-        return words.view(self.dtype.carrier)[box[0].start - first * mine :][: extent(box)[0]]
+        per_source, per_target = self.unit // self.source.dtype.bits, self.unit // self.dtype.bits
+        first, last = box[0].start // per_target, -(-box[0].stop // per_target)
+        words = np.ascontiguousarray(
+            self.source.read((slice(first * per_source, last * per_source),))
+        )
+        return words.view(self.dtype.carrier)[box[0].start - first * per_target :][: extent(box)[0]]
 
     def take(self, points: Points) -> np.ndarray:
-        theirs, mine = self.unit // self.source.dtype.bits, self.unit // self.dtype.bits
-        unit, within = np.divmod(points[0], mine)
-        words = self.source.take(((unit[:, None] * theirs + np.arange(theirs)).ravel(),))
+        per_source, per_target = self.unit // self.source.dtype.bits, self.unit // self.dtype.bits
+        unit, within = np.divmod(points[0], per_target)
+        words = self.source.take(((unit[:, None] * per_source + np.arange(per_source)).ravel(),))
         return np.ascontiguousarray(words).view(self.dtype.carrier)[
-            np.arange(len(unit)) * mine + within
+            np.arange(len(unit)) * per_target + within
         ]
 
 
@@ -156,7 +159,7 @@ def other_width(evidence: Evidence) -> Iterator[Cause | None]:
         return
     for true in sorted(_TYPES, key=lambda dtype: dtype is not evidence.expected.dtype):
         if true.bits * evidence.size == bits:
-            undone = Recut(stored.reshape((stored.size,)), true).reshape(evidence.shape)
+            undone = _Resplit(stored.reshape((stored.size,)), true).reshape(evidence.shape)
             text, fix = f"the bytes are {true}, but were read as {own}", f"actual.view({true})"
             cause = guess("reinterpreted", text, fix, stored=true.name, read_as=own.name)
             yield _test(evidence, cause, undone)

@@ -14,13 +14,12 @@ from tensormatch.core.layouts.layout import Layout, known_layouts
 from tensormatch.core.layouts.tiling import Tiling
 from tensormatch.core.names import Names
 from tensormatch.core.view import View
-from tensormatch.explain.causes.guesses import guess
 from tensormatch.explain.causes.moves import Moves, search, test_move
-from tensormatch.explain.evidence import Evidence, without_pair
+from tensormatch.explain.evidence import Evidence, guess, without_pair
 from tensormatch.report.findings import Cause
 
 _BLOCKED_FROM = 256
-"""Fewer values than this hardly fill the blocks of a layout without padding."""
+"""A smaller tensor is not tested for a layout of its own shape, since it fills too few blocks."""
 
 
 @lru_cache(maxsize=64)
@@ -30,12 +29,12 @@ def _tilings(shape: Shape, dtype: DType, names: Names) -> list[tuple[Layout, Til
 
 
 def _storage(view: View) -> View:
-    """What was stored: a layout that the user stated may be the wrong one."""
+    """The flat storage behind a view, since a layout that the user stated may be the wrong one."""
     return view.flat if isinstance(view, BlockedView) else view
 
 
 def _fitting(stored: View, shape: Shape, names: Names) -> list[tuple[Layout, Tiling]]:
-    """The layouts in which ``stored`` could hold a tensor of ``shape``, other than as it seems."""
+    """The layouts, other than row-major, in which ``stored`` could hold a tensor of ``shape``."""
     storage = _storage(stored)
     if storage.size < math.prod(shape) or (storage.size < _BLOCKED_FROM and storage.shape == shape):
         return []
@@ -52,6 +51,7 @@ def _is_plain(tiling: Tiling) -> bool:
 
 
 def of_actual(evidence: Evidence, side: str = "actual") -> Iterator[Cause | None]:
+    """Actual is the storage of expected in some layout."""
     fitting = (
         _fitting(evidence.stored, evidence.shape, evidence.names) if evidence.scrambled else []
     )
@@ -72,6 +72,7 @@ def of_actual(evidence: Evidence, side: str = "actual") -> Iterator[Cause | None
 
 
 def of_expected(evidence: Evidence) -> Iterator[Cause | None]:
+    """Expected is the storage of actual in some layout."""
     actual, expected, criterion = evidence.stored, evidence.expected, evidence.criterion
     if (
         not evidence.scrambled
@@ -80,11 +81,11 @@ def of_expected(evidence: Evidence) -> Iterator[Cause | None]:
     ):
         return
     # Without padding, the same values give the same norm.
-    squares = evidence.tally.actual_squares, evidence.tally.expected_squares
+    squares = evidence.statistics.actual_squares, evidence.statistics.expected_squares
     if expected.layout is None and not math.isclose(*squares, rel_tol=1e-4 + 4 * evidence.rounding):
         return
     if _fitting(expected, actual.shape, actual.names):
-        # That evidence knows no errors to improve on, so any near miss would make a hint.
+        # With the sides swapped there are no errors to improve on, so hints would mean nothing.
         tested = of_actual(without_pair(expected, actual, criterion), "expected")
         yield from (cause for cause in tested if cause and cause.verified)
 
@@ -107,7 +108,8 @@ def _in_layout(evidence: Evidence, layout: Layout, side: str) -> Cause:
     if stored.layout is not None:
         text += f", not {stored.layout}"
     else:
-        raw = side + ".ravel()" * (len(stored.shape) > 1 and stored.shape != tiling.storage_shape)
+        as_stored = len(stored.shape) <= 1 or stored.shape == tiling.storage_shape
+        raw = side if as_stored else f"{side}.ravel()"
         fix = f"Tensor.from_storage({raw}, shape={evidence.shape}, layout={str(layout)!r})"
     if str(layout).startswith("FRACTAL_NZ") and stored.shape == evidence.shape:
         text += f" (or heads of {tiling.block_shape[-1]} were split off without their transpose)"

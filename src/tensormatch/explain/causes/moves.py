@@ -12,29 +12,32 @@ import numpy as np
 
 from tensormatch.core.view import View
 from tensormatch.engine.pair import Pair
-from tensormatch.explain.evidence import FEW_BITS, Evidence
-from tensormatch.explain.sample import gap, values_at
+from tensormatch.explain.evidence import FEW_EVIDENCE_BITS, Evidence
+from tensormatch.explain.sample import abs_error, values_at
 from tensormatch.report.findings import Cause
 
 _TESTED = 4
+"""The most moves that one search tests."""
 
 
 class Moves(NamedTuple):
+    """A family of candidate moves, such as every shift along one axis."""
+
     offsets: np.ndarray
-    """A row for each move: the row-major places in actual of the anchors' expected values."""
+    """For each move, the flat indices at which actual would hold the anchors' expected values."""
     test: Callable[[int], Iterable[Cause | None]]
     """Tests the move of one row."""
 
 
 def search(evidence: Evidence, source: View, families: Iterable[Moves]) -> Iterator[Cause | None]:
-    """Test the moves that fit best; of those that fit equally, the first."""
+    """Test the moves that best fit the anchors. Ties go to the earlier family."""
     anchors, sample = evidence.anchors, evidence.sample
     found = [family for family in families if len(family.offsets)]
     if not found:
         return
     offsets = np.concatenate([family.offsets for family in found])
     values = values_at(source, np.unravel_index(offsets.ravel(), source.shape))
-    errors = gap(values.reshape(offsets.shape), sample.expected[anchors])
+    errors = abs_error(values.reshape(offsets.shape), sample.expected[anchors])
     before = np.minimum(
         sample.error[anchors], 4 * sample.magnitude[anchors] + 4 * sample.magnitude.mean()
     )
@@ -56,7 +59,7 @@ def test_move(evidence: Evidence, cause: Cause, undo: Callable[[View], View]) ->
         pair = reshaped._replace(actual=evidence.stored)
     moved = with_actual(pair, undo, evidence.pair.extra_atol)
     flat = moved.actual if shape == evidence.shape else moved.actual.reshape(evidence.shape)
-    return evidence.test(cause, evidence.sample.gap_of(flat), [moved], needed=FEW_BITS)
+    return evidence.test(cause, evidence.sample.errors_of(flat), [moved], needed=FEW_EVIDENCE_BITS)
 
 
 def with_actual(pair: Pair, change: Callable[[View], View], extra_atol: View | None = None) -> Pair:

@@ -10,15 +10,14 @@ import numpy as np
 from tensormatch.core.dtypes import DTYPES, Grid
 from tensormatch.engine.cpu.reductions import all_true
 from tensormatch.engine.criterion import Criterion
-from tensormatch.explain.causes.guesses import concluded, guess
-from tensormatch.explain.evidence import Evidence
+from tensormatch.explain.evidence import Evidence, concluded, guess
 from tensormatch.explain.sample import Sample, finite
 from tensormatch.report.findings import Cause
 from tensormatch.report.words import number
 
 
 class _Steps(NamedTuple):
-    """The values that something narrower holds: a float type's, or multiples of `least`."""
+    """The values that a narrower type holds: those of a float type, or multiples of `least`."""
 
     name: str
     mantissa: int | None
@@ -53,17 +52,19 @@ _KNOWN = (
 
 
 def rounded(evidence: Evidence) -> Iterator[Cause | None]:
-    tally, spot = evidence.tally, evidence.tally.worst
+    """One side is the other, rounded or truncated to a narrower type."""
+    statistics, location = evidence.statistics, evidence.statistics.worst
     kinds = evidence.actual.dtype.kind, evidence.expected.dtype.kind
-    if spot is None or tally.nonfinite or "complex" in kinds or "float" not in kinds:
+    if location is None or statistics.nonfinite or "complex" in kinds or "float" not in kinds:
         return
-    a, e, error = float(spot.actual), float(spot.expected), float(spot.error)
+    a, e, error = float(location.actual), float(location.expected), float(location.error)
     if not 1e-150 < error < 1e150 or not 1e-150 < abs(e or a) < 1e150:
         return
     digits = round(-math.log2(error / abs(e or a)) - 0.5)
     decimals = max(-math.ceil(math.log10(1.9 * error)), 1)
     others = [_Steps(f"{m} mantissa bits", m, 1e-300) for m in (digits, digits - 1) if m > 0]
-    others += [_Steps(f"{decimals} decimal places", None, 10.0**-decimals)] * (decimals < 9)
+    if decimals < 9:
+        others.append(_Steps(f"{decimals} decimal places", None, 10.0**-decimals))
     for side, known in (("actual", (*_KNOWN, *others)), ("expected", _KNOWN[:4])):
         for steps in known:
             # The worst value alone rules out most types, and a few more nearly all the rest.
@@ -78,8 +79,11 @@ def _fits(evidence: Evidence, side: str, steps: _Steps, a: float, e: float) -> b
     step, value = steps.at(max(abs(a), abs(e))), a if side == "actual" else e
     if not abs(a - e) <= 1.25 * step:
         return False
-    play = min(evidence.each.atol + evidence.each.rtol * abs(e), step / 4) + abs(value) * 2.0**-23
-    return abs(math.remainder(value, steps.at(value))) <= play
+    margin = (
+        min(evidence.elementwise.atol + evidence.elementwise.rtol * abs(e), step / 4)
+        + abs(value) * 2.0**-23
+    )
+    return abs(math.remainder(value, steps.at(value))) <= margin
 
 
 def _few_mismatches(sample: Sample) -> Iterator[tuple[float, float]]:
@@ -101,8 +105,8 @@ def _test(evidence: Evidence, side: str, steps: _Steps) -> Cause | None:
     multiples = np.rint(narrow / step)
     if 16 * np.count_nonzero(multiples[sample.bad]) < np.count_nonzero(wide[sample.bad]):
         return None  # Zero is on every grid.
-    if evidence.tally.mismatched >= 16 and not np.ptp(narrow[sample.bad]):
-        return None  # One value for all is a bound or a filler.
+    if evidence.statistics.mismatched >= 16 and not np.ptp(narrow[sample.bad]):
+        return None  # A single value at every mismatch comes from a clamp or a fill.
     if side == "expected" and not _uses_every_digit(multiples):
         return None
     off = abs(narrow - multiples * step)
@@ -123,7 +127,9 @@ def _test(evidence: Evidence, side: str, steps: _Steps) -> Cause | None:
     if steps is _FLOAT16 and own != DTYPES["float16"].grid:
         text += " (or tf32, which has the same digits)"
     if is_own:
-        text += ", its own type" + ", so the tolerance is too tight" * (verb == "rounded")
+        text += ", its own type"
+        if verb == "rounded":
+            text += ", so the tolerance is too tight"
     reach = 0.5 if verb == "rounded" else 1.0
     relative = 0.0 if steps.mantissa is None else reach * 2.0**-steps.mantissa
     criterion = evidence.loosened(relative * (1 + relative), reach * steps.least)
@@ -134,7 +140,10 @@ def _test(evidence: Evidence, side: str, steps: _Steps) -> Cause | None:
 
 
 def _uses_every_digit(multiples: np.ndarray) -> bool:
-    """Rounding leaves half the values odd. Ones or an arange were round to begin with."""
+    """Whether values look rounded, which leaves half of them odd multiples of the step.
+
+    Ones or an arange lie on the steps too, but were never rounded.
+    """
     some = multiples[:1024]
     odd = int(np.count_nonzero(some % 2))
     return odd > 0.3 * int(np.count_nonzero(some)) and len(np.unique(some)) >= 16
@@ -143,24 +152,27 @@ def _uses_every_digit(multiples: np.ndarray) -> bool:
 def _verb(
     sample: Sample, narrow: np.ndarray, wide: np.ndarray, step: np.ndarray, off: np.ndarray
 ) -> str | None:
-    """How the mismatches got to a grid of ``step``, given that they lie ``off`` it by so much."""
+    """Whether the mismatches were ``rounded`` or ``truncated`` to ``step``, or neither.
+
+    ``off`` is how far each narrow value lies from a multiple of its step.
+    """
     bad = sample.bad
     narrow, wide, step, error = narrow[bad], wide[bad], step[bad], sample.error[bad]
-    play = np.minimum(sample.limit[bad], step / 4)
-    if not all_true(off[bad] <= play + abs(narrow) * 2.0**-23) or (error / step).mean() < 0.15:
+    margin = np.minimum(sample.limit[bad], step / 4)
+    if not all_true(off[bad] <= margin + abs(narrow) * 2.0**-23) or (error / step).mean() < 0.15:
         return None  # The errors of rounding spread over the whole step.
-    if all_true(error <= step / 2 + play):
+    if all_true(error <= step / 2 + margin):
         return "rounded"
-    one_way = all_true(abs(narrow) <= abs(wide) + play) or all_true(narrow <= wide + play)
-    return "truncated" if one_way and all_true(error <= step + play) else None
+    one_way = all_true(abs(narrow) <= abs(wide) + margin) or all_true(narrow <= wide + margin)
+    return "truncated" if one_way and all_true(error <= step + margin) else None
 
 
 def truncated_alike(evidence: Evidence) -> Iterator[Cause | None]:
     """Both sides were cast to one type, actual by truncation: half of it is a step nearer zero."""
-    tally, dtype = evidence.tally, evidence.actual.dtype
-    if dtype is not evidence.expected.dtype or dtype.kind != "float" or tally.nonfinite:
+    statistics, dtype = evidence.statistics, evidence.actual.dtype
+    if dtype is not evidence.expected.dtype or dtype.kind != "float" or statistics.nonfinite:
         return
-    if tally.mismatched < 32 or tally.max_abs > 2 * evidence.rounding * tally.peak:
+    if statistics.mismatched < 32 or statistics.max_abs > 2 * evidence.rounding * statistics.peak:
         return
     sample = evidence.sample
     a, e = abs(finite(sample.actual)), abs(finite(sample.expected))
@@ -171,7 +183,9 @@ def truncated_alike(evidence: Evidence) -> Iterator[Cause | None]:
     fraction = np.frexp(e)[0]
     if abs(fraction[a < e].mean() - fraction[e > 0].mean()) > 0.002 + 0.4 / math.sqrt(lower):
         return
-    one_step = Criterion(atol=sys.float_info.max, max_ulp=1, equal_nan=evidence.each.equal_nan)
+    one_step = Criterion(
+        atol=sys.float_info.max, max_ulp=1, equal_nan=evidence.elementwise.equal_nan
+    )
     if evidence.passes([(evidence.pair, one_step)]):
         text = f"actual is truncated to {dtype} where expected is rounded to the nearest"
         cause = guess("rounded", text, side="actual", to=dtype.name, truncated=True)
@@ -180,13 +194,13 @@ def truncated_alike(evidence: Evidence) -> Iterator[Cause | None]:
 
 def rounding_noise(evidence: Evidence) -> Iterator[Cause | None]:
     """A hint for small errors all over, as arithmetic in a narrow type leaves."""
-    tally = evidence.tally
-    if not evidence.rounding or tally.nonfinite or tally.count < 64:
+    statistics = evidence.statistics
+    if not evidence.rounding or statistics.nonfinite or statistics.count < 64:
         return
-    error, own = tally.rel_l2, evidence.rounding
+    error, own = statistics.rel_l2, evidence.rounding
     if not 0 < error < 0.1:
         return
-    if tally.max_abs > tally.error_norm * 12 / math.sqrt(tally.count):
+    if statistics.max_abs > statistics.error_norm * 12 / math.sqrt(statistics.count):
         return  # A few values hold the error.
     if error <= 8 * own:
         text = f"the error is only {number(error / own, 2)}x one rounding, as summing in "

@@ -1,16 +1,22 @@
-"""Tries the causes in turn, simplest first, until one is verified."""
+"""The table of causes, and the search that tries them in turn until one is verified.
+
+To add a cause, write a `Finder` in a file of this folder, and give it a row in `CAUSES`.
+"""
 
 import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from enum import IntEnum, auto
+from typing import NamedTuple
 
 from tensormatch.core.boxes import corner, extent
+from tensormatch.core.view import View
 from tensormatch.explain.causes import (
     arithmetic,
     bits,
     layouts,
-    matching,
     orders,
+    permutations,
     rounding,
     saturation,
     transposes,
@@ -23,12 +29,38 @@ from tensormatch.report.findings import Cause
 _HINTS = 2
 
 
+class Needs(IntEnum):
+    """What a finder needs of a failure. Each level includes those before it."""
+
+    ONE_ERROR = auto()
+    """A single wrong value is enough."""
+    MANY_ERRORS = auto()
+    """Many values have errors, though only one may be a mismatch."""
+    MANY_MISMATCHES = auto()
+    """The finder reads only the sample and whole passes in storage order, as a stream allows."""
+    ONE_SIDE_SEEKS = auto()
+    """One side can be read in any order."""
+    BOTH_SEEK = auto()
+
+
+class Row(NamedTuple):
+    """One row of `CAUSES`."""
+
+    finder: Finder
+    needs: Needs = Needs.BOTH_SEEK
+    in_region: bool = False
+    """Whether it is tried again on just the box around the mismatches."""
+    any_shape: bool = False
+    """Whether it is also tried when the shapes differ."""
+
+
 def causes_of(
     evidence: Evidence, finders: Sequence[Finder], known: Collection[Finder] | None = None
 ) -> tuple[list[Cause] | None, Finder | None]:
-    """The first verified cause with its finder, or else the first hints.
+    """The first verified cause and its finder, or else the first hints.
 
-    If only ``known`` finders may be tried, to find nothing says nothing, and gives ``None``.
+    With ``known``, only those finders are tried. Finding nothing then proves nothing, so the causes
+    are ``None`` instead of empty.
     """
     hints: dict[str, Cause] = {}
     for finder in finders:
@@ -40,56 +72,61 @@ def causes_of(
     return (list(hints.values())[:_HINTS] if finders and known is None else None), None
 
 
-def suited_to(evidence: Evidence) -> Sequence[Finder]:
-    actual, expected, tally = evidence.actual, evidence.expected, evidence.tally
+def finders_for(evidence: Evidence) -> list[Finder]:
+    """The finders that can work on a pair of equal shapes."""
+    actual, expected, statistics = evidence.actual, evidence.expected, evidence.statistics
     if "other" in (actual.dtype.kind, expected.dtype.kind):
-        return ()
-    if tally.mismatched == 1 and (tally.nonfinite or 0.9 * tally.error_norm <= tally.max_abs):
-        return _ONE_VALUE
-    if tally.mismatched == 1:  # Among noise. Values that moved would be wrong in two places.
-        return _OF_VALUES
+        return []
+    if statistics.mismatched > 1:
+        available = _access(actual, expected)
+    elif statistics.nonfinite or 0.9 * statistics.error_norm <= statistics.max_abs:
+        available = Needs.ONE_ERROR
+    else:
+        available = Needs.MANY_ERRORS
+    return [row.finder for row in CAUSES if row.needs <= available]
+
+
+def finders_for_shapes(evidence: Evidence) -> list[Finder]:
+    """The finders that can work on a pair whose shapes differ."""
+    available = _access(evidence.stored, evidence.expected)
+    finders = [row.finder for row in CAUSES if row.any_shape and row.needs <= available]
+    if len(evidence.stored.shape) != len(evidence.shape):
+        # A blocked layout is also a transpose of its storage, but its name says more.
+        finders.sort(key=lambda finder: finder not in (layouts.of_actual, layouts.of_expected))
+    return finders
+
+
+def _access(actual: View, expected: View) -> Needs:
     if actual.sequential and expected.sequential:
-        return _IN_ORDER
-    return (*_IN_ORDER, _transposed) if actual.sequential or expected.sequential else _ALL
-
-
-def for_other_shape(evidence: Evidence) -> Sequence[Finder]:
-    actual, expected = evidence.stored, evidence.expected
-    if actual.sequential and expected.sequential:
-        return ()
-    if actual.sequential or expected.sequential:
-        return (_transposed,)
-    # A blocked layout is also a transpose of its storage, but its name says more.
-    stored = layouts.of_actual, layouts.of_expected
-    same_rank = len(actual.shape) == len(expected.shape)
-    moves = (_transposed, *stored) if same_rank else (*stored, _transposed)
-    return (*moves, _split_heads, bits.other_width)
-
-
-def _transposed(evidence: Evidence) -> Iterator[Cause | None]:
-    if evidence.stored.size == evidence.size and evidence.may_have_moved:
-        yield from search(evidence, evidence.stored, transposes.transposes(evidence))
+        return Needs.MANY_MISMATCHES
+    return Needs.ONE_SIDE_SEEKS if actual.sequential or expected.sequential else Needs.BOTH_SEEK
 
 
 def _moved(evidence: Evidence) -> Iterator[Cause | None]:
-    if evidence.may_have_moved:
-        families = [*transposes.transposes(evidence), *orders.along_axes(evidence)]
-        yield from search(evidence, evidence.stored, families)
-
-
-def _split_heads(evidence: Evidence) -> Iterator[Cause | None]:
-    if evidence.stored.size == evidence.size > 64 and evidence.scrambled:
-        yield from search(evidence, evidence.stored, transposes.split_heads(evidence))
+    """Transposes, flips and shifts. They share one search, so that the best fit is tested first."""
+    actual, expected = evidence.stored, evidence.expected
+    if actual.size != expected.size or not evidence.may_have_moved:
+        return
+    families = list(transposes.transposes(evidence))
+    if actual.shape == expected.shape and _access(actual, expected) is Needs.BOTH_SEEK:
+        families += orders.along_axes(evidence)
+    yield from search(evidence, actual, families)
 
 
 def _within_region(evidence: Evidence) -> Iterator[Cause | None]:
-    """A fault of one tile, or one head, which the rest of the tensor would contradict."""
+    """A cause that holds only in the box around the mismatches, such as one tile or one head."""
     box = evidence.region.box
-    if not 8 <= math.prod(extent(box)) <= min(2 * evidence.tally.mismatched, evidence.size - 1):
+    if (
+        not 8
+        <= math.prod(extent(box))
+        <= min(2 * evidence.statistics.mismatched, evidence.size - 1)
+    ):
         return
     if evidence.criterion.max_rel_l2 is not None:
         return  # The rest has no mismatches, but may yet fail as a whole.
-    found, finder = causes_of(evidence.within_region(), _LOCAL)
+    found, finder = causes_of(
+        evidence.within_region(), [row.finder for row in CAUSES if row.in_region]
+    )
     if found and finder:
         cause = found[0]
         text = cause.text.replace(f"{cause.fix} matches", "undone, it matches")
@@ -97,29 +134,24 @@ def _within_region(evidence: Evidence) -> Iterator[Cause | None]:
         yield replace(cause, text=f"within that region, {text}", parameters=parameters, fix=None)
 
 
-_ONE_VALUE: Sequence[Finder] = saturation.saturated, unwritten.in_region
-_LOCAL: Sequence[Finder] = arithmetic.scaled, arithmetic.offset, _moved
-_OF_VALUES: Sequence[Finder] = (
-    saturation.saturated,
-    unwritten.in_region,
-    rounding.rounded,
-    rounding.truncated_alike,
-    arithmetic.scaled,
-    arithmetic.offset,
-    unwritten.anywhere,
+CAUSES = (
+    Row(saturation.saturated, Needs.ONE_ERROR),
+    Row(unwritten.in_region, Needs.ONE_ERROR),
+    Row(rounding.rounded, Needs.MANY_ERRORS),
+    Row(rounding.truncated_alike, Needs.MANY_ERRORS),
+    Row(arithmetic.scaled, Needs.MANY_ERRORS, in_region=True),
+    Row(arithmetic.offset, Needs.MANY_ERRORS, in_region=True),
+    Row(unwritten.anywhere, Needs.MANY_ERRORS),
+    Row(_moved, Needs.ONE_SIDE_SEEKS, in_region=True, any_shape=True),
+    Row(bits.reinterpreted, Needs.MANY_MISMATCHES),
+    Row(layouts.of_actual, any_shape=True),
+    Row(layouts.of_expected, any_shape=True),
+    Row(transposes.split_heads, any_shape=True),
+    Row(bits.other_width, any_shape=True),
+    Row(permutations.any_order),  # Before per_index, since a shuffled arange has offsets too.
+    Row(arithmetic.per_index),
+    Row(arithmetic.scaled_and_offset),
+    Row(_within_region),
+    Row(rounding.rounding_noise, Needs.MANY_MISMATCHES),
 )
-_IN_ORDER: Sequence[Finder] = *_OF_VALUES, bits.reinterpreted, rounding.rounding_noise
-"""Those that read no more than the sample and one pass in storage order, which suits a stream."""
-_ALL: Sequence[Finder] = (
-    *_OF_VALUES,
-    _moved,
-    bits.reinterpreted,
-    layouts.of_actual,
-    layouts.of_expected,
-    _split_heads,
-    matching.any_order,  # An arange in another order also has an offset for each index.
-    arithmetic.per_index,
-    arithmetic.scaled_and_offset,
-    _within_region,
-    rounding.rounding_noise,
-)
+"""Every cause, in the order in which they are tried: the simplest first."""

@@ -7,10 +7,9 @@ from functools import lru_cache
 import numpy as np
 
 from tensormatch.core.boxes import Shape, row_major_strides
-from tensormatch.explain.causes.guesses import guess
 from tensormatch.explain.causes.layouts import named_order
-from tensormatch.explain.causes.moves import Moves, test_move
-from tensormatch.explain.evidence import Evidence
+from tensormatch.explain.causes.moves import Moves, search, test_move
+from tensormatch.explain.evidence import Evidence, guess
 from tensormatch.explain.where.axes import divisors
 from tensormatch.report.findings import Cause
 
@@ -45,7 +44,7 @@ def _orders(shape: Shape, stored: Shape) -> tuple[list[Order], np.ndarray]:
 
 
 def transposes(evidence: Evidence) -> Iterator[Moves]:
-    """Expected permuted and then given actual's shape; or reshaped, and then permuted."""
+    """The moves that permute the axes, with a reshape to actual's shape before or after."""
     shape, stored, points = evidence.shape, evidence.stored.shape, np.array(evidence.anchor_points)
     orders, strides = _orders(shape, stored)
     yield Moves(strides @ points, lambda row: _test_permuted(evidence, orders[row]))
@@ -94,9 +93,11 @@ def _test_reshaped_first(evidence: Evidence, order: Order) -> Cause | None:
     return test_move(evidence, cause, lambda view: view.permute(order))
 
 
-def split_heads(evidence: Evidence) -> Iterator[Moves]:
+def split_heads(evidence: Evidence) -> Iterator[Cause | None]:
     """The last axis is heads x values, and the heads changed places with the axis before."""
     if len(evidence.shape) < 2 or evidence.shape[-2] == 1:
+        return
+    if not (evidence.stored.size == evidence.size > 64 and evidence.scrambled):
         return
     *leading, rows, columns = evidence.shape
     widths = np.array(divisors(columns, min(columns // 2, 512)), np.int64)[:, None]
@@ -122,4 +123,5 @@ def split_heads(evidence: Evidence) -> Iterator[Moves]:
         cause = guess("transposed", text, fix, order=order, split=shape)
         yield test_move(evidence, cause, lambda view: view.reshape(shape).permute(order))
 
-    yield Moves(base + np.concatenate([split, merged]), test)
+    offsets = base + np.concatenate([split, merged])
+    yield from search(evidence, evidence.stored, [Moves(offsets, test)])

@@ -12,9 +12,8 @@ from tensormatch.engine.cpu.reductions import all_true
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.statistics import ErrorLocation
-from tensormatch.explain.causes.guesses import concluded, guess
 from tensormatch.explain.computed import Computed
-from tensormatch.explain.evidence import Evidence
+from tensormatch.explain.evidence import Evidence, concluded, guess
 from tensormatch.explain.sample import finite
 from tensormatch.explain.where.describe import tile_of
 from tensormatch.report.findings import Cause
@@ -22,13 +21,17 @@ from tensormatch.report.words import number, share
 
 
 def in_region(evidence: Evidence) -> Iterator[Cause | None]:
-    """Actual holds one value wherever the mismatching indices of the axes cross."""
-    spot, region, mismatched = _suspect(evidence), evidence.region, evidence.tally.mismatched
-    if spot is None or 8 * mismatched < region.size or evidence.pair.mask is not None:
+    """Actual holds one value throughout the region of the mismatches."""
+    location, region, mismatched = (
+        _possible_fill(evidence),
+        evidence.region,
+        evidence.statistics.mismatched,
+    )
+    if location is None or 8 * mismatched < region.size or evidence.pair.mask is not None:
         return
-    value, blank = spot.actual, _blank(evidence, spot)
+    value, blank = location.actual, _blank(evidence, location)
     if mismatched == 1:
-        if blank and len(evidence.shape) == 1 and spot.at[0] == evidence.size - 1 > 3:
+        if blank and len(evidence.shape) == 1 and location.at[0] == evidence.size - 1 > 3:
             text = f"actual is {_named(value)} there: does a loop stop one short?"
             yield concluded(guess("unwritten", text, value=value), True)
         elif blank and value == 0:
@@ -43,17 +46,19 @@ def in_region(evidence: Evidence) -> Iterator[Cause | None]:
     if not all_true(_is(sample.actual[inside], value)):
         return
     everywhere = region.size == evidence.size
-    if everywhere and value == value and value and all_true(sample.expected == spot.expected):
-        return  # One constant for another is a wrong result, more likely than none.
-    if not (sample.complete and mismatched == region.size) and not _all_one(evidence, spot, boxes):
+    if everywhere and value == value and value and all_true(sample.expected == location.expected):
+        return  # One constant in place of another was more likely computed than left over.
+    if not (sample.complete and mismatched == region.size) and not _all_filled(
+        evidence, location, boxes
+    ):
         return
     text = f"actual is all {_named(value)}{'' if everywhere else ' there'}: {_question(evidence)}"
     yield concluded(guess("unwritten", text, value=value), True)
 
 
-def _all_one(evidence: Evidence, spot: ErrorLocation, boxes: list[Box]) -> bool:
+def _all_filled(evidence: Evidence, location: ErrorLocation, boxes: list[Box]) -> bool:
     actual = evidence.actual
-    one = actual.crop(tuple([slice(i, i + 1) for i in spot.at]))
+    one = actual.crop(tuple([slice(i, i + 1) for i in location.at]))
     if not actual.gpu:  # On a GPU, actual is compared with its own value, and stays there.
         one = ArrayView(one.read(), actual.dtype)
     pairs = (Pair(actual.crop(box), one.broadcast(extent(box))) for box in boxes)
@@ -62,11 +67,11 @@ def _all_one(evidence: Evidence, spot: ErrorLocation, boxes: list[Box]) -> bool:
 
 def anywhere(evidence: Evidence) -> Iterator[Cause | None]:
     """Actual holds one value at every mismatch, whatever shape they make."""
-    spot = _suspect(evidence)
-    if spot is None or evidence.actual.dtype.kind == "bool" or not evidence.fits_float64:
+    location = _possible_fill(evidence)
+    if location is None or evidence.actual.dtype.kind == "bool" or not evidence.fits_float64:
         return
-    value, blank, sample = spot.actual, _blank(evidence, spot), evidence.sample
-    if evidence.tally.mismatched < (4 if blank else 32):
+    value, blank, sample = location.actual, _blank(evidence, location), evidence.sample
+    if evidence.statistics.mismatched < (4 if blank else 32):
         return
     filled = sample.bad & _is(sample.actual, value)
     count, wrong = int(np.count_nonzero(filled)), int(np.count_nonzero(sample.bad))
@@ -84,36 +89,37 @@ def anywhere(evidence: Evidence) -> Iterator[Cause | None]:
         rest = finite(sample.error[sample.bad & ~filled])
         if 4 * count > wrong or sample.error[filled].mean() > 8 * rest.mean():
             text = f"actual is {_named(value)} at about {share(count, wrong)} of the mismatches"
-            yield guess("unwritten", text + _bounds(evidence, filled), value=value)
+            large = filled & (8 * sample.error >= sample.error[filled].mean())
+            yield guess("unwritten", text + _bounds(evidence, large), value=value)
 
 
 def _bounds(evidence: Evidence, flags: np.ndarray) -> str:
-    """The axes that confine some of the sample's points."""
+    """Words for the ranges of the axes that confine the flagged points of the sample."""
     phrases = []
     for axis, indices in zip(evidence.axes, evidence.sample.points, strict=True):
         start, stop = int(indices[flags].min()), int(indices[flags].max()) + 1
         if 2 * (stop - start) <= axis.size:
             phrases.append(axis.at([(start, stop)]))
-    return f", {'in' if evidence.sample.complete else 'around'} {', '.join(phrases)}" * bool(
-        phrases
-    )
+    if not phrases:
+        return ""
+    return f", {'in' if evidence.sample.complete else 'around'} {', '.join(phrases)}"
 
 
-def _suspect(evidence: Evidence) -> ErrorLocation | None:
-    """A mismatch whose value may be a filler, and not the expected one with an error."""
-    tally = evidence.tally
-    spot = tally.nonfinite or tally.worst
-    if spot is None or tally.nonfinite or spot.actual == 0:
-        return spot
-    noise = 32 * evidence.rounding * abs(spot.actual) if evidence.actual.dtype.grid else 1
-    return spot if spot.error > noise else None
+def _possible_fill(evidence: Evidence) -> ErrorLocation | None:
+    """A mismatch whose value may be a fill, since it is too far off to be a rounding error."""
+    statistics = evidence.statistics
+    location = statistics.nonfinite or statistics.worst
+    if location is None or statistics.nonfinite or location.actual == 0:
+        return location
+    noise = 32 * evidence.rounding * abs(location.actual) if evidence.actual.dtype.grid else 1
+    return location if location.error > noise else None
 
 
-def _blank(evidence: Evidence, spot: ErrorLocation) -> bool:
+def _blank(evidence: Evidence, location: ErrorLocation) -> bool:
     """Whether the value is one that arithmetic on floats hardly ever gives by chance."""
     grid = evidence.actual.dtype.grid
     return grid is not None and (
-        spot.actual != spot.actual or (spot.actual == 0 and grid.mantissa > 4)
+        location.actual != location.actual or (location.actual == 0 and grid.mantissa > 4)
     )
 
 
@@ -128,7 +134,7 @@ def _named(value: Any) -> str:
 
 
 def _question(evidence: Evidence) -> str:
-    """What usually leaves a region of this shape."""
+    """A question that names the usual reason for an unwritten region of this shape."""
     cut = [
         (a, e)
         for a, e in zip(evidence.axes, evidence.region.extents, strict=True)

@@ -12,6 +12,8 @@ Range = tuple[int, int]
 
 
 class Axis(NamedTuple):
+    """One axis of a tensor, with the words for its indices."""
+
     number: int
     size: int
     name: str | None
@@ -46,10 +48,11 @@ def slab(shape: Shape, axis: int, start: int, stop: int) -> Box:
 
 
 def spelled(ranges: Sequence[Range], most: int = 8) -> str:
+    """Ranges as text, such as ``0:4, 9``, cut off after ``most``."""
     parts = [
         str(start) if stop - start == 1 else f"{start}:{stop}" for start, stop in ranges[:most]
     ]
-    return ", ".join(parts + ["..."] * (len(ranges) > most))
+    return ", ".join([*parts, "..."] if len(ranges) > most else parts)
 
 
 def runs(indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -75,6 +78,6 @@ def ordinal(number: int) -> str:
 
 
 def divisors(number: int, most: int = 1024) -> list[int]:
-    """Those from 2 to ``most``."""
+    """The divisors of ``number`` from 2 to ``most``."""
     candidates = np.arange(2, min(number, most) + 1)
     return candidates[number % candidates == 0].tolist()

@@ -15,17 +15,17 @@ _LISTED = 8
 _KEPT = 32
 """The most ranges in a `Where`."""
 _CHANCE = 1e-4
-"""A pattern is worth telling if scattered mismatches make it less often than this."""
+"""A pattern is reported if scattered mismatches would form it with less than this probability."""
 
 
 class Pattern(NamedTuple):
-    """What the values showed beyond the region, such as a diagonal."""
+    """A shape of the mismatches that no single axis shows, such as a diagonal."""
 
     words: str
     leading: int = 0
-    """The words say nothing of this many first axes."""
+    """How many leading axes the words do not cover."""
     diagonals: np.ndarray | None = None
-    """If that is proved: whether ``column - row + rows - 1`` may hold a mismatch."""
+    """Whether each diagonal, numbered ``column - row + rows - 1``, may hold a mismatch."""
     triangular: bool = False
 
 
@@ -36,21 +36,25 @@ def tile_of(index: int) -> int:
 
 
 def locate(
-    axes: list[Axis], region: Region, tally: Statistics, pattern: Pattern | None = None
+    axes: list[Axis], region: Region, statistics: Statistics, pattern: Pattern | None = None
 ) -> tuple[list[Where], str]:
     """The axes that confine the mismatches, and the words for them."""
-    spot = tally.worst or tally.nonfinite
-    if tally.mismatched == 1 and spot and len(axes) > 1:
-        place = labeled(spot.at, tuple([axis.name for axis in axes]))
-        at = [(axis, i) for axis, i in zip(axes, spot.at, strict=True) if axis.size > 1]
+    location = statistics.worst or statistics.nonfinite
+    if statistics.mismatched == 1 and location and len(axes) > 1:
+        place = labeled(location.at, tuple([axis.name for axis in axes]))
+        at = [(axis, i) for axis, i in zip(axes, location.at, strict=True) if axis.size > 1]
         found = [Where(axis.number, axis.name, [(i, i + 1)]) for axis, i in at]
         return found, f"only at {place}; all other values match"
-    filled = 2 * tally.mismatched >= region.size
+    filled = 2 * statistics.mismatched >= region.size
     found, phrases, free = [], [], []
     for axis, extent in zip(axes, region.extents, strict=True):
-        told = _along(axis, extent, tally.mismatched, filled) if extent.count < axis.size else None
+        told = (
+            _along(axis, extent, statistics.mismatched, filled)
+            if extent.count < axis.size
+            else None
+        )
         if told is not None:
-            coarse = bin_bits(axis.size) and tally.mismatched < region.size
+            coarse = bin_bits(axis.size) and statistics.mismatched < region.size
             ranges, exact, period, phrase = told
             found.append(Where(axis.number, axis.name, ranges, exact and not coarse, *period))
             phrases.append(phrase)
@@ -60,12 +64,15 @@ def locate(
         before = phrases[: sum(where.axis < pattern.leading for where in found)]
         return found, ", ".join([*before, pattern.words])
     if not found:
-        if tally.mismatched == tally.count:
+        if statistics.mismatched == statistics.count:
             return [], "everywhere"
-        return [], "almost everywhere" if tally.mismatched >= 0.9 * tally.count else "scattered"
+        return (
+            [],
+            "almost everywhere" if statistics.mismatched >= 0.9 * statistics.count else "scattered",
+        )
     phrases[1:] = [phrase.removeprefix("only ") for phrase in phrases[1:]]
     covered = math.prod(_covered(where, region) for where in found)
-    if 4 * tally.mismatched < covered * math.prod(axis.size for axis in free):
+    if 4 * statistics.mismatched < covered * math.prod(axis.size for axis in free):
         phrases[0] = f"scattered within {phrases[0].removeprefix('only ')}"
     elif free and all(region.shape[axis.number] == axis.size for axis in free):
         named = len(axes) <= 2 or all(axis.name for axis in free)
@@ -109,13 +116,13 @@ def _along(
     if wide < _LISTED:
         return ranges, exact, (None, None), _listed(axis, ranges)
     first = list(zip(extent.starts[:5].tolist(), extent.stops[:5].tolist(), strict=True))
-    about = "at most " * bool(bin_bits(axis.size))
+    about = "at most " if bin_bits(axis.size) else ""
     phrase = f"{about}{extent.count:,} of the {axis.size:,} {axis.many} ({spelled(first, 4)})"
     return ranges, exact, (None, None), phrase
 
 
 def _merged(extent: Extent, most: int) -> list[Range]:
-    """At most so many ranges, made by closing the narrowest gaps."""
+    """The extent as at most ``most`` ranges, made by closing the narrowest gaps."""
     if len(extent.starts) <= most:
         return extent.ranges
     gaps = extent.starts[1:] - extent.stops[:-1]
@@ -133,7 +140,7 @@ def _listed(axis: Axis, ranges: list[Range]) -> str:
         return axis.at(ranges)
     ((start, stop),) = ranges
     if stop - start == 1:
-        return f"only {axis.at(ranges)}" + " (the last)" * (stop == axis.size > 2)
+        return f"only {axis.at(ranges)}" + (" (the last)" if stop == axis.size > 2 else "")
     if start == 1 and stop == axis.size - 1 > 3:
         return f"all but the first and last {axis.one}"
     if stop - start == axis.size - 1:
@@ -163,7 +170,7 @@ def _period(extent: Extent) -> tuple[int, list[Range]] | None:
         expected = int(
             ((extent.stop - 1 - phases) // period - (extent.start - 1 - phases) // period).sum()
         )
-        # Some values match by chance, so a phase may have holes if enough indices vouch for it.
+        # Some values match by chance, so a phase may have holes if it has enough indices.
         chance = (len(phases) / period) ** (extent.count - len(phases))
         regular = expected == extent.count and (span + period > extent.size or len(starts) > 3)
         if (regular and counts[phases].min() >= 2) or (
@@ -176,7 +183,7 @@ def _period(extent: Extent) -> tuple[int, list[Range]] | None:
 def _periodic(axis: Axis, extent: Extent, period: int, phases: list[Range]) -> str:
     whole = extent.start < period and extent.stop + period > axis.size
     if len(phases) == 1 and phases[0][1] - phases[0][0] == 1:
-        bounds = f"from {extent.start}" + f" to {extent.stop - 1}" * (not whole)
+        bounds = f"from {extent.start}" if whole else f"from {extent.start} to {extent.stop - 1}"
         return f"every {ordinal(period)} {axis.one} {bounds}"
-    bounds = f" within {extent.start}:{extent.stop}" * (not whole)
+    bounds = "" if whole else f" within {extent.start}:{extent.stop}"
     return f"{axis.at(phases)} of every {period}{bounds}"

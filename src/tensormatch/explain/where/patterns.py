@@ -24,7 +24,7 @@ _SEEN = 1 << 22
 
 
 def recognized(evidence: Evidence) -> Pattern | None:
-    if evidence.tally.mismatched == 1:
+    if evidence.statistics.mismatched == 1:
         return None
     return _diagonal(evidence) or _few(evidence) or _edges(evidence) or _long_period(evidence)
 
@@ -39,8 +39,8 @@ def sharpened(evidence: Evidence) -> Region:
 
 
 def _few(evidence: Evidence) -> Pattern | None:
-    """The very places of a few mismatches that share no row or column."""
-    mismatched, size = evidence.tally.mismatched, evidence.region.size
+    """The indices of a few mismatches that do not fill a box."""
+    mismatched, size = evidence.statistics.mismatched, evidence.region.size
     if not 1 < mismatched <= _FEW or not mismatched < size <= WHOLE or len(evidence.shape) < 2:
         return None
     sample = evidence.sample
@@ -52,12 +52,12 @@ def _few(evidence: Evidence) -> Pattern | None:
 def _diagonal(evidence: Evidence) -> Pattern | None:
     """Mismatches on one side of the diagonal of the last two axes."""
     shape, counts = evidence.shape, evidence.region.shape
-    if len(shape) < 2 or min(shape[-2:]) < 3 or evidence.tally.mismatched < 3:
+    if len(shape) < 2 or min(shape[-2:]) < 3 or evidence.statistics.mismatched < 3:
         return None
     rows, columns = shape[-2:]
     if 2 * min(counts[-2:]) < min(rows, columns) or rows + columns > 1 << 22:
         return None
-    if 3 * evidence.tally.mismatched > 2 * evidence.tally.count and rows == columns:
+    if 3 * evidence.statistics.mismatched > 2 * evidence.statistics.count and rows == columns:
         return None
     sample = evidence.sample
     distance = sample.points[-1] - sample.points[-2]
@@ -85,7 +85,8 @@ def _diagonal(evidence: Evidence) -> Pattern | None:
             continue
         if len(shape) > 2 or any(evidence.names):
             words += f" of {evidence.axes[-2].title} and {evidence.axes[-1].title}"
-        words += ", in a sample" * (not proved)
+        if not proved:
+            words += ", in a sample"
         return Pattern(words, len(shape) - 2, allowed if proved else None, low < high)
     return None
 
@@ -100,7 +101,7 @@ def _none_outside(evidence: Evidence, allowed: np.ndarray) -> bool | None:
 
 def _edges(evidence: Evidence) -> Pattern | None:
     """A clean box within the last two axes, as wrong padding or the last tiles of both leave."""
-    shape, region, mismatched = evidence.shape, evidence.region, evidence.tally.mismatched
+    shape, region, mismatched = evidence.shape, evidence.region, evidence.statistics.mismatched
     if len(shape) < 2 or region.shape[-2:] != shape[-2:] or min(shape[-2:]) < 5:
         return None
     rows, columns = shape[-2:]
@@ -121,7 +122,7 @@ def _edges(evidence: Evidence) -> Pattern | None:
     if not all(edges) or not mismatched <= around <= 4 * mismatched:
         return None
     if not evidence.passes(
-        [(evidence.pair.rearranged(lambda view: view.crop(inner)), evidence.each)]
+        [(evidence.pair.rearranged(lambda view: view.crop(inner)), evidence.elementwise)]
     ):
         return None
     sides = " and ".join(axis.at(at) for axis, at in zip(evidence.axes[-2:], edges, strict=True))
@@ -133,16 +134,18 @@ def _clean_middle(evidence: Evidence, axis: int) -> slice:
     other, size = len(evidence.shape) - 3 - axis, evidence.shape[axis]
     middle = evidence.shape[other] // 2
     band = slab(evidence.shape, other, middle - middle // 8, middle + middle // 8 + 1)
-    hits = scan.measure(evidence.pair.rearranged(lambda view: view.crop(band)), evidence.each).hits
+    hits = scan.measure(
+        evidence.pair.rearranged(lambda view: view.crop(band)), evidence.elementwise
+    ).hits
     wrong = [-1, *([] if hits is None else hits[axis].nonzero()[0].tolist()), size]
     after = bisect.bisect(wrong, size // 2)
     return slice(wrong[after - 1] + 1, wrong[after])
 
 
 def _long_period(evidence: Evidence) -> Pattern | None:
-    """The tally lumps together the neighbors on a very long axis, which hides a short period."""
+    """A short period on a very long axis, where the statistics record only bins of indices."""
     for axis in evidence.axes:
-        if bin_bits(axis.size) and evidence.tally.mismatched < evidence.region.size:
+        if bin_bits(axis.size) and evidence.statistics.mismatched < evidence.region.size:
             indices = np.unique(evidence.sample.points[axis.number][evidence.sample.bad])
             period = int(np.gcd.reduce(indices - indices[0])) if len(indices) >= 24 else 1
             if 1 < period <= 1 << bin_bits(axis.size):

@@ -42,7 +42,7 @@ class Extent:
         return list(zip(self.starts.tolist(), self.stops.tolist(), strict=True))
 
     def nth(self, ranks: np.ndarray) -> np.ndarray:
-        """The indices that come at ``ranks`` among these."""
+        """The index at each of ``ranks``, counting only the indices of this extent."""
         if len(self.starts) == 1:
             return ranks + self.start if self.start else ranks
         ends = (self.stops - self.starts).cumsum()
@@ -62,6 +62,8 @@ class Extent:
 
 
 class Region:
+    """The product of each axis's `Extent`, which holds every mismatch."""
+
     def __init__(self, extents: list[Extent]) -> None:
         self.extents = extents
         self.shape = tuple([extent.count for extent in extents])
@@ -86,19 +88,26 @@ class Region:
         return tuple([extent.nth(r) for extent, r in zip(self.extents, ranks, strict=True)])
 
 
-def region_of(tally: Statistics, pair: Pair | None, criterion: Criterion) -> Region:
-    """Without a ``pair`` to read, the edges on very long axes stay as coarse as the tally's."""
-    shape, spot = tally.shape, tally.worst or tally.nonfinite
-    if tally.mismatched == 1 and spot is not None:
-        return Region([Extent.between(i, i + 1, n) for i, n in zip(spot.at, shape, strict=True)])
-    assert tally.hits is not None
-    region = Region([Extent.of_hits(hits, n) for hits, n in zip(tally.hits, shape, strict=True)])
+def region_of(statistics: Statistics, pair: Pair | None, criterion: Criterion) -> Region:
+    """The region of a scan's mismatches.
+
+    The statistics record a very long axis in bins. Given a ``pair``, its edges are then made exact.
+    """
+    shape, location = statistics.shape, statistics.worst or statistics.nonfinite
+    if statistics.mismatched == 1 and location is not None:
+        return Region(
+            [Extent.between(i, i + 1, n) for i, n in zip(location.at, shape, strict=True)]
+        )
+    assert statistics.hits is not None
+    region = Region(
+        [Extent.of_hits(hits, n) for hits, n in zip(statistics.hits, shape, strict=True)]
+    )
     for axis, extent in enumerate(region.extents):
         bits = bin_bits(extent.size)
         if not bits or pair is None or len(extent.starts) > _REFINED:
             continue
-        if tally.mismatched == region.size or (
-            extent.count == extent.size and tally.mismatched < 0.99 * region.size
+        if statistics.mismatched == region.size or (
+            extent.count == extent.size and statistics.mismatched < 0.99 * region.size
         ):
             continue  # The edges are exact already, or of no interest.
         extents = [*region.extents]

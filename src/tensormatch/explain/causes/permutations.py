@@ -1,4 +1,4 @@
-"""Finds any order of an axis's slices, by pairing each expected slice with its like in actual."""
+"""Any order of an axis's slices, found by pairing each with its nearest on the other side."""
 
 import math
 from collections.abc import Iterator
@@ -6,11 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from tensormatch.engine.cpu.reductions import all_true, largest
-from tensormatch.explain.causes.guesses import guess
 from tensormatch.explain.causes.orders import LONGEST, test_order
-from tensormatch.explain.evidence import BITS, Evidence
+from tensormatch.explain.evidence import EVIDENCE_BITS, Evidence, guess
 from tensormatch.explain.sample import finite
-from tensormatch.explain.slices import rows_at
 from tensormatch.explain.where.axes import Axis, slab
 from tensormatch.report.findings import Cause
 
@@ -19,7 +17,7 @@ _READ = 1 << 17
 _PAIRED = 1 << 26
 """The most distances between slices that are worked out."""
 _ALIKE = 512
-"""Up to this many slices, those that look alike are shared out one by one."""
+"""The most slices with the same nearest partner that are then assigned one by one."""
 
 
 def any_order(evidence: Evidence) -> Iterator[Cause | None]:
@@ -27,7 +25,7 @@ def any_order(evidence: Evidence) -> Iterator[Cause | None]:
         return
     counts = evidence.region.shape
     # Any order keeps the norm, unless a mask or NaN hides values from it.
-    if evidence.keeps_norm or evidence.pair.mask is not None or evidence.tally.nonfinite:
+    if evidence.keeps_norm or evidence.pair.mask is not None or evidence.statistics.nonfinite:
         for axis in sorted(evidence.axes, key=lambda axis: counts[axis.number]):
             if counts[axis.number] > 1 and axis.size <= LONGEST:
                 yield _reordered(evidence, axis)
@@ -37,8 +35,8 @@ def any_order(evidence: Evidence) -> Iterator[Cause | None]:
 def _reordered(evidence: Evidence, axis: Axis) -> Cause | None:
     indices = evidence.region.extents[axis.number].indices()
     count = len(indices)
-    glimpse = 2 if count > 4096 else 4
-    if count > 64 and not _same_values(evidence, *_read(evidence, axis, indices, glimpse)):
+    width = 2 if count > 4096 else 4
+    if count > 64 and not _same_values(evidence, *_read(evidence, axis, indices, width)):
         return None
     a, e = _read(evidence, axis, indices, min(64, max(16, 4096 // count), _READ // count or 1))
     if not _same_values(evidence, a, e):
@@ -50,23 +48,23 @@ def _reordered(evidence: Evidence, axis: Axis) -> Cause | None:
     order[indices] = indices[partners]
     # Noise can be sorted too, so the sample must outweigh the choice among all orders.
     seen = min(1.0, evidence.sample.size / evidence.region.size)
-    needed = BITS + seen * math.lgamma(count + 1) / math.log(2)
+    needed = EVIDENCE_BITS + seen * math.lgamma(count + 1) / math.log(2)
     if count >= 8 and _far_beyond_chance(a, e, partners):
-        needed = BITS
+        needed = EVIDENCE_BITS
     return test_order(evidence, axis, order, None, needed)
 
 
 def _read(
     evidence: Evidence, axis: Axis, indices: np.ndarray, width: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Real rows of a size that squares safely."""
-    a, e = (finite(side).real for side in rows_at(evidence, axis, indices, width, moved=True))
+    """The real parts of some values of each slice, scaled so that their squares cannot overflow."""
+    a, e = (finite(side).real for side in evidence.rows_at(axis, indices, width, moved=True))
     top = max(largest(abs(a).ravel()), largest(abs(e).ravel())) or 1.0
     return a / top, e / top
 
 
 def _same_values(evidence: Evidence, a: np.ndarray, e: np.ndarray) -> bool:
-    """Whether the columns of both sides have far nearer sums, and ranks, than noise would leave."""
+    """Whether the rows may be a permutation: each column's sum and sorted values nearly agree."""
     errors, noise = a - e, evidence.rounding * abs(e).sum()
     by_chance = np.sqrt((errors * errors).sum(0)).sum()
     if abs(errors.sum(0)).sum() > 0.15 * by_chance + min(noise / 2, by_chance / 4):
@@ -76,13 +74,16 @@ def _same_values(evidence: Evidence, a: np.ndarray, e: np.ndarray) -> bool:
 
 
 def _far_beyond_chance(a: np.ndarray, e: np.ndarray, partners: np.ndarray) -> bool:
-    """Sorting ``n`` unrelated values brings them about ``sqrt(n)`` times closer, and no more."""
+    """Whether the pairing fits far better than chance.
+
+    Sorting ``n`` unrelated values brings them only about ``sqrt(n)`` times closer.
+    """
     before, after = abs(a - e).sum(), abs(a[partners] - e).sum()
     return bool(after * math.sqrt(len(a)) <= 0.2 * before) and len(np.unique(e)) >= 8
 
 
 def _partners(a: np.ndarray, e: np.ndarray) -> np.ndarray | None:
-    """For each row of ``e``, a row of ``a`` that is like it; no row twice."""
+    """For each row of ``e``, the index of a similar row of ``a``. No index is used twice."""
     count = len(a)
     partners = np.empty(count, np.int64)
     weights = np.sqrt(np.arange(1.0, a.shape[1] + 1))
