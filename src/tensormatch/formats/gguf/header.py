@@ -46,6 +46,7 @@ class _Parser:
 
     def __init__(self, source: Source) -> None:
         self.source, self.stream, self.position = source, source.stream(), 0
+        self.end = min(source.size, limits.HEADER_BYTES)
         self.big_endian = False
 
     def header(self) -> Header:
@@ -131,5 +132,6 @@ class _Parser:
         self.position = self.stream.seek(self.position + count)
 
     def _require(self, count: int) -> None:
-        self.source.require(self.position + count, "the header")
-        limits.require_small(self.source, self.position + count, "the header")
+        if (stop := self.position + count) > self.end:
+            self.source.require(stop, "the header")
+            limits.require_small(self.source, stop, "the header")
