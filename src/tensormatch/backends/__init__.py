@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tensormatch.backends import foreign, numpy_arrays
+from tensormatch.backends import foreign, numpy_arrays, sparse
 from tensormatch.backends.numbers import numbers_view
 from tensormatch.core.errors import Error
 from tensormatch.core.imported import is_instance
@@ -71,12 +71,8 @@ def _adapter_for(value: Any) -> Adapter:
         return _xarray_view
     if is_instance(value, "pandas", "Series") or is_instance(value, "pandas", "DataFrame"):
         return _pandas_view
-    if is_instance(value, "scipy.sparse", "sparray") or is_instance(
-        value, "scipy.sparse", "spmatrix"
-    ):
-        from tensormatch.backends.sparse import scipy_view
-
-        return scipy_view
+    if any(is_instance(value, "scipy.sparse", name) for name in ("sparray", "spmatrix")):
+        return sparse.scipy_view
     return foreign.adapter_for(value)
 
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch.utils.dlpack import to_dlpack
 
+from tensormatch.backends.quantized import QuantizedView
+from tensormatch.backends.sparse import SparseView
 from tensormatch.core.boxes import Box, Shape
 from tensormatch.core.dtypes import DTYPES, DType, dtype_of
 from tensormatch.core.errors import Error
@@ -18,10 +20,12 @@ from tensormatch.core.view import ArrayView, Points, View
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _WORDS = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32}
+_CODES = {"qint8": "int8", "quint8": "uint8", "qint32": "int32"}
+_PACKED_CODES = {"quint4x2": "uint4", "quint2x4": "uint2"}
 
 
 def tensor_view(tensor: torch.Tensor) -> View | None:
-    """``None`` for a nested tensor, which is a list of tensors."""
+    """A view of a tensor, or ``None`` for a nested tensor, which is a list of tensors."""
     if tensor.is_nested:
         return None
     if type(tensor) not in _PLAIN:
@@ -58,7 +62,7 @@ class _Exported:
 
 
 def _carriers(tensor: torch.Tensor, dtype: DType) -> np.ndarray:
-    """A host tensor's memory. `Tensor.numpy` would forbid the user ever to resize it."""
+    """A host tensor's memory, by DLPack: `Tensor.numpy` would make it unresizable for good."""
     if not dtype.native:
         tensor = tensor.view(_WORDS[dtype.carrier.itemsize])
     try:
@@ -117,10 +121,29 @@ class TorchView(View):
         return TorchView(self.tensor.expand(shape), self.dtype, self.names)
 
 
+class ShardedView(View):
+    """A `DTensor`, whose shards lie in several processes."""
+
+    sharded = True
+
+    def __init__(self, tensor: Any) -> None:
+        self.tensor = tensor.detach()
+        local = tensor_view(self.tensor.to_local())
+        if local is None or local.shape != tuple(self.tensor.to_local().shape):
+            raise Error(f"a DTensor of {tensor.dtype} cannot be compared")
+        super().__init__(local.dtype, tuple(tensor.shape))
+        self.device = local.device
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return self.tensor.stride()
+
+    def block(self, box: Box) -> NoReturn:
+        raise Error("a DTensor can only be compared; to read it, call its full_tensor()")
+
+
 def _subclass_view(tensor: Any) -> View | None:
     if is_instance(tensor, "torch.distributed.tensor", "DTensor"):
-        from tensormatch.backends.dtensor import ShardedView
-
         return ShardedView(tensor)
     if torch.nn.parameter.is_lazy(tensor):
         raise Error("an uninitialized parameter has no values")
@@ -138,8 +161,6 @@ def _unstrided_view(tensor: torch.Tensor) -> View | None:
     tensor = tensor.detach()
     if tensor.is_mkldnn:
         return tensor_view(tensor.to_dense())
-    from tensormatch.backends.sparse import SparseView
-
     entries = tensor.to_sparse_coo().coalesce()  # Adds up repeated entries, in a copy.
     values = tensor_view(entries.values())
     assert values is not None
@@ -151,9 +172,7 @@ def _unstrided_view(tensor: torch.Tensor) -> View | None:
 
 def _coded_view(tensor: torch.Tensor) -> View:
     if tensor.is_quantized:
-        from tensormatch.backends.quantized import QuantizedView
-
-        return QuantizedView(tensor)
+        return QuantizedView(tensor, _codes(tensor))
     stored = tensor_view(tensor.detach().view(torch.uint8))
     assert stored is not None
     if tensor.dtype is torch.float4_e2m1fn_x2:
@@ -167,3 +186,18 @@ def _coded_view(tensor: torch.Tensor) -> View:
         return low
 
     return stored.map(one_to_a_byte, dtype)
+
+
+def _codes(tensor: Any) -> View:
+    """The integer codes of a quantized tensor."""
+    encoding = str(tensor.dtype).removeprefix("torch.")
+    if encoding in _PACKED_CODES:  # Packed across rows, so they come as one flat array.
+        packed = tensor_view(tensor.int_repr())
+        assert packed is not None
+        flat = Unpacked(packed, DTYPES[_PACKED_CODES[encoding]])
+        return flat.crop((slice(0, tensor.numel()),)).reshape(tuple(tensor.shape))
+    codes = torch.empty(0, dtype=getattr(torch, _CODES[encoding]), device=tensor.device)
+    codes.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+    view = tensor_view(codes)
+    assert view is not None
+    return view

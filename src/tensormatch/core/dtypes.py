@@ -84,6 +84,11 @@ class DType:
     def __reduce__(self) -> tuple[Any, ...]:
         return dtype_of, (self.carrier if self.native else self.name,)
 
+    @property
+    def needs_table(self) -> bool:
+        """Whether values are decoded by looking their bytes up in `byte_table`."""
+        return not self.native and self.bits <= 8
+
     def nbytes(self, count: int) -> int:
         """The bytes that ``count`` packed values take."""
         return -(-count * self.bits // 8)

@@ -5,5 +5,5 @@ from typing import Any
 
 
 def is_instance(value: Any, module: str, name: str) -> bool:
-    """If the program has not imported ``module``, ``value`` cannot be of one of its classes."""
+    """Whether ``value`` is a ``module.name``. It cannot be, if ``module`` was never imported."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))

@@ -3,9 +3,8 @@
 import numpy as np
 
 from tensormatch.core.boxes import Box, extent
-from tensormatch.core.derived import Derived
 from tensormatch.core.dtypes import DType
-from tensormatch.core.view import View
+from tensormatch.core.view import Derived, View
 
 
 def unpack_bits(packed: np.ndarray, bits: int) -> np.ndarray:

@@ -6,12 +6,12 @@ from fnmatch import translate
 
 
 def joined(path: str, key: object) -> str:
-    """A lone tensor's key is empty, and adds nothing to the path."""
+    """``path`` extended by ``key``. An empty key, as a lone tensor has, adds nothing."""
     return f"{path}.{key}" if path and key != "" else path or str(key)
 
 
 class Glob:
-    """Patterns for paths. Each matches a path that it spells out or fits, and all below one."""
+    """Glob patterns for paths. Each also matches as literal text, and takes in paths below."""
 
     def __init__(self, patterns: Iterable[str]) -> None:
         self.patterns = tuple(patterns)

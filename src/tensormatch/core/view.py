@@ -1,17 +1,30 @@
-"""`View`: a tensor's values described without copying them, and read block by block."""
+"""`View`: a tensor's values described without copying them, and read block by block.
+
+`ArrayView` holds an array in memory. The `Derived` views rearrange another view lazily, and are
+built through `View`'s methods.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from types import ModuleType
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from tensormatch.core.boxes import Box, Shape, extent, whole
+from tensormatch.core.boxes import (
+    Box,
+    Shape,
+    extent,
+    halves,
+    moved,
+    row_major_strides,
+    whole,
+    with_range,
+)
 from tensormatch.core.dtypes import DType
 from tensormatch.core.errors import Error
 from tensormatch.core.names import Names
 from tensormatch.core.quantization import Quantization
+from tensormatch.core.spans import boxes_of_span, read_strided
 
 if TYPE_CHECKING:
     from tensormatch.core.layouts.layout import Layout
@@ -86,7 +99,7 @@ class View:
         raise NotImplementedError
 
     def download(self, block: Array) -> np.ndarray:
-        """One of this view's blocks as carriers on the host."""
+        """Bring one of this view's blocks to the host, as carriers."""
         return block
 
     def read(self, box: Box | None = None) -> np.ndarray:
@@ -137,18 +150,18 @@ class View:
     # Each of these gives another view of the values, on their device, and copies nothing.
 
     def permute(self, order: Sequence[int]) -> "View":
-        return _derived().Permuted(self, tuple(order))
+        return Permuted(self, tuple(order))
 
     def crop(self, box: Box) -> "View":
-        return _derived().Cropped(self, box)
+        return Cropped(self, box)
 
     def reshape(self, shape: Shape) -> "View":
         """The same values in row-major order, without names."""
-        return _derived().Reshaped(self, shape)
+        return Reshaped(self, shape)
 
     def select(self, axis: int, indices: np.ndarray) -> "View":
         """The slices of ``axis`` at ``indices``, which may repeat."""
-        return _derived().Selected(self, axis, indices)
+        return Selected(self, axis, indices)
 
     def broadcast(self, shape: Shape) -> "View":
         """Repeat the axes of size 1 to reach ``shape``, which has the same rank."""
@@ -160,13 +173,7 @@ class View:
 
     def map(self, function: Callable[[np.ndarray], np.ndarray], dtype: DType) -> "View":
         """Each block's carriers passed through an elementwise ``function``, on the host."""
-        return _derived().Mapped(self, function, dtype)
-
-
-def _derived() -> ModuleType:
-    from tensormatch.core import derived  # Its classes extend View.
-
-    return derived
+        return Mapped(self, function, dtype)
 
 
 def _in_native_order(array: np.ndarray) -> np.ndarray:
@@ -218,3 +225,149 @@ class ArrayView(View):
 
     def broadcast(self, shape: Shape) -> View:
         return ArrayView(np.broadcast_to(self.data, shape), self.dtype, self.names)
+
+
+class Derived(View):
+    """A view whose blocks are made from another's, and stay on its device."""
+
+    def __init__(self, source: View, shape: Shape, names: Names | None = None) -> None:
+        super().__init__(source.dtype, shape, names)
+        self.source = source
+        self.device = source.device
+        self.gpu = source.gpu
+        self.sequential = source.sequential
+        # The bounds of each value follow only through `View.rearranged`.
+        self.quantization = source.quantization and source.quantization._replace(max_error=None)
+
+    def download(self, block: Array) -> np.ndarray:
+        return block if isinstance(block, np.ndarray) else self.source.download(block)
+
+
+class InOrder(Derived):
+    """A derived view that keeps its source's axes, and so is best read in the same order."""
+
+    @property
+    def strides(self) -> tuple[int, ...] | None:
+        return self.source.strides
+
+
+class Permuted(Derived):
+    def __init__(self, source: View, order: tuple[int, ...]) -> None:
+        shape = tuple(source.shape[axis] for axis in order)
+        super().__init__(source, shape, tuple(source.names[axis] for axis in order))
+        self.order = order
+        self.inverse = [order.index(axis) for axis in range(len(order))]
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        strides = self.source.strides or row_major_strides(self.source.shape)
+        return tuple(strides[axis] for axis in self.order)
+
+    def block(self, box: Box) -> Array:
+        block = self.source.block(tuple([box[axis] for axis in self.inverse]))
+        return (block.permute if self.gpu else block.transpose)(self.order)
+
+    def take(self, points: Points) -> np.ndarray:
+        return self.source.take(tuple(points[axis] for axis in self.inverse))
+
+
+class Cropped(InOrder):
+    def __init__(self, source: View, box: Box) -> None:
+        super().__init__(source, extent(box), source.names)
+        self.origin = [part.start for part in box]
+        self.mapped = source.mapped and self.shape[1:] == source.shape[1:]
+
+    def block(self, box: Box) -> Array:
+        return self.source.block(moved(box, self.origin))
+
+    def take(self, points: Points) -> np.ndarray:
+        return self.source.take(tuple(i + by for i, by in zip(points, self.origin, strict=True)))
+
+
+class Selected(Derived):
+    def __init__(self, source: View, axis: int, indices: np.ndarray) -> None:
+        shape = (*source.shape[:axis], len(indices), *source.shape[axis + 1 :])
+        super().__init__(source, shape, source.names)
+        self.axis = axis
+        self.indices = indices
+
+    def block(self, box: Box) -> Array:
+        axis, wanted = self.axis, self.indices[box[self.axis]]
+        low, high = (int(wanted.min()), int(wanted.max()) + 1) if len(wanted) else (0, 0)
+        if self.source.data is None and high - low > 4 * len(wanted):
+            return self._in_halves(box)  # Reading the whole span would not be bounded.
+        span = self.source.block(with_range(box, axis, low, high))
+        return span.take(wanted - low, axis) if _is_dense(span) else _pick(span, axis, wanted - low)
+
+    def _in_halves(self, box: Box) -> np.ndarray:
+        return np.concatenate([self.read(half) for half in halves(box, self.axis)], self.axis)
+
+    def take(self, points: Points) -> np.ndarray:
+        axis = self.axis
+        return self.source.take((*points[:axis], self.indices[points[axis]], *points[axis + 1 :]))
+
+
+def _is_dense(array: Array) -> bool:
+    """Whether ``array`` is contiguous and aligned. `numpy.take` would copy any other whole."""
+    return isinstance(array, np.ndarray) and array.flags.c_contiguous and array.flags.aligned
+
+
+def _pick(array: Array, axis: int, indices: np.ndarray) -> Array:
+    return array[(slice(None),) * axis + (indices,)]
+
+
+class Reshaped(Derived):
+    def __init__(self, source: View, shape: Shape) -> None:
+        super().__init__(source, shape)
+        self.gpu = False
+
+    def block(self, box: Box) -> np.ndarray:
+        return read_strided(self._span, row_major_strides(self.shape), box)
+
+    def _span(self, start: int, stop: int) -> np.ndarray:
+        boxes = boxes_of_span(self.source.shape, start, stop)
+        pieces = [self.source.read(box).reshape(-1) for box in boxes]
+        return np.concatenate(pieces or [np.empty(0, self.dtype.carrier)])
+
+    def take(self, points: Points) -> np.ndarray:
+        if not self.source.shape:
+            return super().take(points)
+        flat = np.ravel_multi_index(points, self.shape)
+        return self.source.take(np.unravel_index(flat, self.source.shape))
+
+
+class Mapped(InOrder):
+    def __init__(
+        self, source: View, function: Callable[[np.ndarray], np.ndarray], dtype: DType
+    ) -> None:
+        super().__init__(source, source.shape, source.names)
+        self.function = function
+        self.dtype = dtype
+        self.gpu = False
+        self.quantization = None
+
+    def block(self, box: Box) -> np.ndarray:
+        return np.asarray(self.function(self.source.read(box)))
+
+    def take(self, points: Points) -> np.ndarray:
+        return self.function(self.source.take(points))
+
+
+class Combined(View):
+    """Two views of one shape and type, joined value by value on the host."""
+
+    def __init__(self, one: View, other: View, join: np.ufunc) -> None:
+        super().__init__(one.dtype, one.shape)
+        self.sides = one, other
+        self.join = join
+
+    @classmethod
+    def of(cls, one: View | None, other: View | None, join: np.ufunc) -> View | None:
+        """The two views joined or, if one is ``None``, the other."""
+        return cls(one, other, join) if one and other else one or other
+
+    def block(self, box: Box) -> np.ndarray:
+        return np.asarray(self.join(*(side.read(box) for side in self.sides)))
+
+    def take(self, points: Points) -> np.ndarray:
+        return self.join(*(side.take(points) for side in self.sides))

@@ -11,8 +11,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed.tensor import Replicate, Shard
 
-from tensormatch.backends.dtensor import ShardedView
-from tensormatch.backends.torch_tensors import tensor_view
+from tensormatch.backends.torch_tensors import ShardedView, tensor_view
 from tensormatch.core.boxes import Box, corner, extent, whole
 from tensormatch.core.errors import Error
 from tensormatch.core.view import View

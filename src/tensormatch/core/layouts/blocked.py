@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 
 from tensormatch.core.boxes import Box, Shape, extent, within
-from tensormatch.core.derived import Derived
 from tensormatch.core.errors import Error
 from tensormatch.core.layouts.layout import Layout, LayoutLike
 from tensormatch.core.names import Names
-from tensormatch.core.view import Array, Points, View
+from tensormatch.core.view import Array, Derived, Points, View
 
 _WORTH_COPYING = 1 << 10
 

@@ -30,16 +30,25 @@ _DIM_ORDER = re.compile(r"[(\[]?\s*[0-9]{1,2}((\s*,\s*|\s+)[0-9]{1,2})*[\s,]*[)\
 class Layout:
     """How a tensor's values are ordered, blocked and padded in storage.
 
-    ``spec`` is one of:
+    Args:
+        spec: Another `Layout`, or one of:
 
-    - Axes from outermost to innermost, with inner blocks: ``"NCHW16c"``, ``"OIHW4i16o4i"``.
-      Axes that it leaves out come first, unchanged.
-    - A name from Ascend, TensorRT or oneDNN: ``"FRACTAL_NZ"``, ``"kCHW32"``, ``"nChw8c"``.
-    - A dim order: ``(0, 2, 3, 1)``.
+            - Axes from outermost to innermost, with inner blocks: ``"NCHW16c"``,
+              ``"OIHW4i16o4i"``. Axes that it leaves out come first, unchanged.
+            - A name from Ascend, TensorRT or oneDNN: ``"FRACTAL_NZ"``, ``"kCHW32"``, ``"nChw8c"``.
+            - A dim order: ``(0, 2, 3, 1)``.
 
-    Letters refer to a tensor's names, or else to the usual order: NCDHW, OIHW, MK. Ascend's block
-    size C0 is 16, or 32 bytes' worth of a type narrower than 16 bits, unless ``c0`` is given;
-    ``"NC1HWC0:8"`` says the same as ``c0=8``.
+            Letters refer to a tensor's names, or else to the usual order: NCDHW, OIHW, MK.
+        c0: Ascend's block size C0. The default is 16, or 32 bytes' worth of a type narrower than
+            16 bits. ``"NC1HWC0:8"`` says the same as ``c0=8``.
+
+    Two layouts are equal if they store values alike, however they are spelled:
+
+    >>> import tensormatch as tm
+    >>> tm.Layout("nChw8c") == tm.Layout("NCHW8c")
+    True
+    >>> tm.Layout("NC1HWC0", c0=8)
+    Layout('NC1HWC0:8')
     """
 
     __module__ = "tensormatch"
@@ -133,7 +142,7 @@ def _bind(notation: Notation, names: Names) -> dict[str, int]:
     letters = sorted({term.letter for term in notation.terms})
     first = len(names) - len(letters)
     if first < 0 or (first > 0 and not notation.leading):
-        needed = f"{'at least ' * notation.leading}{len(letters)}"
+        needed = f"at least {len(letters)}" if notation.leading else len(letters)
         raise Error(f"the layout {notation.name} needs {needed} axes, not {len(names)}")
     labels = [name and _WORDS.get(name.upper(), name.upper()) for name in names]
     found = {letter: labels.index(letter) for letter in letters if labels.count(letter) == 1}

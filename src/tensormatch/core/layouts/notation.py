@@ -132,7 +132,7 @@ def _check(text: str, matches: list[re.Match[str]]) -> None:
 
 
 def _fault(text: str, position: int, problem: str) -> Error:
-    from difflib import get_close_matches
+    from difflib import get_close_matches  # Only an error pays for this import.
 
     if "_" in text and text.replace("_", "").isalnum():  # Only vendors' names have one.
         position, problem = 0, "no vendor's layout has this name"
