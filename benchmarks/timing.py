@@ -8,12 +8,10 @@ from pathlib import Path
 import tensormatch
 
 
-def best(
-    call: Callable[[], object], seconds: float = 1.0, runs: int = 3, read: bool = True
-) -> float:
+def best(call: Callable[[], object], seconds: float = 1.0, runs: int = 3) -> float:
     """The shortest time of one call, over at least ``runs`` calls and about ``seconds``.
 
-    A failed assertion counts as a result, and unless ``read`` is false its message is built.
+    A failed assertion counts as a result, and its message is built.
     """
     times: list[float] = []
     deadline = time.perf_counter() + seconds
@@ -22,8 +20,7 @@ def best(
         try:
             call()
         except AssertionError as error:
-            if read:
-                str(error)
+            str(error)
         times.append(time.perf_counter() - start)
     return min(times)
 

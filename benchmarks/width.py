@@ -63,9 +63,6 @@ def tensor_cases(shape):
 def other_cases():
     """(label, actual, expected, an actual that differs)."""
     values = np.random.default_rng(0).standard_normal(200_000)
-    yield "two floats", 1.5 + 1e-9, 1.5, 2.5
-    yield "two ints", 3, 3, 4
-    yield "NumPy's float32 and a float", np.float32(0.1), 0.1, np.float32(1)
     for size in (8, 200_000):
         close, wrong = (values[:size] + 1e-9).tolist(), [*values[: size - 1].tolist(), 9.0]
         yield f"lists of {size:,} floats", close, values[:size].tolist(), wrong
@@ -130,15 +127,15 @@ def peer(make, actual, expected, ours, theirs):
     return make(actual, expected, **theirs)
 
 
-def timed(actual, expected, ours, theirs, passes=True, read=True):
+def timed(actual, expected, ours, theirs, passes=True):
     check = partial(tm.assert_close, actual, expected, **ours)
     assert tm.all_close(actual, expected, **ours) == passes
     peers = [peer(make, actual, expected, ours, theirs) for make in (torch_check, numpy_check)]
     peers = [call for call in peers if call]
     for call in peers * passes:
         call()
-    time = best(check, 0.25, 8, read)
-    return f"{ratio(min(best(call, 0.1, 2, read) for call in peers), time)} ({duration(time)})"
+    time = best(check, 0.25, 8)
+    return f"{ratio(min(best(call, 0.1, 2) for call in peers), time)} ({duration(time)})"
 
 
 def main(*wanted):
@@ -154,23 +151,20 @@ def main(*wanted):
                 wrong = {label: (spoiled(actual), expected)}
             elif label in ("contiguous", "half NaN"):  # NumPy then stops after testing for NaN.
                 wrong[f"{label}, a stray NaN"] = spoiled(actual, np.nan), expected
-            reads = (False, True) if shape is SMALL else (True,)
             for name, sides in wrong.items():
-                failing.setdefault(name, [])[:0] = [
-                    timed(*sides, *options, False, r) for r in reads
-                ]
+                failing.setdefault(name, []).insert(0, timed(*sides, *options, passes=False))
     small, medium, large = (f"{np.prod(shape):,}" for shape in (SMALL, MEDIUM, LARGE))
     table(["Passing", f"{small} values", medium, large], passing)
-    table(["Failing", f"{small}, unread", small, medium, large], failing)
+    table(["Failing", f"{small} values", medium, large], failing)
 
     others = {
         label: [
             timed(actual, expected, {}, {}),
-            *(timed(wrong, expected, {}, {}, False, read) for read in (False, True)),
+            timed(wrong, expected, {}, {}, passes=False),
         ]
         for label, actual, expected, wrong in selected(other_cases())
     }
-    table(["Operands", "Passing", "Failing, unread", "Failing"], others)
+    table(["Operands", "Passing", "Failing"], others)
 
 
 def table(titles, rows):

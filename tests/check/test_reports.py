@@ -1,3 +1,4 @@
+import copy
 import gc
 import pickle
 import weakref
@@ -9,9 +10,6 @@ import torch
 import xarray
 
 import tensormatch as tm
-from tensormatch.check.comparison import Comparison
-from tensormatch.check.options import parse
-from tensormatch.check.reporting import report_of
 
 X = np.arange(1, 25, dtype=np.float32).reshape(2, 3, 4)
 
@@ -159,19 +157,14 @@ def test_a_failed_baseline_is_not_told_to_use_a_baseline():
     assert "narrow accumulator" in text and "baseline=" not in text
 
 
-@pytest.mark.parametrize("options", [{}, {"atol": 99}, {"max_rel_l2": 1e-3}, {"bitwise": True}])
-def test_a_report_made_for_text_reads_as_the_full_one(options):
-    base = np.random.default_rng(0).uniform(1, 2, 100_000).astype(np.float32)
-    near = base * np.float32(1 + 3e-7)
-    sides = {
-        "identical": (base, base),
-        "close": (near, base),
-        "with NaN": (np.r_[near, np.float32("nan")], np.r_[base, np.float32("nan")]),
-        "wrong at the end": (np.r_[near[:-1], np.float32(0)], base),
-        "tiny": (base * np.float32(2e-9), base * np.float32(1e-9)),
-    }
-    operands = [{path: pair[side] for path, pair in sides.items()} for side in (0, 1)]
-    brief, full = (report_of(Comparison(*operands, parse(options)), None, b) for b in (True, False))
-    assert str(brief) == str(full)
-    unmeasured = [entry.path for entry in brief.entries if entry.max_abs is None]
-    assert options or unmeasured == ["close"]
+def test_a_mismatch_error_can_be_edited_copied_and_pickled():
+    text = str(tm.compare(1.0, 2.0))
+    with pytest.raises(tm.MismatchError) as caught:
+        tm.assert_close(1.0, 2.0)
+    error = caught.value
+    assert error.args == (text,) and repr(error) == f"MismatchError({text!r})"
+    error.args = (f"in step 3: {text}",)
+    error.add_note("noted")
+    for twin in (error, copy.copy(error), pickle.loads(pickle.dumps(error))):
+        assert (str(twin), twin.__notes__) == (f"in step 3: {text}", ["noted"])
+        assert twin.report.entries[0].max_abs == 1

@@ -1,4 +1,4 @@
-"""Flattens containers into leaves by path."""
+"""The one walk over containers: `leaves` flattens any operand into its leaves, by path."""
 
 import dataclasses
 import os
@@ -16,25 +16,30 @@ _BUILT_IN = dict, list, tuple
 
 
 class Unreadable(NamedTuple):
-    """An array without values. That is an error only if a filter does not drop it."""
+    """An array whose values cannot be read. That is an error only if it is to be compared."""
 
     error: Error
 
 
 class Other(NamedTuple):
-    """Anything that is no tensor, an empty container included. Compared with ``==``."""
+    """A leaf that is not a tensor, such as a string or an empty dict. ``==`` compares it."""
 
     value: Any
 
 
 Leaf = View | Other | Unreadable
 Leaves = dict[str, Leaf]
+Files = dict[str, Any]
+"""The `TensorMap`s in an operand, by path. An operand that is itself one has the path ``""``."""
 
 
-def leaves(value: Any, root: str = "") -> dict[str, Leaf]:
-    """Every leaf under ``value``, by its keys joined with dots."""
-    found: dict[str, Leaf] = {}
-    _collect(value, root, found, 0)
+def leaves(value: Any, root: str = "", files: Files | None = None) -> Leaves:
+    """Every leaf under ``value``, by its path: ``root`` and its keys, joined with dots.
+
+    Each `TensorMap` on the way is also added to ``files``, if that is given.
+    """
+    found: Leaves = {}
+    _collect(value, root, 0, found, {} if files is None else files)
     return found
 
 
@@ -60,10 +65,11 @@ def children(value: Any) -> Iterable[tuple[Any, Any]] | None:
 
 
 def is_tensor_map(value: Any) -> Any:
+    """Whether ``value`` is a `TensorMap`, whose class lies in a higher package."""
     return hasattr(type(value), "views") and hasattr(value, "skipped")
 
 
-def _collect(value: Any, path: str, found: dict[str, Leaf], depth: int) -> None:
+def _collect(value: Any, path: str, depth: int, found: Leaves, files: Files) -> None:
     leaf: Leaf | None
     try:
         leaf = tensor_of(value)
@@ -72,12 +78,14 @@ def _collect(value: Any, path: str, found: dict[str, Leaf], depth: int) -> None:
     if leaf is None:
         members = value if type(value) in _BUILT_IN else members_of(value)
         if members is not value:
-            return _collect(members, path, found, depth)
+            return _collect(members, path, depth, found, files)
         if depth == MAX_DEPTH:
             raise Error(f"containers nest over {MAX_DEPTH} deep, or hold themselves: {path[:60]}")
+        if is_tensor_map(value):
+            files[path] = value
         before = len(found)
         for key, item in children(value) or ():
-            _collect(item, joined(path, key), found, depth + 1)
+            _collect(item, joined(path, key), depth + 1, found, files)
         if len(found) > before:
             return None
         leaf = _other(value, depth)
@@ -88,6 +96,7 @@ def _collect(value: Any, path: str, found: dict[str, Leaf], depth: int) -> None:
 
 
 def _other(value: Any, depth: int) -> Leaf:
+    """The leaf for a value that is neither a tensor nor a container with anything in it."""
     if depth == 0 and isinstance(value, os.PathLike):
         raise Error(
             f"{value} is a path; to compare the file's tensors, pass tensormatch.load(path)"

@@ -23,7 +23,7 @@ class Listed(ArrayView):
 
 
 class Numbers(Listed):
-    """Holds the numbers exactly: in a type of NumPy's where one can, and else as objects."""
+    """Python's numbers, held exactly: in a NumPy type where one can, and otherwise as objects."""
 
     def __init__(self, data: np.ndarray, listed: Any, nominal: DType, mixed: bool = False) -> None:
         super().__init__(data, dtype_of(data.dtype))
@@ -31,7 +31,7 @@ class Numbers(Listed):
         self.nominal = nominal
         """The type whose default tolerances apply."""
         self.mixed = mixed
-        """Whether some of the floats stand for ints."""
+        """Whether some of the values were given as ints, and others as floats."""
 
     @property
     def type_name(self) -> str:
@@ -42,21 +42,8 @@ class Numbers(Listed):
         is_int = np.frompyfunc(lambda number: isinstance(number, int | np.integer), 1, 1)
         return np.asarray(is_int(np.array(self.listed, object)), bool)
 
-    def narrowed(self, other: DType) -> np.ndarray | None:
-        """Floats rounded to one of NumPy's narrower types; ``None`` unless all are in its range."""
-        data, grid = self.data, other.grid
-        if not (
-            self.dtype is _FLOAT64 and other.kind == "float" and other.native and other.bits < 64
-        ):
-            return None
-        assert grid is not None
-        if not (abs(data) <= grid.max).all():
-            return None
-        with np.errstate(under="ignore"):
-            return data.astype(other.carrier)
-
-    def beside(self, other: DType) -> "Numbers":
-        """With floats rounded to the float type of the other side, short of infinity."""
+    def rounded_to(self, other: DType) -> "Numbers":
+        """The numbers with each float rounded to ``other``, unless that would make it infinite."""
         grid = other.grid
         if grid is None or self.nominal.grid is None or grid.mantissa >= 52:
             return self
@@ -139,6 +126,7 @@ def _floats(items: Any) -> np.ndarray | None:
 
 
 def _exact_array(items: Any, kinds: set[type], nominal: DType) -> np.ndarray | None:
+    """The items as an array of ``nominal``, or of objects if that type would round them."""
     try:
         data = np.array(items, nominal.carrier)
         rounded = nominal.grid and int in kinds and (abs(data) >= 2.0**53).any()

@@ -1,29 +1,29 @@
 """The functions that users call. `docs/reference.md` describes their options."""
 
+import sys
+import warnings
 from collections.abc import Callable
-from functools import partial
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
+from tensormatch.check.comparison import Comparison, Weak
 from tensormatch.check.options import Keywords, Options, parse, parse_exact
-from tensormatch.check.subjects import Subject, subject_of
-from tensormatch.check.weakness import Weak, warn_of, weak_in
-from tensormatch.core.errors import Error
+from tensormatch.check.reporting import Progress, measure
+from tensormatch.core.errors import Error, WeakCheckWarning
 from tensormatch.report.mismatch import MismatchError
-
-if TYPE_CHECKING:
-    from tensormatch.report.model import Report
+from tensormatch.report.model import Report
 
 __tracebackhide__ = True  # pytest leaves this module's frames out of its tracebacks.
 
-watchers: list[Callable[["Report", Any, Any, Options], None]] = []
-"""Each is shown a failure while its operands are at hand: how the pytest plugin saves them."""
+watchers: list[Callable[[Report, Comparison], None]] = []
+"""Called with each failed assertion while its operands are intact, so that pytest can save them."""
 
 
-def compare(actual: Any, expected: Any, **options: Unpack[Keywords]) -> "Report":
+def compare(actual: Any, expected: Any, **options: Unpack[Keywords]) -> Report:
     """Compare two tensors or containers of them. Raises `Error` only if that is not possible."""
     report = full_report(actual, expected, parse(options))
-    if (weak := weak_in(report)) and report.ok:
-        warn_of(weak)
+    weak = [(entry.path, entry.weak) for entry in report.entries if entry.weak]
+    if weak and report.ok:
+        _warn_of(weak)
     return report
 
 
@@ -58,54 +58,56 @@ def all_equal(actual: Any, expected: Any, **options: Unpack[Keywords]) -> bool:
 
 
 def matches(actual: Any, expected: Any, options: Options, warn: bool = True) -> bool:
-    """The verdict by the least work."""
-    subject = subject_of(actual, expected, options)
-    return _passes(subject) if warn else subject.passes(None)
+    """Whether the operands match, by the least work. ``warn`` asks to be warned of a weak pass."""
+    comparison = Comparison(actual, expected, options)
+    return _passes(comparison) if warn else comparison.verdict().passed
 
 
-def full_report(actual: Any, expected: Any, options: Options) -> "Report":
-    return subject_of(actual, expected, options).report()
+def full_report(
+    actual: Any, expected: Any, options: Options, progress: Progress | None = None
+) -> Report:
+    """The report with statistics and explanations: what `compare` and the command give."""
+    return measure(Comparison(actual, expected, options), progress).explained()
 
 
-def failure(actual: Any, expected: Any, options: Options) -> "Report | None":
-    """The report if the operands differ. A pass costs no more than `matches`."""
-    subject = subject_of(actual, expected, options)
-    return None if _passes(subject) else _watched(_failing(subject), actual, expected, options)
+def failure(actual: Any, expected: Any, options: Options) -> Report | None:
+    """The report if the operands differ, which `watchers` see too. A pass costs only a verdict."""
+    comparison = Comparison(actual, expected, options)
+    if _passes(comparison):
+        return None
+    report = measure(comparison).explained()
+    if report.ok:
+        raise Error("the values changed while they were being compared")
+    for watcher in watchers:
+        watcher(report, comparison)
+    return report
 
 
 def _assert_match(actual: Any, expected: Any, options: Options) -> None:
-    subject = subject_of(actual, expected, options)
-    if _passes(subject):
-        return
-    if not watchers and (copied := subject.copied()):
-        raise MismatchError(partial(_failing, copied))
-    raise MismatchError(_watched(_failing(subject), actual, expected, options))
+    if (report := failure(actual, expected, options)) is not None:
+        raise MismatchError(report)
 
 
 def _assert_mismatch(actual: Any, expected: Any, options: Options) -> None:
-    subject = subject_of(actual, expected, options)
-    if subject.passes(None):
-        report = subject.report()
+    comparison = Comparison(actual, expected, options)
+    if comparison.verdict().passed:
+        report = measure(comparison).explained()
         report.notes.append("a difference was expected")
         raise MismatchError(report)
 
 
-def _passes(subject: Subject) -> bool:
-    weak: Weak = []
-    passed = subject.passes(weak)
-    if passed and weak:
-        warn_of(weak)
+def _passes(comparison: Comparison) -> bool:
+    passed, weak = comparison.verdict()
+    if weak:
+        _warn_of(weak)
     return passed
 
 
-def _failing(subject: Subject) -> "Report":
-    report = subject.report()
-    if report.ok:
-        raise Error("the values changed while they were being compared")
-    return report
+def _warn_of(weak: Weak) -> None:
+    """Give one warning for all the weak checks, at the line that called this package."""
+    from tensormatch.report import text  # Most passes never need the renderer.
 
-
-def _watched(report: "Report", actual: Any, expected: Any, options: Options) -> "Report":
-    for watcher in watchers:
-        watcher(report, actual, expected, options)
-    return report
+    level, frame = 1, sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("tensormatch."):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(text.weakness(weak), WeakCheckWarning, stacklevel=level)

@@ -15,10 +15,11 @@ from tensormatch.engine.statistics import Statistics
 from tensormatch.report.words import number
 
 L2_FACTOR, WORST_FACTOR = 2.0, 3.0
+"""How many times the baseline's error is allowed: in the L2 norm, and at the worst value."""
 _ANY_ERROR = Criterion(atol=ANY_FINITE)
 
 
-def measured(baseline: View, pair: Pair, options: Options) -> Statistics:
+def measure(baseline: View, pair: Pair, options: Options) -> Statistics:
     """The baseline's own errors against expected."""
     expected = pair.expected
     if options.align:
@@ -32,31 +33,32 @@ def measured(baseline: View, pair: Pair, options: Options) -> Statistics:
         )
     if baseline.present or baseline.dtype.kind == "other":
         raise Error("the baseline must hold plain numbers; for padding, use the mask option")
-    tally = scan.weigh(Pair(baseline, *pair[1:]), _ANY_ERROR)
-    if tally.nonfinite_mismatched:
+    errors = scan.measure(pair._replace(actual=baseline), _ANY_ERROR)
+    if errors.nonfinite_mismatched:
         raise Error("the baseline cannot be trusted: its NaN or infinities differ from expected's")
-    return tally
+    return errors
 
 
 def limited(
-    criterion: Criterion, tally: Statistics, baseline: DType, actual: DType, expected: DType
+    criterion: Criterion, errors: Statistics, baseline: DType, actual: DType, expected: DType
 ) -> Criterion:
-    """``criterion`` with the limits that the baseline's ``tally`` sets, at least one rounding."""
-    if tally.max_abs and baseline.grid and actual.grid and baseline.grid > actual.grid:
+    """``criterion`` with the limits that the baseline's ``errors`` set, at least one rounding."""
+    if errors.max_abs and baseline.grid and actual.grid and baseline.grid > actual.grid:
         actual = baseline  # A coarser actual may not loosen a limit that the baseline does set.
     rounding, step = one_rounding(actual, expected)
-    atol = min(max(WORST_FACTOR * float(tally.max_abs), rounding * tally.peak + step), ANY_FINITE)
-    if not tally.peak:  # No error is relative to all zeros.
+    atol = min(max(WORST_FACTOR * float(errors.max_abs), rounding * errors.peak + step), ANY_FINITE)
+    if not errors.peak:  # No error is relative to all zeros.
         return criterion._replace(atol=atol)
-    underflow = step * math.sqrt(tally.count) / max(tally.expected_norm, tally.peak)
-    rel_l2 = max(L2_FACTOR * tally.rel_l2, rounding + underflow)
+    underflow = step * math.sqrt(errors.count) / max(errors.expected_norm, errors.peak)
+    rel_l2 = max(L2_FACTOR * errors.rel_l2, rounding + underflow)
     return criterion._replace(atol=atol, max_rel_l2=min(rel_l2, ANY_FINITE))
 
 
-def in_words(tally: Statistics, baseline: Statistics) -> str:
+def in_words(errors: Statistics, baseline: Statistics) -> str:
+    """A sentence that compares the actual ``errors`` with the baseline's."""
     if not baseline.max_abs:
         return "the baseline has no error, so the limit is one rounding"
-    l2, worst = tally.error_norm / baseline.error_norm, tally.max_abs / baseline.max_abs
+    l2, worst = errors.error_norm / baseline.error_norm, errors.max_abs / baseline.max_abs
     return (
         f"the error is {number(l2)}x the baseline's in L2 (limit {L2_FACTOR:g}x) "
         f"and {number(worst)}x at the worst value (limit {WORST_FACTOR:g}x)"

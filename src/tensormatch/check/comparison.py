@@ -1,112 +1,160 @@
-"""One comparison of two whole operands: a quick verdict, or a full report."""
+"""The one loop over pairs: `Comparison.results`, which evaluates two containers path by path."""
 
-import copy
-from collections.abc import Collection, Iterator
-from types import NoneType
-from typing import Any
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+from typing import Any, NamedTuple
 
 from tensormatch.backends.containers import Leaf, Leaves, Other, Unreadable, leaves
-from tensormatch.check import quick
-from tensormatch.check.copies import copies
-from tensormatch.check.evaluation import TensorComparison
+from tensormatch.check.evaluation import ObjectComparison, Outcome, TensorComparison
 from tensormatch.check.options import Options
-from tensormatch.check.weakness import Weak
 from tensormatch.core.errors import Error
 from tensormatch.core.view import View
+from tensormatch.engine import scan
+from tensormatch.engine.pair import Pair
+from tensormatch.engine.plan import Plan, plan_for
 from tensormatch.pairing.pairs import pair_up
+
+LeafComparison = TensorComparison | ObjectComparison
+Weak = list[tuple[str, str]]
+"""The path and the reason of each check that passed but means little."""
+
+
+class Result(NamedTuple):
+    """The evaluation of the pair at one path."""
+
+    path: str
+    comparison: LeafComparison
+    outcome: Outcome
+    scanner: scan.Scanner | None
+    """What scanned the pair, if an executor's workers did. Any further scan should use it too."""
+
+
+class Verdict(NamedTuple):
+    """Whether two whole operands match, and which checks of a pass were weak."""
+
+    passed: bool
+    weak: Weak
 
 
 class Comparison:
+    """The comparison of two whole operands: containers, files, or lone tensors at the path ``""``.
+
+    The constructor pairs their leaves. After that there are three depths of answer:
+
+    - `verdict` says whether they match, and stops at the first mismatch.
+    - `reporting.measure` gives a report with the statistics of every pair.
+    - `reporting.Measurement.explained` adds where the mismatches lie, and why.
+
+    None of these warns, raises `MismatchError` or tells the pytest plugin: `assertions` does that.
+    """
+
     def __init__(self, actual: Any, expected: Any, options: Options) -> None:
         self.options = options
-        self.pairing = pair_up(actual, expected, options)
-        self.paths = self.pairing.paired()
-        self.unpaired = {"missing": self.pairing.missing(), "unexpected": self.pairing.unexpected()}
-        if not self.paths and not self.lacks_something():
+        self.pairing = pairing = pair_up(actual, expected, options.selection)
+        self.paths = pairing.paired()
+        for override in options.overrides or ():
+            if override.matches.idle(pairing.known_paths) is not None:
+                raise Error(f"the override for {override.pattern!r} matches no path")
+        if not self.paths and not self._lacks_a_path():
             raise Error("no path is on both sides, so there is nothing to compare")
-        self.collective = False
-        """Whether other ranks take part, so that all must make the same scans."""
+
+        self._in_lockstep = False
+        """Whether this is a container with DTensors, whose ranks must all make the same scans."""
         for path in self.paths:
-            for leaf in (self.pairing.actual[path], self.pairing.expected[path]):
+            for leaf in (pairing.actual[path], pairing.expected[path]):
                 if isinstance(leaf, Unreadable):
                     raise located(leaf.error, path)
-                self.collective |= isinstance(leaf, View) and leaf.sharded
+                if path and isinstance(leaf, View) and leaf.sharded:
+                    self._in_lockstep = True
         if options.names is not None:
             self._check_rank(len(options.names))
-        self._companions: dict[int, Leaves] = {}
 
-    def ignores(self, status: str, path: str) -> bool:
-        return getattr(self.options.at(path), f"ignore_{status}")
+        # These save work when a failed verdict is followed by a report.
+        self._kept_results: list[Result] | None = None
+        self._failed: dict[str, LeafComparison] = {}
+        self._option_leaves: dict[int, Leaves] = {}
 
-    def lacks_something(self) -> bool:
-        """Whether a path is on one side only, and that is not to be ignored."""
-        return any(not self.ignores(s, p) for s, paths in self.unpaired.items() for p in paths)
+    def verdict(self) -> Verdict:
+        """Whether the operands match, by the least work."""
+        if self._in_lockstep:  # An early exit on one rank would leave the others waiting.
+            self._kept_results = list(self.results(statistics=True))
+        if self._lacks_a_path():
+            return Verdict(False, [])
+        weak = []
+        with closing(self.results(statistics=False)) as results:
+            for path, comparison, outcome, _ in results:
+                if not outcome.passed:
+                    self._failed[path] = comparison
+                    return Verdict(False, [])
+                if outcome.weak:
+                    weak.append((path, outcome.weak))
+        return Verdict(True, weak)
 
-    def passes(self, weak: Weak | None = None) -> bool:
-        """The verdict, with an early exit. Adds each weak check to ``weak``."""
-        if self.lacks_something():
+    def results(self, *, statistics: bool) -> Generator[Result, None, None]:
+        """Evaluate each pair in turn. Closing the generator cancels an executor's pending scans."""
+        comparisons = ((path, self._comparison_at(path)) for path in self.paths)
+        if self._kept_results is not None:
+            yield from self._kept_results
+        elif self.options.executor is None:
+            yield from _evaluated(comparisons, statistics, None)
+        else:
+            from tensormatch.engine.cluster import Cluster  # It loads `concurrent.futures`.
+
+            with Cluster(self.options.executor) as cluster:  # Workers always return statistics.
+                yield from _evaluated(cluster.ahead(comparisons, _first_scan), True, cluster.tally)
+
+    def _lacks_a_path(self) -> bool:
+        """Whether a path is on one side only, and no option accepts that."""
+        pairing, at = self.pairing, self.options.at
+        if len(self.paths) == len(pairing.actual) == len(pairing.expected):
             return False
-        options, (mine, theirs, *_) = self.options, self.pairing
-        alike = options.mask is options.baseline is options.overrides is None
-        for path in self.paths:
-            try:
-                found = quick.verdict(mine[path], theirs[path], None, options) if alike else None
-                if found is None:
-                    case = self.case(path)
-                    found = case if isinstance(case, bool) else case.passes_noting(weak, path)
-            except Error as error:
-                raise located(error, path) from error.__cause__
-            if not found:
-                return False
-        return True
+        return not (
+            all(at(path).ignore_missing for path in pairing.missing())
+            and all(at(path).ignore_unexpected for path in pairing.unexpected())
+        )
 
-    def cases(self) -> Iterator[tuple[str, TensorComparison | bool]]:
-        for path in self.paths:
-            try:
-                case = self.case(path)
-            except Error as error:
-                raise located(error, path) from error.__cause__
-            yield path, case
-
-    def copied(self) -> "Comparison | None":
-        """The same over `copies` of its tensors, if those can be made and all else is fixed."""
-        sides = _copied([self.pairing.actual, self.pairing.expected], self.options)
-        # Building each case now leaves a later report no error to raise.
-        if sides is None or any(case is False for _, case in self.cases()):
-            return None
-        if (companions := _copied(self._companions.values(), self.options)) is None:
-            return None
-        twin = copy.copy(self)
-        twin.pairing = self.pairing._replace(actual=sides[0], expected=sides[1])
-        twin._companions = dict(zip(self._companions, companions, strict=True))
-        return twin
-
-    def case(self, path: str) -> TensorComparison | bool:
-        """The case of two tensors, or the verdict on any other two leaves."""
+    def _comparison_at(self, path: str) -> LeafComparison:
+        if path in self._failed:
+            return self._failed[path]
         actual, expected = self.pairing.actual[path], self.pairing.expected[path]
         if not (isinstance(actual, View) and isinstance(expected, View)):
-            return _equal(actual, expected)
-        options = self.options.at(path)
-        mask = baseline = None
-        if options.mask is not None:
-            masks = self._leaves_of(options.mask)
-            mask = _tensor(masks.get(path, masks.get("")), "mask")
-        if options.baseline is not None:
-            baselines = self._leaves_of(options.baseline)
-            lone = options.baseline is not self.options.baseline or len(self.paths) == 1
-            baseline = _tensor(baselines.get(path, baselines.get("") if lone else None), "baseline")
-            if baseline is None:
-                raise Error("the baseline has no tensor at this path")
-        return TensorComparison(actual, expected, options, mask, baseline)
+            return ObjectComparison(actual, expected)
+        try:
+            options = self.options.at(path)
+            mask, baseline = self._mask_at(path, options), self._baseline_at(path, options)
+            return TensorComparison(actual, expected, options, mask, baseline)
+        except Error as error:
+            raise located(error, path) from error.__cause__
 
-    def _leaves_of(self, companion: Any) -> Leaves:
-        if id(companion) not in self._companions:
-            found = self._companions[id(companion)] = leaves(companion)
+    def _mask_at(self, path: str, options: Options) -> View | None:
+        """The mask for one path. A lone mask applies to every path."""
+        if options.mask is None:
+            return None
+        masks = self._leaves_of(options.mask)
+        return _tensor(masks.get(path, masks.get("")), "mask")
+
+    def _baseline_at(self, path: str, options: Options) -> View | None:
+        """The baseline for one path. A lone one serves the only path, or an override's paths."""
+        if options.baseline is None:
+            return None
+        baselines = self._leaves_of(options.baseline)
+        lone_applies = len(self.paths) == 1 or options.baseline is not self.options.baseline
+        leaf = baselines.get(path, baselines.get("") if lone_applies else None)
+        if leaf is None:
+            raise Error("the baseline has no tensor at this path")
+        return _tensor(leaf, "baseline")
+
+    def _leaves_of(self, option: Any) -> Leaves:
+        """The leaves of a mask or baseline, which is flattened only once."""
+        if id(option) not in self._option_leaves:
+            found = leaves(option)
             if "" not in found and found.keys().isdisjoint(self.paths):
                 raise Error(f"the mask or baseline has other paths, such as {next(iter(found))!r}")
-        return self._companions[id(companion)]
+            self._option_leaves[id(option)] = found
+        return self._option_leaves[id(option)]
 
     def _check_rank(self, count: int) -> None:
+        """Refuse ``names`` that fit no tensor."""
         sides = *self.pairing.actual.values(), *self.pairing.expected.values()
         ranks = {len(leaf.shape) for leaf in sides if isinstance(leaf, View)}
         if ranks and count not in ranks:
@@ -115,18 +163,29 @@ class Comparison:
 
 
 def located(error: Error, path: str) -> Error:
+    """``error``, with the path at which it arose before its message."""
     return Error(f"{path}: {error}") if path else error
 
 
-def _copied(sides: Collection[Leaves], options: Options) -> list[Leaves] | None:
-    def fixed(leaf: Leaf) -> bool:
-        return isinstance(leaf, Other) and type(leaf.value) in (str, bytes, NoneType)
+def _evaluated(
+    comparisons: Iterable[tuple[str, LeafComparison]],
+    statistics: bool,
+    scanner: scan.Scanner | None,
+) -> Iterator[Result]:
+    for path, comparison in comparisons:
+        try:
+            outcome = comparison.evaluate(statistics=statistics, scanner=scanner)
+        except Error as error:
+            raise located(error, path) from error.__cause__
+        yield Result(path, comparison, outcome, scanner)
 
-    made = copies([leaf for side in sides for leaf in side.values() if not fixed(leaf)], options)
-    if made is None:
+
+def _first_scan(item: tuple[str, LeafComparison]) -> tuple[Pair, Plan] | None:
+    """The scan that `TensorComparison.evaluate` will ask for, so that workers can start early."""
+    _, comparison = item
+    if not isinstance(comparison, TensorComparison) or (pair := comparison.pair) is None:
         return None
-    fresh = iter(made)
-    return [{p: leaf if fixed(leaf) else next(fresh) for p, leaf in side.items()} for side in sides]
+    return pair, plan_for(pair.actual.dtype, pair.expected.dtype, comparison.tolerance.criterion)
 
 
 def _tensor(leaf: Leaf | None, role: str) -> View | None:
@@ -135,23 +194,3 @@ def _tensor(leaf: Leaf | None, role: str) -> View | None:
     if isinstance(leaf, Other):
         raise Error(f"the {role} must be a tensor, not a {type(leaf.value).__name__}")
     return leaf
-
-
-def _equal(actual: Leaf, expected: Leaf) -> bool:
-    mine, theirs = _as_object(actual), _as_object(expected)
-    if isinstance(mine, View) or isinstance(theirs, View):
-        return False
-    if isinstance(mine, Iterator) or isinstance(theirs, Iterator):
-        raise Error("an iterator cannot be compared without using it up; pass a list")
-    try:
-        return bool(mine == theirs)
-    except (ArithmeticError, RuntimeError, TypeError, ValueError) as error:
-        kinds = f"{type(mine).__name__} and {type(theirs).__name__}"
-        raise Error(f"{kinds} are not tensors or containers, and == failed: {error}") from error
-
-
-def _as_object(leaf: Leaf) -> Any:
-    """A scalar can equal an object, such as a `Fraction` or a string. A larger tensor cannot."""
-    if isinstance(leaf, View):
-        return leaf if leaf.shape else leaf.item(())
-    return leaf[0]

@@ -1,23 +1,22 @@
-"""Writes down the outcome for one path as a report's `Entry`."""
+"""Turns the evaluation of one pair into a report's `Entry`: its numbers and its sentences."""
 
 import math
 import reprlib
-from typing import Any
+from typing import Any, Literal
 
 from tensormatch.backends.containers import Leaf, Other
 from tensormatch.backends.numbers import Numbers
-from tensormatch.check import attributes, baseline, limits, tolerances
-from tensormatch.check.evaluation import TensorComparison
-from tensormatch.core.boxes import tiles
+from tensormatch.check import attributes, baseline, tolerances
+from tensormatch.check.comparison import Result
+from tensormatch.check.evaluation import ObjectComparison, TensorComparison
 from tensormatch.core.plurals import counted
 from tensormatch.core.view import View
 from tensormatch.engine import scan
-from tensormatch.engine.cpu.cutting import SMALL, needs_copies
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.statistics import ErrorLocation, Statistics
 from tensormatch.explain import Failure
-from tensormatch.report.model import Entry, Side, Value
+from tensormatch.report.entry import Entry, Side, Value
 from tensormatch.report.words import described, labeled, number
 
 _SHOWN = 12
@@ -25,25 +24,48 @@ _SHOWN = 12
 
 
 def side_of(leaf: Leaf) -> Side:
+    """The type, shape and names of a leaf, as a report keeps them."""
     if isinstance(leaf, View):
         return Side(leaf.type_name, leaf.shape, leaf.names)
     return Side(type(leaf.value).__name__ if isinstance(leaf, Other) else "tensor", None)
 
 
-def other_entry(path: str, actual: Leaf, expected: Leaf, equal: bool) -> Entry:
-    """For two leaves that are not both tensors."""
-    entry = Entry(path, actual=side_of(actual), expected=side_of(expected), count=1)
+def entry_of(result: Result) -> tuple[Entry, Failure | None]:
+    """The entry for a result with statistics, and the failure to explain if there is one."""
+    comparison = result.comparison
+    entry = Entry(
+        result.path, actual=side_of(comparison.actual), expected=side_of(comparison.expected)
+    )
+    if isinstance(comparison, ObjectComparison):
+        _add_objects(entry, comparison, result.outcome.passed)
+        return entry, None
+
+    for problem, difference in comparison.differences.items():
+        entry.fail(problem, difference)
+    if comparison.differences and _matches_once_aligned(comparison):
+        entry.notes.append("the tensors match once their axes are paired by name: align=True")
+    if comparison.pair is not None:
+        return entry, _add_values(entry, comparison, result)
+    if "shape" not in comparison.differences:
+        return entry, None
+    criterion = _criterion_without_a_scan(comparison)
+    return entry, Failure(entry, comparison.actual, comparison.expected, criterion, None, None)
+
+
+def _add_objects(entry: Entry, comparison: ObjectComparison, equal: bool) -> None:
+    actual, expected = comparison
+    entry.count = 1
     if equal:
         entry.agreement = "identical"
-    else:
-        entry.mismatched = 1
-        entry.fail("values", f"{_brief(actual)}, expected {_brief(expected)}")
-        kind: Any = type(actual.value) if isinstance(actual, Other) else float
-        if kind.__eq__ is object.__eq__ and entry.actual == entry.expected:
-            model = hasattr(kind, "state_dict")
-            remedy = "pass its state_dict(), or use compare_models" if model else "exclude it"
+        return
+    entry.mismatched = 1
+    entry.fail("values", f"{_brief(actual)}, expected {_brief(expected)}")
+    if isinstance(actual, Other) and entry.actual == entry.expected:
+        kind: Any = type(actual.value)
+        if kind.__eq__ is object.__eq__:
+            is_model = hasattr(kind, "state_dict")
+            remedy = "pass its state_dict(), or use compare_models" if is_model else "exclude it"
             entry.notes.append(f"a {kind.__name__} equals only itself; {remedy}")
-    return entry
 
 
 def _brief(leaf: Leaf) -> str:
@@ -54,157 +76,177 @@ def _brief(leaf: Leaf) -> str:
     return reprlib.repr(leaf.value) if isinstance(leaf, Other) else described(side_of(leaf))
 
 
-def screened_entry(path: str, case: TensorComparison) -> Entry | None:
-    """An entry without statistics, if a screen shows a large tensor to be close and no more.
+def _matches_once_aligned(comparison: TensorComparison) -> bool:
+    """Whether ``align=True``, which the user did not give, would make the pair pass."""
+    actual, expected, options = comparison.actual, comparison.expected, comparison.options
+    if options.align or actual.sharded or options.mask is not None or options.baseline is not None:
+        return False
+    if attributes.aligned(actual, expected.names) is actual:
+        return False
+    aligned = TensorComparison(actual, expected, options._replace(align=True))
+    return aligned.evaluate(statistics=False).passed
 
-    That is all that a text report says of it, and a screen is three times as fast as a tally.
+
+def _criterion_without_a_scan(comparison: TensorComparison) -> Criterion:
+    """The criterion under which to try reshapes and transposes of a tensor of the wrong shape.
+
+    No scan has measured a baseline or found the peak that caps ``atol``, so this makes up for it.
     """
-    pair = case.pair
-    if pair is None or case.differences or case.extra_checks or pair.extra_atol:
-        return None
-    if needs_copies(pair) or case.types[0] is not case.types[1] or pair.actual.size <= SMALL:
-        return None
-    if scan.passes(pair.part(next(tiles(pair.shape, 1 << 12))), Criterion()):
-        return None  # It may be identical.
-    # Matching NaN has to be counted, so it is left to the tally.
-    peak = scan.screen(pair, case.tolerance.criterion._replace(equal_nan=False))
-    if peak is None or peak <= case.tolerance.telling_peak():
-        return None
-    sides = side_of(case.actual), side_of(case.expected)
-    return Entry(
-        path, agreement="close", actual=sides[0], expected=sides[1], count=pair.actual.size
-    )
+    tolerance, expected = comparison.tolerance, comparison.expected
+    if comparison.options.baseline is not None:
+        options = comparison.options._replace(baseline=None)
+        return tolerances.resolve(*comparison.types, options).criterion
+    if tolerance.floor is None or comparison.actual.size != expected.size:
+        return tolerance.criterion
+    peak = scan.screen(Pair(expected, expected), Criterion(atol=1.0)) or 0
+    return tolerance.capped(peak) or tolerance.criterion
 
 
-def tensor_entry(
-    path: str, case: TensorComparison, scanner: scan.Scanner
-) -> tuple[Entry, Failure | None]:
-    """The entry, and what an explanation needs if there is something to explain."""
-    entry = Entry(path, actual=side_of(case.actual), expected=side_of(case.expected))
-    for problem, difference in case.differences.items():
-        entry.fail(problem, difference)
-    if case.differences and not case.options.align and _matches_aligned(case):
-        entry.notes.append("the tensors match once their axes are paired by name: align=True")
-    pair = case.pair
-    if pair is None and "shape" not in case.differences:
-        return entry, None
-    if pair is None:
-        return entry, Failure(entry, case.actual, case.expected, _strictest(case), None, None)
-
-    criterion, tally = case.measure(scanner)
-    verdict, passed = criterion, criterion.accepts(tally)
+def _add_values(entry: Entry, comparison: TensorComparison, result: Result) -> Failure | None:
+    """Write down what the scan found. Returns the failure to explain, if the values differ."""
+    pair, outcome = comparison.pair, result.outcome
+    criterion, statistics = outcome.criterion, outcome.statistics
+    assert pair is not None and criterion is not None and statistics is not None
     entry.rtol = criterion.rtol
-    if tally.mismatched or not passed:
-        entry.criterion = limits.in_words(case, criterion)
     entry.atol = None if criterion.atol == tolerances.ANY_FINITE else criterion.atol
-    if not passed:
-        entry.fail("values")
-        criterion, tally = _add_failure(entry, case, criterion, tally, scanner)
-    _add_statistics(entry, case, tally)
-    _add_extra_checks(entry, case)
+    accepted = criterion.accepts(statistics)
+    if statistics.mismatched or not accepted:
+        entry.criterion = _criterion_in_words(comparison, criterion)
+
+    failure = None
+    if not accepted:
+        _add_reasons(entry, comparison, criterion, statistics)
+        per_value = criterion._replace(max_rel_l2=None, max_scale_error=math.inf)
+        if _exceeds_rel_l2(criterion, statistics) and not statistics.worst:
+            # To say where, count the values whose error is over the mean that the limit allows.
+            per_value = _mean_error_allowed(criterion, statistics)
+            statistics = scan.measure(pair, per_value, result.scanner or scan.tally)
+            allowed = number(per_value.atol)
+            entry.criterion = f"off by more than the {allowed} that it allows on average"
+        _add_examples(entry, pair, statistics)
+        failure = Failure(entry, pair.actual, pair.expected, per_value, pair, statistics, criterion)
+
+    _add_statistics(entry, comparison, statistics)
+    for name, found in outcome.failed_extra_checks:
+        first = min(location.at for location in (found.worst, found.nonfinite) if location)
+        places = counted(found.mismatched, "place")
+        entry.fail("values", f"the {name} differ at {places}, such as {labeled(first, ())}")
     if "values" not in entry.problems:
-        entry.agreement = _agreement(case, tally)
-        entry.weak = case.weakness(tally.peak) if entry.ok else None
-    if passed:
-        return entry, None
-    return entry, Failure(entry, pair.actual, pair.expected, criterion, pair, tally, verdict)
+        entry.agreement, entry.weak = _agreement(comparison, statistics), outcome.weak
+    return failure
 
 
-def _strictest(case: TensorComparison) -> Criterion:
-    """The criterion for a tensor that was not scanned, so whose cap is not known yet."""
-    criterion, expected = case.tolerance.criterion, case.expected
-    if case.options.baseline is not None:
-        return tolerances.resolve(*case.types, case.options._replace(baseline=None)).criterion
-    if case.tolerance.floor is None or case.actual.size != expected.size:
-        return criterion
-    return (
-        case.tolerance.capped(scan.screen(Pair(expected, expected), Criterion(atol=1.0)) or 0)
-        or criterion
-    )
+def _exceeds_rel_l2(criterion: Criterion, statistics: Statistics) -> bool:
+    return criterion.max_rel_l2 is not None and statistics.rel_l2 > criterion.max_rel_l2
 
 
-def _matches_aligned(case: TensorComparison) -> bool:
-    options = case.options
-    if case.actual.sharded or options.mask is not None or options.baseline is not None:
-        return False
-    if attributes.aligned(case.actual, case.expected.names) is case.actual:
-        return False
-    return (
-        TensorComparison(case.actual, case.expected, options._replace(align=True)).passes()
-        is not None
-    )
+def _mean_error_allowed(criterion: Criterion, statistics: Statistics) -> Criterion:
+    assert criterion.max_rel_l2 is not None
+    atol = criterion.max_rel_l2 * statistics.expected_norm / math.sqrt(statistics.count)
+    return Criterion(atol=atol, equal_nan=criterion.equal_nan)
 
 
-def _agreement(case: TensorComparison, tally: Statistics) -> Any:
-    actual, expected = case.types
-    untyped = isinstance(case.actual, Numbers) or isinstance(case.expected, Numbers)
-    if not tally.mismatched and not tally.max_abs:
-        return "identical" if untyped or actual == expected else "cast"
-    rounded = actual.grid and expected.grid and actual.grid != expected.grid and not untyped
-    return "cast" if rounded and not (tally.mismatched or tally.uncast) else "close"
-
-
-def _add_statistics(entry: Entry, case: TensorComparison, tally: Statistics) -> None:
-    entry.count, entry.mismatched = tally.count, tally.mismatched
-    entry.nan_matched, entry.nonfinite_mismatched = tally.nan_matched, tally.nonfinite_mismatched
-    if tally.largest is None or any(dtype.kind == "other" for dtype in case.types):
-        return
-    if tally.nonfinite_mismatched + tally.nan_matched == tally.count and not tally.max_abs:
-        return  # No value is finite.
-    entry.max_abs, entry.max_rel, entry.cosine = tally.max_abs, tally.max_rel, tally.cosine
-    if tally.max_abs:
-        entry.max_abs_index = tally.largest.at
-    if (rel_l2 := tally.rel_l2) < math.inf:
-        entry.rel_l2 = rel_l2
-    if 0 < rel_l2 < math.inf:
-        entry.snr_db = 0.0 - 20 * math.log10(rel_l2)
-        if grids := [dtype.grid for dtype in case.types if dtype.grid]:
-            entry.roundings = rel_l2 / min(grids).rounding
-
-
-def _add_failure(
-    entry: Entry,
-    case: TensorComparison,
-    criterion: Criterion,
-    tally: Statistics,
-    scanner: scan.Scanner,
-) -> tuple[Criterion, Statistics]:
-    """Returns a criterion for single values that some miss, and its tally."""
-    pair = case.pair
-    assert pair is not None
-    entry.passes_with = limits.just_enough(case, criterion, tally)
-    if case.baseline is not None:
-        entry.notes.append(baseline.in_words(tally, case.baseline))
-    if criterion.max_rel_l2 is not None and tally.rel_l2 > criterion.max_rel_l2:
-        limit = f"relative L2 error {number(tally.rel_l2)}, over {number(criterion.max_rel_l2)}"
-        entry.differences["values"] = limit
-    if criterion.max_rel_l2 is not None and not tally.worst and "values" in entry.differences:
-        # To say where, count the values whose error is over the mean that the limit allows.
-        allowed = criterion.max_rel_l2 * tally.expected_norm / math.sqrt(tally.count)
-        criterion = Criterion(atol=allowed, equal_nan=criterion.equal_nan)
-        tally = scan.measure(pair, criterion, scanner)
-        entry.criterion = f"off by more than the {number(allowed)} that it allows on average"
-    if scale := criterion.wrong_scale(tally):
-        entry.differences["values"] = limits.scale_in_words(*scale)
-    if case.tolerance.capped(tally.peak):
+def _add_reasons(
+    entry: Entry, comparison: TensorComparison, criterion: Criterion, statistics: Statistics
+) -> None:
+    """Say which limits the values missed, and which they would have met."""
+    entry.fail("values")
+    entry.passes_with = _options_that_would_pass(comparison, criterion, statistics)
+    if comparison.baseline is not None:
+        entry.notes.append(baseline.in_words(statistics, comparison.baseline))
+    if _exceeds_rel_l2(criterion, statistics):
+        error, limit = number(statistics.rel_l2), number(criterion.max_rel_l2)
+        entry.differences["values"] = f"relative L2 error {error}, over {limit}"
+    if scale := criterion.wrong_scale(statistics):
+        factor, low, high = scale
+        entry.differences["values"] = (
+            f"wrong scale: actual is about {factor:.4g} x expected, "
+            f"where a correct quantization gives {low:.3f} to {high:.3f}"
+        )
+    if criterion.atol < comparison.tolerance.criterion.atol:
         entry.notes.append(
             "every expected value is tiny, so the default atol was capped at 1% of the largest; "
             "an explicit atol lifts the cap"
         )
-    entry.worst, entry.first_nonfinite = _value(tally.worst), _value(tally.nonfinite)
+
+
+def _add_examples(entry: Entry, pair: Pair, statistics: Statistics) -> None:
+    entry.worst, entry.first_nonfinite = _value(statistics.worst), _value(statistics.nonfinite)
     if 1 < pair.actual.size <= _SHOWN and not (pair.actual.sharded or pair.expected.sharded):
         entry.values = pair.actual.values().tolist(), pair.expected.values().tolist()
-    return criterion._replace(max_rel_l2=None, max_scale_error=math.inf), tally
 
 
-def _value(spot: ErrorLocation | None) -> Value | None:
-    return None if spot is None else Value(spot.at, spot.actual, spot.expected)
+def _value(location: ErrorLocation | None) -> Value | None:
+    return None if location is None else Value(location.at, location.actual, location.expected)
 
 
-def _add_extra_checks(entry: Entry, case: TensorComparison) -> None:
-    for what, rider in case.extra_checks.items():
-        tally = scan.measure(*rider)
-        if tally.worst or tally.nonfinite:
-            at = min(spot.at for spot in (tally.worst, tally.nonfinite) if spot)
-            places = counted(tally.mismatched, "place")
-            entry.fail("values", f"the {what} differ at {places}, such as {labeled(at, ())}")
+def _add_statistics(entry: Entry, comparison: TensorComparison, found: Statistics) -> None:
+    entry.count, entry.mismatched = found.count, found.mismatched
+    entry.nan_matched, entry.nonfinite_mismatched = found.nan_matched, found.nonfinite_mismatched
+    if found.largest is None or not comparison.numeric:
+        return
+    if found.nonfinite_mismatched + found.nan_matched == found.count and not found.max_abs:
+        return  # No value is finite.
+    entry.max_abs, entry.max_rel, entry.cosine = found.max_abs, found.max_rel, found.cosine
+    if found.max_abs:
+        entry.max_abs_index = found.largest.at
+    if (rel_l2 := found.rel_l2) < math.inf:
+        entry.rel_l2 = rel_l2
+    if 0 < rel_l2 < math.inf:
+        entry.snr_db = 0.0 - 20 * math.log10(rel_l2)  # Never -0.0.
+        if grids := [dtype.grid for dtype in comparison.types if dtype.grid]:
+            entry.roundings = rel_l2 / min(grids).rounding
+
+
+def _agreement(
+    comparison: TensorComparison, found: Statistics
+) -> Literal["identical", "cast", "close"]:
+    actual, expected = comparison.types
+    untyped = isinstance(comparison.actual, Numbers) or isinstance(comparison.expected, Numbers)
+    if not found.mismatched and not found.max_abs:
+        return "identical" if untyped or actual == expected else "cast"
+    rounded = actual.grid and expected.grid and actual.grid != expected.grid and not untyped
+    return "cast" if rounded and not (found.mismatched or found.uncast) else "close"
+
+
+def _criterion_in_words(comparison: TensorComparison, criterion: Criterion) -> str:
+    """What a mismatch is, in words that can follow "3 of 8 values"."""
+    if criterion.bitwise:
+        return "with other bits"
+    limits = []
+    if comparison.quantized:
+        limits.append("what quantizing explains")
+    elif comparison.baseline is not None:
+        limits.append(f"{number(criterion.atol)}, the error that the baseline allows")
+    elif criterion.atol != tolerances.ANY_FINITE:
+        limits.append(f"rtol={criterion.rtol:g}, atol={criterion.atol:g}")
+    if criterion.max_ulp is not None:
+        limits.append(f"max_ulp={criterion.max_ulp}")
+    words = f"beyond {', '.join(limits)}" if limits else "where NaN or infinity differ"
+    if criterion.outliers:
+        share, bound = criterion.outliers, criterion.outlier_atol
+        words += f", where {share:.3g} of them may miss by up to {bound:g}"
+    return words
+
+
+def _options_that_would_pass(
+    comparison: TensorComparison, criterion: Criterion, found: Statistics
+) -> dict[str, float] | None:
+    """The options under which the values would just pass, if there are any."""
+    if criterion.bitwise or not comparison.numeric:
+        return None
+    if found.nonfinite_mismatched or not found.max_abs < 1e300:
+        return None
+    if criterion.max_rel_l2 is not None and found.rel_l2 < 1e300:
+        return {"max_rel_l2": _rounded_up(found.rel_l2)}
+    if criterion.max_ulp is None and criterion.rtol and not comparison.quantized:
+        return {"rtol": criterion.rtol, "atol": _rounded_up(criterion.atol + found.max_excess)}
+    return {"rtol": 0.0, "atol": _rounded_up(found.max_abs)}
+
+
+def _rounded_up(value: float) -> float:
+    """``value`` rounded up to two significant digits."""
+    nearest = float(f"{value:.2g}")
+    if nearest == value or nearest > value * (1 + 1e-9):
+        return nearest
+    return float(f"{nearest + 10.0 ** (math.floor(math.log10(value)) - 1):.2g}")

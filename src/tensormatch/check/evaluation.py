@@ -1,15 +1,18 @@
-"""Two tensors that face each other, from their attributes to the verdict on their values."""
+"""The one evaluation of a pair: `TensorComparison.evaluate`, which returns an `Outcome`."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensormatch.backends.containers import Leaf, Other
 from tensormatch.backends.numbers import Numbers
-from tensormatch.check import attributes, masks, tolerances
+from tensormatch.check import attributes, baseline, masks, tolerances
 from tensormatch.check.options import Options
-from tensormatch.check.weakness import Weak, weakness
+from tensormatch.check.tolerances import Tolerance
 from tensormatch.core.derived import Combined
 from tensormatch.core.dtypes import DTYPES, DType
 from tensormatch.core.errors import Error
-from tensormatch.core.quantization import MAX_REL_L2
 from tensormatch.core.view import ArrayView, View
 from tensormatch.engine import scan
 from tensormatch.engine.cpu.identical import tally_if_identical
@@ -18,8 +21,28 @@ from tensormatch.engine.pair import Pair
 from tensormatch.engine.statistics import Statistics
 
 
+class Outcome(NamedTuple):
+    """The result of evaluating one pair."""
+
+    passed: bool
+    criterion: Criterion | None = None
+    """The criterion as it was applied, or ``None`` if no values were scanned."""
+    statistics: Statistics | None = None
+    """``None`` if only a verdict was asked for, or if no values were scanned."""
+    peak: float = 0.0
+    """The largest finite ``|expected|`` that the scan reported, or zero."""
+    weak: str | None = None
+    """For a pass that could hardly have failed, the reason why it means little."""
+    failed_extra_checks: tuple[tuple[str, Statistics], ...] = ()
+    """The name and statistics of each extra check that failed, if statistics were asked for."""
+
+
 class TensorComparison:
-    """Building one reads no values but a mask's and a baseline's."""
+    """The comparison of one pair of tensors: attributes first, then values.
+
+    The constructor compares the attributes, lines up the two sides and chooses the tolerance.
+    Of all the values it reads only the mask's and the baseline's. `evaluate` reads the rest.
+    """
 
     def __init__(
         self,
@@ -31,91 +54,98 @@ class TensorComparison:
     ) -> None:
         self.actual, self.expected = actual, expected = attributes.named(actual, expected, options)
         self.differences = attributes.differences(actual, expected, options)
+        """A line of text for each attribute that differs, by the name of the problem."""
         if isinstance(actual, Numbers) or isinstance(expected, Numbers):
             actual, expected = _typed(actual, expected, options), _typed(expected, actual, options)
         self.types = _nominal(actual), _nominal(expected)
         """The types that decide the default tolerances."""
-        if options.bitwise and not self._bits_compare(actual, expected):
+        if options.bitwise and not self._bits_are_comparable(actual, expected):
             options = options._replace(bitwise=False, rtol=0.0, atol=0.0)
         self.options = options
 
         self.pair: Pair | None = None
-        """``None`` if shapes or types leave no way to compare the values."""
+        """The values to scan, or ``None`` if the shapes or types leave no way to compare them."""
         self.extra_checks: dict[str, tuple[Pair, Criterion]] = {}
-        """What must match besides the values, by its name."""
-        self.baseline: Statistics | None = None
+        """What must match besides the values, such as two masked arrays' masks, by its name."""
         if "shape" not in self.differences and attributes.comparable(actual, expected):
             self.pair = self._paired(actual, expected, mask)
-        quantized = self.pair is not None and self.pair.extra_atol is not None
-        self.tolerance = tolerances.resolve(*self.types, options, quantized)
-        if quantized:
-            coded = [q for side in (actual, expected) if (q := side.quantization) and q.max_error]
-            criterion = self.tolerance.criterion._replace(
-                max_rel_l2=min(sum(side.max_rel_l2 for side in coded), MAX_REL_L2),
-                max_scale_error=sum(side.max_scale_error for side in coded),
-            )
-            self.tolerance = tolerances.Tolerance(criterion)
-        if self.pair and baseline and all(dtype.kind != "other" for dtype in self.types):
+
+        self.baseline: Statistics | None = None
+        """The baseline's own errors against expected, if there is a baseline."""
+        if self.quantized:
+            self.tolerance = tolerances.for_quantized(actual, expected, self.types, options)
+        else:
+            self.tolerance = tolerances.resolve(*self.types, options)
+        if self.pair and baseline and self.numeric:
             self._apply_baseline(self.pair, baseline)
 
-    def passes(self) -> float | None:
-        """The verdict by the least work, as `scan.screen` gives it."""
-        if self.differences or self.pair is None:
-            return None
-        if self.extra_checks and not all(
-            scan.passes(*rider) for rider in self.extra_checks.values()
-        ):
-            return None
-        peak = scan.screen(self.pair, self.tolerance.criterion)
-        if peak and (capped := self.tolerance.capped(peak)):
-            peak = scan.screen(self.pair, capped)
-            if peak is None and self.pair.expected.dtype.kind == "complex":  # Its peak was low.
-                criterion, tally = self.measure()
-                return tally.peak if criterion.accepts(tally) else None
-        return peak
+    @property
+    def numeric(self) -> bool:
+        """Whether both sides hold numbers, rather than strings, dates or objects."""
+        return all(dtype.kind != "other" for dtype in self.types)
 
-    def passes_noting(self, weak: Weak | None, path: str) -> bool:
-        """The verdict. Adds a pass that means little to ``weak``."""
-        peak = self.passes()
-        if peak is not None and weak is not None and (reason := self.weakness(peak)):
-            weak.append((path, reason))
-        return peak is not None
+    @property
+    def quantized(self) -> bool:
+        """Whether each value may be off by what a correct quantization explains."""
+        return self.pair is not None and self.pair.extra_atol is not None
 
-    def measure(self, scanner: scan.Scanner = scan.tally) -> tuple[Criterion, Statistics]:
-        """The criterion that applies in the end, and the full scan under it."""
-        assert self.pair is not None
-        same = tally_if_identical(self.pair) if scanner is scan.tally else None
-        tally = same or scan.measure(self.pair, self.tolerance.criterion, scanner)
-        capped = self.tolerance.capped(tally.peak)
-        if capped is not None and tally.max_abs > capped.atol:
-            tally = scan.measure(self.pair, capped, scanner)
-        return capped or self.tolerance.criterion, tally
+    def evaluate(self, *, statistics: bool, scanner: scan.Scanner | None = None) -> Outcome:
+        """Judge the pair. Without ``statistics``, stop at the first sign of a mismatch.
 
-    def weakness(self, peak: float) -> str | None:
-        assert self.pair is not None
-        return weakness(self.pair, self.tolerance, peak)
+        A ``scanner`` gathers the statistics outside this process, on an executor's workers.
+        """
+        if self.pair is None or (self.differences and not statistics):
+            return Outcome(False)
+        outcome = self._compare_values(self.pair, statistics, scanner)
+        if self.extra_checks:
+            outcome = self._with_extra_checks(outcome, statistics)
+        if self.differences:
+            return outcome._replace(passed=False)
+        if outcome.passed and (reason := _weakness(self.pair, self.tolerance, outcome)):
+            return outcome._replace(weak=reason)
+        return outcome
 
-    def _bits_compare(self, actual: View, expected: View) -> bool:
-        """If not, a bitwise test goes by value, which then finds or explains the difference."""
-        mine, theirs = actual.dtype, expected.dtype
+    def _compare_values(
+        self, pair: Pair, statistics: bool, scanner: scan.Scanner | None
+    ) -> Outcome:
+        """Scan the values, and scan again if they prove so tiny that ``atol`` must be capped."""
+        outcome = _scan(pair, self.tolerance.criterion, statistics, scanner)
+        capped = self.tolerance.capped(outcome.peak)
+        if capped is None:
+            return outcome
+        if outcome.statistics is not None and outcome.statistics.max_abs <= capped.atol:
+            return outcome._replace(criterion=capped)
+        outcome = _scan(pair, capped, statistics, scanner)
+        if not (outcome.passed or statistics) and pair.expected.dtype.kind == "complex":
+            # A screen underestimates the peak of complex values, so the cap may be too strict.
+            return self._compare_values(pair, True, scanner)._replace(statistics=None)
+        return outcome
+
+    def _with_extra_checks(self, outcome: Outcome, statistics: bool) -> Outcome:
+        checks = {name: _scan(*check, statistics) for name, check in self.extra_checks.items()}
+        failed = {name: check.statistics for name, check in checks.items() if not check.passed}
+        return outcome._replace(
+            passed=outcome.passed and not failed,
+            failed_extra_checks=tuple((name, found) for name, found in failed.items() if found),
+        )
+
+    def _bits_are_comparable(self, actual: View, expected: View) -> bool:
+        """Whether a bitwise test is possible. If not, the values show or explain the difference."""
+        one, other = actual.dtype, expected.dtype
         if isinstance(actual, Numbers) or isinstance(expected, Numbers):
-            return mine is theirs
-        if mine == theirs or (mine.bits, mine.part.bits) == (theirs.bits, theirs.part.bits):
+            return one is other
+        if one == other or (one.bits, one.part.bits) == (other.bits, other.part.bits):
             return True
         if not self.differences:
-            raise Error(f"bitwise needs types of one width, not {mine} and {theirs}")
+            raise Error(f"bitwise needs types of one width, not {one} and {other}")
         return False
 
     def _paired(self, actual: View, expected: View, mask: View | None) -> Pair:
+        """Line up the values for a scan, and add the `extra_checks` that they call for."""
         options, shape = self.options, expected.shape
-        if options.bitwise and options.check_layout and not self.differences:
-            from tensormatch.check.storage import stored_views
-
-            if stored := stored_views(actual, expected):
-                self.extra_checks["stored values and padding"] = (
-                    Pair(*stored),
-                    Criterion(bitwise=True),
-                )
+        whole_storage = options.bitwise and options.check_layout and not self.differences
+        if whole_storage and (stored := attributes.stored_views(actual, expected)):
+            self.extra_checks["stored values and padding"] = Pair(*stored), Criterion(bitwise=True)
         if actual.shape != shape:
             actual = actual.rearranged(lambda view: view.reshape(shape))
         pair = Pair(actual, expected)
@@ -123,42 +153,117 @@ class TensorComparison:
             pair, presence = masks.applied(pair, mask, decode=not options.bitwise)
             if presence is not None:
                 self.extra_checks["masks"] = presence, Criterion()
-        if options.has_criterion:
-            return pair
-        if (ints := _both_ints(self.actual, self.expected)) is not None:
-            among = masks.both(pair.mask, ArrayView(ints, DTYPES["bool"]))
-            self.extra_checks["ints"] = pair._replace(mask=among), Criterion()
-        one, other = (
-            side.quantization and side.quantization.max_error for side in (actual, expected)
-        )
-        if (one or other) and actual.type_name != expected.type_name:
-            return pair._replace(extra_atol=Combined.of(one, other, np.add))
+        if (ints := _both_ints(self.actual, self.expected)) and not options.has_criterion:
+            self.extra_checks["ints"] = pair._replace(mask=masks.both(pair.mask, ints)), Criterion()
+        if actual.type_name != expected.type_name and not options.has_criterion:
+            return pair._replace(extra_atol=_quantization_error(actual, expected))
         return pair
 
     def _apply_baseline(self, pair: Pair, view: View) -> None:
-        from tensormatch.check import baseline
+        self.baseline = baseline.measure(view, pair, self.options)
+        self.tolerance = Tolerance(
+            baseline.limited(self.tolerance.criterion, self.baseline, _nominal(view), *self.types)
+        )
 
-        self.baseline = tally = baseline.measured(view, pair, self.options)
-        criterion = baseline.limited(self.tolerance.criterion, tally, _nominal(view), *self.types)
-        self.tolerance = tolerances.Tolerance(criterion)
+
+class ObjectComparison(NamedTuple):
+    """The comparison of two leaves that are not both tensors, such as strings, with ``==``."""
+
+    actual: Leaf
+    expected: Leaf
+
+    def evaluate(self, *, statistics: bool, scanner: scan.Scanner | None = None) -> Outcome:
+        """Judge the pair. Objects have no statistics, so the arguments change nothing."""
+        actual, expected = _as_object(self.actual), _as_object(self.expected)
+        if isinstance(actual, View) or isinstance(expected, View):
+            return Outcome(False)
+        if isinstance(actual, Iterator) or isinstance(expected, Iterator):
+            raise Error("an iterator cannot be compared without using it up; pass a list")
+        try:
+            return Outcome(bool(actual == expected))
+        except (ArithmeticError, RuntimeError, TypeError, ValueError) as error:
+            kinds = f"{type(actual).__name__} and {type(expected).__name__}"
+            raise Error(f"{kinds} are not tensors or containers, and == failed: {error}") from error
+
+
+def _scan(
+    pair: Pair, criterion: Criterion, statistics: bool, scanner: scan.Scanner | None = None
+) -> Outcome:
+    """One pass of the engine over the values."""
+    if not statistics:
+        peak = scan.screen(pair, criterion)
+        return Outcome(peak is not None, criterion, None, peak or 0.0)
+    if scanner is None:
+        found = tally_if_identical(pair) or scan.measure(pair, criterion)
+    else:
+        found = scan.measure(pair, criterion, scanner)
+    return Outcome(criterion.accepts(found), criterion, found, found.peak)
+
+
+def _weakness(pair: Pair, tolerance: Tolerance, outcome: Outcome) -> str | None:
+    """Why a pass means little, if it does. Only a suspicious peak costs another scan."""
+    assert outcome.criterion is not None
+    if not outcome.peak:
+        return "every value is NaN" if _all_nan(pair, outcome.criterion) else None
+    if not tolerance.may_pass_zeros(outcome.peak):
+        return None
+    if not scan.passes(pair._replace(actual=_zeros_like(pair.expected)), outcome.criterion):
+        return None
+    return f"zeros would have passed too: the largest expected value is only {outcome.peak:.3g}"
+
+
+def _all_nan(pair: Pair, criterion: Criterion) -> bool:
+    expected = pair.expected
+    if not expected.size or not expected.dtype.grid:
+        return False
+    if pair.mask is None and not expected.sharded:
+        first = expected.item((0,) * len(pair.shape))
+        if first == first:
+            return False
+    found = scan.measure(pair, criterion)
+    return found.nan_matched == found.count
+
+
+def _zeros_like(view: View) -> View:
+    if view.sparse:
+        return view.replace(stored=np.zeros_like(vars(view)["stored"]))
+    zero = np.zeros((1,) * len(view.shape), view.dtype.carrier)
+    return ArrayView(zero, view.dtype).broadcast(view.shape)
 
 
 def _typed(view: View, other: View, options: Options) -> View:
-    """Python's numbers take their type from the other side."""
+    """Give Python's numbers, which have no dtype, the type of the other side."""
     if not isinstance(view, Numbers):
         return view
-    rounded = view.beside(_nominal(other))
-    in_bits = options.bitwise and not isinstance(other, Numbers) and rounded.stored_as(other.dtype)
-    return in_bits or rounded
+    rounded = view.rounded_to(_nominal(other))
+    if options.bitwise and not isinstance(other, Numbers):
+        return rounded.stored_as(other.dtype) or rounded
+    return rounded
 
 
 def _nominal(view: View) -> DType:
+    """The type whose default tolerances apply to ``view``."""
     return view.nominal if isinstance(view, Numbers) else view.dtype
 
 
-def _both_ints(actual: View, expected: View) -> np.ndarray | None:
+def _both_ints(actual: View, expected: View) -> View | None:
     """Where two lists such as ``(loss, step)`` both hold an int: those get no default tolerance."""
     if not (isinstance(actual, Numbers) and isinstance(expected, Numbers)):
         return None
-    mixed = actual.mixed and expected.mixed
-    return actual.ints().reshape(expected.shape) & expected.ints() if mixed else None
+    if not (actual.mixed and expected.mixed):
+        return None
+    return ArrayView(actual.ints().reshape(expected.shape) & expected.ints(), DTYPES["bool"])
+
+
+def _quantization_error(actual: View, expected: View) -> View | None:
+    """How far correct quantization can move each value, or ``None`` if neither side has any."""
+    one, other = (side.quantization and side.quantization.max_error for side in (actual, expected))
+    return Combined.of(one, other, np.add)
+
+
+def _as_object(leaf: Leaf) -> Any:
+    """The object to give to ``==``. A scalar can equal a `Fraction`; a larger tensor cannot."""
+    if isinstance(leaf, View):
+        return leaf if leaf.shape else leaf.item(())
+    assert isinstance(leaf, Other)
+    return leaf.value

@@ -1,14 +1,12 @@
 """Objects that equal whatever matches: ``assert out == tm.close_to(reference)``."""
 
 import sys
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
 from tensormatch.check.assertions import full_report, matches
 from tensormatch.check.options import Keywords, Options, parse, parse_exact
 from tensormatch.core.errors import Error
-
-if TYPE_CHECKING:
-    from tensormatch.report.model import Report
+from tensormatch.report.model import Report
 
 __tracebackhide__ = True
 
@@ -48,7 +46,7 @@ class Matcher:
         kind = type(self.expected).__name__
         return f"{self.name}({kind}{'' if shape is None else list(shape)})"
 
-    def report(self, actual: Any) -> "Report":
+    def report(self, actual: Any) -> Report:
         return full_report(actual, self.expected, self.options)
 
 

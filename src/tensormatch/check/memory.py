@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensormatch.backends import view_of
-from tensormatch.check.attributes import clash
-from tensormatch.check.storage import storage_format, stored_alike
-from tensormatch.core.boxes import Shape, row_major_strides
+from tensormatch.check.attributes import clash, real_strides, storage_format, stored_alike
+from tensormatch.core.boxes import row_major_strides
 from tensormatch.core.errors import Error
 from tensormatch.core.layouts.blocked import BlockedView
 from tensormatch.core.view import View
+from tensormatch.report.entry import Entry, Side
 from tensormatch.report.mismatch import MismatchError
-from tensormatch.report.model import Entry, Report, Side
+from tensormatch.report.model import Report
 from tensormatch.tensor.blocked import framework_array
 from tensormatch.tensor.frameworks import framework_of
 
@@ -68,7 +68,7 @@ def _differences(a: _Memory, e: _Memory) -> dict[str, str]:
     note("names", "names", x.names, y.names, clash(x.names, y.names))
     if (x.layout or y.layout) and not (x.shape == y.shape and stored_alike(x, y)):
         found["layout"] = f"layout {storage_format(x)}, expected {storage_format(y)}"
-    moves = _steps(x.shape, a.strides) != _steps(y.shape, e.strides)
+    moves = real_strides(x.shape, a.strides) != real_strides(y.shape, e.strides)
     note("stride", "strides", a.strides or None, e.strides or None, moves)
     # NumPy cannot tell that memory is pinned, so at one address that is no difference.
     elsewhere = x.device != y.device or a.address != e.address
@@ -76,11 +76,6 @@ def _differences(a: _Memory, e: _Memory) -> dict[str, str]:
     note("address", "address", hex(a.address), hex(e.address), x.size + y.size > 0)
     note("nbytes", "nbytes", a.nbytes, e.nbytes)
     return found
-
-
-def _steps(shape: Shape, strides: Strides) -> list[float]:
-    """The strides that lead to another value. Frameworks make up the others."""
-    return [step for step, size in zip(strides, shape, strict=False) if size > 1 and all(shape)]
 
 
 def _memory_of(value: Any, role: str) -> _Memory:
@@ -110,7 +105,7 @@ def _memory_of(value: Any, role: str) -> _Memory:
     nbytes = array.nbytes
     if isinstance(view, BlockedView):
         shape = tuple(array.shape)
-        if _steps(shape, strides) == _steps(shape, row_major_strides(shape)):
+        if real_strides(shape, strides) == real_strides(shape, row_major_strides(shape)):
             strides = view.strides or ()
     pinned = framework.placement(array) == "pinned"
     return _Memory(view, strides, address, nbytes, pinned, transforms)

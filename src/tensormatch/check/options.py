@@ -1,13 +1,14 @@
 """The options of a comparison, checked once."""
 
 import re
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 from tensormatch.check import option_values
 from tensormatch.core.errors import Error
 from tensormatch.core.paths import Glob
+from tensormatch.pairing.selection import Selection
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -43,6 +44,14 @@ class Keywords(TypedDict, total=False):
     msg: str | None
 
 
+class Override(NamedTuple):
+    """The options that change for the paths that one glob matches."""
+
+    pattern: str
+    matches: Glob
+    changes: dict[str, Any]
+
+
 class Options(NamedTuple):
     rtol: float | None = None
     atol: float | None = None
@@ -59,29 +68,21 @@ class Options(NamedTuple):
     max_rel_l2: float | None = None
     outliers: float | None = None
     outlier_atol: float | None = None
-    # Those above are the `settings`.
     mask: Any = None
     baseline: Any = None
     include: Glob | None = None
     exclude: Glob | None = None
     rename_keys: tuple[tuple[re.Pattern[str], str], ...] | None = None
-    overrides: tuple[tuple[str, Glob, dict[str, Any]], ...] | None = None
+    overrides: tuple[Override, ...] | None = None
     ignore_missing: bool = False
     ignore_unexpected: bool = False
     executor: "Executor | None" = None
     msg: str | None = None
 
     @property
-    def settings(self) -> tuple[Any, ...]:
-        """The first options, which hold no array and say nothing of paths, as a cache's key."""
-        return self[:_SETTINGS]
-
-    @property
-    def by_path(self) -> bool:
-        """Whether even two lone tensors have to be paired by path under these options."""
-        return bool(
-            self.include or self.exclude or self.rename_keys or self.overrides or self.executor
-        )
+    def selection(self) -> Selection:
+        """The options that choose and rename paths."""
+        return Selection(self.include, self.exclude, self.rename_keys or ())
 
     @property
     def has_criterion(self) -> bool:
@@ -89,34 +90,18 @@ class Options(NamedTuple):
         others = self.max_ulp is self.max_rel_l2 is self.baseline is None
         return self.bitwise or not (self.rtol is self.atol is None and others)
 
-    def at(self, path: str) -> "Options":
+    def at(self, *spellings: str) -> "Options":
         """With the overrides for ``path``, in order. One's criterion replaces the whole former."""
         options = self
         for _, matches, changes in self.overrides or ():
-            if matches(path):
+            if any(map(matches, spellings)):
                 if not CRITERIA.keys().isdisjoint(changes):
                     changes = CRITERIA | changes
                 options = _consistent(options._replace(**changes))
         return options
 
-    def renamed(self, path: str) -> str:
-        for pattern, replacement in self.rename_keys or ():
-            path = pattern.sub(replacement, path)
-        return path
-
-    def renamed_toward(self, actual: Container[str], path: str) -> str:
-        """Expected's paths are renamed only where that gives them a partner in ``actual``."""
-        new = self.renamed(path)
-        return new if path not in actual and new in actual else path
-
-    def selects(self, path: str) -> bool:
-        return (self.include is None or self.include(path)) and not (
-            self.exclude and self.exclude(path)
-        )
-
 
 DEFAULTS = Options()
-_SETTINGS = Options._fields.index("mask")
 CRITERIA: dict[str, Any] = dict.fromkeys(["rtol", "atol", "max_ulp", "max_rel_l2", "baseline"])
 CRITERIA["bitwise"] = False
 """The options that each replace the default tolerances, with their unset values."""
@@ -195,14 +180,15 @@ def _consistent(options: Options) -> Options:
     return options
 
 
-def _overrides(name: str, value: Any) -> tuple[tuple[str, Glob, dict[str, Any]], ...]:
+def _overrides(name: str, value: Any) -> tuple[Override, ...]:
     if not isinstance(value, Mapping) or not all(isinstance(v, Mapping) for v in value.values()):
         raise Error(f"{name} maps glob patterns to dicts of options, not {value!r}")
     for changes in value.values():
         if misplaced := _WHOLE_CALL.intersection(changes):
             raise Error(f"{min(misplaced)} applies to the whole comparison, not to one path")
     return tuple(
-        (glob, option_values.glob(name, glob), _checked(changes)) for glob, changes in value.items()
+        Override(glob, option_values.glob(name, glob), _checked(changes))
+        for glob, changes in value.items()
     )
 
 

@@ -1,12 +1,14 @@
-"""From options and types to a `Criterion`: the defaults, and their cap."""
+"""Turns the options and two types into a `Criterion`: the default tolerances, and their cap."""
 
 import sys
-from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from functools import cache
+from typing import NamedTuple
 
 from tensormatch.check.options import Options
 from tensormatch.core.dtypes import DType
 from tensormatch.core.errors import Error
+from tensormatch.core.quantization import MAX_REL_L2
+from tensormatch.core.view import View
 from tensormatch.engine.criterion import Criterion
 
 _DEFAULTS = {
@@ -16,71 +18,95 @@ _DEFAULTS = {
     "float64": (1e-7, 1e-7),
     "longdouble": (1e-7, 1e-7),
 }
+"""The default ``rtol`` and ``atol`` of each float type."""
 ANY_FINITE = sys.float_info.max
 """The ``atol`` of a criterion that sets no limit of that kind."""
-CAP = 0.01
+_CAP = 0.01
 """The default ``atol`` is at most this share of the largest ``|expected|``."""
 
 
 class Tolerance(NamedTuple):
+    """A criterion before the values are known, which may still cap its ``atol``."""
+
     criterion: Criterion
     floor: float | None = None
-    """For a default ``atol``, which may be capped: how low."""
+    """The lowest that a default ``atol`` may be capped to. ``None`` means that no cap applies."""
 
     def capped(self, peak: float) -> Criterion | None:
-        """The stricter criterion for a tensor of tiny values, so that zeros never pass for it."""
+        """The stricter criterion for tiny values, so that zeros never pass for them; or ``None``.
+
+        ``peak`` is the largest finite ``|expected|``.
+        """
         if self.floor is None or not peak:
             return None
-        atol = max(CAP * peak, self.floor)
+        atol = max(_CAP * peak, self.floor)
         return self.criterion._replace(atol=atol) if atol < self.criterion.atol else None
 
-    def may_be_weak(self, peak: float) -> bool:
-        """Whether zeros might pass for a tensor with this largest ``|expected|``."""
-        return bool(self.floor is None or self.criterion.outliers) and peak <= self.telling_peak()
-
-    def telling_peak(self) -> float:
-        """Above this largest ``|expected|``, the cap is idle and zeros could not have passed."""
-        c = self.criterion
-        if self.floor is not None:
-            return max(c.atol / CAP, c.outlier_atol)
-        if c.max_ulp is not None or (c.max_rel_l2 is not None and c.max_rel_l2 < 1):
-            return 0.0
-        return max(c.atol / (1 - c.rtol), c.outlier_atol) if c.rtol < 1 else ANY_FINITE
+    def may_pass_zeros(self, peak: float) -> bool:
+        """Whether zeros might pass for a tensor whose largest ``|expected|`` is ``peak``."""
+        limits = self.criterion
+        if self.floor is not None:  # The cap rules that out, unless outliers are allowed.
+            return bool(limits.outliers) and peak <= max(limits.atol / _CAP, limits.outlier_atol)
+        if limits.max_ulp is not None or (limits.max_rel_l2 is not None and limits.max_rel_l2 < 1):
+            return False
+        return limits.rtol >= 1 or peak <= max(limits.atol / (1 - limits.rtol), limits.outlier_atol)
 
 
-def resolve(actual: DType, expected: DType, options: Options, quantized: bool = False) -> Tolerance:
-    """A baseline's limits are added later, once it has been measured."""
-    return _resolved(actual, expected, options.settings, options.baseline is not None, quantized)
-
-
-@lru_cache(maxsize=256)
-def _resolved(
-    actual: DType, expected: DType, settings: tuple[Any, ...], baseline: bool, quantized: bool
-) -> Tolerance:
-    o = Options(*settings)
+def resolve(actual: DType, expected: DType, options: Options) -> Tolerance:
+    """The tolerance for two types under ``options``. A baseline's limits are added later."""
+    if options.bitwise or "other" in (actual.kind, expected.kind):
+        return Tolerance(Criterion(equal_nan=options.equal_nan, bitwise=options.bitwise))
     floor = None
-    if o.bitwise or "other" in (actual.kind, expected.kind):
-        return Tolerance(Criterion(equal_nan=o.equal_nan, bitwise=o.bitwise))
-    if o.rtol is not None or o.atol is not None:
-        rtol, atol = o.rtol or 0.0, o.atol or 0.0
-    elif o.max_ulp is not None or o.max_rel_l2 is not None or baseline:
+    if options.rtol is not None or options.atol is not None:
+        rtol, atol = options.rtol or 0.0, options.atol or 0.0
+    elif options.has_criterion:
         rtol, atol = 0.0, ANY_FINITE
-    elif quantized:  # The steps come value by value; this is room for one more rounding.
-        rtol, atol = one_rounding(actual, expected)
     else:
         rtol, atol, floor = _default(actual, expected)
-    max_ulp = o.max_ulp
-    if max_ulp is not None and not (actual.grid or expected.grid):  # Integers are one apart.
-        if rtol:
-            raise Error("max_ulp cannot be combined with rtol for integers")
-        atol, max_ulp = min(atol, float(max_ulp)), None
-    elif max_ulp is not None and all(t.grid.mantissa > 52 for t in (actual, expected) if t.grid):
-        raise Error("max_ulp takes types up to float64")
-    whole = o.max_rel_l2, o.outliers or 0.0, o.outlier_atol or 0.0
-    return Tolerance(Criterion(rtol, atol, o.equal_nan, False, max_ulp, *whole), floor)
+
+    max_ulp = options.max_ulp
+    if max_ulp is not None:
+        grids = [dtype.grid for dtype in (actual, expected) if dtype.grid]
+        if not grids:  # Neighboring integers are one apart.
+            if rtol:
+                raise Error("max_ulp cannot be combined with rtol for integers")
+            atol, max_ulp = min(atol, float(max_ulp)), None
+        elif all(grid.mantissa > 52 for grid in grids):
+            raise Error("max_ulp takes types up to float64")
+    criterion = Criterion(
+        rtol=rtol,
+        atol=atol,
+        equal_nan=options.equal_nan,
+        max_ulp=max_ulp,
+        max_rel_l2=options.max_rel_l2,
+        outliers=options.outliers or 0.0,
+        outlier_atol=options.outlier_atol or 0.0,
+    )
+    return Tolerance(criterion, floor)
 
 
+def for_quantized(
+    actual: View, expected: View, types: tuple[DType, DType], options: Options
+) -> Tolerance:
+    """The default tolerance when a side is quantized.
+
+    The quantization's error comes with the pair, value by value. This adds room for one more
+    rounding, and limits the error of the tensor as a whole.
+    """
+    sides = [q for side in (actual, expected) if (q := side.quantization) and q.max_error]
+    rtol, atol = one_rounding(*types)
+    criterion = resolve(*types, options._replace(rtol=rtol, atol=atol)).criterion
+    return Tolerance(
+        criterion._replace(
+            max_rel_l2=min(sum(side.max_rel_l2 for side in sides), MAX_REL_L2),
+            max_scale_error=sum(side.max_scale_error for side in sides),
+        )
+    )
+
+
+@cache
 def _default(actual: DType, expected: DType) -> tuple[float, float, float | None]:
+    """The default ``rtol`` and ``atol`` for two types, and the floor of the cap on ``atol``."""
     if actual.grid is None or expected.grid is None:
         return 0.0, 0.0, None
     coarser = min(actual, expected, key=lambda side: side.grid or ())

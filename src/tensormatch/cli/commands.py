@@ -158,7 +158,7 @@ def show(
     from tensormatch.cli.listing import print_listing
     from tensormatch.formats import load
 
-    selects = parse({"include": include or None, "exclude": exclude or None}).selects
+    selects = parse({"include": include or None, "exclude": exclude or None}).selection.selects
     print_listing(load(file, dtype, shape, layout), selects, stats=stats, as_json=json)
     return MATCH
 

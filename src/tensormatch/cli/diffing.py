@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tensormatch.check.comparison import Comparison
+from tensormatch.check.assertions import full_report
 from tensormatch.check.options import parse
-from tensormatch.check.reporting import Progress, report_of
+from tensormatch.check.reporting import Progress
 from tensormatch.cli import DIFFER, MATCH, flags, terminal
 from tensormatch.core.errors import Error
 from tensormatch.formats import load, load_pair
@@ -37,7 +37,7 @@ class Request(NamedTuple):
         if html is not None:
             self._check_destination(html)
         with terminal.progress("comparing") as progress:
-            report = self._report(progress, for_text=not as_json and html is None)
+            report = self._report(progress)
         if as_json:
             terminal.write(json.dumps(report.to_dict(), allow_nan=False))
         else:
@@ -50,7 +50,7 @@ class Request(NamedTuple):
                 raise Error(f"{html}: {error.strerror}") from error
         return MATCH if report.ok else DIFFER
 
-    def _report(self, progress: Progress | None, for_text: bool) -> Report:
+    def _report(self, progress: Progress | None) -> Report:
         actual, expected = load_pair(*self.paths, *self._hints())
         files = {name: self.options[name] for name in flags.FILES if name in self.options}
         options: Keywords = self.options | {name: load(path) for name, path in files.items()}
@@ -60,7 +60,7 @@ class Request(NamedTuple):
                 from tensormatch.models import compare_recordings
 
                 return compare_recordings(actual, expected, **options)
-            return report_of(Comparison(actual, expected, parse(options)), progress, for_text)
+            return full_report(actual, expected, parse(options), progress)
 
     def _hints(self) -> list[Keywords]:
         if not self.dump_hints:

@@ -14,7 +14,6 @@ from tensormatch.check.tolerances import ANY_FINITE
 from tensormatch.core.boxes import Box, Shape
 from tensormatch.core.dtypes import DTYPES
 from tensormatch.core.errors import Error
-from tensormatch.core.paths import Glob
 from tensormatch.core.view import ArrayView, View
 from tensormatch.engine import scan
 from tensormatch.engine.criterion import Criterion
@@ -74,11 +73,10 @@ class Meter:
 
     def _options_at(self, key: Key) -> Options:
         """With the overrides that match any spelling of the key, and a mask that is an array."""
-        found = [o for o in self.options.overrides or () if any(map(o[1], spellings(key)))]
-        globs = tuple(glob for glob, _, _ in found)
+        names, overrides = spellings(key), self.options.overrides or ()
+        globs = tuple(each.pattern for each in overrides if any(map(each.matches, names)))
         if globs not in self._options:
-            always = tuple((glob, Glob(["*"]), changes) for glob, _, changes in found)
-            options = self.options._replace(overrides=always).at("any path")
+            options = self.options.at(*names)
             for name in ("baseline", "executor"):
                 if getattr(options, name) is not None:
                     raise Error(f"a comparison of models takes no {name}")

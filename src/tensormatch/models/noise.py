@@ -96,12 +96,14 @@ class Noise:
         if tally.nonfinite_mismatched:
             return f"{counted(tally.nonfinite_mismatched, 'value')} NaN or wrongly infinite"
         if measure.explicit:
-            return "it misses the given tolerance" if case.passes() is None else None
+            return (
+                None if case.evaluate(statistics=False).passed else "it misses the given tolerance"
+            )
         if not tally.max_abs:
             return None
         if not measure.floats:
             return "its integers differ"
-        if (tally.count < _FEW or not tally.peak) and case.passes() is not None:
+        if (tally.count < _FEW or not tally.peak) and case.evaluate(statistics=False).passed:
             return None
         error = f"its relative L2 error is {number(measure.rel_l2)}"
         jump = JUMP**2 if tally.count < _FEW else JUMP

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from tensormatch.check.options import CRITERIA, Options
+from tensormatch.check.options import CRITERIA, Options, Override
 from tensormatch.check.tolerances import ANY_FINITE
 from tensormatch.models.divergence import report_on
 from tensormatch.models.keys import lineage
@@ -67,8 +67,10 @@ def find_earlier_fault(
 def _in_float32(
     actual: nn.Module, expected: nn.Module, inputs: Any, options: Options
 ) -> tuple[ModelReport, Sequence[Widened]]:
-    of_actual = Widened(actual, options.renamed)
-    of_expected = Widened(expected, partial(options.renamed_toward, dict(of_actual.modules)))
+    of_actual = Widened(actual, options.selection.renamed)
+    of_expected = Widened(
+        expected, partial(options.selection.renamed_toward, dict(of_actual.modules))
+    )
     sides = of_expected.other, of_actual.other = of_actual, of_expected
     inputs, recordings = cast(inputs, torch.float32), []
     for side in sides:
@@ -89,7 +91,9 @@ def _without_criteria(options: Options) -> Options:
     """A layer with a criterion of its own has met it, and ``max_ulp`` depends on the type."""
     anything = CRITERIA | {"atol": ANY_FINITE}
     overrides = tuple(
-        (glob, matches, changes if CRITERIA.keys().isdisjoint(changes) else changes | anything)
+        Override(
+            glob, matches, changes if CRITERIA.keys().isdisjoint(changes) else changes | anything
+        )
         for glob, matches, changes in options.overrides or ()
     )
     return options._replace(overrides=overrides or None)

@@ -52,7 +52,7 @@ class Run:
             output = Output(Key(module, key.call, key.part), view, position)
             if key.part == INPUT:
                 self.inputs[output.key] = output
-            elif _selected(output.key, options):
+            elif options.selection.selects(*spellings(output.key)):
                 self.outputs.append(output)
                 self.modules[module].append(output)
         self.paths = origins.keys()
@@ -81,16 +81,8 @@ def spellings(key: Key) -> list[str]:
     return [key.module or key.part, str(key._replace(part="")), str(key)]
 
 
-def _selected(key: Key, options: Options) -> bool:
-    if options.include is options.exclude is None:
-        return True
-    names = spellings(key)
-    included = options.include is None or any(map(options.include, names))
-    return included and not (options.exclude and any(map(options.exclude, names)))
-
-
 def runs(actual: TensorMap, expected: TensorMap, options: Options) -> tuple[Run, Run]:
-    of_actual = Run(actual, "actual", options, options.renamed)
+    of_actual = Run(actual, "actual", options, options.selection.renamed)
     return of_actual, Run(
-        expected, "expected", options, partial(options.renamed_toward, of_actual.paths)
+        expected, "expected", options, partial(options.selection.renamed_toward, of_actual.paths)
     )

@@ -6,7 +6,7 @@ A file can sit anywhere in a container. Both apply below the path at which it si
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from tensormatch.backends.containers import Leaves, Other, is_tensor_map, leaves
+from tensormatch.backends.containers import Leaves, Other, leaves
 from tensormatch.core.errors import Error
 from tensormatch.core.paths import joined
 from tensormatch.core.view import View
@@ -131,11 +131,3 @@ def _without_objects(side: Leaves, not_compared: Mapping[str, str]) -> Leaves:
         for path, leaf in side.items()
         if path not in not_compared or not isinstance(leaf, Other)
     }
-
-
-def settled(
-    actual_leaves: Leaves, actual: Any, expected_leaves: Leaves, expected: Any, options: Any
-) -> tuple[Leaves, Leaves, list[str], dict[str, str]]:
-    """`reconcile_files` for files that are a whole side."""
-    files = [{"": side} if is_tensor_map(side) else {} for side in (actual, expected)]
-    return reconcile_files(actual_leaves, files[0], expected_leaves, files[1], options.selects)

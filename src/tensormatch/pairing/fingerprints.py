@@ -1,17 +1,14 @@
-"""Finds the tensor that holds the same values as another: by a sample, then by a scan."""
+"""Finds the tensor that holds the same values as another: a sample proposes, a scan confirms."""
 
-import math
-from collections.abc import Mapping
-from functools import lru_cache
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from tensormatch.check.evaluation import TensorComparison
-from tensormatch.check.options import Options
 from tensormatch.core.boxes import Shape
 from tensormatch.core.dtypes import DType
 from tensormatch.core.errors import Error
-from tensormatch.core.view import Points, View
+from tensormatch.core.sampling import sample_points
+from tensormatch.core.view import View
 from tensormatch.engine import scan
 from tensormatch.engine.cpu.reductions import same_bytes
 from tensormatch.engine.criterion import Criterion
@@ -21,25 +18,29 @@ _SAMPLE = 32
 _READ_WHOLE = 1 << 13
 """Up to this many values, one read is faster than a gather, or than setting up a scan."""
 _TRIES = 3
-"""Scans for one tensor. Without a limit, many near twins would take quadratic time."""
-_BUT_FOR_ROUNDING = Options(check_dtype=False, flatten=True)
+"""The most scans for one tensor. Without a limit, many similar ones would take quadratic time."""
+
+IsCast = Callable[[View, View], bool]
+"""Tells whether two tensors of different types hold the same values but for rounding."""
 
 
-class Twins:
-    """Candidates, indexed by shape, type and sample. Only shapes that are asked for get read."""
+class FingerprintIndex:
+    """Tensors indexed by shape, type and a sample of values, which is read on demand."""
 
-    def __init__(self, candidates: Mapping[str, object]) -> None:
+    def __init__(self, candidates: Mapping[str, object], is_cast: IsCast) -> None:
+        self._is_cast = is_cast
         self._groups: dict[Shape, dict[DType, dict[str, View]]] = {}
         self._indexes: dict[tuple[Shape, DType, DType], dict[bytes, list[str]]] = {}
         for path, leaf in candidates.items():
             if isinstance(leaf, View) and _readable(leaf):
                 self._groups.setdefault(leaf.shape, {}).setdefault(leaf.dtype, {})[path] = leaf
 
-    def find(self, view: object, rivals: "Twins | None" = None) -> str | None:
-        """The path of ``view``'s twin. If ``view`` is one of ``rivals``, no other of them gets it.
+    def find(self, view: object, rivals: "FingerprintIndex | None" = None) -> str | None:
+        """The path of the candidate that has the same values as ``view``, or ``None``.
 
-        Biases of zeros and gains of ones are all alike by chance, so a constant counts only as
-        the one of its kind among both the candidates and the rivals.
+        If ``view`` is one of several ``rivals``, each candidate is given to only one of them.
+        Biases of zeros and gains of ones are alike by chance, so a constant tensor is matched
+        only if it is the one of its kind among both the candidates and the rivals.
         """
         if not isinstance(view, View) or not _readable(view) or view.shape not in self._groups:
             return None
@@ -51,8 +52,8 @@ class Twins:
             alike = self._alike(view, sample, dtype)
             if constant and len(alike) > 1:
                 continue
-            for place in range(len(alike))[: -_TRIES - 1 : -1]:
-                if _same(view, group[alike[place]]):
+            for place in reversed(range(len(alike))[-_TRIES:]):
+                if _same(view, group[alike[place]], self._is_cast):
                     return alike.pop(place) if rivals else alike[place]
         return None
 
@@ -72,31 +73,19 @@ def _readable(view: View) -> bool:
 
 
 def _sample(view: View) -> np.ndarray:
-    """Empty for a tensor that cannot be read: looking for evidence must not change the verdict."""
+    """A few evenly spread values. Unreadable tensors give none: a suggestion must never raise."""
     try:
         if view.size <= _READ_WHOLE:
-            carried = view.read().ravel()[_places(view.size)]
+            carried = view.read().ravel()[sample_points((view.size,), _SAMPLE)]
         else:
-            carried = view.take(_points(view.shape))
+            carried = view.take(sample_points(view.shape, _SAMPLE))
     except Error:
         return np.empty(0)
     return view.dtype.decode(carried)
 
 
-@lru_cache(maxsize=256)
-def _places(size: int) -> np.ndarray:
-    """Steps of the golden ratio spread evenly, and never fall into step with a row's length."""
-    if size <= _SAMPLE:
-        return np.arange(size)
-    return np.sort((np.arange(1, _SAMPLE + 1) * 0.6180339887498949 % 1 * size).astype(np.int64))
-
-
-def _points(shape: Shape) -> Points:
-    return np.unravel_index(_places(math.prod(shape)), shape)
-
-
 def _fingerprint(sample: np.ndarray, one: DType, other: DType) -> bytes:
-    """Equal for a tensor of either type and its cast to the other."""
+    """The sample as bytes that are equal for a tensor of either type and its cast to the other."""
     if one is other:
         return sample.tobytes()
     if one.grid and other.grid:
@@ -104,10 +93,10 @@ def _fingerprint(sample: np.ndarray, one: DType, other: DType) -> bytes:
     return sample.real.astype(np.float64).tobytes()
 
 
-def _same(one: View, other: View) -> bool:
+def _same(one: View, other: View, is_cast: IsCast) -> bool:
     try:
         if one.dtype is not other.dtype:
-            return TensorComparison(one, other, _BUT_FOR_ROUNDING).passes() is not None
+            return is_cast(one, other)
         if one.size <= _READ_WHOLE:
             return same_bytes(one.read().ravel(), other.read().ravel())
         return scan.passes(Pair(one, other), Criterion(bitwise=True))

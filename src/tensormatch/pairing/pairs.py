@@ -1,13 +1,16 @@
-"""Decides which leaf of one side faces which of the other."""
+"""`pair_up`: flattens two operands, and decides which leaf of one faces which of the other."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
-from tensormatch.backends.containers import Leaf, Leaves, Other, children, is_tensor_map, leaves
+from tensormatch.backends.containers import Files, Leaf, Leaves, Other, children, leaves
 from tensormatch.backends.numbers import Listed
-from tensormatch.check.options import Options
 from tensormatch.core.errors import Error
 from tensormatch.core.paths import joined
 from tensormatch.core.view import View
+from tensormatch.pairing.files import reconcile_files
+from tensormatch.pairing.selection import Selection
 
 
 class Pairing(NamedTuple):
@@ -15,72 +18,84 @@ class Pairing(NamedTuple):
 
     actual: Leaves
     expected: Leaves
+    selection: Selection
+    known_paths: list[str]
+    """Every path of either side after the renames, also those that the filters dropped."""
     notes: list[str]
+    """What the files' formats accounted for, such as transposed weights."""
     not_compared: dict[str, str]
+    """Objects in a file that hold no values: their types, by path."""
 
     def paired(self) -> list[str]:
+        """The paths that both sides have, in expected's order."""
         return [path for path in self.expected if path in self.actual]
 
     def missing(self) -> list[str]:
+        """The paths that only expected has."""
         return [path for path in self.expected if path not in self.actual]
 
     def unexpected(self) -> list[str]:
+        """The paths that only actual has."""
         return [path for path in self.actual if path not in self.expected]
 
 
-def pair_up(actual: Any, expected: Any, options: Options) -> Pairing:
-    mine, theirs = leaves(actual), leaves(expected)
+def pair_up(actual_operand: Any, expected_operand: Any, selection: Selection) -> Pairing:
+    """Flatten both operands, apply their files' conventions, then rename and filter the paths."""
+    actual_files: Files = {}
+    expected_files: Files = {}
+    actual = leaves(actual_operand, files=actual_files)
+    expected = leaves(expected_operand, files=expected_files)
     notes: list[str] = []
     not_compared: dict[str, str] = {}
-    if is_tensor_map(actual) or is_tensor_map(expected):
-        from tensormatch.pairing.files import settled
-
-        mine, theirs, notes, not_compared = settled(mine, actual, theirs, expected, options)
-    if options.rename_keys:
-        mine = _renamed(mine, options, keep={})
-        theirs = _renamed(theirs, options, keep=mine)
-    if mine.keys() != theirs.keys():
-        while _open_up(mine, theirs) | _open_up(theirs, mine):
+    if actual_files or expected_files:
+        actual, expected, notes, not_compared = reconcile_files(
+            actual, actual_files, expected, expected_files, selection.selects
+        )
+    if selection.renames:
+        actual = _renamed(actual, selection.renamed)
+        expected = _renamed(expected, partial(selection.renamed_toward, actual))
+    if actual.keys() != expected.keys():
+        while _open_lists(actual, expected) | _open_lists(expected, actual):
             pass
-    if options.include or options.exclude or options.overrides:
-        mine, theirs = _selected(mine, theirs, options, list(not_compared))
-    return Pairing(mine, theirs, notes, not_compared)
-
-
-def _selected(
-    mine: Leaves, theirs: Leaves, options: Options, listed: list[str]
-) -> tuple[Leaves, Leaves]:
-    paths = [*mine, *theirs, *listed]
-    kept = [{p: v for p, v in side.items() if options.selects(p)} for side in (mine, theirs)]
-    filtered = len(kept[0]) + len(kept[1]) < len(mine) + len(theirs)
-    if filtered and all(_is_empty(leaf) for side in kept for leaf in side.values()):
-        raise Error("include and exclude leave nothing to compare")
-    if options.include and (pattern := options.include.idle(paths)) is not None:
+    known_paths = [*actual, *expected, *not_compared]
+    if selection.include or selection.exclude:
+        actual, expected = _filtered(actual, expected, selection)
+    if selection.include and (pattern := selection.include.idle(known_paths)) is not None:
         raise Error(f"the pattern {pattern!r} of include matches no path")
-    for pattern, glob, _ in options.overrides or ():
-        if glob.idle(paths) is not None:
-            raise Error(f"the override for {pattern!r} matches no path")
-    return kept[0], kept[1]
+    return Pairing(actual, expected, selection, known_paths, notes, not_compared)
 
 
-def _is_empty(leaf: Leaf) -> bool:
-    return not leaf.size if isinstance(leaf, View) else _items(leaf) is not None
-
-
-def _renamed(side: Leaves, options: Options, keep: Leaves) -> Leaves:
-    """``side`` under its new paths. A path that is in ``keep`` has a partner, and stays."""
+def _renamed(side: Leaves, rename: Callable[[str], str]) -> Leaves:
     renamed: Leaves = {}
     origins: dict[str, str] = {}
     for path, leaf in side.items():
-        new = options.renamed_toward(keep, path) if keep else options.renamed(path)
+        new = rename(path)
         if new in renamed:
             raise Error(f"rename_keys gives {origins[new]!r} and {path!r} one path, {new!r}")
         renamed[new], origins[new] = leaf, path
     return renamed
 
 
-def _open_up(side: Leaves, other: Leaves) -> bool:
-    """Walk into the lists of numbers and empty dicts that face a container with leaves."""
+def _filtered(actual: Leaves, expected: Leaves, selection: Selection) -> tuple[Leaves, Leaves]:
+    count = len(actual) + len(expected)
+    actual = {path: leaf for path, leaf in actual.items() if selection.selects(path)}
+    expected = {path: leaf for path, leaf in expected.items() if selection.selects(path)}
+    kept = [*actual.values(), *expected.values()]
+    if len(kept) < count and all(map(_is_empty, kept)):
+        raise Error("include and exclude leave nothing to compare")
+    return actual, expected
+
+
+def _is_empty(leaf: Leaf) -> bool:
+    return not leaf.size if isinstance(leaf, View) else _items(leaf) is not None
+
+
+def _open_lists(side: Leaves, other: Leaves) -> bool:
+    """Replace each list of numbers or empty dict that faces a container by its items.
+
+    A list of numbers is normally one tensor, but against ``[1.0, "text"]`` its items have to pair
+    one by one. Returns whether ``side`` changed.
+    """
     closed = [path for path, leaf in side.items() if path not in other and _items(leaf) is not None]
     if not closed:
         return False
@@ -95,6 +110,7 @@ def _open_up(side: Leaves, other: Leaves) -> bool:
 
 
 def _items(leaf: Leaf) -> Any:
+    """The keys and items of a leaf that is also a container, or ``None``."""
     if isinstance(leaf, Other):
         return children(leaf.value)
     return children(leaf.listed) if isinstance(leaf, Listed) else None

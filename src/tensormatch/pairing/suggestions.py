@@ -1,6 +1,6 @@
-"""Evidence about the paths that are on one side only, and the flag that would accept each.
+"""Suggests why a path is on one side only, and which option would pair or accept it.
 
-Nothing here changes a verdict: with two weights swapped, every tensor still has a twin.
+Nothing here changes a verdict: if two weights were swapped, each would still have its equal.
 """
 
 import glob
@@ -10,12 +10,13 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from tensormatch.check.options import Options
+from tensormatch.backends.containers import Leaves
 from tensormatch.core.plurals import counted
 from tensormatch.core.view import View
-from tensormatch.pairing.fingerprints import Twins
+from tensormatch.pairing.fingerprints import FingerprintIndex, IsCast
 from tensormatch.pairing.pairs import Pairing
-from tensormatch.report.model import Entry
+from tensormatch.pairing.selection import Selection
+from tensormatch.report.entry import Entry
 
 Flag = tuple[str, str]
 """An option as the command takes it, and as Python does."""
@@ -24,10 +25,12 @@ _SEPARATOR = re.compile(r"([./])")
 _RULES = 8
 """The most renames of each kind that are tried. Each try goes through every path."""
 _LINES = 8
-"""The most lines of advice under a report. Any more stand with their entries."""
+"""The most lines of advice under a report. Further advice goes into the entries' notes."""
 
 
 class Rename(NamedTuple):
+    """A regular expression and its replacement, as ``rename_keys`` takes them."""
+
     pattern: str
     replacement: str
 
@@ -36,46 +39,56 @@ class Rename(NamedTuple):
         # On the command line, the last equals sign is the one that ends the pattern.
         return cls(before + re.escape(old) + after, new.replace("\\", r"\\").replace("=", r"\075"))
 
-    def spelt(self) -> Flag:
+    def as_flag(self) -> Flag:
         return _flag("rename_keys", "=".join(self), dict([self]))
 
 
-def add_evidence(pairing: Pairing, options: Options, entries: list[Entry]) -> list[str]:
-    """Write the evidence into the unpaired ``entries``. Returns advice, to be followed in order."""
-    search = _Search(pairing, options, entries)
+def suggest(
+    pairing: Pairing, entries: list[Entry], is_cast: IsCast, check_dtype: bool
+) -> list[str]:
+    """Add notes to the ``entries`` of unpaired paths, and return advice to follow in order.
+
+    ``check_dtype`` is the comparison's option: if it is set, the advice may have to lift it.
+    """
+    search = _Search(pairing, entries, is_cast, check_dtype)
     search.by_prefix()
     search.by_content()
     search.lone()
     search.tied()
-    more = [f"{search.untold:,} more such flags stand with their tensors"] * bool(search.untold)
-    return search.advice + more
+    if search.untold:
+        search.advice.append(f"{search.untold:,} more such flags stand with their tensors")
+    return search.advice
 
 
 class _Search:
-    """Keeps the paths as they would be if all advice so far were followed."""
+    """The search for suggestions. It holds the paths as they would be after all advice so far."""
 
-    def __init__(self, pairing: Pairing, options: Options, entries: list[Entry]) -> None:
-        self.pairing, self.options = pairing, options
+    def __init__(
+        self, pairing: Pairing, entries: list[Entry], is_cast: IsCast, check_dtype: bool
+    ) -> None:
+        self.pairing, self.is_cast, self.check_dtype = pairing, is_cast, check_dtype
         self.missing = {e.path: e for e in entries if e.status == "missing"}
         self.unexpected = {e.path: e for e in entries if e.status == "unexpected"}
         self.paired = set(pairing.paired())
         self.renames: list[tuple[re.Pattern[str], str]] = []
         self.advice: list[str] = []
         self.untold = 0
+        """How many lines of advice went into entries' notes for lack of room."""
 
     def by_prefix(self) -> None:
+        """Pair the paths that differ only by a prefix, such as ``module.``."""
         for old, new, side in self._prefixes():
             rename = Rename.literal(old, new)
             if pairs := self._apply(rename):
                 what = f"{old!r} for {new!r}" if new else f"{old!r} in {side}"
-                for mine, theirs in pairs:
-                    for entry in (mine, theirs):
+                for actual, expected in pairs:
+                    for entry in (actual, expected):
                         entry.notes.append(f"unpaired by the prefix {what}")
                 purpose = f"pair {counted(len(pairs), 'path')} despite the prefix {what}"
-                self._advise(purpose, pairs, rename.spelt())
+                self._advise(purpose, pairs, rename.as_flag())
 
     def _prefixes(self) -> list[tuple[str, str, str]]:
-        """What may have been put before the paths, what should stand there, and on which side."""
+        """The likely prefixes, each with its replacement and the side that has it."""
         votes: Counter[tuple[str, str, str]] = Counter()
         sides = self.unexpected, self.missing
         for side, (paths, others) in {"actual": sides, "expected": sides[::-1]}.items():
@@ -90,72 +103,80 @@ class _Search:
         return found
 
     def by_content(self) -> None:
-        actual, expected = self.pairing.actual, self.pairing.expected
+        """Pair the paths whose tensors hold the same values."""
         unexpected = {entry.path: entry for entry in self.unexpected.values()}
-        candidates = Twins({path: actual[path] for path in unexpected})
-        rivals = Twins({path: expected[path] for path in self.missing})
-        twins = []
-        for theirs in self.missing.values():
-            if (path := candidates.find(expected[theirs.path], rivals)) in unexpected:
-                twins.append((unexpected.pop(path), theirs))
-                self._note(*twins[-1], "same values as")
-        self._generalize(twins)
-        for mine, theirs in twins:
-            self._pair_one(mine, theirs)
+        candidates = self._index(self.pairing.actual, unexpected)
+        rivals = self._index(self.pairing.expected, self.missing)
+        equals = []
+        for expected in self.missing.values():
+            if (
+                path := candidates.find(self.pairing.expected[expected.path], rivals)
+            ) in unexpected:
+                equals.append((unexpected.pop(path), expected))
+                self._note(*equals[-1], "same values as")
+        self._generalize(equals)
+        for actual, expected in equals:
+            self._pair_one(actual, expected)
 
-    def _generalize(self, twins: list[tuple[Entry, Entry]]) -> None:
-        """One rename for all the twins whose paths differ in the same words."""
-        votes = Counter(_difference(self._now(mine), self._now(theirs)) for mine, theirs in twins)
-        partners = {mine.path: theirs.path for mine, theirs in twins}
-        partners_back = {theirs: mine for mine, theirs in partners.items()}
+    def _generalize(self, equals: list[tuple[Entry, Entry]]) -> None:
+        """Suggest one rename for all the equal tensors whose paths differ in the same words."""
+        votes = Counter(
+            _difference(self._now(actual), self._now(expected)) for actual, expected in equals
+        )
+        partners = {actual.path: expected.path for actual, expected in equals}
+        partners_back = {expected: actual for actual, expected in partners.items()}
 
-        def agrees(mine: str, theirs: str) -> bool:
-            return partners.get(mine, theirs) == theirs and partners_back.get(theirs, mine) == mine
+        def agrees(actual: str, expected: str) -> bool:
+            return (
+                partners.get(actual, expected) == expected
+                and partners_back.get(expected, actual) == actual
+            )
 
         for rename, count in votes.most_common(_RULES):
             if rename and count > 1 and (pairs := self._apply(rename, agrees)):
-                for mine, theirs in pairs:
-                    if mine.path not in partners:
-                        self._note(mine, theirs, "renamed like others, the path of")
+                for actual, expected in pairs:
+                    if actual.path not in partners:
+                        self._note(actual, expected, "renamed like others, the path of")
                 purpose = f"pair {counted(len(pairs), 'renamed path')}"
-                self._advise(purpose, pairs, rename.spelt())
+                self._advise(purpose, pairs, rename.as_flag())
 
     def lone(self) -> None:
-        """A tensor without a name can only be meant for the other side's only one."""
+        """Pair a lone, unnamed tensor with the other side's only tensor."""
         if "" not in self.missing and "" not in self.unexpected:
             return
         leaves = [*self.pairing.actual.values(), *self.pairing.expected.values()]
         if len(leaves) == 2 * len(self.missing) == 2 and all(
             isinstance(leaf, View) for leaf in leaves
         ):
-            (mine,), (theirs,) = self.unexpected.values(), self.missing.values()
-            self._note(mine, theirs, "the only tensor, like")
-            self._pair_one(mine, theirs)
+            (actual,), (expected,) = self.unexpected.values(), self.missing.values()
+            self._note(actual, expected, "the only tensor, like")
+            self._pair_one(actual, expected)
 
     def tied(self) -> None:
-        """A tensor whose twin is on its own side, and has a partner."""
+        """Find tied weights: unpaired tensors that equal a paired one on their own side."""
         sides = (self.missing, self.pairing.expected), (self.unexpected, self.pairing.actual)
         for left, leaves in sides:
             if not left:
                 continue
             alone = {entry.path for entry in left.values()}
-            candidates = Twins({path: leaf for path, leaf in leaves.items() if path not in alone})
+            candidates = self._index(leaves, [path for path in leaves if path not in alone])
             for path, entry in left.items():
                 if entry.ignored or not path:
                     continue
-                if (twin := candidates.find(leaves[entry.path])) is not None:
-                    entry.notes.append(f"same values as {_named(twin)}: a tied weight saved once?")
+                if (equal := candidates.find(leaves[entry.path])) is not None:
+                    entry.notes.append(f"same values as {_named(equal)}: a tied weight saved once?")
                     pattern = glob.escape(path)
                     flag = _flag("exclude", pattern, pattern)
                     self._tell(f"leave out the tied {path}", [flag], entry)
 
+    def _index(self, side: Leaves, paths: Collection[str]) -> FingerprintIndex:
+        return FingerprintIndex({path: side[path] for path in paths}, self.is_cast)
+
     def _now(self, entry: Entry) -> str:
         """An entry's path after the renames so far. Expected's change only to find a partner."""
-        path = entry.path
-        if entry.status == "unexpected":
-            for pattern, replacement in self.renames:
-                path = pattern.sub(replacement, path)
-        return path
+        if entry.status == "missing":
+            return entry.path
+        return Selection(renames=tuple(self.renames)).renamed(entry.path)
 
     def _apply(
         self, rename: Rename, agrees: Callable[[str, str], bool] | None = None
@@ -167,59 +188,64 @@ class _Search:
         unexpected = {pattern.sub(replacement, p): entry for p, entry in self.unexpected.items()}
         if len(unexpected) < len(self.unexpected) or not self.paired.isdisjoint(unexpected):
             return []
-        trial = self.options._replace(
-            rename_keys=(*(self.options.rename_keys or ()), *self.renames, rule)
-        )
+        trial = Selection(renames=(*self.pairing.selection.renames, *self.renames, rule))
         pairs = {}
-        for path, theirs in self.missing.items():
+        for path, expected in self.missing.items():
             new = path if path in unexpected else trial.renamed(path)
             if new in self.paired or new in pairs:
                 return []
             if new in unexpected:
-                pairs[new] = unexpected[new], theirs
+                pairs[new] = unexpected[new], expected
         if not pairs or (agrees and not all(agrees(a.path, e.path) for a, e in pairs.values())):
             return []
         self.renames.append(rule)
         self.unexpected = unexpected
-        for new, (_, theirs) in pairs.items():
-            self._settle(new, theirs)
+        for new, (_, expected) in pairs.items():
+            self._settle(new, expected)
         return list(pairs.values())
 
-    def _pair_one(self, mine: Entry, theirs: Entry) -> None:
-        if theirs.path not in self.missing or (old := self._now(mine)) not in self.unexpected:
+    def _pair_one(self, actual: Entry, expected: Entry) -> None:
+        if expected.path not in self.missing or (old := self._now(actual)) not in self.unexpected:
             return
-        self._settle(old, theirs)
-        flags = [Rename.literal(old, theirs.path, after="$").spelt()]
-        if "" in (old, theirs.path) and (self.missing or self.unexpected) and self._has_lone_side():
-            pattern = glob.escape(theirs.path)
+        self._settle(old, expected)
+        flags = [Rename.literal(old, expected.path, after="$").as_flag()]
+        if (
+            "" in (old, expected.path)
+            and (self.missing or self.unexpected)
+            and self._has_lone_side()
+        ):
+            pattern = glob.escape(expected.path)
             flags.append(_flag("include", pattern, pattern))
             self.missing.clear()
             self.unexpected.clear()
-        purpose = f"pair {_named(mine.path)} with {_named(theirs.path)}"
-        self._advise(purpose, [(mine, theirs)], *flags)
+        purpose = f"pair {_named(actual.path)} with {_named(expected.path)}"
+        self._advise(purpose, [(actual, expected)], *flags)
 
     def _has_lone_side(self) -> bool:
         return any(side.keys() == {""} for side in (self.pairing.actual, self.pairing.expected))
 
-    def _settle(self, path: str, theirs: Entry) -> None:
-        del self.unexpected[path], self.missing[theirs.path]
+    def _settle(self, path: str, expected: Entry) -> None:
+        del self.unexpected[path], self.missing[expected.path]
         self.paired.add(path)
 
-    def _note(self, mine: Entry, theirs: Entry, relation: str) -> None:
-        mine.notes.append(f"{relation} the missing {_named(theirs.path)}")
-        theirs.notes.append(f"{relation} the unexpected {_named(mine.path)}")
+    def _note(self, actual: Entry, expected: Entry, relation: str) -> None:
+        actual.notes.append(f"{relation} the missing {_named(expected.path)}")
+        expected.notes.append(f"{relation} the unexpected {_named(actual.path)}")
 
     def _advise(self, purpose: str, pairs: list[tuple[Entry, Entry]], *flags: Flag) -> None:
-        sides = [(mine.actual, theirs.expected) for mine, theirs in pairs]
-        if self.options.check_dtype and any(a and e and a.dtype != e.dtype for a, e in sides):
+        sides = [(actual.actual, expected.expected) for actual, expected in pairs]
+        if self.check_dtype and any(a and e and a.dtype != e.dtype for a, e in sides):
             flags += (("--ignore-dtype", "check_dtype=False"),)
         self._tell(purpose, list(flags), pairs[0][1])
 
     def _tell(self, purpose: str, flags: list[Flag], entry: Entry) -> None:
         command, python = " ".join(f for f, _ in flags), ", ".join(o for _, o in flags)
-        notes = self.advice if len(self.advice) < _LINES else entry.notes
-        self.untold += notes is entry.notes
-        notes.append(f"to {purpose}: {command}  (in Python, {python})")
+        line = f"to {purpose}: {command}  (in Python, {python})"
+        if len(self.advice) < _LINES:
+            self.advice.append(line)
+        else:
+            entry.notes.append(line)
+            self.untold += 1
 
 
 def _difference(old: str, new: str) -> Rename | None:

@@ -6,12 +6,11 @@ from collections import Counter
 from collections.abc import Generator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import pytest
 
 from tensormatch.check.assertions import watchers
-from tensormatch.check.options import Options
+from tensormatch.check.comparison import Comparison
 from tensormatch.core.errors import Error
 from tensormatch.core.plurals import counted
 from tensormatch.pytest_plugin.explaining import asserted_reports, chain_of, squeezed
@@ -48,14 +47,14 @@ class Keeper:
             None if text is None else self._config.invocation_params.dir / Path(text).expanduser()
         )
 
-    def _watch(self, report: Report, actual: Any, expected: Any, options: Options) -> None:
+    def _watch(self, report: Report, comparison: Comparison) -> None:
         """Saves at once, since a test that goes on may well reuse its buffers."""
         saved: Saved | str | None = None
         if self._folder:
             try:
                 self._folder.mkdir(parents=True, exist_ok=True)
                 self._scratch.append(Path(tempfile.mkdtemp(prefix=".pending-", dir=self._folder)))
-                saved = Saved(report, actual, expected, options, self._scratch[-1])
+                saved = Saved(report, comparison, self._scratch[-1])
             except (Error, OSError) as error:
                 saved = str(error)
         self._seen[squeezed(str(report))] = report, saved

@@ -3,15 +3,14 @@
 import shlex
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 from tensormatch.backends.containers import Leaf, Leaves, leaves
 from tensormatch.backends.numbers import Numbers
+from tensormatch.check.comparison import Comparison
 from tensormatch.check.options import DEFAULTS, Options
 from tensormatch.core.errors import Error
 from tensormatch.core.view import ArrayView, View
 from tensormatch.formats import save
-from tensormatch.pairing.pairs import pair_up
 from tensormatch.report.model import Report
 from tensormatch.report.words import printable
 
@@ -35,10 +34,8 @@ class Saved:
     They are saved renamed and filtered, as they were compared.
     """
 
-    def __init__(
-        self, report: Report, actual: Any, expected: Any, options: Options, scratch: Path
-    ) -> None:
-        pairing = pair_up(actual, expected, options)
+    def __init__(self, report: Report, comparison: Comparison, scratch: Path) -> None:
+        pairing, options = comparison.pairing, comparison.options
         sides = {
             "actual": _tensors(pairing.actual, pairing.expected),
             "expected": _tensors(pairing.expected, pairing.actual),
@@ -103,6 +100,6 @@ def _typed(view: View, other: Leaf | None) -> View:
     """Python's numbers take the other side's type, as they did in the comparison."""
     if isinstance(view, Numbers) and isinstance(other, View):
         alike = bool(view.nominal.grid) == bool(other.dtype.grid)
-        if alike and (stored := view.beside(other.dtype).stored_as(other.dtype)):
+        if alike and (stored := view.rounded_to(other.dtype).stored_as(other.dtype)):
             return ArrayView(stored.data, stored.dtype)
     return view

@@ -1,47 +1,30 @@
 """What a failed assertion raises."""
 
-from collections.abc import Callable
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from tensormatch.report.model import Report
+from tensormatch.report.model import Report
 
 
 class MismatchError(AssertionError):
-    """An assertion failed. `report` has the details.
+    """The error that a failed assertion raises. Its message is the text of its report.
 
-    Given a function in place of a report, it calls that when the report or the message is first
-    read, so a failure that is caught and dropped costs little more than a pass.
+    Args:
+        report: What the comparison found. It is kept as the attribute ``report``.
+        text: A message to use in place of the report's text.
+
+    >>> import tensormatch as tm
+    >>> try:
+    ...     tm.assert_close([1.0, 2.0], [1.0, 2.5])
+    ... except tm.MismatchError as error:
+    ...     print(error.report.entries[0].max_abs)
+    0.5
     """
 
     __module__ = "tensormatch"
 
-    def __init__(self, report: "Report | Callable[[], Report]", text: str | None = None) -> None:
-        super().__init__()
-        self._source = report
-        if not callable(report):
-            self.args = (str(report) if text is None else text,)
-
-    @property
-    def report(self) -> "Report":
-        if callable(source := self._source):
-            source = self._source = source()
-        return source
-
-    @report.setter
-    def report(self, report: "Report") -> None:
-        self._source = report
-
-    @cached_property
-    def args(self) -> tuple[Any, ...]:  # type: ignore[override]
-        return (str(self.report),)
-
-    def __str__(self) -> str:
-        return str(AssertionError(*self.args))
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(map(repr, self.args))})"
+    def __init__(self, report: Report, text: str | None = None) -> None:
+        super().__init__(str(report) if text is None else text)
+        self.report = report
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.report,), vars(self)
+        return type(self), (self.report, ""), {**vars(self), "args": self.args}

@@ -1,4 +1,4 @@
-"""Each quick route gives the verdict, and the warning, of the full report."""
+"""An evaluation gives the same verdict and warning with statistics and without."""
 
 import itertools
 import math
@@ -10,9 +10,10 @@ import pytest
 import xarray
 
 import tensormatch as tm
+from tensormatch.check import assertions, comparison
 from tensormatch.check.comparison import Comparison
 from tensormatch.check.options import parse
-from tensormatch.check.reporting import report_of
+from tensormatch.check.reporting import measure
 
 CRITERIA = [
     {},
@@ -40,10 +41,9 @@ def outcome(check, *operands, **options):
     return verdict, [warning.category for warning in caught]
 
 
-def assert_routes_agree(actual, expected, **options):
+def assert_verdict_is_the_reports(actual, expected, **options):
     full = outcome(tm.compare, {"x": actual}, {"x": expected}, **options)
     assert outcome(tm.all_close, actual, expected, **options) == full, (actual, expected)
-    assert outcome(tm.all_close, {"x": actual}, {"x": expected}, **options) == full
 
 
 def pairs(name, shape):
@@ -61,7 +61,7 @@ def pairs(name, shape):
 def test_small_arrays(name, options):
     for actual, expected in pairs(name, (2,)):
         for mask in (None, [True, False], [False, True]):
-            assert_routes_agree(actual, expected, mask=mask, **options)
+            assert_verdict_is_the_reports(actual, expected, mask=mask, **options)
 
 
 @pytest.mark.parametrize("name", ["bfloat16", "float32", "float64", "int8"])
@@ -86,7 +86,7 @@ def test_attributes_of_small_arrays():
     choices += [{flag: True} for flag in flags] + [{"names": "b a", "align": True}]
     choices.append({"flatten": True, "check_stride": True})
     for actual, expected, options in itertools.product(sides, sides, choices):
-        assert_routes_agree(actual, expected, **options)
+        assert_verdict_is_the_reports(actual, expected, **options)
 
 
 @pytest.mark.parametrize(
@@ -95,8 +95,8 @@ def test_attributes_of_small_arrays():
 def test_masks_of_every_shape(mask):
     for name, options in itertools.product(["float32", "int32", "float8_e8m0fnu"], CRITERIA):
         x, y = np.array([[[1, 2], [4, 8]], [[1, 2], [4, 1]]]).astype(oracle.numpy_type(name))
-        assert_routes_agree(x, x, mask=np.array(mask), **options)
-        assert_routes_agree(y, x, mask=np.array(mask), **options)
+        assert_verdict_is_the_reports(x, x, mask=np.array(mask), **options)
+        assert_verdict_is_the_reports(y, x, mask=np.array(mask), **options)
 
 
 FLOATS = [0.0, -0.0, 1.0, 1 + 1e-7, 1 + 1e-6, 0.1, 1e-9, 2e-9, 1e-50, 7e4, 1e39, math.inf, math.nan]
@@ -111,18 +111,45 @@ def test_numbers_and_lists(options):
     for actual, expected in itertools.product(numbers, repeat=2):
         near = float(actual) == pytest.approx(float(expected), 1e-2, 1e-8, nan_ok=True)
         if rng.random() < (0.5 if near else 0.03):
-            assert_routes_agree(actual, expected, **options)
-            assert_routes_agree([actual], np.array([expected]), **options)
-
-
-@pytest.mark.parametrize("options", [{}, {"msg": "why"}, {"mask": [True, False]}, {"names": "i"}])
-def test_the_report_of_lone_tensors_is_that_of_any_comparison(options):
-    for actual, expected in [*pairs("float32", (2,)), (np.ones(3), [1.0, 2.0]), ([1, 2], [1, 3])]:
-        general = report_of(Comparison(actual, expected, parse(options)))
-        with warnings.catch_warnings(action="ignore"):
-            assert tm.compare(actual, expected, **options).to_dict() == general.to_dict()
+            assert_verdict_is_the_reports(actual, expected, **options)
+            assert_verdict_is_the_reports([actual], np.array([expected]), **options)
 
 
 def test_wide_integers_keep_exact_gaps_beside_small_ones():
     assert not tm.all_close(np.array([-1]), np.array([2**60]), atol=2**60)
     assert not tm.all_close(np.array([-(2**52) - 1]), np.array([2**52]), atol=2**53)
+
+
+def test_an_outcome_has_statistics_only_if_they_are_asked_for():
+    tiny = Comparison(np.array([1e-9, 0]), np.array([1e-9, 2e-9]), parse({}))
+    [brief], [full] = (tiny.results(statistics=wanted) for wanted in (False, True))
+    assert not brief.outcome.passed and not full.outcome.passed
+    assert brief.outcome.statistics is None and full.outcome.statistics.mismatched == 1
+    assert brief.outcome.criterion.atol == full.outcome.criterion.atol == pytest.approx(2e-11)
+
+
+def test_a_measurement_is_explained_only_on_request_and_is_not_watched(monkeypatch):
+    seen = []
+    monkeypatch.setattr(assertions, "watchers", [lambda *failure: seen.append(failure)])
+    x = np.random.default_rng(0).standard_normal((8, 8))
+    actual, expected = {"w": x.T, "old": x}, {"w": x, "new": x}
+    measurement = measure(Comparison(actual, expected, parse({})))
+    worst = measurement.report.entries[0]
+    assert worst.mismatched == 56 and not worst.causes and not measurement.report.notes
+    measurement.explained()
+    assert measurement.explained().to_dict() == tm.compare(actual, expected).to_dict()
+    assert worst.causes and not seen
+
+
+def test_a_failing_assertion_pairs_its_containers_once(monkeypatch):
+    calls, pair_up = [], comparison.pair_up
+    monkeypatch.setattr(comparison, "pair_up", lambda *args: calls.append(1) or pair_up(*args))
+    with pytest.raises(tm.MismatchError):
+        tm.assert_close({"a": 1.0, "b": 2.0}, {"a": 1.0, "b": 3.0})
+    assert len(calls) == 1
+
+
+def test_what_cannot_be_compared_is_an_error_even_behind_a_mismatch():
+    actual = {"a": np.ones(3), "b": np.ones(3, int)}
+    with pytest.raises(tm.Error, match=r"b: max_ulp cannot"):
+        tm.assert_close(actual, actual | {"a": np.zeros(3)}, max_ulp=1, rtol=0.1)

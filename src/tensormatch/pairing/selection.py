@@ -1,0 +1,35 @@
+"""`Selection`: which paths a comparison takes, and under which names."""
+
+import re
+from collections.abc import Container
+from typing import NamedTuple
+
+from tensormatch.core.paths import Glob
+
+Renames = tuple[tuple[re.Pattern[str], str], ...]
+"""Regular expressions with their replacements, in the order in which they apply."""
+
+
+class Selection(NamedTuple):
+    """The filters and renames of paths. Renames apply first. The default keeps every path as is."""
+
+    include: Glob | None = None
+    exclude: Glob | None = None
+    renames: Renames = ()
+
+    def selects(self, *spellings: str) -> bool:
+        """Whether the filters keep a path. One with several spellings matches if any does."""
+        if self.include is not None and not any(map(self.include, spellings)):
+            return False
+        return self.exclude is None or not any(map(self.exclude, spellings))
+
+    def renamed(self, path: str) -> str:
+        """The new name of one of actual's paths."""
+        for pattern, replacement in self.renames:
+            path = pattern.sub(replacement, path)
+        return path
+
+    def renamed_toward(self, actual: Container[str], path: str) -> str:
+        """The new name of one of expected's paths, which changes only to gain a partner."""
+        new = self.renamed(path)
+        return new if path not in actual and new in actual else path
