@@ -3,18 +3,17 @@
 import re
 
 
-def test_registers_itself_and_imports_next_to_nothing(pytester):
+def test_registers_itself_and_imports_next_to_nothing(pytester, session):
     pytester.makepyfile("""
         import sys
 
         def test_idle(pytestconfig):
             assert pytestconfig.pluginmanager.has_plugin("tensormatch")
             assert "numpy" not in sys.modules
-            assert sorted(name for name in sys.modules if name.startswith("tensormatch")) == [
-                "tensormatch", "tensormatch.pytest_plugin", "tensormatch.pytest_plugin.summary"
-            ]
+            ours = [name.split(".") for name in sys.modules if name.startswith("tensormatch.")]
+            assert {parts[1] for parts in ours} <= {"pytest_plugin", "core"} and len(ours) <= 6
     """)
-    result = pytester.runpytest_subprocess()
+    result = session()
     result.assert_outcomes(passed=1, warnings=0)
     result.stdout.no_fnmatch_line("*= tensormatch =*")
 

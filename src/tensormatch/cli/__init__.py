@@ -5,9 +5,10 @@ import os
 import sys
 from collections.abc import Sequence
 
-MATCH, DIFFER, TROUBLE = 0, 1, 2
-INTERRUPTED, PIPE_CLOSED = 130, 141
-"""What a shell reports for a process that SIGINT or SIGPIPE has ended."""
+from tensormatch.cli import terminal
+from tensormatch.cli.terminal import DIFFER as DIFFER
+from tensormatch.cli.terminal import MATCH as MATCH
+from tensormatch.cli.terminal import TROUBLE as TROUBLE
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -20,20 +21,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
         return run(sys.argv[1:] if arguments is None else arguments)
     except KeyboardInterrupt:
-        return INTERRUPTED
+        return terminal.INTERRUPTED
     except (BrokenPipeError, SystemExit):  # Typer and Rich exit 1 if the help meets a closed pipe.
-        from tensormatch.cli.terminal import drop_output
-
-        drop_output(sys.stdout)
-        return PIPE_CLOSED
+        terminal.drop_output(sys.stdout)
+        return terminal.PIPE_CLOSED
     except Exception as error:
-        from tensormatch.cli.terminal import complain
-
-        complain(error)
-        return TROUBLE
+        terminal.complain(error)
+        return terminal.TROUBLE
     finally:
         if arguments is None:
-            gc.freeze()  # Otherwise the exit waits for a search through every imported object.
+            gc.freeze()  # Otherwise the garbage collector visits every object on exit.
 
 
 def _tune_process() -> None:

@@ -19,11 +19,11 @@ from tensormatch.tensor.tensor_map import TensorMap
 
 _BLOCK = 1 << 18
 _WIDEST = 72
-"""One very long key does not push every row's other columns off the screen."""
+"""The widest column, so that one long key does not push the other columns off the screen."""
 
 
 class Stats(NamedTuple):
-    """The range covers the finite values, and for complex ones their moduli."""
+    """The range of a tensor's finite values, or of their moduli, and counts of the others."""
 
     min: Any = None
     max: Any = None

@@ -1,4 +1,7 @@
-"""The command's output. Rich is loaded only for a terminal: a pipe gets plain text, sooner."""
+"""The command's output and exit codes.
+
+Rich is imported only for a terminal, so that a pipe gets its plain text sooner.
+"""
 
 import io
 import os
@@ -10,6 +13,11 @@ from typing import TextIO
 
 from tensormatch.core.errors import Error
 from tensormatch.core.plurals import counted
+
+MATCH, DIFFER, TROUBLE = 0, 1, 2
+"""The exit codes of a comparison, as ``diff`` and ``cmp`` have them."""
+INTERRUPTED, PIPE_CLOSED = 130, 141
+"""The exit codes that a shell reports for a process that SIGINT or SIGPIPE has ended."""
 
 Styles = Mapping[str, str]
 """Rich's style for whatever each regular expression matches in a line."""
@@ -38,7 +46,7 @@ def draws_blocks() -> bool:
 
 
 def write(text: str, styles: Styles | None = None, stream: TextIO | None = None) -> None:
-    """Print ``text``. A reader that has left, as ``head`` does, changes no exit code."""
+    """Print ``text``. If the reader closes the pipe, as ``head`` does, that is no error."""
     stream = stream or sys.stdout
     if isinstance(stream, io.TextIOWrapper):
         stream.reconfigure(errors="backslashreplace")
@@ -66,12 +74,12 @@ def _styled(text: str, styles: Styles, stream: TextIO) -> str:
 
 
 def drop_output(stream: TextIO) -> None:
-    """Python would otherwise try again to flush ``stream`` as it exits, and fail aloud."""
+    """Point ``stream`` at the null device, so that Python's last flush on exit cannot fail."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def complain(error: Exception) -> None:
-    """One line on standard error. ``TENSORMATCH_DEBUG=1`` adds the traceback."""
+    """Print an error as one line on standard error. ``TENSORMATCH_DEBUG=1`` adds the traceback."""
     if os.environ.get("TENSORMATCH_DEBUG"):
         traceback.print_exception(error)
     cause = str(error)
@@ -81,6 +89,7 @@ def complain(error: Exception) -> None:
 
 
 def tell(line: str) -> None:
+    """Print a line on standard error, with control characters escaped."""
     # `report.words.printable` is not used, because importing NumPy may be what has failed.
     escaped = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
     write(f"tensormatch: {escaped}", _COMPLAINT, sys.stderr)
@@ -88,7 +97,10 @@ def tell(line: str) -> None:
 
 @contextmanager
 def progress(activity: str) -> Iterator[Callable[[int, int], None] | None]:
-    """A bar on standard error, if that is a terminal. It takes the work done, and the total."""
+    """A progress bar on standard error, if that is a terminal.
+
+    Yields a function of the work done and the total, or ``None`` if there is no bar.
+    """
     if not is_terminal(sys.stderr):
         yield None
         return

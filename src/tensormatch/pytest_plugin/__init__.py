@@ -32,7 +32,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    """A conftest file may import the patched functions by name, so this comes before them."""
+    """Patch before any conftest file, which may import the patched functions by name."""
     _patch(early_config, early_config.known_args_namespace)
 
 
@@ -46,7 +46,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_unconfigure() -> None:
-    """After a session inside another, pytester unloads its modules. So forget names from them."""
+    """Forget the cached public names, whose modules pytester unloads after a nested session."""
     for name in tensormatch.__all__:
         vars(tensormatch).pop(name, None)
 
@@ -81,7 +81,7 @@ def tensor_check(request: pytest.FixtureRequest) -> Iterator["Collector"]:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
-    """Ends `tensor_check` with the test. In its teardown, a failure would count as an error."""
+    """Raise the failures of `tensor_check` with the test. In teardown they would be errors."""
     try:
         return (yield)
     finally:
@@ -106,7 +106,7 @@ def pytest_assertrepr_compare(
 
 
 def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> None:
-    """Runs after unittest's errors have been put in ``call``, and before they are rendered."""
+    """Add our reports to a failure, after unittest has put it in ``call`` and before it shows."""
     if (collected := item.stash.get(_COLLECTED, None)) is not None:
         del item.stash[_COLLECTED]
         if call.excinfo and call.excinfo.value is not collected:  # A skip, say, has replaced it.
@@ -114,6 +114,6 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
             call.excinfo = pytest.ExceptionInfo.from_exception(collected)
     ours = "tensormatch.report.model" in sys.modules or _PATCHED in item.config.stash
     if (ours and call.excinfo) or "tensormatch.pytest_plugin.explaining" in sys.modules:
-        from tensormatch.pytest_plugin.explaining import complete
+        from tensormatch.pytest_plugin.explaining import add_reports
 
-        complete(item.config, call.excinfo and call.excinfo.value)
+        add_reports(item.config, call.excinfo and call.excinfo.value)

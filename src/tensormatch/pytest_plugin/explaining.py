@@ -23,6 +23,7 @@ _QUOTED = 100
 def explain_matcher(
     config: pytest.Config, op: str, left: object, right: object
 ) -> list[str] | None:
+    """The lines that pytest shows for a failed ``==`` or ``!=`` with a matcher."""
     matcher, actual = (right, left) if isinstance(right, Matcher) else (left, right)
     if op not in ("==", "!=") or not isinstance(matcher, Matcher):
         return None
@@ -40,13 +41,13 @@ def _brief(value: object) -> str:
     return type(value).__name__ + (str(list(shape)) if isinstance(shape, tuple) else "")
 
 
-def complete(config: pytest.Config, raised: BaseException | None) -> None:
-    """Once a test has ended, so that nothing it does can depend on the additions."""
+def add_reports(config: pytest.Config, raised: BaseException | None) -> None:
+    """Add our reports to a test's error. The test has ended, so it cannot depend on them."""
     explained, config.stash[_EXPLAINED] = config.stash.get(_EXPLAINED, []), []
     for error in chain_of(raised):
         if isinstance(error, AssertionError):
-            _restore(error, explained)
-            # The test has failed already, and no trouble of ours may replace its error.
+            _restore_truncated(error, explained)
+            # The test has failed already, and an error of ours must not replace its own.
             with suppress(Exception), warnings.catch_warnings(action="ignore"):
                 _explain_patched(error)
                 for report in asserted_reports(error):
@@ -55,7 +56,7 @@ def complete(config: pytest.Config, raised: BaseException | None) -> None:
 
 
 def chain_of(raised: BaseException | None) -> Iterator[BaseException]:
-    """An error, and all that its traceback shows with it."""
+    """An error, and every error that its traceback shows with it."""
     pending, seen = [raised], set()
     while pending:
         error = pending.pop()
@@ -74,17 +75,17 @@ def asserted_reports(error: BaseException) -> list[Report]:
         return []
     # A rewritten assert keeps the value of each part of its expression in a local variable.
     found = {id(v): v for v in frames[-1].f_locals.values() if issubclass(type(v), Report)}
-    said = squeezed(str(error).replace("\\n", " "))
-    return [r for r in found.values() if not r.ok and squeezed(str(r)[:_QUOTED]) in said]
+    message = squeezed(str(error).replace("\\n", " "))
+    return [r for r in found.values() if not r.ok and squeezed(str(r)[:_QUOTED]) in message]
 
 
 def squeezed(text: str) -> str:
-    """Without the indentation that pytest adds."""
+    """``text`` with each run of white space as one space, since pytest indents what it quotes."""
     return " ".join(text.split())
 
 
-def _restore(error: AssertionError, explained: list[list[str]]) -> None:
-    """Without ``-vv``, pytest cuts an explanation short, just before where and why."""
+def _restore_truncated(error: AssertionError, explained: list[list[str]]) -> None:
+    """Restore a matcher's explanation, which pytest truncates unless it is run with ``-vv``."""
     for title, *lines in reversed(explained):
         before, found, after = str(error).rpartition(title)
         if found and "truncated" in after and lines[-1] not in after:

@@ -1,4 +1,4 @@
-"""Shows by our scan that a check would pass in another library's narrower arithmetic.
+"""Proves with our scan that another library's check, in its narrower arithmetic, would pass.
 
 PyTorch and NumPy pass a value if it equals the expected one, or if
 
@@ -9,7 +9,7 @@ an absolute error of at most half a subnormal step. The left side gains one such
 term on the right loses at most three. So the exact rule, under tolerances that are smaller by
 ``4u`` and by a few steps, implies theirs, as long as nothing overflows.
 
-An ``atol`` of less than a few steps has nothing to give. It is then dropped, and the exact rule
+An ``atol`` of less than a few steps cannot be made smaller. It is then dropped, and the exact rule
 says ``|a - e| <= fl(rtol) * |e|``, which stays true when both sides are rounded in the same way.
 """
 
@@ -24,16 +24,19 @@ from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
 
 _SPARE = 2.0**-20
-"""For our own float64, rounding by way of float32, and the two moduli of complex values."""
+"""Room for our own float64, rounding by way of float32, and the moduli of complex values."""
 _STEPS = 4
 _LARGEST_TOLERANCE = 1e4
-"""Every float type holds this. Converting a larger one may warn or raise."""
+"""The largest tolerance that every float type holds. Converting a larger one may warn or raise."""
 
 
 def surely_passes(
     actual: View, expected: View, rtol: float, atol: float, equal_nan: bool, working: DType
 ) -> bool:
-    """False means only that the library has to decide. ``working`` is the type of its limit."""
+    """Whether the library's own check is certain to pass. If not, the library has to decide.
+
+    ``working`` is the type in which the library computes its limit.
+    """
     if not (0 <= rtol <= _LARGEST_TOLERANCE and 0 <= atol <= _LARGEST_TOLERANCE):
         return False
     if not sys.float_info.min / 2:  # The processor has been told to flush subnormals to zero.

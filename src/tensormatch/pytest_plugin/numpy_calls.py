@@ -23,7 +23,7 @@ def passes(
     *,
     strict: Any = False,
 ) -> bool:
-    """True only if the original would return, and without a warning."""
+    """Whether the original is certain to return, and without a warning."""
     if not (
         {type(actual), type(desired)} <= _PLAIN
         and {type(rtol), type(atol)} <= _TOLERANCES
@@ -54,12 +54,13 @@ def operands(
     strict: Any = False,
     **__: Any,
 ) -> tuple[Any, Any, dict[str, Any]]:
+    """Actual, expected and the options with which we make the same check."""
     options = {"rtol": rtol, "atol": atol, "equal_nan": equal_nan, "check_dtype": strict}
     return *_arrays(actual, desired, strict), options
 
 
 def _arrays(actual: Any, desired: Any, strict: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Unless ``strict``, a scalar stands for an array that is full of it."""
+    """Both operands as arrays. Unless ``strict``, a scalar is broadcast to the other's shape."""
     actual, desired = np.asanyarray(actual), np.asanyarray(desired)
     if not strict and bool(actual.ndim) != bool(desired.ndim):
         actual, desired = np.broadcast_arrays(actual, desired, subok=True)

@@ -7,8 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tensormatch.pytest_plugin.summary import SNAPSHOTS
-
+SNAPSHOTS = "__snapshots__"
 SUFFIX = ".safetensors"
 
 
@@ -22,14 +21,21 @@ def slug(text: str) -> str:
 
 
 def name_in_file(item: pytest.Item) -> str:
-    """Such as ``TestAttention::test_causal[8]``. pytest-xdist may alter a node id, but not this."""
+    """A test's name within its file, such as ``TestAttention::test_causal[8]``.
+
+    Unlike the node id, pytest-xdist never alters it.
+    """
     classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
     return "::".join([*classes, item.name])
 
 
 def path_of(item: pytest.Item, name: str | int) -> Path:
-    """``name`` is the user's, or the number of an unnamed check."""
-    ending = f".{slug(name)}" if isinstance(name, str) else f"+{name}" * (name > 1)
+    """The file of a snapshot. ``name`` is the user's, or the number of an unnamed check."""
+    ending = ""
+    if isinstance(name, str):
+        ending = f".{slug(name)}"
+    elif name > 1:
+        ending = f"+{name}"
     return _folder(item.path) / f"{slug(name_in_file(item))}{ending}{SUFFIX}"
 
 
@@ -40,11 +46,11 @@ def _folder(test_file: Path) -> Path:
 def unused(
     config: pytest.Config, collected: list[pytest.Item], passed: set[str], used: set[str]
 ) -> set[str]:
-    """The files of tests that passed without them, and of tests and test files that are gone."""
+    """The snapshot files that no test needs: their test passed without them, or is gone."""
     tests: dict[Path, dict[str, pytest.Item]] = defaultdict(dict)
     for item in collected:
         tests[_folder(item.path)][slug(name_in_file(item))] = item
-    # Unlike deselection, these two hide tests that do exist.
+    # A node id or --last-failed keeps tests that still exist from being collected.
     complete = not (any("::" in arg for arg in config.args) or config.getoption("lf", False))
     found = set()
     for root in {folder.parent for folder in tests}:

@@ -22,6 +22,8 @@ _VERSION_KEY, _OTHERS_KEY = "snapshot_format", "snapshot_others"
 
 
 class Snapshot:
+    """Compares one test's values with files beside it. The `tensor_snapshot` fixture gives one."""
+
     def __init__(self, item: pytest.Item, update: bool) -> None:
         self._item = item
         self._update = update
@@ -30,7 +32,18 @@ class Snapshot:
         self._unnamed = 0
 
     def check(self, value: Any, name: str | None = None, **options: Unpack[Keywords]) -> None:
-        """`assert_close` against a stored copy of ``value``, a tensor or a container of them."""
+        """Assert that ``value`` is close to its stored snapshot.
+
+        ``pytest --tensormatch-update`` writes a snapshot that is missing or differs.
+
+        >>> def test_weights(tensor_snapshot):
+        ...     tensor_snapshot.check({"w": [0.25, 0.75]}, name="small", rtol=1e-6)
+
+        Args:
+            value: A tensor, or any container of tensors, numbers, strings and ``None``.
+            name: Tells a test's snapshots apart. Unnamed ones are numbered in order.
+            options: Those of `assert_close`.
+        """
         parsed = parse(options)
         path = self._claim(name)
         if self._update and not _still_matches(value, path, parsed):
@@ -44,6 +57,7 @@ class Snapshot:
             raise MismatchError(report, f"{report}\nexpected is the snapshot {label}{advice}")
 
     def _claim(self, name: str | None) -> Path:
+        """The file for the next check, which is marked as used."""
         if name is None:
             self._unnamed += 1
         elif not isinstance(name, str):
@@ -60,7 +74,7 @@ class Snapshot:
 def _still_matches(value: Any, path: Path, options: Options) -> bool:
     try:
         stored = load(path)
-    except Error:  # Missing or damaged: just what an update is for.
+    except Error:  # A missing or damaged snapshot is written again.
         return False
     return matches(value, _contents(stored), options, warn=False)
 

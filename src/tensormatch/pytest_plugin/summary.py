@@ -1,27 +1,31 @@
 """What a session found, gathered from pytest-xdist's workers and listed at its end."""
 
 import os
+import pickle
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from tensormatch.core.plurals import counted
+from tensormatch.pytest_plugin.snapshot_files import SNAPSHOTS, unused
+
 if TYPE_CHECKING:
     from tensormatch.report.model import Report
 
-SNAPSHOTS = "__snapshots__"
-
 
 class Found:
+    """What one process has to report. Each pytest-xdist worker sends its own to the controller."""
+
     def __init__(self) -> None:
         self.calls: Counter[str] = Counter()
         """Calls of patched functions: ``all``, and those that passed ``quickly``."""
         self.written: set[str] = set()
         self.unused: set[str] = set()
         self.reports: list[tuple[str, Report]] = []
-        """By test, for the page."""
+        """Each failed report with its test's id, for the HTML page."""
         self.lines: list[str] = []
-        """What was saved, and where."""
+        """Lines that say what was saved, and where."""
 
     def add(self, other: "Found") -> None:
         self.calls += other.calls
@@ -32,6 +36,8 @@ class Found:
 
 
 class Summary:
+    """The plugin object that writes the ``tensormatch`` section at the end of a session."""
+
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
         self.found = Found()
@@ -52,19 +58,13 @@ class Summary:
     def pytest_sessionfinish(self) -> None:
         folders = {path.parent for path in {item.path for item in self._collected}}
         if any(os.path.isdir(folder / SNAPSHOTS) for folder in folders):
-            from tensormatch.pytest_plugin.snapshot_files import unused
-
             self.found.unused |= unused(self.config, self._collected, self._passed, self.used)
         if hasattr(self.config, "workeroutput"):
-            import pickle
-
             self.config.workeroutput["tensormatch"] = pickle.dumps(self.found)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
         if sent := getattr(node, "workeroutput", {}).pop("tensormatch", None):
-            import pickle
-
             self.found.add(pickle.loads(sent))
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
@@ -73,8 +73,7 @@ class Summary:
             lines.append(f"{calls['quickly']:,} of {calls['all']:,} patched calls passed quickly")
         for what, paths in (("written", self.found.written), ("unused", self.found.unused)):
             if paths:
-                from tensormatch.core.plurals import counted
-                from tensormatch.report.words import printable
+                from tensormatch.report.words import printable  # It imports NumPy.
 
                 lines.append(f"{counted(len(paths), 'snapshot')} {what}:")
                 lines += [f"  {printable(shown(self.config, path))}" for path in sorted(paths)]
@@ -94,5 +93,5 @@ def summary_of(config: pytest.Config) -> Summary:
 
 
 def shown(config: pytest.Config, path: str | os.PathLike[str]) -> str:
-    """Relative to where pytest was started, if it lies below."""
+    """``path`` for a message: relative to where pytest was started, if it lies below that."""
     return os.fspath(path).removeprefix(os.path.join(config.invocation_params.dir, ""))

@@ -25,13 +25,13 @@ _FLAGS = {
     "check_stride": False,
 }
 _WORTH_A_KERNEL = 1 << 22
-"""On a GPU, fewer values than this would not repay compiling one."""
+"""The fewest values on a GPU that repay compiling our kernel."""
 
 
 def passes(
     actual: Any, expected: Any, *, rtol: Any = None, atol: Any = None, msg: Any = None, **flags: Any
 ) -> bool:
-    """True only if the original would return."""
+    """Whether the original is certain to return."""
     if _intercepted():
         return False
     if not (flags.keys() <= _FLAGS.keys() and all(type(flag) is bool for flag in flags.values())):
@@ -44,6 +44,7 @@ def passes(
 def operands(
     actual: Any, expected: Any, *, rtol: Any = None, atol: Any = None, msg: Any = None, **flags: Any
 ) -> tuple[Any, Any, dict[str, Any]]:
+    """Actual, expected and the options with which we make the same check."""
     if rtol is None and isinstance(actual, torch.Tensor) and isinstance(expected, torch.Tensor):
         rtol, atol = default_tolerances(actual, expected)
     flags = _FLAGS | flags
