@@ -13,9 +13,7 @@ from tensormatch.check.options import parse
 from tensormatch.check.reporting import Progress
 from tensormatch.cli import DIFFER, MATCH, flags, terminal
 from tensormatch.core.errors import Error
-from tensormatch.formats import load, load_pair
-from tensormatch.formats.io.source import File
-from tensormatch.formats.table import format_of
+from tensormatch.formats import is_raw_dump, load, load_pair
 from tensormatch.report.model import Report
 
 Keywords = dict[str, Any]
@@ -65,7 +63,7 @@ class Request(NamedTuple):
     def _hints(self) -> list[Keywords]:
         if not self.dump_hints:
             return list(self.side_hints)
-        dumps = [not os.path.isdir(path) and format_of(File(path)) is None for path in self.paths]
+        dumps = [is_raw_dump(path) for path in self.paths]
         return [
             self.dump_hints | own if dump or not any(dumps) else own
             for dump, own in zip(dumps, self.side_hints, strict=True)

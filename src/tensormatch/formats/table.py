@@ -14,7 +14,6 @@ from typing import NamedTuple
 from tensormatch.core.view import View
 from tensormatch.formats import manifest
 from tensormatch.formats.contents import Contents, library
-from tensormatch.formats.io.source import File
 from tensormatch.formats.location import Location
 from tensormatch.formats.onnx.wire import looks_like_onnx
 
@@ -211,9 +210,3 @@ def recognize(location: Location) -> Format:
             f"damaged, cut short or misnamed: it does not start as {promised.name} files do"
         )
     return promised
-
-
-def format_of(file: File) -> Format | None:
-    """The format of an open file, or ``None`` for a raw dump."""
-    format = recognize(Location.of_file(file))
-    return None if format is RAW else format
