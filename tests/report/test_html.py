@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 import tensormatch as tm
+from tensormatch.report.entry import Entry
 from tensormatch.report.layers import Layer, ModelReport
-from tensormatch.report.model import Entry, Report
+from tensormatch.report.model import Report
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 FLAGS = """--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking

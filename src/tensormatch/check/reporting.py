@@ -52,7 +52,7 @@ class Measurement:
             pairing, options = self.comparison.pairing, self.comparison.options
             self.report.notes += suggest(pairing, unpaired, _is_cast, options.check_dtype)
         if self._failures:
-            from tensormatch.explain.batch import explain_all
+            from tensormatch.explain.failures import explain_all
 
             explain_all(self._failures)
         return self.report

@@ -6,9 +6,6 @@ import sys
 from collections.abc import Sequence
 
 from tensormatch.cli import terminal
-from tensormatch.cli.terminal import DIFFER as DIFFER
-from tensormatch.cli.terminal import MATCH as MATCH
-from tensormatch.cli.terminal import TROUBLE as TROUBLE
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

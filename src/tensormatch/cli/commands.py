@@ -6,7 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from tensormatch import __version__
-from tensormatch.cli import MATCH, TROUBLE, flags, terminal
+from tensormatch.cli import flags, terminal
+from tensormatch.cli.terminal import MATCH, TROUBLE
 from tensormatch.core.errors import Error
 
 app = typer.Typer(

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from tensormatch.check.assertions import full_report
 from tensormatch.check.options import parse
 from tensormatch.check.reporting import Progress
-from tensormatch.cli import DIFFER, MATCH, flags, terminal
+from tensormatch.cli import flags, terminal
+from tensormatch.cli.terminal import DIFFER, MATCH
 from tensormatch.core.errors import Error
 from tensormatch.formats import is_raw_dump, load, load_pair
 from tensormatch.report.model import Report

@@ -5,9 +5,8 @@ from collections.abc import Callable
 import numpy as np
 
 from tensormatch.core.boxes import Box
-from tensormatch.core.derived import InOrder
 from tensormatch.core.dtypes import DTYPES, DType
-from tensormatch.core.view import Array, View
+from tensormatch.core.view import Array, InOrder, View
 
 
 def working_type(dtype: DType) -> DType:

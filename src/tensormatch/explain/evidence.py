@@ -12,11 +12,10 @@ from functools import cached_property
 import numpy as np
 
 from tensormatch.core.boxes import corner, extent
-from tensormatch.core.derived import Combined
 from tensormatch.core.dtypes import DTYPES
 from tensormatch.core.names import Names
 from tensormatch.core.sampling import sample_points
-from tensormatch.core.view import ArrayView, Points, View
+from tensormatch.core.view import ArrayView, Combined, Points, View
 from tensormatch.engine import scan
 from tensormatch.engine.cpu.reductions import largest, sum_of_squares
 from tensormatch.engine.criterion import Criterion

@@ -14,8 +14,8 @@ from tensormatch.models.measuring import Measure, Meter
 from tensormatch.models.noise import Noise
 from tensormatch.models.pairing import Paired, Pairing, Side, pair_up
 from tensormatch.models.transformers import is_side_output
+from tensormatch.report.entry import Entry, Status
 from tensormatch.report.layers import TOP_LEVEL, Layer, ModelReport, in_words
-from tensormatch.report.model import Entry, Status
 from tensormatch.tensor.tensor_map import TensorMap
 
 

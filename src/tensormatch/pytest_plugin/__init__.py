@@ -40,9 +40,9 @@ def pytest_configure(config: pytest.Config) -> None:
     _patch(config, config.option)
     config.pluginmanager.register(summary_of(config), "tensormatch-summary")
     if config.option.tensormatch_report is not None or config.option.tensormatch_save is not None:
-        from tensormatch.pytest_plugin.failure_artifacts import Keeper
+        from tensormatch.pytest_plugin.failure_artifacts import FailureArtifacts
 
-        config.pluginmanager.register(Keeper(config), "tensormatch-keeper")
+        config.pluginmanager.register(FailureArtifacts(config), "tensormatch-artifacts")
 
 
 def pytest_unconfigure() -> None:

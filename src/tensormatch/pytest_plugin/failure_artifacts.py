@@ -14,7 +14,7 @@ from tensormatch.check.comparison import Comparison
 from tensormatch.core.errors import Error
 from tensormatch.core.plurals import counted
 from tensormatch.pytest_plugin.explaining import asserted_reports, chain_of, squeezed
-from tensormatch.pytest_plugin.reproduce import Saved
+from tensormatch.pytest_plugin.reproduce import SavedFailure
 from tensormatch.pytest_plugin.snapshot_files import name_in_file, slug
 from tensormatch.pytest_plugin.summary import shown, summary_of
 from tensormatch.report import html
@@ -24,37 +24,39 @@ from tensormatch.report.model import Report
 from tensormatch.report.words import printable
 
 
-class Keeper:
+class FailureArtifacts:
+    """The plugin object that saves failed checks' tensors, and writes their reports as a page."""
+
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._found = summary_of(config).found
-        self._page = self._given("report")
-        self._folder = self._given("save")
+        self._page = self._path_option("report")
+        self._folder = self._path_option("save")
         # In `--tensormatch-report test_model.py`, the page's own name was probably forgotten.
         if self._page and self._page.exists() and not _is_page(self._page):
             raise pytest.UsageError(f"{self._page}: --tensormatch-report replaces only .html files")
         if self._folder and self._folder.is_file():
             raise pytest.UsageError(f"{self._folder}: --tensormatch-save needs a folder")
-        self._seen: dict[str, tuple[Report, Saved | str | None]] = {}
+        self._seen: dict[str, tuple[Report, SavedFailure | str | None]] = {}
         """This test's failures by their text, each with its files or why it has none."""
         self._scratch: list[Path] = []
         self._kept: Counter[str] = Counter()
         watchers.append(self._watch)
 
-    def _given(self, option: str) -> Path | None:
+    def _path_option(self, option: str) -> Path | None:
         text = self._config.getoption(f"tensormatch_{option}")
         return (
             None if text is None else self._config.invocation_params.dir / Path(text).expanduser()
         )
 
     def _watch(self, report: Report, comparison: Comparison) -> None:
-        """Saves at once, since a test that goes on may well reuse its buffers."""
-        saved: Saved | str | None = None
+        """Record a failed check. Its tensors are saved at once, since the test may reuse them."""
+        saved: SavedFailure | str | None = None
         if self._folder:
             try:
                 self._folder.mkdir(parents=True, exist_ok=True)
                 self._scratch.append(Path(tempfile.mkdtemp(prefix=".pending-", dir=self._folder)))
-                saved = Saved(report, comparison, self._scratch[-1])
+                saved = SavedFailure(report, comparison, self._scratch[-1])
             except (Error, OSError) as error:
                 saved = str(error)
         self._seen[squeezed(str(report))] = report, saved
@@ -71,9 +73,10 @@ class Keeper:
         return outcome
 
     def _keep(self, item: pytest.Item, errors: list[BaseException]) -> None:
+        """Keep the recorded failures that appear in the ``errors`` with which a test failed."""
         # A failure that the test caught and dealt with is in none of the errors' texts.
-        said = squeezed(" ".join(line for error in errors for line in _texts(error)))
-        failed = {text: self._seen.pop(text) for text in list(self._seen) if text in said}
+        messages = squeezed(" ".join(line for error in errors for line in _texts(error)))
+        failed = {text: self._seen.pop(text) for text in list(self._seen) if text in messages}
         if self._page:
             raised = [error for error in errors if isinstance(error, MismatchError)]
             covered = squeezed(" ".join(map(str, raised)))
@@ -85,11 +88,14 @@ class Keeper:
         if lines:
             self._found.lines += [f"{printable(item.nodeid)}:", *(f"  {x}" for x in lines)]
 
-    def _placed(self, item: pytest.Item, saved: Saved | str) -> list[str]:
-        if isinstance(saved, Saved):
+    def _placed(self, item: pytest.Item, saved: SavedFailure | str) -> list[str]:
+        """Move a failure's files to the user's folder. Returns the lines for the summary."""
+        if isinstance(saved, SavedFailure):
             assert self._folder
             self._kept[item.nodeid] += 1
-            name = slug(name_in_file(item)) + f"+{(n := self._kept[item.nodeid])}" * (n > 1)
+            name, count = slug(name_in_file(item)), self._kept[item.nodeid]
+            if count > 1:
+                name += f"+{count}"
             stem = self._folder / slug(item.nodeid.partition("::")[0].removesuffix(".py")) / name
             try:
                 return saved.keep(stem, lambda path: shown(self._config, path))

@@ -28,8 +28,8 @@ _SWITCHES = {
 _STORAGE = {"device", "stride", "layout"}
 
 
-class Saved:
-    """The tensors of one failure, written to a ``scratch`` folder until they are known to count.
+class SavedFailure:
+    """The tensors of one failure, written to a ``scratch`` folder until it has failed a test.
 
     They are saved renamed and filtered, as they were compared.
     """
@@ -58,7 +58,8 @@ class Saved:
             options = options._replace(check_dtype=False)
         self._lost = sorted(problems & _STORAGE)
         """What the failure depends on, but the files or the command cannot hold."""
-        self._lost += ["values that are no tensors"] * any(e.path not in paths for e in failures)
+        if any(entry.path not in paths for entry in failures):
+            self._lost.append("values that are no tensors")
         self._flags = [*_flags(options), *self._overrides(options, paths)]
 
     def keep(self, stem: Path, shown: Callable[[Path], str]) -> list[str]:
@@ -69,15 +70,17 @@ class Saved:
         }
         words = ["tensormatch", "diff", kept.pop("actual"), kept.pop("expected")]
         words += [f"--{role}={file}" for role, file in kept.items()] + self._flags
-        caveat = f"(this leaves out: {', '.join(self._lost)})"
-        return [printable(shlex.join(words)), *[caveat] * bool(self._lost)]
+        lines = [printable(shlex.join(words))]
+        if self._lost:
+            lines.append(f"(this leaves out: {', '.join(self._lost)})")
+        return lines
 
     def _overrides(self, options: Options, paths: set[str]) -> Iterator[str]:
         for glob, matches, changes in options.overrides or ():
-            spelt = {name: v for name, v in changes.items() if isinstance(v, int | float)}
-            self._lost += [f"the {name} for {glob!r}" for name in changes if name not in spelt]
-            if spelt and any(map(matches, paths)):
-                settings = ",".join(f"{name}={value}".lower() for name, value in spelt.items())
+            spelled = {name: v for name, v in changes.items() if isinstance(v, int | float)}
+            self._lost += [f"the {name} for {glob!r}" for name in changes if name not in spelled]
+            if spelled and any(map(matches, paths)):
+                settings = ",".join(f"{name}={value}".lower() for name, value in spelled.items())
                 yield f"--override={glob}:{settings}"
 
 

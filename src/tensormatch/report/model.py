@@ -4,11 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensormatch.report import data, text
-from tensormatch.report.entry import Entry as Entry
 from tensormatch.report.entry import Overview, ReportData
-from tensormatch.report.entry import Side as Side
-from tensormatch.report.entry import Status as Status
-from tensormatch.report.entry import Value as Value
 
 
 @dataclass(repr=False, eq=False)

@@ -7,9 +7,8 @@ import numpy as np
 
 from tensormatch.backends import view_of
 from tensormatch.core.boxes import Box, extent
-from tensormatch.core.derived import Derived
 from tensormatch.core.dtypes import DTYPES, DType
-from tensormatch.core.view import ArrayView, Points, View
+from tensormatch.core.view import ArrayView, Derived, Points, View
 from tensormatch.explain.evidence import EVIDENCE_BITS, Evidence, guess
 from tensormatch.explain.sample import abs_error
 from tensormatch.report.findings import Cause
