@@ -1,6 +1,6 @@
 """Explains failures: `where` describes the mismatches, and `causes` tests what made them.
 
-The entry point is `failures.explain_all`. It is not imported here, so a passing check never loads it.
+The entry point is `failures.explain_all`. It is not imported here, so that a pass never loads it.
 """
 
 from typing import NamedTuple
