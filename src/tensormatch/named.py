@@ -1,4 +1,9 @@
-"""Functions on Tensors, spelled as in PyTorch. They also take plain arrays, as unnamed ones."""
+"""Functions on Tensors, spelled as in PyTorch. They also take plain arrays, as unnamed ones.
+
+>>> from tensormatch import named
+>>> named.sum(named.ones(N=2, C=3), "C")
+Tensor([3., 3.], shape=(2,), dtype=float32, names=('N',))
+"""
 
 from tensormatch.tensor.creation import (
     empty,

@@ -217,3 +217,15 @@ def test_dropout_and_bernoulli(backend):
     for drawn, high in ((named.dropout(x, 0.5), 0.5), (x.bernoulli(), 1)):
         assert drawn.names == ("N", "C") and set(np.unique(drawn.numpy())) == {0, high}
         assert drawn.mean().item() == pytest.approx(0.25, rel=0.05)
+
+
+def test_generated_docstrings_give_the_purpose_the_parameters_and_the_name_rule():
+    assert named.sum.__doc__.splitlines() == [
+        "Compute the sum over ``dim``, or over all.",
+        "",
+        "The call is ``sum(input, dim=None, keepdim=False, *, dtype=None)``, after PyTorch's.",
+        table.OPS["sum"].rule.__doc__,
+    ]
+    assert "``permute(*dims)``" in tm.Tensor.permute.__doc__
+    assert "writes the result into this Tensor" in tm.Tensor.add_.__doc__
+    assert all(op.rule.__doc__ for op in table.ALL.values())

@@ -21,10 +21,23 @@ DimOrder = str | Sequence[int] | Sequence[str] | None
 
 
 class Factory:
-    """Builds Tensors of one dtype, on one backend and device.
+    """Builds Tensors for tests, with exact control of their values and strides.
 
-    A shape is a size, a sequence of sizes, or a dict of sizes by name. JAX's arrays have no
-    strides, so there the strides decide only which value goes where.
+    Its methods share three parameters. ``shape`` is a size, a sequence of sizes, or a dict of sizes
+    by name. ``names`` names the dimensions. ``dim_order`` lists them from outermost to innermost in
+    storage, or is ``"channels_last"``. JAX's arrays have no strides, so there the strides decide
+    only which value goes where.
+
+    Args:
+        dtype: The element type of every Tensor. A value that it cannot hold raises `Error`.
+        backend: ``"numpy"``, ``"torch"`` or ``"jax"``.
+        device: Where to put the values, in the framework's own spelling.
+        seed: The seed of `random`, or ``None`` for different values in each run.
+
+    >>> import tensormatch as tm
+    >>> factory = tm.Factory("int32")
+    >>> factory.arange({"N": 2, "C": 3}, dim_order="C N").strides
+    (1, 2)
     """
 
     def __init__(
@@ -48,7 +61,18 @@ class Factory:
         *,
         dim_order: DimOrder = None,
     ) -> Tensor:
-        """A Tensor over ``data``, which lists the values in storage order."""
+        """Build a Tensor from values in storage order.
+
+        Args:
+            shape, names, dim_order: See `Factory`.
+            data: Every stored value, those in the gaps between strides included.
+            strides: The strides in values, in place of ``dim_order``. By default, row-major.
+
+        >>> import tensormatch as tm
+        >>> factory = tm.Factory("int32")
+        >>> factory.make((2, 3), [1, 2, 3, 4, 5, 6], strides=(1, 2)).tolist()
+        [[1, 3, 5], [2, 4, 6]]
+        """
         sizes, parsed = shape_and_names([shape], names, {})
         if strides is None:
             strides = _dense_strides(sizes, parsed, dim_order)
@@ -67,25 +91,89 @@ class Factory:
     def full(
         self, shape: Size, value: Any, names: NameSpec = None, *, dim_order: DimOrder = None
     ) -> Tensor:
+        """Build a Tensor of one repeated value.
+
+        Args:
+            shape, names, dim_order: See `Factory`.
+            value: The value.
+
+        >>> import tensormatch as tm
+        >>> factory = tm.Factory("int32")
+        >>> factory.full(2, 7).tolist()
+        [7, 7]
+        """
         sizes, parsed = shape_and_names([shape], names, {})
         data = np.broadcast_to(self._cast(value), math.prod(sizes))
         return self.make(sizes, data, names=parsed, dim_order=dim_order)
 
     def zeros(self, shape: Size, names: NameSpec = None, *, dim_order: DimOrder = None) -> Tensor:
+        """Build a Tensor of zeros.
+
+        Args:
+            shape, names, dim_order: See `Factory`.
+
+        >>> import tensormatch as tm
+        >>> factory = tm.Factory("int32")
+        >>> factory.zeros(2).tolist()
+        [0, 0]
+        """
         return self.full(shape, 0, names, dim_order=dim_order)
 
     def ones(self, shape: Size, names: NameSpec = None, *, dim_order: DimOrder = None) -> Tensor:
+        """Build a Tensor of ones.
+
+        Args:
+            shape, names, dim_order: See `Factory`.
+
+        >>> import tensormatch as tm
+        >>> factory = tm.Factory("int32")
+        >>> factory.ones(2).tolist()
+        [1, 1]
+        """
         return self.full(shape, 1, names, dim_order=dim_order)
 
     def full_like(self, other: Any, value: Any, *, dim_order: DimOrder = None) -> Tensor:
-        """The shape and names of ``other``, with this factory's dtype, backend and device."""
+        """Build a Tensor of one repeated value, with the shape and names of another.
+
+        Args:
+            other: A Tensor or an array. The dtype, backend and device are this factory's.
+            value: The value.
+            dim_order: See `Factory`.
+
+        >>> import tensormatch as tm
+        >>> factory = tm.Factory("int32")
+        >>> factory.full_like(tm.named.empty(N=2), 7).tolist()
+        [7, 7]
+        """
         model = Tensor(other)
         return self.full(model.shape, value, model.names, dim_order=dim_order)
 
     def zeros_like(self, other: Any, *, dim_order: DimOrder = None) -> Tensor:
+        """Build a Tensor of zeros, with the shape and names of another.
+
+        Args:
+            other: A Tensor or an array. The dtype, backend and device are this factory's.
+            dim_order: See `Factory`.
+
+        >>> import tensormatch as tm
+        >>> factory = tm.Factory("int32")
+        >>> factory.zeros_like(tm.named.empty(N=2)).tolist()
+        [0, 0]
+        """
         return self.full_like(other, 0, dim_order=dim_order)
 
     def ones_like(self, other: Any, *, dim_order: DimOrder = None) -> Tensor:
+        """Build a Tensor of ones, with the shape and names of another.
+
+        Args:
+            other: A Tensor or an array. The dtype, backend and device are this factory's.
+            dim_order: See `Factory`.
+
+        >>> import tensormatch as tm
+        >>> factory = tm.Factory("int32")
+        >>> factory.ones_like(tm.named.empty(N=2)).tolist()
+        [1, 1]
+        """
         return self.full_like(other, 1, dim_order=dim_order)
 
     def arange(
@@ -97,7 +185,18 @@ class Factory:
         step: float = 1,
         dim_order: DimOrder = None,
     ) -> Tensor:
-        """Values that count up in row-major order, whatever the order of storage."""
+        """Build a Tensor whose values count up in row-major order, whatever its strides.
+
+        Args:
+            shape, names, dim_order: See `Factory`.
+            start: The first value.
+            step: The difference from each value to the next.
+
+        >>> import tensormatch as tm
+        >>> factory = tm.Factory("int32")
+        >>> factory.arange((2, 2), start=1, step=2).tolist()
+        [[1, 3], [5, 7]]
+        """
         sizes, parsed = shape_and_names([shape], names, {})
         values = self._cast(start + step * np.arange(math.prod(sizes))).reshape(sizes)
         return self._stored(values, _dense_strides(sizes, parsed, dim_order), parsed)
@@ -113,12 +212,23 @@ class Factory:
         contiguous: bool = True,
         dim_order: DimOrder = None,
     ) -> Tensor:
-        """Uniform values from ``low`` up to but not including ``high``.
+        """Build a Tensor of uniform random values.
 
-        The defaults are -1 and 1 for floats, and -9 and 10 for integers, as far as the type goes.
-        The values depend only on the seed and on the calls so far: not on backend or strides.
-        ``special`` puts the type's awkward values at random places, as many as there is room for.
-        ``contiguous=False`` leaves a gap after each value in storage.
+        The values depend only on the seed and on the calls so far, not on backend or strides.
+
+        Args:
+            shape, names, dim_order: See `Factory`.
+            low: The lower bound: by default -1 for floats and -9 for integers, if the type allows.
+            high: The upper bound, which is excluded: by default 1 for floats and 10 for integers.
+            special: Whether to put NaN, the infinities, both zeros and the type's limits at random
+                places, as many as the type has and the shape has room for.
+            contiguous: If false, a gap follows each value in storage.
+
+        >>> import tensormatch as tm
+        >>> factory = tm.Factory("int32")
+        >>> x = factory.random(4, low=0, high=5, contiguous=False)
+        >>> x.strides, bool((x < 5).all())
+        ((2,), True)
         """
         sizes, parsed = shape_and_names([shape], names, {})
         values = self._uniform(math.prod(sizes), low, high)
@@ -152,7 +262,7 @@ class Factory:
         return (parts[0] if len(parts) == 1 else parts[0] + 1j * parts[1]).astype(own)
 
     def _cast(self, data: Any) -> np.ndarray:
-        """A copy in this factory's dtype. Floats are rounded; nothing else may change."""
+        """Copy values into this factory's dtype. Floats may round; any other change raises."""
         given = Tensor(data).numpy(force=True)
         own = self.dtype.to_numpy()
         if self.dtype.grid is None and not is_operand(data) and given.dtype.kind in "fO":

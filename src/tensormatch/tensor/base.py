@@ -1,4 +1,4 @@
-"""What a `Tensor` holds, and what can be said about it without computing anything."""
+"""`TensorBase`: the data of a `Tensor`, and the attributes that need no operation."""
 
 import math
 import operator
@@ -44,10 +44,12 @@ class TensorBase:
 
     @property
     def ndim(self) -> int:
+        """The number of dimensions."""
         return len(self._names)
 
     @property
     def shape(self) -> Shape:
+        """The size of each dimension. For a blocked layout, this is the logical shape."""
         return tuple(self._data.shape)
 
     @property
@@ -67,6 +69,7 @@ class TensorBase:
 
     @property
     def placement(self) -> Placement:
+        """The kind of memory that holds the values: ``host``, ``pinned`` or ``device``."""
         stored = self._stored()
         return framework_of(stored).placement(stored)
 
@@ -88,6 +91,7 @@ class TensorBase:
 
     @property
     def storage_shape(self) -> Shape:
+        """The shape of `storage`, which for a blocked layout includes the padding."""
         return self.shape if self.layout is None else self._data.storage_shape
 
     @property
@@ -107,6 +111,7 @@ class TensorBase:
 
     @property
     def requires_grad(self) -> bool:
+        """Whether PyTorch records gradients for this Tensor. It can be assigned."""
         return getattr(self._data, "requires_grad", False)
 
     @requires_grad.setter
@@ -122,16 +127,49 @@ class TensorBase:
         return self._data
 
     def dim(self) -> int:
+        """Return the number of dimensions, as `ndim` does.
+
+        >>> import tensormatch as tm
+        >>> x = tm.named.zeros(N=2, C=3)
+        >>> x.dim()
+        2
+        """
         return len(self._names)
 
     def numel(self) -> int:
+        """Return the number of values.
+
+        >>> import tensormatch as tm
+        >>> x = tm.named.zeros(N=2, C=3)
+        >>> x.numel()
+        6
+        """
         return math.prod(self.shape)
 
     def size(self, dim: Any = ...) -> Any:
-        """The shape, or the size of one dimension."""
+        """Return the shape, or the size of one dimension.
+
+        Args:
+            dim: The dimension's name or position.
+
+        >>> import tensormatch as tm
+        >>> x = tm.named.zeros(N=2, C=3)
+        >>> x.size(), x.size("C")
+        ((2, 3), 3)
+        """
         return self.shape if dim is ... else self._of_dim(self.shape, dim)
 
     def stride(self, dim: Any = ...) -> Any:
+        """Return the strides, or the stride of one dimension, in values and not bytes.
+
+        Args:
+            dim: The dimension's name or position.
+
+        >>> import tensormatch as tm
+        >>> x = tm.named.zeros(N=2, C=3)
+        >>> x.stride(), x.stride("N")
+        ((3, 1), 3)
+        """
         strides = self.strides
         if strides is None:
             raise Error("this tensor's storage is not strided")
@@ -143,6 +181,16 @@ class TensorBase:
         return values[position(self._names, dim)]
 
     def is_contiguous(self, **options: Any) -> bool:
+        """Whether the values lie in row-major order, without gaps.
+
+        Args:
+            **options: For a PyTorch Tensor, those of its own method, such as ``memory_format``.
+
+        >>> import tensormatch as tm
+        >>> x = tm.named.zeros(N=2, C=3)
+        >>> x.is_contiguous(), x.T.is_contiguous()
+        (True, False)
+        """
         if self.backend == "torch":
             return self._data.is_contiguous(**options)
         shape, strides = self.shape, self.strides
@@ -154,18 +202,38 @@ class TensorBase:
     # Values, without their names.
 
     def numpy(self, *, force: bool = False) -> np.ndarray:
-        """The values as a NumPy array. With ``force``, also from a device or a gradient graph."""
+        """Return the values as a NumPy array, which shares their memory where it can.
+
+        Args:
+            force: Whether to first detach a PyTorch tensor and copy it to the host, if needed.
+
+        >>> import tensormatch as tm
+        >>> tm.named.ones(N=2).numpy()
+        array([1., 1.], dtype=float32)
+        """
         array = self.array
         if force and self.backend == "torch":
             array = array.detach().cpu().resolve_conj().resolve_neg()
         return framework_of(array).to_numpy(array)
 
     def item(self) -> Any:
+        """Return the only value as a Python number.
+
+        >>> import tensormatch as tm
+        >>> tm.named.ones(N=2).sum().item()
+        2.0
+        """
         if self.numel() != 1:
             raise Error(f"a tensor of shape {self.shape} is not one value; use any() or all()")
         return self.array.item()
 
     def tolist(self) -> Any:
+        """Return the values as Python numbers in nested lists.
+
+        >>> import tensormatch as tm
+        >>> tm.named.ones(N=1, C=2).tolist()
+        [[1.0, 1.0]]
+        """
         return self.array.tolist()
 
     def __bool__(self) -> bool:
@@ -217,7 +285,7 @@ T = TypeVar("T", bound=TensorBase)
 
 
 def assemble(cls: type[T], data: Any, names: Names) -> T:
-    """A Tensor from parts that are known to fit. A subclass's ``__init__`` does not run."""
+    """Build a Tensor from an array and names that are known to fit it, without ``__init__``."""
     framework_of(data).extend()
     tensor = object.__new__(cls)
     tensor._data = data

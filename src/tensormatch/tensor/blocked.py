@@ -25,7 +25,7 @@ _GPU_STEP = 1 << 23
 
 
 class AdoptedView(BlockedView):
-    """Storage that came as another framework's array, or as packed bytes, and stays so."""
+    """A blocked view that keeps its storage as it came: a framework's array, or packed bytes."""
 
     array: Array
 
@@ -77,7 +77,7 @@ def from_storage(raw: Any, shape: Any, layout: LayoutLike, names: Any, dtype: An
 
 
 def storable_view(value: Any) -> View:
-    """A view of an array of plain numbers, which is all that bare storage can hold."""
+    """A view of ``value``, which must be plain numbers: storage cannot hold scales or a mask."""
     view = view_of(value)
     if view is None or view.dtype.kind == "other":
         raise Error(f"this {type(value).__name__} is not an array of numbers")
@@ -88,7 +88,7 @@ def storable_view(value: Any) -> View:
 
 
 def framework_array(value: Any) -> Array | None:
-    """The array that holds ``value``'s storage, unless its view gives that back as NumPy's."""
+    """The PyTorch, JAX or adopted array that stores ``value``, or else ``None``."""
     data = value._data if isinstance(value, TensorBase) else value
     if isinstance(data, AdoptedView):
         return data.array

@@ -19,6 +19,41 @@ from tensormatch.tensor.tensor import Tensor
 
 Size = int | Sequence[int] | Mapping[str, int]
 
+_VALUES = {
+    "empty": "uninitialized values",
+    "zeros": "zeros",
+    "ones": "ones",
+    "full": "one repeated value",
+    "rand": "uniform random values from 0 up to 1",
+    "randn": "standard normal random values",
+}
+_MAKER_DOC = """Make a Tensor of {values}.
+
+Args:
+    *size: The shape: sizes by position, or one dict of sizes by name.
+    names: A name or ``None`` for each dimension, or one string that is split at spaces.
+    dtype: The element type, by default float32.
+    backend: ``"numpy"``, ``"torch"`` or ``"jax"``.
+    device: Where to put the values, in the framework's own spelling.
+    requires_grad: Whether PyTorch records gradients for the Tensor.
+    generator: For random values, the framework's own generator, or a JAX key.
+    **sizes: Sizes by name, in place of ``size`` and ``names``.
+
+>>> from tensormatch import named
+>>> named.{name}(2, 3, names="N C").names, named.{name}(N=2, C=3).shape
+(('N', 'C'), (2, 3))
+"""
+_LIKE_DOC = """Make a Tensor of {values}, modeled on another.
+
+Args:
+    input: The Tensor or array whose shape, names, dtype, framework and device are used.
+    *args, **options: Those of `{name}` after the size. They override what ``input`` has.
+
+>>> from tensormatch import named
+>>> named.{name}_like(named.zeros(N=2, C=3){arguments}).names
+('N', 'C')
+"""
+
 
 class Maker(Protocol):
     def __call__(
@@ -35,7 +70,7 @@ class Maker(Protocol):
 
 
 def shape_and_names(size: Any, names: NameSpec, sizes: Mapping[str, Any]) -> tuple[Shape, Names]:
-    """From sizes by position with ``names``, or from sizes by name."""
+    """Parse a shape and its names, from sizes by position with ``names``, or sizes by name."""
     if len(size) == 1 and isinstance(size[0], Mapping) and not sizes:
         size, sizes = (), size[0]
     if list(sizes) == ["size"] and isinstance(sizes["size"], Sequence) and not size:
@@ -60,7 +95,6 @@ def _maker(kind: str) -> Maker:
         generator: Any = None,
         **sizes: int,
     ) -> Tensor:
-        """A new Tensor, float32 by default: ``zeros(2, 3, names="N C")`` or ``zeros(N=2, C=3)``."""
         shape, parsed = shape_and_names(size, names, sizes)
         element = dtype_of("float32" if dtype is None else dtype)
         if kind.startswith("rand") and element.kind != "float":
@@ -69,12 +103,12 @@ def _maker(kind: str) -> Maker:
         return assemble(Tensor, array, parsed).requires_grad_(requires_grad)
 
     make.__name__ = make.__qualname__ = kind
+    make.__doc__ = _MAKER_DOC.format(name=kind, values=_VALUES[kind])
     return make
 
 
 def _like(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def like(input: Any, *args: Any, **options: Any) -> Tensor:
-        """A new Tensor with the shape, names, dtype, framework and device of ``input``."""
         model = input if isinstance(input, Tensor) else Tensor(input)
         inherited = {"names": model.names, "dtype": model.dtype, "backend": model.backend}
         if options.get("backend", model.backend) == model.backend != "numpy":
@@ -84,11 +118,26 @@ def _like(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return assemble(type(model), made._data, made.names)
 
     like.__name__ = like.__qualname__ = f"{make.__name__}_like"
+    like.__doc__ = _LIKE_DOC.format(
+        name=make.__name__,
+        values=_VALUES[make.__name__],
+        arguments=", 7.0" if make is full else "",
+    )
     return like
 
 
 def full(size: Any = None, fill_value: Any = None, **options: Any) -> Tensor:
-    """``full((2, 3), 7.0)`` or ``full(7.0, N=2, C=3)``. It takes the options of `zeros`."""
+    """Make a Tensor in which every value is ``fill_value``.
+
+    Args:
+        size: The shape. Leave it out to give the sizes by name.
+        fill_value: A number. Its type decides the dtype, unless ``dtype`` is given.
+        **options: Those of `zeros`, and the sizes by name.
+
+    >>> from tensormatch import named
+    >>> named.full((2,), 7.0).tolist(), named.full(7, N=2).tolist()
+    ([7.0, 7.0], [7, 7])
+    """
     if fill_value is None:
         size, fill_value = None, size
     if fill_value is None or isinstance(fill_value, tuple | list | Mapping):
@@ -113,7 +162,20 @@ def tensor(
     device: Any = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """A copy of ``data``: numbers, an array, or a Tensor, whose names it inherits."""
+    """Copy values into a new Tensor.
+
+    Args:
+        data: Numbers in nested lists, an array, or a Tensor, whose names are inherited.
+        names: A name or ``None`` for each dimension, or one string that is split at spaces.
+        dtype: The element type. By default an array keeps its own, and floats become float32.
+        backend: ``"numpy"``, ``"torch"`` or ``"jax"``. By default, that of ``data``.
+        device: Where to put the copy.
+        requires_grad: Whether PyTorch records gradients for the copy.
+
+    >>> from tensormatch import named
+    >>> named.tensor([1.0, 2.0], "N")
+    Tensor([1., 2.], shape=(2,), dtype=float32, names=('N',))
+    """
     source = Tensor(data)
     if names is not None and (given := split_names(names)):
         parsed = parse_names(given, source.ndim)

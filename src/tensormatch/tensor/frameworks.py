@@ -1,6 +1,7 @@
-"""The little that differs between the frameworks whose arrays a `Tensor` can hold.
+"""The adapters for the frameworks whose arrays a `Tensor` can hold, and how to find an array's.
 
-NumPy's adapter is also the base of the others, which load only once their framework has.
+NumPy's is here. PyTorch's and JAX's are in ``interop/``, and add themselves to the tables below
+when they load, which is never before their framework does.
 """
 
 from collections.abc import Callable
@@ -126,7 +127,7 @@ class Framework:
 
 
 class _Lazy(Framework):
-    """A `View` of a file or a blocked layout. Operations see a decoded NumPy copy."""
+    """The adapter for a `View` of a file or a blocked layout. It computes on a decoded copy."""
 
     def operand(self, data: View) -> np.ndarray:
         return np.array(data.read().view(data.dtype.to_numpy()))
@@ -148,7 +149,7 @@ NUMPY, LAZY = Framework(), _Lazy()
 
 BY_NAME = {"numpy": NUMPY}
 BY_TYPE: dict[type, Framework | None] = {np.ndarray: NUMPY}
-"""Every type met so far. The usual ones are there at once, since a change recompiles a graph."""
+"""The adapter for each type seen. Common types start here, as an addition recompiles graphs."""
 BY_TYPE |= dict.fromkeys(
     (bool, int, float, complex, str, slice, tuple, list, NoneType, EllipsisType)
 )
@@ -163,11 +164,12 @@ def find_framework(value: Any) -> Framework | None:
 
 
 def framework_of(data: Any) -> Framework:
-    # A pytree puts placeholders where arrays were, and they are best left alone, as NumPy's are.
+    """The adapter for what a Tensor holds. A pytree's placeholder is treated as NumPy's."""
     return BY_TYPE.get(type(data)) or find_framework(data) or NUMPY
 
 
 def framework_named(name: str) -> Framework:
+    """The adapter for ``"numpy"``, ``"torch"`` or ``"jax"``. This imports the framework."""
     if name in BY_NAME:
         return BY_NAME[name]
     if name not in ("torch", "jax"):

@@ -1,4 +1,4 @@
-"""Views of memory that someone else owns."""
+"""Views of memory that the caller owns: a buffer, or a raw address."""
 
 import ctypes
 import math
@@ -24,7 +24,7 @@ _ONNX_CODES = dict(enumerate(_ONNX_TYPES.split()))
 
 
 class _Unknown(View):
-    """Values of a type that a runtime reported by a code which means nothing here."""
+    """A view whose ONNX type code is unknown. It has a shape, but its values cannot be read."""
 
     def block(self, box: Box) -> Any:
         raise Error(f"values of the dtype {self.dtype} cannot be read")
@@ -97,7 +97,7 @@ def with_byte_order(dtype: Any) -> np.dtype:
 
 
 def _element_type(dtype: Any) -> DType:
-    """An integer is one of ONNX's type codes, as C runtimes report them."""
+    """The `DType` for any spelling of one, or for the ONNX type code that a C runtime reports."""
     if isinstance(dtype, int | np.integer):
         known = DTYPES.get(_ONNX_CODES.get(int(dtype), ""))
         return known or DType(f"Unknown({dtype})", "other", 0, carrier=np.dtype("V"))

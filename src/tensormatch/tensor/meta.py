@@ -13,17 +13,27 @@ _Term = tuple[str | None, int | None]
 
 
 class TensorMeta(type):
-    """The type of `Tensor` and of its subclasses, each of which it registers as a pytree."""
+    """The metaclass of `Tensor`. It registers each subclass as a pytree, and builds contracts.
+
+    >>> import tensormatch as tm
+    >>> class Image(tm.Tensor): ...
+    >>> isinstance(Image([[0.0]], "H W"), Image["H W"])
+    True
+    """
 
     def __init__(cls, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         pytrees.register(cls)
 
     def __getitem__(cls, key: Any) -> type:
-        """A contract for `isinstance`, such as ``Tensor["N C=3 H W", "float32"]``.
+        """Build a contract for `isinstance`, such as ``Tensor["N C=3 H W", "float32"]``.
 
         ``*`` is any one dimension, a bare number any of that size, and ``...`` any number of them.
         Several dtypes after the dimensions are alternatives.
+
+        >>> import tensormatch as tm
+        >>> isinstance(tm.named.zeros(N=2, C=3), tm.Tensor["... C=3", "float32"])
+        True
         """
         dims, *dtypes = key if isinstance(key, tuple) and key else (key,)
         if dims is not ... and not isinstance(dims, str):

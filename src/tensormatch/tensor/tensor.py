@@ -28,11 +28,19 @@ else:
 
 
 class Tensor(Operations, metaclass=TensorMeta):
-    """An array of NumPy, PyTorch or JAX with named dimensions. The array is not copied.
+    """A NumPy, PyTorch or JAX array with named dimensions. The array is not copied.
 
-    ``names`` has an entry for each dimension, a string or ``None``; one string is split at spaces.
     Operations are spelled as in PyTorch, and take a name wherever they take a dimension. Any other
     attribute of the array is passed through, and the dimensions that it gives are unnamed.
+
+    Args:
+        array: An array, a Tensor, or numbers in nested lists.
+        names: A name or ``None`` for each dimension, or one string that is split at spaces. By
+            default a Tensor's names are kept, and an array has none.
+
+    >>> import tensormatch as tm
+    >>> tm.Tensor([[1, 2], [3, 4]], "row col").sum("col")
+    Tensor([3, 7], shape=(2,), dtype=int64, names=('row',))
     """
 
     __slots__ = ()
@@ -60,31 +68,79 @@ class Tensor(Operations, metaclass=TensorMeta):
         *,
         offset: int = 0,
     ) -> Self:
-        """A view of ``buffer`` from ``offset`` bytes on, which sees later writes to it."""
+        """View a buffer as a Tensor, which sees later writes to it.
+
+        Args:
+            buffer: Any contiguous object with the buffer protocol.
+            shape: By default the buffer's own, or flat if ``dtype`` or ``offset`` is given.
+            dtype: A dtype, or one of ONNX's integer type codes. By default the buffer's own.
+            names: The names of the dimensions.
+            offset: The number of bytes before the first value.
+
+        >>> import tensormatch as tm
+        >>> tm.Tensor.from_buffer(bytes([9, 1, 2]), dtype="uint8", offset=1).tolist()
+        [1, 2]
+        """
         return cls(memory.view_buffer(buffer, shape, dtype, offset), names)
 
     @classmethod
     def from_address(
         cls, address: Any, shape: Sizes, dtype: Any, names: NameSpec = None, *, owner: Any = None
     ) -> Self:
-        """A view of host memory, which must stay valid. ``owner`` lives as long as the view."""
+        """View host memory at an address as a Tensor. The memory must stay valid.
+
+        Args:
+            address: An integer or a ``ctypes.c_void_p``.
+            shape: The shape of the values, which lie in row-major order.
+            dtype: A dtype, or one of ONNX's integer type codes.
+            names: The names of the dimensions.
+            owner: An object to keep alive for as long as the view is.
+
+        >>> import tensormatch as tm
+        >>> x = tm.named.tensor([1.0, 2.0])
+        >>> tm.Tensor.from_address(x.address, 2, "float32", owner=x).tolist()
+        [1.0, 2.0]
+        """
         return cls(memory.view_address(address, shape, dtype, owner), names)
 
     @classmethod
     def from_storage(
         cls, raw: Any, *, shape: Any, layout: Any, names: NameSpec = None, dtype: Any = None
     ) -> Self:
-        """A view of values stored in a blocked ``layout``. ``shape`` is the logical shape."""
+        """View storage that is in a blocked layout as a Tensor of its logical shape.
+
+        Args:
+            raw: The storage, padding included: a flat array, one of the storage shape, or bytes.
+            shape: The logical shape.
+            layout: A `Layout`, or any spelling of one.
+            names: The names of the logical dimensions.
+            dtype: The element type, if ``raw`` holds bytes or unsigned words.
+
+        >>> import tensormatch as tm
+        >>> x = tm.Factory("float32").arange((2, 3)).to_layout("FRACTAL_NZ")
+        >>> tm.Tensor.from_storage(x.storage, shape=(2, 3), layout="FRACTAL_NZ").tolist()
+        [[0.0, 1.0, 2.0], [3.0, 4.0, 5.0]]
+        """
         return cls(blocked.from_storage(raw, shape, layout, names, dtype))
 
     def to_layout(self, layout: Any) -> Self:
-        """The same values and logical shape, stored in ``layout``."""
+        """Copy the values into a storage layout, padded with zeros. The logical shape stays.
+
+        Args:
+            layout: A `Layout`, or any spelling of one.
+
+        >>> import tensormatch as tm
+        >>> x = tm.Factory("float32").arange((2, 3)).to_layout("FRACTAL_NZ")
+        >>> x.shape, x.storage.size > 6
+        ((2, 3), True)
+        """
         return type(self)(blocked.to_layout(self, layout))
 
     # Names.
 
     @property
     def names(self) -> Names:
+        """The name of each dimension, or ``None`` where it has none. It can be assigned."""
         return self._names
 
     @names.setter
@@ -92,22 +148,64 @@ class Tensor(Operations, metaclass=TensorMeta):
         self._names = parse_names(names, self.ndim)
 
     def has_names(self) -> bool:
+        """Whether any dimension has a name.
+
+        >>> import tensormatch as tm
+        >>> x = tm.named.zeros(N=2, C=3)
+        >>> x.has_names(), x.rename(None).has_names()
+        (True, False)
+        """
         return has_names(self._names)
 
     def rename(self, /, *names: Any, **changes: str | None) -> Self:
-        """A view with other names: all of them, ``None`` for none, or ``old="new"``."""
+        """Return a view with other names.
+
+        Args:
+            *names: A name for every dimension, or one ``None`` to drop them all.
+            **changes: In place of ``names``, the ones to change, as ``old="new"``.
+
+        >>> import tensormatch as tm
+        >>> x = tm.named.zeros(N=2, C=3)
+        >>> x.rename("B", "K").names, x.rename(C="K").names
+        (('B', 'K'), ('N', 'K'))
+        """
         return self._with(self._data, name_rules.renamed(self._names, names, changes))
 
     def rename_(self, /, *names: Any, **changes: str | None) -> Self:
+        """Change this Tensor's names, and return it. The arguments are those of `rename`.
+
+        >>> import tensormatch as tm
+        >>> x = tm.named.zeros(N=2, C=3)
+        >>> x.rename_(C="K") is x, x.names
+        (True, ('N', 'K'))
+        """
         self._names = name_rules.renamed(self._names, names, changes)
         return self
 
     def refine_names(self, *names: Any) -> Self:
-        """Like `rename`, but it may only name the dimensions that have no name."""
+        """Return a view in which unnamed dimensions have names. No name may change.
+
+        Args:
+            *names: A name for every dimension. ``...`` stands for several that stay as they are.
+
+        >>> import tensormatch as tm
+        >>> tm.named.zeros(2, 3).refine_names(..., "C").names
+        (None, 'C')
+        """
         return self._with(self._data, name_rules.refined(self._names, names))
 
     def align_to(self, *names: Any) -> Self:
-        """A view with its dimensions in this order. A new name is a new dimension of size 1."""
+        """Return a view with its dimensions in the given order.
+
+        Args:
+            *names: The new order. A new name adds a dimension of size 1, and ``...`` stands for
+                the dimensions that are not listed.
+
+        >>> import tensormatch as tm
+        >>> x = tm.named.zeros(N=2, C=3)
+        >>> x.align_to("C", "H", ...).shape
+        (3, 1, 2)
+        """
         plan = name_rules.aligned(self._names, names)
         ordered = self.permute([at for _, at in plan if at is not None])._data
         key = [None if at is None else slice(None) for _, at in plan]
@@ -115,6 +213,16 @@ class Tensor(Operations, metaclass=TensorMeta):
         return self._with(data, tuple([name for name, _ in plan]))
 
     def align_as(self, other: Any) -> Self:
+        """Return a view that broadcasts against another Tensor by name.
+
+        Args:
+            other: The Tensor whose order of names to follow. It must have all of this one's.
+
+        >>> import tensormatch as tm
+        >>> x = tm.named.zeros(N=2, C=3)
+        >>> tm.named.ones(N=2).align_as(x).shape
+        (2, 1)
+        """
         return self.align_to(names_of(other))
 
     def _with(self, data: Any, names: Names) -> Self:
@@ -123,17 +231,46 @@ class Tensor(Operations, metaclass=TensorMeta):
     # Operations that are not PyTorch's, or that are more than one call of it.
 
     def contract(self, other: Any, dims: Dims = None) -> Self:
-        """Multiply, and sum over the names ``dims``: by default all that both tensors have."""
+        """Multiply by another Tensor, and sum over names that both have.
+
+        Args:
+            other: The other Tensor. Its dimensions are found by name, in any order.
+            dims: The names to sum over, by default all shared ones. The rest are a batch.
+
+        >>> import tensormatch as tm
+        >>> x = tm.named.zeros(N=2, C=3)
+        >>> x.contract(tm.named.ones(K=5, C=3)).names
+        ('N', 'K')
+        """
         return apply(table.CONTRACT, (self, other, dims), {}, type(self))
 
     def equal(self, other: Any) -> bool:
-        """Whether names, shape and values are all the same. ``None`` is no wildcard here."""
+        """Whether the names, shape and values are all the same.
+
+        Args:
+            other: A Tensor or an array. An unnamed dimension equals only an unnamed one.
+
+        >>> import tensormatch as tm
+        >>> x = tm.named.zeros(N=2, C=3)
+        >>> x.equal(x.clone()), x.equal(x.rename(None))
+        (True, False)
+        """
         if self._names != names_of(other) or self.shape != tuple(other.shape):
             return False
         return bool((self == other).all())
 
     def slice(self, shape: Sizes, offset: int = 0, names: NameSpec = None) -> Self:
-        """A view, in ``shape``, of the flat run of values that starts ``offset`` values in."""
+        """View a run of consecutive values of a contiguous Tensor in another shape.
+
+        Args:
+            shape: The shape of the view, which must not overrun the Tensor.
+            offset: The number of values before the first one, in row-major order.
+            names: The names of the view's dimensions.
+
+        >>> import tensormatch as tm
+        >>> tm.Tensor([[0, 1, 2], [3, 4, 5]]).slice(2, offset=2).tolist()
+        [2, 3]
+        """
         shape = memory.parse_shape(shape)
         stop = offset + math.prod(shape)
         if not 0 <= offset <= stop <= self.numel():
@@ -147,6 +284,15 @@ class Tensor(Operations, metaclass=TensorMeta):
         return self._with(data, parse_names(names, len(shape)))
 
     def resize_(self, *size: Sizes) -> Self:
+        """Change the shape in place, and return this Tensor. Added values are arbitrary.
+
+        Args:
+            *size: The new shape. For a Tensor with names, it must be the current one.
+
+        >>> import tensormatch as tm
+        >>> tm.named.zeros(2, 3).resize_(4).shape
+        (4,)
+        """
         shape, array = memory.parse_shape(as_tuple(size)), writable(self)
         if shape == self.shape:
             return self
@@ -164,6 +310,16 @@ class Tensor(Operations, metaclass=TensorMeta):
         return self
 
     def resize_as_(self, other: Any) -> Self:
+        """Take another Tensor's shape and names in place, as `resize_` allows.
+
+        Args:
+            other: A Tensor or an array.
+
+        >>> import tensormatch as tm
+        >>> x = tm.named.zeros(N=2, C=3)
+        >>> tm.named.empty(0).resize_as_(x).names
+        ('N', 'C')
+        """
         self.resize_(tuple(other.shape))
         name_rules.check_destination(self._names, names_of(other))
         self._names = names_of(other)
@@ -171,19 +327,22 @@ class Tensor(Operations, metaclass=TensorMeta):
 
     @property
     def T(self) -> Self:
+        """A view with the dimensions, and their names, in reverse order."""
         return self.permute(list(range(self.ndim))[::-1])
 
     @property
     def mT(self) -> Self:
+        """A view with the last two dimensions, and their names, swapped."""
         return self.transpose(-2, -1)
 
     @property
     def data(self) -> Self:
+        """The same values, cut off from gradients. Assigning to it replaces the values."""
         return self.detach()
 
     @data.setter
     def data(self, value: Any) -> None:
-        """What ``x.data -= step`` ends with."""
+        # ``x.data -= step`` ends with this assignment.
         given = Tensor(value)
         if (given.ndim, given.backend) != (self.ndim, self.backend):
             raise Error(f"data must be a {self.backend} array of {self.ndim} dimensions")
@@ -195,19 +354,43 @@ class Tensor(Operations, metaclass=TensorMeta):
 
     @property
     def real(self) -> Self:
+        """The real part of each value, with the same names."""
         return self._with(self.array.real, self._names)
 
     @property
     def imag(self) -> Self:
+        """The imaginary part of each value, with the same names."""
         return self._with(self.array.imag, self._names)
 
     # Autograd.
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Set whether PyTorch records gradients for this Tensor, and return it.
+
+        Args:
+            requires_grad: Whether to record them. Only a PyTorch Tensor can.
+
+        >>> import tensormatch as tm
+        >>> tm.named.ones(N=2, backend="torch").requires_grad_().requires_grad
+        True
+        """
         self.requires_grad = requires_grad
         return self
 
     def backward(self, gradient: Any = None, *args: Any, **kwargs: Any) -> None:
+        """Run PyTorch's backward pass from this Tensor.
+
+        Args:
+            gradient: The gradient with respect to this Tensor, unless it is a scalar. Its names
+                are not checked.
+            *args, **kwargs: Those of `torch.Tensor.backward`.
+
+        >>> import tensormatch as tm
+        >>> x = tm.named.ones(N=2, backend="torch", requires_grad=True)
+        >>> (3 * x).sum("N").backward()
+        >>> x.grad.tolist()
+        [3.0, 3.0]
+        """
         if has_names(names_of(gradient)):
             warnings.warn(
                 "Autograd was passed a named grad tensor; its names are not checked", stacklevel=2
@@ -215,11 +398,22 @@ class Tensor(Operations, metaclass=TensorMeta):
         apply(table.UNKNOWN, (gradient, *args), kwargs, Tensor, self._differentiable().backward)
 
     def register_hook(self, hook: Callable[[Any], Any]) -> Any:
-        """``hook`` gets the plain gradient, and may return a Tensor in its place."""
+        """Call a function with each gradient of this Tensor, and return PyTorch's handle.
+
+        Args:
+            hook: Takes the plain gradient, and may return a tensor or Tensor to replace it.
+
+        >>> import tensormatch as tm
+        >>> x = tm.named.ones(N=2, backend="torch", requires_grad=True)
+        >>> handle = x.register_hook(print)
+        >>> x.sum().backward()
+        tensor([1., 1.])
+        """
         return self._differentiable().register_hook(lambda gradient: data_of(hook(gradient)))
 
     @property
     def grad(self) -> Self | None:
+        """The gradient that PyTorch has accumulated, as an unnamed Tensor, or ``None``."""
         return wrap(getattr(self._data, "grad", None), None, type(self))
 
     @grad.setter

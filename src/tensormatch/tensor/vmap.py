@@ -11,10 +11,21 @@ from tensormatch.tensor.tensor import Tensor
 
 
 def vmap(function: Callable[..., Any], dim: str) -> Callable[..., Any]:
-    """``function`` over the dimension ``dim`` of every Tensor argument that has one.
+    """Map a function over a dimension that is given by name.
 
-    The function sees those Tensors without ``dim``, and each result gets it as its first. Tuples,
-    lists and dicts are looked into. PyTorch and JAX use their own ``vmap``; NumPy loops.
+    PyTorch and JAX use their own ``vmap``, and NumPy loops.
+
+    Args:
+        function: Takes the arguments without ``dim``, and returns arrays or Tensors. Tuples, lists
+            and dicts are searched for them, in both the arguments and the result.
+        dim: The name to map over. Arguments that lack it are passed whole.
+
+    Returns:
+        A function whose results have ``dim`` as their first dimension.
+
+    >>> from tensormatch import named
+    >>> named.vmap(lambda row: row.sum("C"), "N")(named.ones(C=3, N=2))
+    Tensor([3., 3.], shape=(2,), dtype=float32, names=('N',))
     """
 
     def mapped(*args: Any, **kwargs: Any) -> Any:
@@ -29,7 +40,7 @@ def vmap(function: Callable[..., Any], dim: str) -> Callable[..., Any]:
         returned: list[Any] = []
 
         def one(*arrays: Any) -> list[Any]:
-            """From plain arrays to plain arrays, so that the framework never sees stale names."""
+            """Call ``function`` on one slice. Only plain arrays cross the framework's ``vmap``."""
             parts = iter(arrays)
 
             def part(value: Any) -> Any:

@@ -28,14 +28,18 @@ _DOUBTS = "the allocator cannot tell whether these were written; empty(..., expe
 
 
 class Allocator:
-    """Hands out tensors that give away a kernel's stray and missing writes.
+    """Hands out guarded, poisoned tensors, which reveal a kernel's stray and missing writes.
 
-    >>> with Allocator() as allocator:
+    Leaving the ``with`` block calls `check`.
+
+    Args:
+        alignment: Each block starts at a multiple of this many bytes, and is padded to one.
+        guard: The number of bytes on either side of a block that are watched for writes.
+
+    >>> import tensormatch as tm
+    >>> with tm.Allocator() as allocator:
     ...     out = allocator.empty((4, 37), "float32")
     ...     out.array[:] = 1  # Or pass out.address to a kernel.
-
-    Each block starts at a multiple of ``alignment`` bytes, is padded to one, and has ``guard``
-    bytes on either side. Leaving the ``with`` calls `check`.
     """
 
     __module__ = "tensormatch"
@@ -64,11 +68,22 @@ class Allocator:
         scratch: bool = False,
         expected: Any = None,
     ) -> Tensor:
-        """A poisoned tensor, every value of which must be written unless it is ``scratch``.
+        """Allocate an output, filled with poison that shows which values were never written.
 
-        ``backend`` is ``"numpy"`` or, by default when a ``device`` is given, ``"torch"``.
-        With the ``expected`` result, the poison is its inverse. That makes the check exact for
-        types that have no bit pattern to spare, such as int8.
+        Args:
+            shape: The logical shape.
+            dtype: The element type.
+            layout: A blocked `Layout` for the storage. Its padding need not be written.
+            names: The names of the dimensions, which the findings use.
+            backend: ``"numpy"`` or ``"torch"``. The default is PyTorch if a ``device`` is given.
+            device: A PyTorch device.
+            scratch: Whether values may stay unwritten. The guards are still checked.
+            expected: The right result, whose inverse becomes the poison. That makes the check
+                exact for types that have no bit pattern to spare, such as int8.
+
+        >>> import tensormatch as tm
+        >>> tm.Allocator().empty(2, "float32").tolist()
+        [nan, nan]
         """
         shape, dtype = parse_shape(shape), dtype_of(dtype)
         names = parse_names(names, len(shape))
@@ -83,9 +98,17 @@ class Allocator:
         return self._lend(block, shape, dtype, layout, names)
 
     def like(self, array: Any, *, backend: str | None = None, device: Any = None) -> Tensor:
-        """A guarded copy of an input: row-major, or in its `Layout` if it has one.
+        """Make a guarded copy of an input: row-major, or in its `Layout` if it has one.
 
-        A PyTorch tensor keeps its framework and device by default. Anything else becomes NumPy's.
+        Args:
+            array: The array or Tensor to copy.
+            backend: ``"numpy"`` or ``"torch"``. The default is PyTorch for one of its tensors or
+                with a ``device``, and NumPy otherwise.
+            device: A PyTorch device, by default the input's own.
+
+        >>> import tensormatch as tm
+        >>> tm.Allocator().like(tm.named.ones(N=2)).tolist()
+        [1.0, 1.0]
         """
         view = blocked.storable_view(array)
         source = blocked.framework_array(array)
@@ -109,6 +132,7 @@ class Allocator:
 
     @property
     def live_blocks(self) -> int:
+        """The number of blocks that still have a view."""
         return len(self.blocks)
 
     @property
@@ -120,6 +144,15 @@ class Allocator:
         """Raise `AssertionError` for stray writes and unwritten values in any block so far.
 
         Integers that chance could have made equal to their poison give a `WeakCheckWarning`.
+
+        >>> import tensormatch as tm
+        >>> allocator = tm.Allocator()
+        >>> allocator.empty(4).array[:3] = 1
+        >>> allocator.check()  # doctest: +ELLIPSIS
+        Traceback (most recent call last):
+        AssertionError: the allocator found faults
+          block 1, float32[4] from ...
+            1 of 4 values never written, at [3]
         """
         __tracebackhide__ = True
         self._check()
@@ -194,7 +227,7 @@ class Allocator:
         return tensor
 
     def _sweep(self, added: int) -> None:
-        """Now and then, inspect the released blocks for the last time and free them."""
+        """Free the oldest released blocks beyond the quarantine, after a last inspection."""
         if self._unswept > _QUARANTINE:
             blocks, self._blocks, self._unswept = self._blocks, [], 0
             room = _QUARANTINE
@@ -203,7 +236,8 @@ class Allocator:
                     self._freed += filter(any, [block.inspect()])
                 else:
                     self._blocks.append(block)
-                    room -= block.footprint * block.released
+                    if block.released:
+                        room -= block.footprint
             self._blocks.reverse()
         self._unswept += added
 

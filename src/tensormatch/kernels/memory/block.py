@@ -1,4 +1,4 @@
-"""One guarded allocation, and the faults that its bytes give away."""
+"""One guarded allocation, and the search of its bytes for stray and missing writes."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from tensormatch.kernels.memory.poison import CHUNK, Poison, guard_bytes, poison
 
 
 class Findings(NamedTuple):
-    """Lines of text, each block's under its label."""
+    """What the inspection of one block found, as lines of text under the block's label."""
 
     faults: list[str]
     doubts: list[str]
@@ -69,7 +69,7 @@ class Block:
         return self._memory.sharers
 
     def lend(self) -> Array:
-        """The tensor's own bytes. The block is released with the last view of them."""
+        """Hand out the tensor's bytes. The block is released when the last view of them is gone."""
         self._memory.wait()  # A kernel on another stream must find the block filled.
         return self._memory.lend(self._start, self._start + self._own)
 
@@ -116,7 +116,8 @@ class Block:
 
     def _labeled(self, lines: list[str | None]) -> list[str]:
         found = [f"    {line}" for line in lines if line]
-        return [f"  {self._label}{', since released' * self.released}", *found] if found else []
+        label = f"{self._label}, since released" if self.released else self._label
+        return [f"  {label}", *found] if found else []
 
     def _stray_writes(self, offset: int, guard: np.ndarray) -> str | None:
         found = self._memory.read(self._start + offset, self._start + offset + len(guard))
@@ -163,11 +164,11 @@ class Block:
         return self._memory.read(*ends).view(word)
 
     def _first_values(self, words: np.ndarray) -> np.ndarray:
-        """A word is a value, half of a complex one, or a byte of several."""
+        """The offset of each word's first value. A word holds one, half of one or several."""
         return words * word_of(self._dtype).itemsize * 8 // self._dtype.bits
 
     def _is_value(self, offsets: np.ndarray) -> np.ndarray:
-        """A layout's padding may be written or not."""
+        """Which offsets hold values, and not a layout's padding, which need not be written."""
         tiling = self._tiling
         inside = [at < n for at, n in zip(tiling.points(offsets), tiling.shape, strict=True)]
         return np.all(inside, 0) & (offsets < tiling.size)

@@ -1,4 +1,4 @@
-"""Raw bytes on the host or on a PyTorch device, lent out so that their last use can be seen."""
+"""Raw bytes on the host or on a PyTorch device, which know whether any view of them is alive."""
 
 import sys
 import weakref
@@ -28,7 +28,7 @@ class HostMemory:
         """Let the kernels that are already queued finish."""
 
     def lend(self, start: int, stop: int) -> Array:
-        """These bytes, as an array that all its views keep alive and that this object does not."""
+        """Hand out a range as an array, and track it weakly, so that `lent` ends with its views."""
         # A view's base is the array nearest to the memory, so put a memoryview in between.
         array = np.frombuffer(self.bytes[start:stop].data, np.uint8)
         self._loan: weakref.ref[Any] = weakref.ref(array)

@@ -18,9 +18,9 @@ CHUNK = 1 << 18
 """Words handled at a time, and the period of the pattern."""
 _BAND = 32
 _SURPRISE = math.log(10_000)
-"""Survivors count when chance would give them less than once in this many (as a logarithm)."""
+"""The log of the odds against chance at which surviving poison counts as unwritten."""
 _OUTLYING = math.log(1_000)
-"""The same where they alone lie in the band. Any stricter, and tiny tensors would go unchecked."""
+"""The same, if no written value is in the band. Longer odds would leave tiny tensors unchecked."""
 _NANS = {
     "float16": 0x7EAD,
     "bfloat16": 0x7FED,
@@ -35,7 +35,7 @@ Counts = Callable[[np.ndarray], np.ndarray]
 
 
 class Poison:
-    """Words that no right result holds. A word is a value, a complex part, or a packed byte."""
+    """The bits that fill a new tensor, by word: a value, a complex part or a packed byte."""
 
     def __init__(self, words: np.ndarray) -> None:
         self.word = words.dtype
@@ -47,7 +47,7 @@ class Poison:
     def survivors(
         self, read: Read, count: int, counts: Counts, run: int = 1
     ) -> Iterator[np.ndarray]:
-        """The rising offsets, a chunk at a time, of poison that stands in runs of ``run`` words."""
+        """Yield, by chunk, the offsets of words that still hold poison in runs of ``run``."""
         for chunk in range(0, count, CHUNK):
             start, stop = max(chunk - run + 1, 0), min(chunk + CHUNK + run - 1, count)
             offsets = start + np.flatnonzero(read(start, stop) == self.words(start, stop))
@@ -68,7 +68,7 @@ class _Repeating(Poison):
 
 
 class _Banded(_Repeating):
-    """The poison of integers, any word of which a kernel may also have written."""
+    """The poison of integers: unusual values from a narrow band, which a kernel may also write."""
 
     def __init__(self, word: np.dtype) -> None:
         self._lowest = word.type(int("90" * word.itemsize, 16))
@@ -126,7 +126,7 @@ def guard_bytes(count: int, dtype: DType, seed: int) -> np.ndarray:
 
 
 def _spare_bits(dtype: DType) -> int | None:
-    """Bits that no kernel computes: a NaN with a payload, or a bool that is neither 0 nor 1."""
+    """A bit pattern that no kernel computes: a NaN with a payload, or a bool beyond 0 and 1."""
     if dtype.kind == "bool":
         return 0xA5
     if dtype.kind == "float" and dtype.bits == 8:

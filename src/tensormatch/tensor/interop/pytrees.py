@@ -12,6 +12,12 @@ from tensormatch.tensor.frameworks import LAZY, framework_of
 
 
 def register(cls: type) -> None:
+    """Register a class with each framework, now or as soon as the program imports it.
+
+    This cannot wait until a Tensor holds the framework's array, since ``jax.jit`` and
+    ``torch.func`` flatten a Tensor of NumPy without calling any of its methods.
+    """
+
     def with_framework(name: str) -> None:
         import_module(f"tensormatch.tensor.interop.with_{name}").register(cls)
 
@@ -24,7 +30,7 @@ def leaf(tensor: TensorBase) -> Any:
 
 
 def context(tensor: TensorBase) -> Names | None:
-    """Unnamed Tensors of any rank have one structure, as the arrays themselves do."""
+    """The pytree's static data: the names, or ``None``, so that unnamed ranks share a structure."""
     return tensor._names if has_names(tensor._names) else None
 
 

@@ -87,7 +87,7 @@ after_import("torch._dynamo", _run_when_traced)
 
 
 def _seeing_through(setup: Callable[..., Any]) -> Callable[..., Any]:
-    """A module attaches its backward hooks only to values that are a `torch.Tensor`."""
+    """Wrap the setup of a module's backward hooks, which skips all but a `torch.Tensor`."""
 
     @functools.wraps(setup)
     def attach(hook: Any, *args: Any, **kwargs: Any) -> Any:
@@ -128,8 +128,10 @@ def _extend_compiler() -> None:
 
 
 def _following_operators(call_function: Callable[..., Any]) -> Callable[..., Any]:
-    """The compiler cannot trace ``@`` or ``~`` on a wrapper. Worse, with a plain tensor on the
-    right it swaps the operands, and computes ``x @ plain`` as ``plain @ x``.
+    """Wrap the compiler's tracing of builtins, so that it calls a Tensor's own operators.
+
+    It cannot trace ``@`` or ``~`` on a wrapper by itself. Worse, with a plain tensor on the right
+    it swaps the operands, and computes ``x @ plain`` as ``plain @ x``.
     """
     methods = {getattr(operator, f"__{name}__"): f"__{name}__" for name in (*OPERATORS, "invert")}
     methods[operator.imatmul] = "__matmul__"
@@ -146,7 +148,10 @@ def _following_operators(call_function: Callable[..., Any]) -> Callable[..., Any
 
 
 def _refusing_tensors(call_apply: Callable[..., Any]) -> Callable[..., Any]:
-    """Seeing no input that needs a gradient, the compiler would differentiate ``forward``."""
+    """Wrap the compiler's tracing of a custom `autograd.Function`, so that it refuses a Tensor.
+
+    It would see no input that needs a gradient, and differentiate ``forward`` itself.
+    """
 
     def trace(function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         if torch.is_grad_enabled() and any(map(_is_tensor, [*args, *kwargs.values()])):

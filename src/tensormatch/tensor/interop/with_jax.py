@@ -108,7 +108,7 @@ def register(cls: type) -> None:
 
 @functools.cache
 def _allow_tensors_as_losses() -> None:
-    """`jax.grad` differentiates a pytree well enough, but checks and seeds only a bare scalar.
+    """Patch `jax.grad`, which accepts only a bare scalar as the loss, to accept a Tensor too.
 
     If a release moves these two functions, JAX refuses such a loss as it would without them.
     """

@@ -150,7 +150,7 @@ _LOSSES = "mse_loss l1_loss smooth_l1_loss huber_loss"
 
 
 def _known_functions() -> dict[Any, Op]:
-    """By identity, since a custom operator may share a name with one of PyTorch's."""
+    """PyTorch's functions that have a name rule, by identity: a custom one may share a name."""
     ops = dict(table.ALL)
     for rule, parameters, names in (
         (rules.keeps, "input", _KEEPING),

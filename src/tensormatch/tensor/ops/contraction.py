@@ -14,21 +14,23 @@ _REST = "..."
 
 
 def multiplies(call: Call) -> Names:
+    """Contracted dimensions lose their names, which are not compared. Batch names must match."""
     left, right = [call.names(parameter) for parameter in call.op.places][-2:]
     return name_rules.multiplied(left, right)
 
 
 def multiplies_and_adds(call: Call) -> Names:
+    """The product is named as in `matmul`, and its names must match the input's."""
     return unify(multiplies(call), call.names())
 
 
 def pairs(call: Call) -> Names:
-    """``outer``."""
+    """The result has the name of each vector, and the two must differ."""
     return distinct((*call.names(), *call.names("vec2")))
 
 
 def measures(call: Call) -> Names:
-    """``cdist``."""
+    """Batch names must match. The last two dimensions take the names of each operand's rows."""
     a, b = call.names("x1"), call.names("x2")
     if min(len(a), len(b)) < 2:
         raise Error(f"cdist needs tensors of at least 2D, not {len(a)}D and {len(b)}D")
@@ -36,7 +38,7 @@ def measures(call: Call) -> Names:
 
 
 def projects(call: Call) -> Names:
-    """``linear``, whose weight is transposed."""
+    """The last dimension takes the name of the weight's first, which must match the bias's."""
     product = name_rules.multiplied(call.names(), call.names("weight")[::-1])
     return unify(product, call.names("bias"))
 
@@ -45,15 +47,20 @@ def convolves(call: Call) -> Names:
     """The input's channels are contracted, and the weight's output channels take their place."""
     names, weight = call.names(), call.names("weight")
     at = len(names) - len(weight) + 1
-    return name_rules.spliced(names, at, at + 1, [weight["transpose" in call.op.name]])
+    channels = weight[1 if "transpose" in call.op.name else 0]
+    return name_rules.spliced(names, at, at + 1, [channels])
 
 
 def embeds(call: Call) -> Names:
+    """The result has the names of the indices, followed by that of the weight's columns."""
     return distinct((*call.names(), *call.names("weight")[1:]))
 
 
 def tensordots(call: Call) -> Names:
-    """``dims`` is a count, the dimensions of each operand, or names that both have."""
+    """``dims`` may list names that both have. The other dimensions keep their names.
+
+    ``dims`` may also be a count, or the dimensions of each operand.
+    """
     a, b, dims = call.names("a"), call.names("b"), call.get("dims")
     if isinstance(dims, int):
         return distinct((*a[: len(a) - dims], *b[dims:]))
@@ -65,13 +72,13 @@ def tensordots(call: Call) -> Names:
 
 
 def dots(call: Call) -> Names:
-    """NumPy's ``dot``, which does not treat leading dimensions as a batch."""
+    """The rule of NumPy's ``dot``, which does not treat leading dimensions as a batch."""
     a, b = call.names("a"), call.names("b")
     return distinct((*a[:-1], *b[:-2], *b[1:][-1:])) if a and b else a + b
 
 
 def contracts(call: Call) -> Names:
-    """``contract``, which becomes a call of ``einsum``."""
+    """The rule of `Tensor.contract`, which it rewrites as a call of ``einsum``."""
     left, right, dims = call.get("input"), call.get("other"), call.get("dims")
     a, b = names_of(left), names_of(right)
     shared = [name for name in a if name is not None and name in b]
@@ -89,6 +96,7 @@ def contracts(call: Call) -> Names:
 
 
 def einsums(call: Call) -> Names | None:
+    """An equation in names finds each dimension by name. Kept dimensions keep their names."""
     equation, operands = call.get("equation"), as_tuple(call.args[1:])
     if not isinstance(equation, str):  # The form with lists of integers.
         return None
@@ -120,7 +128,7 @@ def einsums(call: Call) -> Names | None:
 
 
 def _is_in_names(texts: list[str], each: list[Names]) -> bool:
-    """Spaces alone do not tell, since ``"i j -> j i"`` is also an equation of letters."""
+    """Whether an equation is in names. Spaces do not prove it: ``"i j -> j i"`` is in letters."""
     terms = [text.replace(_REST, " ").split() for text in texts]
     words = [word for term in terms for word in term]
     names = [name for operand in each for name in operand]

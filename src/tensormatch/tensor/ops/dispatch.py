@@ -13,7 +13,7 @@ from tensormatch.tensor.frameworks import NUMPY, Framework, find_framework, fram
 from tensormatch.tensor.ops.portable import Selection
 
 Rule = Callable[["Call"], Names | None]
-"""Gives the result's names, or ``None`` for none. It turns names in the call into integers."""
+"""A name rule: it replaces the names in a call with positions, and returns the result's names."""
 
 _NUMPY_KEYWORDS = {"dim": "axis", "dims": "axes", "keepdim": "keepdims"}
 _ABSENT = 1 << 30
@@ -101,13 +101,13 @@ class Call:
         return [value for value in given if is_operand(value)]
 
     def dim(self, names: Names, parameter: str = "dim") -> int:
-        """Where the one dimension in ``parameter`` lies."""
+        """Find the position of the dimension in ``parameter``, and put it in place of a name."""
         at = position(names, self.get(parameter))
         self.set(parameter, at)
         return at
 
     def dims(self, names: Names, parameter: str = "dim") -> tuple[int, ...] | None:
-        """Where the one or more dimensions in ``parameter`` lie, or ``None`` if not given."""
+        """Like `dim`, for one or more dimensions. Returns ``None`` if none was given."""
         given = self.get(parameter)
         if given is None:
             return None
@@ -121,6 +121,7 @@ class Call:
         return found
 
     def unwrap(self, value: Any) -> Any:
+        """Replace each Tensor in an argument with its array, and note its class and framework."""
         kind = type(value)
         if kind is int or value is None:
             return value
@@ -183,7 +184,7 @@ def wrap(result: Any, names: Names | None, cls: Any) -> Any:
 
 
 def names_of(value: Any) -> Names:
-    """A plain array has no names, and a number has no dimensions."""
+    """The names of a Tensor. A plain array's are all ``None``, and a number has none."""
     if isinstance(value, TensorBase):
         return value._names
     if isinstance(value, tuple | list):
@@ -209,7 +210,7 @@ def _may_hold_arrays(item: Any) -> bool:
 
 
 def _fitting(names: Names | None, array: Any) -> Names:
-    """The last defense against wrong names: an overload that its rule did not foresee."""
+    """``names`` if they fit the array's rank, and else none: a rule may not know every overload."""
     return names if names is not None and len(names) == array.ndim else (None,) * array.ndim
 
 

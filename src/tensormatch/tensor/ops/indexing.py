@@ -31,6 +31,7 @@ def put(tensor: TensorBase, key: Any, value: Any) -> None:
 
 
 def indexes(call: Call) -> Names | None:
+    """The name rule of ``x[key]``, which also turns a key by name into one by position."""
     tensor, key = call.args[:2]
     names = names_of(tensor)
     if isinstance(key, dict):
@@ -52,6 +53,7 @@ def indexes(call: Call) -> Names | None:
 
 
 def assigns(call: Call) -> None:
+    """The name rule of ``x[key] = value``: the value's names must match the region's."""
     region = indexes(call)
     if region is not None:
         unify(region, names_of(call.args[2]))
@@ -73,9 +75,10 @@ def _positional(names: Names, key: dict[Any, Any]) -> tuple[Any, ...]:
 
 
 def _selected(names: Names, parts: tuple[Any, ...], integers_are_arrays: bool) -> Names:
-    """Index arrays broadcast together, and their dimensions lie where they did if adjacent.
+    """The names of the dimensions that an index selects.
 
-    NumPy and JAX count integers among the arrays to decide that. PyTorch applies them first.
+    Index arrays broadcast together, and their dimensions stay in place if they are adjacent. NumPy
+    and JAX count integers among the arrays to decide that, whereas PyTorch applies them first.
     """
     spare = _spare(len(names), parts)
     result: list[str | None] = []

@@ -1,4 +1,4 @@
-"""The methods and functions that the table describes."""
+"""Generates the methods of `Tensor` and the functions of `named` from the table."""
 
 import operator
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import numpy as np
 from tensormatch.core.names import unify
 from tensormatch.tensor.base import TensorBase, assemble
 from tensormatch.tensor.frameworks import LAZY, framework_of
-from tensormatch.tensor.ops import rules, table
+from tensormatch.tensor.ops import docstrings, rules, table
 from tensormatch.tensor.ops.dispatch import Op, apply, is_operand, wrap, writable
 
 Method = Callable[..., Any]
@@ -25,41 +25,54 @@ def install(cls: type) -> None:
     The methods hold an operation's name and not the `Op`, which `torch.compile` can follow from
     a module but not from a closure.
     """
-    methods = {name: _method(name) for name, op in table.ALL.items() if has_method(op)}
-    methods |= {f"{name}_": _reshaping(name) for name in table.RESHAPING_IN_PLACE}
-    methods |= {f"__{name}__": _unary(name) for name in table.UNARY_OPERATORS}
-    methods |= {f"__{name}__": _binary(name) for name in table.OPERATORS}
-    methods |= {f"__r{name}__": _binary(name, reflected=True) for name in table.ARITHMETIC}
-    for name, method in methods.items():
-        setattr(cls, name, _titled(method, name, cls.__module__, f"{cls.__name__}.{name}"))
+
+    def add(name: str, method: Method, doc: str) -> None:
+        setattr(cls, name, _labeled(method, cls.__module__, f"{cls.__name__}.{name}", doc))
+
+    for name, op in table.ALL.items():
+        if has_method(op):
+            add(name, _method(name), docstrings.of_operation(op, as_method=True))
+    for name in table.RESHAPING_IN_PLACE:
+        add(
+            f"{name}_", _reshaping(name), f"Make this Tensor the result of `{name}`, and return it."
+        )
+    for name in table.UNARY_OPERATORS:
+        add(
+            f"__{name}__",
+            _unary(name),
+            f"Apply the array's ``{name}`` operator, and keep the names.",
+        )
+    for name, op in table.OPERATORS.items():
+        add(f"__{name}__", _binary(name), docstrings.of_operator(op))
+        if name in table.ARITHMETIC:
+            add(f"__r{name}__", _binary(name, reflected=True), docstrings.of_operator(op))
 
 
 def function(name: str, cls: type, module: str) -> Method:
-    """The operation as a function, which also takes plain arrays."""
+    """Build an operation's function in `named`, which also takes plain arrays."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return apply(table.ALL[name], args, kwargs, cls)
 
-    return _titled(call, name, module, name)
+    return _labeled(call, module, name, docstrings.of_operation(table.ALL[name], as_method=False))
 
 
 def forwarding(name: str, cls: type, module: str) -> Method:
-    """One of the methods that `Tensor` defines itself, as a function."""
+    """Build the function in `named` for a method that `Tensor` defines by hand."""
 
     def call(input: Any, /, *args: Any, **kwargs: Any) -> Any:
         return getattr(input if isinstance(input, cls) else cls(input), name)(*args, **kwargs)
 
-    _titled(call, name, module, name).__doc__ = getattr(cls, name).__doc__
-    return call
+    return _labeled(call, module, name, getattr(cls, name).__doc__)
 
 
 def has_method(op: Op) -> bool:
     return "input" in op.places
 
 
-def _titled(method: Method, name: str, module: str, qualified: str) -> Method:
-    method.__name__, method.__module__, method.__qualname__ = name, module, qualified
-    method.__doc__ = f"PyTorch's ``{name}`` with dimension names, on any framework."
+def _labeled(method: Method, module: str, qualified_name: str, doc: str | None) -> Method:
+    method.__name__, method.__qualname__ = qualified_name.rpartition(".")[2], qualified_name
+    method.__module__, method.__doc__ = module, doc
     return method
 
 
@@ -73,7 +86,7 @@ def _method(name: str) -> Method:
         return apply(table.ALL[name], (leading, self, *args[1:]), kwargs, type(self))
 
     def reducing(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """``x.sum("C")``, the usual case, has no arguments to search or to unwrap."""
+        """Skip dispatch for a reduction over one name, such as ``x.sum("C")``."""
         names = self._names
         if kwargs or len(args) != 1 or type(args[0]) is not str or args[0] not in names:
             return first(self, *args, **kwargs)
@@ -118,7 +131,7 @@ def _binary(name: str, reflected: bool = False) -> Method:
         return apply(table.OPERATORS[name], operands, {}, type(self), function)
 
     def quick(self: Any, other: Any) -> Any:
-        """The usual cases, where there is nothing to choose between classes or frameworks."""
+        """Skip dispatch for a number, or for a Tensor of the same class and array type."""
         cls, data, names, kind = type(self), self._data, self._names, type(other)
         operand = framework_of(data).operand
         if names and kind is cls and type(other._data) is type(data):
@@ -132,7 +145,7 @@ def _binary(name: str, reflected: bool = False) -> Method:
 
 
 def passed_through(tensor: TensorBase, name: str) -> Any:
-    """An attribute of the array that has no rule."""
+    """Look up an attribute that `Tensor` lacks on its array, and wrap the arrays that it gives."""
     data, cls = tensor._data, type(tensor)
     # Asking a lazy tensor for an attribute that it lacks must not read its file.
     if not hasattr(np.ndarray if framework_of(data) is LAZY else data, name):

@@ -1,4 +1,8 @@
-"""The name rule of each family of operations. See `Rule` for what one does."""
+"""The name rules: for each family of operations, the names that its result gets.
+
+A rule is a function of a `Call`; see `Rule`. The first paragraph of its docstring is shown to users
+in the docstring of every operation that follows it.
+"""
 
 import math
 import sys
@@ -22,7 +26,10 @@ from tensormatch.tensor.ops.portable import as_tuple
 
 
 def unnamed(call: Call) -> None:
-    """The rule of an operation without one. Its ``dim=`` or ``axis=`` may still be a name."""
+    """The result has no names.
+
+    This is also the rule of any function without one, where ``dim=`` or ``axis=`` may be a name.
+    """
     for keyword in ("dim", "dims", "axis", "axes"):
         given = call.kwargs.get(keyword)
         if any(isinstance(dim, str) for dim in as_tuple([given])):
@@ -30,21 +37,27 @@ def unnamed(call: Call) -> None:
 
 
 def keeps(call: Call) -> Names:
+    """The result keeps the input's names."""
     if call.kwargs:
         unnamed(call)
     return call.names()
 
 
 def unifies(call: Call) -> Names:
+    """The operands' names are lined up at the right, and must match where both are given."""
     return reduce(unify, [names_of(operand) for operand in call.operands()], ())
 
 
 def chooses(call: Call) -> Names | None:
-    """``where``, which with only a condition lists indices."""
+    """The names of the condition and both values are lined up at the right, and must match.
+
+    With only a condition, ``where`` lists indices, which have no names.
+    """
     return unifies(call) if len(call.args) + len(call.kwargs) > 1 else None
 
 
 def fills_masked(call: Call) -> Names:
+    """The names of the input and the mask are lined up at the right, and must match."""
     names, mask = call.names(), call.names("mask")
     if len(mask) > len(names):
         raise Error(
@@ -55,12 +68,13 @@ def fills_masked(call: Call) -> Names:
 
 
 def lists(call: Call) -> Names:
-    """The operands must unify, but the result is a plain list of values."""
+    """The operands' names must match, lined up at the right, but the result has none."""
     unifies(call)
     return (None,)
 
 
 def along(call: Call) -> Names:
+    """``dim`` may be a name. The result keeps the input's names."""
     names = call.names()
     if call.get("dim") is not None or not call.foreign:
         call.dim(names)
@@ -68,6 +82,7 @@ def along(call: Call) -> Names:
 
 
 def along_several(call: Call) -> Names:
+    """``dims`` may be names. The result keeps the input's names."""
     names = call.names()
     found = call.dims(names, "dims")
     if found is not None:
@@ -76,6 +91,7 @@ def along_several(call: Call) -> Names:
 
 
 def reduces(call: Call) -> Names:
+    """``dim`` may be names. Reduced dimensions lose their names, unless ``keepdim`` is set."""
     names = call.names()
     dims = None if isinstance(call.get("dim"), bool) else call.dims(names)  # std(x, unbiased)
     if call.get("keepdim"):
@@ -84,12 +100,16 @@ def reduces(call: Call) -> Names:
 
 
 def removes(call: Call) -> Names:
+    """``dim`` may be a name. That dimension is removed, and the others keep their names."""
     names = call.names()
     return name_rules.without(names, (call.dim(names),))
 
 
 def extremes(call: Call) -> Names:
-    """A reduction with no value for an empty tensor. With two tensors, it is pointwise."""
+    """``dim`` may be names. Reduced dimensions lose their names, unless ``keepdim`` is set.
+
+    An empty tensor has no extreme. With a second tensor, ``min`` and ``max`` are pointwise.
+    """
     if len(call.operands()) > 1:
         return unifies(call)
     names, shape = reduces(call), call.get("input").shape
@@ -100,6 +120,7 @@ def extremes(call: Call) -> Names:
 
 
 def squeezes(call: Call) -> Names:
+    """``dim`` may be given by name. The remaining dimensions keep their names."""
     names, shape = call.names(), call.get("input").shape
     dims = call.dims(names)
     ones = [at for at in range(len(names)) if shape[at] == 1 and (dims is None or at in dims)]
@@ -107,7 +128,7 @@ def squeezes(call: Call) -> Names:
 
 
 def _inserted(call: Call, names: Names, operand: Any) -> Names:
-    """A new dimension. Given only by its name, it goes first."""
+    """Add the name of a new dimension. One that is given only by its name goes first."""
     dim, name = call.get("dim"), call.get("name")
     if isinstance(dim, str):
         dim, name = 0, dim
@@ -118,6 +139,7 @@ def _inserted(call: Call, names: Names, operand: Any) -> Names:
 
 
 def unsqueezes(call: Call) -> Names | None:
+    """The new dimension is called ``name``. A name as ``dim`` names it, and puts it first."""
     if isinstance(call.get("dim"), tuple | list):
         return None
     return _inserted(call, call.names(), call.get("input"))
@@ -134,10 +156,12 @@ def _joined(tensors: Any) -> Names:
 
 
 def stacks(call: Call) -> Names:
+    """The tensors' names must match. The new dimension is named as in `unsqueeze`."""
     return _inserted(call, _joined(call.get("tensors")), call.get("tensors"))
 
 
 def concatenates(call: Call) -> Names | None:
+    """``dim`` may be a name. The tensors' names must match, and the result has them."""
     tensors = call.get("tensors")
     if call.foreign:
         # NumPy flattens for axis=None, and PyTorch skips empty vectors, as caches start with.
@@ -152,16 +176,19 @@ def concatenates(call: Call) -> Names | None:
 
 
 def transposes(call: Call) -> Names:
+    """Dimensions may be given by name, and names move with their dimensions."""
     names = call.names()
     a, b = call.dim(names, "dim0"), call.dim(names, "dim1")
     return tuple([names[b if at == a else a if at == b else at] for at in range(len(names))])
 
 
 def reverses(call: Call) -> Names:
+    """The names are reversed with the dimensions."""
     return call.names()[::-1]
 
 
 def permutes(call: Call) -> Names:
+    """Dimensions may be given by name, and names move with their dimensions."""
     names = call.names()
     given = call.args[1:] or [call.get("dims")]
     if given[0] is None and call.foreign:
@@ -179,6 +206,7 @@ def permutes(call: Call) -> Names:
 
 
 def moves(call: Call) -> Names:
+    """Dimensions may be given by name, and names move with their dimensions."""
     names = call.names()
     source, target = call.dims(names, "source") or (), call.dims(names, "destination") or ()
     if len(source) != len(target):
@@ -190,6 +218,7 @@ def moves(call: Call) -> Names:
 
 
 def expands(call: Call) -> Names:
+    """The input's names are kept, and new leading dimensions have none."""
     size = call.kwargs.pop("size", None) if not call.foreign else None
     if size is not None:
         call.args.append(size)
@@ -198,11 +227,13 @@ def expands(call: Call) -> Names:
 
 
 def expands_as(call: Call) -> Names:
+    """The input's names are kept, and new leading dimensions have none."""
     names = call.names()
     return (None,) * (len(call.names("other")) - len(names)) + names
 
 
 def flattens(call: Call) -> Names:
+    """Dimensions may be given by name. The merged one is called ``out_dim``."""
     names, new = call.names(), call.get("out_dim")
     first, last = call.kwargs.get("dims", call.get("start_dim")), call.get("end_dim")
     if isinstance(first, tuple | list) or (isinstance(first, str) and " " in first):
@@ -215,6 +246,7 @@ def flattens(call: Call) -> Names:
 
 
 def unflattens(call: Call) -> Names:
+    """``dim`` may be a name. The new dimensions take their names from ``sizes``."""
     tensor, dim, names = call.get("input"), call.get("dim"), call.names()
     at, parts = position(names, dim), call.get("sizes")
     if not isinstance(parts, Iterable):
@@ -229,19 +261,20 @@ def unflattens(call: Call) -> Names:
 
 
 def _is_from_layer() -> bool:
-    """``nn.Unflatten`` calls the method, and has no names to give."""
+    """Whether the caller is ``nn.Unflatten``, which has no names to give the new dimensions."""
     caller = sys._getframe(4)  # Past the rule, `apply` and the method.
     return caller.f_globals.get("__name__", "").startswith("torch.nn.")
 
 
 def diagonals(call: Call) -> Names:
+    """Dimensions may be given by name. The new last one is called ``outdim``."""
     names = call.names()
     rest = name_rules.without(names, (call.dim(names, "dim1"), call.dim(names, "dim2")))
     return name_rules.spliced(rest, len(rest), len(rest), [call.kwargs.pop("outdim", None)])
 
 
 def _indexed(call: Call, other: str) -> tuple[int, Names]:
-    """The dimension, and the input's names unified with ``other``'s everywhere else."""
+    """Find the indexed dimension, and unify the input's names with ``other``'s on the rest."""
     names, given = call.names(), call.names(other)
     dim = call.dim(names)
     if len(given) != len(names):
@@ -260,6 +293,7 @@ def _relabeled(names: Names, at: int, name: Names) -> Names:
 
 
 def gathers(call: Call) -> Names | None:
+    """``dim`` may be a name. It takes the index's name there, if any; other names must match."""
     if call.foreign and call.get("dim") is None:
         return None
     dim, names = _indexed(call, "index")
@@ -267,6 +301,7 @@ def gathers(call: Call) -> Names | None:
 
 
 def scatters(call: Call) -> Names:
+    """``dim`` may be a name. The input's names are kept, and must match the others' elsewhere."""
     if is_operand(call.get("src")) and call.names("src"):
         _indexed(call, "src")
     _indexed(call, "index")
@@ -274,6 +309,7 @@ def scatters(call: Call) -> Names:
 
 
 def selects(call: Call) -> Names | None:
+    """``dim`` may be a name. It takes the index's name, if the index has one."""
     names, index = call.names(), call.names("index")
     if call.foreign and call.get("dim") is None:
         return None

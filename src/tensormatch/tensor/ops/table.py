@@ -1,7 +1,7 @@
 """Every operation, tied to its name rule and to its code for NumPy and JAX.
 
 PyTorch needs no entry of its own: an operation has the name and parameters of PyTorch's.
-After a change here, run ``scripts/write_stubs.py``.
+A new operation also needs a summary in ``docstrings.py``, and a run of ``scripts/write_stubs.py``.
 """
 
 from collections.abc import Callable
@@ -26,11 +26,12 @@ def _from(source: ModuleType | Callable[[str], Any], words: str) -> Code:
     return {name: find(key) for name, key in _pairs(words).items()}
 
 
-_CASTS = _from(
-    copies.converter,
-    "cpu cuda bool byte=uint8 char=int8 short=int16 int=int32 long=int64 half=float16 bfloat16 "
-    "float=float32 double=float64 cfloat=complex64 cdouble=complex128",
+CASTS = _pairs(
+    "bool byte=uint8 char=int8 short=int16 int=int32 long=int64 half=float16 bfloat16 "
+    "float=float32 double=float64 cfloat=complex64 cdouble=complex128"
 )
+"""The methods that convert to a dtype, each with that dtype."""
+_CONVERSIONS = {name: copies.converter(to) for name, to in (CASTS | _pairs("cpu cuda")).items()}
 _UNARY = (
     _from(
         pointwise.unary,
@@ -50,7 +51,7 @@ _BINARY = _from(
 
 _FAMILIES: dict[Rule, Code] = {
     rules.keeps: _UNARY
-    | _CASTS
+    | _CONVERSIONS
     | _from(pointwise.unary, "isnan isinf isfinite conj")
     | _from(pointwise, "gelu silu")
     | _from(copies, "clone contiguous detach to type type_as bernoulli dropout")
@@ -137,7 +138,7 @@ IN_PLACE = {
     for rule, each in _ONLY_IN_PLACE.items()
     for name, code in each.items()
 }
-"""Methods that write to their receiver, under the destination rule."""
+"""Methods that write their result into the Tensor, which adopts its names if it has none."""
 
 ALL = OPS | IN_PLACE
 
@@ -150,9 +151,9 @@ RESHAPING_IN_PLACE = (
     "t",
     "as_strided",
 )
-"""Operations whose form with an underscore makes the receiver into their result."""
+"""Operations whose form with an underscore replaces the Tensor's own array and names."""
 
-ONLY_METHODS = (*_CASTS, "to", "type", "type_as")
+ONLY_METHODS = (*_CONVERSIONS, "to", "type", "type_as")
 FORWARDED = ("rename", "refine_names", "align_to", "align_as", "contract", "equal")
 """Methods of `Tensor` itself that are also functions of `named`."""
 
@@ -178,4 +179,4 @@ CONTRACT = Op("einsum", contraction.contracts, parameters="input other dims")
 CONTRACT.portable = products.einsum
 
 UNKNOWN = Op("", rules.unnamed)
-"""Any function of a framework that has no rule."""
+"""The stand-in for any function of a framework that has no name rule."""

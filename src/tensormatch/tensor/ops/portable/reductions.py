@@ -15,12 +15,12 @@ from tensormatch.tensor.ops.portable import Array, Dim, Dims, Selection, along, 
 
 
 def _axes(dim: Any) -> Any:
-    """To PyTorch, an empty list of dimensions means all of them."""
+    """Translate ``dim`` to NumPy's ``axis``. In PyTorch, an empty list means all dimensions."""
     return None if dim == () else dim
 
 
 def taking_scalars(function: Callable[..., Any]) -> Callable[..., Any]:
-    """To PyTorch, a scalar has a dimension 0 of size 1 to work along."""
+    """Let ``function`` work along dimension 0 of a scalar, as PyTorch does."""
 
     @functools.wraps(function)
     def run(xp: Any, input: Array, *args: Any, **kwargs: Any) -> Any:

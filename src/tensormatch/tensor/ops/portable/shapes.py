@@ -159,7 +159,7 @@ def stack(xp: Any, tensors: Sequence[Array], dim: Dim = 0, name: str | None = No
 
 
 def in_range(index: Any, size: int) -> Array:
-    """JAX clamps an index that is out of range, or gives NaN. A traced one cannot be checked."""
+    """Check the bounds of an index unless it is traced. JAX itself would clamp it, or give NaN."""
     if type(index) is int and -size <= index < size:
         return index
     if isinstance(index, list | tuple):  # Some of its entries may be traced.
