@@ -1,10 +1,13 @@
 """Shares blocks among the cores. A pool of our own is safe beside OpenMP, and after a fork."""
 
+import math
 import os
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cache
 from itertools import chain
+from pathlib import Path
 from typing import Any, TypeVar
 
 Item = TypeVar("Item")
@@ -13,14 +16,47 @@ Result = TypeVar("Result")
 
 @cache
 def cores() -> int:
-    """The cores that this process may use, up to the 16 that fill any memory bus."""
+    """How many threads a scan may use.
+
+    That is the least of the process's CPU affinity, its container's CPU quota,
+    ``OMP_NUM_THREADS``, and 16, which fill any memory bus.
+    """
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(usable or 1, 16)
+    limits = [usable or 1, 16, *cpu_quotas(Path("/"))]
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if asked.isdecimal() and int(asked) > 0:
+        limits.append(int(asked))
+    return min(limits)
+
+
+def cpu_quotas(root: Path) -> list[int]:
+    """The CPU quotas of this process's cgroups and their ancestors, rounded up to whole cores."""
+    try:
+        memberships = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:  # Not Linux.
+        return []
+    quotas = []
+    for membership in memberships:
+        _, controllers, group = membership.split(":", 2)
+        if not controllers:  # Version 2 has one hierarchy.
+            mount, files = "sys/fs/cgroup", ["cpu.max"]
+        elif "cpu" in controllers.split(","):
+            mount, files = "sys/fs/cgroup/cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
+            continue
+        path = Path(group.lstrip("/"))
+        for folder in (path, *path.parents):
+            with suppress(OSError, ValueError):  # No such file, or "max" for no quota.
+                text = " ".join((root / mount / folder / name).read_text() for name in files)
+                quota, period = map(int, text.split())
+                if quota > 0:
+                    quotas.append(math.ceil(quota / period))
+    return quotas
 
 
 @cache
 def _pool() -> Any:
-    from concurrent.futures import ThreadPoolExecutor
+    from concurrent.futures import ThreadPoolExecutor  # Small checks never pay for this import.
 
     return ThreadPoolExecutor(max(cores() - 1, 1), thread_name_prefix="tensormatch")
 
@@ -60,14 +96,14 @@ def share(
             stopped = True
 
     try:
-        helpers = [_pool().submit(run) for _ in range(workers - 1)]
+        futures = [_pool().submit(run) for _ in range(workers - 1)]
     except RuntimeError:  # The interpreter is exiting, or no thread can be started.
-        helpers = []
+        futures = []
     try:
-        mine = run()
+        own = run()
     finally:
-        # Wait even after an error: the helpers are reading memory that the caller may free.
-        started = [helper for helper in helpers if not helper.cancel()]
-        for helper in started:
-            helper.exception()
-    return [mine, *(helper.result() for helper in started)]
+        # Wait even after an error: the other threads are reading memory that the caller may free.
+        started = [future for future in futures if not future.cancel()]
+        for future in started:
+            future.exception()
+    return [own, *(future.result() for future in started)]
