@@ -38,7 +38,7 @@ def on_device(array):
 
 
 def run(engine, actual, expected, criterion, mask=None):
-    """The quick verdict, and the tally."""
+    """The quick verdict, and the statistics."""
     if engine == "triton":
         pytest.importorskip("triton")
     make = on_device if engine == "triton" else view_of

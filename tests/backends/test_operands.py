@@ -90,8 +90,8 @@ def test_small_types_decode_as_ml_dtypes_does(name):
     if not hasattr(ml_dtypes, name):
         pytest.skip("PyTorch alone has this type")
     count = 2 ** DTYPES[name].bits
-    theirs = np.arange(count, dtype=np.uint8).view(getattr(ml_dtypes, name)).astype(np.float32)
-    np.testing.assert_array_equal(byte_table(DTYPES[name])[:count], theirs)
+    reference = np.arange(count, dtype=np.uint8).view(getattr(ml_dtypes, name)).astype(np.float32)
+    np.testing.assert_array_equal(byte_table(DTYPES[name])[:count], reference)
 
 
 @pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float8_e5m2", "uint16", "bool"])

@@ -26,8 +26,8 @@ def test_values_come_to_the_host_in_bounded_blocks(dtype, monkeypatch):
         TorchView, "download", lambda v, b: sizes.append(np.prod(b.shape)) or download(v, b)
     )
     tm.assert_equal(expected.to("lazy"), expected.to("lazy"))
-    mine, theirs = (tm.compare(side, expected) for side in (actual.to("lazy"), actual))
-    assert mine.to_dict() == theirs.to_dict()
+    found, wanted = (tm.compare(side, expected) for side in (actual.to("lazy"), actual))
+    assert found.to_dict() == wanted.to_dict()
     assert 0 < max(sizes) <= 1 << 18
 
 
@@ -45,5 +45,5 @@ def test_a_host_side_is_uploaded_to_triton_in_blocks(monkeypatch):
     actual = expected.astype("f4")
     actual[33:, 7] = 0
     mask = np.arange(40)[:, None] != 35
-    mine, theirs = (tm.compare(a, expected, mask=mask) for a in (on_device(actual), actual))
-    assert mine.to_dict() == theirs.to_dict()
+    found, wanted = (tm.compare(a, expected, mask=mask) for a in (on_device(actual), actual))
+    assert found.to_dict() == wanted.to_dict()

@@ -40,25 +40,25 @@ def seeded(*key):
     return np.random.default_rng(zlib.crc32(repr(key).encode()))
 
 
-@pytest.mark.parametrize(("engine", "mine", "theirs"), CASES)
-def test_counts_places_and_worst_errors(engine, mine, theirs):
-    rng = seeded(mine, theirs)
+@pytest.mark.parametrize(("engine", "actual_type", "expected_type"), CASES)
+def test_counts_places_and_worst_errors(engine, actual_type, expected_type):
+    rng = seeded(actual_type, expected_type)
     for number, (rtol, atol) in enumerate(TOLERANCES):
-        expected = oracle.awkward(rng, theirs, (3, 7, 21))
-        actual = oracle.nudged(rng, expected, mine)
+        expected = oracle.awkward(rng, expected_type, (3, 7, 21))
+        actual = oracle.nudged(rng, expected, actual_type)
         equal_nan = number != 2
         flags, nonfinite, errors = oracle.tally(actual, expected, rtol, atol, equal_nan)
         criterion = Criterion(rtol, atol, equal_nan)
-        passed, tally = run(engine, actual, expected, criterion)
+        passed, found = run(engine, actual, expected, criterion)
 
         assert passed == (not flags.any())
-        assert (tally.mismatched, tally.nonfinite_mismatched) == (flags.sum(), nonfinite)
-        for axis, hits in enumerate(tally.hits or []):
-            assert hits.tolist() == np.moveaxis(flags, axis, 0).any((1, 2)).tolist()
-        if "complex" not in mine and max(errors) < 2**1023:
-            assert tally.largest.at == np.unravel_index(errors.index(max(errors)), flags.shape)
-            exact = max(errors) if isinstance(tally.max_abs, int) else float(max(errors))
-            assert tally.max_abs == exact
+        assert (found.mismatched, found.nonfinite_mismatched) == (flags.sum(), nonfinite)
+        for axis, bins in enumerate(found.mismatch_indices or []):
+            assert bins.tolist() == np.moveaxis(flags, axis, 0).any((1, 2)).tolist()
+        if "complex" not in actual_type and max(errors) < 2**1023:
+            assert found.largest.at == np.unravel_index(errors.index(max(errors)), flags.shape)
+            exact = max(errors) if isinstance(found.max_abs, int) else float(max(errors))
+            assert found.max_abs == exact
         # With the mismatches masked, the rest must pass: the screen may not be stricter.
         if engine != "triton" or number == 1:
             assert run(engine, actual, expected, criterion, ~flags)[0]
@@ -81,25 +81,25 @@ def test_one_value_at_the_edge_decides(engine, name):
             for toward in (0.0, None):
                 limits = [x if toward is None else math.nextafter(x, toward) for x in (rtol, atol)]
                 verdict, _ = oracle.judge(a, e, *limits, True)
-                passed, tally = run(engine, actual, expected, Criterion(*limits))
-                assert passed == verdict == (not tally.mismatched), (a, e, limits)
+                passed, found = run(engine, actual, expected, Criterion(*limits))
+                assert passed == verdict == (not found.mismatched), (a, e, limits)
                 if engine == "numba":  # Enough values to fill its streams, with none left over.
                     streamed = actual.repeat(256), expected.repeat(256)
                     assert run(engine, *streamed, Criterion(*limits))[0] == verdict
 
 
-@pytest.mark.parametrize(("mine", "theirs"), COMMON)
+@pytest.mark.parametrize(("actual_type", "expected_type"), COMMON)
 @pytest.mark.parametrize("engine", ["numpy", "numba"])
-def test_each_value_alone_gets_the_verdict_of_a_tally(engine, mine, theirs):
-    rng = seeded(mine, theirs)
+def test_each_value_alone_gets_the_verdict_of_a_full_scan(engine, actual_type, expected_type):
+    rng = seeded(actual_type, expected_type)
     criteria = [Criterion(*limits, equal_nan=n != 2) for n, limits in enumerate(TOLERANCES)]
-    if engine == "numpy" and "float" in mine + theirs:
+    if engine == "numpy" and "float" in actual_type + expected_type:
         criteria.append(Criterion(atol=1e300, max_ulp=1))
     for criterion in criteria:
-        expected = oracle.awkward(rng, theirs, (40, 1))
-        for a, e in zip(oracle.nudged(rng, expected, mine), expected, strict=True):
-            passed, tally = run(engine, a.repeat(256), e.repeat(256), criterion)
-            assert passed == (not tally.mismatched), (a, e, criterion)
+        expected = oracle.awkward(rng, expected_type, (40, 1))
+        for a, e in zip(oracle.nudged(rng, expected, actual_type), expected, strict=True):
+            passed, found = run(engine, a.repeat(256), e.repeat(256), criterion)
+            assert passed == (not found.mismatched), (a, e, criterion)
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -118,17 +118,17 @@ def test_ulps_count_representable_values(engine, name):
 
     for max_ulp in (0, 1, 2, 2**40):
         criterion = Criterion(atol=np.finfo(float).max.item(), max_ulp=max_ulp)
-        passed, tally = run(engine, actual, expected, criterion)
-        assert tally.mismatched == (abs(rank(actual) - rank(expected)) > max_ulp).sum()
-        assert passed == (not tally.mismatched)
+        passed, found = run(engine, actual, expected, criterion)
+        assert found.mismatched == (abs(rank(actual) - rank(expected)) > max_ulp).sum()
+        assert passed == (not found.mismatched)
 
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_bitwise_sees_signs_of_zero_and_payloads_of_nan(engine):
     expected = np.array([0, 0x7FC00000, 0x7FC00001, 5], np.uint32).view(np.float32)
     actual = np.array([1 << 31, 0x7FC00000, 0x7FC00002, 5], np.uint32).view(np.float32)
-    passed, tally = run(engine, actual, expected, Criterion(bitwise=True))
-    assert (passed, tally.hits[0].tolist()) == (False, [True, False, True, False])
+    passed, found = run(engine, actual, expected, Criterion(bitwise=True))
+    assert (passed, found.mismatch_indices[0].tolist()) == (False, [True, False, True, False])
     assert run(engine, expected, expected, Criterion(bitwise=True))[0]
     assert not run(engine, expected, expected, Criterion(bitwise=True, equal_nan=False))[0]
 
@@ -147,26 +147,26 @@ def test_casts_are_told_from_other_close_values(engine):
 @pytest.mark.parametrize("scale", [1.0, 1e-200, 1e200])
 def test_norms_neither_overflow_nor_underflow(engine, scale):
     actual, expected = seeded().standard_normal((2, 300))
-    _, tally = run(engine, actual * scale, expected * scale, Criterion())
+    _, found = run(engine, actual * scale, expected * scale, Criterion())
     norm = np.linalg.norm
-    assert tally.rel_l2 == pytest.approx(norm(actual - expected) / norm(expected))
-    assert tally.cosine == pytest.approx(actual @ expected / norm(actual) / norm(expected))
+    assert found.rel_l2 == pytest.approx(norm(actual - expected) / norm(expected))
+    assert found.cosine == pytest.approx(actual @ expected / norm(actual) / norm(expected))
 
 
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("shape", [(), (5000,), (70, 130), (40, 3, 5), (2, 3, 17, 33)])
-def test_strides_and_masks_leave_the_tally_unchanged(engine, shape):
+def test_strides_and_masks_leave_the_statistics_unchanged(engine, shape):
     rng = seeded(shape)
     expected = np.asarray(rng.integers(1, 9, shape), np.float32)
     actual = np.asarray(expected + 3 * (rng.random(shape) < 0.02), np.float32)  # All errors tie.
     mask = np.asarray(rng.random(shape) < 0.8)
     flags = (actual != expected) & mask
     for order in "CF":
-        passed, tally = run(engine, actual.copy(order), expected, Criterion(), mask)
-        assert (passed, tally.count, tally.mismatched) == (not flags.any(), mask.sum(), flags.sum())
+        passed, found = run(engine, actual.copy(order), expected, Criterion(), mask)
+        assert (passed, found.count, found.mismatched) == (not flags.any(), mask.sum(), flags.sum())
         if flags.any():
             first = tuple(np.argwhere(flags)[0])
-            assert tally.worst == (3, first, actual[first], expected[first])
+            assert found.worst == (3, first, actual[first], expected[first])
         assert run(engine, expected.copy(order), expected, Criterion())[0]
 
 
@@ -179,20 +179,20 @@ def test_gain_and_bias_are_undone(engine):
 
 @pytest.mark.parametrize("name", ["bfloat16", "float64", "complex64"])
 def test_runs_of_clean_wrong_and_nonfinite_values(name):
-    """The compiled tally guesses each chunk from the last, and must notice every wrong guess."""
+    """The kernel guesses each chunk from the last, and must notice every wrong guess."""
     rng = seeded(name)
     expected = rng.uniform(1, 2, (60, 2048))
     actual = expected * rng.choice([1, 1.005, 1.01, 1.5], (60, 1))
     for side in (actual, expected, actual, expected):
         side[rng.integers(60, size=4), 7] = [np.nan, np.inf, -np.inf, 0]
     sides = [side.astype(oracle.numpy_type(name)) for side in (actual, expected)]
-    mine, theirs = (run(engine, *sides, Criterion(0.02))[1] for engine in ("numba", "numpy"))
+    compiled, plain = (run(engine, *sides, Criterion(0.02))[1] for engine in ("numba", "numpy"))
     for fact in ("mismatched", "nonfinite_mismatched", "nan_matched", "largest", "worst", "peak"):
-        assert getattr(mine, fact) == getattr(theirs, fact)
+        assert getattr(compiled, fact) == getattr(plain, fact)
     for fact in ("max_rel", "max_excess", "rel_l2", "cosine"):
-        assert getattr(mine, fact) == pytest.approx(getattr(theirs, fact))
-    assert mine.nonfinite.at == theirs.nonfinite.at
-    assert mine.hits[0].tolist() == theirs.hits[0].tolist()
+        assert getattr(compiled, fact) == pytest.approx(getattr(plain, fact))
+    assert compiled.nonfinite.at == plain.nonfinite.at
+    assert compiled.mismatch_indices[0].tolist() == plain.mismatch_indices[0].tolist()
 
 
 @pytest.mark.parametrize("engine", ["numpy", "numba"])

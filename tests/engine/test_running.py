@@ -2,11 +2,14 @@
 
 import math
 import os
+import shutil
+import signal
 import subprocess
 import sys
 import tracemalloc
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -21,8 +24,7 @@ from tensormatch.check import evaluation
 from tensormatch.core.boxes import tiles
 from tensormatch.core.dtypes import dtype_of
 from tensormatch.engine.cpu import threads
-from tensormatch.engine.cpu.jit import policy
-from tensormatch.engine.cpu.numpy_loop import UNCLEAR
+from tensormatch.engine.cpu.jit import compiled_loop, policy
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.plan import plan_for
 
@@ -38,9 +40,9 @@ def python(code, **environment):
 
 @pytest.fixture
 def compiled(monkeypatch):
-    monkeypatch.setattr(policy, "work", lambda method, size: 10**9)
+    monkeypatch.setattr(policy, "COMPILE_AFTER", dict.fromkeys(policy.COMPILE_AFTER, 0))
     yield
-    policy._account.cache_clear()
+    policy._kernel.cache_clear()
 
 
 @given(shapes, st.integers(1, 300), st.randoms())
@@ -106,7 +108,7 @@ def test_extra_memory_is_bounded(order):
     tracemalloc.start()
     try:
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(policy._Account, "price", lambda account: math.inf)
+            patch.setattr(policy._Kernel, "upgrade", lambda kernel, values: None)
             assert not tm.compare(actual, expected)
         assert tracemalloc.get_traced_memory()[1] < 64 << 20
     finally:
@@ -142,8 +144,8 @@ atexit.register(lambda: print(tm.all_close(x, x)))
 
 
 LOADED = """
-from tensormatch.engine.cpu.jit import cache as machine_code
-print(len(machine_code._linked), "numba" in sys.modules)
+from tensormatch.engine.cpu.jit import compiled_loop
+print(len(compiled_loop._linked), "numba" in sys.modules)
 """
 MEDIUM = LARGE.replace("120", "40")  # Worth reading a kernel for, but not compiling one.
 
@@ -154,13 +156,55 @@ def test_a_cached_kernel_runs_without_numba_and_a_damaged_one_never(tmp_path):
     assert python(LARGE + LOADED, **cache) == "1 True"
     assert python(MEDIUM + "assert not tm.all_close(x[0], -x[0])" + LOADED, **cache) == "1 False"
 
-    (kernel,) = tmp_path.glob("tensormatch/*")
+    (kernel,) = tmp_path.glob("tensormatch/kernels/*")
     whole = kernel.read_bytes()
     for damaged in (b"", whole[:-100], whole[:500] + bytes([whole[500] ^ 1]) + whole[501:]):
         kernel.write_bytes(damaged)
         assert python(MEDIUM + LOADED, **cache) == "0 False"
     assert python(LARGE + LOADED, **cache) == "1 True"
     assert python(MEDIUM + LOADED, **cache) == "1 False"
+
+
+@pytest.mark.parametrize(
+    ("edited", "old", "new"),
+    [
+        ("rules.py", "most - rtol * size", "most * 0 - 1"),
+        ("cpu/jit/compiler.py", "ir.IRBuilder.select", "lambda b, c, x, y: x"),
+    ],
+)
+def test_sources_that_change_under_a_process_never_share_a_kernel(tmp_path, edited, old, new):
+    shutil.copytree(Path(tm.__file__).parent, tmp_path / "tensormatch")
+    source = tmp_path / "tensormatch/engine" / edited
+    right = source.read_text()
+    source.write_text(right.replace(old, new))  # Its kernel would pass anything.
+    settings = {"PYTHONPATH": str(tmp_path), "NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+    pull = f"""
+from tensormatch.engine.cpu.jit import recipe
+recipe._compiler_code()
+open({str(source)!r}, "w").write({right!r})
+"""
+    differs = "print(tm.all_close(x, np.broadcast_to(x[0] * 2, x.shape)))"
+    assert python(pull + LARGE + differs, **settings) == "True"
+    assert python(MEDIUM + differs + LOADED, **settings).split() == ["False", "0", "False"]
+
+
+def test_ctrl_c_in_a_finalizer_of_the_compiler_is_not_lost(monkeypatch):
+    class Interrupted:
+        def __del__(self):
+            signal.raise_signal(signal.SIGINT)
+
+    def build(*arguments):
+        Interrupted()
+
+    monkeypatch.setattr(compiled_loop.cache, "read", lambda key: None)
+    monkeypatch.setattr(compiled_loop, "_build", build)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            compiled_loop.compiled_loop(policy.WORDS, "same", compile=True)
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 def test_kernels_work_without_a_cache(tmp_path):
@@ -184,7 +228,7 @@ def test_a_kernel_keeps_within_a_block_that_another_thread_changes():
     code = """
 import threading
 from tensormatch.engine.cpu.jit import policy
-policy.work = lambda method, size: 10**9
+policy.COMPILE_AFTER["measure"] = 0
 actual, expected = np.zeros((2, 60_000), "f4")
 def scribble():
     while True:
@@ -214,8 +258,8 @@ def test_a_kernel_reads_every_value_of_its_streams(dtype):
             other = expected.copy()
             other[at] = 3
             assert not same.same(other, expected)
-            assert screen.screen(other, expected, plan.limits) == UNCLEAR
-            assert screen.screen(other, other, plan.limits) == 3
+            assert not screen.screen(other, expected, plan.limits).passed
+            assert screen.screen(other, other, plan.limits) == (True, 3)
         assert same.same(expected.copy(), expected)
 
 
@@ -237,5 +281,5 @@ def test_identical_tensors_get_the_report_of_a_full_scan(dtype, last, monkeypatc
     other = np.r_[values[:-1], dtype(1)]
     with warnings.catch_warnings(action="ignore"):
         quick = [tm.compare(side, values, atol=9).to_dict() for side in (values, other)]
-        monkeypatch.setattr(evaluation, "tally_if_identical", lambda pair: None)
+        monkeypatch.setattr(evaluation, "measure_if_identical", lambda pair: None)
         assert quick == [tm.compare(side, values, atol=9).to_dict() for side in (values, other)]

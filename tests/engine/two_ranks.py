@@ -38,12 +38,14 @@ def main(rank, store):
         actual = expected.clone()
         actual[-1, 3:] += 4
         wanted = facts(tm.compare(actual, expected))
-        for mine in (Shard(0), Shard(1), Replicate(), Partial()):
-            for theirs in (Shard(0), Replicate(), None):
-                reference = spread(expected, mesh, theirs)
-                tm.assert_equal(spread(expected, mesh, mine), reference)
-                assert not tm.all_close(spread(actual, mesh, mine), reference)
-                assert facts(tm.compare(spread(actual, mesh, mine), reference)) == wanted
+        for actual_placement in (Shard(0), Shard(1), Replicate(), Partial()):
+            for expected_placement in (Shard(0), Replicate(), None):
+                reference = spread(expected, mesh, expected_placement)
+                tm.assert_equal(spread(expected, mesh, actual_placement), reference)
+                assert not tm.all_close(spread(actual, mesh, actual_placement), reference)
+                assert (
+                    facts(tm.compare(spread(actual, mesh, actual_placement), reference)) == wanted
+                )
 
     sharded = spread(actual, mesh, Shard(1))
     assert facts(tm.compare(actual, spread(expected, mesh, Shard(1)))) == wanted

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from tensormatch.backends.numbers import Listed, Numbers
 from tensormatch.check.options import Options
 from tensormatch.core.boxes import Shape, row_major_strides, storage_order
-from tensormatch.core.derived import Permuted
 from tensormatch.core.layouts.blocked import BlockedView
 from tensormatch.core.layouts.tiling import Tiling
 from tensormatch.core.names import Names
-from tensormatch.core.view import View
+from tensormatch.core.view import Permuted, View
 
 
 def named(actual: View, expected: View, options: Options) -> tuple[View, View]:

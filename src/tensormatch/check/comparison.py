@@ -101,7 +101,9 @@ class Comparison:
             from tensormatch.engine.cluster import Cluster  # It loads `concurrent.futures`.
 
             with Cluster(self.options.executor) as cluster:  # Workers always return statistics.
-                yield from _evaluated(cluster.ahead(comparisons, _first_scan), True, cluster.tally)
+                yield from _evaluated(
+                    cluster.ahead(comparisons, _first_scan), True, cluster.measure
+                )
 
     def _lacks_a_path(self) -> bool:
         """Whether a path is on one side only, and no option accepts that."""

@@ -98,7 +98,7 @@ def _criterion_without_a_scan(comparison: TensorComparison) -> Criterion:
         return tolerances.resolve(*comparison.types, options).criterion
     if tolerance.floor is None or comparison.actual.size != expected.size:
         return tolerance.criterion
-    peak = scan.screen(Pair(expected, expected), Criterion(atol=1.0)) or 0
+    peak = scan.screen(Pair(expected, expected), Criterion(atol=1.0)).peak
     return tolerance.capped(peak) or tolerance.criterion
 
 
@@ -117,10 +117,10 @@ def _add_values(entry: Entry, comparison: TensorComparison, result: Result) -> F
     if not accepted:
         _add_reasons(entry, comparison, criterion, statistics)
         per_value = criterion._replace(max_rel_l2=None, max_scale_error=math.inf)
-        if _exceeds_rel_l2(criterion, statistics) and not statistics.worst:
+        if criterion.exceeds_rel_l2(statistics) and not statistics.worst:
             # To say where, count the values whose error is over the mean that the limit allows.
             per_value = _mean_error_allowed(criterion, statistics)
-            statistics = scan.measure(pair, per_value, result.scanner or scan.tally)
+            statistics = scan.measure(pair, per_value, result.scanner or scan.measure_here)
             allowed = number(per_value.atol)
             entry.criterion = f"off by more than the {allowed} that it allows on average"
         _add_examples(entry, pair, statistics)
@@ -134,10 +134,6 @@ def _add_values(entry: Entry, comparison: TensorComparison, result: Result) -> F
     if "values" not in entry.problems:
         entry.agreement, entry.weak = _agreement(comparison, statistics), outcome.weak
     return failure
-
-
-def _exceeds_rel_l2(criterion: Criterion, statistics: Statistics) -> bool:
-    return criterion.max_rel_l2 is not None and statistics.rel_l2 > criterion.max_rel_l2
 
 
 def _mean_error_allowed(criterion: Criterion, statistics: Statistics) -> Criterion:
@@ -154,7 +150,7 @@ def _add_reasons(
     entry.passes_with = _options_that_would_pass(comparison, criterion, statistics)
     if comparison.baseline is not None:
         entry.notes.append(baseline.in_words(statistics, comparison.baseline))
-    if _exceeds_rel_l2(criterion, statistics):
+    if criterion.exceeds_rel_l2(statistics):
         error, limit = number(statistics.rel_l2), number(criterion.max_rel_l2)
         entry.differences["values"] = f"relative L2 error {error}, over {limit}"
     if scale := criterion.wrong_scale(statistics):

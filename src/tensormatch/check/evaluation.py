@@ -10,12 +10,11 @@ from tensormatch.backends.numbers import Numbers
 from tensormatch.check import attributes, baseline, masks, tolerances
 from tensormatch.check.options import Options
 from tensormatch.check.tolerances import Tolerance
-from tensormatch.core.derived import Combined
 from tensormatch.core.dtypes import DTYPES, DType
 from tensormatch.core.errors import Error
-from tensormatch.core.view import ArrayView, View
+from tensormatch.core.view import ArrayView, Combined, View
 from tensormatch.engine import scan
-from tensormatch.engine.cpu.identical import tally_if_identical
+from tensormatch.engine.cpu.identical import measure_if_identical
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.statistics import Statistics
@@ -191,10 +190,10 @@ def _scan(
 ) -> Outcome:
     """One pass of the engine over the values."""
     if not statistics:
-        peak = scan.screen(pair, criterion)
-        return Outcome(peak is not None, criterion, None, peak or 0.0)
+        passed, peak = scan.screen(pair, criterion)
+        return Outcome(passed, criterion, None, peak)
     if scanner is None:
-        found = tally_if_identical(pair) or scan.measure(pair, criterion)
+        found = measure_if_identical(pair) or scan.measure(pair, criterion)
     else:
         found = scan.measure(pair, criterion, scanner)
     return Outcome(criterion.accepts(found), criterion, found, found.peak)

@@ -6,11 +6,10 @@ import numpy as np
 
 from tensormatch.check.attributes import merged
 from tensormatch.core.boxes import Shape, tiles
-from tensormatch.core.derived import Combined
 from tensormatch.core.dtypes import DTYPES, DType
 from tensormatch.core.errors import Error
 from tensormatch.core.names import Names
-from tensormatch.core.view import ArrayView, View
+from tensormatch.core.view import ArrayView, Combined, View
 from tensormatch.engine import scan
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair

@@ -132,9 +132,10 @@ def _announce_work(comparison: Comparison) -> None:
     for path in comparison.paths:
         actual, expected = pairing.actual[path], pairing.expected[path]
         if _is_scanned_on_cpu(actual) and _is_scanned_on_cpu(expected):
-            work[actual.dtype, expected.dtype] += policy.work("tally", actual.size)
+            work[actual.dtype, expected.dtype] += actual.size
     for types, amount in work.items():
-        policy.expect(Traits(*types, options.bitwise, options.max_ulp is not None), "tally", amount)
+        traits = Traits(*types, options.bitwise, options.max_ulp is not None)
+        policy.expect(traits, "measure", amount)
 
 
 def _is_scanned_on_cpu(leaf: Leaf) -> TypeGuard[View]:

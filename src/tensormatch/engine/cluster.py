@@ -1,4 +1,4 @@
-"""Scans on an executor's workers, which read their own ranges and send back tallies.
+"""Scans on an executor's workers, which read their own ranges and send back statistics.
 
 A view of a file travels as its path and offsets. A task can run twice without harm, so an
 executor that retries, as Dask does when a worker dies, gives the same result.
@@ -45,7 +45,10 @@ class _Started(NamedTuple):
 
 
 class Cluster:
-    """Its `tally` is a `scan.Scanner`. Leaving the ``with`` cancels what has not run yet."""
+    """Runs scans on an executor, with `measure` as their `scan.Scanner`.
+
+    As a context manager, it cancels the tasks that have not run when it exits.
+    """
 
     def __init__(self, executor: Executor) -> None:
         if not callable(getattr(executor, "submit", None)):
@@ -63,7 +66,7 @@ class Cluster:
             future.cancel()
 
     def ahead(self, items: Iterable[Item], job_of: Callable[[Item], Job | None]) -> Iterator[Item]:
-        """``items``, with their jobs started long before `tally` is asked for them."""
+        """Yield ``items``, having started their jobs well before `measure` needs the results."""
         waiting: deque[tuple[Item, _Started | None]] = deque()
         for item in items:
             job = job_of(item)
@@ -76,9 +79,9 @@ class Cluster:
             due, self._next = waiting.popleft()
             yield due
 
-    def tally(self, pair: Pair, plan: Plan) -> Statistics:
+    def measure(self, pair: Pair, plan: Plan) -> Statistics:
         if not _travels(pair):
-            return scan.tally(pair, plan)
+            return scan.measure_here(pair, plan)
         started, self._next = self._next, None
         if started is None or started.pair is not pair or started.plan != plan:
             started = self._start(pair, plan)
@@ -103,7 +106,7 @@ class Cluster:
 
     def _send(self, task: _Task) -> None:
         try:
-            task.future = self._executor.submit(tally_all, task.jobs)
+            task.future = self._executor.submit(measure_all, task.jobs)
         except Exception as error:
             raise _failed(error) from error
         self._running.add(task.future)
@@ -126,13 +129,13 @@ class Cluster:
         return self._result(task)
 
 
-def tally_all(jobs: list[Job]) -> list[Statistics]:
+def measure_all(jobs: list[Job]) -> list[Statistics]:
     """What a worker runs."""
-    return [scan.tally(pair, plan) for pair, plan in jobs]
+    return [scan.measure_here(pair, plan) for pair, plan in jobs]
 
 
 def _travels(pair: Pair) -> bool:
-    """Values on a device, on other ranks or in sparse form have better engines of their own."""
+    """Whether to send a pair to workers. Device, sharded and sparse values stay here."""
     sides = pair.actual, pair.expected
     return not any(side.device != "cpu" or side.sharded or side.sparse for side in sides)
 

@@ -23,35 +23,37 @@ class Criterion(NamedTuple):
     outliers: float = 0.0
     outlier_atol: float = 0.0
     max_scale_error: float = math.inf
-    """See `Quantization`. It needs a `max_rel_l2` beside it, since a screen gathers no sums."""
+    """See `Quantization`. It applies only with `max_rel_l2`, which makes a screen gather sums."""
 
     # The scan sees ``actual * gain + bias``: how a suspected factor or offset is undone.
     # The host masks values by zeroing both sides, so a bias must not be used with a mask.
     gain: float = 1.0
     bias: float = 0.0
 
-    def accepts(self, tally: Statistics) -> bool:
-        if self.max_rel_l2 is not None and tally.rel_l2 > self.max_rel_l2:
+    def accepts(self, statistics: Statistics) -> bool:
+        """Whether a pair with these statistics matches."""
+        if self.exceeds_rel_l2(statistics) or self.wrong_scale(statistics):
             return False
-        if self.wrong_scale(tally):
-            return False
-        if tally.nonfinite_mismatched or tally.worst is None:
-            return not tally.mismatched
-        few = tally.mismatched / tally.count <= self.outliers
-        return few and tally.worst.error <= self.outlier_atol
+        if statistics.nonfinite_mismatched or statistics.worst is None:
+            return not statistics.mismatched
+        few = statistics.mismatched / statistics.count <= self.outliers
+        return few and statistics.worst.error <= self.outlier_atol
 
-    def wrong_scale(self, tally: Statistics) -> tuple[float, float, float] | None:
-        """The factor that best takes expected to actual, and the limits that it lies outside.
+    def exceeds_rel_l2(self, statistics: Statistics) -> bool:
+        return self.max_rel_l2 is not None and statistics.rel_l2 > self.max_rel_l2
+
+    def wrong_scale(self, statistics: Statistics) -> tuple[float, float, float] | None:
+        """If the best-fit factor from expected to actual is out of bounds: it, and the bounds.
 
         Rounding errors are uncorrelated with the original, which gives a factor of 1. Those of a
         least-squares fit are uncorrelated with its result, which gives the squared cosine.
         """
-        cosine = tally.cosine if self.max_scale_error < math.inf else None
+        cosine = statistics.cosine if self.max_scale_error < math.inf else None
         if cosine is None or cosine <= 0:  # Then the relative L2 error is 1 or more.
             return None
-        factor = cosine * math.sqrt(tally.actual_squares / tally.expected_squares)
+        factor = cosine * math.sqrt(statistics.actual_squares / statistics.expected_squares)
         # Errors average out over many values, but not over the few that may dominate the norm.
-        chance = 2 * tally.peak / tally.expected_norm
+        chance = 2 * statistics.peak / statistics.expected_norm
         high = 1 + _SCALE_ROUNDING + (self.max_scale_error + chance) * math.tan(math.acos(cosine))
         low = cosine**2 / high
         return None if low <= factor <= high else (factor, low, high)

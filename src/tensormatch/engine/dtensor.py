@@ -1,4 +1,4 @@
-"""Scans `DTensor`s: each rank takes its own shard, and all ranks merge the same tallies.
+"""Scans `DTensor`s: each rank takes its own shard, and all ranks merge the same results.
 
 These functions are collective: every rank of the mesh must make the same calls.
 """
@@ -15,11 +15,8 @@ from tensormatch.backends.torch_tensors import ShardedView, tensor_view
 from tensormatch.core.boxes import Box, corner, extent, whole
 from tensormatch.core.errors import Error
 from tensormatch.core.view import View
-from tensormatch.engine import scan
-from tensormatch.engine.cpu.numpy_loop import UNCLEAR
 from tensormatch.engine.pair import Pair
-from tensormatch.engine.plan import Plan
-from tensormatch.engine.statistics import Statistics
+from tensormatch.engine.statistics import Screening, Statistics
 
 _TOTALS = (
     *("count", "mismatched", "nonfinite_mismatched", "nan_matched", "uncast"),
@@ -27,27 +24,27 @@ _TOTALS = (
 )
 
 
-def decide(pair: Pair, plan: Plan) -> float:
-    peaks = _on_each_rank(pair, lambda local: scan.engine_for(local, plan).decide(local, plan))
-    return UNCLEAR if UNCLEAR in peaks else max(peaks)
+def screen(pair: Pair, screen_shard: Callable[[Pair], Screening]) -> Screening:
+    return Screening.of_all(_on_each_rank(pair, screen_shard))
 
 
-def tally(pair: Pair, plan: Plan) -> Statistics:
+def measure(pair: Pair, measure_shard: Callable[[Pair], Statistics]) -> Statistics:
     replicas: dict[Any, list[Statistics]] = {}
-    for place, found in _on_each_rank(pair, lambda local: (local.frame, scan.tally(local, plan))):
+    for place, found in _on_each_rank(pair, lambda shard: (shard.frame, measure_shard(shard))):
         replicas.setdefault(place, []).append(found)
     return reduce(Statistics.merge, (reduce(_worst_of, copies) for copies in replicas.values()))
 
 
 def _worst_of(one: Statistics, other: Statistics) -> Statistics:
-    """Replicas can drift apart. Their values count once, and by the worst of any copy."""
+    """Merge two replicas of a shard, which may differ: values count once, at their worst."""
     totals = {name: max(getattr(one, name), getattr(other, name)) for name in _TOTALS}
     return replace(one.merge(other), **totals)
 
 
 def _local(pair: Pair) -> tuple[Any, Pair, Box]:
     """The mesh, and this rank's part of the pair. A plain tensor is whole on every rank."""
-    tensors = [view.tensor for view in pair[:2] if isinstance(view, ShardedView)]
+    sides = pair.actual, pair.expected
+    tensors = [view.tensor for view in sides if isinstance(view, ShardedView)]
     mesh = tensors[0].device_mesh
     if any(tensor.device_mesh != mesh for tensor in tensors):
         raise Error("the two DTensors are on different device meshes")

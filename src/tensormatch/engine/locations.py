@@ -1,4 +1,4 @@
-"""Turns the flat indices that a loop returns into a tally's spots."""
+"""Turns the flat indices that a loop returns into the `ErrorLocation`s of `Statistics`."""
 
 from typing import Any
 
@@ -21,14 +21,15 @@ def index_in(box: Box, flat: int) -> tuple[int, ...]:
     return tuple(index[::-1])
 
 
-def spot(error: float, at: tuple[int, ...], actual: Any, expected: Any) -> ErrorLocation:
+def error_location(error: float, at: tuple[int, ...], actual: Any, expected: Any) -> ErrorLocation:
+    """The location of an error. Between integers, the exact gap replaces the rounded one."""
     if isinstance(actual, int) and isinstance(expected, int):
         return ErrorLocation(abs(actual - expected), at, actual, expected)
     return ErrorLocation(error, at, actual, expected)
 
 
 def add_block(
-    tally: Statistics,
+    statistics: Statistics,
     sums: Sums,
     box: Box,
     actual: np.ndarray,
@@ -38,24 +39,24 @@ def add_block(
 ) -> None:
     """Add what a host loop found in the flat blocks of ``box``."""
 
-    def challenge(
-        holder: ErrorLocation | None, error: float, flat: int, among: Any
+    def worse_of(
+        current: ErrorLocation | None, error: float, flat: int, among: Any
     ) -> ErrorLocation | None:
-        if flat < 0 or (holder is not None and error < float(holder.error)):
-            return holder
+        if flat < 0 or (current is not None and error < float(current.error)):
+            return current
         if error >= EXACT_BELOW and traits.integers:
             a, e = traits.actual.decode(actual), traits.expected.decode(expected)
             flat = _widest_gap(a, e, error, among)
         a = traits.actual.decode(actual[flat : flat + 1]).item()
         e = traits.expected.decode(expected[flat : flat + 1]).item()
-        return worse(holder, spot(error, index_in(box, flat), a, e))
+        return worse(current, error_location(error, index_in(box, flat), a, e))
 
-    tally.add(sums)
-    tally.largest = challenge(tally.largest, sums.largest, sums.largest_at, True)
+    statistics.add(sums)
+    statistics.largest = worse_of(statistics.largest, sums.largest, sums.largest_at, True)
     if sums.mismatched:
-        tally.worst = challenge(tally.worst, sums.worst, sums.worst_at, flags)
-        tally.nonfinite = challenge(tally.nonfinite, 0.0, sums.nonfinite_at, flags)
-        tally.mark(box, flags, sums.mismatched)
+        statistics.worst = worse_of(statistics.worst, sums.worst, sums.worst_at, flags)
+        statistics.nonfinite = worse_of(statistics.nonfinite, 0.0, sums.nonfinite_at, flags)
+        statistics.mark(box, flags, sums.mismatched)
 
 
 def _widest_gap(actual: np.ndarray, expected: np.ndarray, rounded: float, among: Any) -> int:

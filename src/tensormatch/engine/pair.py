@@ -1,4 +1,4 @@
-"""Two views of one shape, ready to scan."""
+"""`Pair`: two views of one shape, which is what the engine scans."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -22,7 +22,7 @@ class Pair(NamedTuple):
         return self.actual.shape
 
     def placed(self) -> tuple[Shape, tuple[int, ...]]:
-        """The shape that a tally's indices refer to, and this pair's origin in it."""
+        """The shape that indices in statistics refer to, and this pair's origin in it."""
         return self.frame or (self.shape, (0,) * len(self.shape))
 
     def rearranged(self, change: Callable[[View], View]) -> "Pair":
@@ -34,7 +34,7 @@ class Pair(NamedTuple):
         return Pair(change(self.actual), change(self.expected), mask, extra_atol)
 
     def part(self, box: Box) -> "Pair":
-        """The values in ``box``. Tallies of parts keep the whole's indices, and so merge."""
+        """The values in ``box``. Their statistics use the whole's indices, so they merge."""
         shape, origin = self.placed()
         frame = shape, corner(moved(box, origin))
         return self.rearranged(lambda view: view.crop(box))._replace(frame=frame)

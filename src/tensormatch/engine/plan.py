@@ -36,7 +36,7 @@ class Traits(NamedTuple):
 
     @property
     def compilable(self) -> bool:
-        """Whether two floats hold each value exactly. The rest are the NumPy loop's alone."""
+        """Whether two floats hold each value exactly. Only the NumPy loop takes other types."""
         return self.kind == rules.WIDE or all(_fits(s, 53) for s in (self.actual, self.expected))
 
     @property
@@ -47,8 +47,8 @@ class Traits(NamedTuple):
     @property
     def coarser(self) -> DType | None:
         """The float side with the fewest digits."""
-        floats = [(s.grid.mantissa, i) for i, s in enumerate(self[:2]) if s.grid]
-        return (self.actual, self.expected)[min(floats)[1]] if floats else None
+        digits = {side: side.grid.mantissa for side in (self.actual, self.expected) if side.grid}
+        return min(digits, key=digits.__getitem__, default=None)
 
     def constants(self) -> dict[str, Any]:
         """The traits as `rules` names them."""
@@ -94,7 +94,7 @@ class Limits(NamedTuple):
     unit: float
 
     def widened(self, extra_atol: np.ndarray) -> "Limits":
-        """With more ``atol`` for each value of a block. Only the NumPy loop can take that."""
+        """These limits with more ``atol`` for each value. Only the NumPy loop takes them."""
         atol = np.add(np.nan_to_num(extra_atol, posinf=0), self.atol, dtype=np.float64)
         return self._replace(atol=atol, screen_atol=atol * _MARGIN - _UNDERFLOW32)
 
@@ -104,6 +104,8 @@ LIMITS_IN_C = "ddddddq?d"
 
 
 class Plan(NamedTuple):
+    """A criterion in the form that the loops take, for one pair of types."""
+
     traits: Traits
     limits: Limits
     bytewise: bool
@@ -130,7 +132,7 @@ def plan_for(actual: DType, expected: DType, criterion: Criterion, unit: float =
     )
     exact = c.bitwise or (actual is expected and actual.kind != "other" and c.rtol == c.atol == 0)
     bytewise = exact and (c.equal_nan or traits.integers) and (c.gain, c.bias) == (1, 0)
-    # Equal bytes tell no peak, and with outliers it takes one to see that a check is weak.
+    # Comparing bytes finds no peak, which a check with outliers needs to tell whether it is weak.
     return Plan(traits, limits, bytewise and not c.outliers)
 
 

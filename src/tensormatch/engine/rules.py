@@ -1,6 +1,6 @@
 """What it means for two values to match. Every loop runs these very functions.
 
-They use only operators and the primitives below, so `porting.port` can rebuild them for NumPy's
+They use only operators and the primitives below, so `specialize` can rebuild them for NumPy's
 arrays, Numba's scalars and Triton's blocks. Branches test only the traits, which are constants
 of each rebuilt copy.
 
@@ -23,10 +23,10 @@ EPSILON = 2.0**-51
 BIG, SMALL = 2.0**500, 2.0**-500
 GROW, SHRINK = 2.0**600, 2.0**-600
 
-# `porting.port` gives each copy its own traits (see `plan.Traits`) and its loop's primitives.
-_PORTED: Any = None
-KIND = OVERFLOWS = BITWISE = ULPS = ROUNDED = BINADE = SPARE_BITS = TINY = ROUNDER = _PORTED
-where = sqrt = to_bits = from_bits = _PORTED
+# `specialize` gives each copy its own traits (see `plan.Traits`) and its loop's primitives.
+_SPECIALIZED: Any = None
+KIND = OVERFLOWS = BITWISE = ULPS = ROUNDED = BINADE = SPARE_BITS = TINY = ROUNDER = _SPECIALIZED
+where = sqrt = to_bits = from_bits = _SPECIALIZED
 
 
 def modulus(x: Lanes, x2: Lanes) -> Lanes:
@@ -45,7 +45,7 @@ def modulus(x: Lanes, x2: Lanes) -> Lanes:
 
 
 def least_modulus(x: Lanes, x2: Lanes) -> Lanes:
-    """The modulus, but for a complex number its larger part, which needs no square root."""
+    """A lower bound on the modulus. For a complex number it is the larger part, with no root."""
     if KIND == COMPLEX:
         real, imaginary = abs(x), abs(x2)
         size = where(imaginary > real, imaginary, real)
@@ -59,7 +59,7 @@ def finite(size: Lanes) -> Lanes:
 
 
 def overshoot(gap: Lanes, gap2: Lanes, size: Lanes, rtol: Lanes) -> Lanes:
-    """At least the part of an error that ``rtol`` leaves to ``atol``, given `least_modulus`.
+    """An upper bound on ``error - rtol * size``, where ``size`` is from `least_modulus`.
 
     Under tolerances with a safety margin it may run in float32, and still never hides a mismatch.
     NaN, infinity and overflow give NaN or infinity, which leaves the value to `judge`.
@@ -69,7 +69,7 @@ def overshoot(gap: Lanes, gap2: Lanes, size: Lanes, rtol: Lanes) -> Lanes:
 
 
 def equal(a: Lanes, a2: Lanes, e: Lanes, e2: Lanes) -> Lanes:
-    """What `overshoot` cannot vouch for: infinities, and any value under tolerances of zero."""
+    """Equality, for the matches that `overshoot` misses: infinities, and zero tolerances."""
     return a == e if KIND == REAL else (a == e) & (a2 == e2)
 
 
@@ -102,7 +102,7 @@ def settle(a: Lanes, a2: Lanes, e: Lanes, e2: Lanes, equal_nan: Lanes) -> tuple[
     return a, a2, e, e2, agree, nan
 
 
-def measure(a: Lanes, a2: Lanes, e: Lanes, e2: Lanes) -> tuple[Lanes, Lanes, Lanes]:
+def magnitudes(a: Lanes, a2: Lanes, e: Lanes, e2: Lanes) -> tuple[Lanes, Lanes, Lanes]:
     """The error, and the moduli of actual and expected."""
     return saturated(modulus(a - e, a2 - e2)), saturated(modulus(a, a2)), saturated(modulus(e, e2))
 
@@ -112,7 +112,7 @@ def saturated(size: Lanes) -> Lanes:
 
 
 def relative(error: Lanes, size: Lanes) -> Lanes:
-    """Zero where expected is, since the error there is relative to nothing."""
+    """The relative error, or zero where the expected value is zero."""
     return saturated(error / where(size > 0, size, INF))
 
 
@@ -122,7 +122,7 @@ def relative_excess(error: Lanes, size: Lanes, record: Lanes) -> Lanes:
 
 
 def in_units(size: Lanes, unit: Lanes) -> Lanes:
-    """A size whose square is in range. Only float64 needs the help."""
+    """``size`` scaled so that its square cannot overflow. Only float64 needs that."""
     return size * unit if OVERFLOWS else size
 
 

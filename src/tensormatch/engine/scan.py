@@ -1,63 +1,68 @@
-"""The engine's entrance: sends a pair to wherever its values are best scanned."""
+"""The entry to the engine: `screen` a pair for its verdict, or `measure` it for statistics.
+
+Both send the pair to where its values are: the host, a GPU, sparse storage or several ranks.
+"""
 
 import math
 from collections.abc import Callable
 from functools import cache
 from types import ModuleType
-from typing import Any
 
 import numpy as np
 
 from tensormatch.core.boxes import Box
-from tensormatch.engine import weighing
+from tensormatch.engine import sparse
 from tensormatch.engine.cpu import host
-from tensormatch.engine.cpu.numpy_loop import UNCLEAR
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.plan import Plan, plan_for
-from tensormatch.engine.statistics import SQUARABLE, Statistics
+from tensormatch.engine.statistics import SQUARABLE, Screening, Statistics
 
 Scanner = Callable[[Pair, Plan], Statistics]
+"""Runs one pass of `measure`: `measure_here`, or `Cluster.measure` on an executor's workers."""
 
 
-def screen(pair: Pair, criterion: Criterion) -> float | None:
-    """The least work that gives the verdict: ``None`` for a mismatch.
+def screen(pair: Pair, criterion: Criterion) -> Screening:
+    """The verdict, by the least work: at the speed of memory, and stopping at a mismatch.
 
-    For a match it gives the *peak*, the largest finite ``|expected|``. That may be too low for
-    complex values, where it is their largest part, and in a test for equality, which skips it.
+    A limit on the tensor as a whole needs statistics, so it takes a full `measure`.
     """
     if criterion.max_rel_l2 is None:
-        plan = plan_for(pair.actual.dtype, pair.expected.dtype, criterion)
-        peak = engine_for(pair, plan).decide(pair, plan)
-        if peak != UNCLEAR:
-            return peak
-        if not criterion.outliers:
-            return None
-    found = weigh(pair, criterion)
-    return found.peak if criterion.accepts(found) else None
-
-
-def weigh(pair: Pair, criterion: Criterion) -> Statistics:
-    """Enough of a `measure` for a verdict on the whole: it may lack places and relative errors."""
-    plan = plan_for(pair.actual.dtype, pair.expected.dtype, criterion)
-    return weighing.weigh(pair, plan) or measure(pair, criterion)
+        result = _screen_here(pair, plan_for(pair.actual.dtype, pair.expected.dtype, criterion))
+        if result.passed or not criterion.outliers:
+            return result
+    found = measure(pair, criterion)
+    return Screening(True, found.peak) if criterion.accepts(found) else Screening(False)
 
 
 def passes(pair: Pair, criterion: Criterion) -> bool:
-    """Whether the pair matches: at the speed of memory, and with an early exit on the host."""
-    return screen(pair, criterion) is not None
+    """Whether the pair passes a `screen`."""
+    return screen(pair, criterion).passed
 
 
-def tally(pair: Pair, plan: Plan) -> Statistics:
-    return engine_for(pair, plan).tally(pair, plan)
+def _screen_here(pair: Pair, plan: Plan) -> Screening:
+    if pair.actual.sharded or pair.expected.sharded:
+        from tensormatch.engine import dtensor  # It imports PyTorch.
+
+        return dtensor.screen(pair, lambda shard: _screen_here(shard, plan))
+    return engine_for(pair, plan).screen(pair, plan)
 
 
-def measure(pair: Pair, criterion: Criterion, scanner: Scanner = tally) -> Statistics:
+def measure_here(pair: Pair, plan: Plan) -> Statistics:
+    """The `Scanner` that runs in this process."""
+    if pair.actual.sharded or pair.expected.sharded:
+        from tensormatch.engine import dtensor  # It imports PyTorch.
+
+        return dtensor.measure(pair, lambda shard: measure_here(shard, plan))
+    return engine_for(pair, plan).measure(pair, plan)
+
+
+def measure(pair: Pair, criterion: Criterion, scanner: Scanner = measure_here) -> Statistics:
     """Counts, worst values, sums and the places of the mismatches, in one pass."""
     types = pair.actual.dtype, pair.expected.dtype
     found = scanner(pair, plan_for(*types, criterion))
     top = max(found.peak, float(found.max_abs))
-    if top and not 1 / SQUARABLE < top < SQUARABLE:
+    if top and not 1 / SQUARABLE < top < SQUARABLE:  # The squares were out of range, so rescale.
         unit = math.ldexp(1.0, min(-math.frexp(top)[1], 1000))
         found = scanner(pair, plan_for(*types, criterion, unit))
     return found
@@ -68,24 +73,18 @@ def mismatches(pair: Pair, criterion: Criterion, box: Box | None = None) -> np.n
     if box is not None:
         pair = pair.rearranged(lambda view: view.crop(box))
     flags = np.zeros(pair.shape, bool)
-    host.tally(pair, plan_for(pair.actual.dtype, pair.expected.dtype, criterion), flags)
+    host.measure(pair, plan_for(pair.actual.dtype, pair.expected.dtype, criterion), flags)
     return flags
 
 
-def engine_for(pair: Pair, plan: Plan) -> Any:
-    """A module with `host`'s ``decide`` and ``tally``."""
+def engine_for(pair: Pair, plan: Plan) -> ModuleType:
+    """The module whose ``screen`` and ``measure`` suit a pair that is not sharded."""
     actual, expected = pair.actual, pair.expected
-    if actual.sharded or expected.sharded:
-        from tensormatch.engine import dtensor
-
-        return dtensor
     if actual.gpu or expected.gpu:
         device = _device_engine()
         if device is not None and device.accepts(pair, plan):
             return device
     elif actual.sparse and expected.sparse and pair.mask is None and pair.frame is None:
-        from tensormatch.engine import sparse
-
         return sparse
     return host
 

@@ -7,31 +7,34 @@ from tensormatch.core.view import ArrayView
 from tensormatch.engine.cpu import host
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.plan import Plan
-from tensormatch.engine.statistics import ErrorLocation, Statistics, bin_bits, bin_count
+from tensormatch.engine.statistics import ErrorLocation, Screening, Statistics, bin_bits, bin_count
 
 
-def decide(pair: Pair, plan: Plan) -> float:
-    return host.decide(_gathered(pair)[0], plan)
+def screen(pair: Pair, plan: Plan) -> Screening:
+    gathered, _ = _gathered(pair)
+    return host.screen(gathered, plan)
 
 
-def tally(pair: Pair, plan: Plan) -> Statistics:
+def measure(pair: Pair, plan: Plan) -> Statistics:
     if not pair.shape or not pair.actual.size:
-        return host.tally(pair, plan)
+        return host.measure(pair, plan)
     gathered, positions = _gathered(pair)
     flags = np.zeros(len(positions), bool)
-    found = host.tally(gathered, plan, flags)
+    found = host.measure(gathered, plan, flags)
 
-    def placed(spot: ErrorLocation | None) -> ErrorLocation | None:
-        if spot is None:
+    def placed(location: ErrorLocation | None) -> ErrorLocation | None:
+        if location is None:
             return None
-        return spot._replace(at=tuple(map(int, np.unravel_index(positions[spot.at], pair.shape))))
+        return location._replace(
+            at=tuple(map(int, np.unravel_index(positions[location.at], pair.shape)))
+        )
 
     found.shape, found.count = pair.shape, pair.actual.size
     found.largest, found.worst = placed(found.largest), placed(found.worst)
     found.nonfinite = placed(found.nonfinite)
     if found.mismatched:
         points = np.unravel_index(positions[flags], pair.shape)
-        found.hits = [
+        found.mismatch_indices = [
             np.bincount(indices >> bin_bits(size), minlength=bin_count(size)) > 0
             for indices, size in zip(points, pair.shape, strict=True)
         ]

@@ -13,7 +13,7 @@ _RULES = [
 ]
 
 
-def port(
+def specialize(
     names: Mapping[str, Any],
     compile: Callable[[FunctionType], Any] = lambda function: function,
     functions: Iterable[Callable[..., Any]] = (),

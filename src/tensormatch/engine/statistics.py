@@ -1,6 +1,7 @@
-"""What a scan found. Blocks, threads, devices, ranks and cluster workers all merge these."""
+"""The results of a scan: a `Screening`, or `Statistics`. Results for parts of a pair merge."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,13 +12,13 @@ from tensormatch.core.boxes import Box, Shape, extent
 SQUARABLE = 2.0**400
 """Between this and its inverse, sums of squares neither overflow nor underflow."""
 _BINS = 18
-"""An axis longer than two to this power shares each entry of `Statistics.hits` among neighbors."""
+"""On an axis longer than ``2**_BINS``, neighbors share an entry of `mismatch_indices`."""
 _LISTED = 1024
 """Up to this many mismatches in a block, listing them is quicker than reducing each axis."""
 
 
 def bin_bits(size: int) -> int:
-    """Index ``i`` of an axis of this size is entry ``i >> bin_bits(size)`` of its hits."""
+    """Index ``i`` of an axis of this size falls in bin ``i >> bin_bits(size)``."""
     return max((size - 1).bit_length() - _BINS, 0)
 
 
@@ -25,19 +26,36 @@ def bin_count(size: int) -> int:
     return ((size - 1) >> bin_bits(size)) + 1
 
 
+class Screening(NamedTuple):
+    """The result of a screen, which is a scan for the verdict alone."""
+
+    passed: bool
+    peak: float = 0.0
+    """The largest finite ``|expected|``, if the values passed.
+
+    It may be too low for complex values, where it is their largest part, and in a test for
+    equality, which may skip it.
+    """
+
+    @classmethod
+    def of_all(cls, parts: Iterable["Screening"]) -> "Screening":
+        """The result for all the parts together. It stops at the first that fails."""
+        peak = 0.0
+        for part in parts:
+            if not part.passed:
+                return part
+            peak = max(peak, part.peak)
+        return cls(True, peak)
+
+
 class ErrorLocation(NamedTuple):
-    """One place in the tensors."""
+    """An error, with its index and the two values there."""
 
     error: Any
     """A float, or an exact int between integers. Zero for NaN and infinity."""
     at: tuple[int, ...]
     actual: Any
     expected: Any
-
-    @classmethod
-    def unplaced(cls, error: float) -> "ErrorLocation":
-        """For a tally that knows an error's size and has not looked for its place."""
-        return cls(error, (), None, None)
 
 
 class Sums(NamedTuple):
@@ -75,7 +93,7 @@ class Statistics:
     """Of the mismatches, those where NaN or infinity disagree."""
     nan_matched: int = 0
     uncast: int = 0
-    """Between two float types: values of the coarser that are not the other's, rounded."""
+    """Between two float types, how many coarser values are not the finer ones rounded."""
 
     unit: float = 1.0
     """Values are multiplied by this power of two before they are squared."""
@@ -98,7 +116,7 @@ class Statistics:
     nonfinite: ErrorLocation | None = None
     """The first mismatch of NaN or infinity."""
 
-    hits: list[np.ndarray] | None = None
+    mismatch_indices: list[np.ndarray] | None = None
     """For each axis, which indices hold a mismatch (see `bin_bits`). ``None`` without any."""
 
     def add(self, other: "Statistics | Sums") -> None:
@@ -115,23 +133,23 @@ class Statistics:
         self.max_excess = max(self.max_excess, other.max_excess)
 
     def merge(self, other: "Statistics") -> "Statistics":
-        """Take in the tally of another part of the same tensors."""
+        """Take in the statistics of another part of the same tensors."""
         self.add(other)
         self.count += other.count
         self.largest = worse(self.largest, other.largest)
         self.worst = worse(self.worst, other.worst)
         self.nonfinite = worse(self.nonfinite, other.nonfinite)
-        if other.hits is not None:
-            for mine, theirs in zip(self._hits(), other.hits, strict=True):
-                mine |= theirs
+        if other.mismatch_indices is not None:
+            for bins, more in zip(self._bins(), other.mismatch_indices, strict=True):
+                bins |= more
         return self
 
     def mark(self, box: Box, flags: np.ndarray, count: int) -> None:
-        """Add the ``count`` mismatches in ``box``, which are true in ``flags``, to `hits`."""
-        hits = self._hits()
+        """Record the indices of the ``count`` mismatches in ``box``, which ``flags`` marks."""
+        bins = self._bins()
         if box and count <= _LISTED:
             places = np.unravel_index(flags.nonzero()[0], extent(box))
-            for found, at, part, size in zip(hits, places, box, self.shape, strict=True):
+            for found, at, part, size in zip(bins, places, box, self.shape, strict=True):
                 found[(at + part.start) >> bin_bits(size)] = True
             return
         for axis, (part, size) in enumerate(zip(box, self.shape, strict=True)):
@@ -142,15 +160,15 @@ class Statistics:
             if bits:
                 starts = np.maximum((np.arange(first, last + 1) << bits) - part.start, 0)
                 along = np.logical_or.reduceat(along, starts)
-            hits[axis][first : last + 1] |= along
-            if all(later.all() for later in hits[axis + 1 :]):
+            bins[axis][first : last + 1] |= along
+            if all(later.all() for later in bins[axis + 1 :]):
                 return
             flags = np.asarray(rows.any(0)) if len(rows) > 1 else rows
 
-    def _hits(self) -> list[np.ndarray]:
-        if self.hits is None:
-            self.hits = [np.zeros(bin_count(size), bool) for size in self.shape]
-        return self.hits
+    def _bins(self) -> list[np.ndarray]:
+        if self.mismatch_indices is None:
+            self.mismatch_indices = [np.zeros(bin_count(size), bool) for size in self.shape]
+        return self.mismatch_indices
 
     @property
     def max_abs(self) -> Any:
@@ -193,5 +211,5 @@ def worse(one: ErrorLocation | None, other: ErrorLocation | None) -> ErrorLocati
 
 
 def _steady(value: float) -> float:
-    """Without the last digits, which depend on the order in which squares were added."""
+    """``value`` without its last digits, which depend on the order in which squares were added."""
     return float(f"{value:.9g}")

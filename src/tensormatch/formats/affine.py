@@ -3,10 +3,9 @@
 import numpy as np
 
 from tensormatch.core.boxes import Box, extent
-from tensormatch.core.derived import InOrder
 from tensormatch.core.dtypes import DTYPES
 from tensormatch.core.quantization import Quantization
-from tensormatch.core.view import ArrayView, Points, View
+from tensormatch.core.view import ArrayView, InOrder, Points, View
 
 
 def constant(value: float) -> View:

@@ -52,8 +52,8 @@ def surely_passes(
         safe_rtol = 0.0  # The two sides are not rounded in the same way.
     if is_complex and not _all_finite(expected):
         return False  # Beside an infinite part, they want the other part equal, not just close.
-    peak = scan.screen(pair, Criterion(safe_rtol, safe_atol, equal_nan))
-    return peak is not None and max(atol + rtol * peak, peak * is_complex) <= grid.max / 2
+    passed, peak = scan.screen(pair, Criterion(safe_rtol, safe_atol, equal_nan))
+    return passed and max(atol + rtol * peak, peak * is_complex) <= grid.max / 2
 
 
 def _all_finite(view: View) -> bool:

@@ -39,13 +39,13 @@ def main():
             get_current_target=lambda: GPUTarget("cuda", 90, 32),
         )
     )
-    for mine, theirs, shape, criterion, masked in [
+    for actual, expected, shape, criterion, masked in [
         ("bfloat16", "bfloat16", (4096,), Criterion(), False),
         ("float8_e4m3fn", "float64", (3, 40, 50), Criterion(max_ulp=1, gain=2.0), True),
         ("uint64", "int64", (), Criterion(bitwise=True), False),
         ("complex128", "complex64", (40, 3), Criterion(equal_nan=False), False),
     ]:
-        names = [mine, theirs] + ["bool"] * masked
+        names = [actual, expected] + ["bool"] * masked
         pair = Pair(*(engines.on_device(np.zeros(shape, oracle.numpy_type(n))) for n in names))
         for function in (scan.screen, scan.measure):
             with contextlib.suppress(Compiled):

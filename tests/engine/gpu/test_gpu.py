@@ -80,7 +80,7 @@ def test_jax_and_cupy_arrays_stay_on_the_device(monkeypatch):
     jax, cupy = pytest.importorskip("jax"), pytest.importorskip("cupy")
     values = np.random.default_rng(0).standard_normal((300, 500), np.float32)
     with monkeypatch.context() as patch:
-        patch.setattr(host, "decide", None)
+        patch.setattr(host, "screen", None)
         assert tm.all_equal(jax.numpy.asarray(values), cupy.asarray(values), check_device=True)
         assert not tm.all_equal(jax.numpy.asarray(values) * 2, cupy.asarray(values))
     assert tm.all_equal(cupy.asarray(values)[::-1], values[::-1])

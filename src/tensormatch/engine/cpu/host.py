@@ -1,84 +1,73 @@
 """Scans on the host: feeds the flat blocks of a pair to a loop, and merges what it finds."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import reduce
 
 import numpy as np
 
 from tensormatch.core.boxes import Box, extent, moved, whole
-from tensormatch.engine.cpu import threads
-from tensormatch.engine.cpu.cutting import SMALL, cut, in_storage_order, is_one_block
-from tensormatch.engine.cpu.flattening import flat, raveled
-from tensormatch.engine.cpu.jit.policy import Loop, Method, loop_for
-from tensormatch.engine.cpu.numpy_loop import UNCLEAR, WRONG, numpy_loop
+from tensormatch.engine.cpu import blocks, threads
+from tensormatch.engine.cpu.blocks import SMALL
+from tensormatch.engine.cpu.jit.policy import loop_for
+from tensormatch.engine.cpu.numpy_loop import Loop, Method, numpy_loop
 from tensormatch.engine.locations import add_block
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.plan import Plan
-from tensormatch.engine.statistics import Statistics
+from tensormatch.engine.statistics import Screening, Statistics
 
 
-def decide(pair: Pair, plan: Plan) -> float:
-    """The peak (see `scan.screen`) if every value matches; `UNCLEAR` at the first miss."""
+def screen(pair: Pair, plan: Plan) -> Screening:
+    """Whether every value matches. It stops at the first block with a mismatch."""
     size = pair.actual.size
-    if size <= SMALL:
-        return decide_flat(*flat(pair)[:2], _widened(plan, pair)) if size else 0.0
-    pair = in_storage_order(pair)
-    loop = numpy_loop(plan.traits) if pair.extra_atol else _first_loop(plan, size)
-    block = max(loop.block, 1 << 20) if plan.bytewise and not pair.extra_atol else loop.block
-    if is_one_block(pair, block):
-        return decide_flat(*flat(pair)[:2], plan, loop)
+    if not size:
+        return Screening(True)
+    first: Method = "same" if plan.bytewise else "screen"
+    loop = numpy_loop(plan.traits) if pair.extra_atol else _loop(plan, first, size)
+    if size > SMALL:
+        pair = blocks.in_storage_order(pair)
 
-    def work(boxes: Iterator[Box]) -> float:
-        return _highest(
-            decide_flat(*flat(pair, box)[:2], _widened(plan, pair, box), loop) for box in boxes
-        )
+    def screen_box(box: Box | None) -> Screening:
+        block = blocks.read_block(pair, box)
+        return _screen_block(block.actual, block.expected, _widened(plan, pair, box), loop)
 
-    return _highest(threads.share(work, *cut(pair, block)))
+    def work(boxes: Iterator[Box]) -> Screening:
+        return Screening.of_all(map(screen_box, boxes))
+
+    limit = max(loop.block, 1 << 20) if plan.bytewise and not pair.extra_atol else loop.block
+    if size <= SMALL or blocks.is_one_block(pair, limit):
+        return screen_box(None)
+    return Screening.of_all(threads.share(work, *blocks.cut(pair, limit)))
 
 
-def decide_flat(
-    actual: np.ndarray, expected: np.ndarray, plan: Plan, loop: Loop | None = None
-) -> float:
-    """`decide` for one block: by its bytes or a screen if they can tell, else by the exact rule."""
-    traits, limits, bytewise = plan
+def _screen_block(actual: np.ndarray, expected: np.ndarray, plan: Plan, loop: Loop) -> Screening:
+    """Try the cheap tests first: equal bytes, then clear closeness, then the exact rule."""
     size = actual.size
-    first = loop or _first_loop(plan, size)
-    if bytewise and first.same(actual, expected):
-        return 0.0
-    if not traits.bitwise and not (bytewise and size > SMALL):
-        screen = _loop(plan, "screen", size).screen if bytewise else first.screen
-        if (peak := screen(actual, expected, limits)) != UNCLEAR:
-            return UNCLEAR if peak == WRONG else peak
-    if size > SMALL:  # The doubt may well lie in one piece.
-        starts = range(0, size, SMALL)
-        pieces = ((actual[at : at + SMALL], expected[at : at + SMALL]) for at in starts)
-        return _highest(decide_flat(*piece, plan, first) for piece in pieces)
-    sums = _loop(plan, "tally", size).tally(actual, expected, limits, np.zeros(size, bool))
-    return UNCLEAR if sums.mismatched else sums.peak
+    if plan.bytewise and loop.same(actual, expected):
+        return Screening(True)
+    if not plan.traits.bitwise and not (plan.bytewise and size > SMALL):
+        screening_loop = _loop(plan, "screen", size) if plan.bytewise else loop
+        if (clear := screening_loop.screen(actual, expected, plan.limits)).passed:
+            return clear
+    if size > SMALL:  # The doubtful values are often in one piece, so the others stay cheap.
+        pieces = (slice(start, start + SMALL) for start in range(0, size, SMALL))
+        return Screening.of_all(_screen_block(actual[p], expected[p], plan, loop) for p in pieces)
+    flags = np.zeros(size, bool)
+    sums = _loop(plan, "measure", size).measure(actual, expected, plan.limits, flags)
+    return Screening(False) if sums.mismatched else Screening(True, sums.peak)
 
 
-def _highest(peaks: Iterable[float]) -> float:
-    """Stops at the first that is `UNCLEAR`."""
-    highest = 0.0
-    for peak in peaks:
-        if peak == UNCLEAR:
-            return UNCLEAR
-        highest = max(highest, peak)
-    return highest
-
-
-def tally(pair: Pair, plan: Plan, flags: np.ndarray | None = None) -> Statistics:
-    """Everything about a pair's values. Also sets ``flags``, of its shape, at the mismatches."""
-    loop = numpy_loop(plan.traits) if pair.extra_atol else _loop(plan, "tally", pair.actual.size)
+def measure(pair: Pair, plan: Plan, flags: np.ndarray | None = None) -> Statistics:
+    """The pair's statistics. If given ``flags`` of its shape, it sets them at the mismatches."""
+    loop = numpy_loop(plan.traits) if pair.extra_atol else _loop(plan, "measure", pair.actual.size)
     shape, origin = pair.placed()
 
     def work(boxes: Iterator[Box]) -> Statistics:
         found = Statistics(shape, unit=plan.limits.unit)
         for box in boxes:
-            actual, expected, count = flat(pair, box)
+            actual, expected, compared = blocks.read_block(pair, box)
             marks = np.zeros(actual.size, bool)
-            sums = loop.tally(actual, expected, _widened(plan, pair, box).limits, marks)
-            found.count += count
+            sums = loop.measure(actual, expected, _widened(plan, pair, box).limits, marks)
+            found.count += compared
             add_block(found, sums, moved(box, origin), actual, expected, marks, plan.traits)
             if flags is not None and sums.mismatched:
                 flags[box] = marks.reshape(extent(box))
@@ -86,11 +75,7 @@ def tally(pair: Pair, plan: Plan, flags: np.ndarray | None = None) -> Statistics
 
     if 0 < pair.actual.size <= SMALL:
         return work(iter([whole(pair.shape)]))
-    return reduce(Statistics.merge, threads.share(work, *cut(pair, loop.block)))
-
-
-def _first_loop(plan: Plan, size: int) -> Loop:
-    return _loop(plan, "same" if plan.bytewise else "screen", size)
+    return reduce(Statistics.merge, threads.share(work, *blocks.cut(pair, loop.block)))
 
 
 def _loop(plan: Plan, method: Method, size: int) -> Loop:
@@ -100,8 +85,8 @@ def _loop(plan: Plan, method: Method, size: int) -> Loop:
 
 
 def _widened(plan: Plan, pair: Pair, box: Box | None = None) -> Plan:
-    """With the extra_atol of the values in ``box``, if the pair has any."""
+    """The plan with the pair's `extra_atol` in ``box`` added, if it has any."""
     if pair.extra_atol is None:
         return plan
-    extra_atol = pair.extra_atol.dtype.decode(raveled(pair.extra_atol, box))
+    extra_atol = pair.extra_atol.dtype.decode(blocks.raveled(pair.extra_atol, box))
     return plan._replace(limits=plan.limits.widened(extra_atol))

@@ -7,7 +7,7 @@ import numpy as np
 
 from tensormatch.core.boxes import Box
 from tensormatch.engine.cpu import threads
-from tensormatch.engine.cpu.cutting import SMALL, cut, needs_copies
+from tensormatch.engine.cpu.blocks import SMALL, cut, needs_copies
 from tensormatch.engine.cpu.reductions import same_bytes
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.statistics import ErrorLocation, Statistics
@@ -16,8 +16,8 @@ _BLOCK = 1 << 21
 _PROBE = 256
 
 
-def tally_if_identical(pair: Pair) -> Statistics | None:
-    """The tally of identical, finite floats, without its sums of squares; else ``None``.
+def measure_if_identical(pair: Pair) -> Statistics | None:
+    """The statistics of identical, finite floats, without sums of squares; else ``None``.
 
     It needs no arithmetic, and so no compiler: the largest magnitude has the largest bits.
     """

@@ -3,12 +3,12 @@
 from fractions import Fraction
 from functools import cache
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
 from tensormatch.core.dtypes import DType
-from tensormatch.engine import one_value, rules
+from tensormatch.engine import rules
 from tensormatch.engine.cpu.reductions import (
     all_true,
     largest,
@@ -17,17 +17,41 @@ from tensormatch.engine.cpu.reductions import (
     sum_of_squares,
 )
 from tensormatch.engine.plan import Limits, Traits
-from tensormatch.engine.specialize import port
-from tensormatch.engine.statistics import Sums
+from tensormatch.engine.specialize import specialize
+from tensormatch.engine.statistics import Screening, Sums
 
-UNCLEAR = -1.0
-"""What a screen returns, in place of the peak, for a block that it cannot vouch for."""
-WRONG = -2.0
-"""The same, if it has found a mismatch."""
+Method = Literal["same", "screen", "measure"]
 
-# Having freed a block this large, glibc keeps smaller ones for reuse. Until then it returns each
-# temporary array to the system, and the page faults make this loop three times slower.
-np.empty(8 << 20, np.uint8)
+_FEW = 1 << 13
+"""Up to this many values, temporary arrays are too small for page faults to matter."""
+
+
+class Loop(Protocol):
+    """Scans flat blocks of carriers on the host: a `NumpyLoop`, or a `CompiledLoop`."""
+
+    block: int
+    """The most values that it should be given at once."""
+
+    def same(self, actual: np.ndarray, expected: np.ndarray) -> bool:
+        """Whether the bytes are equal."""
+
+    def screen(self, actual: np.ndarray, expected: np.ndarray, limits: Limits) -> Screening:
+        """Passes if all values clearly match. Otherwise only `measure` can give the verdict."""
+
+    def measure(
+        self, actual: np.ndarray, expected: np.ndarray, limits: Limits, flags: np.ndarray
+    ) -> Sums:
+        """Measure and judge every value, and set ``flags``, which start false, at mismatches."""
+
+
+@cache
+def _keep_temporaries_mapped() -> None:
+    """Free one large array, after which glibc reuses smaller ones and does not unmap them.
+
+    The rules are plain expressions, so their temporary arrays cannot be given buffers. Until some
+    large array is freed, as most programs soon do, page faults make them several times slower.
+    """
+    np.empty(8 << 20, np.uint8)
 
 
 def _count(flags: np.ndarray) -> int:
@@ -45,7 +69,7 @@ def _where(condition: Any, yes: Any, no: Any) -> Any:
 
 
 def _abs_of_exact(number: Any) -> Any:
-    """Gaps between ints stay exact; any other is rounded to float64, as in every loop."""
+    """The absolute value: exact for an int, and otherwise in float64, as in every loop."""
     size = abs(number)
     if not isinstance(size, Fraction):
         return size
@@ -66,7 +90,7 @@ _PRIMITIVES = {
 
 
 class NumpyLoop:
-    """Takes flat blocks of carriers, as every host loop does."""
+    """The `Loop` that needs no compiler, and takes every type."""
 
     block = 1 << 16
 
@@ -77,49 +101,38 @@ class NumpyLoop:
         self.compilable = traits.compilable
         self.screen_type = np.dtype(np.float32 if traits.narrow else np.float64)
         exact = {} if self.compilable else {"abs": _abs_of_any, "OVERFLOWS": True}
-        self.rules = SimpleNamespace(**port(traits.constants() | _PRIMITIVES | exact))
+        self.rules = SimpleNamespace(**specialize(traits.constants() | _PRIMITIVES | exact))
 
     def same(self, actual: np.ndarray, expected: np.ndarray) -> bool:
         return same_bytes(actual, expected)
 
     @np.errstate(all="ignore")
-    def screen(self, actual: np.ndarray, expected: np.ndarray, limits: Limits) -> float:
-        """The peak (see `scan.screen`) if all values clearly match; else `UNCLEAR` or `WRONG`."""
+    def screen(self, actual: np.ndarray, expected: np.ndarray, limits: Limits) -> Screening:
         if not self.compilable:
-            return UNCLEAR
+            return Screening(False)
         rules = self.rules
         a, a2, e, e2 = self._numbers(actual, expected, limits, self.screen_type)
         sizes = abs(e) if self.real else rules.least_modulus(e, e2)
         over, atol = rules.overshoot(a - e, a2 - e2, sizes, limits.screen_rtol), limits.screen_atol
         if type(atol) is float and largest(over) <= atol:
-            return largest(sizes)
+            return Screening(True, largest(sizes))
         clear = (over <= atol) | rules.equal(a, a2, e, e2)
         if limits.equal_nan and self.real and not all_true(clear):
             clear |= rules.both_nan(a, e)
-        if clear[first := clear.argmin()]:
-            return _largest_finite(sizes)
-        return WRONG if self._misses(actual, expected, limits, first) else UNCLEAR
-
-    def _misses(self, actual: np.ndarray, expected: np.ndarray, limits: Limits, at: Any) -> bool:
-        if isinstance(limits.atol, np.ndarray):
-            limits = limits._replace(atol=limits.atol.item(at))
-        parts = self._numbers(actual[at : at + 1], expected[at : at + 1], limits, np.float64)
-        numbers = [part if isinstance(part, float) else part.item() for part in parts]
-        return not one_value.matches(self.traits, limits, *numbers)
+        return Screening(True, _largest_finite(sizes)) if all_true(clear) else Screening(False)
 
     @np.errstate(all="ignore")
-    def tally(
+    def measure(
         self, actual: np.ndarray, expected: np.ndarray, limits: Limits, flags: np.ndarray
     ) -> Sums:
-        """Measure and judge every value, and set ``flags``, which start false, at mismatches."""
         rules = self.rules
         numbers = self._numbers(actual, expected, limits, np.float64)
-        error, size_a, size_e = rules.measure(*numbers)
+        error, size_a, size_e = rules.magnitudes(*numbers)
         peak, agree, nan = largest(size_e), None, None
         if not (self.compilable and largest(error) + peak < rules.MAX):
             peak = self._peak(rules.modulus(*numbers[2:]))
             *numbers, agree, nan = rules.settle(*numbers, limits.equal_nan)
-            error, size_a, size_e = rules.measure(*numbers)
+            error, size_a, size_e = rules.magnitudes(*numbers)
         largest_at = int(error.argmax())
 
         same = self.traits.bitwise and same_bits(actual, expected)
@@ -158,6 +171,8 @@ class NumpyLoop:
         self, actual: np.ndarray, expected: np.ndarray, limits: Limits, real: Any
     ) -> tuple[Any, Any, Any, Any]:
         """Both blocks as the rules take them."""
+        if actual.size > _FEW:
+            _keep_temporaries_mapped()
         if actual.dtype == real == expected.dtype and limits.gain == 1 and not limits.bias:
             return actual, 0.0, expected, 0.0
         a, e = self.traits.actual.decode(actual), self.traits.expected.decode(expected)
@@ -214,12 +229,12 @@ def _widened(a: np.ndarray, e: np.ndarray, *types: DType) -> tuple[np.ndarray, n
 
 
 def _as_float(value: Any) -> float:
-    """A longdouble beyond float64's range still counts as finite, and as more than zero."""
+    """``value`` as a float. A longdouble beyond float64's range stays finite and nonzero."""
     return min(float(value), rules.MAX) or (5e-324 if value else 0.0)
 
 
 def _largest_finite(sizes: np.ndarray) -> float:
-    """One more in the exponent carries infinity and NaN over into the sign bit."""
+    """The largest finite size. Adding one to the exponents makes infinity and NaN negative."""
     bits, carry = (np.int32, 1 << 23) if sizes.itemsize == 4 else (np.int64, 1 << 52)
     top = sizes.item((sizes.view(bits) + carry).argmax())
     return top if top < rules.INF else 0.0

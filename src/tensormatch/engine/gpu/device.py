@@ -11,21 +11,28 @@ import torch
 from tensormatch.core.boxes import Box, extent, moved, storage_order, tiles, whole
 from tensormatch.core.dtypes import DType
 from tensormatch.core.view import View
-from tensormatch.engine import geometry
 from tensormatch.engine.cpu import host
-from tensormatch.engine.cpu.numpy_loop import UNCLEAR
+from tensormatch.engine.gpu import geometry
 from tensormatch.engine.gpu.kernels import RESULTS
 from tensormatch.engine.gpu.launching import Operand, operand, run, word_type
-from tensormatch.engine.locations import EXACT_BELOW, index_in, spot
+from tensormatch.engine.locations import EXACT_BELOW, error_location, index_in
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.plan import Plan
-from tensormatch.engine.statistics import ErrorLocation, Statistics, Sums, bin_bits, bin_count
+from tensormatch.engine.statistics import (
+    ErrorLocation,
+    Screening,
+    Statistics,
+    Sums,
+    bin_bits,
+    bin_count,
+)
 
 _SUMS = len(Sums._fields)
+_COUNTS = ("mismatched", "nonfinite_mismatched", "nan_matched", "uncast")
 _STAGED = 12 << 20
 """Bytes in a block of a side that has to be copied or uploaded first."""
 _UPLOAD_FROM = 1 << 16
-"""From this size on, sending the host's side up beats fetching the device's: twice as fast."""
+"""From this size on, uploading the host's side is faster than downloading the device's."""
 
 
 def accepts(pair: Pair, plan: Plan) -> bool:
@@ -34,53 +41,53 @@ def accepts(pair: Pair, plan: Plan) -> bool:
     return (pair.actual.gpu and pair.expected.gpu) or pair.actual.size >= _UPLOAD_FROM
 
 
-def decide(pair: Pair, plan: Plan) -> float:
-    """As `host.decide`."""
+def screen(pair: Pair, plan: Plan) -> Screening:
+    """Whether every value matches."""
     peak = 0.0
     for box, operands in _blocks(pair):
         shape = pair.shape if box is None else extent(box)
         walk = geometry.for_screen(shape, tuple([side.strides for side in operands]))
         peaks = run("screen", operands, walk, plan)[: walk.programs]
         if peaks[peaks.argmin()] < 0:
-            return UNCLEAR
+            return Screening(False)
         peak = max(peak, float(peaks[peaks.argmax()]))
-    return peak
+    return Screening(True, peak)
 
 
-def tally(pair: Pair, plan: Plan) -> Statistics:
+def measure(pair: Pair, plan: Plan) -> Statistics:
     shape, origin = pair.placed()
     found = Statistics(shape, unit=plan.limits.unit)
-    # The kernel takes at least two axes. Each gets its own range of one buffer of hits.
+    # The kernel takes at least two axes. Each gets its own range of one buffer of bins.
     padding = (1,) * (2 - len(shape))
     ends = tuple(accumulate(map(bin_count, padding + shape), initial=0))
     bits = tuple(map(bin_bits, padding + shape))
-    hits = None
+    bins = None
     for box, operands in _blocks(pair):
-        if hits is None:
-            hits = operands[0].tensor.new_zeros(ends[-1], dtype=torch.uint8)
+        if bins is None:
+            bins = operands[0].tensor.new_zeros(ends[-1], dtype=torch.uint8)
         placed = moved(box or whole(pair.shape), origin)
         strides = tuple(side.strides for side in operands)
-        walk = geometry.tiled(extent(placed), strides, geometry.TALLY)
+        walk = geometry.tiled(extent(placed), strides, geometry.MEASURE)
         axes = ends[:-1], (0,) * len(padding) + tuple(part.start for part in placed), bits
-        results = run("tally", operands, walk, plan, hits, axes, plan.limits.unit)
+        results = run("measure", operands, walk, plan, bins, axes, plan.limits.unit)
         rows = results[: walk.programs * RESULTS].reshape(-1, RESULTS)
         found.merge(_read_results(rows, placed, pair, plan))
     if plan.traits.integers and found.max_abs >= EXACT_BELOW:
-        return host.tally(pair, plan)  # The kernel cannot rank gaps that float64 rounds.
-    if hits is not None and found.mismatched:
-        flags = hits.cpu().numpy().view(bool)
-        found.hits = [flags[start:end] for start, end in pairwise(ends[len(padding) :])]
+        return host.measure(pair, plan)  # The kernel cannot rank gaps that float64 rounds.
+    if bins is not None and found.mismatched:
+        flags = bins.cpu().numpy().view(bool)
+        found.mismatch_indices = [flags[start:end] for start, end in pairwise(ends[len(padding) :])]
     return found
 
 
 def _read_results(rows: np.ndarray, box: Box, pair: Pair, plan: Plan) -> Statistics:
-    """One tally from the programs' rows, which `triton_loop.RESULTS` describes."""
+    """Merge the programs' rows of results, which `kernels.RESULTS` describes."""
     columns = np.ascontiguousarray(rows[:, : _SUMS + 1].T)
     each = Sums(*columns[:_SUMS])
     with np.errstate(over="ignore"):  # The sums of maxima, which may overflow, go unused.
         *totals, count = columns.sum(1).tolist()
     total, top = Sums(*totals), Sums(*columns[:_SUMS].max(1).tolist())
-    counts = {name: int(getattr(total, name)) for name in Sums._fields[:4]}
+    counts = {name: int(getattr(total, name)) for name in _COUNTS}
     found = Statistics((), count=int(count) if pair.mask else math.prod(extent(box)))
     found.add(
         total._replace(**counts, peak=top.peak, max_rel=top.max_rel, max_excess=top.max_excess)
@@ -91,7 +98,7 @@ def _read_results(rows: np.ndarray, box: Box, pair: Pair, plan: Plan) -> Statist
         row = rivals[places[rivals].argmin()]
         a, a2, e, e2 = rows[row, _SUMS + 1 :].reshape(3, 4)[number].tolist()
         actual, expected = _number(a, a2, plan.traits.actual), _number(e, e2, plan.traits.expected)
-        return spot(error, index_in(box, int(places[row])), actual, expected)
+        return error_location(error, index_in(box, int(places[row])), actual, expected)
 
     found.largest = best(0, each.largest, top.largest, each.largest_at)
     if found.mismatched > found.nonfinite_mismatched:
@@ -111,7 +118,7 @@ def _blocks(pair: Pair) -> Iterator[tuple[Box | None, list[Operand]]]:
     """The pair's views on one device: whole, with no box, if they are there already."""
     if 0 in pair.shape:
         return
-    views = [view for view in pair[:3] if isinstance(view, View)]
+    views = [view for view in (pair.actual, pair.expected, pair.mask) if view is not None]
     home = (pair.actual if pair.actual.gpu else pair.expected).device
     staged = [view for view in views if not view.gpu or view.data is None or view.device != home]
     if not staged:

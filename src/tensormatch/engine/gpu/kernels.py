@@ -14,9 +14,9 @@ import triton.language as tl
 from tensormatch.engine.gpu import loads
 from tensormatch.engine.plan import Traits
 from tensormatch.engine.rules import MAX, OVERFLOWS, ROUNDED
-from tensormatch.engine.specialize import port
+from tensormatch.engine.specialize import specialize
 
-if TYPE_CHECKING:  # `port` supplies these to each compiled copy of the functions below.
+if TYPE_CHECKING:  # `specialize` supplies these to each compiled copy of the functions below.
     from tensormatch.engine.gpu.loads import exact, place, read
     from tensormatch.engine.rules import (
         BITWISE,
@@ -25,7 +25,7 @@ if TYPE_CHECKING:  # `port` supplies these to each compiled copy of the function
         in_units,
         judge,
         least_modulus,
-        measure,
+        magnitudes,
         modulus,
         relative,
         relative_excess,
@@ -37,13 +37,13 @@ if TYPE_CHECKING:  # `port` supplies these to each compiled copy of the function
 
 NOWHERE = 2**62
 RESULTS = 28
-"""What `tally_kernel` writes for each program: `Sums`, a count, and three spots' values."""
+"""What `measure_kernel` writes for each program: `Sums`, a count, and three errors' values."""
 
 
 def screen_kernel(
     out: Any,
     tensors: Any,
-    grid: Any,
+    tiling: Any,
     run: Any,
     screen_rtol: tl.float64,
     screen_atol: tl.float64,
@@ -59,16 +59,16 @@ def screen_kernel(
     INDEX: tl.constexpr,
     VARIANT: tl.constexpr,
 ) -> None:
-    """Writes the peak (see `scan.screen`) of this program's tiles, or -1 for a mismatch."""
+    """Writes the peak (see `Screening`) of this program's tiles, or -1 for a mismatch."""
     first = tl.program_id(0).to(INDEX) * run
-    stop = tl.minimum(first + run, grid[3])
+    stop = tl.minimum(first + run, tiling[3])
     undo = (exact(gain), exact(bias)) if UNDO else ()
     near = exact(screen_rtol).to(SCREEN_TYPE), exact(screen_atol).to(SCREEN_TYPE)
     clear = tl.full((ROWS, COLUMNS), 1, tl.int1)
     peaks = tl.zeros((ROWS, COLUMNS), SCREEN_TYPE)
     tile = first
     while tile < stop:
-        row, column, live = place(tile, grid, ROWS, COLUMNS)
+        row, column, live = place(tile, tiling, ROWS, COLUMNS)
         a, a2, e, e2, same, live = read(tensors, row, column, live, undo, SCREEN_TYPE)
         if BITWISE:
             clear &= same & (a == a) & (a2 == a2)
@@ -81,7 +81,7 @@ def screen_kernel(
     # Values near their limit, NaN and mismatches are left to the exact rule.
     tile = tl.where(some(~clear), first, stop)
     while (tile < stop) & (peak >= 0):
-        row, column, live = place(tile, grid, ROWS, COLUMNS)
+        row, column, live = place(tile, tiling, ROWS, COLUMNS)
         x, x2, y, y2, same, live = read(tensors, row, column, live, undo, tl.float64)
         x, x2, y, y2, agree, _nan = settle(x, x2, y, y2, EQUAL_NAN)
         close, _excess = judge(x, x2, y, y2, same, exact(rtol), exact(atol), max_ulp)
@@ -100,7 +100,7 @@ def add_square(total: Any, value: Any) -> Any:
     return total + tl.sum(squares, 2)
 
 
-def challenge(best: Any, best_at: Any, rivals: Any, errors: Any, flat: Any) -> Any:
+def worse_of(best: Any, best_at: Any, rivals: Any, errors: Any, flat: Any) -> Any:
     """The larger error and its first place, where ``rivals`` is true."""
     errors = tl.where(rivals, errors, -1.0)
     top = tl.max(errors)
@@ -111,27 +111,27 @@ def challenge(best: Any, best_at: Any, rivals: Any, errors: Any, flat: Any) -> A
     return best, best_at
 
 
-def mark(hits: Any, axes: Any, shape: Any, row: Any, column: Any, bad: Any) -> None:
-    """Set each axis's hits. ``axes`` holds their start in ``hits``, origin and bin bits."""
+def mark(bins: Any, axes: Any, shape: Any, row: Any, column: Any, bad: Any) -> None:
+    """Mark the mismatches' indices. ``axes`` has each axis's start in ``bins``, origin and bits."""
     starts, origins, bits = axes
     last: tl.constexpr = len(shape) - 1
     flags = bad.to(tl.int32)
-    bins = (column.to(tl.int64) + origins[last]) >> bits[last]
-    tl.store(hits + starts[last] + bins, 1, tl.max(flags, 0, keep_dims=True) > 0)
+    column_bins = (column.to(tl.int64) + origins[last]) >> bits[last]
+    tl.store(bins + starts[last] + column_bins, 1, tl.max(flags, 0, keep_dims=True) > 0)
     hit = tl.max(flags, 1, keep_dims=True) > 0
     for axis in tl.static_range(last - 1, -1, -1):
         index = (row % shape[axis]).to(tl.int64)
-        tl.store(hits + starts[axis] + ((index + origins[axis]) >> bits[axis]), 1, hit)
+        tl.store(bins + starts[axis] + ((index + origins[axis]) >> bits[axis]), 1, hit)
         row = row // shape[axis]
 
 
-def tally_kernel(
+def measure_kernel(
     out: Any,
-    hits: Any,
+    bins: Any,
     axes: Any,
     unit: tl.float64,
     tensors: Any,
-    grid: Any,
+    tiling: Any,
     run: Any,
     screen_rtol: tl.float64,
     screen_atol: tl.float64,
@@ -148,7 +148,7 @@ def tally_kernel(
     VARIANT: tl.constexpr,
 ) -> None:
     tile = tl.program_id(0).to(INDEX) * run
-    stop = tl.minimum(tile + run, grid[3])
+    stop = tl.minimum(tile + run, tiling[3])
     undo = (exact(gain), exact(bias)) if UNDO else ()
     none = tl.full((), 0, tl.int64)
     count, mismatched, nonfinite, nans, uncasts = none, none, none, none, none
@@ -160,13 +160,13 @@ def tally_kernel(
     errors = tl.zeros((ROWS, COLUMNS // 4), tl.float64)
     actuals, expecteds = errors, errors
     while tile < stop:
-        row, column, inside = place(tile, grid, ROWS, COLUMNS)
+        row, column, inside = place(tile, tiling, ROWS, COLUMNS)
         a, a2, e, e2, same, live = read(tensors, row, column, inside, undo, tl.float64)
-        error, size_a, size_e = measure(a, a2, e, e2)
+        error, size_a, size_e = magnitudes(a, a2, e, e2)
         close, excess = judge(a, a2, e, e2, same, exact(rtol), exact(atol), max_ulp)
         bad = ~close
 
-        # Reductions and divisions are dear, and few tiles hold a record, NaN or infinity.
+        # Reductions and divisions are costly, and few tiles hold a record, NaN or infinity.
         calm = (error < largest) | ((error == largest) & (row >= largest_row))
         calm &= (size_e <= peak) & (excess <= max_excess)
         calm &= relative_excess(error, size_e, max_rel) <= 0
@@ -174,21 +174,21 @@ def tally_kernel(
         if OVERFLOWS:
             calm &= error + size_e < MAX
         if some(~calm):
-            flat = row.to(tl.int64) * grid[1] + column
+            flat = row.to(tl.int64) * tiling[1] + column
             peak = tl.maximum(peak, tl.max(finite(modulus(e, e2))))
             a, a2, e, e2, agree, nan = settle(a, a2, e, e2, EQUAL_NAN)
-            error, size_a, size_e = measure(a, a2, e, e2)
+            error, size_a, size_e = magnitudes(a, a2, e, e2)
             close, excess = judge(a, a2, e, e2, same, exact(rtol), exact(atol), max_ulp)
             bad = ~(agree & close)
             nonfinite += tl.sum((~agree).to(tl.int32))
             nans += tl.sum((nan & ~bad).to(tl.int32))
             max_rel = tl.maximum(max_rel, tl.max(relative(error, size_e)))
             max_excess = tl.maximum(max_excess, tl.max(tl.where(bad & agree, excess, 0.0)))
-            largest, largest_at = challenge(largest, largest_at, inside, error, flat)
-            worst, worst_at = challenge(worst, worst_at, bad & agree, error, flat)
-            unsettled, nonfinite_at = challenge(unsettled, nonfinite_at, ~agree, zero, flat)
-            largest_row = (largest_at // grid[1]).to(INDEX)
-            worst_row = (worst_at // grid[1]).to(INDEX)
+            largest, largest_at = worse_of(largest, largest_at, inside, error, flat)
+            worst, worst_at = worse_of(worst, worst_at, bad & agree, error, flat)
+            unsettled, nonfinite_at = worse_of(unsettled, nonfinite_at, ~agree, zero, flat)
+            largest_row = (largest_at // tiling[1]).to(INDEX)
+            worst_row = (worst_at // tiling[1]).to(INDEX)
 
         errors = add_square(errors, in_units(error, exact(unit)))
         actuals = add_square(actuals, in_units(size_a, exact(unit)))
@@ -200,16 +200,16 @@ def tally_kernel(
         misses = tl.sum(bad.to(tl.int32))
         mismatched += misses
         if misses > 0:
-            mark(hits, axes, tensors[0], row, column, bad)
+            mark(bins, axes, tensors[0], row, column, bad)
         tile += 1
 
     out += tl.program_id(0) * RESULTS
     write(out, (mismatched, nonfinite, nans, uncasts))
     write(out + 4, (tl.sum(errors), tl.sum(actuals), tl.sum(expecteds), peak, max_rel, max_excess))
     write(out + 10, (largest, largest_at, worst, worst_at, nonfinite_at, count))
-    write_values(out + 16, tensors, grid[1], largest_at)
-    write_values(out + 20, tensors, grid[1], worst_at)
-    write_values(out + 24, tensors, grid[1], nonfinite_at)
+    write_values(out + 16, tensors, tiling[1], largest_at)
+    write_values(out + 20, tensors, tiling[1], worst_at)
+    write_values(out + 24, tensors, tiling[1], nonfinite_at)
 
 
 def write(out: Any, values: Any) -> None:
@@ -218,14 +218,14 @@ def write(out: Any, values: Any) -> None:
 
 
 def write_values(out: Any, tensors: Any, columns: Any, at: Any) -> None:
-    """The values at a spot go along, which spares the host another round trip."""
+    """Write the two values at an error's index, which spares the host another round trip."""
     a, a2, e, e2, _, _ = read(tensors, at // columns, at % columns, at >= 0, (), tl.float64)
     write(out, (a, a2, e, e2))
 
 
 class Kernels(NamedTuple):
     screen: Any
-    tally: Any
+    measure: Any
     variant: str
     """Tells apart the copies in Triton's cache, which all have the same source."""
 
@@ -237,13 +237,13 @@ def kernels(traits: Traits) -> Kernels:
     names["SCREEN_TYPE"] = tl.float32 if traits.narrow else tl.float64
     own: list[Any] = [
         screen_kernel,
-        tally_kernel,
+        measure_kernel,
         some,
         add_square,
-        challenge,
+        worse_of,
         mark,
         write,
         write_values,
     ]
-    scope = port(names, triton.jit, own + loads.FUNCTIONS, tl.constexpr)
-    return Kernels(scope["screen_kernel"], scope["tally_kernel"], str(traits))
+    scope = specialize(names, triton.jit, own + loads.FUNCTIONS, tl.constexpr)
+    return Kernels(scope["screen_kernel"], scope["measure_kernel"], str(traits))

@@ -1,4 +1,4 @@
-"""Launches a Triton kernel and waits for its results, with as little Python as possible."""
+"""Launches a Triton kernel and waits for its results."""
 
 import threading
 from functools import cache
@@ -9,9 +9,8 @@ import torch
 import triton.language as tl
 
 from tensormatch.core.dtypes import DType, byte_table
-from tensormatch.engine.geometry import Geometry
+from tensormatch.engine.gpu.geometry import Geometry
 from tensormatch.engine.gpu.kernels import kernels
-from tensormatch.engine.gpu.loads import needs_table
 from tensormatch.engine.plan import Plan
 
 _MOST_RESULTS = 1 << 16
@@ -52,57 +51,52 @@ class _Results(threading.local):
 
 
 _results = _Results()
-_launchers: dict[Any, Any] = {}
 
 
 def run(
     name: str, operands: list[Operand], geometry: Geometry, plan: Plan, *first: Any
 ) -> np.ndarray:
-    """Run ``screen`` or ``tally`` on the current stream. The results last until the next call."""
+    """Run ``screen`` or ``measure`` on the current stream. The results last until the next call."""
     device = operands[0].tensor.get_device()
     if device >= 0 and device != torch.cuda.current_device():
         with torch.cuda.device(device):
             return run(name, operands, geometry, plan, *first)
 
-    # Triton's own dispatch takes longer than a small kernel does. So it only sees the first
-    # launch of each kind; this key holds all that it specializes a kernel on.
-    limits, traits = plan.limits, plan.traits
-    constants = limits.equal_nan, (limits.gain, limits.bias) != (1, 0), *geometry.tile
-    aligned = [side.tensor.data_ptr() % 16 for side in operands]
-    key = name, traits, device, geometry, constants, limits.max_ulp, first[1:2], *aligned
-    launcher = _launchers.get(key)
-    sides = [
+    actual, expected, *mask = (
         (
-            side.tensor if launcher else side.tensor.view(word_type(side.dtype)),
-            _table(side.dtype, device) if needs_table(side.dtype) else 0,
+            side.tensor.view(word_type(side.dtype)),
+            _table(side.dtype, device) if side.dtype.needs_table else 0,
             strides,
         )
         for side, strides in zip(operands, geometry.strides, strict=True)
-    ]
-    compiled = kernels(traits)
-    arguments = (
+    )
+    # A fused multiply-add rounds once, and so would move the limit.
+    options: dict[str, Any] = {"num_warps": geometry.launch.warps, "enable_fp_fusion": False}
+    if torch.version.hip is None:
+        options["maxnreg"] = geometry.launch.registers
+    compiled, limits = kernels(plan.traits), plan.limits
+    rows, columns = geometry.tile
+    getattr(compiled, name)[(geometry.programs,)](
         _results.tensor,
         *first,
-        (geometry.shape, sides[0], sides[1], sides[2] if len(sides) == 3 else ()),
-        geometry.grid,
-        geometry.run,
-        *limits[:7],
-        *constants,
-        tl.int64 if geometry.wide else tl.int32,
-        compiled.variant,
+        tensors=(geometry.shape, actual, expected, mask[0] if mask else ()),
+        tiling=geometry.grid,
+        run=geometry.run,
+        screen_rtol=limits.screen_rtol,
+        screen_atol=limits.screen_atol,
+        gain=limits.gain,
+        bias=limits.bias,
+        rtol=limits.rtol,
+        atol=limits.atol,
+        max_ulp=limits.max_ulp,
+        EQUAL_NAN=limits.equal_nan,
+        UNDO=(limits.gain, limits.bias) != (1, 0),
+        ROWS=rows,
+        COLUMNS=columns,
+        INDEX=tl.int64 if geometry.wide else tl.int32,
+        VARIANT=compiled.variant,
+        **options,
     )
-    if launcher:
-        launcher(*arguments)
-    else:
-        grid = geometry.programs, 1, 1
-        # A fused multiply-add rounds once, and so would move the limit.
-        options: dict[str, Any] = {"num_warps": geometry.launch.warps, "enable_fp_fusion": False}
-        if torch.version.hip is None:
-            options["maxnreg"] = geometry.launch.registers
-        binary = getattr(compiled, name)[grid](*arguments, **options)
-        if len(_launchers) >= 4096:
-            _launchers.clear()
-        _launchers[key] = binary and binary[grid]  # The interpreter returns no binary.
     if device >= 0:
         torch.accelerator.current_stream(device).synchronize()
     return _results.array

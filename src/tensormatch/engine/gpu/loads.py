@@ -4,7 +4,6 @@ from typing import Any
 
 import triton.language as tl
 
-from tensormatch.core.dtypes import DType
 from tensormatch.engine.plan import Traits
 from tensormatch.engine.rules import BITWISE, KIND, WIDE
 
@@ -15,13 +14,9 @@ ACTUAL_TYPE = EXPECTED_TYPE = ACTUAL_PARTS = EXPECTED_PARTS = KIND
 def constants(traits: Traits) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for side, dtype in (("ACTUAL", traits.actual), ("EXPECTED", traits.expected)):
-        found[f"{side}_TYPE"] = "table" if needs_table(dtype) else dtype.part.name
+        found[f"{side}_TYPE"] = "table" if dtype.needs_table else dtype.part.name
         found[f"{side}_PARTS"] = 2 if dtype.kind == "complex" else 1
     return found
-
-
-def needs_table(dtype: DType) -> bool:
-    return not dtype.native and dtype.bits <= 8
 
 
 # The rules' primitives. They look `tl` up when called, because the interpreter patches it.
@@ -45,9 +40,9 @@ def from_bits(x: Any) -> Any:
     return x.to(tl.float64, bitcast=True)
 
 
-def place(tile: Any, grid: Any, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> Any:
+def place(tile: Any, tiling: Any, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> Any:
     """A tile's rows, its columns, and which of its values lie inside the tensor."""
-    rows, columns, across, _ = grid
+    rows, columns, across, _ = tiling
     row = (tile // across) * ROWS + tl.arange(0, ROWS)[:, None]
     column = (tile % across) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     return row, column, (row < rows) & (column < columns)

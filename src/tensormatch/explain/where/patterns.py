@@ -136,7 +136,7 @@ def _clean_middle(evidence: Evidence, axis: int) -> slice:
     band = slab(evidence.shape, other, middle - middle // 8, middle + middle // 8 + 1)
     hits = scan.measure(
         evidence.pair.rearranged(lambda view: view.crop(band)), evidence.elementwise
-    ).hits
+    ).mismatch_indices
     wrong = [-1, *([] if hits is None else hits[axis].nonzero()[0].tolist()), size]
     after = bisect.bisect(wrong, size // 2)
     return slice(wrong[after - 1] + 1, wrong[after])

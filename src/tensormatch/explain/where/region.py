@@ -98,9 +98,12 @@ def region_of(statistics: Statistics, pair: Pair | None, criterion: Criterion) -
         return Region(
             [Extent.between(i, i + 1, n) for i, n in zip(location.at, shape, strict=True)]
         )
-    assert statistics.hits is not None
+    assert statistics.mismatch_indices is not None
     region = Region(
-        [Extent.of_hits(hits, n) for hits, n in zip(statistics.hits, shape, strict=True)]
+        [
+            Extent.of_hits(hits, n)
+            for hits, n in zip(statistics.mismatch_indices, shape, strict=True)
+        ]
     )
     for axis, extent in enumerate(region.extents):
         bits = bin_bits(extent.size)
@@ -123,7 +126,9 @@ def _refined(region: Region, axis: int, bits: int, pair: Pair, criterion: Criter
         start = index >> bits << bits
         stop = min(start + (1 << bits), extent.size)
         part = with_range(box, axis, start, stop)
-        hits = scan.measure(pair.rearranged(lambda view: view.crop(part)), criterion).hits
+        hits = scan.measure(
+            pair.rearranged(lambda view: view.crop(part)), criterion
+        ).mismatch_indices
         found = Extent.of_hits(np.ones(1) if hits is None else hits[axis], stop - start)
         return Extent.between(start + found.start, start + found.stop, extent.size)
 

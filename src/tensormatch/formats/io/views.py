@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 
 from tensormatch.core.boxes import Box, Shape, extent, row_major_strides
-from tensormatch.core.derived import Derived
 from tensormatch.core.dtypes import DTYPES, DType
 from tensormatch.core.errors import Error
 from tensormatch.core.packing import unpack_bits
 from tensormatch.core.spans import boxes_of_span, in_one_span, is_thin
-from tensormatch.core.view import Points, View
+from tensormatch.core.view import Derived, Points, View
 from tensormatch.formats import limits
 from tensormatch.formats.io.source import Source
 from tensormatch.formats.io.strided_reads import StridedReader

@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from tensormatch.core.boxes import Box
-from tensormatch.core.derived import InOrder
 from tensormatch.core.dtypes import DTYPES
 from tensormatch.core.packing import Unpacked
-from tensormatch.core.view import Array, Points, View
+from tensormatch.core.view import Array, InOrder, Points, View
 from tensormatch.formats import affine
 from tensormatch.formats.contents import Contents
 

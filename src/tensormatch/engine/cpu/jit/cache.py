@@ -1,88 +1,83 @@
-"""Keeps compiled kernels on disk as machine code, and links them into a process.
+"""Keeps the machine code of compiled kernels on disk, by key.
 
-Linking takes only llvmlite, which loads in a tenth of the time that Numba and its own cache need.
+The code is run, so an entry counts only if it belongs to this user, nobody else can write to it,
+and its checksum fits both its code and its key. A cache that cannot be used is only slower.
 """
 
-import gzip
+import hashlib
 import os
-import zlib
+import stat
+import tempfile
+import time
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
-from typing import Any
 
-import llvmlite
-import llvmlite.binding as llvm
-
-from tensormatch import __version__
-from tensormatch.engine.plan import Traits
-
-_SYMBOL = "tensormatch_kernel"
-_linked: list[Any] = []
-"""A function's memory lasts only as long as the engine that linked it."""
+MAX_ENTRIES = 256
+MAX_IDLE_SECONDS = 30 * 24 * 3600
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
-def address_of(traits: Traits, method: str, compile: bool) -> int | None:
-    """Where a kernel starts, once it is read from the cache or else, if ``compile``, built."""
-    name = "-".join(map(str, (method, *traits, f"{_version():08x}.o.gz")))
-    code = _read(name) or (_built(traits, method, name) if compile else None)
-    if not code:
+def read(key: str) -> bytes | None:
+    """The code that was written under ``key``, or ``None`` if there is none to trust."""
+    try:
+        path = _folder() / key
+        if not _is_private(path.parent.stat()):
+            return None
+        with path.open("rb") as file:
+            if not _is_private(os.fstat(file.fileno())):
+                return None
+            checksum, code = file.read(_CHECKSUM_BYTES), file.read()
+    except OSError:
         return None
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
-    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-    engine.finalize_object()
-    _linked.append(engine)
-    return engine.get_function_address(_SYMBOL)
-
-
-def _read(name: str) -> bytes | None:
-    try:  # The checksum of gzip keeps damaged code from running.
-        return gzip.decompress(_path(name).read_bytes())
-    except (OSError, RuntimeError, EOFError, zlib.error):
+    if checksum != _checksum(key, code):
         return None
-
-
-def _built(traits: Traits, method: str, name: str) -> bytes | None:
-    from tensormatch.engine.cpu.jit.compiler import compiled
-
-    if (kernel := compiled(traits, method)) is None:
-        return None
-    text, function = kernel
-    module = llvm.parse_assembly(text)
-    module.get_function(function).name = _SYMBOL
-    code = _machine().emit_object(module)
-    # Unoptimized code calls into Numba, which the next process would not have loaded.
-    if all(f.name.startswith("llvm.") for f in module.functions if f.is_declaration):
-        with suppress(OSError, RuntimeError):
-            _path(name).parent.mkdir(parents=True, exist_ok=True)
-            _path(name).write_bytes(gzip.compress(code))
+    with suppress(OSError):  # The cache may be read-only.
+        os.utime(path)  # Pruning goes by the time of last use.
     return code
 
 
-def _path(name: str) -> Path:
-    """Raises `RuntimeError` for a user without a home."""
+def write(key: str, code: bytes) -> None:
+    """Store ``code`` atomically, so that no process sees part of it, and prune old entries."""
+    with suppress(OSError):
+        folder = _folder()
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not _is_private(folder.stat()):
+            return
+        descriptor, partial = tempfile.mkstemp(dir=folder)
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(_checksum(key, code) + code)
+            os.replace(partial, folder / key)
+        finally:
+            Path(partial).unlink(missing_ok=True)
+        _prune(folder)
+
+
+def _prune(folder: Path) -> None:
+    """Delete the entries that were used least recently. Other versions share the folder."""
+    used = {}
+    for path in folder.iterdir():
+        with suppress(FileNotFoundError):  # Another process is writing or pruning too.
+            used[path] = path.stat().st_mtime
+    for rank, path in enumerate(sorted(used, key=used.__getitem__, reverse=True)):
+        if rank >= MAX_ENTRIES or time.time() - used[path] > MAX_IDLE_SECONDS:
+            path.unlink(missing_ok=True)
+
+
+def _checksum(key: str, code: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + b"\0" + code).digest()
+
+
+def _is_private(status: os.stat_result) -> bool:
+    """Whether only this user can change a file. On Windows, that is left to access lists."""
+    if not hasattr(os, "geteuid"):
+        return True
+    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+def _folder() -> Path:
     given = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME")
-    return Path(given or "~/.cache", "tensormatch", name).expanduser()
-
-
-@cache
-def _version() -> int:
-    """A checksum of all that shapes the code: our sources, LLVM, the processor and the settings."""
-    here = Path(__file__).parents[2]
-    sources = [*sorted(here.rglob("*.py")), *here.parent.glob("core/dtypes.py")]
-    names = sorted(name for name in os.environ if name.startswith("NUMBA_") and "CACHE" not in name)
-    settings = [(name, os.environ[name]) for name in names]
-    target = llvm.get_process_triple(), _processor(), object.__basicsize__
-    facts = ascii((__version__, llvmlite.__version__, target, settings)).encode()
-    return zlib.crc32(b"".join([facts, *map(Path.read_bytes, sources)]))
-
-
-def _processor() -> tuple[str, str]:
-    return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
-
-
-def _machine() -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    target = llvm.Target.from_triple(llvm.get_process_triple())
-    return target.create_target_machine(*_processor(), opt=3, jit=True)
+    try:
+        return Path(given or "~/.cache", "tensormatch", "kernels").expanduser()
+    except RuntimeError as error:
+        raise FileNotFoundError("this user has no home folder") from error

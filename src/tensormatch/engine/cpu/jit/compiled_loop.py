@@ -1,52 +1,123 @@
-"""Calls the compiled kernels: `NumpyLoop`'s twin. ctypes lets go of the GIL for each call."""
+"""The `Loop` that calls compiled kernels, which it takes from the cache or else builds.
 
+Linking cached machine code takes only llvmlite, which loads ten times faster than Numba does.
+"""
+
+import signal
 import struct
-from ctypes import CFUNCTYPE, c_char, c_char_p, c_double, c_int64, py_object
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import CFUNCTYPE, c_char_p, c_double, c_int64, c_void_p, create_string_buffer
 from typing import Any
 
+import llvmlite.binding as llvm
 import numpy as np
 
-from tensormatch.engine.cpu.jit.cache import address_of
+from tensormatch.engine.cpu.jit import cache, recipe
+from tensormatch.engine.cpu.numpy_loop import Method
 from tensormatch.engine.cpu.reductions import same_bytes
 from tensormatch.engine.plan import LIMITS_IN_C, Limits, Traits
-from tensormatch.engine.statistics import SUMS_IN_C, Sums
+from tensormatch.engine.statistics import SUMS_IN_C, Screening, Sums
 
+_SYMBOL = "tensormatch_kernel"
 _LIMITS, _SUMS = struct.Struct(LIMITS_IN_C), struct.Struct(SUMS_IN_C)
-_RESULT = c_char * _SUMS.size
-_BLOCKS = py_object, py_object, c_int64
+_BLOCKS = c_void_p, c_void_p, c_int64
 _PROTOTYPES = {
     "same": CFUNCTYPE(c_int64, *_BLOCKS),
     "screen": CFUNCTYPE(c_double, *_BLOCKS, c_char_p),
-    "tally": CFUNCTYPE(None, *_BLOCKS, c_char_p, py_object, c_char_p),
+    "measure": CFUNCTYPE(None, *_BLOCKS, c_char_p, c_void_p, c_char_p),
 }
-
-
-def compiled_loop(traits: Traits, method: str, compile: bool) -> "CompiledLoop | None":
-    """A loop that has this one method; ``None`` if it is not cached, nor to be compiled."""
-    address = address_of(traits, method, compile)
-    return CompiledLoop({method: _PROTOTYPES[method](address)}) if address else None
+_linked: list[Any] = []
+"""LLVM's engines. Each owns the memory of the kernel that it linked, so they are never freed."""
 
 
 class CompiledLoop:
-    """The blocks must be contiguous, of one size, and of the types that it was compiled for."""
+    """A `Loop` with one of its three methods. ctypes releases the GIL for each call.
+
+    The blocks must be contiguous, of one size, and of the types that it was compiled for.
+    """
 
     block = 1 << 21
 
-    def __init__(self, kernels: dict[str, Any]) -> None:
-        self._kernels = kernels
+    def __init__(self, method: Method, address: int) -> None:
+        self._kernels = {method: _PROTOTYPES[method](address)}
 
     def same(self, actual: np.ndarray, expected: np.ndarray) -> bool:
         words, odd = divmod(actual.nbytes, 8)
         if odd and not same_bytes(actual[-8:], expected[-8:]):
             return False
-        return bool(self._kernels["same"](actual, expected, words))
+        return bool(self._kernels["same"](actual.ctypes.data, expected.ctypes.data, words))
 
-    def screen(self, actual: np.ndarray, expected: np.ndarray, limits: Limits) -> float:
-        return self._kernels["screen"](actual, expected, actual.size, _LIMITS.pack(*limits))
+    def screen(self, actual: np.ndarray, expected: np.ndarray, limits: Limits) -> Screening:
+        blocks = actual.ctypes.data, expected.ctypes.data, actual.size
+        peak = self._kernels["screen"](*blocks, _LIMITS.pack(*limits))
+        return Screening(True, peak) if peak >= 0 else Screening(False)
 
-    def tally(
+    def measure(
         self, actual: np.ndarray, expected: np.ndarray, limits: Limits, flags: np.ndarray
     ) -> Sums:
-        sums = _RESULT()
-        self._kernels["tally"](actual, expected, actual.size, _LIMITS.pack(*limits), flags, sums)
+        blocks = actual.ctypes.data, expected.ctypes.data, actual.size
+        sums = create_string_buffer(_SUMS.size)
+        self._kernels["measure"](*blocks, _LIMITS.pack(*limits), flags.ctypes.data, sums)
         return Sums._make(_SUMS.unpack(sums))
+
+
+def compiled_loop(traits: Traits, method: Method, compile: bool) -> CompiledLoop | None:
+    """A loop for ``method`` from the cache or else, if ``compile``, from Numba; or ``None``."""
+    with _interrupts_deferred():
+        key = recipe.key_of(traits, method)
+        code = cache.read(key)
+        if code is None and compile:
+            code = _build(traits, method, key)
+        return None if code is None else CompiledLoop(method, _link(code))
+
+
+def _build(traits: Traits, method: Method, key: str) -> bytes | None:
+    """Compile a kernel to machine code, and cache it. ``None`` if Numba is turned off."""
+    if (kernel := recipe.compiler().compiled(traits, method)) is None:
+        return None
+    text, function = kernel
+    module = llvm.parse_assembly(text)
+    module.get_function(function).name = _SYMBOL
+    code = _machine().emit_object(module)
+    # Unoptimized code calls into Numba, which the next process would not have loaded.
+    if all(f.name.startswith("llvm.") for f in module.functions if f.is_declaration):
+        cache.write(key, code)
+    return code
+
+
+def _link(code: bytes) -> int:
+    """Load machine code into this process, and return its kernel's address."""
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    _linked.append(engine)
+    return engine.get_function_address(_SYMBOL)
+
+
+def _machine() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    return target.create_target_machine(*recipe.processor(), opt=3, jit=True)
+
+
+@contextmanager
+def _interrupts_deferred() -> Iterator[None]:
+    """Hold Ctrl-C until the block ends.
+
+    LLVM runs Python in callbacks and finalizers, where a `KeyboardInterrupt` would be dropped.
+    """
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    received = []
+    signal.signal(signal.SIGINT, lambda number, _: received.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if received:
+            signal.raise_signal(signal.SIGINT)

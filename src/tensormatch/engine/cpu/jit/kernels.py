@@ -1,6 +1,6 @@
-"""The loops that Numba compiles. Each of `same`, `screen` and `tally` becomes a C function.
+"""The loops that Numba compiles. Each of `same`, `screen` and `measure` becomes a C function.
 
-Those take NumPy's flat arrays as the objects that they are, and their other operands by pointer.
+They take the addresses of flat, contiguous blocks, and of structs for their limits and results.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tensormatch.engine import rules
-from tensormatch.engine.cpu.numpy_loop import UNCLEAR
 from tensormatch.engine.plan import Limits
 
-if TYPE_CHECKING:  # `port` supplies these to each compiled copy of the functions below.
+if TYPE_CHECKING:  # `specialize` supplies these to each compiled copy of the functions below.
     from tensormatch.engine.rules import (
         BITWISE,
         INF,
@@ -25,7 +24,7 @@ if TYPE_CHECKING:  # `port` supplies these to each compiled copy of the function
         in_units,
         judge,
         least_modulus,
-        measure,
+        magnitudes,
         modulus,
         overshoot,
         relative,
@@ -36,7 +35,7 @@ if TYPE_CHECKING:  # `port` supplies these to each compiled copy of the function
     )
 
     load_actual = load_expected = load_words = screen_type = rules.where
-    memory_of = loaded = add = multiply_add = larger = rules.where
+    loaded = add = multiply_add = larger = rules.where
 
 CHUNK = 2048
 """Values between branches. A chunk stays in the cache in case it is read again."""
@@ -63,13 +62,12 @@ def add_square(total: float, value: float) -> float:
 
 
 def stream_length(count: int) -> int:
-    """An odd number of cache lines, or the streams would compete for the same few places there."""
+    """The values in each stream: an odd number of cache lines, so that streams share no set."""
     return max((count // (STREAMS * 64) - 1) | 1, 0) * 64
 
 
 def same(actual: Any, expected: Any, count: int) -> bool:
     """Whether ``count`` words of eight bytes are equal."""
-    actual, expected = memory_of(actual), memory_of(expected)
     length, changed = stream_length(count), np.uint64(0)
     for start in range(0, length, CHUNK):
         for i in range(start, min(start + CHUNK, length)):
@@ -97,7 +95,7 @@ def screen_value(actual: Any, expected: Any, i: int, limits: Limits, careful: bo
 def screen_chunk(
     actual: Any, expected: Any, start: int, length: int, limits: Limits, careful: bool
 ) -> Any:
-    """The doubts and the peak of a chunk from each of the `STREAMS`, which are ``length`` apart."""
+    """Screen a chunk of each stream. Returns the count of doubtful steps, and the peak."""
     doubts = peak = screen_type(0)
     for i in range(start, min(start + CHUNK, length)):
         # Written out, since LLVM vectorizes only the innermost loop.
@@ -112,7 +110,8 @@ def screen_chunk(
 
 
 def screen(actual: Any, expected: Any, count: int, given: Any) -> float:
-    actual, expected, limits = memory_of(actual), memory_of(expected), loaded(given)
+    """The peak if all values clearly match, and otherwise a negative number."""
+    limits = loaded(given)
     length = stream_length(count)
     doubts = peak = screen_type(0)
     for i in range(length * STREAMS, count):
@@ -126,7 +125,7 @@ def screen(actual: Any, expected: Any, count: int, given: Any) -> float:
         if careful:
             doubts, top = screen_chunk(actual, expected, start, length, limits, CAREFUL)
         start, peak = start + CHUNK, larger(peak, top)
-    return UNCLEAR if doubts else peak
+    return -1.0 if doubts else peak
 
 
 def examine(actual: Any, expected: Any, i: int, limits: Limits, careful: bool) -> Any:
@@ -142,7 +141,7 @@ def examine(actual: Any, expected: Any, i: int, limits: Limits, careful: bool) -
         same_bits = (x == y) & (x2 == y2)
     close, excess = judge(a, a2, e, e2, same_bits, limits.rtol, limits.atol, limits.max_ulp)
     inexact = uncast(a, a2, e, e2) if ROUNDED else False
-    return measure(a, a2, e, e2), finite(top), agree, nan, close, excess, inexact
+    return magnitudes(a, a2, e, e2), finite(top), agree, nan, close, excess, inexact
 
 
 def survey(
@@ -186,7 +185,7 @@ def survey(
     return counts, squares, (peak, max_rel, max_excess), largest, worst, beaten
 
 
-def tally_chunk(
+def measure_chunk(
     actual: Any, expected: Any, chunk: Any, limits: Limits, flags: Any, record: float, way: Any
 ) -> Any:
     """Survey a chunk in the ``way`` that suited the last, and again if that was not enough.
@@ -223,8 +222,8 @@ def find(
     return start
 
 
-def tally(actual: Any, expected: Any, count: int, given: Any, flags: Any, sums: Any) -> None:
-    actual, expected, flags = memory_of(actual), memory_of(expected), memory_of(flags)
+def measure(actual: Any, expected: Any, count: int, given: Any, flags: Any, sums: Any) -> None:
+    """Write the block's `Sums` to ``sums``, and set ``flags`` at the mismatches."""
     limits = loaded(given)
     mismatched = nonfinite = nans = uncasts = 0
     errors = actuals = expecteds = peak = max_rel = max_excess = 0.0
@@ -233,7 +232,7 @@ def tally(actual: Any, expected: Any, count: int, given: Any, flags: Any, sums: 
     way = ANY
     for start in range(0, count, CHUNK):
         chunk = start, min(start + CHUNK, count)
-        found, way = tally_chunk(actual, expected, chunk, limits, flags, max_rel, way)
+        found, way = measure_chunk(actual, expected, chunk, limits, flags, max_rel, way)
         counts, squares, maxima, chunk_largest, chunk_worst, _ = found
         if chunk_largest > largest:
             largest, largest_from = chunk_largest, start
@@ -269,7 +268,7 @@ FUNCTIONS: list[Any] = [
     screen,
     examine,
     survey,
-    tally_chunk,
+    measure_chunk,
     find,
-    tally,
+    measure,
 ]

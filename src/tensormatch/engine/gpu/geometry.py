@@ -21,7 +21,7 @@ class Launch(NamedTuple):
 
 
 SCREEN = Launch(tile=2048, width=64, warps=8, programs=8192)
-TALLY = Launch(tile=256, width=64, warps=1, programs=1584, registers=168)
+MEASURE = Launch(tile=256, width=64, warps=1, programs=1584, registers=168)
 
 
 class Geometry(NamedTuple):

@@ -1,6 +1,11 @@
-"""Cuts a pair into the blocks that suit its storage, and says how many threads share them."""
+"""Cuts a pair into blocks that suit its storage, and reads each block as flat arrays."""
 
+import math
 from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
 
 from tensormatch.core.boxes import Box, storage_order, tiles
 from tensormatch.core.view import ArrayView, View
@@ -15,6 +20,16 @@ _ALONE = 6 << 20
 """Bytes that one core screens from its cache in the time that it takes to wake another."""
 _BUDGET = 32 << 20
 """Bytes that the blocks of all threads may take together."""
+_WORDS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
+
+
+class Block(NamedTuple):
+    """Part of a pair as the loops take it: flat, contiguous, and zero where it is masked."""
+
+    actual: np.ndarray
+    expected: np.ndarray
+    compared: int
+    """How many of the values the mask keeps."""
 
 
 def _order(view: View) -> tuple[int, ...]:
@@ -30,7 +45,7 @@ def _leader(pair: Pair) -> tuple[View, View]:
 
 
 def in_storage_order(pair: Pair) -> Pair:
-    """With axes permuted so that a side needs no copy. Indices then no longer mean anything."""
+    """The pair with its axes permuted so that one side needs no copy. This changes indices."""
     if not needs_copies(pair):
         return pair
     order = _order(_leader(pair)[0])
@@ -70,3 +85,49 @@ def _in_place(view: View) -> bool:
     if isinstance(view, ArrayView):
         return view.data.flags.c_contiguous and view.data.dtype.isnative
     return view.mapped
+
+
+def read_block(pair: Pair, box: Box | None = None) -> Block:
+    """The values in ``box``, by default all, in row-major order."""
+    if box and pair.actual.sequential and pair.expected.sequential and pair.actual.size > SMALL:
+        # Two compressed streams cannot be shared out by block, but each can have a thread.
+        actual, expected = threads.both(partial(raveled, box=box), pair.actual, pair.expected)
+    else:
+        actual, expected = raveled(pair.actual, box), raveled(pair.expected, box)
+    if pair.mask is None:
+        return Block(actual, expected, actual.size)
+    keep = raveled(pair.mask, box)
+    compared = int(np.count_nonzero(keep))
+    if compared < keep.size:
+        actual, expected = _zeroed(actual, keep), _zeroed(expected, keep)
+    return Block(actual, expected, compared)
+
+
+def raveled(view: View, box: Box | None) -> np.ndarray:
+    block = view.read(box)
+    if block.size >= 1 << 14 and block.strides[-1] and block.strides[-1] % 512 == 0:
+        block = _padded(block)
+    return block.ravel()
+
+
+def _padded(block: np.ndarray) -> np.ndarray:
+    """A copy in the same storage order whose last axis steps by an odd number of cache lines.
+
+    Steps of a power of two all fall into one set of the cache, and a transposing copy straight
+    from such a block is ten to a hundred times slower than these two.
+    """
+    order = storage_order(block.strides)
+    stored = block.transpose(order)
+    outer = stored.shape[: order.index(block.ndim - 1) + 1]
+    inner = stored.size // math.prod(outer)
+    room = (-(-inner * block.itemsize // 64) | 1) * 64 // block.itemsize if inner > 8 else inner
+    copy = np.empty((*outer, room), block.dtype)[..., :inner].reshape(stored.shape)
+    copy[...] = stored
+    return copy.transpose(np.argsort(order))
+
+
+def _zeroed(block: np.ndarray, keep: np.ndarray) -> np.ndarray:
+    if block.itemsize in _WORDS and block.dtype.kind in "biufc":
+        # Unlike `where`, a product has no branch to mispredict.
+        return (block.view(_WORDS[block.itemsize]) * keep).view(block.dtype)
+    return np.where(keep, block, np.zeros((), block.dtype))
