@@ -181,7 +181,7 @@ class Evidence:
         def moved(location: ErrorLocation | None) -> ErrorLocation | None:
             return location and location._replace(at=tuple(map(operator.sub, location.at, origin)))
 
-        found = replace(statistics, shape=shape, count=math.prod(shape), hits=None)
+        found = replace(statistics, shape=shape, count=math.prod(shape), mismatch_indices=None)
         found.error_squares, found.actual_squares, found.expected_squares = squares
         found.worst, found.nonfinite = moved(statistics.worst), moved(statistics.nonfinite)
         pair = self.pair.rearranged(lambda view: view.crop(box))
