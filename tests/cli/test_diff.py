@@ -79,10 +79,8 @@ def test_each_flag_changes_the_verdict(run, flags, actual, expected, without, wi
 
 
 def test_every_option_that_suits_files_has_a_flag():
-    spelt = {"equal_nan": "no_equal_nan", "check_dtype": "ignore_dtype"}
-    spelt |= {"overrides": "override", "executor": "scheduler"}
-    wanted = {spelt.get(name, name) for name in Keywords.__annotations__}
-    assert wanted - set(inspect.signature(commands.diff).parameters) == {"check_device", "msg"}
+    flagless = Keywords.__annotations__.keys() - inspect.signature(commands.diff).parameters.keys()
+    assert flagless == {"check_device", "msg", "executor"}  # --scheduler makes the executor.
 
 
 def test_mask_and_baseline_come_from_files(run):

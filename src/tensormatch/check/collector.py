@@ -7,7 +7,8 @@ from types import TracebackType
 from typing import Any, Self, Unpack
 
 from tensormatch.check.assertions import failure
-from tensormatch.check.options import Keywords, Options, parse, parse_exact
+from tensormatch.check.options import INEXACT, Keywords, Options, parse, parse_exact
+from tensormatch.check.signatures import takes_options
 from tensormatch.core.errors import Error
 from tensormatch.core.plurals import counted
 from tensormatch.report.mismatch import MismatchError
@@ -17,6 +18,8 @@ __tracebackhide__ = True
 
 
 class Collector:
+    """The context that `collect` returns. It keeps the failures of its checks until it exits."""
+
     def __init__(self) -> None:
         self._open = False
         self._checks = 0
@@ -39,12 +42,24 @@ class Collector:
         else:  # A skip or a clean exit must not hide the failures.
             raise error
 
+    @takes_options()
     def close(self, actual: Any, expected: Any, **options: Unpack[Keywords]) -> bool:
-        """Like `assert_close`, but a failure is kept for the end. Returns whether it passed."""
+        """Like `assert_close`, but keep a failure for the end. Returns whether the check passed.
+
+        Args:
+            actual: The result under test.
+            expected: The reference.
+        """
         return self._check(actual, expected, parse(options))
 
+    @takes_options(without=INEXACT)
     def equal(self, actual: Any, expected: Any, **options: Unpack[Keywords]) -> bool:
-        """Like `assert_equal`, but a failure is kept for the end. Returns whether it passed."""
+        """Like `assert_equal`, but keep a failure for the end. Returns whether the check passed.
+
+        Args:
+            actual: The result under test.
+            expected: The reference.
+        """
         return self._check(actual, expected, parse_exact(options))
 
     def _check(self, actual: Any, expected: Any, options: Options) -> bool:
@@ -72,5 +87,19 @@ class Collector:
 
 
 def collect() -> Collector:
-    """``with collect() as check: check.close(a, b)`` raises every failure when the block ends."""
+    """Return a context whose checks go on after a failure, and which raises them all at its end.
+
+    Its methods ``close`` and ``equal`` take the arguments of `assert_close` and `assert_equal`.
+
+    Raises:
+        MismatchError: When the ``with`` block ends, if any check in it failed.
+
+    >>> import tensormatch as tm
+    >>> try:
+    ...     with tm.collect() as check:
+    ...         passed = [check.close(1.0, 2.0), check.equal(3, 3), check.equal(4, 5)]
+    ... except tm.MismatchError as error:
+    ...     print(passed, error.report.msg)
+    [False, True, False] 2 of 3 checks failed
+    """
     return Collector()

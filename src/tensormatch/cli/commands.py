@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from tensormatch import __version__
+from tensormatch.check.options import parse
 from tensormatch.cli import flags, terminal
-from tensormatch.cli.terminal import MATCH, TROUBLE
 from tensormatch.core.errors import Error
 
 app = typer.Typer(
@@ -26,13 +26,13 @@ def run(arguments: Sequence[str]) -> int:
         if hasattr(error, "format_message"):
             raise Error(f"{error.format_message()} (see --help)") from error
         raise
-    return code if arguments else TROUBLE
+    return code if arguments else terminal.TROUBLE
 
 
 def _print_version(wanted: bool) -> None:
     if wanted:
         terminal.write(f"tensormatch {__version__}")
-        raise typer.Exit(MATCH)
+        raise typer.Exit(terminal.MATCH)
 
 
 _VERSION = typer.Option(
@@ -49,32 +49,12 @@ def tensormatch(version: Annotated[bool, _VERSION] = False) -> None:
 
 
 @app.command(epilog="Example: tensormatch diff port.safetensors original/ --ignore-dtype")
+@flags.with_options()
 def diff(
     actual: flags.Actual,
     expected: flags.Expected,
-    rtol: flags.Rtol = None,
-    atol: flags.Atol = None,
+    *,
     exact: flags.Exact = False,
-    bitwise: flags.Bitwise = False,
-    max_ulp: flags.MaxUlp = None,
-    max_rel_l2: flags.MaxRelL2 = None,
-    baseline: flags.Baseline = None,
-    outliers: flags.Outliers = None,
-    outlier_atol: flags.OutlierAtol = None,
-    no_equal_nan: flags.NoEqualNan = False,
-    mask: flags.Mask = None,
-    override: flags.Override = None,
-    ignore_dtype: flags.IgnoreDtype = False,
-    flatten: flags.Flatten = False,
-    names: flags.Names = None,
-    align: flags.Align = False,
-    check_stride: flags.CheckStride = False,
-    check_layout: flags.CheckLayout = False,
-    include: flags.Include = None,
-    exclude: flags.Exclude = None,
-    rename_keys: flags.RenameKeys = None,
-    ignore_missing: flags.IgnoreMissing = False,
-    ignore_unexpected: flags.IgnoreUnexpected = False,
     dtype: flags.Dtype = None,
     shape: flags.Shape = None,
     layout: flags.Layout = None,
@@ -89,6 +69,7 @@ def diff(
     everything: flags.Everything = False,
     json: flags.Json = False,
     html: flags.Html = None,
+    **given: Any,
 ) -> int:
     """Compare every value in two files or folders.
 
@@ -100,38 +81,9 @@ def diff(
     """
     from tensormatch.cli.diffing import Request
 
-    options = _given(
-        rtol=rtol,
-        atol=atol,
-        bitwise=bitwise,
-        max_ulp=max_ulp,
-        max_rel_l2=max_rel_l2,
-        baseline=baseline,
-        outliers=outliers,
-        outlier_atol=outlier_atol,
-        mask=mask,
-        overrides=flags.overrides(override),
-        flatten=flatten,
-        names=names and names.replace(",", " "),
-        align=align,
-        check_stride=check_stride,
-        check_layout=check_layout,
-        include=include or None,
-        exclude=exclude or None,
-        rename_keys=flags.renames(rename_keys),
-        ignore_missing=ignore_missing,
-        ignore_unexpected=ignore_unexpected,
-    )
-    options |= {"equal_nan": False} if no_equal_nan else {}
-    options |= {"check_dtype": False} if ignore_dtype else {}
-    if exact:
-        for name in ("rtol", "atol", "max_ulp", "max_rel_l2", "baseline", "outliers"):
-            if name in options:
-                raise Error(f"--exact allows no error, so it takes no --{name.replace('_', '-')}")
-        options |= {"rtol": 0, "atol": 0}
     request = Request(
         paths=(actual, expected),
-        options=options,
+        options=flags.to_options(given, exact),
         dump_hints=_given(dtype=dtype, shape=shape, layout=layout),
         side_hints=(
             _given(dtype=actual_dtype, shape=actual_shape, layout=actual_layout),
@@ -144,26 +96,26 @@ def diff(
 
 
 @app.command(epilog="Example: tensormatch show model.safetensors --stats --include 'h.0.*'")
+@flags.with_options("include", "exclude")
 def show(
     file: flags.File,
+    *,
     stats: flags.Stats = False,
     json: flags.Json = False,
-    include: flags.Include = None,
-    exclude: flags.Exclude = None,
     dtype: flags.Dtype = None,
     shape: flags.Shape = None,
     layout: flags.Layout = None,
+    **given: Any,
 ) -> int:
     """List the tensors in a file or folder: keys, dtypes and shapes."""
-    from tensormatch.check.options import parse
     from tensormatch.cli.listing import print_listing
     from tensormatch.formats import load
 
-    selects = parse({"include": include or None, "exclude": exclude or None}).selection.selects
+    selects = parse(flags.to_options(given)).selection.selects
     print_listing(load(file, dtype, shape, layout), selects, stats=stats, as_json=json)
-    return MATCH
+    return terminal.MATCH
 
 
 def _given(**values: Any) -> dict[str, Any]:
-    """Only what was on the command line, so that the defaults stay the library's."""
-    return {name: v for name, v in values.items() if v is not None and v is not False}
+    """Only the values that were on the command line."""
+    return {name: v for name, v in values.items() if v is not None}

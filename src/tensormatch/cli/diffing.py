@@ -12,7 +12,6 @@ from tensormatch.check.assertions import full_report
 from tensormatch.check.options import parse
 from tensormatch.check.reporting import Progress
 from tensormatch.cli import flags, terminal
-from tensormatch.cli.terminal import DIFFER, MATCH
 from tensormatch.core.errors import Error
 from tensormatch.formats import is_raw_dump, load, load_pair
 from tensormatch.report.model import Report
@@ -21,16 +20,20 @@ Keywords = dict[str, Any]
 
 
 class Request(NamedTuple):
+    """One ``tensormatch diff``, as its flags describe it."""
+
     paths: tuple[str, str]
     options: Keywords
-    """As `compare` takes them, but with paths for the mask and the baseline."""
+    """The options as `compare` takes them, but with paths for the mask and the baseline."""
     dump_hints: Keywords
-    """For whichever side is a raw dump."""
+    """The dtype, shape and layout for whichever side is a raw dump."""
     side_hints: tuple[Keywords, Keywords]
+    """The same hints for actual alone and for expected alone, which take precedence."""
     first_divergence: bool
     scheduler: str | None
 
     def answer(self, *, everything: bool, as_json: bool, html: str | None) -> int:
+        """Compare the files, print the report, and return the exit code."""
         started = time.perf_counter()
         parse(self.options)  # A bad flag should not wait for a large file or a cluster.
         if html is not None:
@@ -47,7 +50,7 @@ class Request(NamedTuple):
                 Path(html).write_text(report.to_html(), "utf-8", "backslashreplace")
             except OSError as error:
                 raise Error(f"{html}: {error.strerror}") from error
-        return MATCH if report.ok else DIFFER
+        return terminal.MATCH if report.ok else terminal.DIFFER
 
     def _report(self, progress: Progress | None) -> Report:
         actual, expected = load_pair(*self.paths, *self._hints())
@@ -62,6 +65,7 @@ class Request(NamedTuple):
             return full_report(actual, expected, parse(options), progress)
 
     def _hints(self) -> list[Keywords]:
+        """The hints with which to load each side."""
         if not self.dump_hints:
             return list(self.side_hints)
         dumps = [is_raw_dump(path) for path in self.paths]

@@ -1,19 +1,22 @@
-"""The flags: their spellings and help, and the library's options that they stand for."""
+"""The command's flags. Those for the library's options are derived from `check.options`."""
 
+import inspect
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
 import typer
 
+from tensormatch.check import option_values
+from tensormatch.check.options import DEFAULTS, INEXACT, MATCHING, OPTIONS
 from tensormatch.core.errors import Error
 
-_TOLERANCE, _ATTRIBUTES, _PAIRING = "What counts as a match", "Types, shapes and axes", "Paths"
 _DUMPS, _OUTPUT = "Raw dumps", "Output"
 
 
-def _flag(panel: str | None, spelling: str, help: str) -> Any:
+def _flag(heading: str | None, spelling: str, help: str) -> Any:
     name, _, metavar = spelling.partition(" ")
-    return typer.Option(  # Typer would show a switch's type, as if it took a value.
-        name, metavar=metavar or " ", help=help, show_default=False, rich_help_panel=panel
+    return typer.Option(  # Without a metavar, Typer would show a switch as if it took a value.
+        name, metavar=metavar or " ", help=help, show_default=False, rich_help_panel=heading
     )
 
 
@@ -21,60 +24,13 @@ def _file(name: str, help: str) -> Any:
     return typer.Argument(metavar=name, help=help, show_default=False)
 
 
-Number = float | None
 Text = str | None
-Texts = list[str] | None
 
 Actual = Annotated[str, _file("ACTUAL", "The file or folder under test.")]
 Expected = Annotated[str, _file("EXPECTED", "The reference. Relative errors are relative to it.")]
 File = Annotated[str, _file("FILE", "A file or folder of tensors.")]
 
-Rtol = Annotated[Number, _flag(_TOLERANCE, "--rtol X", "Relative tolerance. Alone, atol is 0.")]
-Atol = Annotated[Number, _flag(_TOLERANCE, "--atol X", "Absolute tolerance. Alone, rtol is 0.")]
-Exact = Annotated[bool, _flag(_TOLERANCE, "--exact", "No tolerance: equal by value.")]
-Bitwise = Annotated[bool, _flag(_TOLERANCE, "--bitwise", "Equal bits: -0 differs from +0.")]
-MaxUlp = Annotated[int | None, _flag(_TOLERANCE, "--max-ulp N", "Allow N units in the last place.")]
-MaxRelL2 = Annotated[
-    Number, _flag(_TOLERANCE, "--max-rel-l2 X", "Allow each tensor this relative L2 error.")
-]
-Baseline = Annotated[
-    Text, _flag(_TOLERANCE, "--baseline FILE", "Allow a few times this trusted result's error.")
-]
-Outliers = Annotated[
-    Number, _flag(_TOLERANCE, "--outliers SHARE", "Let this share (0 to 1) of the values miss.")
-]
-OutlierAtol = Annotated[
-    Number, _flag(_TOLERANCE, "--outlier-atol X", "By how much. Needed with --outliers.")
-]
-NoEqualNan = Annotated[bool, _flag(_TOLERANCE, "--no-equal-nan", "NaN matches nothing.")]
-Mask = Annotated[Text, _flag(_TOLERANCE, "--mask FILE", "Compare only where this is true.")]
-Override = Annotated[
-    Texts,
-    _flag(_TOLERANCE, "--override GLOB:OPTIONS", "Options by path: '*.bias:rtol=0,atol=1e-3'."),
-]
-
-IgnoreDtype = Annotated[
-    bool, _flag(_ATTRIBUTES, "--ignore-dtype", "Accept a cast or a quantization.")
-]
-Flatten = Annotated[bool, _flag(_ATTRIBUTES, "--flatten", "Ignore shapes: row-major order.")]
-Names = Annotated[Text, _flag(_ATTRIBUTES, "--names NAMES", "Label the axes: 'N C H W'.")]
-Align = Annotated[bool, _flag(_ATTRIBUTES, "--align", "Pair axes by name, in any order.")]
-CheckStride = Annotated[bool, _flag(_ATTRIBUTES, "--check-stride", "Require equal strides.")]
-CheckLayout = Annotated[
-    bool, _flag(_ATTRIBUTES, "--check-layout", "Require one storage format and shape.")
-]
-
-Include = Annotated[Texts, _flag(_PAIRING, "--include GLOB", "Only these paths. Repeatable.")]
-Exclude = Annotated[Texts, _flag(_PAIRING, "--exclude GLOB", "Not these paths. Repeatable.")]
-RenameKeys = Annotated[
-    Texts, _flag(_PAIRING, "--rename-keys REGEX=NEW", r"Rename first: '^module\.='. Repeatable.")
-]
-IgnoreMissing = Annotated[
-    bool, _flag(_PAIRING, "--ignore-missing", "Accept tensors that only EXPECTED has.")
-]
-IgnoreUnexpected = Annotated[
-    bool, _flag(_PAIRING, "--ignore-unexpected", "Accept tensors that only ACTUAL has.")
-]
+Exact = Annotated[bool, _flag(MATCHING, "--exact", "No tolerance: equal by value.")]
 
 Dtype = Annotated[Text, _flag(_DUMPS, "--dtype TYPE", "A dump's type: float16, bf16...")]
 Shape = Annotated[Text, _flag(_DUMPS, "--shape SIZES", "A dump's logical shape: 1,3,224,224.")]
@@ -95,24 +51,77 @@ Json = Annotated[bool, _flag(_OUTPUT, "--json", "Print JSON instead of text.")]
 Html = Annotated[Text, _flag(_OUTPUT, "--html FILE", "Also write a self-contained page.")]
 Stats = Annotated[bool, _flag(_OUTPUT, "--stats", "Read the values: range, NaN and infinities.")]
 
-FILES = ("mask", "baseline")
+_FLAGS = {name: option.flag for name, option in OPTIONS.items() if option.flag}
+FILES = [name for name, flag in _FLAGS.items() if flag.metavar == "FILE"]
 """The options whose values are tensors, and so come from files."""
+_REPEATABLE = "include", "exclude", "rename_keys", "overrides"
+_TYPES: dict[Callable[..., Any], Any] = {
+    option_values.switch: bool,
+    option_values.amount: float | None,
+    option_values.share: float | None,
+    option_values.count: int | None,
+}
+"""The type that Typer parses, by the option's reader. Any other option is text."""
 _TRUTHS = {"true": True, "false": False}
 
+Command = Callable[..., int]
 
-def renames(given: Texts) -> list[tuple[str, str]] | None:
+
+def with_options(*names: str) -> Callable[[Command], Command]:
+    """A decorator that turns a command's ``**given`` into flags for these options, or for all."""
+
+    def decorate(command: Command) -> Command:
+        signature = inspect.signature(command)
+        *own, _ = signature.parameters.values()
+        parameters = own + [_parameter(name) for name in names or _FLAGS]
+        # The help lists the flags in this order: the arguments, the options, the command's own.
+        parameters.sort(key=lambda each: (each.kind, each.name not in _FLAGS))
+        vars(command)["__signature__"] = signature.replace(parameters=parameters)
+        return command
+
+    return decorate
+
+
+def to_options(given: Mapping[str, Any], exact: bool = False) -> dict[str, Any]:
+    """The library's keywords for the flags that were given. Those in `FILES` are still paths."""
+    options: dict[str, Any] = {}
+    for name, value in given.items():
+        if value is True:
+            options[name] = not getattr(DEFAULTS, name)
+        elif value is not None and value is not False and value != []:
+            options[name] = _PARSERS[name](value) if name in _PARSERS else value
+    if exact:
+        if refused := [name for name in INEXACT if name in options]:
+            raise Error(f"--exact allows no error, so it takes no {_FLAGS[refused[0]].name}")
+        options |= {"rtol": 0, "atol": 0}
+    return options
+
+
+def _parameter(name: str) -> inspect.Parameter:
+    flag = _FLAGS[name]
+    kind: Any = list[str] | None if name in _REPEATABLE else _TYPES.get(OPTIONS[name].read, Text)
+    declared = _flag(flag.heading, f"{flag.name} {flag.metavar or ''}", flag.help)
+    return inspect.Parameter(
+        name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=False if kind is bool else None,
+        annotation=Annotated[kind, declared],
+    )
+
+
+def _renames(given: list[str]) -> list[tuple[str, str]]:
     pairs = []
-    for text in given or ():
+    for text in given:
         pattern, equals, replacement = text.rpartition("=")
         if not equals:
             raise Error(f"--rename-keys takes REGEX=NEW, as in '^module\\.=', not '{text}'")
         pairs.append((pattern, replacement))
-    return pairs or None
+    return pairs
 
 
-def overrides(given: Texts) -> dict[str, dict[str, Any]] | None:
+def _overrides(given: list[str]) -> dict[str, dict[str, Any]]:
     found: dict[str, dict[str, Any]] = {}
-    for text in given or ():
+    for text in given:
         glob, colon, listed = text.rpartition(":")
         settings = [setting.partition("=") for setting in listed.split(",")]
         if not colon or not all(equals for _, equals, _ in settings):
@@ -123,7 +132,7 @@ def overrides(given: Texts) -> dict[str, dict[str, Any]] | None:
         if files := changes.keys() & FILES:
             raise Error(f"--override takes no file; in the file of --{min(files)}, keys are paths")
         found[glob] = found.pop(glob, {}) | changes  # Later overrides win, so it moves to the end.
-    return found or None
+    return found
 
 
 def _value(text: str) -> Any:
@@ -133,3 +142,11 @@ def _value(text: str) -> Any:
         except ValueError:
             pass
     return _TRUTHS.get(text.strip().lower(), text)
+
+
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    "names": lambda text: text.replace(",", " "),
+    "rename_keys": _renames,
+    "overrides": _overrides,
+}
+"""The options whose values have a syntax of their own on the command line."""

@@ -7,24 +7,13 @@ from pathlib import Path
 from tensormatch.backends.containers import Leaf, Leaves, leaves
 from tensormatch.backends.numbers import Numbers
 from tensormatch.check.comparison import Comparison
-from tensormatch.check.options import DEFAULTS, Options
+from tensormatch.check.options import DEFAULTS, OPTIONS, Options
 from tensormatch.core.errors import Error
 from tensormatch.core.view import ArrayView, View
 from tensormatch.formats import save
 from tensormatch.report.model import Report
 from tensormatch.report.words import printable
 
-_NUMBERS = "rtol", "atol", "max_ulp", "max_rel_l2", "outliers", "outlier_atol"
-_SWITCHES = {
-    "equal_nan": "--no-equal-nan",
-    "check_dtype": "--ignore-dtype",
-    "flatten": "--flatten",
-    "bitwise": "--bitwise",
-    "align": "--align",
-    "ignore_missing": "--ignore-missing",
-    "ignore_unexpected": "--ignore-unexpected",
-}
-"""By option, the flag that changes its default."""
 _STORAGE = {"device", "stride", "layout"}
 
 
@@ -85,12 +74,14 @@ class SavedFailure:
 
 
 def _flags(options: Options) -> Iterator[str]:
-    for name in _NUMBERS:
-        if (value := getattr(options, name)) is not None:
-            yield f"--{name.replace('_', '-')}={value!r}"
-    for name, flag in _SWITCHES.items():
-        if getattr(options, name) != getattr(DEFAULTS, name):
-            yield flag
+    """The flags for the numbers and switches that differ from their defaults."""
+    of_storage = {f"check_{problem}" for problem in _STORAGE}  # Saving does not keep that.
+    for name, option in OPTIONS.items():
+        value, flag = getattr(options, name), option.flag
+        if flag is None or flag.metavar == "FILE" or name in of_storage:
+            continue
+        if isinstance(value, int | float) and value != getattr(DEFAULTS, name):
+            yield f"{flag.name}={value!r}" if flag.metavar else flag.name
     if options.names:
         yield f"--names={','.join(name or '*' for name in options.names)}"
 
