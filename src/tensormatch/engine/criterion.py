@@ -9,6 +9,14 @@ _SCALE_ROUNDING = 1 / 64
 """Blocks of like values all round their scales alike, and a scale may have only six bits."""
 
 
+class ScaleError(NamedTuple):
+    """The factor that best takes expected to actual, and the bounds that it lies outside."""
+
+    factor: float
+    low: float
+    high: float
+
+
 class Criterion(NamedTuple):
     """A value matches when it meets every limit here. The default is exact equality."""
 
@@ -42,8 +50,8 @@ class Criterion(NamedTuple):
     def exceeds_rel_l2(self, statistics: Statistics) -> bool:
         return self.max_rel_l2 is not None and statistics.rel_l2 > self.max_rel_l2
 
-    def wrong_scale(self, statistics: Statistics) -> tuple[float, float, float] | None:
-        """If the best-fit factor from expected to actual is out of bounds: it, and the bounds.
+    def wrong_scale(self, statistics: Statistics) -> ScaleError | None:
+        """The error of the tensor's overall scale, or ``None`` if quantization explains it.
 
         Rounding errors are uncorrelated with the original, which gives a factor of 1. Those of a
         least-squares fit are uncorrelated with its result, which gives the squared cosine.
@@ -56,4 +64,4 @@ class Criterion(NamedTuple):
         chance = 2 * statistics.peak / statistics.expected_norm
         high = 1 + _SCALE_ROUNDING + (self.max_scale_error + chance) * math.tan(math.acos(cosine))
         low = cosine**2 / high
-        return None if low <= factor <= high else (factor, low, high)
+        return None if low <= factor <= high else ScaleError(factor, low, high)

@@ -130,7 +130,8 @@ class NumpyLoop:
         error, size_a, size_e = rules.magnitudes(*numbers)
         peak, agree, nan = largest(size_e), None, None
         if not (self.compilable and largest(error) + peak < rules.MAX):
-            peak = self._peak(rules.modulus(*numbers[2:]))
+            _, _, e, e2 = numbers
+            peak = self._peak(rules.modulus(e, e2))
             *numbers, agree, nan = rules.settle(*numbers, limits.equal_nan)
             error, size_a, size_e = rules.magnitudes(*numbers)
         largest_at = int(error.argmax())

@@ -3,7 +3,7 @@
 They take the addresses of flat, contiguous blocks, and of structs for their limits and results.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -48,6 +48,25 @@ HASTY, CAREFUL = np.array([False, True])
 MATCHING, FINITE, ANY = np.arange(3)
 # What `find` can look for: a given error, a mismatch with that error, or one of NaN or infinity.
 ERROR, MISMATCH, NONFINITE = np.arange(3)
+
+
+class Survey(NamedTuple):
+    """The counts, sums and maxima of one chunk. See `Statistics` for most of them."""
+
+    mismatched: float
+    nonfinite: float
+    nans: float
+    uncasts: float
+    error_squares: float
+    actual_squares: float
+    expected_squares: float
+    peak: float
+    max_rel: float
+    max_excess: float
+    largest: float
+    worst: float
+    beaten: float
+    """Above zero if a relative error that was not computed would have been the largest yet."""
 
 
 def read(actual: Any, expected: Any, i: int, limits: Limits, real: Any) -> Any:
@@ -155,7 +174,8 @@ def survey(
     errors = actuals = expecteds = largest = max_rel = peak = uncasts = 0.0
     mismatched = nonfinite = nans = max_excess = beaten = 0.0
     worst = -1.0
-    for i in range(chunk[0], chunk[1]):
+    start, stop = chunk
+    for i in range(start, stop):
         found = examine(actual, expected, i, limits, way == ANY)
         (error, size_a, size_e), top, agree, nan, close, excess, inexact = found
         errors = add_square(errors, in_units(error, limits.unit))
@@ -181,8 +201,21 @@ def survey(
             nans = add(nans, where(nan, 1.0 - bad, 0.0))
         else:
             beaten = larger(beaten, relative_excess(error, size_e, record))
-    counts, squares = (mismatched, nonfinite, nans, uncasts), (errors, actuals, expecteds)
-    return counts, squares, (peak, max_rel, max_excess), largest, worst, beaten
+    return Survey(
+        mismatched,
+        nonfinite,
+        nans,
+        uncasts,
+        errors,
+        actuals,
+        expecteds,
+        peak,
+        max_rel,
+        max_excess,
+        largest,
+        worst,
+        beaten,
+    )
 
 
 def measure_chunk(
@@ -197,14 +230,17 @@ def measure_chunk(
             found = survey(actual, expected, chunk, limits, flags, record, MATCHING)
         else:
             found = survey(actual, expected, chunk, limits, flags, record, FINITE)
-        counts, squares, maxima, largest, _, beaten = found
-        if not squares[0] < INF or max(largest, maxima[0]) == MAX or beaten > 0:
+        if (
+            not found.error_squares < INF
+            or max(found.largest, found.peak) == MAX
+            or found.beaten > 0
+        ):
             break
-        if way == FINITE or not counts[0]:
-            return found, FINITE if counts[0] else MATCHING
+        if way == FINITE or not found.mismatched:
+            return found, FINITE if found.mismatched else MATCHING
         way = FINITE
     found = survey(actual, expected, chunk, limits, flags, record, ANY)
-    return found, ANY if found[0][1] + found[0][2] else FINITE
+    return found, ANY if found.nonfinite + found.nans else FINITE
 
 
 def find(
@@ -215,8 +251,12 @@ def find(
     It keeps within the block even if another thread has since overwritten that value.
     """
     while 0 <= start < count - 1:
-        sizes, _, agree, _, close, _, _ = examine(actual, expected, start, limits, CAREFUL)
-        if (sizes[0] == error, sizes[0] == error and agree and not close, not agree)[wanted]:
+        (gap, _, _), _, agree, _, close, _, _ = examine(actual, expected, start, limits, CAREFUL)
+        if wanted == NONFINITE:
+            is_wanted = not agree
+        else:
+            is_wanted = gap == error and (wanted == ERROR or (agree and not close))
+        if is_wanted:
             break
         start += 1
     return start
@@ -233,23 +273,22 @@ def measure(actual: Any, expected: Any, count: int, given: Any, flags: Any, sums
     for start in range(0, count, CHUNK):
         chunk = start, min(start + CHUNK, count)
         found, way = measure_chunk(actual, expected, chunk, limits, flags, max_rel, way)
-        counts, squares, maxima, chunk_largest, chunk_worst, _ = found
-        if chunk_largest > largest:
-            largest, largest_from = chunk_largest, start
-        if chunk_worst > worst:
-            worst, worst_from = chunk_worst, start
-        if counts[1] and not nonfinite:
+        if found.largest > largest:
+            largest, largest_from = found.largest, start
+        if found.worst > worst:
+            worst, worst_from = found.worst, start
+        if found.nonfinite and not nonfinite:
             nonfinite_from = start
-        mismatched += int(counts[0])
-        nonfinite += int(counts[1])
-        nans += int(counts[2])
-        uncasts += int(counts[3])
-        errors += squares[0]
-        actuals += squares[1]
-        expecteds += squares[2]
-        peak = max(peak, maxima[0])
-        max_rel = max(max_rel, maxima[1])
-        max_excess = max(max_excess, maxima[2])
+        mismatched += int(found.mismatched)
+        nonfinite += int(found.nonfinite)
+        nans += int(found.nans)
+        uncasts += int(found.uncasts)
+        errors += found.error_squares
+        actuals += found.actual_squares
+        expecteds += found.expected_squares
+        peak = max(peak, found.peak)
+        max_rel = max(max_rel, found.max_rel)
+        max_excess = max(max_excess, found.max_excess)
     largest_at = find(actual, expected, largest_from, count, limits, largest, ERROR)
     worst_at = find(actual, expected, worst_from, count, limits, worst, MISMATCH)
     nonfinite_at = find(actual, expected, nonfinite_from, count, limits, 0.0, NONFINITE)

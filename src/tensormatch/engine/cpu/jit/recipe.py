@@ -65,13 +65,15 @@ def _compiler_code() -> CodeType:
 
 
 def _definitions(module: ModuleType) -> dict[str, Any]:
-    """A module's functions and numeric constants."""
+    """A module's functions, numeric constants and named tuples."""
     found: dict[str, Any] = {}
     for name, value in vars(module).items():
         if isinstance(value, FunctionType):
             found[name] = _instructions(value.__code__)
         elif isinstance(value, int | float | np.generic):
             found[name] = str(value)
+        elif isinstance(value, type) and issubclass(value, tuple):
+            found[name] = getattr(value, "_fields", ())
     return found
 
 
