@@ -14,7 +14,7 @@ import numpy as np
 from tensormatch.core.boxes import corner, extent
 from tensormatch.core.dtypes import DTYPES
 from tensormatch.core.names import Names
-from tensormatch.core.sampling import sample_points
+from tensormatch.core.sampling import sample_points, spread
 from tensormatch.core.view import ArrayView, Combined, Points, View
 from tensormatch.engine import scan
 from tensormatch.engine.cpu.reductions import largest, sum_of_squares
@@ -89,7 +89,7 @@ class Evidence:
             errors = sample.error[wrong]
             wrong = wrong[errors >= np.partition(errors, len(wrong) // 2)[len(wrong) // 2]]
         if len(wrong) > _ANCHORS:  # An even step could follow one column.
-            wrong = wrong[(np.arange(_ANCHORS) * 0.618034 % 1 * len(wrong)).astype(int)]
+            wrong = wrong[spread(wrong.shape, _ANCHORS)]
         return wrong
 
     @cached_property
