@@ -2,11 +2,15 @@
 
 import re
 import shlex
+from importlib import import_module
 
 import pytest
 
 import tensormatch as tm
 from tensormatch.cli import main
+
+# Import the command now: Pytester unloads what a test imports, and only part of it would reload.
+import_module("tensormatch.cli.commands")
 
 SUITE = """
     import numpy as np
