@@ -1,8 +1,8 @@
 """The one loop over pairs: `Comparison.results`, which evaluates two containers path by path."""
 
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable
 from contextlib import closing
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensormatch.backends.containers import Leaf, Leaves, Other, Unreadable, leaves
 from tensormatch.check.evaluation import ObjectComparison, Outcome, TensorComparison
@@ -13,6 +13,9 @@ from tensormatch.engine import scan
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.plan import Plan, plan_for
 from tensormatch.pairing.pairs import pair_up
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
 
 LeafComparison = TensorComparison | ObjectComparison
 Weak = list[tuple[str, str]]
@@ -92,18 +95,12 @@ class Comparison:
 
     def results(self, *, statistics: bool) -> Generator[Result, None, None]:
         """Evaluate each pair in turn. Closing the generator cancels an executor's pending scans."""
-        comparisons = ((path, self._comparison_at(path)) for path in self.paths)
         if self._kept_results is not None:
-            yield from self._kept_results
-        elif self.options.executor is None:
-            yield from _evaluated(comparisons, statistics, None)
-        else:
-            from tensormatch.engine.cluster import Cluster  # It loads `concurrent.futures`.
-
-            with Cluster(self.options.executor) as cluster:  # Workers always return statistics.
-                yield from _evaluated(
-                    cluster.ahead(comparisons, _first_scan), True, cluster.measure
-                )
+            return (result for result in self._kept_results)
+        comparisons = zip(self.paths, map(self._comparison_at, self.paths), strict=True)
+        if self.options.executor is None:
+            return _evaluated(comparisons, statistics, None)
+        return _evaluated_on_workers(comparisons, self.options.executor)
 
     def _lacks_a_path(self) -> bool:
         """Whether a path is on one side only, and no option accepts that."""
@@ -173,13 +170,23 @@ def _evaluated(
     comparisons: Iterable[tuple[str, LeafComparison]],
     statistics: bool,
     scanner: scan.Scanner | None,
-) -> Iterator[Result]:
+) -> Generator[Result, None, None]:
     for path, comparison in comparisons:
         try:
             outcome = comparison.evaluate(statistics=statistics, scanner=scanner)
         except Error as error:
             raise located(error, path) from error.__cause__
         yield Result(path, comparison, outcome, scanner)
+
+
+def _evaluated_on_workers(
+    comparisons: Iterable[tuple[str, LeafComparison]], executor: "Executor"
+) -> Generator[Result, None, None]:
+    """The same loop, with the scans on an executor's workers, which always return statistics."""
+    from tensormatch.engine.cluster import Cluster  # `concurrent.futures` is slow to import.
+
+    with Cluster(executor) as cluster:
+        yield from _evaluated(cluster.ahead(comparisons, _first_scan), True, cluster.measure)
 
 
 def _first_scan(item: tuple[str, LeafComparison]) -> tuple[Pair, Plan] | None:

@@ -152,9 +152,11 @@ class TensorComparison:
             pair, presence = masks.applied(pair, mask, decode=not options.bitwise)
             if presence is not None:
                 self.extra_checks["masks"] = presence, Criterion()
-        if (ints := _both_ints(self.actual, self.expected)) and not options.has_criterion:
+        if options.has_criterion:
+            return pair
+        if ints := _both_ints(self.actual, self.expected):
             self.extra_checks["ints"] = pair._replace(mask=masks.both(pair.mask, ints)), Criterion()
-        if actual.type_name != expected.type_name and not options.has_criterion:
+        if actual.type_name != expected.type_name:
             return pair._replace(extra_atol=_quantization_error(actual, expected))
         return pair
 

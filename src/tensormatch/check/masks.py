@@ -18,7 +18,10 @@ _BOOL = DTYPES["bool"]
 
 
 def applied(pair: Pair, mask: View | None, decode: bool) -> tuple[Pair, Pair | None]:
-    """``pair`` with its mask; and for masked arrays, their own masks, which must be equal."""
+    """``pair`` with its mask, and for masked arrays the pair of their masks, which must be equal.
+
+    ``decode`` allows a side to be converted to another type, which a bitwise test does not.
+    """
     actual, expected = pair.actual, pair.expected
     if mask is not None:
         mask = fitted(mask, pair.shape, merged(actual.names, expected.names))
@@ -34,7 +37,7 @@ def applied(pair: Pair, mask: View | None, decode: bool) -> tuple[Pair, Pair | N
 
 
 def _with_zero(view: View) -> View:
-    """The host masks values by zeroing them, and one type has no zero."""
+    """``view`` in a type that has a zero, since the CPU's scans mask values by zeroing them."""
     lacks_zero = view.dtype.name == "float8_e8m0fnu"
     return view.map(view.dtype.decode, DTYPES["float32"]) if lacks_zero else view
 
@@ -61,6 +64,7 @@ def fitted(mask: View, shape: Shape, names: Names) -> View:
 
 
 def _as_flags(mask: View) -> View:
+    """A mask of zeros and ones as booleans. A large one is converted block by block."""
     lazy = mask.map(partial(_flags, mask.dtype), _BOOL)
     return lazy if mask.size > 1 << 22 else ArrayView(lazy.read(), _BOOL, mask.names)
 
@@ -74,6 +78,7 @@ def _flags(dtype: DType, carried: np.ndarray) -> np.ndarray:
 
 
 def both(one: View | None, other: View | None) -> View | None:
+    """The mask that is true where both are. ``None`` stands for true everywhere."""
     return Combined.of(one, other, np.logical_and)
 
 
