@@ -45,7 +45,9 @@ def entry_of(result: Result) -> tuple[Entry, Failure | None]:
     if comparison.differences and _matches_once_aligned(comparison):
         entry.notes.append("the tensors match once their axes are paired by name: align=True")
     if comparison.pair is not None:
-        return entry, _add_values(entry, comparison, result)
+        failure = _add_values(entry, comparison, result)
+        assert entry.ok == result.outcome.passed, "an entry must give the evaluation's verdict"
+        return entry, failure
     if "shape" not in comparison.differences:
         return entry, None
     criterion = _criterion_without_a_scan(comparison)
@@ -116,7 +118,7 @@ def _add_values(entry: Entry, comparison: TensorComparison, result: Result) -> F
     failure = None
     if not accepted:
         _add_reasons(entry, comparison, criterion, statistics)
-        per_value = criterion._replace(max_rel_l2=None, max_scale_error=math.inf)
+        per_value = criterion.per_value()
         if criterion.exceeds_rel_l2(statistics) and not statistics.worst:
             # To say where, count the values whose error is over the mean that the limit allows.
             per_value = _mean_error_allowed(criterion, statistics)

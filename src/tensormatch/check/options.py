@@ -5,7 +5,7 @@ and the pytest plugin's reproduce command all derive from those fields. `Keyword
 names only because type checkers cannot derive one class from another.
 
 To add a criterion: declare it here, turn it into a limit in `tolerances.resolve`, and apply that
-limit in `engine.criterion.Criterion`.
+limit in `engine.criterion.Criterion`. A limit on each value also needs a rule in `engine.rules`.
 
 The command imports this module for its help, so it must not import NumPy.
 """

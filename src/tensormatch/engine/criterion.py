@@ -31,12 +31,31 @@ class Criterion(NamedTuple):
     outliers: float = 0.0
     outlier_atol: float = 0.0
     max_scale_error: float = math.inf
-    """See `Quantization`. It applies only with `max_rel_l2`, which makes a screen gather sums."""
+    """See `Quantization`."""
 
     # The scan sees ``actual * gain + bias``: how a suspected factor or offset is undone.
     # The host masks values by zeroing both sides, so a bias must not be used with a mask.
     gain: float = 1.0
     bias: float = 0.0
+
+    def per_value(self) -> "Criterion":
+        """This criterion without its limits on sums, which only statistics can judge."""
+        return Criterion(
+            self.rtol,
+            self.atol,
+            self.equal_nan,
+            self.bitwise,
+            self.max_ulp,
+            outliers=self.outliers,
+            outlier_atol=self.outlier_atol,
+            gain=self.gain,
+            bias=self.bias,
+        )
+
+    @property
+    def needs_statistics(self) -> bool:
+        """Whether a pair can fail though each value matches. That holds for any new field."""
+        return self != self.per_value()
 
     def accepts(self, statistics: Statistics) -> bool:
         """Whether a pair with these statistics matches."""

@@ -145,7 +145,8 @@ def _surely_enough(traits: Traits, c: Criterion) -> tuple[float, float]:
     grid = traits.actual.grid
     if grid is None or traits.actual is not traits.expected or traits.kind == rules.COMPLEX:
         return 0.0, 0.0
-    # A step is over ``grid.rounding`` times the smaller value, so this gap is under one more.
+    # One ULP is more than ``grid.rounding`` times the smaller value. Two values within this
+    # relative gap are therefore fewer than ``max_ulp + 1`` ULPs apart.
     span = (min(c.max_ulp, 2**20) + 1) * grid.rounding
     rtol = span / (1 + span)
     return min(rtol, c.rtol) if c.atol < rules.MAX else rtol, 0.0

@@ -27,7 +27,7 @@ def screen(pair: Pair, criterion: Criterion) -> Screening:
 
     A limit on the tensor as a whole needs statistics, so it takes a full `measure`.
     """
-    if criterion.max_rel_l2 is None:
+    if not criterion.needs_statistics:
         result = _screen_here(pair, plan_for(pair.actual.dtype, pair.expected.dtype, criterion))
         if result.passed or not criterion.outliers:
             return result

@@ -200,7 +200,8 @@ class Evidence:
             atol=base_atol + atol,
             bitwise=False,
             max_ulp=None,
-            max_rel_l2=c.max_rel_l2 and c.max_rel_l2 + rtol / 2,  # Few values round by the most.
+            # The average rounding error is under half of the largest.
+            max_rel_l2=c.max_rel_l2 and c.max_rel_l2 + rtol / 2,
         )
 
     def none_among(self, flags: View, criterion: Criterion | None = None) -> bool | None:

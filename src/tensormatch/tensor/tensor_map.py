@@ -139,6 +139,7 @@ class TensorMap(Mapping[str, "Tensor"]):
         return held if isinstance(held, Tensor) else Tensor(held)
 
     def get(self, key: str, default: Any = None) -> Any:
+        """The `Tensor` at ``key``, or ``default`` if the map has no such key."""
         return self[key] if key in self._held else default
 
     def __contains__(self, key: object) -> bool:

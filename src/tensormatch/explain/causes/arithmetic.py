@@ -272,7 +272,7 @@ def _test_per_index(evidence: Evidence, axis: Axis, kind: str) -> Cause | None:
     assert working is not None
     criterion = criterion._replace(rtol=criterion.rtol + 3 * working.rounding)
     # The other indices hold no mismatch, and nothing is undone there.
-    start, stop = (extent.start, extent.stop) if criterion.max_rel_l2 is None else (0, axis.size)
+    start, stop = (0, axis.size) if criterion.needs_statistics else (extent.start, extent.stop)
     box = slab(evidence.shape, axis.number, start, stop)
     undone = evidence.pair._replace(actual=Computed(evidence.actual, undo))
     if scaling and undone.extra_atol is not None and evidence.actual.quantization:

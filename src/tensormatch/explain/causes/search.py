@@ -122,7 +122,7 @@ def _within_region(evidence: Evidence) -> Iterator[Cause | None]:
         <= min(2 * evidence.statistics.mismatched, evidence.size - 1)
     ):
         return
-    if evidence.criterion.max_rel_l2 is not None:
+    if evidence.criterion.needs_statistics:
         return  # The rest has no mismatches, but may yet fail as a whole.
     found, finder = causes_of(
         evidence.within_region(), [row.finder for row in CAUSES if row.in_region]

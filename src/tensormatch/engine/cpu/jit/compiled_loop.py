@@ -20,7 +20,6 @@ from tensormatch.engine.cpu.reductions import same_bytes
 from tensormatch.engine.plan import LIMITS_IN_C, Limits, Traits
 from tensormatch.engine.statistics import SUMS_IN_C, Screening, Sums
 
-_SYMBOL = "tensormatch_kernel"
 _LIMITS, _SUMS = struct.Struct(LIMITS_IN_C), struct.Struct(SUMS_IN_C)
 _BLOCKS = c_void_p, c_void_p, c_int64
 _PROTOTYPES = {
@@ -79,7 +78,7 @@ def _build(traits: Traits, method: Method, key: str) -> bytes | None:
         return None
     text, function = kernel
     module = llvm.parse_assembly(text)
-    module.get_function(function).name = _SYMBOL
+    module.get_function(function).name = recipe.SYMBOL
     code = _machine().emit_object(module)
     # Unoptimized code calls into Numba, which the next process would not have loaded.
     if all(f.name.startswith("llvm.") for f in module.functions if f.is_declaration):
@@ -93,14 +92,14 @@ def _link(code: bytes) -> int:
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     _linked.append(engine)
-    return engine.get_function_address(_SYMBOL)
+    return engine.get_function_address(recipe.SYMBOL)
 
 
 def _machine() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     target = llvm.Target.from_triple(llvm.get_process_triple())
-    return target.create_target_machine(*recipe.processor(), opt=3, jit=True)
+    return target.create_target_machine(*recipe.processor(), **recipe.MACHINE_OPTIONS)
 
 
 @contextmanager

@@ -22,6 +22,9 @@ from tensormatch.engine.cpu.jit import kernels
 from tensormatch.engine.plan import LIMITS_IN_C, Limits, Traits
 from tensormatch.engine.statistics import SUMS_IN_C
 
+SYMBOL = "tensormatch_kernel"
+"""The name of the one function in a kernel's machine code."""
+MACHINE_OPTIONS = {"opt": 3, "jit": True}
 _COMPILER = f"{__package__}.compiler"
 _NUMBA_SETTINGS = (
     *("NUMBA_OPT", "NUMBA_LOOP_VECTORIZE", "NUMBA_SLP_VECTORIZE", "NUMBA_BOUNDSCHECK"),
@@ -35,7 +38,7 @@ def key_of(traits: Traits, method: str) -> str:
         [_definitions(module) for module in (rules, kernels, specialize)],
         _instructions(_compiler_code()),
         (traits.constants(), traits.narrow, _decoding(traits.actual), _decoding(traits.expected)),
-        (Limits._fields, LIMITS_IN_C, SUMS_IN_C),
+        (Limits._fields, LIMITS_IN_C, SUMS_IN_C, SYMBOL, MACHINE_OPTIONS),
         (sys.implementation.cache_tag, llvmlite.__version__, llvm.get_process_triple()),
         (processor(), [os.environ.get(name) for name in _NUMBA_SETTINGS]),
     )
