@@ -37,11 +37,13 @@ def stub(name, code, result, receiver=None):
 
 
 def forwarded(name):
-    _, *parameters = inspect.signature(getattr(Tensor, name)).parameters.values()
+    signature = inspect.signature(getattr(Tensor, name))
+    _, *parameters = signature.parameters.values()
     text = ", ".join(
         re.sub(r"(:.*?)( = .*|$)", r": Any\2", str(parameter)) for parameter in parameters
     )
-    return f"def {name}(input: Any, /, {text}) -> {'bool' if name == 'equal' else 'Tensor'}: ..."
+    returns = "bool" if signature.return_annotation is bool else "Tensor"
+    return f"def {name}(input: Any, /, {text}) -> {returns}: ..."
 
 
 def operations():

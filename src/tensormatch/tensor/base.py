@@ -146,6 +146,38 @@ class TensorBase:
         """
         return math.prod(self.shape)
 
+    ndimension = dim
+    nelement = numel
+
+    def element_size(self) -> int:
+        """Return the number of bytes that one value takes, rounded up.
+
+        >>> import tensormatch as tm
+        >>> tm.named.zeros(2, dtype="float16").element_size()
+        2
+        """
+        return self.dtype.nbytes(1)
+
+    def is_floating_point(self) -> bool:
+        """Whether the dtype is a real floating-point type.
+
+        >>> import tensormatch as tm
+        >>> tm.named.zeros(2, dtype="bfloat16").is_floating_point()
+        True
+        """
+        if self.backend == "torch":  # It also has packed floats, which are no element type here.
+            return self._data.is_floating_point()
+        return self.dtype.kind == "float"
+
+    def is_complex(self) -> bool:
+        """Whether the dtype is a complex type.
+
+        >>> import tensormatch as tm
+        >>> tm.named.zeros(2, dtype="complex64").is_complex()
+        True
+        """
+        return self._data.is_complex() if self.backend == "torch" else self.dtype.kind == "complex"
+
     def size(self, dim: Any = ...) -> Any:
         """Return the shape, or the size of one dimension.
 

@@ -19,7 +19,7 @@ from tensormatch.core.view import View
 
 Placement = Literal["host", "pinned", "device"]
 
-_TORCH_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
+TORCH_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 _DEVICES = ("cpu", "cuda", "gpu", "tpu", "meta", "mps", "xpu")
 
 
@@ -53,22 +53,34 @@ class Framework:
         """Carry out an operation that is spelled as in PyTorch."""
         if not kwargs and not op.in_place:
             return op.portable(self.xp, *args)
-        kwargs = {_TORCH_KEYWORDS.get(key, key): value for key, value in kwargs.items()}
+        kwargs = {TORCH_KEYWORDS.get(key, key): value for key, value in kwargs.items()}
         if kwargs.get("dtype") is not None:
             kwargs["dtype"] = self.dtype(kwargs["dtype"])
         out = args[op.places["input"]] if op.in_place else kwargs.pop("out", None)
         result = op.portable(self.xp, *args, **kwargs)
-        if out is None:
-            return result
+        return result if out is None else self.store(result, out, op.in_place)
+
+    def store(self, result: Any, out: Any, in_place: bool = False) -> Any:
+        """Write a result, or each of several, into ``out``."""
         pairs = zip(out, result, strict=True) if isinstance(out, tuple | list) else [(out, result)]
         for destination, values in pairs:
-            if not (op.in_place or destination.size) and destination.flags.owndata:
-                destination.resize(values.shape, refcheck=False)  # As in PyTorch: out=empty(0).
+            if not in_place and 0 in destination.shape:  # As in PyTorch: out=empty(0).
+                self.resize(destination, values.shape)
             # A fill gives one value for all, but `out=` would hide a mistake by broadcasting.
-            if values.ndim > destination.ndim if op.in_place else values.shape != destination.shape:
-                raise Error(f"a result of shape {values.shape} does not fit {destination.shape}")
-            np.copyto(destination, values)
+            if values.ndim > destination.ndim if in_place else values.shape != destination.shape:
+                given, room = tuple(values.shape), tuple(destination.shape)
+                raise Error(f"a result of shape {given} does not fit {room}")
+            self.copy(destination, values)
         return out
+
+    def resize(self, empty: Any, shape: Shape) -> None:
+        """Give an array without values a new shape in place, if it can take one."""
+        if empty.flags.owndata:
+            empty.resize(shape, refcheck=False)
+
+    def copy(self, destination: Any, values: Any) -> None:
+        """Write values into an array. A cast that changes their kind, as to integers, raises."""
+        np.copyto(destination, values)
 
     def has_method(self, array: Any, name: str) -> bool:
         return callable(getattr(array, name))

@@ -15,6 +15,7 @@ from tensormatch.tensor.base import TensorBase
 from tensormatch.tensor.frameworks import (
     BY_NAME,
     BY_TYPE,
+    TORCH_KEYWORDS,
     Framework,
     Operation,
     Placement,
@@ -49,14 +50,30 @@ class _Torch(Framework):
         if op.name in ("to", "type", "view"):
             args = [self.dtype(arg) if _is_dtype_name(arg) else arg for arg in args]
         at = op.places.get("input", len(args))
-        if (
-            at < len(args)
-            and op.name in _METHODS
-            and "out" not in kwargs
-            and isinstance(args[at], torch.Tensor)
-        ):
+        if at == len(args) and "input" in kwargs:
+            args.append(kwargs.pop("input"))
+        out = kwargs.pop("out", None)
+        if out is not None:
+            try:
+                return _FUNCTIONS[op.name](*args, **kwargs, out=out)
+            except TypeError:  # This form has no out=. Any other mistake raises again below.
+                pass
+            return self.store(self.run(op, args, kwargs), out)
+        if op.name in _REFUSING_NONE:
+            kwargs = {TORCH_KEYWORDS.get(key, key): value for key, value in kwargs.items()}
+            if (args[1] if len(args) > 1 else kwargs.get("dim")) is None:
+                return _over_all_dims(op.name, *args, **kwargs)
+        if at < len(args) and op.name in _RUN_AS_METHODS and isinstance(args[at], torch.Tensor):
             return getattr(args.pop(at), op.name)(*args, **kwargs)
         return _FUNCTIONS[op.name](*args, **kwargs)
+
+    def resize(self, empty: Any, shape: Shape) -> None:
+        empty.resize_(shape)
+
+    def copy(self, destination: Any, values: Any) -> None:
+        if not torch.can_cast(values.dtype, destination.dtype):
+            raise Error(f"a result of {values.dtype} cannot be written to {destination.dtype}")
+        destination.copy_(values)
 
     def has_method(self, array: Any, name: str) -> bool:
         return name in _METHODS  # `torch.compile` cannot trace `callable`.
@@ -112,6 +129,16 @@ class _Torch(Framework):
         return torch.vmap(function)(*arrays)
 
 
+def _over_all_dims(
+    name: str, input: Any, dim: None = None, keepdim: bool = False, **options: Any
+) -> Any:
+    """Run a reduction with ``dim=None``, for which PyTorch has no overload or no ``keepdim``."""
+    if name == "logsumexp":
+        options["dim"] = tuple(range(input.ndim)) or 0
+    result = getattr(input, name)(**options)
+    return result.reshape((1,) * input.ndim) if keepdim else result
+
+
 def _is_dtype_name(value: Any) -> bool:
     return isinstance(value, DType | np.dtype) or (
         isinstance(value, str) and not is_device(value) and not value.endswith("Tensor")
@@ -131,8 +158,20 @@ BY_NAME["torch"] = BY_TYPE[torch.Tensor] = BY_TYPE[torch.nn.Parameter] = _Torch(
 BY_TYPE[torch.dtype] = BY_TYPE[torch.device] = BY_TYPE[torch.Size] = BY_TYPE[DType] = None
 
 _METHODS = {name for name in dir(torch.Tensor) if callable(getattr(torch.Tensor, name, None))}
+_RUN_AS_METHODS = _METHODS - {"relu"}  # Only its function takes inplace=.
+_REFUSING_NONE = {
+    "sum",
+    "mean",
+    "prod",
+    "logsumexp",
+    "median",
+    "nanmedian",
+    "min",
+    "max",
+    "squeeze",
+}
 _FUNCTIONS: dict[str, Any] = {
-    name: getattr(torch if name in _METHODS or not hasattr(F, name) else F, name, None)
+    name: getattr(torch if name in _RUN_AS_METHODS or not hasattr(F, name) else F, name, None)
     for name in table.ALL
 }
 

@@ -147,7 +147,8 @@ def apply(
     """Run ``op``, or a framework's ``function`` under its rule. Results are of class ``cls``."""
     call = Call(op, args, kwargs, cls, function is not None)
     names = op.rule(call)
-    out = call.get("input" if op.in_place else "out")
+    in_place = op.in_place or ("inplace" in op.places and call.get("inplace"))
+    out = call.get("input" if in_place else "out")
     destinations = () if out is None else out if isinstance(out, tuple | list) else (out,)
     for destination in destinations:
         writable(destination)

@@ -94,6 +94,11 @@ def reduces(call: Call) -> Names:
     """``dim`` may be names. Reduced dimensions lose their names, unless ``keepdim`` is set."""
     names = call.names()
     dims = None if isinstance(call.get("dim"), bool) else call.dims(names)  # std(x, unbiased)
+    if dims == () and not call.foreign:
+        # To PyTorch an empty list means every dimension, except in these two, where it means none.
+        if call.op.name in ("all", "any"):
+            return names
+        call.set("dim", None)
     if call.get("keepdim"):
         return names
     return name_rules.without(names, dims) if dims else ()

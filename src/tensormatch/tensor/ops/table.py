@@ -154,7 +154,16 @@ RESHAPING_IN_PLACE = (
 """Operations whose form with an underscore replaces the Tensor's own array and names."""
 
 ONLY_METHODS = (*_CONVERSIONS, "to", "type", "type_as")
-FORWARDED = ("rename", "refine_names", "align_to", "align_as", "contract", "equal")
+FORWARDED = (
+    "rename",
+    "refine_names",
+    "align_to",
+    "align_as",
+    "contract",
+    "equal",
+    "is_floating_point",
+    "is_complex",
+)
 """Methods of `Tensor` itself that are also functions of `named`."""
 
 ARITHMETIC = _pairs(

@@ -50,6 +50,14 @@ def widened(function: F) -> F:
     return run  # type: ignore[return-value]
 
 
+def maybe_in_place(input: Array, result: Array, inplace: bool) -> Array:
+    """``result``, written into ``input`` if ``inplace``. Dispatch has refused that for JAX."""
+    if not inplace:
+        return result
+    np.copyto(input, result)
+    return input
+
+
 def along(xp: Any, input: Array, dim: Any) -> Array:
     """The indices of one dimension, shaped to broadcast against ``input``."""
     return xp.arange(input.shape[dim]).reshape(-1, *[1] * (input.ndim - 1 - dim % input.ndim))

@@ -9,7 +9,7 @@ import numpy as np
 
 from tensormatch.core.errors import Error
 from tensormatch.tensor.frameworks import framework_of, is_array, is_device
-from tensormatch.tensor.ops.portable import Array, Operand, is_float
+from tensormatch.tensor.ops.portable import Array, Operand, is_float, maybe_in_place
 
 
 def clone(xp: Any, input: Array) -> Array:
@@ -133,11 +133,17 @@ def bernoulli_fill(xp: Any, input: Array, p: Operand = 0.5, *, generator: Any = 
 
 
 def dropout(
-    xp: Any, input: Array, p: float = 0.5, training: bool = True, *, generator: Any = None
+    xp: Any,
+    input: Array,
+    p: float = 0.5,
+    training: bool = True,
+    inplace: bool = False,
+    *,
+    generator: Any = None,
 ) -> Array:
     if not 0 <= p <= 1 or not is_float(input):
         raise Error(f"dropout needs floats and a probability, not {input.dtype} and {p}")
     if not training:
         return input
     kept = bernoulli(xp, input, 1 - p, generator=generator)
-    return (input * kept / (1 - p or 1)).astype(input.dtype)
+    return maybe_in_place(input, (input * kept / (1 - p or 1)).astype(input.dtype), inplace)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tensormatch.core.errors import Error
-from tensormatch.tensor.ops.portable import Array, Operand, as_float, is_float
+from tensormatch.tensor.ops.portable import Array, Operand, as_float, is_float, maybe_in_place
 
 
 def unary(name: str) -> Callable[..., Array]:
@@ -73,16 +73,18 @@ def sigmoid(xp: Any, input: Array) -> Array:
     return xp.exp(-xp.logaddexp(0, -as_float(input)))  # 1 / (1 + exp(-x)) overflows on the way.
 
 
-def relu(xp: Any, input: Array) -> Array:
-    return threshold(xp, input, 0, 0)
+def relu(xp: Any, input: Array, inplace: bool = False) -> Array:
+    return threshold(xp, input, 0, 0, inplace)
 
 
-def threshold(xp: Any, input: Array, threshold: float, value: float) -> Array:
-    return xp.where(input <= threshold, value, input)
+def threshold(
+    xp: Any, input: Array, threshold: float, value: float, inplace: bool = False
+) -> Array:
+    return maybe_in_place(input, xp.where(input <= threshold, value, input), inplace)
 
 
-def silu(xp: Any, input: Array) -> Array:
-    return input * sigmoid(xp, input)
+def silu(xp: Any, input: Array, inplace: bool = False) -> Array:
+    return maybe_in_place(input, input * sigmoid(xp, input), inplace)
 
 
 def gelu(xp: Any, input: Array, *, approximate: str = "none") -> Array:

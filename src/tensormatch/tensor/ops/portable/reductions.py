@@ -14,11 +14,6 @@ from tensormatch.tensor.frameworks import is_array
 from tensormatch.tensor.ops.portable import Array, Dim, Dims, Selection, along, as_float, widened
 
 
-def _axes(dim: Any) -> Any:
-    """Translate ``dim`` to NumPy's ``axis``. In PyTorch, an empty list means all dimensions."""
-    return None if dim == () else dim
-
-
 def taking_scalars(function: Callable[..., Any]) -> Callable[..., Any]:
     """Let ``function`` work along dimension 0 of a scalar, as PyTorch does."""
 
@@ -38,7 +33,7 @@ def reducer(name: str) -> Callable[..., Array]:
     """The reduction that ``xp`` calls ``name``."""
 
     def call(xp: Any, input: Array, dim: Dims = None, keepdim: bool = False) -> Array:
-        return getattr(xp, name)(input, axis=_axes(dim), keepdims=keepdim)
+        return getattr(xp, name)(input, axis=dim, keepdims=keepdim)
 
     return call
 
@@ -47,14 +42,14 @@ def reducer(name: str) -> Callable[..., Array]:
 def sum(
     xp: Any, input: Array, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Array:
-    return input.sum(_axes(dim), dtype, None, keepdim)
+    return input.sum(dim, dtype, None, keepdim)
 
 
 @widened
 def mean(
     xp: Any, input: Array, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Array:
-    return input.mean(_axes(dim), dtype, keepdims=keepdim)
+    return input.mean(dim, dtype, keepdims=keepdim)
 
 
 @widened
@@ -82,7 +77,7 @@ def spread(name: str, with_mean: bool = False) -> Callable[..., Any]:
         if isinstance(dim, bool):  # The form std(input, unbiased).
             return call(xp, input, None, dim)
         ddof = int(unbiased) if correction is None else correction
-        result = measure(xp, input, axis=_axes(dim), ddof=ddof, keepdims=keepdim)
+        result = measure(xp, input, axis=dim, ddof=ddof, keepdims=keepdim)
         return (result, mean(xp, input, dim, keepdim)) if with_mean else result
 
     if with_mean:
@@ -91,12 +86,12 @@ def spread(name: str, with_mean: bool = False) -> Callable[..., Any]:
 
 
 @widened
-def logsumexp(xp: Any, input: Array, dim: Dims, keepdim: bool = False) -> Array:
-    peak = xp.max(as_float(input), _axes(dim), keepdims=True, initial=-math.inf)
+def logsumexp(xp: Any, input: Array, dim: Dims = None, keepdim: bool = False) -> Array:
+    peak = xp.max(as_float(input), dim, keepdims=True, initial=-math.inf)
     peak = xp.where(xp.isfinite(peak), peak, 0)
     with np.errstate(divide="ignore"):
-        total = xp.log(xp.sum(xp.exp(input - peak), _axes(dim), keepdims=True)) + peak
-    return total if keepdim else xp.squeeze(total, _axes(dim))
+        total = xp.log(xp.sum(xp.exp(input - peak), dim, keepdims=True)) + peak
+    return total if keepdim else xp.squeeze(total, dim)
 
 
 @widened
@@ -135,7 +130,8 @@ def middle(skip_nan: bool) -> Callable[..., Any]:
 
     def call(xp: Any, input: Array, dim: Dim | None = None, keepdim: bool = False) -> Any:
         if dim is None:
-            return call(xp, input.reshape(-1), 0).values
+            median = call(xp, input.reshape(-1), 0).values
+            return median.reshape((1,) * input.ndim) if keepdim else median
         numbers = xp.sum(input == input, dim, keepdims=True)
         rank = xp.maximum(numbers - 1, 0) // 2
         if not skip_nan:
