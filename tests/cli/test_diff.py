@@ -45,7 +45,7 @@ def test_json_is_the_librarys_report(run):
     save_both({"w": NAN, "x": X}, {"w": X, "y": X[0]})
     result = run("diff a e --json")
     assert result.code == 1
-    assert result.json == tm.compare(tm.load("a"), tm.load("e")).to_dict()
+    assert result.json == tm.compare(tm.load("a"), tm.load("e"), close=False).to_dict()
 
 
 @pytest.mark.parametrize(
@@ -53,9 +53,13 @@ def test_json_is_the_librarys_report(run):
     [
         ("--rtol 0.02", X * 1.01, X, 1, 0),
         ("--atol 0.2", X + 0.1, X, 1, 0),
-        ("--exact", np.nextafter(X, 9), X, 0, 1),
+        ("--close", np.nextafter(X, 9), X, 1, 0),
+        ("--close", X * 1.01, X, 1, 1),
+        ("--override 'w:close=true'", np.nextafter(X, 9), X, 1, 0),
+        ("--ignore-dtype", np.nextafter(X, 9), X, 1, 1),
+        ("--ignore-dtype --exact", X.astype(np.float16), X, 1, 1),
         ("--bitwise", X * 0, abs(X) * 0, 0, 1),
-        ("--max-ulp 0", np.nextafter(X, 9), X, 0, 1),
+        ("--max-ulp 1", np.nextafter(X, 9), X, 1, 0),
         ("--max-rel-l2 0.02", X * 1.01, X, 1, 0),
         ("--outliers 0.01 --outlier-atol 2", ONE_OFF, X, 1, 0),
         ("--no-equal-nan", NAN, NAN, 0, 1),
@@ -117,6 +121,31 @@ def test_all_gives_every_failure_in_full(run):
     save_both(dict.fromkeys("abcd", ONE_OFF), dict.fromkeys("abcd", X))
     assert run("diff a e").out.count("    worst ") == 1
     assert run("diff a e --all").out.count("    worst ") == 4
+
+
+def test_all_lists_the_tensors_that_match(run):
+    save_both({"w": X, "h": X.astype(np.float16)}, {"w": X, "h": X, "b": X[0]})
+    lines = run("diff a e --all --ignore-dtype --ignore-missing").out.splitlines()
+    assert "  MATCH    w  float32[8, 16]: identical" in lines
+    assert any(line.startswith("  MATCH    h") and line.endswith(" cast") for line in lines)
+    assert "  IGNORED  b  float32[16]: only in expected" in lines
+
+
+def test_close_is_named_only_if_it_would_accept_every_value(run):
+    save_both({"w": np.nextafter(X, 9), "b": X}, {"w": X, "b": X})
+    assert "within its dtype's tolerance; to accept that: --close" in run("diff a e").out
+    assert "--close" not in run("diff a e --rtol 1e-12").out
+    save_both({"w": np.nextafter(X, 9), "b": ONE_OFF}, {"w": X, "b": X})
+    assert "--close" not in run("diff a e").out
+
+
+def test_the_summary_names_the_frozen_and_the_broken_tensors(run):
+    before = {f"h.{n}.{name}": X + n for n in range(6) for name in ("q", "k", "v", "norm")}
+    after = {key: value if "norm" in key else value * 1.01 for key, value in before.items()}
+    save_both(after | {"embed": X, "h.3.q": NAN}, before | {"embed": X})
+    lines = run("diff a e").out.splitlines()
+    assert "the differences: 17 changed, 1 with NaN or inf (h.3.q)" in lines
+    assert "the others match: 7 identical (embed, 6 of h.*.norm)" in lines
 
 
 def test_html_is_written_and_never_over_other_files(run, tmp_path):
@@ -183,6 +212,7 @@ class TestRawDumps:
         ("diff a e --rtol -1", "rtol must be"),
         ("diff a e --atol nan", "atol must be"),
         ("diff a e --exact --atol 0.1", "--exact"),
+        ("diff a e --exact --close", "--exact"),
         ("diff a e --outliers 0.1", "outlier_atol"),
         ("diff a e --rename-keys module", "REGEX=NEW"),
         ("diff a e --rename-keys '(=x'", "regular expressions"),

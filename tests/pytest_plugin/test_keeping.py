@@ -76,6 +76,7 @@ def test_each_command_repeats_its_failure(pytester, session, capsys, workers):
     result.assert_outcomes(failed=12, xfailed=1)
     commands = [line for line in result.outlines if line.startswith("  tensormatch diff ")]
     assert len(commands) == 12
+    assert any("--close" in command for command in commands)
     capsys.readouterr()
     for command in commands:
         assert main(shlex.split(command)[1:]) == 1, command

@@ -102,6 +102,17 @@ class Comparison:
             return _evaluated(comparisons, statistics, None)
         return _evaluated_on_workers(comparisons, self.options.executor)
 
+    def passes_if_close(self, path: str) -> bool:
+        """Whether the values at ``path`` must be copies, but meet their dtype's tolerances."""
+        strict = self._comparison_at(path)
+        if not (isinstance(strict, TensorComparison) and strict.wants_copy):
+            return False
+        options = strict.options._replace(close=True, check_dtype=False)
+        loose = TensorComparison(
+            strict.actual, strict.expected, options, self._mask_at(path, options)
+        )
+        return loose.evaluate(statistics=False).passed
+
     def _lacks_a_path(self) -> bool:
         """Whether a path is on one side only, and no option accepts that."""
         pairing, at = self.pairing, self.options.at

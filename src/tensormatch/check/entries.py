@@ -204,13 +204,17 @@ def _agreement(
     if not found.mismatched and not found.max_abs:
         return "identical" if untyped or actual == expected else "cast"
     rounded = actual.grid and expected.grid and actual.grid != expected.grid and not untyped
-    return "cast" if rounded and not (found.mismatched or found.uncast) else "close"
+    is_cast = comparison.wants_copy or not (found.mismatched or found.uncast)
+    return "cast" if rounded and is_cast else "close"
 
 
 def _criterion_in_words(comparison: TensorComparison, criterion: Criterion) -> str:
     """What a mismatch is, in words that can follow "3 of 8 values"."""
     if criterion.bitwise:
         return "with other bits"
+    if comparison.wants_copy:
+        actual, expected = comparison.types
+        return "not a correct cast" if actual != expected and actual.grid else "changed"
     limits = []
     if comparison.quantized:
         limits.append("what quantizing explains")
@@ -235,7 +239,7 @@ def _options_that_would_pass(
         return None
     if found.nonfinite_mismatched or not found.max_abs < 1e300:
         return None
-    if criterion.max_rel_l2 is not None and found.rel_l2 < 1e300:
+    if criterion.max_rel_l2 is not None and not comparison.wants_copy and found.rel_l2 < 1e300:
         return {"max_rel_l2": _rounded_up(found.rel_l2)}
     if criterion.max_ulp is None and criterion.rtol and not comparison.quantized:
         return {"rtol": criterion.rtol, "atol": _rounded_up(criterion.atol + found.max_excess)}

@@ -7,7 +7,7 @@ import numpy as np
 
 from tensormatch.backends.containers import Leaf, Other
 from tensormatch.backends.numbers import Numbers
-from tensormatch.check import attributes, baseline, masks, tolerances
+from tensormatch.check import attributes, baseline, casts, masks, tolerances
 from tensormatch.check.options import Options
 from tensormatch.check.tolerances import Tolerance
 from tensormatch.core.dtypes import DTYPES, DType
@@ -73,6 +73,8 @@ class TensorComparison:
         """The baseline's own errors against expected, if there is a baseline."""
         if self.quantized:
             self.tolerance = tolerances.for_quantized(actual, expected, self.types, options)
+        elif options.wants_copies:
+            self.tolerance = Tolerance(casts.criterion_for(*self.types, options))
         else:
             self.tolerance = tolerances.resolve(*self.types, options)
         if self.pair and baseline and self.numeric:
@@ -88,6 +90,11 @@ class TensorComparison:
         """Whether each value may be off by what a correct quantization explains."""
         return self.pair is not None and self.pair.extra_atol is not None
 
+    @property
+    def wants_copy(self) -> bool:
+        """Whether the values must be equal or a correct cast."""
+        return self.options.wants_copies and not self.quantized
+
     def evaluate(self, *, statistics: bool, scanner: scan.Scanner | None = None) -> Outcome:
         """Judge the pair. Without ``statistics``, stop at the first sign of a mismatch.
 
@@ -96,6 +103,8 @@ class TensorComparison:
         if self.pair is None or (self.differences and not statistics):
             return Outcome(False)
         outcome = self._compare_values(self.pair, statistics, scanner)
+        if self.wants_copy and not outcome.passed:
+            outcome = self._as_other_cast(self.pair, scanner) or outcome
         if self.extra_checks:
             outcome = self._with_extra_checks(outcome, statistics)
         if self.differences:
@@ -119,6 +128,13 @@ class TensorComparison:
             # A screen underestimates the peak of complex values, so the cap may be too strict.
             return self._compare_values(pair, True, scanner)._replace(statistics=None)
         return outcome
+
+    def _as_other_cast(self, pair: Pair, scanner: scan.Scanner | None) -> Outcome | None:
+        for reading in casts.other_readings(pair, self.options):
+            outcome = _scan(reading.pair, reading.criterion, True, scanner)
+            if outcome.statistics and reading.fits(outcome.statistics):
+                return outcome
+        return None
 
     def _with_extra_checks(self, outcome: Outcome, statistics: bool) -> Outcome:
         checks = {name: _scan(*check, statistics) for name, check in self.extra_checks.items()}

@@ -85,6 +85,17 @@ def _read_overrides(name: str, value: Any) -> tuple[Override, ...]:
 class Options(NamedTuple):
     """The options of a comparison, checked and converted. `parse` makes them from keywords."""
 
+    close: Annotated[
+        bool,
+        Option(
+            read.switch,
+            "Without a criterion, accept the dtype's tolerances. False suits copied values, and is "
+            "the default of `tensormatch diff`: they must be equal or, with check_dtype=False, "
+            "correctly cast or quantized.",
+            "assert tm.all_close(np.float16(0.1), np.float32(0.1), close=False, check_dtype=False)",
+            allows_error=True,
+        ),
+    ] = True
     rtol: Annotated[
         float | None,
         Option(
@@ -354,6 +365,11 @@ class Options(NamedTuple):
         """Whether any option replaces the default tolerances."""
         return self is not DEFAULTS and bool(self.criteria())
 
+    @property
+    def wants_copies(self) -> bool:
+        """Whether the values must be equal, correctly cast or correctly quantized."""
+        return not (self.close or self.has_criterion or self.outliers is not None)
+
     def criteria(self) -> list[str]:
         """The names of the criteria that are set."""
         return [name for name, unset in CRITERIA.items() if getattr(self, name) is not unset]
@@ -372,6 +388,7 @@ class Options(NamedTuple):
 class Keywords(TypedDict, total=False):
     """The options as users pass them, for type checkers. `Options` describes each."""
 
+    close: bool
     rtol: SupportsFloat | None
     atol: SupportsFloat | None
     bitwise: bool

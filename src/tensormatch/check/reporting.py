@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TypeGuard
 
 from tensormatch.backends.containers import Leaf
+from tensormatch.check import casts
 from tensormatch.check.comparison import Comparison, located
 from tensormatch.check.entries import entry_of, side_of
 from tensormatch.check.evaluation import TensorComparison
@@ -23,6 +24,10 @@ from tensormatch.report.model import Report
 
 Progress = Callable[[int, int], None]
 """Called after each tensor with the number of values done, and the number in all."""
+_CLOSE = (
+    "every difference is within its dtype's tolerance; to accept that: --close"
+    "  (in Python, close=True)"
+)
 
 
 @dataclass
@@ -51,11 +56,18 @@ class Measurement:
 
             pairing, options = self.comparison.pairing, self.comparison.options
             self.report.notes += suggest(pairing, unpaired, _is_cast, options.check_dtype)
+        if self._is_close():
+            self.report.notes.append(_CLOSE)
         if self._failures:
             from tensormatch.explain.failures import explain_all
 
             explain_all(self._failures)
         return self.report
+
+    def _is_close(self) -> bool:
+        """Whether some values differ, and only because the dtype's tolerances were turned off."""
+        paths = [entry.path for entry in self.report.entries if "values" in entry.problems]
+        return bool(paths) and all(map(self.comparison.passes_if_close, paths))
 
 
 def measure(comparison: Comparison, progress: Progress | None = None) -> Measurement:
@@ -134,7 +146,8 @@ def _announce_work(comparison: Comparison) -> None:
         if _is_scanned_on_cpu(actual) and _is_scanned_on_cpu(expected):
             work[actual.dtype, expected.dtype] += actual.size
     for types, amount in work.items():
-        traits = Traits(*types, options.bitwise, options.max_ulp is not None)
+        limits = casts.criterion_for(*types, options) if options.wants_copies else options
+        traits = Traits(*types, options.bitwise, limits.max_ulp is not None)
         policy.expect(traits, "measure", amount)
 
 

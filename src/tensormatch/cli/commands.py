@@ -54,6 +54,7 @@ def diff(
     actual: flags.Actual,
     expected: flags.Expected,
     *,
+    close: flags.Close = False,
     exact: flags.Exact = False,
     dtype: flags.Dtype = None,
     shape: flags.Shape = None,
@@ -73,17 +74,19 @@ def diff(
 ) -> int:
     """Compare every value in two files or folders.
 
-    A value matches when |actual - expected| <= atol + rtol * |expected|.
-    The default tolerances follow each tensor's dtype.
+    Values must be equal. For computed values, --close accepts each dtype's tolerances:
+    |actual - expected| <= atol + rtol * |expected|.
     A raw dump takes any dtype or shape that is not given from the other side.
 
     Exits 0 if all match, 1 if any differ, and 2 if they could not be compared.
     """
     from tensormatch.cli.diffing import Request
 
+    options = flags.to_options(given)
+    computed = close or (first_divergence and not exact)  # Layers' outputs are never copies.
     request = Request(
         paths=(actual, expected),
-        options=flags.to_options(given, exact),
+        options=options | flags.strictness(options, close=computed, exact=exact),
         dump_hints=_given(dtype=dtype, shape=shape, layout=layout),
         side_hints=(
             _given(dtype=actual_dtype, shape=actual_shape, layout=actual_layout),

@@ -30,7 +30,8 @@ Actual = Annotated[str, _file("ACTUAL", "The file or folder under test.")]
 Expected = Annotated[str, _file("EXPECTED", "The reference. Relative errors are relative to it.")]
 File = Annotated[str, _file("FILE", "A file or folder of tensors.")]
 
-Exact = Annotated[bool, _flag(MATCHING, "--exact", "No tolerance: equal by value.")]
+Close = Annotated[bool, _flag(MATCHING, "--close", "Accept each dtype's usual tolerances.")]
+Exact = Annotated[bool, _flag(MATCHING, "--exact", "With --ignore-dtype, allow no rounding.")]
 
 Dtype = Annotated[Text, _flag(_DUMPS, "--dtype TYPE", "A dump's type: float16, bf16...")]
 Shape = Annotated[Text, _flag(_DUMPS, "--shape SIZES", "A dump's logical shape: 1,3,224,224.")]
@@ -46,7 +47,9 @@ FirstDivergence = Annotated[
     bool, _flag(None, "--first-divergence", "Name the layer where two recordings part.")
 ]
 Scheduler = Annotated[Text, _flag(None, "--scheduler ADDRESS", "Scan on this Dask cluster.")]
-Everything = Annotated[bool, _flag(_OUTPUT, "--all", "Give every failure in full.")]
+Everything = Annotated[
+    bool, _flag(_OUTPUT, "--all", "List every tensor, and each failure in full.")
+]
 Json = Annotated[bool, _flag(_OUTPUT, "--json", "Print JSON instead of text.")]
 Html = Annotated[Text, _flag(_OUTPUT, "--html FILE", "Also write a self-contained page.")]
 Stats = Annotated[bool, _flag(_OUTPUT, "--stats", "Read the values: range, NaN and infinities.")]
@@ -82,7 +85,7 @@ def with_options(*names: str) -> Callable[[Command], Command]:
     return decorate
 
 
-def to_options(given: Mapping[str, Any], exact: bool = False) -> dict[str, Any]:
+def to_options(given: Mapping[str, Any]) -> dict[str, Any]:
     """The library's keywords for the flags that were given. Those in `FILES` are still paths."""
     options: dict[str, Any] = {}
     for name, value in given.items():
@@ -90,11 +93,17 @@ def to_options(given: Mapping[str, Any], exact: bool = False) -> dict[str, Any]:
             options[name] = not getattr(DEFAULTS, name)
         elif value is not None and value is not False and value != []:
             options[name] = _PARSERS[name](value) if name in _PARSERS else value
-    if exact:
-        if refused := [name for name in INEXACT if name in options]:
-            raise Error(f"--exact allows no error, so it takes no {_FLAGS[refused[0]].name}")
-        options |= {"rtol": 0, "atol": 0}
     return options
+
+
+def strictness(options: Mapping[str, Any], *, close: bool, exact: bool) -> dict[str, Any]:
+    """The keywords for ``--close`` and ``--exact``. With neither, the values must be copies."""
+    if not exact:
+        return {"close": close}
+    refused = ["--close"] if close else [_FLAGS[name].name for name in INEXACT if name in options]
+    if refused:
+        raise Error(f"--exact allows no error, so it takes no {refused[0]}")
+    return {"rtol": 0, "atol": 0}
 
 
 def _parameter(name: str) -> inspect.Parameter:

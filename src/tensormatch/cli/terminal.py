@@ -25,6 +25,7 @@ Styles = Mapping[str, str]
 REPORT: Styles = {
     r"\A(all \S+|the) tensors match$": "bold green",
     r"\A\d.* (differs?|missing|unexpected)\b.*": "bold red",
+    r"^  MATCH": "green",
     r"^  DIFFERS": "bold red",
     r"^  (MISSING|UNEXPECTED)": "bold yellow",
     r"^    (actual|expected|worst|NaN/inf|error|where|hint|passes|note|map) ": "cyan",

@@ -75,6 +75,8 @@ class SavedFailure:
 
 def _flags(options: Options) -> Iterator[str]:
     """The flags for the numbers and switches that differ from their defaults."""
+    if options.close and not options.has_criterion:
+        yield "--close"
     of_storage = {f"check_{problem}" for problem in _STORAGE}  # Saving does not keep that.
     for name, option in OPTIONS.items():
         value, flag = getattr(options, name), option.flag

@@ -47,7 +47,7 @@ class Report(ReportData):
         1 identical
 
         Args:
-            everything: Give the details of every failure, not only of the worst.
+            everything: List every tensor, and give the details of every failure.
             blocks: Draw the maps of mismatches with Unicode blocks instead of ASCII.
         """
         return text.render(self, everything=everything, blocks=blocks)

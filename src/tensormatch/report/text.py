@@ -1,6 +1,5 @@
 """A report as text: one screen, worst first."""
 
-import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 
@@ -8,12 +7,15 @@ from tensormatch.core.plurals import counted
 from tensormatch.report.details import details, gist, headline, subject
 from tensormatch.report.entry import Entry, ReportData
 from tensormatch.report.picture import draw
+from tensormatch.report.summary import agreement, difference, names, path_pattern, tally
 from tensormatch.report.words import printable
 
 _DETAILED = 2
 """Up to this many failures are all shown in detail. With more, only the worst is."""
 _LISTED = 24
 """The most lines in the list of failures. With more failures, similar ones share a line."""
+_WIDEST = 48
+"""The widest column of paths."""
 
 
 def render(report: ReportData, *, everything: bool = False, blocks: bool = False) -> str:
@@ -31,6 +33,8 @@ def render(report: ReportData, *, everything: bool = False, blocks: bool = False
     for entry in detailed:
         lines += gap
         lines += _detailed(entry, blocks, mapped=everything or entry is detailed[0])
+    if everything:
+        lines += _matches(report)
     if ending := list(closing(report)):
         lines += gap + ending
     return "\n".join([*filter(None, [report.msg]), *map(printable, lines)])
@@ -54,17 +58,18 @@ def verdict(report: ReportData) -> str:
 def closing(report: ReportData) -> Iterator[str]:
     """The lines after the failures: how the other tensors agree, and what was left out."""
     matching = [entry for entry in report.entries if entry.status == "match"]
+    differing = [entry for entry in report.entries if entry.status == "differs"]
+    if len(differing) > _DETAILED and (matching or len(set(map(difference, differing))) > 1):
+        yield f"the differences: {tally(differing, difference, len(differing))}"
     if matching and (report.ok or len(report.entries) > 1):
-        ways = [
-            counted(count, way) if way.endswith("cast") else f"{count:,} {way}"
-            for way, count in Counter(map(_agreement, matching)).most_common()
-        ]
-        yield ("" if report.ok else "the others match: ") + ", ".join(ways)
+        ways = tally(matching, agreement, len(matching) + len(differing))
+        yield ways if report.ok else f"the others match: {ways}"
     ignored = Counter(entry.status for entry in report.entries if entry.ignored)
     if ignored:
         yield "ignored: " + ", ".join(f"{count:,} {status}" for status, count in ignored.items())
     if nans := sum(entry.nan_matched for entry in matching):
-        yield f"NaN matches NaN at {counted(nans, 'place')}"
+        holders = names([entry for entry in matching if entry.nan_matched], len(report.entries))
+        yield f"NaN matches NaN at {counted(nans, 'place')}{holders}"
     if weak := [entry for entry in matching if entry.weak]:
         yield f"weak check: {weakness([(entry.path, str(entry.weak)) for entry in weak])}"
     for kind, count in Counter(report.not_compared.values()).items():
@@ -95,10 +100,14 @@ def weakness(reasons: list[tuple[str, str]]) -> str:
     return f"{sentence} (and {others:,} more)" if others else sentence
 
 
-def _agreement(entry: Entry) -> str:
-    if entry.agreement == "cast" and entry.actual and entry.expected:
-        return f"exact {entry.expected.dtype} -> {entry.actual.dtype} cast"
-    return entry.agreement or "without values"
+def _matches(report: ReportData) -> Iterator[str]:
+    """A line for each entry that does not fail."""
+    entries = [entry for entry in report.entries if entry.ok]
+    paths = [entry.path or '""' for entry in entries]
+    width = min(max(map(len, paths), default=0), _WIDEST)
+    for path, entry in zip(paths, entries, strict=True):
+        label, way = ("IGNORED", headline(entry)) if entry.ignored else ("MATCH", agreement(entry))
+        yield f"  {label:<7}  {path:<{width}}  {subject(entry)}: {way}"
 
 
 def _detailed(entry: Entry, blocks: bool, mapped: bool) -> Iterator[str]:
@@ -115,7 +124,7 @@ def _detailed(entry: Entry, blocks: bool, mapped: bool) -> Iterator[str]:
 def _listed(failures: list[Entry]) -> Iterator[str]:
     groups = _groups(failures)
     titles = [_title(group) for group in groups]
-    width = min(max(map(len, titles), default=0), 48)
+    width = min(max(map(len, titles), default=0), _WIDEST)
     labels = max((len(group[0].status) for group in groups), default=0)
     for title, group in zip(titles, groups, strict=True):
         first = group[0]
@@ -154,17 +163,13 @@ def _similarity_key(entry: Entry) -> str:
     """What failures from one fault share: a note, a difference of attributes, or a path pattern."""
     if entry.status != "differs" and entry.notes:
         return entry.notes[0]
-    return headline(entry) if entry.agreement else _path_pattern(entry.path)
-
-
-def _path_pattern(path: str) -> str:
-    return re.sub(r"\d+", "*", path)
+    return headline(entry) if entry.agreement else path_pattern(entry.path)
 
 
 def _title(group: list[Entry]) -> str:
     path = group[0].path or '""'
     if len(group) == 1:
         return path
-    if len({_path_pattern(entry.path) for entry in group}) == 1:
-        return f"{_path_pattern(path)} ({len(group):,})"
+    if len({path_pattern(entry.path) for entry in group}) == 1:
+        return f"{path_pattern(path)} ({len(group):,})"
     return f"{path} and {len(group) - 1:,} more"

@@ -1,0 +1,79 @@
+"""Counts a report's tensors by how they agree or differ, and names the few that stand out."""
+
+import re
+from collections.abc import Callable, Sequence
+
+from tensormatch.core.dtypes import DTYPES
+from tensormatch.core.plurals import counted
+from tensormatch.report.entry import Entry
+
+_NAMED = 3
+"""The most paths, or patterns of paths, that are named after a count."""
+_FEW = 1 / 3
+"""Tensors stand out if they are less than this share of those around them."""
+
+
+def tally(entries: Sequence[Entry], kind: Callable[[Entry], str], among: int) -> str:
+    """How many entries there are of each kind: ``290 changed, 1 with NaN or inf (lm_head)``.
+
+    A kind's tensors are named if they are few ``among`` so many.
+    """
+    groups: dict[str, list[Entry]] = {}
+    for entry in entries:
+        groups.setdefault(kind(entry), []).append(entry)
+    parts = []
+    for way, group in sorted(groups.items(), key=lambda item: -len(item[1])):
+        count = counted(len(group), way) if way.endswith("cast") else f"{len(group):,} {way}"
+        parts.append(count + names(group, among))
+    return ", ".join(parts)
+
+
+def names(entries: Sequence[Entry], among: int) -> str:
+    """The paths in parentheses if they stand out ``among`` so many, and otherwise nothing."""
+    if len(entries) >= _FEW * among:
+        return ""
+    paths = [entry.path for entry in entries]
+    if len(paths) > _NAMED:
+        paths = _patterns(paths)
+    more = ", ..." if len(paths) > _NAMED else ""
+    return f" ({', '.join(paths[:_NAMED])}{more})"
+
+
+def _patterns(paths: Sequence[str]) -> list[str]:
+    """The paths, with one pattern in place of those that differ only in their numbers."""
+    groups: dict[str, list[str]] = {}
+    for path in paths:
+        groups.setdefault(path_pattern(path), []).append(path)
+    return [
+        f"{len(group):,} of {pattern}" if len(group) > 1 else group[0]
+        for pattern, group in groups.items()
+    ]
+
+
+def path_pattern(path: str) -> str:
+    return re.sub(r"\d+", "*", path)
+
+
+def agreement(entry: Entry) -> str:
+    """How a matching entry agrees, in words that can follow a count."""
+    if entry.agreement != "cast" or entry.actual is None or entry.expected is None:
+        return entry.agreement or "without values"
+    source, target = entry.expected.dtype, entry.actual.dtype
+    if entry.max_abs and _holds_all_of(target, source):  # Only the other way could round.
+        source, target = target, source
+    return f"exact {source} -> {target} cast"
+
+
+def _holds_all_of(wide: str, narrow: str) -> bool:
+    return wide in DTYPES and narrow in DTYPES and DTYPES[wide].bits > DTYPES[narrow].bits
+
+
+def difference(entry: Entry) -> str:
+    """How a differing entry differs, in words that can follow a count."""
+    if entry.nonfinite_mismatched:
+        return "with NaN or inf"
+    if "values" in entry.problems:
+        return "changed"
+    if entry.agreement == "cast":
+        return "cast to another dtype"
+    return f"with other {entry.problems[0].removesuffix('s')}s"
