@@ -4,6 +4,7 @@ import json
 from importlib import import_module
 from typing import Any
 
+from tensormatch.core.errors import Error
 from tensormatch.core.paths import joined
 from tensormatch.core.view import View
 from tensormatch.formats import limits
@@ -20,6 +21,7 @@ class Contents(Labeled):
         self.skipped: dict[str, str] = {}
         self.auxiliary: dict[str, Any] = {}
         self.metadata: dict[str, str] = {}
+        self.configs: dict[str, dict[str, Any] | Error] = {}
         self.companions: set[str] = set()
         """The paths of the other files that were read for this one, such as its shards."""
 
@@ -41,6 +43,8 @@ class Contents(Labeled):
             self.skipped[joined(prefix, key)] = kind
         for key, value in other.auxiliary.items():
             self.auxiliary[joined(prefix, key)] = value
+        for key, config in other.configs.items():
+            self.configs[joined(prefix, key)] = config
 
 
 def parse_json(source: Source, text: bytes | str, what: str) -> dict[str, Any]:

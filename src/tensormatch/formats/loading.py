@@ -95,4 +95,5 @@ def _load(location: Location) -> TensorMap:
         contents.views, contents.metadata, format=contents.format, path=location.path
     )
     loaded.skipped, loaded.auxiliary = contents.skipped, contents.auxiliary
+    loaded.configs = contents.configs
     return loaded

@@ -12,9 +12,11 @@ from tensormatch.core.dtypes import DType, dtype_of
 from tensormatch.core.errors import Error
 from tensormatch.core.layouts.layout import Layout
 from tensormatch.core.view import View
-from tensormatch.formats.contents import refuse_pointer
+from tensormatch.formats.contents import parse_json, read_whole, refuse_pointer
 from tensormatch.formats.io.source import File, Labeled, label_of
 from tensormatch.formats.io.zips import Archive
+
+CONFIG = "config.json"
 
 
 class Hints(NamedTuple):
@@ -114,6 +116,14 @@ class Location(Labeled):
         return sorted(
             names, key=lambda name: (re.sub(r"\d+", lambda n: n[0].zfill(20), name), name)
         )
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        """A folder's ``config.json``, parsed. It is empty if there is none."""
+        if CONFIG not in self.names:
+            return {}
+        file = self.child(CONFIG).file
+        return parse_json(file, read_whole(file, "the config"), "the config")
 
     @cached_property
     def file(self) -> File:

@@ -11,6 +11,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import NamedTuple
 
+from tensormatch.core.errors import Error
 from tensormatch.core.view import View
 from tensormatch.formats import manifest
 from tensormatch.formats.contents import Contents, library
@@ -51,7 +52,13 @@ class Format:
     def read(self, location: Location) -> Contents:
         if self.extra:
             library(location, self.extra.module, self.extra.name)
-        return resolve_name(f"{__package__}.{self.reader}")(location)
+        contents: Contents = resolve_name(f"{__package__}.{self.reader}")(location)
+        try:
+            if location.config:
+                contents.configs[""] = location.config
+        except Error as error:  # A damaged config matters only once it is compared.
+            contents.configs[""] = error
+        return contents
 
     def write(self, target: Path, views: Mapping[str, View], metadata: Mapping[str, str]) -> None:
         resolve_name(f"{__package__}.{self.writer}")(target, views, metadata)

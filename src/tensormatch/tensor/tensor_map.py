@@ -65,6 +65,8 @@ class TensorMap(Mapping[str, "Tensor"]):
 
         Each is a plain value, an array, a `View`, or a function that reads a file's views by key.
         """
+        self.configs: dict[str, dict[str, Any] | Error] = {}
+        """Each ``config.json`` in a folder, or why it cannot be read, by its subfolder's path."""
         self._shadowed: dict[str, str | None] = {}
         """The file's own ``format`` and ``path`` entries, which `load` has overwritten."""
         for key, value in tensors.items() if isinstance(tensors, Mapping) else tensors:
