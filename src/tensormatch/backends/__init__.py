@@ -4,6 +4,7 @@ No framework is imported to recognize its arrays: if the program has not importe
 cannot be one of them.
 """
 
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from tensormatch.backends import foreign, numpy_arrays, sparse
 from tensormatch.backends.numbers import numbers_view
+from tensormatch.backends.pandas_arrays import pandas_items, pandas_view
 from tensormatch.core.errors import Error
 from tensormatch.core.imported import is_instance
 from tensormatch.core.view import View
@@ -24,13 +26,18 @@ def view_of(value: Any) -> View | None:
     """A view of an array of any framework, or ``None`` for anything else.
 
     Python's numbers and lists are not arrays, and nor are arrays that hold several tensors:
-    see `members_of`. An array without data raises `Error`.
+    see `contents_of`. An array whose values cannot be read raises `Error`.
     """
     kind = type(value)
     adapter = _adapters.get(kind)
     if adapter is None:
         adapter = _adapters[kind] = _adapter_for(value)
-    return adapter(value)
+    try:
+        return adapter(value)
+    except (Error, MemoryError, Warning):
+        raise
+    except Exception as error:  # Another library's `__array__` can raise anything.
+        raise Error(f"cannot read this {kind.__name__}: {type(error).__name__}: {error}") from error
 
 
 def tensor_of(value: Any) -> View | None:
@@ -38,10 +45,14 @@ def tensor_of(value: Any) -> View | None:
     return view_of(value) or (None if type(value) is dict else numbers_view(value))
 
 
-def members_of(value: Any) -> Any:
+def contents_of(value: Any) -> Any:
     """The dict or list that a structured, object or nested array stands for; else ``value``."""
     if is_instance(value, "torch", "Tensor"):
         return list(value.unbind())
+    if is_instance(value, "flax.nnx", "Variable"):
+        return {"": _unboxed(value)}
+    if _is_pandas(value):
+        return pandas_items(value)
     if hasattr(type(value), "__tensormatch_view__"):
         return getattr(value, "array", value)
     if isinstance(value, str | bytes | Mapping) or not hasattr(type(value), "__array__"):
@@ -49,7 +60,7 @@ def members_of(value: Any) -> Any:
     array = np.asanyarray(value)
     if array.dtype.names is not None:
         return {name: array[name] for name in array.dtype.names}
-    return array.tolist()
+    return array.tolist() if array.ndim else {"": array.item()}
 
 
 def _adapter_for(value: Any) -> Adapter:
@@ -69,8 +80,10 @@ def _adapter_for(value: Any) -> Adapter:
         return jax_view
     if is_instance(value, "xarray", "DataArray") or is_instance(value, "xarray", "Variable"):
         return _xarray_view
-    if is_instance(value, "pandas", "Series") or is_instance(value, "pandas", "DataFrame"):
-        return _pandas_view
+    if is_instance(value, "flax.nnx", "Variable"):
+        return lambda variable: view_of(_unboxed(variable))
+    if _is_pandas(value):
+        return pandas_view
     if any(is_instance(value, "scipy.sparse", name) for name in ("sparray", "spmatrix")):
         return sparse.scipy_view
     return foreign.adapter_for(value)
@@ -89,10 +102,14 @@ def _xarray_view(value: Any) -> View:
     return view.replace(names=tuple(map(str, value.dims)), labels=getattr(value, "indexes", None))
 
 
-def _pandas_view(value: Any) -> View:
-    types = set(value.dtypes) if value.ndim == 2 else {value.dtype}
-    plain = len(types) == 1 and isinstance(next(iter(types)), np.dtype)
-    view = numpy_arrays.array_view(value) if plain else None
-    if view is None:  # One array of them all could round large integers.
-        raise Error("a pandas object needs one NumPy dtype; convert it, or pass a dict of arrays")
-    return view.replace(labels=dict(zip(("the index", "the columns"), value.axes, strict=False)))
+def _is_pandas(value: Any) -> bool:
+    is_labeled = any(
+        is_instance(value, "pandas", kind) for kind in ("Series", "DataFrame", "Index")
+    )
+    return is_labeled or is_instance(value, "pandas.api.extensions", "ExtensionArray")
+
+
+def _unboxed(variable: Any) -> Any:
+    """The value in a Flax variable. Its accessors differ between versions, and run hooks."""
+    (value,), _ = sys.modules["jax"].tree_util.flatten_one_level(variable)
+    return value

@@ -1,18 +1,31 @@
-"""The one walk over containers: `leaves` flattens any operand into its leaves, by path."""
+"""The one walk over containers: `walk` flattens any operand into its leaves, by path."""
 
-import dataclasses
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from tensormatch.backends import members_of, tensor_of
-from tensormatch.backends.numbers import numbers_view
+from tensormatch.backends import contents_of, tensor_of
+from tensormatch.backends.meaning import meaning_of
+from tensormatch.backends.members import (
+    Members,
+    as_text,
+    attributes_of,
+    children,
+    is_closed,
+    is_model,
+    is_tensor_map,
+    is_wrapper,
+    members,
+)
+from tensormatch.backends.numbers import Numbers, numbers_view
 from tensormatch.core.errors import Error
 from tensormatch.core.paths import joined
 from tensormatch.core.view import View
 
 MAX_DEPTH = 100
-_BUILT_IN = dict, list, tuple
+MAX_ATTRIBUTES = 1_000_000
+"""Objects that all refer to each other have more paths than could ever be followed."""
 
 
 class Unreadable(NamedTuple):
@@ -29,84 +42,158 @@ class Other(NamedTuple):
 
 Leaf = View | Other | Unreadable
 Leaves = dict[str, Leaf]
-Files = dict[str, Any]
-"""The `TensorMap`s in an operand, by path. An operand that is itself one has the path ``""``."""
 
 
-def leaves(value: Any, root: str = "", files: Files | None = None) -> Leaves:
-    """Every leaf under ``value``, by its path: ``root`` and its keys, joined with dots.
+class Walk(NamedTuple):
+    """Everything in one operand, by path. The operand itself has the path ``""``."""
 
-    Each `TensorMap` on the way is also added to ``files``, if that is given.
+    leaves: Leaves
+    """What must have a partner on the other side."""
+    details: dict[str, Any]
+    """What is compared where both sides have it, since a dict or file has no place for it.
+
+    These are the text in objects' attributes, static data, and what `meaning_of` an array finds.
+    Each is text, ``None``, Python's numbers or a `View`.
     """
-    found: Leaves = {}
-    _collect(value, root, 0, found, {} if files is None else files)
-    return found
+    files: dict[str, Any]
+    """The `TensorMap`s."""
+    wrappers: dict[str, Any]
+    """The wrapper subclasses of PyTorch's tensor, whose inner tensors are among the leaves."""
 
 
-def children(value: Any) -> Iterable[tuple[Any, Any]] | None:
-    """The keys and items of a container, or ``None`` for anything else."""
-    if type(value) in _BUILT_IN:
-        return value.items() if type(value) is dict else enumerate(value)
-    if is_tensor_map(value):
-        return value.views().items()
-    if isinstance(value, Mapping):
-        return value.items()
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return zip(value._fields, value, strict=True)
-    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
-        return enumerate(value)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return [
-            (field.name, getattr(value, field.name))
-            for field in dataclasses.fields(value)
-            if hasattr(value, field.name)
-        ]
-    return None
+def walk(value: Any, root: str = "", *, bookkeeping: bool = True) -> Walk:
+    """Open every container, pytree, wrapper and object under ``value`` that holds tensors.
+
+    Paths are ``root`` and the keys, joined with dots. Without ``bookkeeping``, an object's
+    attributes give only their arrays, and not their plain numbers or the models they refer to.
+    """
+    walker = _Walker(bookkeeping)
+    walker.visit(value, root, 0, _Role.ITEM)
+    return walker.found
 
 
-def is_tensor_map(value: Any) -> Any:
-    """Whether ``value`` is a `TensorMap`, whose class lies in a higher package."""
-    return hasattr(type(value), "views") and hasattr(value, "skipped")
+def leaves(value: Any, root: str = "", *, bookkeeping: bool = True) -> Leaves:
+    """The leaves that `walk` finds."""
+    return walk(value, root, bookkeeping=bookkeeping).leaves
 
 
-def _collect(value: Any, path: str, depth: int, found: Leaves, files: Files) -> None:
-    leaf: Leaf | None
-    try:
-        leaf = tensor_of(value)
-    except Error as error:
-        leaf = Unreadable(error)
-    if leaf is None:
-        members = value if type(value) in _BUILT_IN else members_of(value)
-        if members is not value:
-            return _collect(members, path, depth, found, files)
-        if depth == MAX_DEPTH:
+class _Role(Enum):
+    """How a value was reached, in the order of `Members`' fields. It passes down to its members."""
+
+    ITEM = auto()
+    ATTRIBUTE = auto()
+    STATIC = auto()
+
+
+class _Walker:
+    def __init__(self, bookkeeping: bool) -> None:
+        self.found = Walk({}, {}, {}, {})
+        self.bookkeeping = bookkeeping
+        self.around: set[tuple[int, bool]] = set()
+        """The objects that hold the current one, which it may refer back to."""
+        self.attributes = 0
+
+    def visit(self, value: Any, path: str, depth: int, role: _Role) -> None:
+        if depth > MAX_DEPTH:
             raise Error(f"containers nest over {MAX_DEPTH} deep, or hold themselves: {path[:60]}")
+        if role is not _Role.ITEM and self._leads_back(value, path, role):
+            return
+        array = _as_array(value)
+        if array is None:
+            self._open(value, path, depth, role)
+            return
+        if isinstance(array, View | Unreadable):
+            self._add(path, array, role)
+        else:
+            self.visit(array, path, depth + 1, role)
+        if not isinstance(array, Unreadable) and (meaning := meaning_of(value)):
+            static = [(f"@{name}", held) for name, held in meaning.items()]
+            self._enter(value, Members(static=static), path, depth, role)
+
+    def _leads_back(self, value: Any, path: str, role: _Role) -> bool:
+        self.attributes += 1
+        if self.attributes > MAX_ATTRIBUTES:
+            raise Error(f"objects lead to over {MAX_ATTRIBUTES:,} attributes, as at {path[:60]}")
+        return (id(value), role is _Role.STATIC) in self.around
+
+    def _open(self, value: Any, path: str, depth: int, role: _Role) -> None:
+        """Add the members of ``value`` or, if it has none, ``value`` itself."""
+        found, held = self.found, _members(value, role)
         if is_tensor_map(value):
-            files[path] = value
-        before = len(found)
-        for key, item in children(value) or ():
-            _collect(item, joined(path, key), depth + 1, found, files)
-        if len(found) > before:
-            return None
-        leaf = _other(value, depth)
-    if path in found:
-        raise Error(f"two values have the path {path!r}")
-    found[path] = leaf
-    return None
+            found.files[path] = value
+        elif is_wrapper(value):
+            found.wrappers[path] = value
+        before = len(found.leaves)
+        if held is not None:
+            self._enter(value, held, path, depth, role)
+        if role is _Role.ITEM:
+            is_described = held is not None and held.static and depth > 0
+            if len(found.leaves) == before and not is_described:
+                self._add(path, _other(value, depth) if held is None else _empty(value), role)
+        elif is_model(value):
+            self._add(path, Other(value), role)
+        elif held is None:
+            found.details[path] = as_text(value)
+        elif len(found.leaves) == before:  # Or a member on one side only would go unnoticed.
+            found.details[path] = str(sorted(str(key) for key, _ in held.items))
+
+    def _enter(self, value: Any, held: Members, path: str, depth: int, role: _Role) -> None:
+        mark = id(value), role is _Role.STATIC
+        self.around.add(mark)
+        for group, own_role in zip(held, _Role, strict=True):
+            inner = own_role if own_role.value > role.value else role
+            for key, item in group:
+                attached = own_role is _Role.STATIC and key.startswith("@")
+                self.visit(item, path + key if attached else joined(path, key), depth + 1, inner)
+        self.around.discard(mark)
+
+    def _add(self, path: str, leaf: Leaf, role: _Role) -> None:
+        if role is _Role.STATIC and isinstance(leaf, View):
+            self.found.details[path] = leaf.listed if isinstance(leaf, Numbers) else leaf
+        elif role is _Role.ITEM or self.bookkeeping or not isinstance(leaf, Numbers | Other):
+            if path in self.found.leaves:
+                raise Error(f"two values have the path {path!r}")
+            self.found.leaves[path] = leaf
+
+
+def _as_array(value: Any) -> Any:
+    """The leaf for an array or numbers, the container that an array stands for, or ``None``."""
+    try:
+        if (view := tensor_of(value)) is not None:
+            return view
+        contents = contents_of(value)
+    except Error as error:
+        return None if is_wrapper(value) else Unreadable(error)
+    return None if contents is value else contents
+
+
+def _members(value: Any, role: _Role) -> Members | None:
+    """An attribute is opened even if it holds no array, since it may hold numbers."""
+    if type(value) is dict and role is _Role.ITEM:
+        return Members(value.items())
+    if role is not _Role.STATIC and (held := members(value)) is not None:
+        return held
+    if role is _Role.ITEM or is_closed(value):
+        return None
+    items = [*(children(value) or attributes_of(value).items())]
+    return Members(items) if items else None
+
+
+def _empty(value: Any) -> Leaf:
+    """The leaf for a container with nothing in it."""
+    if is_tensor_map(value) and "path" in value.metadata:
+        raise Error(f"{value.metadata['path']} holds no tensors, so there is nothing to compare")
+    if isinstance(value, Sequence):
+        return numbers_view([]) or Other(value)
+    return Other(value if children(value) == [] else {})
 
 
 def _other(value: Any, depth: int) -> Leaf:
-    """The leaf for a value that is neither a tensor nor a container with anything in it."""
+    """The leaf for a value that is neither a tensor nor a container."""
     if depth == 0 and isinstance(value, os.PathLike):
         raise Error(
             f"{value} is a path; to compare the file's tensors, pass tensormatch.load(path)"
         )
-    if is_tensor_map(value) and "path" in value.metadata:
-        raise Error(f"{value.metadata['path']} holds no tensors, so there is nothing to compare")
-    if isinstance(value, Mapping):
-        return Other({})
-    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
-        return numbers_view([]) or Other(value)
     if hasattr(value, "shape") and hasattr(value, "dtype") and not isinstance(value, type):
         return Unreadable(Error(f"cannot read the values of a {type(value).__name__}; convert it"))
     return Other(value)

@@ -1,5 +1,6 @@
 """Arrays of any other library: DLPack, NumPy's array protocols and the buffer protocol."""
 
+import re
 from collections.abc import Callable, Mapping
 from importlib.util import find_spec
 from typing import Any
@@ -12,6 +13,8 @@ from tensormatch.core.dtypes import DType, dtype_of
 from tensormatch.core.errors import Error
 from tensormatch.core.view import View
 
+_DECLARED_TYPES = ("dtype", "schema", "type")
+_INTEGERS = re.compile(r"\bu?int\d", re.IGNORECASE)
 _PYTHON = (bool, int, float, complex, list, tuple, type(None))
 _DLPACK_GPUS = (2, 10)  # kDLCUDA and kDLROCM
 
@@ -24,12 +27,24 @@ def adapter_for(value: Any) -> Callable[[Any], View | None]:
     if hasattr(value, "__array__") and hasattr(value, "chunks"):  # Dask, h5py, Zarr.
         return _chunked_view
     if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
-        return array_view
+        return _converted_view
     return _buffer_view
 
 
 def _no_view(value: Any) -> None:
     return None
+
+
+def _converted_view(value: Any) -> View | None:
+    """A view of what ``__array__`` gives, unless that has lost some of the values."""
+    kind = type(value).__name__
+    if getattr(value, "n_frames", 1) > 1:
+        raise Error(f"this {kind} has {value.n_frames} frames; pass a list of them")
+    view = array_view(getattr(value, "magnitude", value) if hasattr(value, "units") else value)
+    declared = next((getattr(value, at) for at in _DECLARED_TYPES if hasattr(value, at)), "")
+    if view and view.dtype.kind == "float" and _INTEGERS.search(str(declared)):
+        raise Error(f"this {kind} gives its integers to NumPy as floats; convert it yourself")
+    return view
 
 
 def _chunked_view(value: Any) -> View | None:

@@ -4,12 +4,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from tensormatch.backends.containers import Files, Leaf, Leaves, Other, children, leaves
+from tensormatch.backends.containers import Leaf, Leaves, Other, leaves, walk
+from tensormatch.backends.members import children
 from tensormatch.backends.numbers import Listed
 from tensormatch.core.errors import Error
 from tensormatch.core.paths import joined
 from tensormatch.core.view import View
-from tensormatch.pairing.files import reconcile_files
+from tensormatch.pairing.files import reconcile
 from tensormatch.pairing.selection import Selection
 
 
@@ -41,16 +42,9 @@ class Pairing(NamedTuple):
 
 def pair_up(actual_operand: Any, expected_operand: Any, selection: Selection) -> Pairing:
     """Flatten both operands, apply their files' conventions, then rename and filter the paths."""
-    actual_files: Files = {}
-    expected_files: Files = {}
-    actual = leaves(actual_operand, files=actual_files)
-    expected = leaves(expected_operand, files=expected_files)
-    notes: list[str] = []
-    not_compared: dict[str, str] = {}
-    if actual_files or expected_files:
-        actual, expected, notes, not_compared = reconcile_files(
-            actual, actual_files, expected, expected_files, selection.selects
-        )
+    actual, expected, notes, not_compared = reconcile(
+        walk(actual_operand), walk(expected_operand), selection
+    )
     if selection.renames:
         actual = _renamed(actual, selection.renamed)
         expected = _renamed(expected, partial(selection.renamed_toward, actual))

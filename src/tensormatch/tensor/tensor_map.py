@@ -103,6 +103,10 @@ class TensorMap(Mapping[str, "Tensor"]):
         _view(key, tensor)
         self._held[key] = tensor
 
+    def arrays(self) -> dict[str, Any]:
+        """Each tensor as it was inserted, or its `View` if it lies in a file."""
+        return dict(self._held)
+
     def views(self) -> dict[str, View]:
         """Each tensor's `View`. This builds no `Tensor`, and reads no values."""
         return {key: _view(key, held) for key, held in self._held.items()}

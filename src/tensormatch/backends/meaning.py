@@ -1,0 +1,88 @@
+"""What an array's values mean, where ``__array__`` drops it: a unit, a palette, coordinates."""
+
+from inspect import ismethod
+from typing import Any
+
+import numpy as np
+
+from tensormatch.backends.members import attributes_of, holds_arrays, is_array, is_wrapper
+from tensormatch.core.imported import is_instance
+
+_PROTOCOLS = ("__array__", "__array_interface__")
+_XARRAY_ATTRS = ("units", "calendar", "scale_factor", "add_offset")
+_PROPERTIES = ("unit", "units", "schema", "columns")
+_NOT_MEANING = {"name", "label", "path", "filename", "device", "dtype", "shape", "requires_grad"}
+"""Attributes that say where an array came from, or that the options of a comparison govern."""
+
+
+def meaning_of(array: Any) -> dict[str, Any]:
+    """The things besides its values that make ``array`` what it is, by name."""
+    if type(array) is np.ndarray or not any(hasattr(type(array), name) for name in _PROTOCOLS):
+        return {}
+    if is_instance(array, "torch", "Tensor"):
+        return _of_tensor(array)
+    if is_instance(array, "PIL.Image", "Image"):
+        return _of_image(array)
+    if is_instance(array, "xarray", "DataArray") or is_instance(array, "xarray", "Variable"):
+        return _of_xarray(array)
+    if _has_no_other_meaning(array):
+        return {}
+    public = {
+        name: held
+        for name, held in attributes_of(array).items()
+        if not name.startswith("_") and name not in _NOT_MEANING
+    }
+    public.pop(next((name for name, held in public.items() if _is_data(held, array)), ""), None)
+    return public | {name: held for name in _PROPERTIES if (held := _given(array, name))}
+
+
+def _has_no_other_meaning(array: Any) -> bool:
+    """Whether an adapter has taken all there is, or the attributes only say where values lie."""
+    return (
+        hasattr(type(array), "__tensormatch_view__")
+        or hasattr(type(array), "chunks")
+        or isinstance(array, np.memmap)
+        or type(array).__module__.partition(".")[0] in ("jax", "jaxlib", "pandas", "scipy")
+    )
+
+
+def _of_tensor(tensor: Any) -> dict[str, Any]:
+    """A subclass's own tensors, such as the scales beside a quantized parameter's codes."""
+    if type(tensor).__module__.partition(".")[0] == "torch" or is_wrapper(tensor):
+        return {}
+    return {name: held for name, held in attributes_of(tensor).items() if holds_arrays(held)}
+
+
+def _of_image(image: Any) -> dict[str, Any]:
+    palette = image.getpalette("RGBA") if image.mode in ("P", "PA") else None
+    return {"mode": image.mode, "palette": palette, "transparency": image.info.get("transparency")}
+
+
+def _of_xarray(array: Any) -> dict[str, Any]:
+    """The coordinates that are no index, and units. `View.labels` has the indexes."""
+    coords = getattr(array, "coords", {})
+    others = {
+        f"coords.{name}": coord.variable
+        for name, coord in coords.items()
+        if name not in array.indexes
+    }
+    units = {f"coords.{name}@units": coords[name].attrs.get("units") for name in coords}
+    stated = {name: array.attrs.get(name) for name in _XARRAY_ATTRS} | units
+    given = {name: held for name, held in stated.items() if held is not None}
+    return others | given | meaning_of(array.data)
+
+
+def _is_data(held: Any, array: Any) -> bool:
+    """Whether an attribute is just where ``array`` keeps the values that are compared anyway."""
+    if not (is_array(held) or isinstance(held, list | tuple)):
+        return False
+    try:
+        one, other = np.asarray(held), np.asarray(array)
+    except (TypeError, ValueError, RuntimeError):  # Ragged, or on a GPU.
+        return getattr(held, "shape", None) == getattr(array, "shape", ())
+    return np.may_share_memory(one, other) or np.array_equal(one, other, one.dtype.kind in "fc")
+
+
+def _given(array: Any, name: str) -> str | None:
+    held = getattr(array, name, None)
+    return None if held is None or ismethod(held) else str(held) or "dimensionless"

@@ -1,0 +1,206 @@
+"""What a container or object holds, one level deep. `containers.walk` follows these to the end."""
+
+import dataclasses
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from enum import Enum
+from functools import cached_property, partial
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensormatch.core.imported import is_instance
+
+Items = Iterable[tuple[Any, Any]]
+
+_NUMBERS = (int, float, complex)
+_KNOWN_BY_NAME = (type, ModuleType, FunctionType, BuiltinFunctionType, MethodType, Enum)
+_ARRAY_METHODS = ("__array__", "__dlpack__", "__tensormatch_view__")
+
+
+class Members(NamedTuple):
+    """The contents of one container or object, each with its key."""
+
+    items: Items = ()
+    """What it exists to hold: entries, fields, a pytree's children or a wrapper's tensors."""
+    attributes: Items = ()
+    """Its other attributes. The arrays and numbers in them count as items do."""
+    static: Items = ()
+    """What describes the items and is never saved with them, such as a pytree's static data."""
+
+
+def members(value: Any) -> Members | None:
+    """What ``value`` holds, or ``None`` if it is a leaf that only ``==`` can compare."""
+    if (items := children(value)) is not None:
+        return Members(items, _beside_items(value))
+    if is_wrapper(value):
+        return _wrapper_members(value)
+    if is_closed(value):
+        return None
+    if (node := _pytree_members(value)) is not None:
+        return node
+    return Members((), attributes_of(value).items()) if holds_arrays(value) else None
+
+
+def children(value: Any) -> Items | None:
+    """The keys and items of a mapping, sequence or dataclass, or ``None`` for anything else."""
+    if is_tensor_map(value):
+        return value.arrays().items()
+    if isinstance(value, Mapping):
+        return value.items()
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return zip(value._fields, value, strict=True)
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return enumerate(value)
+    if _is_dataclass(value):
+        names = [field.name for field in dataclasses.fields(value)]
+        return [(name, getattr(value, name)) for name in names if hasattr(value, name)]
+    return None
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """An object's attributes and slots, without those that only cache a property or a device."""
+    if isinstance(value, partial):
+        return {"func": value.func, "args": value.args, "keywords": value.keywords}
+    try:
+        state: Any = object.__getstate__(value)  # A pair, if the class has slots.
+    except TypeError:  # A class written in C, whose state cannot be seen.
+        state = getattr(value, "__dict__", None)
+    tables = state if isinstance(state, tuple) else (state,)
+    return {
+        name: held
+        for table in tables
+        for name, held in (table or {}).items()
+        if not isinstance(getattr(type(value), name, None), cached_property)
+        and not is_instance(held, "torch", "device")
+    }
+
+
+def is_tensor_map(value: Any) -> Any:
+    """Whether ``value`` is a `TensorMap`, whose class lies in a higher package."""
+    return hasattr(type(value), "views") and hasattr(value, "skipped")
+
+
+def is_wrapper(value: Any) -> bool:
+    """Whether ``value`` is a subclass of PyTorch's tensor that keeps its values in others."""
+    return (
+        hasattr(type(value), "__tensor_flatten__")
+        and is_instance(value, "torch", "Tensor")
+        and not value.is_nested
+    )
+
+
+def is_array(value: Any) -> bool:
+    """Whether ``value`` presents itself as an array. This reads nothing."""
+    has_method = any(hasattr(type(value), name) for name in _ARRAY_METHODS)
+    return has_method and not isinstance(value, np.generic)
+
+
+def is_model(value: Any) -> bool:
+    """Whether ``value`` is a module or optimizer, whose attributes are not what users mean."""
+    return hasattr(type(value), "state_dict")
+
+
+def is_closed(value: Any) -> bool:
+    """Whether the attributes of ``value`` say nothing of its values.
+
+    A matcher such as ``pytest.approx`` sets ``__array_ufunc__`` to ``None``, to answer ``==``.
+    """
+    return (
+        value is None
+        or isinstance(value, (str, bytes, Iterator, *_NUMBERS, *_KNOWN_BY_NAME))
+        or is_model(value)
+        or is_instance(value, "logging", "Logger")
+        or getattr(type(value), "__array_ufunc__", True) is None
+    )
+
+
+def holds_arrays(value: Any) -> bool:
+    """Whether items or attributes lead from ``value`` to an array."""
+    pending, seen = [value], {}
+    while pending:
+        held = pending.pop()
+        if is_array(held):
+            return True
+        if id(held) not in seen and not is_closed(held):
+            seen[id(held)] = held
+            pending += [item for _, item in children(held) or ()]
+            pending += attributes_of(held).values()
+    return False
+
+
+def as_text(value: Any) -> str | None:
+    """Text that is equal for equal values of a kind that has no members. ``None`` stays."""
+    if value is None or type(value) is str:
+        return value
+    if isinstance(value, Enum):
+        return f"{type(value).__name__}({value.value})"
+    if isinstance(value, set | frozenset):
+        return str(sorted(map(repr, value)))
+    if isinstance(value, _KNOWN_BY_NAME) and hasattr(value, "__qualname__"):
+        return f"{value.__module__}.{value.__qualname__}{_captured_numbers(value) or ''}"
+    return repr(value)
+
+
+def _captured_numbers(function: Any) -> list[Any]:
+    """Two closures of one name differ in these."""
+    try:
+        captured = [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
+    except (TypeError, ValueError):  # A class's descriptor, or a variable that is not set yet.
+        return []
+    return [held for held in captured if isinstance(held, _NUMBERS)]
+
+
+def _is_dataclass(value: Any) -> bool:
+    return dataclasses.is_dataclass(value) and not isinstance(value, type)
+
+
+def _beside_items(value: Any) -> Items:
+    """A dataclass's other attributes, or the arrays that are set on a mapping or sequence."""
+    if is_tensor_map(value) or not (attributes := attributes_of(value)):
+        return ()
+    if _is_dataclass(value) and not isinstance(value, Mapping | Sequence):
+        fields = {field.name for field in dataclasses.fields(value)}
+        return [(name, held) for name, held in attributes.items() if name not in fields]
+    arrays = [(name, held) for name, held in attributes.items() if is_array(held)]
+    items = {id(item) for _, item in children(value) or ()} if arrays else ()
+    return [(name, held) for name, held in arrays if id(held) not in items]
+
+
+def _wrapper_members(tensor: Any) -> Members:
+    names, _ = tensor.__tensor_flatten__()  # The context is made from the other attributes.
+    others = {name: held for name, held in attributes_of(tensor).items() if name not in names}
+    own = {"@shape": tuple(tensor.shape), "@dtype": str(tensor.dtype)}
+    return Members([(name, getattr(tensor, name)) for name in names], (), (own | others).items())
+
+
+def _pytree_members(value: Any) -> Members | None:
+    """The children and static data of a class that JAX or PyTorch has registered."""
+    node = _jax_node(value) or _torch_node(value)
+    if node is None:
+        return None
+    keyed, context = node
+    return Members([(_key_of(key), child) for key, child in keyed], (), [("@static", context)])
+
+
+def _jax_node(value: Any) -> tuple[Items, Any] | None:
+    trees = sys.modules.get("jax.tree_util")
+    if trees is None or trees.all_leaves([value]):
+        return None
+    return trees.flatten_one_level_with_keys(value)
+
+
+def _torch_node(value: Any) -> tuple[Items, Any] | None:
+    node = getattr(sys.modules.get("torch.utils._pytree"), "SUPPORTED_NODES", {}).get(type(value))
+    if node is None:
+        return None
+    if node.flatten_with_keys_fn is not None:
+        return node.flatten_with_keys_fn(value)
+    items, context = node.flatten_fn(value)
+    return enumerate(items), context
+
+
+def _key_of(entry: Any) -> Any:
+    """The name or index in one step of a pytree's key path."""
+    return next((getattr(entry, at) for at in ("name", "key", "idx") if hasattr(entry, at)), entry)

@@ -1,0 +1,206 @@
+"""The walk opens whatever holds tensors, and nothing that an array means is dropped."""
+
+import dataclasses
+import io
+from functools import cached_property
+from types import SimpleNamespace
+
+import jax
+import numpy as np
+import pandas
+import pytest
+import torch
+import xarray
+from flax import nnx
+from PIL import Image
+from torch.utils import _pytree
+
+import tensormatch as tm
+
+X = np.arange(1.0, 7).reshape(2, 3)
+
+
+def failures(actual, expected, **options):
+    report = tm.compare(actual, expected, **options)
+    assert tm.all_close(actual, expected, **options) is report.ok
+    return sorted(entry.path for entry in report.entries if not entry.ok)
+
+
+class Scaled:
+    def __init__(self, values, scale):
+        self.values, self.scale = values, scale
+
+
+class InJax(Scaled):
+    pass
+
+
+class InTorch(Scaled):
+    pass
+
+
+class Careless(Scaled):
+    def __eq__(self, other):
+        return True
+
+
+jax.tree_util.register_pytree_node(
+    InJax, lambda s: ([s.values], s.scale), lambda s, v: InJax(*v, s)
+)
+_pytree.register_pytree_node(InTorch, lambda s: ([s.values], s.scale), lambda v, s: InTorch(*v, s))
+
+
+@dataclasses.dataclass
+class Layer:
+    values: np.ndarray
+    given: dataclasses.InitVar
+
+    def __post_init__(self, given):
+        self.scale = given
+
+    @cached_property
+    def total(self):
+        return self.values.sum()
+
+
+class Packed(torch.Tensor):
+    """A wrapper subclass, as torchao builds them."""
+
+    def __new__(cls, values, scale, shape=(2, 6)):
+        return torch.Tensor._make_wrapper_subclass(cls, shape)
+
+    def __init__(self, values, scale, shape=None):
+        self.values_, self.scale = torch.tensor(values), scale
+
+    def __tensor_flatten__(self):
+        return ["values_"], self.scale
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        raise NotImplementedError(func)
+
+
+class Measured(Scaled):
+    def __array__(self, dtype=None, copy=None):
+        return self.values
+
+
+KINDS = [Scaled, InJax, InTorch, Careless, Layer, Packed, Measured]
+SCALES = [2, 3, 2.5, "a", "b", None, {"k": 1}, {"j": 1}, {}, (1, "a"), (2, "a"), X, -X, len, max]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_part_of_an_object_counts(kind):
+    assert len(failures(kind(X, 2), kind(-X, 2))) == 1
+    for one in SCALES:
+        for other in SCALES:
+            same = tm.all_close({"o": kind(X.copy(), one)}, {"o": kind(X, other)})
+            assert same is (one is other), (one, other)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_what_is_compared_is_what_is_saved(kind, tmp_path):
+    tm.save({"o": kind(X, 2)}, tmp_path / "o.npz")
+    saved = tm.load(tmp_path / "o.npz")
+    assert not failures({"o": kind(X, 2)}, saved)
+    assert failures({"o": kind(-X, 2)}, saved)
+
+
+def test_a_wrappers_own_shape_counts():
+    assert failures(Packed(X, 2, (2, 6)), Packed(X, 2, (2, 5))) == ["@shape"]
+
+
+def test_a_cached_property_and_a_reference_back_are_no_difference():
+    used, fresh = Layer(X, 2), Layer(X.copy(), 2)
+    assert used.total == 21
+    used.owner, fresh.owner = [used], [fresh]
+    tm.assert_equal(used, fresh)
+
+
+def test_tensors_set_on_a_dict_or_a_subclass_count():
+    class Batch(dict):
+        pass
+
+    class Codes(torch.nn.Parameter):
+        pass
+
+    def pair(scale):
+        batch, codes = Batch(x=X), Codes(torch.ones(2))
+        batch.mask, codes.state = X * scale, SimpleNamespace(absmax=X * scale)
+        return {"batch": batch, "codes": codes}
+
+    assert not failures(pair(1), pair(1))
+    assert failures(pair(1), pair(2)) == ["batch.mask", "codes@state.absmax"]
+
+
+def test_flax_variables_stand_for_their_values():
+    def model(seed, rate=0.1):
+        return nnx.Sequential(
+            nnx.Linear(2, 3, rngs=nnx.Rngs(0)), nnx.Dropout(rate, rngs=nnx.Rngs(seed))
+        )
+
+    state = nnx.state(model(0))
+    assert not failures(state, nnx.to_pure_dict(state))
+    assert failures(state, nnx.state(model(1))) == ["layers.1.rngs.key"]
+    assert not failures(model(0), model(0))
+    assert failures(model(0), model(0, rate=0.2))
+
+
+def test_a_transformers_cache_is_compared_by_layer():
+    from transformers import DynamicCache
+
+    def cache(scale):
+        made = DynamicCache()
+        made.update(torch.ones(1, 2, 3, 4), torch.ones(1, 2, 3, 4) * scale, 0)
+        return made
+
+    assert not failures(cache(1), cache(1))
+    assert failures(cache(1), cache(2)) == ["layers.0.values"]
+
+
+def test_images_keep_their_mode_palette_and_frames():
+    picture = Image.fromarray(np.arange(12, dtype=np.uint8).reshape(2, 2, 3) * 20)
+    indexed = picture.quantize(4)
+    negative = indexed.copy()
+    negative.putpalette([255 - level for level in indexed.getpalette()])
+    assert not failures(indexed, indexed.copy()) and not failures(picture, np.asarray(picture))
+    assert failures(negative, indexed) == ["@palette"]
+    assert failures(Image.frombytes("HSV", (2, 2), picture.tobytes()), picture) == ["@mode"]
+    movie = io.BytesIO()
+    indexed.save(movie, "GIF", save_all=True, append_images=[negative])
+    with pytest.raises(tm.Error, match="2 frames"):
+        tm.compare(Image.open(movie), indexed)
+
+
+def test_units_and_coordinates_count():
+    class Quantity(np.ndarray):
+        unit = property(lambda self: self._unit)
+
+    meters, feet = X.view(Quantity), X.copy().view(Quantity)
+    meters._unit, feet._unit = "m", "ft"
+    assert failures(meters, feet) == ["@unit"]
+    field = xarray.DataArray([1.0, 2.0], {"lat": ("x", [0.0, 5.0])}, "x", attrs={"units": "K"})
+    assert not failures(field, field.copy())
+    assert failures(field.assign_attrs(units="C"), field) == ["@units"]
+    assert failures(field.assign_coords(lat=("x", [0.0, 6.0])), field) == ["@coords.lat"]
+
+
+@pytest.mark.parametrize("dtype", ["Int64", "UInt32", "category"])
+@pytest.mark.parametrize("kind", [pandas.array, pandas.Index])
+def test_nullable_integers_stay_exact(kind, dtype):
+    def make(*values):
+        return kind(pandas.array(values, "Int64").astype(dtype))
+
+    assert not failures(make(10**8, None), make(10**8, None))
+    assert failures(make(10**8, None), make(10**8 + 5, None))
+    assert failures(make(1, None), make(1, 0))
+
+
+def test_an_exception_in_array_names_the_path():
+    class Broken:
+        def __array__(self, dtype=None, copy=None):
+            raise KeyError("closed")
+
+    with pytest.raises(tm.Error, match=r"^a\.0: cannot read this Broken: KeyError"):
+        tm.compare({"a": [Broken()]}, {"a": [X]})
+    tm.assert_equal({"a": Broken(), "b": 1}, {"a": X, "b": 1}, exclude="a")
