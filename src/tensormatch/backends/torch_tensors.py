@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils.dlpack import to_dlpack
 
-from tensormatch.backends.quantized import QuantizedView
+from tensormatch.backends.quantized import quantized_view
 from tensormatch.backends.sparse import SparseView
 from tensormatch.core.boxes import Box, Shape
 from tensormatch.core.dtypes import DTYPES, DType, dtype_of
@@ -172,7 +172,7 @@ def _unstrided_view(tensor: torch.Tensor) -> View | None:
 
 def _coded_view(tensor: torch.Tensor) -> View:
     if tensor.is_quantized:
-        return QuantizedView(tensor, _codes(tensor))
+        return quantized_view(tensor, _codes(tensor))
     stored = tensor_view(tensor.detach().view(torch.uint8))
     assert stored is not None
     if tensor.dtype is torch.float4_e2m1fn_x2:

@@ -94,7 +94,7 @@ def for_quantized(
     rounding, and limits the error of the tensor as a whole.
     """
     sides = [q for side in (actual, expected) if (q := side.quantization) and q.max_error]
-    rtol, atol = one_rounding(*types)
+    rtol, atol = one_rounding(*types, *(cast for side in sides for cast in side.casts))
     criterion = resolve(*types, options._replace(rtol=rtol, atol=atol)).criterion
     return Tolerance(
         criterion._replace(

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
+from tensormatch.core.dtypes import DType
+
 if TYPE_CHECKING:
     from tensormatch.core.view import View
 
@@ -22,6 +24,10 @@ class Quantization(NamedTuple):
     """The largest relative L2 error of the whole tensor."""
     max_scale_error: float = math.inf
     """The largest error of the best-fit scale, as a multiple of the relative error beside it."""
+    casts: tuple[DType, ...] = ()
+    """The types that the values may have been cast to before they were quantized."""
+    calibration: str | None = None
+    """The method, such as GPTQ, that may have moved the values on purpose."""
 
     def rearranged(self, change: Callable[["View"], "View"]) -> "Quantization":
         """The same bounds for values that ``change`` has rearranged."""

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from tensormatch.core.boxes import Box
 from tensormatch.core.dtypes import DTYPES
 from tensormatch.core.packing import Unpacked
+from tensormatch.core.quantized import affine
 from tensormatch.core.view import Array, InOrder, Points, View
-from tensormatch.formats import affine
 from tensormatch.formats.contents import Contents
 
 _ANONYMOUS = re.compile(r"onnx::.*|(val|_v|permute|t|transpose)(_\d+)?|\d+")
@@ -160,10 +160,9 @@ def _joined(
             continue
         terms = [term for term in terms if term]
         if terms and all(term in views for term in terms):
-            given = [*(views[term] for term in terms), affine.constant(0)][:2]
-            scale, zero = (affine.spread(term, codes, axis, block) for term in given)
-            if scale and zero:
-                return affine.dequantized(codes, scale, zero, codes.dtype.name), terms
+            scale, zero = views[terms[0]], views[terms[1]] if terms[1:] else None
+            if joined := affine.along_axis(codes.dtype.name, codes, scale, zero, axis, block):
+                return joined, terms
     return None
 
 
@@ -191,7 +190,5 @@ def _joined_blocks(
         return None
     codes = codes.permute((1, 0))
     given = [*(part.permute((1, 0)) for part in parts if part), affine.constant(2 ** (bits - 1))]
-    scale, zero = (affine.spread(term, codes, 0, block) for term in given[:2])
-    return (
-        (affine.dequantized(codes, scale, zero, f"uint{bits}"), terms) if scale and zero else None
-    )
+    joined = affine.along_axis(f"uint{bits}", codes, given[0], given[1], 0, block)
+    return joined and (joined, terms)

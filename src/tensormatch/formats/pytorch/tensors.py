@@ -8,8 +8,8 @@ import numpy as np
 from tensormatch.backends.sparse import SparseView
 from tensormatch.core.dtypes import DTYPES, DType
 from tensormatch.core.packing import Unpacked
+from tensormatch.core.quantized import affine
 from tensormatch.core.view import View
-from tensormatch.formats import affine
 from tensormatch.formats.io.source import Source
 from tensormatch.formats.io.views import Stored, Unreadable, checked_shape
 from tensormatch.formats.pytorch.unpickler import Call, name_of
@@ -138,14 +138,14 @@ def _quantized(source: Source, key: str, args: Any) -> View:
         )
     codes = _strided(source, key, args, args[0].dtype)
     _, *given = args[4]
-    terms = [
+    scale, zero = (
         _part(source, key, term) if isinstance(term, Call) else affine.constant(term)
         for term in given[:2]
-    ]
-    scale, zero = (affine.spread(term, codes, *given[2:]) for term in terms)
-    if scale is None or zero is None:
+    )
+    view = affine.along_axis(encoding, codes, scale, zero, *given[2:])
+    if view is None:
         raise source.error(f"the scales of {key!r} do not fit it")
-    return affine.dequantized(codes, scale, zero, encoding)
+    return view
 
 
 def _part(source: Source, key: str, call: Call) -> View:

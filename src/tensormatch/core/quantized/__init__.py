@@ -1,0 +1,1 @@
+"""Quantized tensors whose codes and scales are stored apart, as lazy views of their values."""

@@ -1,0 +1,79 @@
+"""`Groups`: which values of a quantized tensor share a scale."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from tensormatch.core.boxes import Box, Shape
+from tensormatch.core.errors import Error
+from tensormatch.core.view import Points, View
+
+
+class Groups(NamedTuple):
+    """Blocks of equal size, of which the last along each axis may be cut short.
+
+    Scales and zero points have one axis for each of the tensor's. Along it they hold one value for
+    each block, or a single value for all.
+    """
+
+    block: Shape
+    of_column: View | None = None
+    """The group of each index of the last axis, where its groups are not runs of neighbors."""
+
+    @classmethod
+    def fitting(cls, shape: Shape, grid: Shape, block: Sequence[int] | None = None) -> Self:
+        """The groups that give a tensor of ``shape`` the ``grid`` of scales.
+
+        ``block`` is their size along the last axes, if that is known. Only it can describe blocks
+        that do not divide the tensor.
+        """
+        stated = [None] * len(shape) if block is None else [1] * len(shape) + list(block)
+        sizes = list(map(_block_size, shape, grid, stated[len(stated) - len(shape) :]))
+        if len(grid) != len(shape) or 0 in sizes:
+            blocks = f" in blocks of {list(block)}" if block else ""
+            raise Error(f"scales of shape {list(grid)} do not fit {list(shape)}{blocks}")
+        return cls(tuple(sizes))
+
+    def covering(self, box: Box) -> Box:
+        """The groups that the values in ``box`` belong to."""
+        found = [
+            slice(part.start // size, -(-part.stop // size))
+            for part, size in zip(box, self.block, strict=True)
+        ]
+        if self.of_column is not None:
+            columns = self.of_column.read(box[-1:])
+            found[-1] = slice(int(columns.min()), int(columns.max()) + 1)
+        return tuple(found)
+
+    def spread(self, term: np.ndarray, box: Box) -> np.ndarray:
+        """``term``, which has a value for each group `covering` the box, for each value in it."""
+        for axis, (part, size) in enumerate(zip(box, self.block, strict=True)):
+            if term.shape[axis] == 1:
+                continue
+            if self.of_column is not None and axis == len(box) - 1:
+                columns = self.of_column.read(box[-1:])
+                term = term.take(columns - columns.min(), axis)
+            elif part.start % size or part.stop % size:
+                term = term.take(
+                    np.arange(part.start, part.stop) // size - part.start // size, axis
+                )
+            elif size > 1:
+                term = term.repeat(size, axis)
+        return term
+
+    def at(self, points: Points) -> Points:
+        """The group of each of ``points``."""
+        found = [indices // size for indices, size in zip(points, self.block, strict=True)]
+        if self.of_column is not None:
+            found[-1] = self.of_column.take(points[-1:]).astype(np.int64)
+        return tuple(found)
+
+
+def _block_size(length: int, count: int, stated: int | None) -> int:
+    """The size of ``count`` blocks that cover ``length`` values, or 0 if there is none."""
+    if count == 1 or count == length:
+        return max(length // max(count, 1), 1)
+    if stated is not None:
+        return stated if stated > 0 and -(-length // stated) == count else 0
+    return length // count if count and length % count == 0 else 0
