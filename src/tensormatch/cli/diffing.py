@@ -13,6 +13,7 @@ from tensormatch.check.options import parse
 from tensormatch.check.reporting import Progress
 from tensormatch.cli import flags, terminal
 from tensormatch.core.errors import Error
+from tensormatch.core.progress import progress_bar
 from tensormatch.formats import is_raw_dump, load, load_pair
 from tensormatch.report.model import Report
 
@@ -38,7 +39,7 @@ class Request(NamedTuple):
         parse(self.options)  # A bad flag should not wait for a large file or a cluster.
         if html is not None:
             self._check_destination(html)
-        with terminal.progress("comparing") as progress:
+        with progress_bar("comparing") as progress:
             report = self._report(progress)
         if as_json:
             terminal.write(json.dumps(report.to_dict(), allow_nan=False))

@@ -11,6 +11,7 @@ from tensormatch.cli import terminal
 from tensormatch.core.boxes import Box, storage_order, tiles
 from tensormatch.core.errors import Error
 from tensormatch.core.plurals import counted
+from tensormatch.core.progress import progress_bar
 from tensormatch.core.view import View
 from tensormatch.engine.cpu import threads
 from tensormatch.report.data import FORMAT, plain
@@ -78,7 +79,7 @@ def _aligned(rows: list[list[str]]) -> Iterator[str]:
 
 def _measured(views: dict[str, View]) -> dict[str, Stats]:
     found, done, total = {}, 0, sum(view.size for view in views.values())
-    with terminal.progress("reading") as progress:
+    with progress_bar("reading") as progress:
         for path, view in views.items():
             try:
                 found[path] = _stats(view)

@@ -7,12 +7,12 @@ import io
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import TextIO
 
 from tensormatch.core.errors import Error
 from tensormatch.core.plurals import counted
+from tensormatch.core.progress import is_terminal
 
 MATCH, DIFFER, TROUBLE = 0, 1, 2
 """The exit codes of a comparison, as ``diff`` and ``cmp`` have them."""
@@ -36,10 +36,6 @@ REPORT: Styles = {
 }
 LISTING: Styles = {r"\A.*": "bold", r"\b[\d,]+ (NaN|inf)\b": "bold red"}
 _COMPLAINT: Styles = {r"\Atensormatch:": "bold red"}
-
-
-def is_terminal(stream: TextIO | None) -> bool:
-    return stream is not None and stream.isatty() and os.environ.get("TERM") != "dumb"
 
 
 def draws_blocks() -> bool:
@@ -94,24 +90,6 @@ def tell(line: str) -> None:
     # `report.words.printable` is not used, because importing NumPy may be what has failed.
     escaped = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
     write(f"tensormatch: {escaped}", _COMPLAINT, sys.stderr)
-
-
-@contextmanager
-def progress(activity: str) -> Iterator[Callable[[int, int], None] | None]:
-    """A progress bar on standard error, if that is a terminal.
-
-    Yields a function of the work done and the total, or ``None`` if there is no bar.
-    """
-    if not is_terminal(sys.stderr):
-        yield None
-        return
-    from rich import progress as bars
-    from rich.console import Console
-
-    columns = activity, bars.BarColumn(), bars.TaskProgressColumn(), bars.TimeRemainingColumn()
-    with bars.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task(activity, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
 def in_values(count: int) -> str:

@@ -16,8 +16,9 @@ from torch.utils._pytree import tree_map
 
 from tensormatch.backends import view_of
 from tensormatch.core.errors import Error
+from tensormatch.kernels.running.generators import forked_generators
+from tensormatch.kernels.running.torch_state import restored
 from tensormatch.models.recorder import Recorder
-from tensormatch.models.runtimes.restoring import forked_generators, restored
 
 _COMPILED = "_orig_mod"
 """Where `torch.compile` keeps the module that it wraps."""

@@ -11,6 +11,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from tensormatch.core.paths import joined
+from tensormatch.kernels.running.torch_widening import without_tf32
 from tensormatch.models.runtimes.torch_models import computable, float_type, uncompiled
 
 HALF = "keeps values in half precision"
@@ -74,7 +75,7 @@ class Widened(TorchFunctionMode):  # type: ignore[misc]
                 enter = partial(self._enter, path)
                 stack.enter_context(module.register_forward_pre_hook(enter, prepend=True))
                 stack.enter_context(module.register_forward_hook(self._leave, always_call=True))
-            _forbid_tf32(stack)
+            stack.enter_context(without_tf32())
             stack.enter_context(self)
             yield
 
@@ -150,18 +151,3 @@ def _is_custom(func: Any) -> bool:
     home = getattr(func, "__module__", None) or ""
     registered = home.startswith("torch._ops.") and home != "torch._ops.aten"
     return registered or func is torch.Tensor.data_ptr
-
-
-def _forbid_tf32(stack: ExitStack) -> None:
-    """It has the digits of float16, and cuDNN uses it by default. A CPU may use bfloat16 so.
-
-    Parents go first: a setting that follows its parent would stop following, if it were written.
-    """
-    backends = torch.backends
-    owners = backends.cudnn, backends.cuda, backends.mkldnn
-    kernels = [getattr(owner, name, None) for owner in owners for name in ("conv", "rnn", "matmul")]
-    scopes: list[Any] = [backends, backends.cudnn, *kernels]
-    for scope in scopes:
-        if (before := getattr(scope, "fp32_precision", "ieee")) != "ieee":
-            stack.callback(setattr, scope, "fp32_precision", before)
-            scope.fp32_precision = "ieee"

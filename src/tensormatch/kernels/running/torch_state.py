@@ -1,7 +1,7 @@
-"""Leaves a PyTorch module, and the random generators, as they were before a run."""
+"""Leaves a PyTorch module as it was before a run."""
 
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -59,16 +59,3 @@ def _changeable(module: nn.Module) -> list[Tensor]:
         found += module._parameters.values()
     dense = [t for t in found if t is not None and t.layout is torch.strided]
     return [t for t in dense if not (t.is_meta or t.is_nested)]
-
-
-@contextmanager
-def forked_generators(device: torch.device | None) -> Iterator[Callable[[], bool]]:
-    """Gives a test of whether numbers were drawn. Two models in a row draw the same ones."""
-    gpus = [device] if device is not None and device.type == "cuda" else []
-
-    def states() -> list[Tensor]:
-        return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus)]
-
-    before = states()
-    with torch.random.fork_rng(gpus):
-        yield lambda: not all(map(torch.equal, before, states()))

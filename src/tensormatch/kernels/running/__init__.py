@@ -1,0 +1,1 @@
+"""Runs a user's function or module in a wider type, and leaves no trace of the run."""

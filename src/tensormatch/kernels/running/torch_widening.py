@@ -1,0 +1,119 @@
+"""Runs PyTorch code in a wider float type, whatever casts and narrow weights it has."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
+
+_FLOATS = torch.float16, torch.bfloat16, torch.float32
+_aten = torch.ops.aten
+
+
+@contextmanager
+def widened(dtype: torch.dtype, half: torch.dtype = torch.bfloat16) -> Iterator[None]:
+    """Compute in ``dtype``, float32 or float64, wherever the code would use a narrower float.
+
+    Casts and new tensors get ``dtype``, and narrow operands are widened one operation at a time,
+    so a module needs no copy. Float8 is left alone, because a cast to it is a quantization and
+    not a rounding. Autocast and TF32 are off, and compiled functions run eagerly.
+
+    Args:
+        dtype: The wide type. To get a tensor's gradient in it, widen that tensor beforehand.
+        half: The type that is meant where the code reads a float's bits as a 16-bit integer.
+    """
+    with ExitStack() as stack:
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(dtype)
+        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            stack.enter_context(torch.autocast(device, enabled=False))
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(without_tf32())
+        stack.enter_context(_Widening(dtype, half))
+        yield
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """TF32 has the digits of float16, and cuDNN uses it by default. A CPU may use bfloat16 so.
+
+    Parents go first: a setting that follows its parent would stop following, if it were written.
+    """
+    backends = torch.backends
+    owners = backends.cudnn, backends.cuda, backends.mkldnn
+    kernels = [getattr(owner, name, None) for owner in owners for name in ("conv", "rnn", "matmul")]
+    scopes: list[Any] = [backends, backends.cudnn, *kernels]
+    with ExitStack() as stack:
+        for scope in scopes:
+            if (before := getattr(scope, "fp32_precision", "ieee")) != "ieee":
+                stack.callback(setattr, scope, "fp32_precision", before)
+                scope.fp32_precision = "ieee"
+        yield
+
+
+class EagerMode(TorchDispatchMode):  # type: ignore[misc]
+    """A dispatch mode that does not import Dynamo, which takes seconds, to hide from it."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+class _Widening(EagerMode):
+    def __init__(self, dtype: torch.dtype, half: torch.dtype) -> None:
+        super().__init__()
+        self._dtype = dtype
+        self._wider = {narrow: dtype for narrow in _FLOATS if narrow.itemsize < dtype.itemsize}
+        if dtype is torch.float64:
+            self._wider[torch.complex64] = torch.complex128
+        self._by_width = {2: half, 4: torch.float32}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is _aten.view.dtype:
+            return self._bits(*args)
+        if getattr(func, "is_view", False) or torch.Tag.inplace_view in getattr(func, "tags", ()):
+            return func(*args, **kwargs)  # A view must stay one of the same memory.
+        if func in (_aten._softmax.default, _aten._log_softmax.default):
+            args = *args[:2], False  # The last asks for float32 from a half type.
+
+        copies: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+        def widen(value: Any) -> Any:
+            if isinstance(value, torch.dtype):
+                return self._wider.get(value, value)
+            if not isinstance(value, torch.Tensor) or value.dtype not in self._wider:
+                return value
+            if id(value) not in copies:
+                copies[id(value)] = value, value.to(self._wider[value.dtype])
+            return copies[id(value)][1]
+
+        wide_args, wide_kwargs = tree_map(widen, (args, kwargs))
+        result = func(*wide_args, **wide_kwargs)
+        if not copies:
+            return result
+        written = [copies[id(t)] for t in _written(func, args, kwargs) if id(t) in copies]
+        originals = {id(wide): narrow.copy_(wide) for narrow, wide in written}
+        return tree_map(lambda value: originals.get(id(value), value), result)
+
+    def _bits(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """Code that reads a float's bits expects those of the type that it asked for."""
+        if tensor.dtype is self._dtype:
+            tensor = tensor.to(self._by_width.get(dtype.itemsize, tensor.dtype))
+        return tensor.view(dtype)
+
+
+def _written(func: Any, args: Any, kwargs: Any) -> Iterator[Any]:
+    """The arguments that an operation overwrites."""
+    parameters = func._schema.arguments if hasattr(func, "_schema") else ()
+    given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
+    for parameter in parameters:
+        if parameter.alias_info is not None and parameter.alias_info.is_write:
+            value = given.get(parameter.name)
+            yield from value if isinstance(value, list | tuple) else [value]
