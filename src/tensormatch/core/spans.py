@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from tensormatch.core.boxes import Box, Shape, extent, halves, whole
+from tensormatch.core.boxes import Box, Shape, extent, halves, row_major_strides, whole
 
 ReadSpan = Callable[[int, int], np.ndarray]
 """Gives the storage from a start to a stop, as a flat array."""
@@ -65,3 +66,44 @@ def boxes_of_span(shape: Shape, start: int, stop: int) -> list[Box]:
         return within(last, start, stop)
     middle = [(slice(first, last), *whole(shape[1:]))] if first < last else []
     return [*within(first - 1, start, first * row), *middle, *within(last, last * row, stop)]
+
+
+class Cover(NamedTuple):
+    """A box that holds a span, and how many of its values come before the span."""
+
+    box: Box
+    skip: int
+
+
+class AxisGroup(NamedTuple):
+    """Neighboring axes that a reshape turns into other axes with as many values."""
+
+    old: Shape
+    new: Shape
+    axes: slice
+    """Where the new axes stand in the whole new shape."""
+
+    def cover(self, box: Box) -> Cover:
+        """The smallest box of the old axes that holds this group's part of ``box``."""
+        part, strides = box[self.axes], row_major_strides(self.new)
+        first = sum([each.start * stride for each, stride in zip(part, strides, strict=True)])
+        last = first + reach(part, strides) - 1
+        ranges: list[slice] = []
+        for axis, stride in enumerate(row_major_strides(self.old)):
+            (low, first), (high, last) = divmod(first, stride), divmod(last, stride)
+            ranges.append(slice(low, high + 1))
+            if low < high:
+                return Cover((*ranges, *whole(self.old[axis + 1 :])), first)
+        return Cover(tuple(ranges), 0)
+
+
+def axis_groups(old: Shape, new: Shape) -> list[AxisGroup]:
+    """The finest groups of axes that a reshape from ``old`` to ``new`` keeps apart."""
+    old_cuts = {math.prod(old[:axis]): axis for axis in range(len(old) + 1)}
+    new_cuts = {math.prod(new[:axis]): axis for axis in range(len(new) + 1)}
+    groups, old_start, new_start = [], 0, 0
+    for size in sorted(old_cuts.keys() & new_cuts.keys() - {1}) or [1]:
+        axes = slice(new_start, new_cuts[size])
+        groups.append(AxisGroup(old[old_start : old_cuts[size]], new[axes], axes))
+        old_start, new_start = old_cuts[size], new_cuts[size]
+    return groups

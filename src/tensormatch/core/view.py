@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from tensormatch.core.boxes import (
     Box,
@@ -24,7 +25,7 @@ from tensormatch.core.dtypes import DType
 from tensormatch.core.errors import Error
 from tensormatch.core.names import Names
 from tensormatch.core.quantization import Quantization
-from tensormatch.core.spans import boxes_of_span, read_strided
+from tensormatch.core.spans import axis_groups
 
 if TYPE_CHECKING:
     from tensormatch.core.layouts.layout import Layout
@@ -317,17 +318,40 @@ def _pick(array: Array, axis: int, indices: np.ndarray) -> Array:
 
 
 class Reshaped(Derived):
+    """Reads the smallest box of its source that holds a block, so splitting an axis is no copy."""
+
     def __init__(self, source: View, shape: Shape) -> None:
         super().__init__(source, shape)
         self.gpu = False
+        self.mapped = source.mapped
+        self.groups = axis_groups(source.shape, shape)
 
     def block(self, box: Box) -> np.ndarray:
-        return read_strided(self._span, row_major_strides(self.shape), box)
+        count = math.prod(extent(box))
+        if not count:
+            return np.empty(extent(box), self.dtype.carrier)
+        covers = [group.cover(box) for group in self.groups]
+        sizes = [math.prod(extent(cover.box)) for cover in covers]
+        if math.prod(sizes) > max(4 * count, 1 << 16):
+            return self._in_halves(box, sizes)
+        read = self.source.read(tuple([part for cover in covers for part in cover.box]))
+        flat = read.reshape(sizes)[tuple([slice(cover.skip, None) for cover in covers])]
+        strides = [
+            step * stride
+            for group, stride in zip(self.groups, flat.strides, strict=True)
+            for step in row_major_strides(group.new)
+        ]
+        return as_strided(flat, extent(box), strides)
 
-    def _span(self, start: int, stop: int) -> np.ndarray:
-        boxes = boxes_of_span(self.source.shape, start, stop)
-        pieces = [self.source.read(box).reshape(-1) for box in boxes]
-        return np.concatenate(pieces or [np.empty(0, self.dtype.carrier)])
+    def _in_halves(self, box: Box, sizes: list[int]) -> np.ndarray:
+        """Cut a box whose values lie far apart, in the group of axes that wastes the most."""
+        waste = [
+            size / math.prod(extent(box[group.axes]))
+            for group, size in zip(self.groups, sizes, strict=True)
+        ]
+        first = self.groups[waste.index(max(waste))].axes.start
+        axis = next(axis for axis in range(first, len(box)) if extent(box)[axis] > 1)
+        return np.concatenate([self.block(half) for half in halves(box, axis)], axis)
 
     def take(self, points: Points) -> np.ndarray:
         if not self.source.shape:

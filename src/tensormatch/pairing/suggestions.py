@@ -13,7 +13,7 @@ from typing import NamedTuple
 from tensormatch.backends.containers import Leaves
 from tensormatch.core.plurals import counted
 from tensormatch.core.view import View
-from tensormatch.pairing.fingerprints import FingerprintIndex, IsCast
+from tensormatch.engine.fingerprints import FingerprintIndex, IsCast
 from tensormatch.pairing.pairs import Pairing
 from tensormatch.pairing.selection import Selection
 from tensormatch.report.entry import Entry
