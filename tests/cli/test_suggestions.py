@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tensormatch as tm
-from tensormatch.pairing import fingerprints
+from tensormatch.engine import fingerprints
 
 ADVICE = re.compile(r"to .*?: (--.*)  \(in Python, (.*)\)")
 
