@@ -17,6 +17,7 @@ from tensormatch.formats import manifest
 from tensormatch.formats.contents import Contents, library
 from tensormatch.formats.location import Location
 from tensormatch.formats.onnx.wire import looks_like_onnx
+from tensormatch.formats.quantized.joining import join_weights
 
 Test = Callable[[Location], bool]
 
@@ -58,6 +59,8 @@ class Format:
                 contents.configs[""] = location.config
         except Error as error:  # A damaged config matters only once it is compared.
             contents.configs[""] = error
+        else:
+            join_weights(contents, location)
         return contents
 
     def write(self, target: Path, views: Mapping[str, View], metadata: Mapping[str, str]) -> None:

@@ -30,6 +30,17 @@ class Labeled:
     def error(self, cause: str) -> Error:
         return Error(f"{self.label}: {cause}")
 
+    @contextmanager
+    def parsing(self, what: str) -> Iterator[None]:
+        """Turn whatever a parser raises on damaged input into an `Error` that names ``what``."""
+        try:
+            yield
+        except Error:
+            raise
+        except Exception as error:
+            detail = ascii(str(error) or type(error).__name__)[1:-1][:200]
+            raise self.error(f"{what} is damaged or cut short ({detail})") from error
+
 
 def label_of(path: str) -> str:
     return path if path and path.isprintable() else repr(path)
@@ -75,17 +86,6 @@ class Source(Labeled):
         stream: io.BufferedReader = io.BufferedReader(_Stream(self))
         stream.seek(start)
         return stream
-
-    @contextmanager
-    def parsing(self, what: str) -> Iterator[None]:
-        """Turn whatever a parser raises on damaged input into an `Error` that names ``what``."""
-        try:
-            yield
-        except Error:
-            raise
-        except Exception as error:
-            detail = ascii(str(error) or type(error).__name__)[1:-1][:200]
-            raise self.error(f"{what} is damaged or cut short ({detail})") from error
 
 
 class Recent:

@@ -1,0 +1,146 @@
+"""Joins the parts of each quantized weight in a folder, as its config describes them.
+
+To add a library, write a function from a `Weight` to an `Affine`, and give it a row in `METHODS`.
+"""
+
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from tensormatch.core.dtypes import DTYPES, DType
+from tensormatch.core.errors import Error
+from tensormatch.core.quantized.affine import Affine
+from tensormatch.core.view import View
+from tensormatch.formats.contents import Contents, parse_json, read_whole
+from tensormatch.formats.location import Location
+from tensormatch.formats.quantized import bitsandbytes, compressed_tensors, floats, gptq, mlx
+from tensormatch.formats.quantized.weights import Settings, Weight
+
+
+class Layout(NamedTuple):
+    """One way to store a quantized weight."""
+
+    marker: str
+    """A pattern for the end of the one key that shows such a weight. The rest is its stem."""
+    original: str
+    """What follows the stem in the original's key."""
+    join: Callable[[Weight, Settings], Affine | None]
+    """Returns ``None`` if the tensors prove not to be a quantized weight."""
+
+
+_FLOATS = Layout(r"_scale(_inv)?", "", floats.scaled)
+METHODS = {
+    **dict.fromkeys(("fp8", "fbgemm_fp8", "mxfp8"), (_FLOATS,)),
+    "mxfp4": (Layout("_scales", "", floats.mxfp4_blocks),),
+    "modelopt": (Layout("_scale", "", floats.modelopt),),
+    "compressed-tensors": (Layout("_scale", "", compressed_tensors.join),),
+    "gptq": (Layout(r"\bscales", "weight", gptq.gptq),),
+    "awq": (Layout(r"\bscales", "weight", gptq.awq),),
+    "auto-round": (Layout(r"\bscales", "weight", gptq.auto_round),),
+    "bitsandbytes": (
+        Layout(r"\.quant_state\.bitsandbytes__(nf4|fp4)", "", bitsandbytes.four_bits),
+        Layout(r"\bSCB", "weight", bitsandbytes.eight_bits),
+    ),
+    "mlx": (Layout(r"\bscales", "weight", mlx.join),),
+    "torchao": (),  # Its files describe their tensors themselves.
+}
+"""The layouts of each ``quant_method``."""
+
+_OF_ACTIVATIONS = re.compile(
+    r"(.*\.)?(input|output|activation|weight|[qkv]|kv|prob)(_global)?_(scale(_ub)?|zero_point)"
+    r"|.*_activation_scale"
+)
+"""What a quantizer adds for use at run time. The original has nothing to compare it with."""
+_OLD_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+"""Where AutoGPTQ and AutoAWQ kept their settings before ``config.json`` had a place for them."""
+_OLD_NAMES = {"w_bit": "bits", "q_group_size": "group_size"}
+
+
+def join_weights(contents: Contents, folder: Location) -> None:
+    """Replace the parts of each quantized weight with one view, under the original's key."""
+    with folder.parsing("the quantization config"):
+        if not (settings := _settings(folder)):
+            return
+        if unknown := _unknown_scheme(settings):
+            remedy = "to compare the tensors as they are stored, give the weights' file or index"
+            raise folder.error(f"{unknown} cannot be read; {remedy}")
+    for layout in METHODS[_method(settings)]:
+        _join_all(contents, layout, settings, _model_types(folder.config))
+    for key in list(contents.views):
+        if _OF_ACTIVATIONS.fullmatch(key):
+            contents.add_auxiliary(key, "scale for run time", contents.views.pop(key))
+
+
+def _settings(folder: Location) -> Settings:
+    for config in (folder.config, folder.config.get("text_config") or {}):
+        if isinstance(own := config.get("quantization"), dict) and "group_size" in own:
+            return {"quant_method": "mlx", **own}
+        if found := config.get("quantization_config") or config.get("compression_config"):
+            return found
+    for name, method in _OLD_CONFIGS.items():
+        if name in folder.names:
+            file = folder.child(name).file
+            found = parse_json(file, read_whole(file, "the config"), "the config")
+            found = {_OLD_NAMES.get(key, key): value for key, value in found.items()}
+            return {"quant_method": method, **found} if "bits" in found else {}
+    return {}
+
+
+def _method(settings: Settings) -> str:
+    if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
+        return "bitsandbytes"
+    return str(settings.get("quant_method", "unnamed")).lower().replace("auto_round", "auto-round")
+
+
+def _unknown_scheme(settings: Settings) -> str | None:
+    method = _method(settings)
+    if method == "compressed-tensors" and (format := compressed_tensors.unknown_format(settings)):
+        return f"the format {format!r} of compressed-tensors"
+    return None if method in METHODS else f"the quantization method {method!r}"
+
+
+def _model_types(config: dict[str, Any]) -> tuple[DType, ...]:
+    """The type that the model had when it was quantized, if the config says."""
+    name = str(config.get("dtype") or config.get("torch_dtype"))
+    return (DTYPES[name],) if name in ("float16", "bfloat16") else ()
+
+
+def _join_all(
+    contents: Contents, layout: Layout, settings: Settings, casts: tuple[DType, ...]
+) -> None:
+    marker = re.compile(f"(?:{layout.marker})$")
+    joined: dict[str, tuple[str, View]] = {}
+    """The key and view of a weight, by the key of each of its parts."""
+    for key in contents.views:
+        if (found := marker.search(key)) is None or key in joined:
+            continue
+        stem = key[: found.start()]
+        stored = Weight(contents.views, stem, stem + layout.original)
+        if view := _view(contents, stored, layout, settings, casts):
+            joined |= dict.fromkeys(stored.taken, (stored.key, view))
+    before, contents.views = contents.views, {}
+    for stored_key, stored_view in before.items():
+        key, view = joined.get(stored_key, (stored_key, stored_view))
+        if _is_added_bias(stored_key, stored_view, joined):
+            contents.add_auxiliary(key, "bias of zeros", view)
+        elif contents.views.get(key) is not view:
+            contents.add(key, view)
+
+
+def _view(
+    contents: Contents, stored: Weight, layout: Layout, settings: Settings, casts: tuple[DType, ...]
+) -> View | None:
+    with contents.parsing(f"the quantization of {stored.key!r}"):
+        try:
+            if (parts := layout.join(stored, settings)) is None:
+                return None
+            limits = parts.limits._replace(casts=parts.limits.casts + casts)
+            return parts._replace(limits=limits).view()
+        except Error as error:
+            raise contents.error(f"the quantized weight {stored.key!r}: {error}") from error
+
+
+def _is_added_bias(key: str, view: View, joined: dict[str, tuple[str, View]]) -> bool:
+    """AutoGPTQ gave every quantized layer a bias, with zeros where the original has none."""
+    weight = joined.get(key.removesuffix("bias") + "qweight") if key.endswith(".bias") else None
+    return weight is not None and view.shape == weight[1].shape[:1] and not view.values().any()
