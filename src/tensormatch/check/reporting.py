@@ -59,9 +59,11 @@ class Measurement:
         if self._is_close():
             self.report.notes.append(_CLOSE)
         if self._failures:
+            from tensormatch.explain.calibration import calibration_notes
             from tensormatch.explain.failures import explain_all
 
             explain_all(self._failures)
+            self.report.notes += calibration_notes(self._failures)
         return self.report
 
     def _is_close(self) -> bool:

@@ -46,6 +46,8 @@ def gist(entry: Entry) -> str:
     parts = [headline(entry)]
     if entry.mismatched and entry.max_abs:
         parts.append(f"worst error {number(entry.max_abs)}")
+    if "max_rel_l2" in (entry.passes_with or {}) and "relative L2" not in parts[0]:
+        parts.append(f"relative L2 {number(entry.rel_l2)}")
     if entry.nonfinite_mismatched:
         parts.append(f"{entry.nonfinite_mismatched:,} NaN or inf")
     return "; ".join(parts)

@@ -8,7 +8,7 @@ from tensormatch.report.details import details, gist, headline, subject
 from tensormatch.report.entry import Entry, ReportData
 from tensormatch.report.picture import draw
 from tensormatch.report.summary import agreement, difference, names, path_pattern, tally
-from tensormatch.report.words import printable
+from tensormatch.report.words import number, printable
 
 _DETAILED = 2
 """Up to this many failures are all shown in detail. With more, only the worst is."""
@@ -107,6 +107,8 @@ def _matches(report: ReportData) -> Iterator[str]:
     width = min(max(map(len, paths), default=0), _WIDEST)
     for path, entry in zip(paths, entries, strict=True):
         label, way = ("IGNORED", headline(entry)) if entry.ignored else ("MATCH", agreement(entry))
+        if entry.agreement == "close" and entry.rel_l2:
+            way += f", relative L2 {number(entry.rel_l2)}"
         yield f"  {label:<7}  {path:<{width}}  {subject(entry)}: {way}"
 
 

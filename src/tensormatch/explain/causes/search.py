@@ -17,6 +17,7 @@ from tensormatch.explain.causes import (
     layouts,
     orders,
     permutations,
+    quantized,
     rounding,
     saturation,
     transposes,
@@ -135,6 +136,7 @@ def _within_region(evidence: Evidence) -> Iterator[Cause | None]:
 
 
 CAUSES = (
+    Row(quantized.faulty_parts, Needs.MANY_ERRORS),
     Row(saturation.saturated, Needs.ONE_ERROR),
     Row(unwritten.in_region, Needs.ONE_ERROR),
     Row(rounding.rounded, Needs.MANY_ERRORS),

@@ -1,0 +1,90 @@
+"""Faults in the parts of a quantized tensor: its scales, its zero points or its packing."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tensormatch.core.quantized import terms
+from tensormatch.core.quantized.affine import Affine, Dequantized
+from tensormatch.core.quantized.repairs import Repair, repairs, rescaled
+from tensormatch.core.view import Combined, View
+from tensormatch.engine.criterion import Criterion
+from tensormatch.explain.evidence import Evidence, concluded, guess
+from tensormatch.explain.sample import abs_error, finite, values_at
+from tensormatch.report.findings import Cause
+
+_FEWEST = 32
+"""With fewer values, a repair could fit by chance."""
+_TESTED = 3
+_FIT_ERROR = 0.02
+"""How far a fitted factor may be from the true one, since clipping shrinks a correct tensor."""
+
+
+def faulty_parts(evidence: Evidence) -> Iterator[Cause | None]:
+    """Only a fault whose repair makes the whole tensor pass is named. There are no hints."""
+    if evidence.size < _FEWEST or not len(evidence.anchors):
+        return
+    sides = {"actual": evidence.actual, "expected": evidence.expected}
+    for (role, side), other in zip(sides.items(), reversed(sides.values()), strict=True):
+        if not isinstance(side, Dequantized):
+            continue
+        for repair in _likeliest(evidence, side.parts, other):
+            yield _tested(evidence, role, repair, other, evidence.criterion)
+        for repair in _wrong_scales(evidence, side, other):
+            yield _tested(evidence, role, repair, other, evidence.loosened(_FIT_ERROR, 0.0))
+
+
+def _likeliest(evidence: Evidence, parts: Affine, other: View) -> list[Repair]:
+    """The repairs that bring a few wrong values closest. A tie goes to the earlier one."""
+    points = evidence.anchor_points
+    wanted = values_at(other, points)
+
+    def error_of(candidate: Affine) -> float:
+        return float(abs_error(values_at(candidate.view(), points), wanted).sum())
+
+    before = error_of(parts)
+    scored = [(error_of(repair.parts), repair) for repair in repairs(parts)]
+    scored.sort(key=lambda found: found[0])
+    return [repair for error, repair in scored[:_TESTED] if error < 0.75 * before]
+
+
+def _wrong_scales(evidence: Evidence, side: Dequantized, other: View) -> Iterator[Repair]:
+    """Scales that are all off by one factor, which any offsets may or may not share."""
+    parts, sample = side.parts, evidence.sample
+    found, wanted = sample.of(side), sample.of(other)
+    if parts.bias is not None:  # A small value is then the sum of two large ones, each a bit off.
+        parts = parts._replace(rounding=2 * parts.levels.rounding + _FIT_ERROR / 2)
+    if factor := _factor(found, wanted):
+        bias = parts.bias and terms.times(parts.bias, 1 / factor)
+        yield _wrong_scale(factor, rescaled(parts, 1 / factor)._replace(bias=bias))
+    if parts.bias is not None:
+        offsets = sample.of(rescaled(parts, 0.0).view())
+        if factor := _factor(found - offsets, wanted - offsets):
+            yield _wrong_scale(factor, rescaled(parts, 1 / factor))
+
+
+def _factor(found: np.ndarray, wanted: np.ndarray) -> float | None:
+    """The factor that takes ``wanted`` to ``found``, if it is clearly not 1."""
+    found, wanted = finite(found.real), finite(wanted.real)
+    factor = float(found @ wanted / (wanted @ wanted))
+    spread = float(np.std(found / factor - wanted) / np.linalg.norm(wanted))
+    is_clear = abs(factor - 1) > 2 * _FIT_ERROR + 3 * spread and spread < _FIT_ERROR
+    return factor if is_clear and 1e-30 < abs(factor) < 1e30 else None
+
+
+def _wrong_scale(factor: float, repaired: Affine) -> Repair:
+    return Repair("wrong_scale", f"the scales are about {factor:.3g} x the right ones", repaired)
+
+
+def _tested(
+    evidence: Evidence, role: str, repair: Repair, other: View, criterion: Criterion
+) -> Cause | None:
+    repaired, pair = repair.parts.view(), evidence.pair
+    pair = pair._replace(actual=repaired) if role == "actual" else pair._replace(expected=repaired)
+    if pair.extra_atol is not None:
+        own, others = (v.quantization and v.quantization.max_error for v in (repaired, other))
+        pair = pair._replace(extra_atol=Combined.of(own, others, np.add))
+    if not evidence.passes([(pair, criterion)]):
+        return None
+    text = repair.text if role == "actual" else f"in expected, {repair.text}"
+    return concluded(guess(repair.kind, text, side=role), True, "; undone, it matches")
