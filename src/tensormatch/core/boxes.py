@@ -34,6 +34,10 @@ def within(box: Box, outer: Box) -> Box:
     return moved(box, [-at for at in corner(outer)])
 
 
+def holds(outer: Box, inner: Box) -> bool:
+    return all(a.start <= b.start and b.stop <= a.stop for a, b in zip(outer, inner, strict=True))
+
+
 def with_range(box: Box, axis: int, start: int, stop: int) -> Box:
     """``box``, but from ``start`` to ``stop`` along ``axis``."""
     return (*box[:axis], slice(start, stop), *box[axis + 1 :])

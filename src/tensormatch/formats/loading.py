@@ -4,6 +4,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from tensormatch.formats.hub import local_path
+from tensormatch.formats.io.source import label_of
 from tensormatch.formats.location import Hints, Location
 from tensormatch.formats.raw import apply_hints, hints_in_name
 from tensormatch.formats.table import RAW, SAVED_FOLDER, recognize
@@ -16,11 +18,12 @@ def load(path: PathLike, dtype: Any = None, shape: Any = None, layout: Any = Non
     """Open a file or folder of tensors.
 
     The format is recognized by content: safetensors, npy, npz, PyTorch, GGUF, ONNX, HDF5, Keras, a
-    model's folder, or a folder of any of these. Anything else is read as a raw dump. Only headers
+    model's folder (quantized or not), PyTorch's distributed checkpoints, Orbax, Zarr, Flax's
+    msgpack, or a folder or tar of any of these. Anything else is read as a raw dump. Only headers
     are read now, and values when they are used. No code in a file is ever run.
 
     Args:
-        path: The file or folder.
+        path: The file or folder, or ``hf://owner/model[@revision][/path]`` to download a model.
         dtype: The type of a raw dump's values, or of an array that was stored without its type,
             as bfloat16 is in an npy file.
         shape: A raw dump's logical shape. One size may be -1 if there is no ``layout``.
@@ -43,7 +46,7 @@ def load(path: PathLike, dtype: Any = None, shape: Any = None, layout: Any = Non
         >>> tm.load("out.bin", dtype="float16", shape=(2, -1))[""].shape
         (2, 3)
     """
-    return _load(Location(os.fsdecode(path), Hints.of(dtype, shape, layout)))
+    return _load(_locate(path, Hints.of(dtype, shape, layout)))
 
 
 def load_pair(
@@ -57,7 +60,7 @@ def load_pair(
     A raw dump takes a dtype or shape that it was not given from the other side.
     """
     sides = [
-        Location(os.fsdecode(path), Hints.of(**(hints or {})))
+        _locate(path, Hints.of(**(hints or {})))
         for path, hints in ((actual, actual_hints), (expected, expected_hints))
     ]
     first, second = sorted(sides, key=_dependence)
@@ -73,7 +76,14 @@ def load_pair(
 
 def is_raw_dump(path: PathLike) -> bool:
     """Whether ``path`` is a file in no known format."""
-    return recognize(Location(os.fsdecode(path), Hints())) is RAW
+    return recognize(_locate(path, Hints())) is RAW
+
+
+def _locate(path: PathLike, hints: Hints) -> Location:
+    given = os.fsdecode(path)
+    location = Location(local_path(given), hints)
+    location.given, location.label = given, label_of(given)
+    return location
 
 
 def _dependence(side: Location) -> tuple[bool, bool]:
@@ -92,7 +102,7 @@ def _load(location: Location) -> TensorMap:
     elif format is not RAW:
         contents = apply_hints(location.file, contents, location.hints)
     loaded = TensorMap._of_file(
-        contents.views, contents.metadata, format=contents.format, path=location.path
+        contents.views, contents.metadata, format=contents.format, path=location.given
     )
     loaded.skipped, loaded.auxiliary = contents.skipped, contents.auxiliary
     loaded.configs = contents.configs

@@ -83,6 +83,8 @@ class Location(Labeled):
 
     def __init__(self, path: str, hints: Hints, parent: "Location | None" = None) -> None:
         self.path, self.hints, self.label = path, hints, label_of(path)
+        self.given = path
+        """The path as the user wrote it, which may be an address on the Hub."""
         self.name = os.path.basename(path)
         self.ancestors: list[Location] = [*parent.ancestors, parent] if parent else []
         """The folders through which `load` came here, outermost first."""
@@ -105,14 +107,17 @@ class Location(Labeled):
         return os.path.isdir(self.path)
 
     @cached_property
-    def names(self) -> list[str]:
-        """A folder's visible entries, with numbers in numeric order. A file has none."""
-        if not self.is_folder:
-            return []
+    def listing(self) -> frozenset[str]:
+        """All of a folder's entries, the hidden ones too. A file has none."""
         try:
-            names = [name for name in os.listdir(self.path) if not name.startswith(".")]
+            return frozenset(os.listdir(self.path) if self.is_folder else ())
         except OSError as error:
             raise self.error(str(error.strerror)) from error
+
+    @cached_property
+    def names(self) -> list[str]:
+        """A folder's visible entries, with numbers in numeric order."""
+        names = [name for name in self.listing if not name.startswith(".")]
         return sorted(
             names, key=lambda name: (re.sub(r"\d+", lambda n: n[0].zfill(20), name), name)
         )

@@ -110,6 +110,45 @@ def is_model_folder(location: Location) -> bool:
     return weights[0].endswith(".index.json") or not _MODEL_CONFIGS.isdisjoint(location.names)
 
 
+def distcp_metadata(folder: Location) -> list[str]:
+    """The files that place a distributed checkpoint's chunks: one for all ranks, or one each."""
+    if ".metadata" in folder.listing:
+        return [".metadata"]
+    return [name for name in folder.names if re.fullmatch(r"__\d+\.metadata", name)]
+
+
+def rank_shards(folder: Location) -> list[str]:
+    """The safetensors files of a distributed checkpoint."""
+    pattern = re.compile(r"shard-\d+-model-\d+-of-\d+\.safetensors")
+    return list(filter(pattern.fullmatch, folder.names))
+
+
+def _is_distcp(location: Location) -> bool:
+    if any(name.endswith(".distcp") for name in location.names):
+        return True
+    listed = [location.child(name) for name in distcp_metadata(location)[:1]]
+    return any(not at.is_folder and b"torch.distributed" in at.head for at in listed)
+
+
+def _holds(*names: str) -> Test:
+    return lambda location: not location.listing.isdisjoint(names)
+
+
+def _is_tar(location: Location) -> bool:
+    signatures = b"ustar\x0000", b"ustar  \0"
+    return not location.is_folder and location.file.head(265)[257:] in signatures
+
+
+_starts_like_tree = _starts_with(rb"([\x81-\x8f]|\xde..|\xdf....)([\xa1-\xbf]|\xd9.)[ -~]")
+_FLAX_ARRAY = re.compile(
+    rb"[\x01\x03]\x93[\x90-\x9f].{0,80}?[\xa4-\xb4](b?float|u?int|bool|complex)", re.DOTALL
+)
+
+
+def _is_flax(location: Location) -> bool:
+    return _starts_like_tree(location) and bool(_FLAX_ARRAY.search(location.file.head(1 << 12)))
+
+
 SAVED_FOLDER = Format(
     "saved folder",
     lambda location: manifest.FILE_NAME in location.names,
@@ -122,8 +161,28 @@ RAW = Format("raw", lambda location: False, reader="raw:read")
 FORMATS = (
     SAVED_FOLDER,
     Format("model folder", is_model_folder, reader="folders.model:read"),
+    Format("distributed checkpoint", _is_distcp, reader="distributed.distcp:read"),
+    Format(
+        "distributed safetensors",
+        lambda location: bool(rank_shards(location)),
+        reader="distributed.safetensors_shards:read",
+    ),
+    Format(
+        "Orbax",
+        _holds("_METADATA", "_CHECKPOINT_METADATA", "manifest.ocdbt"),
+        reader="jax.orbax:read",
+        extra=Extra("zarr", "tensorstore"),
+    ),
+    Format(
+        "Zarr",
+        _holds(".zarray", ".zgroup", "zarr.json"),
+        reader="jax.zarr_arrays:read",
+        extra=Extra("zarr", "tensorstore"),
+    ),
     Format("folder", lambda location: location.is_folder, reader="folders.tree:read"),
-    # First among files: it starts with its header's length, which can equal any short signature.
+    # A tar starts with its first member's name, which can equal any signature.
+    Format("tar", _is_tar, reader="folders.in_tar:read", suffixes=(".nemo",)),
+    # Before the others: it starts with its header's length, which can equal any short signature.
     Format(
         "safetensors",
         _starts_with(rb'.{4}\0{4}\s*\{\s*["}](?!\0)|(?![ -~\s]{8}|\x93NUMPY).{8}\{"[ -~]{16}'),
@@ -179,6 +238,14 @@ FORMATS = (
         suffixes=(".h5", ".hdf5"),
         suffix_suffices=True,  # A user block can come before the signature.
         extra=Extra("hdf5", "h5py"),
+    ),
+    Format(
+        "Flax msgpack",
+        _is_flax,
+        reader="jax.flax_msgpack:read",
+        suffixes=(".msgpack",),
+        suffix_suffices=True,
+        extra=Extra("msgpack", "msgpack"),
     ),
     Format(
         "index",

@@ -174,8 +174,8 @@ class _MaxError(_Values):
     def _compute(self, codes: np.ndarray, read: ReadTerm, spread: Spread) -> np.ndarray:
         parts, levels = self.parts, self.levels
         factor = np.float32(1) if parts.factor is None else abs(read(parts.factor))
-        step, slack = self._step(abs(read(parts.scale))) * factor, np.float32(0)
-        middle = 0
+        step = self._step(abs(read(parts.scale))) * factor
+        middle, slack = 0, np.zeros((), np.float32)
         if parts.zero is not None:  # The distance to the zero point is at most that by the middle.
             middle = levels.middle
             slack = abs(read(parts.zero) - middle) * levels.rounding * step

@@ -25,7 +25,7 @@ def read(folder: Location) -> Contents:
 def read_subfolder(folder: Location) -> Contents:
     """Read a folder of any kind inside another, without following links in circles."""
     require_shallow(folder, len(folder.ancestors))
-    if any(os.path.samefile(folder.path, ancestor.path) for ancestor in folder.ancestors):
+    if os.path.realpath(folder.path) in (os.path.realpath(each.path) for each in folder.ancestors):
         raise folder.error("this link leads back to a folder that holds it")
     return recognize(folder).read(folder)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from tensormatch.formats.contents import refuse_pointer
 from tensormatch.formats.io.source import File
+from tensormatch.formats.io.tars import Member
 
 NUMBERED = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5,6})(?P<suffix>\.\w+)")
 """The name of one of several shards, such as ``model-00001-of-00002.safetensors``."""
@@ -19,6 +20,8 @@ def companion(file: File, name: Any, what: str) -> File:
     """
     if not isinstance(name, str) or not name or not name.isprintable():
         raise file.error(f"{what} has no valid file name")
+    if isinstance(file, Member):
+        return refuse_pointer(file.sibling(name))
     folder = os.path.realpath(os.path.dirname(file.path))
     path = os.path.join(folder, name)
     real = os.path.realpath(path)

@@ -189,6 +189,17 @@ class Part(Source):
         return self.source.gather(starts + self.start, width)
 
 
+class Window(Part, File):
+    """A whole file inside another, such as a member of a tar. Any reader can take it."""
+
+    def __init__(self, file: File, start: int, size: int, name: str) -> None:
+        self.given, self.path = f"{file.given}/{name}", f"{file.path}/{name}"
+        super().__init__(file, start, size, label_of(self.given))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
+
+
 class Held(Source):
     """Bytes that a parser has already brought into memory."""
 

@@ -5,7 +5,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensormatch.core.boxes import Box, Shape, extent, halves, storage_order, with_range, within
+from tensormatch.core.boxes import (
+    Box,
+    Shape,
+    extent,
+    halves,
+    holds,
+    storage_order,
+    with_range,
+    within,
+)
 from tensormatch.core.spans import ReadSpan, in_one_span, outermost_axis, reach
 from tensormatch.formats.io.source import Recent
 
@@ -35,7 +44,7 @@ class StridedReader:
 
     def read(self, read_span: ReadSpan, box: Box) -> np.ndarray:
         band = self._band
-        if band is None or not _holds(band[0], box):
+        if band is None or not holds(band[0], box):
             wide = self._widened(box)
             # Laid out as in storage, so that filling it copies runs of neighbors.
             values = np.empty([extent(wide)[axis] for axis in self.order], self.carrier)
@@ -63,7 +72,3 @@ class StridedReader:
                 self._fill(read_span, half, band, values)
         else:  # Of a mapped span, only the pages that the box touches are ever read.
             values[within(box, band)] = in_one_span(read_span, self.strides, box)
-
-
-def _holds(outer: Box, inner: Box) -> bool:
-    return all(a.start <= b.start and b.stop <= a.stop for a, b in zip(outer, inner, strict=True))

@@ -191,4 +191,4 @@ def _joined_blocks(
     codes = codes.permute((1, 0))
     given = [*(part.permute((1, 0)) for part in parts if part), affine.constant(2 ** (bits - 1))]
     joined = affine.along_axis(f"uint{bits}", codes, given[0], given[1], 0, block)
-    return joined and (joined, terms)
+    return (joined, terms) if joined else None

@@ -55,7 +55,7 @@ def _gptq(stored: Weight, settings: Settings, lowered: bool) -> Affine:
     dtype = DTYPES[f"uint{width(settings, 'bits', (2, 3, 4, 8))}"]
     scale, indices = stored.matrix("scales"), stored.get("g_idx")
     words = terms.transposed(stored.matrix("qweight", *_WORDS))
-    codes = terms.unpacked(words, dtype, indices and indices.size)
+    codes = terms.unpacked(words, dtype, indices.size if indices else None)
     zero = terms.unpacked(stored.matrix("qzeros", *_WORDS), dtype, scale.shape[-1])
     zero = terms.codes_plus(zero, 1) if lowered else zero
     library = "gptq" if settings.get("sym", True) else "gptq-asym"

@@ -1,0 +1,1 @@
+"""The readers of the distributed checkpoints that ``torch.distributed.checkpoint`` writes."""
