@@ -31,7 +31,7 @@ def test_a_baseline_admits_fused_attention_and_catches_a_small_fault():
     fused = torch.nn.functional.scaled_dot_product_attention(q, k, v)
     assert not passes(fused, exact, check_dtype=False)
     assert passes(fused, exact, baseline=baseline)
-    assert "x the baseline's" in str(tm.compare(fused * 1.03, exact, baseline=baseline))
+    assert "x the baseline's limit" in str(tm.compare(fused * 1.03, exact, baseline=baseline))
     fused[0, 0, 0, 0] += 0.1  # Too little for the L2 norm to notice.
     assert not passes(fused, exact, baseline=baseline)
 

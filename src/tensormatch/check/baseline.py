@@ -1,65 +1,238 @@
-"""The ``baseline`` criterion: errors may be a small factor over those of a trusted result."""
+"""The ``baseline`` criterion: errors may be a few times what rounding explains, slice by slice.
+
+`check_kernel` and `compare_models` use it too, and give it a `Rounding` in place of a baseline.
+"""
 
 import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
-from tensormatch.check import attributes
+import numpy as np
+
+from tensormatch.check import attributes, masks
 from tensormatch.check.options import Options
 from tensormatch.check.tolerances import ANY_FINITE, one_rounding
-from tensormatch.core.dtypes import DType
+from tensormatch.core.dtypes import DTYPES, DType
 from tensormatch.core.errors import Error
-from tensormatch.core.view import View
+from tensormatch.core.margin import Margin
+from tensormatch.core.view import Combined, View
 from tensormatch.engine import scan
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
+from tensormatch.engine.slices import groups
+from tensormatch.engine.slices.allowance import Allowance, Groups
+from tensormatch.engine.slices.calibration import Floors, calibrate
+from tensormatch.engine.slices.locating import value_limits
+from tensormatch.engine.slices.sums import ERRORS, SQUARES, Slicing, slice_bits
 from tensormatch.engine.statistics import Statistics
-from tensormatch.report.words import number
 
-L2_FACTOR, WORST_FACTOR = 2.0, 3.0
-"""How many times the baseline's error is allowed: in the L2 norm, and at the worst value."""
-_ANY_ERROR = Criterion(atol=ANY_FINITE)
+_SUMMED = 32
+"""How many roundings of the accumulator's type a right sum in another order may be off by."""
+_TRUSTED = 0.05, 0.25
+"""A baseline's relative L2 error may be `_SUMMED` of its own roundings, within these bounds."""
+_TRUSTED_SLICE = 0.5
+"""The relative L2 error that any one of its slices may have."""
+_FEW = 16
+"""Fewer values than this may all be near zero by cancellation, with a large relative error."""
+
+ByPath = Any
+"""A float or ``None``; in an option, also a mapping from paths to floats."""
 
 
-def measure(baseline: View, pair: Pair, options: Options) -> Statistics:
-    """The baseline's own errors against expected."""
+class Rounding(NamedTuple):
+    """What tells how much error rounding explains. A plain ``baseline=`` is the first field alone.
+
+    As an option it may hold containers, which pair with actual by path. A `TensorComparison`
+    takes one with the views and numbers of its own path.
+    """
+
+    baseline: Any = None
+    """A right result in the working precision."""
+    nudged: Sequence[Any] = ()
+    """Further yardsticks, such as the exact results for inputs that are a few roundings away."""
+    unit: ByPath = None
+    """The relative error that each value may have. By default it is one rounding of the result's
+    type, and at least 32 of float32 (of float64, if the result is that precise)."""
+    typical: ByPath = None
+    """The size of the values that may have canceled. By default it is the RMS of expected."""
+    floor: ByPath = None
+    """The absolute error that each value may have. It is at least half a subnormal step."""
+    bias: bool = False
+    """Whether to refuse biased rounding, such as truncation."""
+    trusted: bool = False
+    """Whether it is an error that the baseline is far worse than rounding explains."""
+
+    def at(self, path: str, view_in: Callable[[Any], View | None]) -> "Rounding":
+        """The part for one path, whose tensor ``view_in`` finds in a container."""
+        unit, typical, floor = (
+            value.get(path) if isinstance(value, Mapping) else value
+            for value in (self.unit, self.typical, self.floor)
+        )
+        nudged = [view for view in map(view_in, self.nudged) if view is not None]
+        baseline = view_in(self.baseline)
+        return Rounding(baseline, nudged, unit, typical, floor, self.bias, self.trusted)
+
+
+class Judgement(NamedTuple):
+    """A margin, with limits on each value that show where a failure lies."""
+
+    margin: Margin
+    pair: Pair
+    criterion: Criterion
+    peak: float
+
+
+class Yardsticks:
+    """Judges one pair against its `Rounding`. The yardsticks are scanned once, on first use."""
+
+    def __init__(
+        self, rounding: Rounding, pair: Pair, types: tuple[DType, DType], options: Options
+    ) -> None:
+        self.rounding, self.pair, self.types = rounding, pair, types
+        self.baseline = rounding.baseline and _fitted(rounding.baseline, pair, options)
+        self.views = [_fitted(view, pair, options) for view in rounding.nudged]
+        self.views[:0] = [self.baseline] if self.baseline else []
+        self._allowance: Allowance | None = None
+
+    def judge(self, criterion: Criterion, scanner: scan.Scanner) -> Judgement:
+        """Scan actual. Of ``criterion``, only the rules for NaN and for outliers apply."""
+        allowance = self._allowance = self._allowance or self._calibrated(criterion, scanner)
+        pair, criterion = self.pair, criterion._replace(allowance=allowance)
+        found = scan.slice_sums(pair, criterion, allowance.slicing, allowance.unit, scanner)
+        if found.nonfinite_mismatched and (mask := self._without_overflows(pair.actual)):
+            pair = pair._replace(mask=mask)
+            found = scan.slice_sums(pair, criterion, allowance.slicing, allowance.unit, scanner)
+        margin = allowance.margin(found)
+        rtol, atol, extra_atol = value_limits(allowance, found, margin)
+        criterion = criterion._replace(rtol=rtol, atol=min(atol, ANY_FINITE))
+        return Judgement(margin, pair._replace(extra_atol=extra_atol), criterion, found.peak)
+
+    def _calibrated(self, criterion: Criterion, scanner: scan.Scanner) -> Allowance:
+        pair, baseline = self.pair, self.baseline
+
+        def scans(slicing: Slicing, unit: float) -> list[Statistics]:
+            pairs = [pair._replace(actual=view) for view in self.views or [pair.expected]]
+            return [scan.slice_sums(each, Criterion(), slicing, unit, scanner) for each in pairs]
+
+        actual, expected = self.types
+        if baseline and self._is_finer(baseline):
+            actual = baseline.dtype  # A coarser actual may not loosen what the baseline shows.
+        floors = _floors(self.rounding, actual, expected)
+        allowance, found = calibrate(pair.shape, scans, floors, self.rounding.bias)
+        if baseline and self.rounding.trusted:
+            self._require_finite(baseline, found[0])
+            _require_accurate(allowance, found[0], baseline.dtype, expected)
+        if criterion.outliers:
+            return allowance.sparing_outliers(found[0].peak)
+        return allowance
+
+    def _is_finer(self, baseline: View) -> bool:
+        """Whether the baseline is finer than actual, and yet not simply the expected result."""
+        own, grid = baseline.dtype.grid, self.types[0].grid
+        if not (own and grid and own.mantissa > grid.mantissa and self.rounding.trusted):
+            return False
+        return not scan.passes(self.pair._replace(actual=baseline), Criterion())
+
+    def _require_finite(self, baseline: View, found: Statistics) -> None:
+        if not found.nonfinite_mismatched:
+            return
+        mask = masks.both(self.pair.mask, _unless_both(baseline, self._overflows(baseline.dtype)))
+        if not scan.passes(Pair(baseline, self.pair.expected, mask), Criterion(atol=ANY_FINITE)):
+            raise Error(
+                "the baseline cannot be trusted: its NaN or infinities differ from expected's"
+            )
+
+    def _without_overflows(self, actual: View) -> View | None:
+        """The mask without the infinities that the baseline shares, or that rounding gives."""
+        if actual.sharded or self.pair.expected.sharded or not actual.dtype.grid:
+            return None
+        mask = masks.both(self.pair.mask, _unless_both(actual, self._overflows(actual.dtype)))
+        if self.baseline is None or self.baseline.sharded:
+            return mask
+        return masks.both(mask, _unless_both(actual, _signs_beyond(self.baseline, math.inf)))
+
+    def _overflows(self, dtype: DType) -> View:
+        """The signs of the expected values that one more rounding takes past a type's range."""
+        largest = dtype.grid.max * (1 - dtype.grid.rounding) if dtype.grid else math.inf
+        return _signs_beyond(self.pair.expected, largest)
+
+
+def _fitted(yardstick: View, pair: Pair, options: Options) -> View:
+    """A yardstick with expected's shape and order of axes."""
     expected = pair.expected
     if options.align:
-        baseline = attributes.aligned(baseline, expected.names)
-    if options.flatten and baseline.size == expected.size:
-        baseline = baseline.rearranged(lambda view: view.reshape(pair.shape))
-    if baseline.shape != pair.shape or attributes.clash(baseline.names, expected.names):
+        yardstick = attributes.aligned(yardstick, expected.names)
+    if options.flatten and yardstick.size == expected.size and yardstick.shape != pair.shape:
+        yardstick = yardstick.rearranged(lambda view: view.reshape(pair.shape))
+    if yardstick.shape != pair.shape or attributes.clash(yardstick.names, expected.names):
         raise Error(
-            f"the baseline's shape {baseline.shape} and names {baseline.names} do not fit "
+            f"the baseline's shape {yardstick.shape} and names {yardstick.names} do not fit "
             f"expected's, {pair.shape} and {expected.names}"
         )
-    if baseline.present or baseline.dtype.kind == "other":
+    if yardstick.present or yardstick.dtype.kind == "other":
         raise Error("the baseline must hold plain numbers; for padding, use the mask option")
-    errors = scan.measure(pair._replace(actual=baseline), _ANY_ERROR)
-    if errors.nonfinite_mismatched:
-        raise Error("the baseline cannot be trusted: its NaN or infinities differ from expected's")
-    return errors
+    return yardstick
 
 
-def limited(
-    criterion: Criterion, errors: Statistics, baseline: DType, actual: DType, expected: DType
-) -> Criterion:
-    """``criterion`` with the limits that the baseline's ``errors`` set, at least one rounding."""
-    if errors.max_abs and baseline.grid and actual.grid and baseline.grid > actual.grid:
-        actual = baseline  # A coarser actual may not loosen a limit that the baseline does set.
-    rounding, step = one_rounding(actual, expected)
-    atol = min(max(WORST_FACTOR * float(errors.max_abs), rounding * errors.peak + step), ANY_FINITE)
-    if not errors.peak:  # No error is relative to all zeros.
-        return criterion._replace(atol=atol)
-    underflow = step * math.sqrt(errors.count) / max(errors.expected_norm, errors.peak)
-    rel_l2 = max(L2_FACTOR * errors.rel_l2, rounding + underflow)
-    return criterion._replace(atol=atol, max_rel_l2=min(rel_l2, ANY_FINITE))
-
-
-def in_words(errors: Statistics, baseline: Statistics) -> str:
-    """A sentence that compares the actual ``errors`` with the baseline's."""
-    if not baseline.max_abs:
-        return "the baseline has no error, so the limit is one rounding"
-    l2, worst = errors.error_norm / baseline.error_norm, errors.max_abs / baseline.max_abs
-    return (
-        f"the error is {number(l2)}x the baseline's in L2 (limit {L2_FACTOR:g}x) "
-        f"and {number(worst)}x at the worst value (limit {WORST_FACTOR:g}x)"
+def _floors(rounding: Rounding, actual: DType, expected: DType) -> Floors:
+    unit, typical, floor = rounding.unit, rounding.typical, rounding.floor
+    relative, step = one_rounding(actual, expected)
+    summed = _SUMMED * min(relative, one_rounding(DTYPES["float32"])[0]) if actual.grid else 0.0
+    return Floors(
+        relative=max(relative, summed) if unit is None else unit,
+        absolute=max(step, floor or 0.0, summed * (typical or 0.0)),
+        typical=summed if typical is None else 0.0,
     )
+
+
+@np.errstate(all="ignore")
+def _require_accurate(allowance: Allowance, found: Statistics, *types: DType) -> None:
+    """Refuse a baseline that is wrong as a whole or in a slice, since it would excuse as much."""
+    rounding, step = one_rounding(*types)
+    if not types[0].grid:  # Integers may be rounded or truncated.
+        step = 1.0
+    total = allowance.whole(found)
+    if not total.sums[SQUARES, 0]:
+        return
+
+    def excess(of: Groups, share: float) -> np.ndarray:
+        typical = of.counts * total.sums[SQUARES] / total.counts  # A slice may cancel to zero.
+        limit = np.sqrt(np.maximum(of.sums[SQUARES], typical)) * share
+        limit *= 1 + _FEW / np.maximum(groups.effective_counts(of.sums), 1)
+        return np.sqrt(of.sums[ERRORS]) - limit - np.sqrt(of.counts) * step * allowance.unit
+
+    least, most = _TRUSTED
+    remedy = "so it would excuse a wrong result; check it, and that expected is the precise result"
+    if excess(total, max(min(_SUMMED * rounding, most), least))[0] > 0:
+        raise Error(
+            f"the baseline cannot be trusted: its relative L2 error is "
+            f"{allowance.noise.relative:.2g}, far more than {types[0]} rounding explains, {remedy}"
+        )
+    for axis, size in enumerate(allowance.shape):
+        of = allowance.groups(found, axis)
+        if len(wrong := np.flatnonzero(excess(of, _TRUSTED_SLICE) > 0)):
+            index = int(of.starts[wrong[0]]) << slice_bits(size)
+            raise Error(
+                f"the baseline cannot be trusted: near index {index} of axis {axis}, its error is "
+                f"about as large as the values, {remedy}"
+            )
+
+
+def _signs_beyond(view: View, size: float) -> View:
+    """1 or -1 where a real value is at least this large, and 0 elsewhere."""
+    return view.map(partial(_signs, view.dtype, size), DTYPES["int8"])
+
+
+@np.errstate(invalid="ignore")
+def _signs(dtype: DType, size: float, carried: np.ndarray) -> np.ndarray:
+    if dtype.kind == "complex":
+        return np.zeros(carried.shape, np.int8)
+    values = dtype.decode(carried)
+    return np.subtract(values >= np.float64(size), values <= -np.float64(size), dtype=np.int8)
+
+
+def _unless_both(view: View, signs: View) -> View:
+    """False where ``view`` is infinite with the sign that ``signs`` has."""
+    products = Combined(_signs_beyond(view, math.inf), signs, np.multiply)
+    return products.map(partial(np.not_equal, 1), DTYPES["bool"])

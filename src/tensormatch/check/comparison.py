@@ -5,6 +5,7 @@ from contextlib import closing
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensormatch.backends.containers import Leaf, Leaves, Other, Unreadable, leaves
+from tensormatch.check.baseline import Rounding
 from tensormatch.check.evaluation import ObjectComparison, Outcome, TensorComparison
 from tensormatch.check.options import Options
 from tensormatch.core.errors import Error
@@ -131,8 +132,8 @@ class Comparison:
             return ObjectComparison(actual, expected)
         try:
             options = self.options.at(path)
-            mask, baseline = self._mask_at(path, options), self._baseline_at(path, options)
-            return TensorComparison(actual, expected, options, mask, baseline)
+            mask, rounding = self._mask_at(path, options), self._rounding_at(path, options)
+            return TensorComparison(actual, expected, options, mask, rounding)
         except Error as error:
             raise located(error, path) from error.__cause__
 
@@ -143,16 +144,22 @@ class Comparison:
         masks = self._leaves_of(options.mask)
         return _tensor(masks.get(path, masks.get("")), "mask")
 
-    def _baseline_at(self, path: str, options: Options) -> View | None:
+    def _rounding_at(self, path: str, options: Options) -> Rounding | None:
         """The baseline for one path. A lone one serves the only path, or an override's paths."""
-        if options.baseline is None:
+        given = options.baseline
+        if given is None:
             return None
-        baselines = self._leaves_of(options.baseline)
-        lone_applies = len(self.paths) == 1 or options.baseline is not self.options.baseline
-        leaf = baselines.get(path, baselines.get("") if lone_applies else None)
-        if leaf is None:
+        lone_applies = len(self.paths) == 1 or given is not self.options.baseline
+
+        def view_in(container: Any) -> View | None:
+            found = {} if container is None else self._leaves_of(container)
+            return _tensor(found.get(path, found.get("") if lone_applies else None), "baseline")
+
+        if isinstance(given, Rounding):
+            return given.at(path, view_in)
+        if (view := view_in(given)) is None:
             raise Error("the baseline has no tensor at this path")
-        return _tensor(leaf, "baseline")
+        return Rounding(view, trusted=True)
 
     def _leaves_of(self, option: Any) -> Leaves:
         """The leaves of a mask or baseline, which is flattened only once."""
@@ -204,6 +211,8 @@ def _first_scan(item: tuple[str, LeafComparison]) -> tuple[Pair, Plan] | None:
     """The scan that `TensorComparison.evaluate` will ask for, so that workers can start early."""
     _, comparison = item
     if not isinstance(comparison, TensorComparison) or (pair := comparison.pair) is None:
+        return None
+    if comparison.yardsticks is not None:  # Its scans depend on each other's results.
         return None
     return pair, plan_for(pair.actual.dtype, pair.expected.dtype, comparison.tolerance.criterion)
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from tensormatch.backends.containers import Leaf, Other
 from tensormatch.backends.numbers import Numbers
-from tensormatch.check import attributes, baseline, tolerances
+from tensormatch.check import attributes, tolerances
 from tensormatch.check.comparison import Result
 from tensormatch.check.evaluation import ObjectComparison, TensorComparison
 from tensormatch.core.plurals import counted
@@ -16,6 +16,7 @@ from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.statistics import ErrorLocation, Statistics
 from tensormatch.explain import Failure
+from tensormatch.report.details import margin_in_words
 from tensormatch.report.entry import Entry, Side, Value
 from tensormatch.report.words import described, labeled, number
 
@@ -106,12 +107,13 @@ def _criterion_without_a_scan(comparison: TensorComparison) -> Criterion:
 
 def _add_values(entry: Entry, comparison: TensorComparison, result: Result) -> Failure | None:
     """Write down what the scan found. Returns the failure to explain, if the values differ."""
-    pair, outcome = comparison.pair, result.outcome
+    outcome = result.outcome
+    pair, entry.margin = outcome.pair or comparison.pair, outcome.margin
     criterion, statistics = outcome.criterion, outcome.statistics
     assert pair is not None and criterion is not None and statistics is not None
     entry.rtol = criterion.rtol
     entry.atol = None if criterion.atol == tolerances.ANY_FINITE else criterion.atol
-    accepted = criterion.accepts(statistics)
+    accepted = entry.margin.passed if entry.margin else criterion.accepts(statistics)
     if statistics.mismatched or not accepted:
         entry.criterion = _criterion_in_words(comparison, criterion)
 
@@ -149,9 +151,10 @@ def _add_reasons(
 ) -> None:
     """Say which limits the values missed, and which they would have met."""
     entry.fail("values")
+    if entry.margin is not None:
+        entry.differences["values"] = margin_in_words(entry)
+        return
     entry.passes_with = _options_that_would_pass(comparison, criterion, statistics)
-    if comparison.baseline is not None:
-        entry.notes.append(baseline.in_words(statistics, comparison.baseline))
     if criterion.exceeds_rel_l2(statistics):
         error, limit = number(statistics.rel_l2), number(criterion.max_rel_l2)
         entry.differences["values"] = f"relative L2 error {error}, over {limit}"
@@ -218,8 +221,8 @@ def _criterion_in_words(comparison: TensorComparison, criterion: Criterion) -> s
     limits = []
     if comparison.quantized:
         limits.append("what quantizing explains")
-    elif comparison.baseline is not None:
-        limits.append(f"{number(criterion.atol)}, the error that the baseline allows")
+    elif comparison.yardsticks is not None:
+        limits.append("what rounding explains")
     elif criterion.atol != tolerances.ANY_FINITE:
         limits.append(f"rtol={criterion.rtol:g}, atol={criterion.atol:g}")
     if criterion.max_ulp is not None:

@@ -1,5 +1,6 @@
 """The one evaluation of a pair: `TensorComparison.evaluate`, which returns an `Outcome`."""
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -7,11 +8,13 @@ import numpy as np
 
 from tensormatch.backends.containers import Leaf, Other
 from tensormatch.backends.numbers import Numbers
-from tensormatch.check import attributes, baseline, casts, masks, tolerances
+from tensormatch.check import attributes, casts, masks, tolerances
+from tensormatch.check.baseline import Rounding, Yardsticks
 from tensormatch.check.options import Options
 from tensormatch.check.tolerances import Tolerance
 from tensormatch.core.dtypes import DTYPES, DType
 from tensormatch.core.errors import Error
+from tensormatch.core.margin import Margin
 from tensormatch.core.view import ArrayView, Combined, View
 from tensormatch.engine import scan
 from tensormatch.engine.cpu.identical import measure_if_identical
@@ -34,13 +37,17 @@ class Outcome(NamedTuple):
     """For a pass that could hardly have failed, the reason why it means little."""
     failed_extra_checks: tuple[tuple[str, Statistics], ...] = ()
     """The name and statistics of each extra check that failed, if statistics were asked for."""
+    margin: Margin | None = None
+    """Under a baseline, the test that came nearest to failing, or that failed."""
+    pair: Pair | None = None
+    """Under a baseline, the pair with the mask and the limits that the statistics refer to."""
 
 
 class TensorComparison:
     """The comparison of one pair of tensors: attributes first, then values.
 
     The constructor compares the attributes, lines up the two sides and chooses the tolerance.
-    Of all the values it reads only the mask's and the baseline's. `evaluate` reads the rest.
+    Of all the values it reads only the mask's. `evaluate` reads the rest.
     """
 
     def __init__(
@@ -49,7 +56,7 @@ class TensorComparison:
         expected: View,
         options: Options,
         mask: View | None = None,
-        baseline: View | None = None,
+        rounding: Rounding | None = None,
     ) -> None:
         self.actual, self.expected = actual, expected = attributes.named(actual, expected, options)
         self.differences = attributes.differences(actual, expected, options)
@@ -69,16 +76,16 @@ class TensorComparison:
         if "shape" not in self.differences and attributes.comparable(actual, expected):
             self.pair = self._paired(actual, expected, mask)
 
-        self.baseline: Statistics | None = None
-        """The baseline's own errors against expected, if there is a baseline."""
         if self.quantized:
             self.tolerance = tolerances.for_quantized(actual, expected, self.types, options)
         elif options.wants_copies:
             self.tolerance = Tolerance(casts.criterion_for(*self.types, options))
         else:
             self.tolerance = tolerances.resolve(*self.types, options)
-        if self.pair and baseline and self.numeric:
-            self._apply_baseline(self.pair, baseline)
+        self.yardsticks: Yardsticks | None = None
+        """Under a baseline, what judges the values in place of the tolerance."""
+        if self.pair and rounding and self.numeric:
+            self.yardsticks = Yardsticks(rounding, self.pair, self.types, options)
 
     @property
     def numeric(self) -> bool:
@@ -102,14 +109,19 @@ class TensorComparison:
         """
         if self.pair is None or (self.differences and not statistics):
             return Outcome(False)
-        outcome = self._compare_values(self.pair, statistics, scanner)
+        tolerance = self.tolerance
+        if self.yardsticks is None:
+            outcome = self._compare_values(self.pair, statistics, scanner)
+        else:
+            outcome = self._compare_slices(self.yardsticks, statistics, scanner)
+            tolerance = Tolerance(outcome.criterion or tolerance.criterion)
         if self.wants_copy and not outcome.passed:
             outcome = self._as_other_cast(self.pair, scanner) or outcome
         if self.extra_checks:
             outcome = self._with_extra_checks(outcome, statistics)
         if self.differences:
             return outcome._replace(passed=False)
-        if outcome.passed and (reason := _weakness(self.pair, self.tolerance, outcome)):
+        if outcome.passed and (reason := _weakness(self.pair, tolerance, outcome)):
             return outcome._replace(weak=reason)
         return outcome
 
@@ -128,6 +140,20 @@ class TensorComparison:
             # A screen underestimates the peak of complex values, so the cap may be too strict.
             return self._compare_values(pair, True, scanner)._replace(statistics=None)
         return outcome
+
+    def _compare_slices(
+        self, yardsticks: Yardsticks, statistics: bool, scanner: scan.Scanner | None
+    ) -> Outcome:
+        margin, pair, criterion, peak = yardsticks.judge(
+            self.tolerance.criterion, scanner or scan.measure_here
+        )
+        found = None
+        if statistics or criterion.outliers:
+            values = _scan(pair, criterion.per_value(), statistics, scanner)
+            found = values.statistics
+            if criterion.outliers and margin.passed and not values.passed:
+                margin = Margin(math.inf, "value", noise=margin.noise)
+        return Outcome(margin.passed, criterion, found, peak, margin=margin, pair=pair)
 
     def _as_other_cast(self, pair: Pair, scanner: scan.Scanner | None) -> Outcome | None:
         for reading in casts.other_readings(pair, self.options):
@@ -175,12 +201,6 @@ class TensorComparison:
         if actual.type_name != expected.type_name:
             return pair._replace(extra_atol=_quantization_error(actual, expected))
         return pair
-
-    def _apply_baseline(self, pair: Pair, view: View) -> None:
-        self.baseline = baseline.measure(view, pair, self.options)
-        self.tolerance = Tolerance(
-            baseline.limited(self.tolerance.criterion, self.baseline, _nominal(view), *self.types)
-        )
 
 
 class ObjectComparison(NamedTuple):

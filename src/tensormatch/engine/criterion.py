@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from tensormatch.engine.slices.allowance import Allowance
 from tensormatch.engine.statistics import Statistics
 
 _SCALE_ROUNDING = 1 / 64
@@ -37,6 +38,10 @@ class Criterion(NamedTuple):
     # The host masks values by zeroing both sides, so a bias must not be used with a mask.
     gain: float = 1.0
     bias: float = 0.0
+
+    allowance: Allowance | None = None
+    """Limits on each slice. For a pair of its shape, a `screen` judges by these alone, and the
+    limits on each value only say where a failure lies. `accepts` knows nothing of them."""
 
     def per_value(self) -> "Criterion":
         """This criterion without its limits on sums, which only statistics can judge."""

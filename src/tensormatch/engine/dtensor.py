@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import reduce
 from typing import Any
 
+import numpy as np
 import torch.distributed as dist
 from torch.distributed.tensor import Replicate, Shard
 
@@ -38,7 +39,8 @@ def measure(pair: Pair, measure_shard: Callable[[Pair], Statistics]) -> Statisti
 def _worst_of(one: Statistics, other: Statistics) -> Statistics:
     """Merge two replicas of a shard, which may differ: values count once, at their worst."""
     totals = {name: max(getattr(one, name), getattr(other, name)) for name in _TOTALS}
-    return replace(one.merge(other), **totals)
+    slices = one.slices and other.slices and list(map(np.maximum, one.slices, other.slices))
+    return replace(one.merge(other), **totals, slices=slices)
 
 
 def _local(pair: Pair) -> tuple[Any, Pair, Box]:

@@ -8,6 +8,7 @@ import numpy as np
 from tensormatch.core.dtypes import DTYPES, DType
 from tensormatch.engine import rules
 from tensormatch.engine.criterion import Criterion
+from tensormatch.engine.slices.sums import Slicing
 
 _INTEGERS = ("bool", "int", "uint")
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -110,6 +111,8 @@ class Plan(NamedTuple):
     limits: Limits
     bytewise: bool
     """Whether to look first for equal bytes, which match with no arithmetic."""
+    slicing: Slicing | None = None
+    """Asks for the sums of each slice, in place of the usual statistics."""
 
 
 @lru_cache(maxsize=1024)

@@ -126,6 +126,26 @@ def in_units(size: Lanes, unit: Lanes) -> Lanes:
     return size * unit if OVERFLOWS else size
 
 
+def counted_sizes(a: Lanes, a2: Lanes, e: Lanes, e2: Lanes, cutoffs: Any) -> tuple[Lanes, ...]:
+    """`magnitudes`, with zeros for the values that `Cutoffs` leaves out."""
+    ceiling, rounding, outlier = cutoffs
+    error, size_a, size_e = magnitudes(a, a2, e, e2)
+    kept = ((size_e < ceiling) | (error > rounding * size_e)) & (error <= outlier)
+    return where(kept, error, 0.0), where(kept, size_a, 0.0), where(kept, size_e, 0.0)
+
+
+def moments(error: Lanes, size_a: Lanes, size_e: Lanes, weight: Lanes, unit: Lanes) -> Any:
+    """What a value adds to the sums of its slices.
+
+    Those are its squared error, the square and the fourth power of its size, its size times how
+    much that has grown, and one to the count. Zeros on both sides, as under a mask, add nothing.
+    """
+    gap, size = in_units(error, unit), in_units(size_e, unit)
+    weighted = weight * size
+    square, growth = weighted * size, weighted * (in_units(size_a, unit) - size)
+    return weight * gap * gap, square, square * square, growth, where(error + size_e > 0, 1.0, 0.0)
+
+
 def judge(
     a: Lanes, a2: Lanes, e: Lanes, e2: Lanes, same: Lanes, rtol: Lanes, atol: Lanes, max_ulp: Lanes
 ) -> tuple[Lanes, Lanes]:

@@ -16,6 +16,7 @@ from tensormatch.engine.cpu import host
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.plan import Plan, plan_for
+from tensormatch.engine.slices.sums import Slicing
 from tensormatch.engine.statistics import SQUARABLE, Screening, Statistics
 
 Scanner = Callable[[Pair, Plan], Statistics]
@@ -27,6 +28,12 @@ def screen(pair: Pair, criterion: Criterion) -> Screening:
 
     A limit on the tensor as a whole needs statistics, so it takes a full `measure`.
     """
+    if (allowance := criterion.allowance) is not None:
+        if allowance.shape != pair.shape:
+            return screen(pair, criterion.per_value())
+        found = slice_sums(pair, criterion, allowance.slicing, allowance.unit)
+        spared = not criterion.outliers or passes(pair, criterion.per_value())
+        return Screening(allowance.margin(found).passed and spared, found.peak)
     if not criterion.needs_statistics:
         result = _screen_here(pair, plan_for(pair.actual.dtype, pair.expected.dtype, criterion))
         if result.passed or not criterion.outliers:
@@ -54,12 +61,13 @@ def measure_here(pair: Pair, plan: Plan) -> Statistics:
         from tensormatch.engine import dtensor  # It imports PyTorch.
 
         return dtensor.measure(pair, lambda shard: measure_here(shard, plan))
-    return engine_for(pair, plan).measure(pair, plan)
+    engine = engine_for(pair, plan)
+    return engine.measure(pair, plan) if plan.slicing is None else engine.slice_sums(pair, plan)
 
 
 def measure(pair: Pair, criterion: Criterion, scanner: Scanner = measure_here) -> Statistics:
     """Counts, worst values, sums and the places of the mismatches, in one pass."""
-    types = pair.actual.dtype, pair.expected.dtype
+    types, criterion = (pair.actual.dtype, pair.expected.dtype), criterion.per_value()
     found = scanner(pair, plan_for(*types, criterion))
     top = max(found.peak, float(found.max_abs))
     if top and not 1 / SQUARABLE < top < SQUARABLE:  # The squares were out of range, so rescale.
@@ -68,17 +76,27 @@ def measure(pair: Pair, criterion: Criterion, scanner: Scanner = measure_here) -
     return found
 
 
+def slice_sums(
+    pair: Pair, criterion: Criterion, slicing: Slicing, unit: float, scanner: Scanner = measure_here
+) -> Statistics:
+    """The sums of each slice of each axis, in one pass. Of ``criterion``, no limit applies."""
+    reading = Criterion(equal_nan=criterion.equal_nan, gain=criterion.gain, bias=criterion.bias)
+    plan = plan_for(pair.actual.dtype, pair.expected.dtype, reading, unit)
+    return scanner(pair._replace(extra_atol=None), plan._replace(slicing=slicing))
+
+
 def mismatches(pair: Pair, criterion: Criterion, box: Box | None = None) -> np.ndarray:
     """A flag for each value in ``box``, true at mismatches. For small pieces: it uses the host."""
     if box is not None:
         pair = pair.rearranged(lambda view: view.crop(box))
     flags = np.zeros(pair.shape, bool)
-    host.measure(pair, plan_for(pair.actual.dtype, pair.expected.dtype, criterion), flags)
+    plan = plan_for(pair.actual.dtype, pair.expected.dtype, criterion.per_value())
+    host.measure(pair, plan, flags)
     return flags
 
 
 def engine_for(pair: Pair, plan: Plan) -> ModuleType:
-    """The module whose ``screen`` and ``measure`` suit a pair that is not sharded."""
+    """The module whose ``screen``, ``measure`` and ``slice_sums`` suit an unsharded pair."""
     actual, expected = pair.actual, pair.expected
     if actual.gpu or expected.gpu:
         device = _device_engine()

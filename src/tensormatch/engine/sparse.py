@@ -1,12 +1,17 @@
 """Scans two sparse tensors only where either stores a value: elsewhere both are zero."""
 
+from functools import reduce
+
 import numpy as np
 
 from tensormatch.backends.sparse import SparseView
+from tensormatch.core.boxes import tiles
 from tensormatch.core.view import ArrayView
-from tensormatch.engine.cpu import host
+from tensormatch.engine.cpu import blocks, host
+from tensormatch.engine.cpu.numpy_loop import numpy_loop
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.plan import Plan
+from tensormatch.engine.slices.sums import Lines, no_sums, slice_bits
 from tensormatch.engine.statistics import ErrorLocation, Screening, Statistics, bin_bits, bin_count
 
 
@@ -41,6 +46,26 @@ def measure(pair: Pair, plan: Plan) -> Statistics:
     return found
 
 
+def slice_sums(pair: Pair, plan: Plan) -> Statistics:
+    if not pair.shape or not pair.actual.size:
+        return host.slice_sums(pair, plan)
+    gathered, positions = _gathered(pair)
+    loop, slicing = numpy_loop(plan.traits), plan.slicing
+    assert slicing is not None
+    found = Statistics(pair.shape, unit=plan.limits.unit, slices=(sums := no_sums(pair.shape)))
+    for box in tiles(positions.shape, loop.block):
+        points = np.unravel_index(positions[box], pair.shape)
+        bins = [at >> slice_bits(size) for at, size in zip(points, pair.shape, strict=True)]
+        weights = map(np.take, slicing.weights or (), bins)
+        # In a matrix of one row, each value is a column, and so keeps its own sums.
+        lines = Lines.weighted(np.ones(1), reduce(np.multiply, weights, np.ones(len(bins[0]))))
+        actual, expected, _ = blocks.read_block(gathered, box)
+        found.add_extremes(loop.slice_sums(actual, expected, plan.limits, slicing.cutoffs, lines))
+        for axis, at in zip(sums, bins, strict=True):
+            axis += [np.bincount(at, terms, axis.shape[1]) for terms in lines.columns]
+    return found
+
+
 def _gathered(pair: Pair) -> tuple[Pair, np.ndarray]:
     actual, expected = pair.actual, pair.expected
     assert isinstance(actual, SparseView) and isinstance(expected, SparseView)
@@ -51,4 +76,6 @@ def _gathered(pair: Pair) -> tuple[Pair, np.ndarray]:
     )
     positions = positions[np.diff(positions, prepend=-1) > 0]
     sides = [ArrayView(side.at(positions), side.dtype) for side in (actual, expected)]
-    return Pair(sides[0], sides[1]), positions
+    points = np.unravel_index(positions, pair.shape) if pair.extra_atol else ()
+    extra_atol = pair.extra_atol and ArrayView(pair.extra_atol.take(points), pair.extra_atol.dtype)
+    return Pair(sides[0], sides[1], extra_atol=extra_atol), positions

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensormatch.core.boxes import Box, Shape, extent
+from tensormatch.engine.slices.sums import Extremes
 
 SQUARABLE = 2.0**400
 """Between this and its inverse, sums of squares neither overflow nor underflow."""
@@ -118,6 +119,9 @@ class Statistics:
 
     mismatch_indices: list[np.ndarray] | None = None
     """For each axis, which indices hold a mismatch (see `bin_bits`). ``None`` without any."""
+    slices: list[np.ndarray] | None = None
+    """For each axis, the sums of its slices, if the scan had a `Slicing`. Of the other fields,
+    such a scan fills only `peak`, `nonfinite_mismatched`, and `max_excess` as for no tolerance."""
 
     def add(self, other: "Statistics | Sums") -> None:
         """Take in the counts, sums and maxima of other values."""
@@ -132,6 +136,12 @@ class Statistics:
         self.max_rel = max(self.max_rel, other.max_rel)
         self.max_excess = max(self.max_excess, other.max_excess)
 
+    def add_extremes(self, extremes: Extremes) -> None:
+        """Take in what a scan for the sums of slices finds beside them."""
+        self.peak = max(self.peak, extremes.peak)
+        self.max_excess = max(self.max_excess, extremes.largest_error)
+        self.nonfinite_mismatched += extremes.nonfinite_mismatched
+
     def merge(self, other: "Statistics") -> "Statistics":
         """Take in the statistics of another part of the same tensors."""
         self.add(other)
@@ -142,6 +152,8 @@ class Statistics:
         if other.mismatch_indices is not None:
             for bins, more in zip(self._bins(), other.mismatch_indices, strict=True):
                 bins |= more
+        if self.slices is not None and other.slices is not None:
+            self.slices = list(map(np.add, self.slices, other.slices))
         return self
 
     def mark(self, box: Box, flags: np.ndarray, count: int) -> None:

@@ -1,5 +1,6 @@
 """One entry in words: a headline, and labeled lines of detail."""
 
+import math
 import re
 from collections.abc import Iterator
 
@@ -31,6 +32,23 @@ def headline(entry: Entry) -> str:
         agreements = {"identical": "identical", "cast": "an exact cast", "close": "close"}
         parts.append(f"the values are {agreements[entry.agreement]}")
     return "; ".join(parts)
+
+
+def margin_in_words(entry: Entry) -> str:
+    """How the error compares with what a baseline allows, and where."""
+    margin = entry.margin
+    assert margin is not None
+    if margin.test == "nonfinite":
+        return "NaN or infinities differ"
+    subjects = {"value": "the largest error", "bias": "the bias (the mean signed error)"}
+    measured = subjects.get(margin.test, "the L2 error")
+    if margin.axis is not None:
+        name = entry.names[margin.axis] if entry.names else None
+        span = f"{margin.start}:{margin.stop}"
+        measured += f" of {name} {span}" if name else f" at {span} of axis {margin.axis}"
+    if margin.ratio == math.inf:
+        return f"{measured} is beyond the baseline's limit"
+    return f"{measured} is {float(number(margin.ratio)):,g}x the baseline's limit"
 
 
 def gist(entry: Entry) -> str:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from tensormatch.core.boxes import Shape
+from tensormatch.core.margin import Margin
 from tensormatch.core.names import Names
 from tensormatch.report.findings import Cause, Picture, Where
 
@@ -56,6 +57,7 @@ class Entry:
     criterion: str | None = None
     rtol: float | None = None
     atol: float | None = None
+    margin: Margin | None = None
     passes_with: dict[str, float] | None = None
     worst: Value | None = None
     first_nonfinite: Value | None = None

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 from tensormatch.core.plurals import counted
-from tensormatch.report.details import details, gist, headline, subject
+from tensormatch.report.details import details, gist, headline, margin_in_words, subject
 from tensormatch.report.entry import Entry, ReportData
 from tensormatch.report.picture import draw
 from tensormatch.report.summary import agreement, difference, names, path_pattern, tally
@@ -64,6 +64,9 @@ def closing(report: ReportData) -> Iterator[str]:
     if matching and (report.ok or len(report.entries) > 1):
         ways = tally(matching, agreement, len(matching) + len(differing))
         yield ways if report.ok else f"the others match: {ways}"
+    if margins := [(entry.margin.ratio, entry) for entry in matching if entry.margin]:
+        _, nearest = max(margins, key=lambda margin: margin[0])
+        yield f"margin: {f'in {nearest.path}, ' if nearest.path else ''}{margin_in_words(nearest)}"
     ignored = Counter(entry.status for entry in report.entries if entry.ignored)
     if ignored:
         yield "ignored: " + ", ".join(f"{count:,} {status}" for status, count in ignored.items())

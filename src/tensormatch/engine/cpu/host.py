@@ -1,6 +1,6 @@
 """Scans on the host: feeds the flat blocks of a pair to a loop, and merges what it finds."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import reduce
 
 import numpy as np
@@ -13,6 +13,7 @@ from tensormatch.engine.cpu.numpy_loop import Loop, Method, numpy_loop
 from tensormatch.engine.locations import add_block
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.plan import Plan
+from tensormatch.engine.slices.sums import Sheet, aligned_boxes, no_sums
 from tensormatch.engine.statistics import Screening, Statistics
 
 
@@ -73,12 +74,39 @@ def measure(pair: Pair, plan: Plan, flags: np.ndarray | None = None) -> Statisti
                 flags[box] = marks.reshape(extent(box))
         return found
 
+    return _merged(work, pair, loop)
+
+
+def slice_sums(pair: Pair, plan: Plan) -> Statistics:
+    """The sums of each slice of each axis, which the plan's slicing asks for."""
+    loop, slicing = _loop(plan, "slice_sums", pair.actual.size), plan.slicing
+    shape, origin = pair.placed()
+    assert slicing is not None
+
+    def work(boxes: Iterator[Box]) -> Statistics:
+        found = Statistics(shape, unit=plan.limits.unit, slices=(sums := no_sums(shape)))
+        for box in (part for tile in boxes for part in aligned_boxes(tile, shape, origin)):
+            actual, expected, _ = blocks.read_block(pair, box)
+            sheet = Sheet(moved(box, origin), shape)
+            lines = sheet.lines(slicing)
+            found.add_extremes(
+                loop.slice_sums(actual, expected, plan.limits, slicing.cutoffs, lines)
+            )
+            sheet.add_to(sums, lines)
+        return found
+
+    return _merged(work, pair, loop)
+
+
+def _merged(work: Callable[[Iterator[Box]], Statistics], pair: Pair, loop: Loop) -> Statistics:
     if 0 < pair.actual.size <= SMALL:
         return work(iter([whole(pair.shape)]))
     return reduce(Statistics.merge, threads.share(work, *blocks.cut(pair, loop.block)))
 
 
 def _loop(plan: Plan, method: Method, size: int) -> Loop:
+    if method == "slice_sums":
+        return numpy_loop(plan.traits)
     if type(plan.limits.atol) is np.ndarray or (plan.traits.bitwise and method == "screen"):
         return numpy_loop(plan.traits)
     return loop_for(plan.traits, method, size)

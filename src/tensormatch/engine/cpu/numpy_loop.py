@@ -17,10 +17,11 @@ from tensormatch.engine.cpu.reductions import (
     sum_of_squares,
 )
 from tensormatch.engine.plan import Limits, Traits
+from tensormatch.engine.slices.sums import NO_CUTOFFS, Cutoffs, Extremes, Lines
 from tensormatch.engine.specialize import specialize
 from tensormatch.engine.statistics import Screening, Sums
 
-Method = Literal["same", "screen", "measure"]
+Method = Literal["same", "screen", "measure", "slice_sums"]
 
 _FEW = 1 << 13
 """Up to this many values, temporary arrays are too small for page faults to matter."""
@@ -42,6 +43,11 @@ class Loop(Protocol):
         self, actual: np.ndarray, expected: np.ndarray, limits: Limits, flags: np.ndarray
     ) -> Sums:
         """Measure and judge every value, and set ``flags``, which start false, at mismatches."""
+
+    def slice_sums(
+        self, actual: np.ndarray, expected: np.ndarray, limits: Limits, cutoffs: Cutoffs, of: Lines
+    ) -> Extremes:
+        """Take the blocks as matrices, and fill in the sums of their rows and columns."""
 
 
 @cache
@@ -163,6 +169,24 @@ class NumpyLoop:
             worst_at=worst_at,
             nonfinite_at=int(np.argmin(agree)) if agree is not None and nonfinite else -1,
         )
+
+    @np.errstate(all="ignore")
+    def slice_sums(
+        self, actual: np.ndarray, expected: np.ndarray, limits: Limits, cutoffs: Cutoffs, of: Lines
+    ) -> Extremes:
+        rules, nonfinite = self.rules, 0
+        numbers = self._numbers(actual, expected, limits, np.float64)
+        sizes = rules.magnitudes(*numbers)
+        plain = self.compilable and largest(sizes[0]) + largest(sizes[2]) < rules.MAX
+        if not (plain and cutoffs == NO_CUTOFFS):
+            *numbers, agree, _ = rules.settle(*numbers, limits.equal_nan)
+            nonfinite = agree.size - _count(agree)
+            sizes = [np.asarray(size, float) for size in rules.counted_sizes(*numbers, cutoffs)]
+        weights = np.multiply.outer(of.row_weights, of.column_weights)
+        for channel, terms in enumerate(rules.moments(*sizes, weights.ravel(), limits.unit)):
+            np.einsum("rc->r", terms.reshape(weights.shape), out=of.rows[channel])
+            np.einsum("rc->c", terms.reshape(weights.shape), out=of.columns[channel])
+        return Extremes(largest(sizes[2]), largest(sizes[0]), nonfinite)
 
     def _peak(self, sizes: np.ndarray) -> float:
         peak = largest(sizes) if self.compilable else rules.INF

@@ -36,7 +36,7 @@ _UPLOAD_FROM = 1 << 16
 
 
 def accepts(pair: Pair, plan: Plan) -> bool:
-    if pair.extra_atol is not None or not plan.traits.compilable:
+    if pair.extra_atol is not None or plan.slicing or not plan.traits.compilable:
         return False
     return (pair.actual.gpu and pair.expected.gpu) or pair.actual.size >= _UPLOAD_FROM
 

@@ -1,0 +1,187 @@
+"""The slice-wise criterion, as ``baseline=`` and as a `Rounding`."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+import tensormatch as tm
+from tensormatch.check.baseline import Rounding
+from tensormatch.engine import cluster
+
+
+def randn(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def judged(actual, expected, baseline, **options):
+    """The report's entry, once the quick verdict has agreed with it."""
+    (entry,) = tm.compare(actual, expected, baseline=baseline, **options).entries
+    assert tm.all_close(actual, expected, baseline=baseline, **options) is entry.ok
+    return entry
+
+
+def product(dtype, rows=1.0, columns=1.0, seed=0):
+    """A product in another order, the exact one and the baseline. Line 0 is scaled."""
+    a, b = randn(64, 256, seed=seed), randn(256, 64, seed=seed + 1000)
+    a[0] *= rows
+    b[:, 0] *= columns
+    a, b = a.to(dtype), b.to(dtype)
+    tiled = sum(a[:, k : k + 8].float() @ b[k : k + 8].float() for k in range(0, 256, 8))
+    return tiled.to(dtype), a.double() @ b.double(), a @ b
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(("rows", "columns"), [(1, 1), (1e3, 1), (1, 1e3), (1e3, 1e3), (1e9, 1e6)])
+def test_large_lines_hide_no_unwritten_rows(dtype, rows, columns):
+    out, exact, baseline = product(dtype, rows, columns)
+    assert judged(out, exact, baseline).margin.ratio < 0.7
+    out[-8:, 1:] = 0
+    entry = judged(out, exact, baseline)
+    assert not entry.ok and entry.mismatched > 400
+    assert [(w.axis, w.ranges) for w in entry.where if w.axis == 0] == [(0, [(56, 64)])]
+
+
+def test_the_failing_slice_is_named():
+    out, exact, baseline = product(torch.bfloat16, rows=1e3)
+    out[20:22] *= 1.05
+    entry = judged(out, exact, baseline, names="token dim")
+    assert entry.margin[1:5] == ("slice", 0, 20, 22)
+    assert "L2 error of token 20:22" in entry.differences["values"]
+
+
+@pytest.mark.parametrize("fill", [-1e4, -1e9, torch.finfo(torch.bfloat16).min])
+def test_the_fill_of_a_mask_hides_nothing(fill):
+    future = torch.ones(64, 64, dtype=torch.bool).triu(1)
+    out, exact, baseline = (x.masked_fill(future, fill) for x in product(torch.bfloat16))
+    assert judged(out, exact, baseline).ok
+    assert not judged(torch.where(future, out, out * 1.05), exact, baseline).ok
+    assert not judged(torch.where(future, out * 0.9, out), exact, baseline).ok
+
+
+def test_right_kernels_pass_on_every_seed():
+    def softmax(a, b, order):
+        return ((a[:, order] @ b[order]) * 4).softmax(-1)
+
+    for seed in range(40):
+        a, b = randn(48, 128, seed=seed), randn(128, 40, seed=seed + 1000)
+        a[3] *= 1 + 300 * (seed % 2)
+        forward, backward = torch.arange(128), torch.arange(128).flip(0)
+        for run in (
+            softmax,
+            lambda a, b, order: a[:, order] @ b[order],
+            lambda a, b, order: a[0, order] @ b[order],
+            lambda a, b, order: (a[0, order] * b[order, 0]).cumsum(0)[-1],
+            lambda a, b, order: (a[:, order] @ b[order]).relu(),
+        ):
+            exact = run(a.double(), b.double(), forward)
+            tm.assert_close(run(a, b, backward), exact, baseline=run(a, b, forward))
+
+
+def test_a_pass_reports_its_margin():
+    out, exact, baseline = product(torch.bfloat16)
+    report = tm.compare({"y": out}, {"y": exact}, baseline={"y": baseline})
+    assert "margin: in y, the " in str(report)
+    assert 0.1 < report.to_dict()["entries"][0]["margin"]["ratio"] < 0.6
+
+
+def test_a_wrong_baseline_is_refused_unless_it_is_not_trusted():
+    out, exact, baseline = product(torch.bfloat16, rows=1e3)
+    with pytest.raises(tm.Error, match="far more than bfloat16 rounding"):
+        tm.compare(out, exact, baseline=baseline * 0.8)
+    baseline[-1] = 0
+    with pytest.raises(tm.Error, match="index 63 of axis 0"):
+        tm.compare(out, exact, baseline=baseline)
+    assert judged(out, exact, Rounding(baseline)).ok
+    with pytest.warns(tm.WeakCheckWarning, match="zeros"):
+        tm.assert_close(out, exact, baseline=Rounding(baseline * 0))
+
+
+def test_infinities_of_overflow_are_excused():
+    exact = randn(32, 32).double() * 30_000
+    baseline = exact.half()
+    assert baseline.isinf().any() and judged(baseline.clone(), exact, baseline).ok
+    out, place = baseline.clone(), exact.abs().argmin()
+    out.view(-1)[place] = torch.inf
+    assert judged(out, exact, baseline).margin.test == "nonfinite"
+    assert judged(out.clone(), exact, Rounding(out)).ok
+    with pytest.raises(tm.Error, match="cannot be trusted"):
+        tm.compare(out, exact, baseline=out)
+
+
+def test_truncation_is_biased():
+    _, exact, baseline = product(torch.bfloat16)
+    truncated = (exact.float().view(torch.int32) & -(2**16)).view(torch.float32).bfloat16()
+    assert judged(truncated, exact, baseline).ok
+    assert judged(truncated, exact, Rounding(baseline, bias=True)).margin.test == "bias"
+    assert judged(baseline.clone(), exact, Rounding(baseline, bias=True)).ok
+    by_row = (exact * (1 + 2**-9 * randn(64, 1).sign())).bfloat16()
+    assert judged(by_row, exact, Rounding(baseline, bias=True)).ok
+
+
+def test_further_yardsticks_and_floors():
+    exact = randn(40, 50).double()
+    out = (exact + 1e-4 * randn(40, 50, seed=1)).float()
+    assert not judged(out, exact, Rounding()).ok
+    for enough in (
+        Rounding(nudged=[exact, exact + 1e-4 * randn(40, 50, seed=2)]),
+        Rounding(unit=1e-4),
+        Rounding(floor={"": 2e-4}),
+        Rounding(typical=50.0),
+    ):
+        assert judged(out, exact, enough).ok
+
+
+@pytest.mark.parametrize("scale", [1e-300, 1e300])
+def test_float64_of_any_size(scale):
+    exact = randn(40, 50).double() * scale
+    out = exact * (1 + 1e-12 * randn(40, 50, seed=1).double())
+    baseline = exact * (1 + 1e-12 * randn(40, 50, seed=2).double())
+    assert judged(out, exact, baseline).ok
+    out[7] *= 1 + 1e-10
+    assert judged(out, exact, baseline).margin[1:5] == ("slice", 0, 7, 8)
+
+
+def test_outliers_and_masks_are_left_out_of_the_slices():
+    out, exact, baseline = product(torch.bfloat16)
+    out[3, 4] += 20
+    assert not judged(out, exact, baseline).ok
+    assert judged(out, exact, baseline, outliers=0.001, outlier_atol=30).ok
+    assert not judged(out, exact, baseline, outliers=0.001, outlier_atol=10).ok
+    assert judged(out, exact, baseline, mask=torch.arange(64) != 4).ok
+
+
+def test_a_long_axis_is_judged_in_bins():
+    exact = randn(300_007).double()
+    exact[:1000] *= 1e4
+    out = exact.bfloat16()
+    assert judged(out.clone(), exact, exact.bfloat16()).ok
+    out[200_000:200_100] = 0
+    margin = judged(out, exact, exact.bfloat16()).margin
+    assert 199_900 <= margin.start <= 200_000 and 200_100 <= margin.stop <= 200_200
+
+
+def test_sparse_tensors_and_executors_give_the_same_margin(monkeypatch):
+    monkeypatch.setattr(cluster, "TASK", 1000)
+    kept = randn(64, 64) > 0
+    out, exact, baseline = (x * kept for x in product(torch.float32, rows=1e3))
+    out[9] *= 1.001
+    dense = judged(out, exact, baseline)
+    sparse = judged(out.to_sparse(), exact.to_sparse(), baseline.to_sparse())
+    with ThreadPoolExecutor(2) as executor:
+        shared = judged(out, exact, baseline, executor=executor)
+    assert not dense.ok and dense.margin == sparse.margin == shared.margin
+    assert dense.mismatched == sparse.mismatched == shared.mismatched
+
+
+def test_a_scale_is_found_under_the_slices():
+    out, exact, baseline = product(torch.bfloat16, rows=1e3)
+    causes = judged(out * 0.875, exact, baseline).causes
+    assert [cause.kind for cause in causes if cause.verified] == ["scaled"]
+
+
+def test_integers_get_only_the_baselines_error():
+    exact = np.arange(4000).reshape(40, 100)
+    assert judged(exact + 1, exact, exact - 1).ok
+    assert not judged(exact + (exact == 7), exact, exact.copy()).ok
