@@ -128,7 +128,7 @@ def test_further_yardsticks_and_floors():
         Rounding(nudged=[exact, exact + 1e-4 * randn(40, 50, seed=2)]),
         Rounding(unit=1e-4),
         Rounding(floor={"": 2e-4}),
-        Rounding(typical=50.0),
+        Rounding(typical=100.0),
     ):
         assert judged(out, exact, enough).ok
 

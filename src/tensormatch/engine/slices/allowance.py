@@ -108,7 +108,7 @@ class Allowance:
         sums, weights = found.slices[axis], self.slicing.weights
         least = _LEAST * (2 if sums.shape[1] > _MANY_SLICES else 1)
         starts = groups.starts(groups.effective_counts(sums), least)
-        return self._limited(sums, self.errors[axis], starts, weights and weights[axis])
+        return self._limited(sums, self.errors[axis], starts, weights[axis] if weights else None)
 
     def _limited(
         self, sums: np.ndarray, errors: np.ndarray, starts: np.ndarray, weights: np.ndarray | None

@@ -113,8 +113,10 @@ def _unit_for(found: list[Statistics]) -> float:
 
 def _may_have_fills(found: Statistics) -> bool:
     """Whether the values that dominate are all near the peak, as the -1e9 of a causal mask are."""
-    totals = _totals(found)
-    return bool(totals[FOURTHS] > _AT_THE_PEAK * (found.peak * found.unit) ** 2 * totals[SQUARES])
+    totals, top = _totals(found), (found.peak * found.unit) ** 2
+    if totals[SQUARES] < 1.5 * top and sum(size > 1 for size in found.shape) > 1:
+        return False  # One value may be where a loud row meets a loud column: weights suit that.
+    return bool(totals[FOURTHS] > _AT_THE_PEAK * top * totals[SQUARES])
 
 
 def _weights(

@@ -204,7 +204,7 @@ def rounding_noise(evidence: Evidence) -> Iterator[Cause | None]:
         return  # A few values hold the error.
     if error <= 8 * own:
         text = f"the error is only {number(error / own, 2)}x one rounding, as summing in "
-        if evidence.criterion.max_rel_l2 is None:
+        if evidence.criterion.max_rel_l2 is None and evidence.criterion.allowance is None:
             text += "another order gives; baseline= or max_rel_l2= judges that fairly"
         else:
             text += "a narrow accumulator or another order gives"
