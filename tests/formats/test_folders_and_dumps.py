@@ -147,15 +147,6 @@ def test_a_subfolder_with_external_data_keeps_its_other_tensors():
     assert list(tm.load("run")) == ["data.x", "m.w"]
 
 
-def test_a_model_folder_sets_its_other_checkpoints_aside():
-    os.mkdir("model")
-    Path("model/config.json").write_text("{}")
-    for name in ("model", "model.fp16", "adapter_model"):
-        save_file({name: normal(2)}, f"model/{name}.safetensors")
-    ((name, read),) = tm.load("model").auxiliary.items()
-    assert (name, list(read())) == ("adapter_model.safetensors", ["adapter_model"])
-
-
 @pytest.mark.parametrize("spelling", [b'{"', b"{}"])
 def test_token_ids_that_spell_json_are_still_a_dump(spelling):
     ids = np.array([101, int.from_bytes(spelling, "little"), 7, 102])

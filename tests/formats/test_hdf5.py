@@ -1,10 +1,13 @@
+import json
+import os
 import zipfile
+from pathlib import Path
 
 import h5py
 import ml_dtypes
 import numpy as np
 import pytest
-from formats.writers import check_view, normal, refused
+from formats.writers import check_view, normal, not_matching, refused
 
 import tensormatch as tm
 
@@ -60,11 +63,41 @@ def test_numbers_in_attributes_are_set_aside():
         file["w"].attrs.update(scale=0.5, unit="m", none=[], null=h5py.Empty("f4"))
         file.attrs["mean"] = [1, 2]
     loaded = tm.load("a.h5")
-    assert loaded.skipped == {"@mean": "attribute", "w@scale": "attribute"}
-    tm.assert_equal(loaded.auxiliary, {"@mean": [1, 2], "w@scale": 0.5})
+    assert loaded.skipped == dict.fromkeys(["@mean", "w@scale", "w@unit"], "attribute")
+    tm.assert_equal(loaded.auxiliary, {"@mean": [1, 2], "w@scale": 0.5, "w@unit": "m"})
 
 
 def test_a_dangling_link_is_listed():
     with h5py.File("a.h5", "w") as file:
         file["w"], file["gone"] = normal(2), h5py.SoftLink("/no/where")
     assert tm.load("a.h5").skipped == {"gone": "link that leads nowhere"}
+
+
+def test_ragged_nested_and_text_datasets_are_compared():
+    nested = np.dtype([("box", [("x", "f4"), ("y", "i2", 2)]), ("tag", h5py.string_dtype())])
+    for name, value in (("a", 1), ("same", 1), ("b", 2)):
+        with h5py.File(f"{name}.h5", "w") as file:
+            rows = file.create_dataset("rows", (2,), h5py.vlen_dtype("f4"))
+            rows[0], rows[1] = [1], [0, value]
+            file["records"] = np.array([((1, [2, value]), f"t{value}")], nested)
+            file["names"], file["title"] = ["x"] * value, f"run {value}"
+            file["link"] = np.array([file[["rows", "names"][value - 1]].ref], h5py.ref_dtype)
+            rows.attrs["range"] = np.array((0, value), [("low", "i4"), ("high", "i4")])
+    assert not not_matching("a.h5", "same.h5")
+    expected = {"rows.1", "records.box.y", "records.tag", "names", "title", "link.0"}
+    assert not_matching("a.h5", "b.h5") == expected | {"rows@range.high"}
+    tm.assert_equal(tm.load("a.h5"), {"rows": [[1], [0, 1]]}, include="rows")
+
+
+def test_the_shards_of_keras():
+    os.mkdir("run")
+    shards = [f"model_{number:05}.weights.h5" for number in range(2)]
+    for number, shard in enumerate(shards):
+        with h5py.File(f"run/{shard}", "w") as file:
+            file[f"layers/dense/vars/{number}"] = normal(2, seed=number)
+    index = {"metadata": {"total_size": 16.0}, "weight_map": {"/layers/dense/vars": shards}}
+    Path("run/model.weights.json").write_text(json.dumps(index))
+    for path in ("run/model.weights.json", "run"):
+        tm.assert_equal(tm.load(path), {"layers.dense.vars": [normal(2), normal(2, seed=1)]})
+    os.remove(f"run/{shards[1]}")
+    refused("run", "00001.weights.h5' is missing")

@@ -113,3 +113,19 @@ def test_bad_archives():
     content[1200] ^= 1
     Path("flipped.npz").write_bytes(content)
     refused("flipped.npz", "damaged|cut short")
+
+
+def test_field_names_stay_whole():
+    record = np.ones(2, [("volume (mL)", "f4"), ("2L, or 'so'", "i2")])
+    np.save("a.npy", record)
+    tm.assert_equal(tm.load("a.npy"), record)
+
+
+@pytest.mark.parametrize("dtype", [object, "U2", "S2", "T"])
+@pytest.mark.filterwarnings("ignore:Custom dtypes")
+def test_strings_in_an_npz_file(dtype):
+    for name, words in (("a", "x y"), ("same", "x y"), ("other", "x z"), ("longer", "x y z")):
+        np.savez(f"{name}.npz", words=np.array(words.split(), dtype))
+    tm.assert_equal(tm.load("a.npz"), tm.load("same.npz"))
+    for name in ("other.npz", "longer.npz"):
+        tm.assert_not_equal(tm.load("a.npz"), tm.load(name))

@@ -171,3 +171,12 @@ def test_saved_keys_are_the_paths_of_a_comparison():
     tensors = output(normal(2), namedtuple("Cache", "k v")(normal(1), normal(3)), {})
     tm.save(tensors, "a.npz")
     assert list(tm.load("a.npz")) == ["logits", "cache.k", "cache.v"]
+
+
+@pytest.mark.parametrize("change", [lambda held: held, lambda held: {**held, "b": np.ones(1)}])
+def test_saving_back_loses_no_text(change):
+    np.savez("a.npz", w=np.ones(2), names=np.array(["x", "y"], object))
+    with pytest.raises(tm.Error, match=r"'names' \(str\), which would be lost"):
+        tm.save(change(tm.load("a.npz")), "a.npz")
+    assert np.load("a.npz").files == ["w", "names"]
+    tm.save(change(tm.load("a.npz")), "b.npz")

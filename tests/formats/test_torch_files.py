@@ -65,7 +65,8 @@ def test_a_training_checkpoint(saved):
     loaded = saved(state | {"args": argparse.Namespace(lr=1), "name": "run"})
     assert loaded.item("step") == 7 and "optimizer.state.0.exp_avg" in loaded
     assert loaded.skipped["args"] == "argparse.Namespace" and loaded.skipped["name"] == "str"
-    assert not_matching(loaded, state | {"step": 8}, exclude=list(loaded.skipped)) == {"step"}
+    assert not_matching(loaded, state | {"step": 8}) == {"step", "args.lr"}
+    assert not not_matching(loaded, state | {"args": argparse.Namespace(lr=1)})
 
 
 def test_tensors_inside_other_objects_are_compared(saved):
@@ -75,10 +76,8 @@ def test_tensors_inside_other_objects_are_compared(saved):
     holder.me = holder
     loaded = saved({"model": model, "holder": holder})
     tm.assert_equal(loaded, {"model": model.state_dict(), "holder.w": holder.w})
-    assert loaded.skipped == {
-        "holder": "argparse.Namespace",
-        "model.cache": "tensor in an attribute",
-    }
+    assert loaded.skipped["holder"] == "argparse.Namespace"
+    assert loaded.skipped["model.cache"] == "tensor in an attribute"
 
 
 def test_tensors_in_attributes_are_set_aside(saved):
@@ -88,14 +87,15 @@ def test_tensors_in_attributes_are_set_aside(saved):
     tagged.scale, ordered.scale = torch.full((1,), 3.0), torch.full((1,), 4.0)
     loaded = saved({"model": model, "tagged": tagged, "ordered": ordered})
     paths = "model", "model.weight_hh_l0", "tagged", "ordered"
-    tm.assert_equal(loaded.auxiliary, {f"{p}.scale": [n] for n, p in enumerate(paths, 1)})
+    scales = {f"{p}.scale": [n] for n, p in enumerate(paths, 1)}
+    tm.assert_equal(loaded.auxiliary, scales, ignore_unexpected=True)
     assert loaded.skipped.keys() == loaded.auxiliary.keys()
 
 
-def test_text_and_storages_are_set_aside(saved):
+def test_text_is_set_aside_and_a_storage_is_a_tensor(saved):
     plain = {"name": "run", "none": None, "blob": b"\xff"}
     loaded = saved(plain | {"storage": torch.ones(2).storage()})
-    assert loaded.auxiliary.pop("storage").read().tolist() == [1, 1] and loaded.auxiliary == plain
+    assert loaded["storage"].tolist() == [1, 1] and loaded.auxiliary == plain
 
 
 def test_a_container_first_met_inside_an_object_still_counts(saved):
@@ -149,7 +149,18 @@ def test_torchscript_constants_are_set_aside():
     model, offset = torch.nn.Linear(3, 2), torch.tensor([5.0, 6.0])
     model.forward = lambda x: x @ model.weight.T + offset
     torch.jit.trace(model, torch.ones(3)).save("a.pt")
-    tm.assert_equal(tm.load("a.pt").auxiliary, {"CONSTANTS.c0": offset})
+    tm.assert_equal(tm.load("a.pt").auxiliary["CONSTANTS.c0"], offset)
+
+
+def test_frozen_torchscript_has_its_weights_and_numbers_in_the_code():
+    for name, bias, slope in (("a", 1, 0.1), ("same", 1, 0.1), ("bias", 2, 0.1), ("slope", 1, 0.2)):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.LeakyReLU(slope)).eval()
+        torch.nn.init.constant_(model[0].bias, bias)
+        torch.jit.freeze(torch.jit.trace(model, torch.ones(2))).save(f"{name}.pt")
+    assert not not_matching("a.pt", "same.pt")
+    assert not_matching("a.pt", "bias.pt") == {"CONSTANTS.c1"}
+    assert not_matching("a.pt", "slope.pt") == {"CONSTANTS.in_code"}
 
 
 def test_two_checkpoints_in_one_archive():

@@ -127,8 +127,7 @@ class _Walker:
         if held is not None:
             self._enter(value, held, path, depth, role)
         if role is _Role.ITEM:
-            is_described = held is not None and held.static and depth > 0
-            if len(found.leaves) == before and not is_described:
+            if len(found.leaves) == before and not _has_details(value, held, depth):
                 self._add(path, _other(value, depth) if held is None else _empty(value), role)
         elif is_model(value):
             self._add(path, Other(value), role)
@@ -177,6 +176,13 @@ def _members(value: Any, role: _Role) -> Members | None:
         return None
     items = [*(children(value) or attributes_of(value).items())]
     return Members(items) if items else None
+
+
+def _has_details(value: Any, held: Members | None, depth: int) -> bool:
+    """Whether a container without leaves still has something that can be compared."""
+    if is_tensor_map(value):
+        return bool(value.auxiliary)
+    return held is not None and bool(held.static) and depth > 0
 
 
 def _empty(value: Any) -> Leaf:

@@ -171,7 +171,7 @@ def _beside_items(value: Any) -> Items:
 def _wrapper_members(tensor: Any) -> Members:
     names, _ = tensor.__tensor_flatten__()  # The context is made from the other attributes.
     others = {name: held for name, held in attributes_of(tensor).items() if name not in names}
-    own = {"@shape": tuple(tensor.shape), "@dtype": str(tensor.dtype)}
+    own = {"@class": type(tensor).__name__, "@shape": (*tensor.shape,), "@dtype": tensor.dtype}
     return Members([(name, getattr(tensor, name)) for name in names], (), (own | others).items())
 
 

@@ -10,6 +10,7 @@ from tensormatch.check.assertions import failure
 from tensormatch.check.options import INEXACT, Keywords, Options, parse, parse_exact
 from tensormatch.check.signatures import takes_options
 from tensormatch.core.errors import Error
+from tensormatch.core.imported import is_instance
 from tensormatch.core.plurals import counted
 from tensormatch.report.mismatch import MismatchError
 from tensormatch.report.model import Report
@@ -37,7 +38,8 @@ class Collector:
         self._checks, self._failures = 0, []
         if error is None:
             return
-        if isinstance(raised, Exception | KeyboardInterrupt):
+        skips = is_instance(raised, "unittest", "SkipTest")  # pytest's own is no `Exception`.
+        if isinstance(raised, Exception | KeyboardInterrupt) and not skips:
             raised.add_note(f"Before that, {error}")
         else:  # A skip or a clean exit must not hide the failures.
             raise error

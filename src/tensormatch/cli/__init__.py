@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from tensormatch.cli import terminal
+from tensormatch.cli.bus_errors import exiting_on_bus_error
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -16,7 +17,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # Imported here, so that Ctrl-C is quiet from the start and a broken install exits 2.
         from tensormatch.cli.commands import run
 
-        return run(sys.argv[1:] if arguments is None else arguments)
+        with exiting_on_bus_error():
+            return run(sys.argv[1:] if arguments is None else arguments)
     except KeyboardInterrupt:
         return terminal.INTERRUPTED
     except (BrokenPipeError, SystemExit):  # Typer and Rich exit 1 if the help meets a closed pipe.

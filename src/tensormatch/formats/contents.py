@@ -48,7 +48,15 @@ class Contents(Labeled):
 
 
 def parse_json(source: Source, text: bytes | str, what: str) -> dict[str, Any]:
-    """Parse a JSON object. A repeated name is refused, since parsers disagree on its meaning."""
+    """Parse a JSON object."""
+    parsed = parse_any_json(source, text, what)
+    if not isinstance(parsed, dict):
+        raise source.error(f"{what} is not a JSON object")
+    return parsed
+
+
+def parse_any_json(source: Source, text: bytes | str, what: str) -> Any:
+    """Parse JSON. A repeated name is refused, since parsers disagree on its meaning."""
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found = dict(pairs)
@@ -57,14 +65,20 @@ def parse_json(source: Source, text: bytes | str, what: str) -> dict[str, Any]:
             raise source.error(f"the name {name!r} is repeated in {what}")
         return found
 
+    _require_few_values(source, text, what)
     with source.parsing(what):
         try:
             parsed = json.loads(text, object_pairs_hook=unique)
         except RecursionError:
             limits.require_shallow(source, limits.NESTING + 1)
-    if not isinstance(parsed, dict):
-        raise source.error(f"{what} is not a JSON object")
     return parsed
+
+
+def _require_few_values(source: Source, text: Any, what: str) -> None:
+    """Refuse JSON whose values would fill the memory: each takes many times its size in text."""
+    marks = ",[{" if isinstance(text, str) else b",[{"
+    if len(text) > limits.JSON_VALUES < sum(map(text.count, marks)):
+        raise source.error(f"{what} has more than the limit of {limits.JSON_VALUES:,} values")
 
 
 def read_whole(source: Source, what: str) -> bytes:

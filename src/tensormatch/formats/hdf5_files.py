@@ -7,6 +7,7 @@ from typing import Any
 import h5py
 import numpy as np
 
+from tensormatch.backends.containers import leaves
 from tensormatch.core.boxes import Box, Shape, extent
 from tensormatch.core.dtypes import DType, dtype_of
 from tensormatch.core.paths import joined
@@ -17,6 +18,8 @@ from tensormatch.formats.io.source import Source
 from tensormatch.formats.io.views import Stored, Unreadable, checked_shape
 from tensormatch.formats.location import Location
 from tensormatch.formats.npy.storage import element_type
+
+_STRINGS = dtype_of(np.dtypes.StringDType())
 
 
 @contextmanager
@@ -67,15 +70,38 @@ def _read(source: Source, dtype: DType | None) -> Contents:
 
 
 def _add_attributes(contents: Contents, path: str, holder: Any) -> None:
-    """Add the attributes that hold numbers, such as a dataset's scale factor, as auxiliary."""
+    """Add the attributes that hold numbers or a unit, such as a scale factor, as auxiliary."""
     for name in holder.attrs:
-        attribute = holder.attrs.get_id(name)
-        if (
-            attribute.dtype.base.kind in "biufc"
-            and attribute.shape is not None
-            and all(attribute.shape)
-        ):
-            contents.add_auxiliary(f"{path}@{name}", "attribute", holder.attrs[name])
+        attribute, key = holder.attrs.get_id(name), f"{path}@{name}"
+        if attribute.shape is None or not all(attribute.shape):
+            continue
+        if _holds_numbers(attribute.dtype):
+            contents.add_auxiliary(key, "attribute", holder.attrs[name])
+        elif name in ("unit", "units") and _is_text(holder, name):
+            contents.add_auxiliary(key, "attribute", _text(holder.attrs[name]))
+
+
+def _holds_numbers(dtype: np.dtype) -> bool:
+    """Whether there are numbers in a type, and no references, which only link dimension scales."""
+    parts = [part for _, part, _ in _fields(dtype)]
+    elements = [_ragged(part) or part for part in parts]
+    has_references = any(h5py.check_ref_dtype(part) for part in elements)
+    return not has_references and any(part.kind in "biufc" for part in elements)
+
+
+def _ragged(dtype: np.dtype) -> np.dtype | None:
+    """The type of the values, if each element is an array of its own length."""
+    values = h5py.check_vlen_dtype(dtype)
+    return None if values is None or values in (str, bytes) else np.dtype(values)
+
+
+def _fields(dtype: np.dtype) -> Iterator[tuple[tuple[str, ...], np.dtype, Shape]]:
+    """The names that lead to each innermost field of a type, its own type, and its added axes."""
+    if dtype.base.names is None:
+        yield (), dtype.base, dtype.shape
+    for name in dtype.base.names or ():
+        for names, part, shape in _fields(dtype.base[name]):
+            yield (name, *names), part, dtype.shape + shape
 
 
 def _is_text(holder: Any, name: str) -> bool:
@@ -84,7 +110,7 @@ def _is_text(holder: Any, name: str) -> bool:
 
 
 def _text(value: Any) -> str:
-    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
 
 
 def _add_dataset(
@@ -94,23 +120,49 @@ def _add_dataset(
         contents.skipped[key] = "dataset without a shape"
         return
     shape = checked_shape(source, key, dataset.shape)
-    for field in dataset.dtype.names or [None]:
-        path = joined(key, field or "")
-        declared = dataset.dtype[field] if field else dataset.dtype
-        if declared.hasobject or declared.base.names:
-            contents.skipped[path] = "dataset of strings, references or records"
-            continue
-        if declared.base.kind == "V" and "dtype" in dataset.attrs:  # As Keras marks bfloat16.
-            given = dtype_of(_text(dataset.attrs["dtype"]))
-        dtype = element_type(source, declared.base, given)
-        view: View
+    if "dtype" in dataset.attrs and dataset.dtype.str[1] == "V" and not dataset.dtype.names:
+        given = dtype_of(_text(dataset.attrs["dtype"]))  # As Keras marks bfloat16.
+    for names, declared, axes in _fields(dataset.dtype):
+        path = joined(key, ".".join(names))
+        dtype = dtype_of(declared) if declared.hasobject else element_type(source, declared, given)
+        view: View = _Dataset(source, dataset, names, dtype, shape + axes)
         if dataset.external or dataset.is_virtual:
             view = Unreadable(source, path, dtype, shape, "keeps its values in other files")
-        elif not (field or declared.shape) and (offset := _offset(dataset)) is not None:
+        elif declared.hasobject:
+            _add_objects(contents, path, view, declared, dataset)
+            continue
+        elif not (names or axes) and (offset := _offset(dataset)) is not None:
             view = Stored(source, offset, dtype, shape, None, declared.byteorder).checked(path)
-        else:
-            view = _Dataset(source, dataset, field, dtype, shape + declared.shape)
         contents.add(path, view)
+
+
+def _add_objects(
+    contents: Contents, path: str, view: Any, declared: np.dtype, dataset: Any
+) -> None:
+    """Add a dataset of strings, references or arrays. Each of the arrays gets a key."""
+    is_text = h5py.check_string_dtype(declared) is not None
+    if is_text and view.shape:
+        contents.add_auxiliary(path, "dataset of strings", view.map(_decoded, _STRINGS))
+        return
+    if view.size > min(limits.ENTRIES, view.source.size) - len(contents.views):
+        cause = "has more rows of their own length than the limit of entries"
+        contents.add(path, Unreadable(view.source, path, view.dtype, view.shape, cause))
+        return
+    items = view.read()
+    if is_text:
+        contents.add_auxiliary(path, "dataset of strings", _text(items.item()))
+    elif h5py.check_ref_dtype(declared) is h5py.Reference:
+        targets = [dataset.file[item].name if item else None for item in items.flat]
+        contents.add_auxiliary(path, "dataset of references", targets)
+    else:
+        for key, leaf in leaves(items, path).items():
+            unreadable = Unreadable(view.source, key, view.dtype, (), "is of an unreadable type")
+            contents.add(key, leaf if isinstance(leaf, View) else unreadable)
+
+
+def _decoded(block: np.ndarray) -> np.ndarray:
+    texts = [_text(item) for item in block.flat]
+    return np.array(texts, _STRINGS.carrier).reshape(block.shape)
 
 
 def _offset(dataset: Any) -> int | None:
@@ -127,18 +179,22 @@ class _Dataset(View):
     """
 
     def __init__(
-        self, source: Source, dataset: Any, field: str | None, dtype: DType, shape: Shape
+        self, source: Source, dataset: Any, fields: tuple[str, ...], dtype: DType, shape: Shape
     ) -> None:
         super().__init__(dtype, shape)
-        self.source, self.name, self.field = source, dataset.name, field
+        self.source, self.name, self.fields = source, dataset.name, fields
         self.rank = len(dataset.shape)
         self.chunks = dataset.chunks
         self.sequential = True  # h5py runs under one lock.
 
     def _read(self, dataset: Any, box: Box) -> np.ndarray:
-        dataset = dataset.fields(self.field) if self.field else dataset
+        if self.fields:
+            dataset = dataset.fields([self.fields[0]])
+        block = dataset[box[: self.rank] or ...]
+        for name in self.fields:
+            block = block[name]
         within: Any = (..., *box[self.rank :])  # A field can itself be an array.
-        block = np.asarray(dataset[box[: self.rank]])[within]
+        block = np.asarray(block)[within]
         if not self.dtype.native:
             return block.view(self.dtype.carrier)
         return block.astype(self.dtype.carrier, copy=False)

@@ -4,11 +4,12 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from tensormatch.formats import limits
 from tensormatch.formats.hub import local_path
 from tensormatch.formats.io.source import label_of
 from tensormatch.formats.location import Hints, Location
 from tensormatch.formats.raw import apply_hints, hints_in_name
-from tensormatch.formats.table import RAW, SAVED_FOLDER, recognize
+from tensormatch.formats.table import RAW, SAVED_FOLDER, TEXT, recognize
 from tensormatch.tensor.tensor_map import TensorMap
 
 PathLike = str | os.PathLike[str]
@@ -18,9 +19,10 @@ def load(path: PathLike, dtype: Any = None, shape: Any = None, layout: Any = Non
     """Open a file or folder of tensors.
 
     The format is recognized by content: safetensors, npy, npz, PyTorch, GGUF, ONNX, HDF5, Keras, a
-    model's folder (quantized or not), PyTorch's distributed checkpoints, Orbax, Zarr, Flax's
-    msgpack, or a folder or tar of any of these. Anything else is read as a raw dump. Only headers
-    are read now, and values when they are used. No code in a file is ever run.
+    pickle, a model's folder (quantized or not), PyTorch's distributed checkpoints, Orbax, Zarr,
+    Flax's msgpack, numbers as text, CSV or JSON, or a folder or tar of any of these. Anything else
+    is read as a raw dump. Only headers are read now, and values when they are used. No code in a
+    file is ever run.
 
     Args:
         path: The file or folder, or ``hf://owner/model[@revision][/path]`` to download a model.
@@ -86,11 +88,13 @@ def _locate(path: PathLike, hints: Hints) -> Location:
     return location
 
 
-def _dependence(side: Location) -> tuple[bool, bool]:
+def _dependence(side: Location) -> tuple[bool, ...]:
     """Ranks how much a side may need from the other. The one that needs less is loaded first."""
     if side.is_folder:
-        return False, any(name.endswith((".raw", ".bin")) for name in side.names)
-    return recognize(side) is RAW, side.hints.layout is not None
+        has_dumps = any(name.endswith((".raw", ".bin")) for name in side.names)
+        return False, False, has_dumps, any(name.endswith((".txt", ".csv")) for name in side.names)
+    format = recognize(side)
+    return format is RAW, format is TEXT, side.hints.layout is not None, False
 
 
 def _load(location: Location) -> TensorMap:
@@ -99,8 +103,10 @@ def _load(location: Location) -> TensorMap:
     if location.is_folder:
         if not contents.views and format is not SAVED_FOLDER:
             raise contents.error("the folder holds no tensors in any known format")
-    elif format is not RAW:
+    elif format is not RAW and (format is not TEXT or "" in contents.views):
         contents = apply_hints(location.file, contents, location.hints)
+    for key in (*contents.views, *contents.skipped):
+        limits.require_short(contents, key)
     loaded = TensorMap._of_file(
         contents.views, contents.metadata, format=contents.format, path=location.given
     )

@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tensormatch.backends.containers import Other, Unreadable, leaves
+from tensormatch.backends.containers import Leaves, Other, Unreadable, Walk, walk
 from tensormatch.core.errors import Error
 from tensormatch.core.view import View
-from tensormatch.formats.io.source import label_of
+from tensormatch.formats.io.source import File, label_of
+from tensormatch.formats.loading import load
 from tensormatch.formats.table import FORMATS, SAVED_FOLDER, Format
 from tensormatch.tensor.tensor_map import TensorMap
 
@@ -29,7 +30,8 @@ def save(
 
     Raises:
         Error: If a value is not a tensor, would lose its mask or its quantized type, or cannot be
-            written. The destination is then unchanged.
+            written, or if the tensors' own file would lose its text.
+            The destination is then unchanged.
 
     Examples:
         >>> import numpy as np
@@ -43,7 +45,10 @@ def save(
     if metadata is None:
         metadata = tensors._own_metadata() if isinstance(tensors, TensorMap) else {}
     try:
-        views = _storable_views(tensors)
+        is_empty = isinstance(tensors, TensorMap) and not tensors and not tensors.skipped
+        found = walk({} if is_empty else tensors)
+        views = _storable_views(found.leaves)
+        _refuse_loss(found, path)
         if not all(isinstance(text, str) for entry in metadata.items() for text in entry):
             raise Error("metadata must map strings to strings")
         target = Path(path).resolve() if os.path.isdir(path) else Path(path)
@@ -53,9 +58,35 @@ def save(
         raise Error(f"cannot save {label_of(path)}: {cause}") from error
 
 
-def _storable_views(tensors: Any) -> dict[str, View]:
+def _refuse_loss(found: Walk, path: str) -> None:
+    """Refuse to replace the tensors' own file if it holds more than they do, such as text.
+
+    A folder's other files are checked as it is written.
+    """
+    if not os.path.isfile(path):
+        return
+    loaded = [file for file in found.files.values() if _is_same(file.metadata.get("path"), path)]
+    if not loaded and any(_is_same(at, path) for at in {*map(_file_behind, found.leaves.values())}):
+        loaded = [load(path)]
+    for file in loaded:
+        if lost := [key for key in file.skipped if key not in found.leaves]:
+            kind = file.skipped[lost[0]]
+            raise Error(f"it holds {lost[0]!r} ({kind}), which would be lost; choose another path")
+
+
+def _is_same(origin: str | None, path: str) -> bool:
+    return origin is not None and os.path.exists(origin) and os.path.samefile(origin, path)
+
+
+def _file_behind(view: Any) -> str | None:
+    while hasattr(view, "source"):
+        view = view.source
+    return view.path if isinstance(view, File) else None
+
+
+def _storable_views(found: Leaves) -> dict[str, View]:
     views = {}
-    for key, leaf in leaves(tensors.views() if isinstance(tensors, TensorMap) else tensors).items():
+    for key, leaf in found.items():
         if isinstance(leaf, Unreadable):
             raise Error(f"{key!r}: {leaf.error}")
         if isinstance(leaf, Other):

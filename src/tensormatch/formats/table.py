@@ -15,9 +15,12 @@ from tensormatch.core.errors import Error
 from tensormatch.core.view import View
 from tensormatch.formats import manifest
 from tensormatch.formats.contents import Contents, library
+from tensormatch.formats.folders.weights_files import is_model_folder
 from tensormatch.formats.location import Location
 from tensormatch.formats.onnx.wire import looks_like_onnx
 from tensormatch.formats.quantized.joining import join_weights
+from tensormatch.formats.text_files import is_text_array
+from tensormatch.formats.unreadable import is_unreadable
 
 Test = Callable[[Location], bool]
 
@@ -82,32 +85,18 @@ def _zip_with(member: str) -> Test:
 
 
 def _is_index(location: Location) -> bool:
-    return _starts_like_index(location) and b'"weight_map"' in location.file.head(1 << 16)
+    may_be_index = _starts_like_index(location) or re.search(r"\.index\..*json$", location.name)
+    return bool(may_be_index) and b'"weight_map"' in location.file.head(1 << 16)
 
 
-_MODEL_WEIGHTS = [
-    f"{stem}{index}"
-    for stem in (
-        *(f"{name}.safetensors" for name in ("model", "diffusion_pytorch_model", "adapter_model")),
-        *(f"{name}.bin" for name in ("pytorch_model", "diffusion_pytorch_model", "adapter_model")),
-    )
-    for index in ("", ".index.json")
-]
-"""The files that can hold a model's weights, in the order that Hugging Face's loaders try them."""
-_MODEL_CONFIGS = {"config.json", "adapter_config.json"}
-
-
-def model_weights(folder: Location) -> list[str]:
-    """The files in ``folder`` that Hugging Face would load as the model, the preferred first."""
-    return [name for name in _MODEL_WEIGHTS if name in folder.names]
-
-
-def is_model_folder(location: Location) -> bool:
-    """A weights file alone could be any checkpoint. It takes a config, an index or a second one."""
-    weights = model_weights(location)
-    if len(weights) != 1:
-        return bool(weights)
-    return weights[0].endswith(".index.json") or not _MODEL_CONFIGS.isdisjoint(location.names)
+def _is_pickle(location: Location) -> bool:
+    """Two bytes could start a raw dump too, so this also asks for the last one, or a suffix."""
+    if not _starts_with(rb"\x80[\x02-\x05]")(location):
+        return False
+    if location.name.endswith((".pkl", ".pickle")):
+        return True
+    file = location.file
+    return location.hints.dtype is None and file.fetch(file.size - 1, file.size, "it") == b"."
 
 
 def distcp_metadata(folder: Location) -> list[str]:
@@ -155,6 +144,9 @@ SAVED_FOLDER = Format(
     reader="folders.saved:read",
     writer="folders.saved:write",
 )
+UNREADABLE = Format("unreadable", is_unreadable, reader="unreadable:refuse")
+TEXT = Format("text", is_text_array, reader="text_files:read")
+"""It has no signature, so it is tried only for a file whose suffix promises no other format."""
 RAW = Format("raw", lambda location: False, reader="raw:read")
 """What remains: a file that no row claims can only be read as bare values, given hints."""
 
@@ -202,6 +194,7 @@ FORMATS = (
         _starts_with(rb"\x80.(\x95.{8})?\x8a\n\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"),
         reader="pytorch.reader:read_legacy",
     ),
+    Format("pickle", _is_pickle, reader="pytorch.reader:read_pickle"),
     Format(
         "Keras",
         _zip_with(r"model\.weights\.h5"),
@@ -262,6 +255,7 @@ FORMATS = (
         suffix_suffices=True,
         extra=Extra("onnx", "onnx"),
     ),
+    UNREADABLE,
 )
 """The first row that matches wins, so a specific row comes before a general one."""
 
@@ -277,7 +271,7 @@ def recognize(location: Location) -> Format:
     name = location.name.lower()
     promised = next((format for format in FORMATS if name.endswith(format.suffixes)), None)
     if promised is None:
-        return RAW
+        return TEXT if TEXT.matches(location) else RAW
     if not location.head:
         raise location.error("the file is empty")
     if _is_web_page(location):

@@ -5,12 +5,16 @@ model's weights, or the details of objects in memory.
 """
 
 from collections.abc import Callable
+from pickle import PicklingError
 from typing import Any, NamedTuple
 
 from tensormatch.backends.containers import Leaves, Other, Walk, leaves
+from tensormatch.backends.members import is_model
 from tensormatch.core.paths import joined
 from tensormatch.core.view import View
 from tensormatch.pairing.selection import Selection
+
+_PLAIN = (str, bytes, dict, type(None))
 
 Spellings = Callable[[str], set[str]]
 """The paths that one path of a side can have after the renames."""
@@ -28,6 +32,8 @@ def add_auxiliary(actual: Walk, expected: Walk, selection: Selection) -> dict[st
 
     Returns the type of each value that is left over, by its path.
     """
+    _open_like_files(actual, expected)
+    _open_like_files(expected, actual)
     settled = {path for path, held in actual.details.items() if _is_equal(held, expected, path)}
     groups = _groups(actual, settled), _groups(expected, settled)
     spellings: tuple[Spellings, Spellings] = (
@@ -35,11 +41,11 @@ def add_auxiliary(actual: Walk, expected: Walk, selection: Selection) -> dict[st
         lambda path: {path, selection.renamed(path)},
     )
     sides = list(zip((actual.leaves, expected.leaves), groups, spellings, strict=True))
-    offered = [_paths(*side) if any(groups) else set() for side in sides]
+    offered = [_paths(*side) | settled if any(groups) else set() for side in sides]
     not_compared = {}
     for (side, own, spelled), partners in zip(sides, reversed(offered), strict=True):
         for root, group in own.items():
-            if group.leaves and any(spelled(path) & partners for path in (root, *group.leaves)):
+            if any(spelled(path) & partners for path in _claims(root, group)):
                 side |= {path: leaf for path, leaf in group.leaves.items() if path not in side}
             elif selection.selects(*spelled(root)):
                 not_compared[root] = group.kind
@@ -48,6 +54,24 @@ def add_auxiliary(actual: Walk, expected: Walk, selection: Selection) -> dict[st
             if isinstance(side[path], Other):
                 del side[path]
     return not_compared
+
+
+def _open_like_files(side: Walk, other: Walk) -> None:
+    """Take apart each plain object that faces a pickled one, just as its file would be."""
+    pickled = {joined(root, key) for root, file in other.files.items() for key in file.auxiliary}
+    for path in pickled & side.leaves.keys():
+        leaf = side.leaves[path]
+        if not isinstance(leaf, Other) or isinstance(leaf.value, _PLAIN) or is_model(leaf.value):
+            continue
+        from tensormatch.formats.pytorch.reader import as_pickled  # Few comparisons need it.
+
+        try:
+            contents = as_pickled(leaf.value, path)
+        except (AttributeError, PicklingError, TypeError):  # Then it differs from any file's.
+            continue
+        del side.leaves[path]
+        side.leaves.update({joined(path, key): view for key, view in contents.views.items()})
+        side.details.update({joined(path, key): held for key, held in contents.auxiliary.items()})
 
 
 def _is_equal(detail: Any, other: Walk, path: str) -> bool:
@@ -64,17 +88,22 @@ def _groups(side: Walk, settled: set[str]) -> dict[str, _Group]:
     for root, file in side.files.items():
         for key, kind in file.skipped.items():
             path = joined(root, key)
-            held = _read(file.auxiliary.get(key, {}))
-            groups[path] = _Group(kind, {} if _is_nothing(held) else leaves(held, path))
+            held = leaves(file.auxiliary[key], path) if key in file.auxiliary else {}
+            groups[path] = _Group(kind, held)
     return groups
 
 
-def _read(value: Any) -> Any:
-    return value() if callable(value) else value
+def _claims(root: str, group: _Group) -> list[str]:
+    """The paths at which anything on the other side means that ``group`` must be there too.
 
-
-def _is_nothing(held: Any) -> bool:
-    return isinstance(held, dict) and not held
+    Where both sides are whole objects, neither has dropped the numbers in public attributes.
+    """
+    if not group.leaves:
+        return []
+    owner, _, name = root.rpartition(".")
+    counts = isinstance(group.leaves.get(root), View) and not name.startswith("_")
+    is_attribute = counts and group.kind.endswith("attribute") and "@" not in name
+    return [root, *group.leaves, *([f"{owner}@class"] if is_attribute else [])]
 
 
 def _paths(side: Leaves, groups: dict[str, _Group], spelled: Spellings) -> set[str]:

@@ -1,24 +1,20 @@
 """The `tensor_snapshot` fixture."""
 
-import json
 from pathlib import Path
 from typing import Any, Unpack
 
 import pytest
 
-from tensormatch.backends.containers import Other, Unreadable, leaves
 from tensormatch.check.assertions import failure, matches
 from tensormatch.check.options import Keywords, Options, parse
 from tensormatch.core.errors import Error
-from tensormatch.formats import load, save
+from tensormatch.formats import load
 from tensormatch.pytest_plugin.snapshot_files import name_in_file, path_of
+from tensormatch.pytest_plugin.snapshot_values import rebuilt, write
 from tensormatch.pytest_plugin.summary import shown, summary_of
 from tensormatch.report.mismatch import MismatchError
 
 __tracebackhide__ = True
-
-VERSION = "1"
-_VERSION_KEY, _OTHERS_KEY = "snapshot_format", "snapshot_others"
 
 
 class Snapshot:
@@ -47,12 +43,12 @@ class Snapshot:
         parsed = parse(options)
         path = self._claim(name)
         if self._update and not _still_matches(value, path, parsed):
-            _write(value, path, name_in_file(self._item))
+            write(value, path, name_in_file(self._item))
             self._summary.found.written.add(str(path))
         label = shown(self._item.config, path)
         if not path.exists():
             raise AssertionError(f"there is no snapshot {label}; --tensormatch-update writes it")
-        if (report := failure(value, _contents(load(path)), parsed)) is not None:
+        if (report := failure(value, rebuilt(load(path)), parsed)) is not None:
             advice = "" if self._update else "; --tensormatch-update accepts the new values"
             raise MismatchError(report, f"{report}\nexpected is the snapshot {label}{advice}")
 
@@ -76,35 +72,4 @@ def _still_matches(value: Any, path: Path, options: Options) -> bool:
         stored = load(path)
     except Error:  # A missing or damaged snapshot is written again.
         return False
-    return matches(value, _contents(stored), options, warn=False)
-
-
-def _contents(stored: Any) -> dict[str, Any]:
-    metadata = stored.metadata
-    if (version := metadata.get(_VERSION_KEY, VERSION)) != VERSION:
-        raise Error(
-            f"{metadata['path']} is a snapshot of format version {version!r}, while this "
-            f"tensormatch reads version {VERSION}; upgrade tensormatch"
-        )
-    try:
-        return {**stored.views(), **json.loads(metadata.get(_OTHERS_KEY, "{}"))}
-    except (TypeError, ValueError) as error:
-        raise Error(f"{metadata['path']}: the snapshot's metadata is damaged") from error
-
-
-def _write(value: Any, path: Path, test: str) -> None:
-    tensors, others = {}, {}
-    for key, leaf in leaves(value).items():
-        if isinstance(leaf, Unreadable):
-            raise leaf.error
-        if not isinstance(leaf, Other):
-            tensors[key] = leaf
-        elif leaf.value is None or isinstance(leaf.value, str | dict):  # The dict is empty.
-            others[key] = leaf.value
-        else:
-            raise Error(
-                "a snapshot holds tensors, numbers, strings and None, but "
-                f"{repr(key) if key else 'the value'} is a {type(leaf.value).__name__}"
-            )
-    metadata = {_VERSION_KEY: VERSION, _OTHERS_KEY: json.dumps(others), "test": test}
-    save(tensors, path, metadata=metadata)
+    return matches(value, rebuilt(stored), options, warn=False)

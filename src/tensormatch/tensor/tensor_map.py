@@ -63,7 +63,7 @@ class TensorMap(Mapping[str, "Tensor"]):
         self.auxiliary: dict[str, Any] = {}
         """The values of those `skipped` entries that are compared if both sides have them.
 
-        Each is a plain value, an array, a `View`, or a function that reads a file's views by key.
+        Each is a plain value, an array, a `View`, or a dict of another file's views by key.
         """
         self.configs: dict[str, dict[str, Any] | Error] = {}
         """Each ``config.json`` in a folder, or why it cannot be read, by its subfolder's path."""

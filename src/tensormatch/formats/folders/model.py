@@ -1,49 +1,95 @@
 """A model's folder, as Hugging Face's libraries save it."""
 
 import os
-import re
-from functools import partial
 
-from tensormatch.core.dtypes import DType
-from tensormatch.core.view import View
+from tensormatch.core.errors import Error
 from tensormatch.formats.contents import Contents
-from tensormatch.formats.folders.tree import NOT_TENSORS, read_subfolder
-from tensormatch.formats.location import Hints, Location
-from tensormatch.formats.table import RAW, is_model_folder, model_weights, recognize
+from tensormatch.formats.folders.tree import read_checkpoint, read_entries
+from tensormatch.formats.folders.weights_files import (
+    COPY,
+    COPY_FOLDER,
+    TRAINING_STATE,
+    is_model_folder,
+    model_weights,
+    weights_file,
+)
+from tensormatch.formats.io.source import File
+from tensormatch.formats.io.views import Unreadable
+from tensormatch.formats.location import Location
+from tensormatch.formats.table import RAW, TEXT, recognize
+from tensormatch.formats.unparsed import as_bytes
 
-_SAME_MODEL = re.compile(r"((diffusion_)?(pytorch|tf|flax|rust)_model|model|consolidated)[-.].*")
-"""A file with the same weights again, in another format or precision."""
+_SHARED_KEYS = ("safetensors", "pytorch", "npz", "pickle")
+"""Formats in which a copy of a model keeps its keys."""
 
 
 def read(folder: Location) -> Contents:
-    """Read the model's weights, and the models in its subfolders.
+    """Read the model's weights under their own keys, and all else below the name of its file.
 
-    Other checkpoints beside the weights are auxiliary, and copies of the model are only listed.
+    Training state and copies of the model are auxiliary.
     """
-    weights = folder.child(model_weights(folder)[0])
-    format = recognize(weights)
-    if format is RAW:
+    weights = folder.child(_main_file(folder))
+    if (format := recognize(weights)) in (RAW, TEXT):
         raise weights.error("not in any known format")
-    contents = format.read(weights)
-    used = {weights.name, *map(os.path.basename, contents.companions)}
-    for name in folder.names:
-        entry = folder.child(name)
-        if entry.is_folder:
-            if is_model_folder(entry) and not name.startswith("checkpoint-"):
-                contents.merge(read_subfolder(entry), name)
-            else:
-                contents.skipped[name] = "folder"
-        elif name in used or NOT_TENSORS.fullmatch(name):
-            continue
-        elif _SAME_MODEL.fullmatch(name):
-            contents.skipped[name] = "file"
+    contents = read_checkpoint(weights, format)
+    keys = set(contents.views)
+    others = [name for name in folder.names if name != weights.name]
+    for name, part in read_entries(folder, others, on_error=_deferred).items():
+        if not _is_dispensable(name, part.contents, weights.name, keys):
+            contents.merge(part.contents, name)
+        elif part.contents.views:
+            contents.add_auxiliary(name, part.kind, part.contents.views)
         else:
-            read_later = partial(_views_in, os.path.abspath(entry.path), folder.hints.lost_dtype)
-            contents.add_auxiliary(name, "file", read_later)
+            contents.skipped[name] = part.kind
     return contents
 
 
-def _views_in(path: str, dtype: DType | None) -> dict[str, View]:
-    location = Location(path, Hints(dtype))
-    format = recognize(location)
-    return {} if format is RAW else format.read(location).views
+def _main_file(folder: Location) -> str:
+    """The file that gives the model. Loaders disagree on one that lies beside shards."""
+    main, *others = model_weights(folder)
+    forms = {file.form: file.name for file in (main, *others) if file.checkpoint == main.checkpoint}
+    if "single" not in forms or len(forms) == 1:
+        return main.name
+    if "shard" not in forms and _lists_only(folder.child(forms["index"]), forms["single"]):
+        return forms["index"]
+    shards = forms.get("index") or forms["shard"]
+    raise folder.error(
+        f"it holds both {forms['single']} and {shards}, so one is left from an earlier save; "
+        "delete it, or give the other's path"
+    )
+
+
+def _lists_only(index: Location, name: str) -> bool:
+    """Whether an index just describes one whole file, as MLX writes it."""
+    try:
+        return {*map(os.path.basename, recognize(index).read(index).companions)} == {name}
+    except Error:
+        return False
+
+
+def _is_dispensable(name: str, part: Contents, main: str, keys: set[str]) -> bool:
+    """Whether a conversion may drop this entry: it is training state, or the same model again."""
+    if TRAINING_STATE.fullmatch(name) or COPY_FOLDER.fullmatch(name):
+        return True
+    file, model = weights_file(name), weights_file(main)
+    if not COPY.fullmatch(name) or (file and model and file.checkpoint == model.checkpoint):
+        return False
+    if name.startswith("adapter_") != main.startswith("adapter_"):
+        return False
+    if part.format not in _SHARED_KEYS or name.startswith("consolidated"):
+        return True
+    return 2 * len(keys & part.views.keys()) >= len(part.views)
+
+
+def _deferred(entry: Location, error: Error) -> Contents:
+    """What cannot be read beside a model fails only if it is compared, so it can be excluded.
+
+    A copy is often a Git LFS pointer, or needs an extra. Its bytes stand for it.
+    """
+    is_spare = any(kind.fullmatch(entry.name) for kind in (COPY, COPY_FOLDER, TRAINING_STATE))
+    if is_model_folder(entry) and not is_spare:
+        raise error
+    contents = Contents("bytes", entry.label)
+    as_stored = is_spare and os.path.isfile(entry.path)
+    contents.add("", as_bytes(File(entry.path)) if as_stored else Unreadable.after(error))
+    return contents

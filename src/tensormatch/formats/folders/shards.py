@@ -1,11 +1,13 @@
 """Checkpoints that are spread over several files."""
 
+from typing import Any
+
 from tensormatch.formats import manifest
 from tensormatch.formats.contents import Contents, parse_json, read_whole
 from tensormatch.formats.io.companions import companion, numbered_names
 from tensormatch.formats.io.source import File
 from tensormatch.formats.location import Location
-from tensormatch.formats.table import RAW, recognize
+from tensormatch.formats.table import RAW, TEXT, recognize
 
 
 def read_index(location: Location) -> Contents:
@@ -16,6 +18,8 @@ def read_index(location: Location) -> Contents:
     """
     index = location.file
     shard_of = parse_json(index, read_whole(index, "the index"), "the index").get("weight_map")
+    if isinstance(shard_of, dict) and (files := _keras_shards(shard_of)):
+        return _read_all(index, files)
     if not isinstance(shard_of, dict) or not manifest.maps_to(shard_of, str):
         raise index.error("the index has no weight_map from names to files")
     contents = Contents("safetensors", index.label)
@@ -32,9 +36,20 @@ def read_index(location: Location) -> Contents:
 
 def read_numbered(shard: File) -> Contents:
     """Read all the shards that the name of ``shard`` implies, where there is no index."""
-    contents = Contents("safetensors", shard.label)
-    for name in numbered_names(shard):
-        contents.merge(_read_shard(contents, shard, name))
+    return _read_all(shard, numbered_names(shard))
+
+
+def _keras_shards(shard_of: dict[str, Any]) -> list[str]:
+    """The files, if Keras wrote the index. It maps each layer to one or to a list of several."""
+    lists = [names if isinstance(names, list) else [names] for names in shard_of.values()]
+    files = [str(name) for names in lists for name in names]
+    return [*dict.fromkeys(files)] if all(name.endswith(".weights.h5") for name in files) else []
+
+
+def _read_all(referrer: File, names: list[str]) -> Contents:
+    contents = Contents("safetensors", referrer.label)
+    for name in names:
+        contents.merge(_read_shard(contents, referrer, name))
     return contents
 
 
@@ -43,7 +58,7 @@ def _read_shard(whole: Contents, referrer: File, name: str) -> Contents:
     file = companion(referrer, name, "the shard")
     location = Location.of_file(file)
     format = recognize(location)
-    if format is RAW or format.name == "index":
+    if format in (RAW, TEXT) or format.name == "index":
         raise file.error("this shard is in no known format")
     shard = format.read(location)
     whole.format = shard.format

@@ -2,20 +2,41 @@
 
 import os
 import re
+from collections.abc import Callable
+from typing import NamedTuple
 
+from tensormatch.core.errors import Error
 from tensormatch.formats.contents import Contents
 from tensormatch.formats.folders.shards import read_numbered
 from tensormatch.formats.io.companions import NUMBERED
 from tensormatch.formats.limits import require_shallow
 from tensormatch.formats.location import Location
 from tensormatch.formats.raw import read_dump, trtexec_name
-from tensormatch.formats.table import RAW, recognize
+from tensormatch.formats.table import FORMATS, RAW, TEXT, UNREADABLE, Format, recognize
+from tensormatch.formats.text_files import read_in_folder
+from tensormatch.formats.unparsed import add_unparsed, as_bytes, is_text
 
-NOT_TENSORS = re.compile(r".*\.(json|jinja|md|txt|ya?ml|py)|LICENSE|.*\.model", re.IGNORECASE)
-"""Configs, documents, code and tokenizers. They are not even listed as skipped."""
+_DOCUMENTS = re.compile(r".*\.(json|jinja|md|txt|ya?ml|py|model)|LICENSE", re.IGNORECASE)
+"""Configs, documents, code and tokenizers. If they hold no tensors, they are not even listed."""
+_OF_TOOLS = re.compile(
+    r"\.(git|hg|svn|dvc|venv|\w*cache|ipynb_checkpoints|DS_Store|_.*|nfs.*|tensormatch-.*|.*\.swp)"
+    r"|__pycache__|__MACOSX"
+)
 _DUMP = re.compile(r".*\.(raw|bin|dat)", re.IGNORECASE)
-_HAS_COMPANIONS = (".index.json", ".onnx")
+_HAS_COMPANIONS = re.compile(r".*(\.index(\.\w+)?\.json|\.weights\.json|\.onnx)")
 """Files that name other files. They are read first, so that those are not read twice."""
+
+OnError = Callable[[Location, Error], Contents]
+
+
+class Entry(NamedTuple):
+    """What one file or subfolder holds."""
+
+    contents: Contents
+    kind: str
+    """``file`` or ``folder``."""
+    is_checkpoint: bool = False
+    """Whether it is a file in a format that is made for tensors."""
 
 
 def read(folder: Location) -> Contents:
@@ -30,59 +51,93 @@ def read_subfolder(folder: Location) -> Contents:
     return recognize(folder).read(folder)
 
 
+def read_checkpoint(file: Location, format: Format) -> Contents:
+    """Read a file of a folder with its shards or external data, and mark those as read."""
+    is_shard = NUMBERED.fullmatch(file.name) and not format.reads_all_shards
+    contents = read_numbered(file.file) if is_shard else format.read(file)
+    file.claimed.update(map(os.path.abspath, contents.companions))
+    return contents
+
+
 def add_entries(contents: Contents, folder: Location, names: list[str]) -> Contents:
     """``contents`` with these entries of ``folder`` added, each below its name.
 
     If the folder that was loaded holds just one checkpoint, the result has that checkpoint's keys.
     """
-    entries = {name: folder.child(name) for name in names}
-    parts = _read_files(contents, [entry for entry in entries.values() if not entry.is_folder])
+    entries = read_entries(folder, names)
+    rivals = [
+        name
+        for name, entry in entries.items()
+        if entry.contents.views and (entry.is_checkpoint or entry.kind == "folder")
+    ]
+    if len(rivals) == 1 and not folder.ancestors and not contents.views:
+        only = entries[rivals[0]]
+        if only.is_checkpoint and "" not in only.contents.views:
+            contents = entries.pop(rivals[0]).contents
+    taken = {_stem(name) for name, entry in entries.items() if entry.is_checkpoint}
     for name, entry in entries.items():
-        if entry.is_folder and ((part := read_subfolder(entry)).views or part.skipped):
-            parts[name] = part
-    with_tensors = [name for name, part in parts.items() if part.views]
-    if len(with_tensors) == 1 and not folder.ancestors and not contents.views:
-        (name,) = with_tensors
-        only = parts[name]
-        if "" not in only.views and not entries[name].is_folder:
-            only.skipped |= contents.skipped | {other: "file" for other in parts if other != name}
-            return only
-    for name, entry in entries.items():
-        if name in parts:
-            contents.merge(parts[name], name if entry.is_folder else _stem(name))
+        is_text_array = entry.contents.format == "text" and _stem(name) not in taken
+        by_stem = entry.is_checkpoint or is_text_array
+        contents.merge(entry.contents, _stem(name) if by_stem else name)
+        taken |= {_stem(name)} if by_stem else set()
     return contents
 
 
-def _read_files(contents: Contents, files: list[Location]) -> dict[str, Contents]:
-    """Read the files that hold tensors, by name, and list the others in ``contents.skipped``.
+def read_entries(
+    folder: Location, names: list[str], on_error: OnError | None = None
+) -> dict[str, Entry]:
+    """Read these entries of ``folder``, and its hidden ones, in order.
 
-    A shard or a file of external data is read as part of the file that refers to it.
+    A shard or a file of external data is read as part of the file that refers to it. ``on_error``
+    gives the contents of what cannot be read.
     """
-    parts: dict[str, Contents] = {}
-    unknown = []
-    for file in sorted(files, key=lambda file: not file.name.endswith(_HAS_COMPANIONS)):
-        if _is_claimed(file):
+    hidden = sorted(folder.listing.difference(folder.names))
+    names = [name for name in (*names, *hidden) if not _OF_TOOLS.fullmatch(name)]
+    found = {}
+    for entry in sorted(map(folder.child, names), key=_reading_order):
+        if os.path.abspath(entry.path) in entry.claimed or _is_hidden_clutter(entry):
             continue
-        format = recognize(file)
-        if format is RAW:
-            unknown.append(file)
-            continue
-        is_shard = NUMBERED.fullmatch(file.name) and not format.reads_all_shards
-        parts[file.name] = read_numbered(file.file) if is_shard else format.read(file)
-        file.claimed.update(map(os.path.abspath, parts[file.name].companions))
-    for file in unknown:
-        if _is_claimed(file):
-            continue
-        if _DUMP.fullmatch(file.name):
-            counterpart = file.hints.other_views.get(_stem(file.name))
-            parts[file.name] = read_dump(file.file, file.hints, counterpart)
-        elif not NOT_TENSORS.fullmatch(file.name):
-            contents.skipped[file.name] = "file"
-    return parts
+        kind = "folder" if entry.is_folder else "file"
+        try:
+            found[entry.name] = _read_entry(entry, kind, needs_hints=on_error is None)
+        except Error as error:
+            if on_error is None:
+                raise
+            found[entry.name] = Entry(on_error(entry, error), kind)
+    return {name: found[name] for name in names if name in found}
 
 
-def _is_claimed(file: Location) -> bool:
-    return os.path.abspath(file.path) in file.claimed
+def _is_hidden_clutter(entry: Location) -> bool:
+    """A hidden entry counts only if its content is in a known format."""
+    if not entry.name.startswith(".") or entry.is_folder:
+        return False
+    return not (os.path.isfile(entry.path) and any(row.matches(entry) for row in FORMATS))
+
+
+def _reading_order(entry: Location) -> tuple[bool, bool]:
+    """Files that name others come first, and last the folders, which may hold external data."""
+    return entry.is_folder, not _HAS_COMPANIONS.fullmatch(entry.name)
+
+
+def _read_entry(entry: Location, kind: str, needs_hints: bool) -> Entry:
+    """With ``needs_hints``, a file that is named like a raw dump has to be read as one."""
+    if entry.is_folder:
+        return Entry(read_subfolder(entry), kind)
+    format, contents = recognize(entry), Contents("bytes", entry.label)
+    if format is TEXT and (table := read_in_folder(entry)) is not None:
+        return Entry(table, kind)
+    if format not in (RAW, TEXT, UNREADABLE):
+        return Entry(read_checkpoint(entry, format), kind, is_checkpoint=True)
+    if format is RAW and needs_hints and _DUMP.fullmatch(entry.name):
+        counterpart = entry.hints.other_views.get(_stem(entry.name))
+        return Entry(read_dump(entry.file, entry.hints, counterpart), kind, is_checkpoint=True)
+    if format is UNREADABLE and not is_text(entry.file):
+        contents.add("", as_bytes(entry.file))
+    else:
+        add_unparsed(contents, entry.name, entry.file, key="")
+    if _DOCUMENTS.fullmatch(entry.name):
+        contents.skipped.clear()
+    return Entry(contents, kind)
 
 
 def _stem(name: str) -> str:

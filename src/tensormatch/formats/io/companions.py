@@ -2,15 +2,15 @@
 
 import os
 import re
+from pathlib import Path
 from typing import Any
 
 from tensormatch.formats.contents import refuse_pointer
 from tensormatch.formats.io.source import File
 from tensormatch.formats.io.tars import Member
 
-NUMBERED = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5,6})(?P<suffix>\.\w+)")
+NUMBERED = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5,6})(?P<suffix>[.\w]+)")
 """The name of one of several shards, such as ``model-00001-of-00002.safetensors``."""
-_CACHED_REPOSITORY = re.compile(r"(.*)/snapshots/[^/]+(/.*)?")
 
 
 def companion(file: File, name: Any, what: str) -> File:
@@ -35,11 +35,12 @@ def companion(file: File, name: Any, what: str) -> File:
 
 def _is_cached(folder: str, path: str) -> bool:
     """Whether ``path`` links to a blob, which may in turn link into the cache's shared store."""
-    cached = _CACHED_REPOSITORY.fullmatch(folder)
-    if cached is None or not os.path.islink(path):
+    snapshots = [parent for parent in Path(folder).parents if parent.name == "snapshots"]
+    if not snapshots or not os.path.islink(path):
         return False
+    repository = snapshots[0].parent
     target = os.path.join(os.path.dirname(path), os.readlink(path))
-    blobs, store = (os.path.join(root, "blobs") for root in (cached[1], os.path.dirname(cached[1])))
+    blobs, store = repository / "blobs", repository.parent / "blobs"
     is_blob = os.path.realpath(os.path.dirname(target)) == os.path.realpath(blobs)
     real = os.path.realpath(target)
     return is_blob and any(real.startswith(os.path.realpath(r) + os.sep) for r in (blobs, store))

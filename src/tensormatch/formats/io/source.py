@@ -3,6 +3,7 @@
 import io
 import mmap
 import os
+import re
 import stat
 import weakref
 from collections import deque
@@ -17,6 +18,8 @@ from tensormatch.core.errors import Error
 _MAP_FROM = 1 << 21
 """From the page cache, shorter ranges are faster to copy, and longer ones faster to map."""
 _WINDOW = 1 << 22
+_URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+]+:/")  # `pathlib` drops the second slash.
+_CHANGED = "the file has changed since it was loaded; load it again"
 _BYTE = np.dtype(np.uint8)
 _OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0)
 """Without O_NONBLOCK, opening a named pipe would wait for a writer. Windows has neither."""
@@ -109,6 +112,22 @@ class _Descriptor(int):
 
 
 _open_files = Recent(64)
+_watchers: list[list["File"]] = []
+
+
+@contextmanager
+def watching_files() -> Iterator[list["File"]]:
+    """Collect the files that the block opens, and at its end raise if one has been rewritten.
+
+    A read checks its file only beforehand, so a change during the last one would go unnoticed.
+    """
+    _watchers.append(files := [])
+    try:
+        yield files
+    finally:
+        _watchers.pop()
+    for file in files:
+        file.check_unchanged()
 
 
 class File(Source):
@@ -125,6 +144,8 @@ class File(Source):
             raise self.error("not a regular file")
         self.size = status.st_size
         self.stamp: tuple[int, ...] = (status.st_size, status.st_mtime_ns, status.st_ino)
+        for files in _watchers:
+            files.append(self)
 
     def __getstate__(self) -> dict[str, Any]:
         # Another machine's mount of the same storage may number its inodes differently.
@@ -143,35 +164,46 @@ class File(Source):
         return descriptor
 
     def _unreadable(self, error: Exception) -> Error:
+        if _URL.match(self.given):
+            return self.error("this is a URL, which cannot be read; download the file first")
         return self.error(getattr(error, "strerror", None) or str(error))
 
-    def _unchanged(self) -> _Descriptor:
+    def check_unchanged(self) -> _Descriptor:
+        """Raise if the file has changed, or else return its descriptor."""
         descriptor = self._descriptor or self._open()
         status = os.fstat(descriptor)
         if (status.st_size, status.st_mtime_ns, status.st_ino)[: len(self.stamp)] != self.stamp:
-            raise self.error("the file has changed since it was loaded; load it again")
+            raise self.error(_CHANGED)
         return descriptor
 
     def read(self, start: int, stop: int) -> np.ndarray:
         if start == stop:
             return np.empty(0, np.uint8)
         try:
-            descriptor = self._unchanged()
+            descriptor = self.check_unchanged()
             if stop - start < _MAP_FROM and hasattr(os, "pread"):  # Windows can only map.
-                return np.frombuffer(os.pread(descriptor, stop - start, start), _BYTE)
+                return np.frombuffer(self._copy(descriptor, stop - start, start), _BYTE)
             # Only this range is mapped, so its pages stop being resident when the array is dropped.
             skip = start % mmap.ALLOCATIONGRANULARITY
             length, offset = stop - start + skip, start - skip
             mapping = mmap.mmap(descriptor, length, access=mmap.ACCESS_READ, offset=offset)
         except OSError as error:
             raise self._unreadable(error) from error
+        except ValueError as error:  # The range now ends beyond the file.
+            raise self.error(_CHANGED) from error
         return np.frombuffer(mapping, np.uint8, offset=skip)
+
+    def _copy(self, descriptor: int, count: int, start: int) -> bytes:
+        content = os.pread(descriptor, count, start)
+        if len(content) < count:
+            raise self.error(_CHANGED)
+        return content
 
     def _gather_near(self, starts: np.ndarray, width: int) -> np.ndarray:
         if len(starts) > 64 or not hasattr(os, "pread"):
             return super()._gather_near(starts, width)
-        descriptor = self._unchanged()
-        rows = b"".join([os.pread(descriptor, width, start) for start in starts.tolist()])
+        descriptor = self.check_unchanged()
+        rows = b"".join([self._copy(descriptor, width, start) for start in starts.tolist()])
         return np.frombuffer(rows, np.uint8).reshape(len(starts), width)
 
 

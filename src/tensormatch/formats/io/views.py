@@ -173,5 +173,13 @@ class Unreadable(View):
         super().__init__(dtype, shape)
         self.message = str(source.error(f"{key!r} {cause}"))
 
+    @classmethod
+    def after(cls, error: Error) -> "Unreadable":
+        """What stands for a whole file that could not be read."""
+        view = object.__new__(cls)
+        View.__init__(view, DTYPES["uint8"], ())
+        view.message = str(error)
+        return view
+
     def block(self, box: Box) -> np.ndarray:
         raise Error(self.message)

@@ -5,6 +5,7 @@ NumPy's own readers would load an npz member whole, and refuse the headers of so
 
 import ast
 import json
+import re
 import zipfile
 from collections.abc import Mapping
 from functools import lru_cache
@@ -24,11 +25,14 @@ from tensormatch.formats.io.views import checked_shape, row_major_blocks
 from tensormatch.formats.location import Location
 from tensormatch.formats.npy.storage import add_array
 from tensormatch.formats.pytorch.reader import add_pickled
+from tensormatch.formats.unparsed import add_unparsed
 
 MAGIC = b"\x93NUMPY"
 _HEADER_BYTES = 1 << 20
 """Lower than other formats' limit, since Python's own parser reads this one."""
 _USUAL_HEADER = 128
+_QUOTED_OR_LONG = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|(?<=\d)L""")
+"""A string, which stays as it is, or the suffix that Python 2 gave to long integers."""
 
 
 def read_npy(location: Location) -> Contents:
@@ -62,7 +66,7 @@ def _read_array(source: Source, dtype: DType | None) -> Contents:
 
 @lru_cache(maxsize=256)  # Parsing is the main cost of a small array, and headers repeat.
 def _header(text: str) -> tuple[np.dtype | DType, bool, Any]:
-    fields = ast.literal_eval(text.replace("L,", ",").replace("L)", ")"))  # Python 2's integers.
+    fields = ast.literal_eval(_QUOTED_OR_LONG.sub(r"\1", text))
     descr, fortran = fields["descr"], fields["fortran_order"]
     if not isinstance(fortran, bool):
         raise ValueError("fortran_order is neither True nor False")
@@ -77,18 +81,20 @@ def read_npz(location: Location) -> Contents:
     has_manifest = archive.comment.startswith(f'{{"{manifest.MARK}"'.encode())
     if has_manifest:
         contents.metadata = manifest.read_manifest(archive.source, archive.comment)["metadata"]
+    has_arrays = not archive.members
     for name, info in archive.members.items():
         member = archive.open(name)
         if not name.endswith(".npy") and member.head(len(MAGIC)) != MAGIC:
-            contents.skipped[name] = "file"
+            add_unparsed(contents, name, member, key=name)
             continue
+        has_arrays = True
         note = (
             parse_json(member, info.comment, "the manifest")
             if has_manifest and info.comment
             else {}
         )
         contents.merge(read_noted(member, note, dtype), name.removesuffix(".npy"))
-    if contents.skipped and not contents.views:
+    if not has_arrays:
         raise location.error("this zip archive is not an npz, PyTorch or Keras file")
     return contents
 

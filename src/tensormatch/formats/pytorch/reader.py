@@ -1,5 +1,7 @@
 """PyTorch's two file formats, read without PyTorch."""
 
+import pickle
+import re
 from typing import Any
 
 from tensormatch.formats.contents import Contents, read_whole
@@ -8,7 +10,9 @@ from tensormatch.formats.io.zips import Archive
 from tensormatch.formats.location import Location
 from tensormatch.formats.pytorch.pickle_tensors import add_objects
 from tensormatch.formats.pytorch.tensors import Storage
-from tensormatch.formats.pytorch.unpickler import unpickle
+from tensormatch.formats.pytorch.unpickler import bytes_of, unpickle
+
+_LITERAL = re.compile(rb"(?<=CONSTANTS\.)c\d+|(?<![\w.\"])-?\d+\.?\d*(?:e[-+]?\d+)?")
 
 
 def read_zip(location: Location) -> Contents:
@@ -21,10 +25,23 @@ def read_zip(location: Location) -> Contents:
         raise location.error(f"it holds several checkpoints, {main!r} and {other!r}; unpack it")
     contents = _read_pickle(archive, folder, "data")
     if f"{folder}constants.pkl" in archive.members:
-        for key, view in _read_pickle(archive, folder, "constants").views.items():
-            if view.size:
-                contents.add_auxiliary(f"CONSTANTS.c{key}", "TorchScript constant", view)
+        _add_constants(contents, archive, folder)
     return contents
+
+
+def _add_constants(contents: Contents, archive: Archive, folder: str) -> None:
+    """Add what TorchScript's code refers to. Freezing a module moves all its weights there."""
+    is_frozen = not contents.views
+    for key, view in _read_pickle(archive, folder, "constants").views.items():
+        if view.size and is_frozen:
+            contents.add(f"CONSTANTS.c{key}", view)
+        elif view.size:
+            contents.add_auxiliary(f"CONSTANTS.c{key}", "TorchScript constant", view)
+    files = [name for name in archive.members if re.fullmatch(r".*/code/.*\.py", name)]
+    literals = [_LITERAL.findall(read_whole(archive.open(name), "the code")) for name in files]
+    # The names of files and variables differ between two traces of one module.
+    text = b"; ".join(sorted(b" ".join(found) for found in literals if found)).decode()
+    contents.add_auxiliary("CONSTANTS.in_code", "TorchScript constant", text)
 
 
 def _read_pickle(archive: Archive, folder: str, name: str) -> Contents:
@@ -41,19 +58,25 @@ def _read_pickle(archive: Archive, folder: str, name: str) -> Contents:
         storage.byteorder = ">" if big_endian else "<"
         return storage
 
-    pickle = Held(read_whole(archive.open(f"{folder}{name}.pkl"), "the pickle"), source.label)
+    held = Held(read_whole(archive.open(f"{folder}{name}.pkl"), "the pickle"), source.label)
     contents = Contents("pytorch", source.label)
-    add_objects(contents, source, unpickle(pickle, pickle.stream(), storage_of), pickle.size)
+    add_objects(contents, source, unpickle(held, held.stream(), storage_of), held.size)
     return contents
 
 
 def read_legacy(location: Location) -> Contents:
-    """Read the format from before PyTorch 1.6.
+    """Read the format from before PyTorch 1.6."""
+    contents = Contents("pytorch", location.label)
+    add_objects(contents, location.file, *_legacy_object(location.file))
+    return contents
+
+
+def _legacy_object(source: Source) -> tuple[Any, int]:
+    """The object in a legacy file, and the bytes that its pickles take.
 
     It has five pickles: a magic number, a version, system details, the object, and the order of
     its storages. The storages follow, each after its length.
     """
-    source = location.file
     storages: dict[str, Storage] = {}
 
     def storage_of(reference: Any) -> Any:
@@ -79,14 +102,35 @@ def read_legacy(location: Location) -> Contents:
         source.require(at, "a storage")
     if at < source.size:
         raise source.error(f"{source.size - at:,} bytes follow the tensors; was more appended?")
-    contents = Contents("pytorch", source.label)
-    add_objects(contents, source, root, pickle_bytes)
+    return root, pickle_bytes
+
+
+def read_pickle(location: Location) -> Contents:
+    """Read what `pickle.dump` wrote."""
+    contents = Contents("pickle", location.label)
+    add_pickled(contents, location.file, 0)
     return contents
 
 
 def add_pickled(contents: Contents, source: Source, start: int) -> None:
-    """Add what a bare pickle holds, as in an npy file of objects."""
-    add_objects(contents, source, unpickle(source, source.stream(start)), source.size)
+    """Add what a bare pickle holds. It has each of PyTorch's storages as a whole legacy file."""
+
+    def storage_in(file: Any) -> Any:
+        return _legacy_object(Held(bytes_of(file), source.label))[0]
+
+    stream = source.stream(start)
+    root = unpickle(source, stream, None, {"torch.storage._load_from_bytes": storage_in})
+    if rest := source.size - stream.tell():
+        raise source.error(f"{rest:,} bytes follow the pickle; was more appended?")
+    add_objects(contents, source, root, source.size)
+
+
+def as_pickled(value: Any, label: str) -> Contents:
+    """What a file would give for an object in memory."""
+    held = Held(pickle.dumps(value, protocol=2), label)
+    contents = Contents("pytorch", label)
+    add_pickled(contents, held, 0)
+    return contents
 
 
 def _key(key: Any) -> str:

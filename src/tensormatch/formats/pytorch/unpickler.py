@@ -1,12 +1,21 @@
 """Pickles read as plain data: nothing that one names is ever imported or called."""
 
 import pickle
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import IO, Any, ClassVar
 
 from tensormatch.formats import limits
 from tensormatch.formats.io.source import Source
 from tensormatch.formats.limits import require_shallow, require_small
+
+_BYTES_BUILT = {
+    256: "REDUCE NEWOBJ NEWOBJ_EX OBJ INST EMPTY_SET FROZENSET DICT BINPERSID",
+    80: "EMPTY_LIST EMPTY_DICT MARK TUPLE1 TUPLE2 TUPLE3 MEMOIZE BINPUT LONG_BINPUT SETITEM",
+    64: "SHORT_BINUNICODE SHORT_BINBYTES SHORT_BINSTRING BINUNICODE UNICODE STRING",
+    32: "NONE NEWTRUE NEWFALSE EMPTY_TUPLE DUP BINGET BININT1 BININT2 BININT LONG1 INT FLOAT",
+}
+"""About what each opcode allocates. One or two bytes of a pickle can ask for any of these."""
+_CLASS_BYTES = 2048
 
 
 class Call:
@@ -46,10 +55,31 @@ def name_of(value: Any) -> str | None:
     return value.maker if isinstance(value, type) and issubclass(value, Call) else None
 
 
-def unpickle(source: Source, stream: IO[bytes], resolve: Callable[[Any], Any] | None = None) -> Any:
-    """The next pickle in ``stream``. ``resolve`` gives the object for a persistent id."""
+def bytes_of(data: Any) -> bytes:
+    """The bytes in ``data``. Protocol 2 has no type for them, and stores a call to encode text."""
+    if isinstance(data, Call):
+        first = data.args[0] if data.args else b""
+        return first.encode("latin-1") if isinstance(first, str) else bytes_of(first)
+    if not isinstance(data, str | bytes):
+        raise TypeError("an array's data is not bytes")
+    return data.encode(errors="surrogateescape") if isinstance(data, str) else data
+
+
+def unpickle(
+    source: Source,
+    stream: IO[bytes],
+    resolve: Callable[[Any], Any] | None = None,
+    stand_ins: Mapping[str, Callable[..., Any]] | None = None,
+) -> Any:
+    """The next pickle in ``stream``.
+
+    ``resolve`` gives the object for a persistent id. ``stand_ins`` are our own functions, to be
+    called in place of those that the pickle names.
+    """
     with source.parsing("the pickle"):
-        return _Unpickler(source, stream, resolve).load()
+        unpickler = _Unpickler(source, stream, resolve)
+        unpickler.globals.update(stand_ins or {})
+        return unpickler.load()
 
 
 class _Unpickler(pickle._Unpickler):
@@ -64,13 +94,16 @@ class _Unpickler(pickle._Unpickler):
     ) -> None:
         super().__init__(_Bounded(source, stream), errors="surrogateescape", encoding="utf-8")
         self.source = source
-        self.globals: dict[str, type[Call]] = {}
+        self.built = 0
+        """About how many bytes the objects made so far take."""
+        self.globals: dict[str, Callable[..., Any]] = {}
         if resolve is not None:
             self.persistent_load = resolve  # type: ignore[assignment]
 
-    def find_class(self, module: str, name: str) -> type[Call]:
+    def find_class(self, module: str, name: str) -> Callable[..., Any]:
         maker = f"{module.replace('__builtin__', 'builtins')}.{name}"
         if maker not in self.globals:
+            self._charge(_CLASS_BYTES)
             self.globals[maker] = type("Call", (Call,), {"maker": maker, "__slots__": ()})
         return self.globals[maker]
 
@@ -85,6 +118,12 @@ class _Unpickler(pickle._Unpickler):
         if not isinstance(self.stack[-1], Call):
             raise pickle.UnpicklingError("it sets the state of something that has none")
         self.stack[-1].state = state
+
+    def _charge(self, size: int) -> None:
+        self.built += size
+        if self.built > limits.PICKLE_MEMORY:
+            limit = f"{limits.PICKLE_MEMORY >> 20} MiB"
+            raise self.source.error(f"its entries would take more than the limit of {limit}")
 
     def _check_keys(self, keys: Iterable[Any]) -> None:
         """Refuse deeply nested tuples as keys, since hashing one can overflow the C stack."""
@@ -106,6 +145,17 @@ def _guard(opcode: bytes, keys: slice) -> None:
     _Unpickler.dispatch[opcode[0]] = guarded
 
 
+def _meter(opcode: bytes, size: int) -> None:
+    """Make ``opcode`` first account for the ``size`` bytes that it is about to allocate."""
+    load = _Unpickler.dispatch[opcode[0]]
+
+    def metered(unpickler: _Unpickler) -> None:
+        unpickler._charge(size)
+        load(unpickler)
+
+    _Unpickler.dispatch[opcode[0]] = metered
+
+
 _Unpickler.dispatch[pickle.BYTEARRAY8[0]] = _Unpickler._bytearray
 _Unpickler.dispatch[pickle.BUILD[0]] = _Unpickler._build
 _guard(pickle.SETITEM, slice(-2, -1))
@@ -113,6 +163,9 @@ _guard(pickle.SETITEMS, slice(0, None, 2))
 _guard(pickle.DICT, slice(0, None, 2))
 _guard(pickle.ADDITEMS, slice(None))
 _guard(pickle.FROZENSET, slice(None))
+for _size, _names in _BYTES_BUILT.items():
+    for _name in _names.split():
+        _meter(getattr(pickle, _name), _size)
 
 
 class _Bounded:

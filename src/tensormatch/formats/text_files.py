@@ -1,0 +1,134 @@
+"""Numbers printed as text: tables, CSV and JSON. Like Python's numbers, they have no dtype."""
+
+import re
+from string import ascii_letters
+
+import numpy as np
+
+from tensormatch.backends.containers import Other, Unreadable, leaves
+from tensormatch.backends.numbers import Numbers
+from tensormatch.core.boxes import Shape
+from tensormatch.core.dtypes import dtype_of
+from tensormatch.core.errors import Error
+from tensormatch.core.view import View
+from tensormatch.formats.contents import Contents, parse_any_json, read_whole
+from tensormatch.formats.io.source import Source
+from tensormatch.formats.location import Location
+from tensormatch.formats.unparsed import as_bytes, is_text
+
+_SUFFIXES = (".txt", ".csv", ".tsv", ".json")
+_COMMENT = re.compile(r"#.*")
+_NUMBERS = re.compile(r"(?=.*[\dn])(?:[-+.,;\s\dej()\[\]]|nan|inf|inity)++", re.I | re.S)
+_LIST_OF_FLOATS = re.compile(rb"\[\s*(-?\d+\s*,\s*)*+-?\d+[.eE]")
+_SETTINGS = re.compile(r".*(config|tokenizer|trainer_state).*")
+
+
+def is_text_array(location: Location) -> bool:
+    """Whether a file in no other format is text, by its suffix or by starting with numbers."""
+    has_suffix = location.name.lower().endswith(_SUFFIXES)
+    if location.hints.dtype is not None:  # Then it is a raw dump, unless it is plainly none.
+        return has_suffix and is_text(location.file)
+    return has_suffix or (_starts_with_numbers(location.file) and b"\n" in location.file.head(4096))
+
+
+def read(location: Location) -> Contents:
+    """Read a file that is a whole side. A lone array takes the key of its counterpart."""
+    contents, others = _read(location), location.hints.other_views
+    if list(contents.views) == [""]:
+        key = next(iter(others)) if len(others) == 1 else ""
+        contents.views = {key: _shaped(contents.views[""], location, others.get(key))}
+    return contents
+
+
+def read_in_folder(location: Location) -> Contents | None:
+    """Read a file that may as well be a document or a config, for which this gives ``None``."""
+    file, (stem, _, suffix) = location.file, location.name.lower().rpartition(".")
+    if suffix == "json" and _SETTINGS.fullmatch(stem):
+        return None
+    holds_arrays = suffix == "json" and _LIST_OF_FLOATS.search(file.head(1 << 20))
+    is_numbers = holds_arrays or _starts_with_numbers(file)
+    if not is_numbers and suffix not in ("csv", "tsv"):
+        return None
+    try:
+        contents = _read(location)
+    except Error:
+        contents = Contents("bytes", file.label)
+        if is_numbers:
+            contents.add("", as_bytes(file))
+        else:
+            contents.add_auxiliary("", "file", as_bytes(file))
+    if contents.format == "text" and list(contents.views) == [""]:
+        counterpart = location.hints.other_views.get(location.name.rpartition(".")[0])
+        contents.views[""] = _shaped(contents.views[""], location, counterpart)
+    return contents
+
+
+def _starts_with_numbers(file: Source) -> bool:
+    head = _COMMENT.sub("", file.head(4096).decode("utf-8-sig", "replace"))
+    whole_words = head.rstrip(ascii_letters) if file.size > 4096 else head
+    return _NUMBERS.fullmatch(whole_words) is not None and is_text(file)
+
+
+def _read(location: Location) -> Contents:
+    file = location.file
+    try:
+        text = read_whole(file, "the text").decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise file.error(
+            f"byte {error.start:,} is not UTF-8 text; save the file as UTF-8"
+        ) from None
+    contents = Contents("text", file.label)
+    if location.name.lower().endswith(".json") or text.lstrip().startswith("["):
+        _add_json(contents, parse_any_json(file, text, "the JSON"))
+    else:
+        contents.add("", _table(file, text))
+    return contents
+
+
+def _add_json(contents: Contents, parsed: object) -> None:
+    try:
+        found = leaves(parsed)
+    except Error as error:
+        raise contents.error(str(error)) from error
+    for key, leaf in found.items():
+        assert not isinstance(leaf, Unreadable)
+        if isinstance(leaf, Other):
+            contents.add_auxiliary(key, type(leaf.value).__name__, leaf.value)
+        else:
+            contents.add(key, leaf)
+
+
+def _table(file: Source, text: str) -> View:
+    """Rows of numbers with commas or spaces between them. Whole numbers stay exact."""
+    lines = [line.rstrip(", \t") for line in _COMMENT.sub("", text).splitlines()]
+    body = "\n".join(lines)
+    if not body.strip():
+        raise file.error("the file holds no numbers")
+    kind = np.complex128 if "j" in body else np.float64 if re.search("[.eEnN]", body) else np.int64
+    try:
+        values = np.loadtxt(lines, kind, delimiter="," if "," in body else None)
+    except ValueError as error:
+        cause = str(error).partition("; use")[0].rstrip(".")
+        raise file.error(
+            f"this text is no table of numbers ({cause}); it needs equal rows of plain numbers "
+            "between commas or spaces, and a # before any heading"
+        ) from error
+    return _numbers(values)
+
+
+def _shaped(view: View, location: Location, counterpart: View | None) -> View:
+    """A table has two axes at most, so it takes a shape in which it would print as it does."""
+    if not isinstance(view, Numbers) or location.name.lower().endswith(".json"):
+        return view
+    wanted: Shape | None = location.hints.shape
+    if wanted is None and counterpart is not None:
+        prints_alike = len(view.shape) < 2 or counterpart.shape[-1:] == view.shape[-1:]
+        wanted = counterpart.shape if prints_alike else None
+    try:
+        return view if wanted is None else _numbers(view.data.reshape(wanted), view)
+    except ValueError:  # The comparison, or `apply_hints`, reports the shape that does not fit.
+        return view
+
+
+def _numbers(values: np.ndarray, like: Numbers | None = None) -> Numbers:
+    return Numbers(values, values, like.nominal if like else dtype_of(values.dtype))

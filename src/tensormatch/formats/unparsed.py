@@ -1,0 +1,36 @@
+"""Files in no known format, inside a folder or archive. Any that may hold numbers is compared."""
+
+import re
+
+from tensormatch.core.dtypes import DTYPES
+from tensormatch.core.view import View
+from tensormatch.formats.contents import Contents
+from tensormatch.formats.io.source import Source
+from tensormatch.formats.io.views import Stored
+
+_NOT_NUMBERS = re.compile(
+    r".*\.(png|jpe?g|gif|webp|svg|ico|pdf|mp4|webm|pyc|log|md|wandb)"
+    r"|events\.out\.tfevents.*|Thumbs\.db|(tokenizer|spiece|sentencepiece).*\.model.*|.*\.spm",
+    re.IGNORECASE,
+)
+"""Pictures, logs and tokenizers, which are known by name to be no tensors."""
+_CONTROL = re.compile(rb"[\0-\x08\x0e-\x1a\x1c-\x1f]")
+
+
+def add_unparsed(contents: Contents, name: str, source: Source, *, key: str) -> None:
+    """List the file called ``name`` if it is text or a picture, or else add its bytes."""
+    if _NOT_NUMBERS.fullmatch(name) or is_text(source):
+        contents.skipped[key] = "file"
+    else:
+        contents.add(key, as_bytes(source))
+
+
+def as_bytes(source: Source) -> View:
+    return Stored(source, 0, DTYPES["uint8"], (source.size,))
+
+
+def is_text(source: Source) -> bool:
+    """Whether the file starts as UTF-8 text does. The last character read may have been cut."""
+    head = source.head(4096)
+    text = head.decode(errors="replace")
+    return not _CONTROL.search(head) and "\ufffd" not in text[: -1 if source.size > 4096 else None]

@@ -1,0 +1,119 @@
+"""Writes a value to a snapshot, and rebuilds one that is judged as the value itself would be.
+
+The file holds the tensors. Its metadata holds the rest, each kind as JSON under a key of its own.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from tensormatch.backends.containers import Leaves, Other, Unreadable, Walk, leaves, walk
+from tensormatch.backends.numbers import Numbers, numbers_view
+from tensormatch.core.errors import Error
+from tensormatch.core.paths import joined
+from tensormatch.core.view import View
+from tensormatch.formats import save
+from tensormatch.tensor.tensor_map import TensorMap
+
+VERSION = "1"
+_VERSION_KEY = "snapshot_format"
+_OTHERS = "snapshot_others"
+"""Text, ``None`` and empty dicts, by path."""
+_NUMBERS = "snapshot_numbers"
+"""The tensors that were Python's numbers, each with the flat positions of ints among floats."""
+_AUXILIARY = "snapshot_auxiliary"
+"""The paths that are compared only if the new value has them too."""
+_LABELS = "snapshot_labels"
+
+
+def write(value: Any, path: Path, test: str) -> None:
+    found = walk(value)
+    auxiliary = {key: leaf for key, leaf in _auxiliary(found).items() if key not in found.leaves}
+    tensors, others = _split(found.leaves | auxiliary)
+    notes = {
+        _OTHERS: others,
+        _NUMBERS: {key: _ints(view) for key, view in tensors.items() if isinstance(view, Numbers)},
+        _AUXILIARY: list(auxiliary),
+        _LABELS: {
+            key: {axis: _Labels.of(index) for axis, index in view.labels.items()}
+            for key, view in tensors.items()
+            if view.labels
+        },
+    }
+    metadata = {name: json.dumps(note) for name, note in notes.items() if note}
+    save(tensors, path, metadata={_VERSION_KEY: VERSION, "test": test, **metadata})
+
+
+def rebuilt(stored: TensorMap) -> dict[str, Any]:
+    """The operand that a loaded snapshot stands for."""
+    metadata = stored.metadata
+    if (version := metadata.get(_VERSION_KEY, VERSION)) != VERSION:
+        raise Error(
+            f"{metadata['path']} is a snapshot of format version {version!r}, while this "
+            f"tensormatch reads version {VERSION}; upgrade tensormatch"
+        )
+    try:
+        notes = (_OTHERS, _NUMBERS, _AUXILIARY, _LABELS)
+        return _joined(stored.views(), *(json.loads(metadata.get(name, "{}")) for name in notes))
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise Error(f"{metadata['path']}: the snapshot's metadata is damaged") from error
+
+
+def _auxiliary(found: Walk) -> Leaves:
+    held = found.details | {
+        joined(root, key): value
+        for root, file in found.files.items()
+        for key, value in file.auxiliary.items()
+    }
+    return {key: leaf for root, value in held.items() for key, leaf in leaves(value, root).items()}
+
+
+def _split(found: Leaves) -> tuple[dict[str, View], dict[str, Any]]:
+    tensors, others = {}, {}
+    for key, leaf in found.items():
+        if isinstance(leaf, Unreadable):
+            raise leaf.error
+        if not isinstance(leaf, Other):
+            tensors[key] = leaf
+        elif leaf.value is None or isinstance(leaf.value, str | dict):  # The dict is empty.
+            others[key] = leaf.value
+        else:
+            raise Error(
+                "a snapshot holds tensors, numbers, strings and None, but "
+                f"{repr(key) if key else 'the value'} is a {type(leaf.value).__name__}"
+            )
+    return tensors, others
+
+
+def _ints(numbers: Numbers) -> list[int]:
+    return numbers.ints().reshape(-1).nonzero()[0].tolist() if numbers.mixed else []
+
+
+def _joined(views: dict[str, Any], others: Any, numbers: Any, auxiliary: Any, labels: Any) -> Any:
+    for key, ints in numbers.items():
+        items = views[key].values().astype(object)
+        items.flat[ints] = [int(items.flat[at].real) for at in ints]
+        views[key] = numbers_view(items.tolist()) if items.size else views[key]
+    for key, axes in labels.items():
+        views[key] = views[key].replace(labels={axis: _Labels(axes[axis]) for axis in axes})
+    optional = {key: (views if key in views else others).pop(key) for key in auxiliary}
+    if not (optional and views):
+        return {**views, **others}
+    tensors = TensorMap(views)
+    tensors.auxiliary, tensors.skipped = optional, dict.fromkeys(optional, "attribute")
+    return {"": tensors, **others}
+
+
+class _Labels(list[Any]):
+    """The stored labels of one axis, which answer as a pandas index would."""
+
+    @classmethod
+    def of(cls, index: Any) -> "_Labels":
+        return cls(label if _is_number(label) else repr(label) for label in index.tolist())
+
+    def equals(self, other: Any) -> bool:
+        return other is self or self == _Labels.of(other)
+
+
+def _is_number(label: Any) -> bool:
+    return isinstance(label, int | float) and label == label

@@ -1,0 +1,136 @@
+"""Every file of weights in a folder counts. Only training state and copies may be dropped."""
+
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from formats.writers import normal, not_matching, refused, write_onnx
+from safetensors.numpy import save_file
+
+import tensormatch as tm
+
+WEIGHTS = {"a": normal(2), "b": normal(2, seed=1)}
+
+
+def model(folder, name="model.safetensors"):
+    os.makedirs(folder, exist_ok=True)
+    Path(folder, "config.json").write_text("{}")
+    save_file(WEIGHTS, f"{folder}/{name}")
+
+
+def add(path, value, key):
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    values = np.float32([0.5, value])
+    if path.endswith((".bin", ".pt")):
+        torch.save({key: torch.tensor(values)}, path)
+    elif path.endswith(".onnx"):
+        write_onnx(path, {key: values})
+    elif path.endswith((".dat", ".engine", ".pte", ".model")):
+        values.tofile(path)
+    elif path.endswith(".csv"):
+        np.savetxt(path, values)
+    else:
+        save_file({key: values}, path)
+
+
+def three_models(name, key):
+    for folder, value in (("a", 1), ("same", 1), ("b", 2), ("without", None)):
+        model(folder)
+        if value:
+            add(f"{folder}/{name}", value, key)
+    assert not not_matching("a", "same")
+    assert not_matching("a", "b")
+    assert not not_matching("a", "b", exclude=name.partition("/")[0])
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("model-mtp.safetensors", "model.mtp.safetensors", "model.fp16.safetensors", "model.pt"),
+        *("adapter_model.safetensors", "head.bin", "vocoder.onnx", "weights.txt", "head.model"),
+        *(".hidden.safetensors", "scales.dat", "scales.csv", "draft.engine", "no_suffix"),
+        *("vision/tower.safetensors", "deep/er/model.safetensors", "2_Dense/pytorch_model.bin"),
+    ],
+)
+def test_a_file_of_other_weights_must_be_on_both_sides(name):
+    three_models(name, "other")
+    assert not_matching("without", "a") and not_matching("a", "without")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("optimizer.pt", "rng_state_0.pt", "checkpoint-500/model.safetensors"),
+        *("pytorch_model.bin", "model.fp16.safetensors", "model.onnx", "model.pte"),
+        *("onnx/model_q4.onnx", "original/consolidated.00.pt"),
+    ],
+)
+def test_training_state_and_copies_are_compared_only_if_both_sides_have_them(name):
+    three_models(name, "a")
+    assert not not_matching("without", "a") | not_matching("a", WEIGHTS)
+
+
+def test_a_damaged_file_beside_a_model_fails_until_it_is_excluded():
+    model("a")
+    Path("a/head.safetensors").write_bytes(Path("a/model.safetensors").read_bytes()[:-1])
+    Path("a/pytorch_model.bin").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(tm.Error, match=r"head\.safetensors: cut short"):
+        not_matching("a", "a")
+    assert not not_matching("a", "a", exclude="head.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("index", "shard"),
+    [
+        ("model.safetensors.index.fp16.json", "model.fp16-0000{}-of-00002.safetensors"),
+        ("model.safetensors.index.fp16.json", "model-0000{}-of-00002.fp16.safetensors"),
+        ("model.fp16.safetensors.index.json", "model.fp16-0000{}-of-00002.safetensors"),
+        (None, "model.fp16-0000{}-of-00002.safetensors"),
+    ],
+)
+def test_a_variant_is_read_once_under_the_models_keys(index, shard):
+    os.makedirs("pipeline/unet")
+    Path("pipeline/unet/config.json").write_text("{}")
+    shard_of = {key: shard.format(number) for number, key in enumerate(WEIGHTS, 1)}
+    for key, name in shard_of.items():
+        save_file({key: WEIGHTS[key]}, f"pipeline/unet/{name}")
+    if index:
+        Path("pipeline/unet", index).write_text(json.dumps({"weight_map": shard_of}))
+    tm.assert_equal(tm.load("pipeline"), {"unet": WEIGHTS})
+    model("pipeline/unet")
+    tm.assert_equal(tm.load("pipeline"), {"unet": WEIGHTS})
+
+
+@pytest.mark.parametrize("indexed", [True, False])
+def test_a_single_file_beside_shards_is_an_error(indexed):
+    model("a")
+    index = Path("a/model.safetensors.index.json")
+    index.write_text(json.dumps({"weight_map": dict.fromkeys(WEIGHTS, "model.safetensors")}))
+    tm.assert_equal(tm.load("a"), WEIGHTS)
+    model("a", shard := "model-00001-of-00001.safetensors")
+    index.write_text(json.dumps({"weight_map": dict.fromkeys(WEIGHTS, shard)}))
+    if not indexed:
+        index.unlink()
+    refused("a", "left from an earlier save")
+
+
+def test_auxiliary_files_keep_the_values_that_they_had_at_load():
+    model("a")
+    add("a/optimizer.pt", 1, "step")
+    before = tm.load("a")
+    add("new/optimizer.pt", 2, "step")
+    os.replace("new/optimizer.pt", "a/optimizer.pt")
+    assert not_matching(before, "a") == {"optimizer.pt.step"}
+
+
+def test_a_plain_folder_compares_what_it_cannot_parse():
+    for folder, value in (("a", 1), ("b", 2)):
+        for name in ("w.pt", "net.engine", "loss.csv"):
+            add(f"{folder}/{name}", value, "w")
+        Path(folder, "log.csv").write_text(f"step,loss\n1,{value}\n")
+        Path(folder, "scales.json").write_text(json.dumps({"k": [0.5, value]}))
+        Path(folder, "notes.txt").write_text(f"run {value}")
+    assert not_matching("a", "b") == {"w", "net.engine", "loss", "log.csv", "scales.k"}

@@ -1,0 +1,94 @@
+import gzip
+import json
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from formats.writers import normal, refused, write_header
+
+import tensormatch as tm
+from tensormatch.formats import load_pair
+
+TABLE = [[1.5, -2.0], [300.0, np.inf]]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.txt", "1.5 -2\n3e2 inf\n"),
+        ("a.txt", "# from the C++ test\n  1.5\t-2.\n\n  300\tInf"),
+        ("a.csv", "\ufeff1.5,-2,\r\n300, inf,\r\n,,\r\n"),
+        ("a.out", "1.5 -2\n300 inf\n"),
+        ("a.json", "\ufeff[[1.5, -2], [300, Infinity]]"),
+    ],
+)
+def test_a_table_as_people_save_it(name, text):
+    Path(name).write_bytes(text.encode())
+    tm.assert_equal(tm.load(name), np.array(TABLE, "f2"))
+
+
+def test_text_has_no_dtype_and_whole_numbers_stay_exact():
+    values = normal(2, 3, 4)
+    np.savez("out.npz", logits=values)
+    for printed in (values.reshape(-1), values.reshape(-1, 4)):
+        np.savetxt("golden.txt", printed, "%.9g")
+        tm.assert_equal(*load_pair("out.npz", "golden.txt"))
+    np.savetxt("golden.txt", values.reshape(4, 6))
+    tm.assert_not_equal(*load_pair("out.npz", "golden.txt"))
+    Path("ids.txt").write_text(f"{2**60 + 1}\n7\n")
+    tm.assert_equal(tm.load("ids.txt"), [2**60 + 1, 7])
+    tm.assert_not_close(tm.load("ids.txt"), [2**60, 7])
+
+
+def test_json_is_walked_as_containers_are():
+    state = {"w": [[1.0], [2.5]], "rows": [[1], [2, None]], "name": "run"}
+    Path("a.json").write_text(json.dumps(state))
+    tm.assert_equal(tm.load("a.json"), state)
+    tm.assert_not_equal(tm.load("a.json"), state | {"name": "other"})
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"x,y\n1,2\n", "'x'.* before any heading"),
+        (b"1,5;2,5\n", "'5;2'"),
+        (b"1,,3\n", "no table of numbers"),
+        (b"1 2\n3\n", "number of columns changed"),
+        ("1 2\n".encode("utf-16"), "UTF-8"),
+        (b"# nothing\n", "no numbers"),
+    ],
+)
+def test_what_is_no_table_is_refused(content, cause):
+    Path("a.csv").write_bytes(content)
+    refused("a.csv", cause)
+
+
+def test_a_dump_of_printable_bytes_is_still_a_dump():
+    Path("a.bin").write_bytes(b"12\n")
+    tm.assert_equal(tm.load("a.bin", dtype="uint8"), [49, 50, 10])
+
+
+def test_what_cannot_be_read_is_named():
+    Path("a.pte").write_bytes(b"\x1c\0\0\0ET12" + bytes(30))
+    Path("a.xml").write_text('<?xml version="1.0"?>\n<net name="m" version="11"></net>')
+    Path("a.bin").write_bytes(bytes(range(64)))
+    Path("a.msgpack").write_bytes(b"\x93\1\2\3")
+    Path("a.npy").write_bytes(gzip.compress(b"\x93NUMPY"))
+    with tarfile.open("a.nemo", "w:gz") as archive:
+        archive.add("a.bin")
+    names = {"pte": "ExecuTorch", "xml": "OpenVINO", "bin": "OpenVINO", "msgpack": "msgpack"}
+    for suffix, cause in (names | {"npy": "gzip", "nemo": r"\btar\b"}).items():
+        assert "damaged" not in refused(f"a.{suffix}", cause)
+    with pytest.raises(tm.Error, match="URL"):
+        tm.load("s3://bucket/model.safetensors")
+
+
+def test_limits_apply_before_a_header_is_parsed_or_its_keys_are_split(monkeypatch):
+    write_header(
+        "a.safetensors", {"a." * 300: {"dtype": "U8", "shape": [0], "data_offsets": [0, 0]}}
+    )
+    refused("a.safetensors", "301 parts; the limit")
+    monkeypatch.setattr("tensormatch.formats.limits.JSON_VALUES", 100)
+    write_header("a.safetensors", '{"a": [' + "[]," * 100 + " this is never reached")
+    refused("a.safetensors", "limit of 100 values")
