@@ -175,7 +175,7 @@ def test_the_header_reads_as_the_gguf_package_reads_it(order):
     expected = {
         name: str(field.contents())
         for name, field in gguf.GGUFReader("a.gguf").fields.items()
-        if not name.startswith("GGUF.") and name not in ("nested", "numbers")
+        if not name.startswith("GGUF.") and name != "nested"
     }
     loaded = tm.load("a.gguf")
     assert loaded.metadata == expected | {"format": "gguf", "path": "a.gguf"}

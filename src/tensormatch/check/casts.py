@@ -36,11 +36,17 @@ class Reading(NamedTuple):
         return statistics.rel_l2 >= self.least_error * _SELDOM ** (1 / max(statistics.count, 1))
 
 
-def criterion_for(target: DType, source: DType, options: Options) -> Criterion:
-    """What values of the type ``target`` meet if they are a correct cast of ``source``'s."""
+def criterion_for(target: DType, source: DType, options: Options, max_ulp: int = 0) -> Criterion:
+    """What values of the type ``target`` meet if they are a correct cast of ``source``'s.
+
+    ``max_ulp`` is for values that a converter computed, which two libraries may round differently.
+    """
     equality = Criterion(equal_nan=options.equal_nan)
     if target.grid is None or source.grid is None:
         return equality
+    if max_ulp:
+        allowed = max_ulp if min(target.bits, source.bits) >= 32 else 1
+        return equality._replace(max_ulp=allowed, atol=ANY_FINITE)
     if target.grid.mantissa < source.grid.mantissa:
         return equality._replace(max_ulp=0, atol=ANY_FINITE, max_rel_l2=_UNDERFLOW)
     if target.grid.step > source.grid.step:  # As from bfloat16 to float16: only tiny values round.

@@ -79,7 +79,8 @@ class TensorComparison:
         if self.quantized:
             self.tolerance = tolerances.for_quantized(actual, expected, self.types, options)
         elif options.wants_copies:
-            self.tolerance = Tolerance(casts.criterion_for(*self.types, options))
+            slack = max(actual.max_ulp, expected.max_ulp)
+            self.tolerance = Tolerance(casts.criterion_for(*self.types, options, slack))
         else:
             self.tolerance = tolerances.resolve(*self.types, options)
         self.yardsticks: Yardsticks | None = None

@@ -68,6 +68,8 @@ class View:
     """The blocked storage layout, if there is one."""
     quantization: Quantization | None = None
     """How the values are quantized, if they are. `dtype` is then what they decode to."""
+    max_ulp: int = 0
+    """For values that stand for a converter's own arithmetic: how far off a copy may be."""
     present: "View | None" = None
     """For a masked array: true where it has a value."""
     labels: Mapping[str, Any] | None = None

@@ -9,6 +9,7 @@ from tensormatch.core.paths import joined
 from tensormatch.core.view import View
 from tensormatch.formats import limits
 from tensormatch.formats.io.source import File, Labeled, Source
+from tensormatch.tensor.tensor_map import Operator
 
 
 class Contents(Labeled):
@@ -22,6 +23,7 @@ class Contents(Labeled):
         self.auxiliary: dict[str, Any] = {}
         self.metadata: dict[str, str] = {}
         self.configs: dict[str, dict[str, Any] | Error] = {}
+        self.operators: dict[str, Operator] = {}
         self.companions: set[str] = set()
         """The paths of the other files that were read for this one, such as its shards."""
 
@@ -45,6 +47,8 @@ class Contents(Labeled):
             self.auxiliary[joined(prefix, key)] = value
         for key, config in other.configs.items():
             self.configs[joined(prefix, key)] = config
+        for key, operator in other.operators.items():
+            self.operators[joined(prefix, key)] = operator
 
 
 def parse_json(source: Source, text: bytes | str, what: str) -> dict[str, Any]:

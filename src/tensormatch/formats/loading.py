@@ -111,5 +111,5 @@ def _load(location: Location) -> TensorMap:
         contents.views, contents.metadata, format=contents.format, path=location.given
     )
     loaded.skipped, loaded.auxiliary = contents.skipped, contents.auxiliary
-    loaded.configs = contents.configs
+    loaded.configs, loaded.operators = contents.configs, contents.operators
     return loaded

@@ -11,51 +11,77 @@ from tensormatch.core.errors import Error
 from tensormatch.core.paths import joined
 from tensormatch.core.view import View
 from tensormatch.pairing.auxiliary import add_auxiliary
-from tensormatch.pairing.conventions import convention_for
 from tensormatch.pairing.selection import Selection
 
 if TYPE_CHECKING:
+    from tensormatch.pairing.conventions.aligned import Aligned
     from tensormatch.tensor.tensor_map import TensorMap
 
 Files = Mapping[str, "TensorMap"]
 """The loaded files in one side of a comparison, by the path at which each sits."""
+_CONVERTED = ("gguf", "onnx")
+"""The formats that have conventions."""
 
 
 def reconcile(
     actual: Walk, expected: Walk, selection: Selection
 ) -> tuple[Leaves, Leaves, list[str], dict[str, str]]:
-    """Undo the files' conventions, and add the auxiliary values that both sides have.
+    """Apply the files' conventions, and add the auxiliary values that both sides have.
 
     Returns both sides' leaves, notes on what was undone, and the type of each thing that is
     listed but not compared. No path is renamed yet.
     """
     if not (actual.files or expected.files or actual.details or expected.details):
         return actual.leaves, expected.leaves, [], {}
-    actual_leaves, actual_notes = _undo_conventions(
-        "actual", actual.leaves, actual.files, expected.leaves, expected.files
-    )
-    expected_leaves, expected_notes = _undo_conventions(
-        "expected", expected.leaves, expected.files, actual_leaves, actual.files
-    )
-    not_compared = add_auxiliary(
-        actual._replace(leaves=actual_leaves), expected._replace(leaves=expected_leaves), selection
-    )
-    return actual_leaves, expected_leaves, actual_notes + expected_notes, not_compared
+    sides = {"actual": actual, "expected": expected}
+    notes: list[str] = []
+    dispensable: dict[str, str] = {}
+    # Expected goes first, so that an optimized ONNX model finds the names of a plain one's weights.
+    for role, other_role in (("expected", "actual"), ("actual", "expected")):
+        for root, file in sides[role].files.items():
+            if file.metadata.get("format") in _CONVERTED:
+                sides[role], sides[other_role], aligned = _align(
+                    root, sides[role], sides[other_role]
+                )
+                notes += [f"{joined(role, root)}: {note}" for note in aligned.notes()]
+                dispensable |= {
+                    joined(root, key): kind for key, kind in aligned.dispensable.items()
+                }
+    actual, expected = (side._replace(leaves=dict(side.leaves)) for side in sides.values())
+    not_compared = _drop_unpaired(dispensable, actual.leaves, expected.leaves, selection)
+    not_compared |= add_auxiliary(actual, expected, selection)
+    return actual.leaves, expected.leaves, notes, not_compared
 
 
-def _undo_conventions(
-    role: str, side: Leaves, files: Files, other: Leaves, other_files: Files
-) -> tuple[Leaves, list[str]]:
-    """A copy of ``side`` with its files in Hugging Face's conventions, and notes on the changes."""
-    side, notes = dict(side), []
-    for root, file in files.items():
-        other_metadata = other_files[root].metadata if root in other_files else {}
-        if undo := convention_for(file.metadata, other_metadata):
-            stored = _views_below(root, side)
-            restored, changes = undo(stored, _views_below(root, other))
-            side = _replace(side, root, stored, restored)
-            notes += [f"{joined(role, root)}: {change}" for change in changes]
-    return side, notes
+def _align(root: str, side: Walk, other: Walk) -> tuple[Walk, Walk, "Aligned"]:
+    """Both sides, once the conventions of the file at ``root`` of ``side`` are applied."""
+    from tensormatch.pairing.conventions.formats import align  # Other files need none of it.
+
+    stored, original = _views_below(root, side.leaves), _views_below(root, other.leaves)
+    aligned = align(side.files[root], stored, other.files.get(root), original)
+    return (
+        side._replace(leaves=_replace(side.leaves, root, stored, aligned.stored)),
+        other._replace(leaves=_replace(other.leaves, root, original, aligned.original)),
+        aligned,
+    )
+
+
+def _drop_unpaired(
+    dispensable: Mapping[str, str], actual: Leaves, expected: Leaves, selection: Selection
+) -> dict[str, str]:
+    """Take out the dispensable tensors that no rename gives a partner, and return their kinds."""
+    if not dispensable:
+        return {}
+    offered = set(map(selection.renamed, actual))
+    wanted = {*expected, *map(selection.renamed, expected)}
+    dropped = {}
+    for path, kind in dispensable.items():
+        spellings = {path, selection.renamed(path)}
+        for side, partners in ((actual, wanted), (expected, offered)):
+            if path in side and partners.isdisjoint(spellings):
+                del side[path]
+                dropped |= {path: kind} if selection.selects(*spellings) else {}
+    return dropped
 
 
 def _views_below(root: str, side: Leaves) -> dict[str, View]:

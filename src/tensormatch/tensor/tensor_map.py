@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Iterable, Iterator, Mapping
 from difflib import get_close_matches
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from tensormatch.backends import view_of
 from tensormatch.core.boxes import row_major_strides
@@ -22,6 +22,13 @@ class MissingKeyError(Error, KeyError):
     """A key that a `TensorMap` lacks."""
 
     __str__ = Error.__str__  # KeyError would print the message in quotes.
+
+
+class Operator(NamedTuple):
+    """A node in a file's graph."""
+
+    kind: str
+    attributes: dict[str, Any]
 
 
 class TensorMap(Mapping[str, "Tensor"]):
@@ -67,6 +74,8 @@ class TensorMap(Mapping[str, "Tensor"]):
         """
         self.configs: dict[str, dict[str, Any] | Error] = {}
         """Each ``config.json`` in a folder, or why it cannot be read, by its subfolder's path."""
+        self.operators: dict[str, Operator] = {}
+        """The nodes of an ONNX graph, by the name of each one's first output."""
         self._shadowed: dict[str, str | None] = {}
         """The file's own ``format`` and ``path`` entries, which `load` has overwritten."""
         for key, value in tensors.items() if isinstance(tensors, Mapping) else tensors:

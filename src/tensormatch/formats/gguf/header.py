@@ -1,9 +1,10 @@
 """Parses the header of a GGUF file, version 2 or 3, in either byte order.
 
 The `gguf` package's reader checks no bounds, and takes seconds and hundreds of megabytes to make a
-NumPy array of every token in a vocabulary. This one steps over arrays.
+NumPy array of every token in a vocabulary. This one steps over such arrays.
 """
 
+import json
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ _SCALARS |= {10: "u8", 11: "i8", 12: "f8"}
 _UINT32, _STRING, _ARRAY = 4, 8, 9
 _VERSIONS = (2, 3)
 _DEFAULT_ALIGNMENT = 32
+_SHORT = 1024
 
 
 class TensorInfo(NamedTuple):
@@ -30,7 +32,7 @@ class TensorInfo(NamedTuple):
 
 class Header(NamedTuple):
     metadata: dict[str, str]
-    """Every entry that is not an array, as text."""
+    """Every single value and short list of numbers, as text."""
     tensors: list[TensorInfo]
     data_start: int
     byteorder: Literal["<", ">"]
@@ -76,7 +78,9 @@ class _Parser:
                 raise ValueError("its alignment is not a uint32")
             seen.add(name)
             if kind == _ARRAY:
-                self._skip_array(depth=1)
+                numbers = self._array(depth=1)
+                if numbers is not None and not name.startswith("tokenizer."):
+                    metadata[name] = json.dumps(numbers)
             elif kind == _STRING:
                 metadata[name] = self._string().decode(errors="replace")
             else:
@@ -89,18 +93,23 @@ class _Parser:
         sizes = np.frombuffer(self._bytes(8 * rank), self._ordered("u8"))
         return TensorInfo(name, sizes[::-1].tolist(), self._uint(4), self._uint(8))
 
-    def _skip_array(self, depth: int) -> None:
+    def _array(self, depth: int) -> list[float] | None:
+        """A short list of numbers, such as one for each layer. Any other array is stepped over."""
         limits.require_shallow(self.source, depth)
         kind, count = self._uint(4), self._uint(8)
         if kind not in (_STRING, _ARRAY):
-            self._skip(count * self._scalar_dtype(kind).itemsize)
-            return
+            dtype = self._scalar_dtype(kind)
+            if count <= _SHORT:
+                return list(np.frombuffer(self._bytes(count * dtype.itemsize), dtype).tolist())
+            self._skip(count * dtype.itemsize)
+            return None
         self._require(8 * count)  # Each item has at least its length.
         for _ in range(count):
             if kind == _ARRAY:
-                self._skip_array(depth + 1)
+                self._array(depth + 1)
             else:
                 self._string()
+        return None
 
     def _scalar_dtype(self, kind: int) -> np.dtype:
         if kind not in _SCALARS:

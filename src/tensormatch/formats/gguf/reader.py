@@ -61,7 +61,9 @@ def _read_part(file: File, inherited: dict[str, str] | None = None) -> Contents:
     for key, sizes, code, offset in header.tensors:
         shape = checked_shape(file, key, sizes)
         if code not in gguf.GGML_QUANT_SIZES:
-            raise file.error(f"{key!r} has the unknown type {code}; a later gguf may know it")
+            cause = f"has the unknown type {code}; a later version of the gguf package may know it"
+            contents.add(key, _undecodable(file, key, shape, f"type {code}", cause))
+            continue
         kind = gguf.GGMLQuantizationType(code)
         length, width = gguf.GGML_QUANT_SIZES[kind]
         if (shape or (1,))[-1] % length:
@@ -84,6 +86,10 @@ def _tensor(
         return quantized(file, start, shape, kind, weighted)
     stored_as = f"big-endian {kind}" if order == ">" else kind
     cause = f"is in {stored_as}, which the gguf package cannot decode"
+    return _undecodable(file, key, shape, kind, cause)
+
+
+def _undecodable(file: File, key: str, shape: tuple[int, ...], kind: str, cause: str) -> View:
     return Unreadable(file, key, DTYPES["float32"], shape, cause).replace(
         quantization=Quantization(kind)
     )

@@ -46,7 +46,7 @@ def read(location: Location) -> Contents:
             nodes = list(reader.add_graph(message.graph, ""))
             for function in message.functions:
                 nodes += reader.add_nodes(function.node, function.name)
-            interpret(reader.contents, nodes)
+            interpret(reader.contents, nodes, message.graph.value_info)
     for name, ranges in reader.ranges.items():
         refuse_overlap(reader.external[name], [(*at, key) for at, key in ranges.items()])
     return reader.contents
@@ -103,15 +103,23 @@ class _Reader:
             self.contents.skipped[key] = "str"
 
     def _add_attributes(self, node: Any) -> None:
-        """Add numeric attributes as auxiliary. Classical models keep coefficients there."""
+        """Add the attributes that are arrays. For a classical model, they are its weights."""
+        is_classical = node.domain == "ai.onnx.ml"
         for attribute in node.attribute:
             key = f"{node.output[0]}@{attribute.name}"
             if attribute.floats:
-                self.contents.add_auxiliary(
-                    key, "attribute", np.array(attribute.floats, np.float32)
-                )
+                view = array_view(np.array(attribute.floats, np.float32))
+            elif attribute.ints and is_classical:
+                view = array_view(np.array(attribute.ints, np.int64))
             elif attribute.HasField("t") and attribute.t.data_type != onnx.TensorProto.STRING:
-                self.contents.add_auxiliary(key, "attribute", self._view(key, attribute.t))
+                view = self._view(key, attribute.t)
+            else:
+                continue
+            assert view is not None
+            if is_classical:
+                self.contents.add(key, view)
+            else:
+                self.contents.add_auxiliary(key, "attribute", view)
 
     def _add_sparse(self, key: str, sparse: Any) -> None:
         shape = checked_shape(self.file, key, list(sparse.dims))
