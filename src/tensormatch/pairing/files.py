@@ -74,7 +74,7 @@ def _drop_unpaired(
         return {}
     offered = set(map(selection.renamed, actual))
     wanted = {*expected, *map(selection.renamed, expected)}
-    dropped = {}
+    dropped: dict[str, str] = {}
     for path, kind in dispensable.items():
         spellings = {path, selection.renamed(path)}
         for side, partners in ((actual, wanted), (expected, offered)):

@@ -63,7 +63,7 @@ def _linear(name: str, reading: Reading, views: Views) -> Joined | None:
     view = affine.along_axis(
         codes.dtype.name, codes, views[scale], views.get(zero), axis, block, clipping=clipping
     )
-    return view and Joined(view, [scale, zero])
+    return Joined(view, [scale, zero]) if view else None
 
 
 def _bias(reading: Reading, codes: View, views: Views) -> Joined | None:
@@ -133,4 +133,4 @@ def _blocks(
     zero = zero or affine.constant(2 ** (codes.dtype.bits - 1))
     clipping = 0.0 if terms[1] else _SYMMETRIC_CLIPPING
     view = affine.along_axis(codes.dtype.name, codes, scale, zero, axis, block, clipping=clipping)
-    return view and Joined(view, terms)
+    return Joined(view, terms) if view else None
