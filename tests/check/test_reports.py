@@ -1,6 +1,7 @@
 import copy
 import gc
 import pickle
+import unittest
 import weakref
 
 import jax.numpy as jnp
@@ -92,6 +93,12 @@ def test_collect_raises_every_failure_at_the_end():
     assert [entry.path[:7] for entry in caught.value.report.entries] == ["first", "check 3"]
     with pytest.raises(tm.Error, match="with collect"):
         check.close(X, X)
+
+
+def test_a_skip_does_not_swallow_collected_failures():
+    with pytest.raises(tm.MismatchError), tm.collect() as check:
+        check.close(1.0, 2.0)
+        raise unittest.SkipTest("no GPU")
 
 
 def test_collect_keeps_failures_beside_another_exception():

@@ -114,3 +114,25 @@ def test_the_demo_finds_its_faults():
     out = subprocess.run([sys.executable, demo], capture_output=True, text=True, check=True).stdout
     for finding in ("transposed", "scaled", "unwritten", "same values as"):
         assert finding in out
+
+
+CUT_WHILE_MAPPED = """
+import mmap, os, sys
+from tensormatch.cli import main
+
+def cutting(*arguments, real=mmap.mmap, **options):
+    mapping = real(*arguments, **options)
+    os.truncate("large.npy", 0)
+    return mapping
+
+import numpy
+mmap.mmap = cutting
+sys.exit(main(["diff", "large.npy", "other.npy"]))
+"""
+
+
+def test_a_file_that_is_cut_while_it_is_mapped_exits_2():
+    np.save("large.npy", np.ones(1 << 21))
+    np.save("other.npy", np.zeros(1 << 21))
+    done = subprocess.run([sys.executable, "-c", CUT_WHILE_MAPPED], capture_output=True, text=True)
+    assert done.returncode == 2 and "has changed" in done.stderr

@@ -50,7 +50,7 @@ AS_IN_MEMORY = {
     "key": jax.random.key,
     "masked": lambda v: np.ma.array([1.0, v], mask=[1, 0]),
     "mask": lambda v: np.ma.array([[1.0, 2], [3, 4]], mask=[[0, v - 1], [0, 0]]).T,
-    "masked record": lambda v: np.ma.array([(1, v)], "f4,i2", mask=[(1, 0)]),
+    "masked record": lambda v: np.ma.array([(1, v)] * 2, "f4,i2", mask=[(1, 0), (0, 0)]),
     "record": lambda v: np.array([(1, [2, v])], [("a", ">f4"), ("b", "i2", 2)]),
     "recarray": lambda v: np.rec.array([(1.0, v)], names="a,b"),
     "one record": lambda v: np.array([(1, v)], "f4,i4")[0],

@@ -164,3 +164,45 @@ def test_trouble_is_named_and_loses_nothing(pytester, session):
         ["E*format version '2'*upgrade*", "E*'x' is a object", "E*already checked*'x'"]
     )
     assert before.items() <= files(pytester).items()
+
+
+AS_IN_MEMORY = """
+    import os
+    from types import SimpleNamespace
+    import numpy as np, pandas, pytest
+    from PIL import Image
+    import tensormatch as tm
+
+    def image(mode):
+        return Image.frombytes(mode, (1, 1), bytes(3))
+
+    PAIRS = [
+        ((0.5, 10**8), (0.5, 10**8 + 1)),
+        ({"loss": 0.1}, {"loss": np.float32(0.1)}),
+        ([1, 2], np.array([1, 2], "i1")),
+        ([1.0, 2.0], [np.array(1.0), np.array(2.0)]),
+        (pandas.Series([1.0], ["a"]), pandas.Series([1.0], ["b"])),
+        (pandas.Series([1.0], [1]), pandas.Series([1.0], [1.0])),
+        (image("RGB"), image("HSV")),
+        (image("RGB"), np.zeros((1, 1, 3), "u1")),
+        (SimpleNamespace(w=np.ones(1), act="relu"), SimpleNamespace(w=np.ones(1), act="gelu")),
+    ]
+
+    @pytest.mark.parametrize("index", range(len(PAIRS)))
+    def test_it(tensor_snapshot, index):
+        old, new = PAIRS[index]
+        if "CHANGED" not in os.environ:
+            tensor_snapshot.check(old)
+        elif tm.all_close(new, old):
+            tensor_snapshot.check(new)
+        else:
+            with pytest.raises(tm.MismatchError):
+                tensor_snapshot.check(new)
+"""
+
+
+def test_a_snapshot_judges_as_its_values_would_in_memory(pytester, monkeypatch):
+    pytester.makepyfile(AS_IN_MEMORY)
+    pytester.runpytest_subprocess("--tensormatch-update").assert_outcomes(passed=9)
+    monkeypatch.setenv("CHANGED", "1")
+    pytester.runpytest_subprocess().assert_outcomes(passed=9)

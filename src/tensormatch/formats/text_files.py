@@ -110,8 +110,8 @@ def _table(file: Source, text: str) -> View:
     except ValueError as error:
         cause = str(error).partition("; use")[0].rstrip(".")
         raise file.error(
-            f"this text is no table of numbers ({cause}); it needs equal rows of plain numbers "
-            "between commas or spaces, and a # before any heading"
+            f"not in any known format, and no table of numbers ({cause}); a table has equal rows "
+            "of plain numbers between commas or spaces, and a # before any heading"
         ) from error
     return _numbers(values)
 

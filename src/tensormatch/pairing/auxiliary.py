@@ -49,9 +49,9 @@ def add_auxiliary(actual: Walk, expected: Walk, selection: Selection) -> dict[st
                 side |= {path: leaf for path, leaf in group.leaves.items() if path not in side}
             elif selection.selects(*spelled(root)):
                 not_compared[root] = group.kind
-    for side, _, _ in sides:  # A plain object may face something that a file only lists.
+    for side, _, _ in sides:  # Text or an empty dict may face something that a file only lists.
         for path in not_compared.keys() & side.keys():
-            if isinstance(side[path], Other):
+            if isinstance(leaf := side[path], Other) and isinstance(leaf.value, str | dict):
                 del side[path]
     return not_compared
 
