@@ -1,8 +1,10 @@
 """Turns the evaluation of one pair into a report's `Entry`: its numbers and its sentences."""
 
+import json
 import math
 import reprlib
-from typing import Any, Literal
+import textwrap
+from typing import Any, Literal, TypeGuard
 
 from tensormatch.backends.containers import Leaf, Other
 from tensormatch.backends.numbers import Numbers
@@ -16,8 +18,9 @@ from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.statistics import ErrorLocation, Statistics
 from tensormatch.explain import Failure
+from tensormatch.pairing.conventions.config import Setting
 from tensormatch.report.details import margin_in_words
-from tensormatch.report.entry import Entry, Side, Value
+from tensormatch.report.entry import SETTING, Entry, Side, Value
 from tensormatch.report.words import described, labeled, number
 
 _SHOWN = 12
@@ -28,7 +31,13 @@ def side_of(leaf: Leaf) -> Side:
     """The type, shape and names of a leaf, as a report keeps them."""
     if isinstance(leaf, View):
         return Side(leaf.type_name, leaf.shape, leaf.names)
+    if _is_setting(leaf):
+        return Side(SETTING, None)
     return Side(type(leaf.value).__name__ if isinstance(leaf, Other) else "tensor", None)
+
+
+def _is_setting(leaf: Leaf) -> TypeGuard[Other]:
+    return isinstance(leaf, Other) and isinstance(leaf.value, Setting)
 
 
 def entry_of(result: Result) -> tuple[Entry, Failure | None]:
@@ -62,6 +71,10 @@ def _add_objects(entry: Entry, comparison: ObjectComparison, equal: bool) -> Non
         entry.agreement = "identical"
         return
     entry.mismatched = 1
+    if _is_setting(actual) and _is_setting(expected):
+        sides = (_stated(leaf.value, entry.path) for leaf in (actual, expected))
+        entry.fail("values", ", expected ".join(sides))
+        return
     entry.fail("values", f"{_brief(actual)}, expected {_brief(expected)}")
     if isinstance(actual, Other) and entry.actual == entry.expected:
         kind: Any = type(actual.value)
@@ -69,6 +82,12 @@ def _add_objects(entry: Entry, comparison: ObjectComparison, equal: bool) -> Non
             is_model = hasattr(kind, "state_dict")
             remedy = "pass its state_dict(), or use compare_models" if is_model else "exclude it"
             entry.notes.append(f"a {kind.__name__} equals only itself; {remedy}")
+
+
+def _stated(setting: Setting, path: str) -> str:
+    """A setting's value, with the file's own key for it if the path has another."""
+    value = textwrap.shorten(json.dumps(setting.value), 200, placeholder=" ...")
+    return value if path.endswith(setting.spelling) else f"{value} (from {setting.spelling})"
 
 
 def _brief(leaf: Leaf) -> str:
@@ -155,7 +174,7 @@ def _add_reasons(
         entry.differences["values"] = margin_in_words(entry)
         return
     entry.passes_with = _options_that_would_pass(comparison, criterion, statistics)
-    if criterion.exceeds_rel_l2(statistics):
+    if criterion.exceeds_rel_l2(statistics) and not (comparison.wants_copy and statistics.worst):
         error, limit = number(statistics.rel_l2), number(criterion.max_rel_l2)
         entry.differences["values"] = f"relative L2 error {error}, over {limit}"
     if scale := criterion.wrong_scale(statistics):

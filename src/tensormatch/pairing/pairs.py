@@ -42,9 +42,8 @@ class Pairing(NamedTuple):
 
 def pair_up(actual_operand: Any, expected_operand: Any, selection: Selection) -> Pairing:
     """Flatten both operands, apply their files' conventions, then rename and filter the paths."""
-    actual, expected, notes, not_compared = reconcile(
-        walk(actual_operand), walk(expected_operand), selection
-    )
+    walks = walk(actual_operand), walk(expected_operand)
+    actual, expected, notes, not_compared = reconcile(*walks, selection)
     if selection.renames:
         actual = _renamed(actual, selection.renamed)
         expected = _renamed(expected, partial(selection.renamed_toward, actual))
@@ -54,6 +53,13 @@ def pair_up(actual_operand: Any, expected_operand: Any, selection: Selection) ->
     known_paths = [*actual, *expected, *not_compared]
     if selection.include or selection.exclude:
         actual, expected = _filtered(actual, expected, selection)
+    if all(side.files for side in walks):
+        # Imported here, so that comparing values in memory does not load GGUF's tables.
+        from tensormatch.pairing.conventions.settings import add_settings, pair_settings
+
+        settings = pair_settings(*walks, selection)
+        known_paths += [path for setting in settings for path in setting.paths]
+        notes += add_settings(settings, actual, expected, selection)
     if selection.include and (pattern := selection.include.idle(known_paths)) is not None:
         raise Error(f"the pattern {pattern!r} of include matches no path")
     return Pairing(actual, expected, selection, known_paths, notes, not_compared)

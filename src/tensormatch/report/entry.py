@@ -9,6 +9,8 @@ from tensormatch.core.names import Names
 from tensormatch.report.findings import Cause, Picture, Where
 
 Status = Literal["match", "differs", "missing", "unexpected"]
+SETTING = "setting"
+"""The `Side.dtype` of a model's setting, such as its number of heads."""
 
 
 class Side(NamedTuple):
@@ -75,6 +77,10 @@ class Entry:
     @property
     def ok(self) -> bool:
         return self.status == "match" or self.ignored
+
+    @property
+    def is_setting(self) -> bool:
+        return self.expected is not None and self.expected.dtype == SETTING
 
     @property
     def names(self) -> Names:

@@ -1,5 +1,6 @@
 """A report as text: one screen, worst first."""
 
+import shlex
 from collections import Counter
 from collections.abc import Callable, Iterator
 
@@ -42,7 +43,15 @@ def render(report: ReportData, *, everything: bool = False, blocks: bool = False
 
 def verdict(report: ReportData) -> str:
     """The report's first line: how many tensors match, differ or have no partner."""
-    entries = [entry for entry in report.entries if not entry.ignored]
+    settings = [entry for entry in report.entries if entry.is_setting]
+    tensors = [entry for entry in report.entries if not (entry.ignored or entry.is_setting)]
+    if not settings:
+        return _of_tensors(tensors)
+    verb = "differs" if len(settings) == 1 else "differ"
+    return f"{counted(len(settings), 'setting')} {verb}, and {_of_tensors(tensors)}"
+
+
+def _of_tensors(entries: list[Entry]) -> str:
     counts = Counter(entry.status for entry in entries)
     if counts["match"] == len(entries):
         return "the tensors match" if len(entries) <= 1 else f"all {len(entries):,} tensors match"
@@ -59,6 +68,7 @@ def closing(report: ReportData) -> Iterator[str]:
     """The lines after the failures: how the other tensors agree, and what was left out."""
     matching = [entry for entry in report.entries if entry.status == "match"]
     differing = [entry for entry in report.entries if entry.status == "differs"]
+    differing = [entry for entry in differing if not entry.is_setting]
     if len(differing) > _DETAILED and (matching or len(set(map(difference, differing))) > 1):
         yield f"the differences: {tally(differing, difference, len(differing))}"
     if matching and (report.ok or len(report.entries) > 1):
@@ -80,6 +90,9 @@ def closing(report: ReportData) -> Iterator[str]:
         place = f" at {first}" if first else ""
         more = f" and {count - 1:,} more" if count > 1 else ""
         yield f"not compared: {kind}{place}{more}"
+    if setting := next((e for e in report.entries if e.is_setting), None):
+        flag, option = shlex.quote(setting.path), repr(setting.path)
+        yield f"to accept a setting: --exclude {flag}  (in Python, exclude={option})"
     retyped = any("dtype" in entry.problems for entry in report.entries)
     if retyped and not any("--ignore-dtype" in note for note in report.notes):
         yield "to judge the values alone: --ignore-dtype  (in Python, check_dtype=False)"

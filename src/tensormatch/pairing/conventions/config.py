@@ -1,8 +1,12 @@
 """`Config`: the settings that decide what a model computes, however a file spells them."""
 
+import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
 
 from tensormatch.core.errors import Error
 from tensormatch.core.paths import joined
@@ -71,14 +75,40 @@ _DEEPEST = 6
 """Below this many sections, an object is one setting."""
 
 
-class Setting(NamedTuple):
-    """One value that a file states."""
+@dataclass(frozen=True, eq=False)
+class Setting:
+    """One value that a file states. It equals another that makes a model compute the same."""
 
     name: str
     """The same for every spelling of the setting."""
     spelling: str
     """The file's own key for it."""
     value: Any
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Setting):
+            return NotImplemented
+        if isinstance(self.value, int) and isinstance(other.value, int):
+            return self.value == other.value
+        if self.value is None or other.value is None:  # Null, false and zero all mean off.
+            return not (self.value or other.value)
+        return bool(_in_float32(self.value) == _in_float32(other.value))
+
+
+@np.errstate(over="ignore")
+def _rounded(number: str) -> float:
+    return float(np.float32(float(number)))
+
+
+def _in_float32(value: Any) -> Any:
+    """``value`` with its numbers rounded as GGUF stores them, and as a model computes with them."""
+    return json.loads(
+        json.dumps(value),
+        parse_float=_rounded,
+        parse_int=_rounded,
+        parse_constant=str,
+        object_hook=lambda held: held.get("__float__", held),  # Transformers' own Infinity.
+    )
 
 
 class Config:
@@ -144,7 +174,7 @@ class Config:
         is_off = self.get("use_sliding_window") is False
         for setting in self.settings:
             off = is_off and setting.name == "sliding_window"
-            yield setting._replace(value=None) if off else setting
+            yield replace(setting, value=None) if off else setting
 
     def _implied(self) -> Iterator[Setting]:
         """What an old spelling says without a key, so that it can face the new one."""

@@ -1,19 +1,19 @@
-"""Pairs the settings that two models both state, and tells whether they agree."""
+"""Pairs the settings that two models both state."""
 
-import json
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-
+from tensormatch.backends.containers import Leaves, Other, Walk
 from tensormatch.core.errors import Error
 from tensormatch.core.paths import joined
+from tensormatch.core.plurals import counted
 from tensormatch.pairing.conventions.config import Config, Setting
 from tensormatch.pairing.conventions.gguf import metadata
 from tensormatch.pairing.selection import Selection
-from tensormatch.tensor.tensor_map import Operator, TensorMap
 
-Files = Mapping[str, TensorMap]
+if TYPE_CHECKING:
+    from tensormatch.tensor.tensor_map import Operator, TensorMap
+
 Model = metadata.Metadata | dict[str, Any] | Error
 """Where a model states its settings: in GGUF's metadata, or in a config that may be unreadable."""
 
@@ -28,24 +28,40 @@ class SettingPair(NamedTuple):
     """What else ``include`` and ``exclude`` may call it."""
 
     @property
-    def agrees(self) -> bool:
-        actual, expected = self.actual.value, self.expected.value
-        if isinstance(actual, int) and isinstance(expected, int):
-            return actual == expected
-        if actual is None or expected is None:  # Null, false and zero all switch something off.
-            return not (actual or expected)
-        return bool(_in_float32(actual) == _in_float32(expected))
+    def paths(self) -> tuple[str, ...]:
+        return self.path, *self.aliases
 
 
-def pair_settings(actual: Files, expected: Files, selection: Selection) -> Iterator[SettingPair]:
+def add_settings(
+    pairs: list[SettingPair], actual: Leaves, expected: Leaves, selection: Selection
+) -> list[str]:
+    """Add the selected settings that differ to both sides' leaves. A note counts the others."""
+    agreeing = 0
+    for pair in pairs:
+        if not selection.selects(*pair.paths):
+            continue
+        if pair.actual == pair.expected:
+            agreeing += 1
+            continue
+        path = pair.path
+        while path in actual or path in expected:  # A tensor may have that key too.
+            path += "'"
+        actual[path], expected[path] = Other(pair.actual), Other(pair.expected)
+    verb = "matches" if agreeing == 1 else "match"
+    return [f"{counted(agreeing, 'setting')} {verb}"] if agreeing else []
+
+
+def pair_settings(actual: Walk, expected: Walk, selection: Selection) -> list[SettingPair]:
     """The settings of the models that face each other among two sides' files."""
-    actual_models = _models(actual)
-    for root, expected_model in _models(expected).items():
+    pairs: list[SettingPair] = []
+    actual_models = _models(actual.files)
+    for root, expected_model in _models(expected.files).items():
         if root in actual_models:
-            yield from _of_models(root, actual_models[root], expected_model, selection)
-    for root, file in expected.items():
-        if root in actual:
-            yield from _of_operators(root, actual[root].operators, file.operators)
+            pairs += _of_models(root, actual_models[root], expected_model, selection)
+    for root, file in expected.files.items():
+        if root in actual.files:
+            pairs += _of_operators(root, actual.files[root].operators, file.operators)
+    return pairs
 
 
 def _of_models(
@@ -64,7 +80,7 @@ def _of_models(
 
 
 def _of_operators(
-    root: str, actual: Mapping[str, Operator], expected: Mapping[str, Operator]
+    root: str, actual: Mapping[str, "Operator"], expected: Mapping[str, "Operator"]
 ) -> Iterator[SettingPair]:
     """The attributes of the nodes that compute a value of one name in one way."""
     for output, operator in expected.items():
@@ -76,7 +92,7 @@ def _of_operators(
                 yield SettingPair(joined(root, f"{output}@{name}"), one, other)
 
 
-def _models(files: Files) -> dict[str, Model]:
+def _models(files: Mapping[str, "TensorMap"]) -> dict[str, Model]:
     models: dict[str, Model] = {}
     for root, file in files.items():
         models |= {joined(root, key): config for key, config in file.configs.items()}
@@ -107,15 +123,3 @@ def _paired(actual: Config, expected: Config) -> Iterator[tuple[Setting, Setting
             partner = by_spelling.get((setting.name, setting.spelling))
         if partner is not None:
             yield partner, setting
-
-
-@np.errstate(over="ignore")
-def _in_float32(value: Any) -> Any:
-    """``value`` with its numbers rounded as GGUF stores them, and as a model computes with them."""
-    return json.loads(
-        json.dumps(value),
-        parse_float=np.float32,
-        parse_int=np.float32,
-        parse_constant=str,
-        object_hook=lambda held: held.get("__float__", held),  # Transformers' own Infinity.
-    )

@@ -47,6 +47,7 @@ _CONTEXT, _WIDTH, _ROTARY = "context_length", "feed_forward_length", "rope.dimen
 _HEADS, _KEY_HEADS = "attention.head_count", "attention.head_count_kv"
 _HEAD_SIZES = "attention.key_length", "attention.value_length"
 _FIXED_WIDTH = _placeholders(_WIDTH)
+_FIXED_SIZES = _placeholders(_CONTEXT, _WIDTH)
 _SIZED_BY_LAYER = _placeholders(_WIDTH, _HEADS, _KEY_HEADS)
 _STATE_SPACE = _placeholders(_CONTEXT, _WIDTH, _HEADS)
 _LATENT = _placeholders(_KEY_HEADS, *_HEAD_SIZES) | {
@@ -69,6 +70,11 @@ def _scaled_theta(config: Config) -> float:
     alpha = config.number("rope.alpha", 1) if config.get("rope.rope_type") == "dynamic" else 1
     exponent = config.head_dim / max(config.head_dim - 2, 1)
     return float(config.number("rope.rope_theta") * abs(alpha) ** exponent)
+
+
+def _falcon_key_heads(config: Config) -> int:
+    has_one = config.get("multi_query") and not config.get("new_decoder_architecture")
+    return 1 if has_one else config.size("num_key_value_heads")
 
 
 def _positions(config: Config) -> int:
@@ -110,8 +116,8 @@ _ROWS: dict[str, Family] = {
     "hunyuan-dense": _hunyuan(),
     "hunyuan-moe": _hunyuan(expert_shared_feed_forward_length=None, expert_used_count="moe_topk"),
     "minicpm3": Family(settings=_placeholders(*_HEAD_SIZES)),
-    "mpt qwen starcoder": Family(settings=_FIXED_WIDTH),
-    "phi2": Family(settings=_placeholders(_WIDTH, _KEY_HEADS), activation="gelu"),
+    "mpt qwen": Family(settings=_FIXED_WIDTH),
+    "phi2 starcoder": Family(settings=_placeholders(_WIDTH, _KEY_HEADS), activation="gelu"),
     "t5 t5encoder": Family(settings=_placeholders(_CONTEXT)),
     # Queries and keys in the order that llama.cpp's RoPE reads.
     "llama llama-embed mistral3 smollm3 olmo deepseek": Family((INTERLEAVE,), activation="silu"),
@@ -131,7 +137,8 @@ _ROWS: dict[str, Family] = {
     # Fused projections.
     "gpt2": Family((transposed(r"\.c_(attn|fc|proj)\.weight"),), _FIXED_WIDTH, "gelu"),
     "gptneox": Family((steps.UNGROUP,), activation="gelu"),
-    "bloom falcon": Family((steps.UNGROUP,), _placeholders(_CONTEXT, _WIDTH)),
+    "bloom": Family((steps.UNGROUP,), _FIXED_SIZES),
+    "falcon": Family((steps.UNGROUP,), _FIXED_SIZES | {_KEY_HEADS: _falcon_key_heads}),
     "baichuan bailingmoe": Family((steps.SEPARATE_AND_INTERLEAVE,)),
     "internlm2": Family((steps.SEPARATE_GROUPS,)),
     "ernie4_5 ernie4_5-moe paddleocr": Family(
@@ -168,7 +175,7 @@ _ROWS: dict[str, Family] = {
     "qwen35 qwen35moe": Family((*steps.TILED, _DELTA_NORMS, _EXPERTS)),
     # Encoders.
     "bert": Family((steps.POSITIONS,), {_CONTEXT: _positions}),
-    "jina-bert-v2 neo-bert nomic-bert": Family(settings=_placeholders(_CONTEXT, _WIDTH)),
+    "jina-bert-v2 neo-bert nomic-bert": Family(settings=_FIXED_SIZES),
 }
 
 FAMILIES = {name: family for names, family in _ROWS.items() for name in names.split()}
