@@ -7,6 +7,7 @@ import numpy as np
 
 from tensormatch.backends.members import attributes_of, holds_arrays, is_array, is_wrapper
 from tensormatch.core.imported import is_instance
+from tensormatch.core.quantized.torchao import OF_ACTIVATIONS
 
 _PROTOCOLS = ("__array__", "__array_interface__")
 _XARRAY_ATTRS = ("units", "calendar", "scale_factor", "add_offset")
@@ -48,6 +49,9 @@ def _has_no_other_meaning(array: Any) -> bool:
 
 def _of_tensor(tensor: Any) -> dict[str, Any]:
     """A subclass's own tensors, such as the scales beside a quantized parameter's codes."""
+    if type(tensor).__module__.startswith("torchao."):
+        attributes = vars(tensor).items()
+        return {name: held for name, held in attributes if name.startswith(OF_ACTIVATIONS)}
     if type(tensor).__module__.partition(".")[0] == "torch" or is_wrapper(tensor):
         return {}
     return {name: held for name, held in attributes_of(tensor).items() if holds_arrays(held)}

@@ -16,6 +16,7 @@ from tensormatch.core.errors import Error
 from tensormatch.core.imported import is_instance
 from tensormatch.core.names import Names
 from tensormatch.core.packing import Unpacked
+from tensormatch.core.quantized import torchao
 from tensormatch.core.view import ArrayView, Points, View
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -149,12 +150,22 @@ def _subclass_view(tensor: Any) -> View | None:
         raise Error("an uninitialized parameter has no values")
     if hasattr(tensor, "trigger_wait"):  # The pending result of a collective.
         return tensor_view(tensor.trigger_wait())
+    if type(tensor).__module__.startswith("torchao.") and (view := _torchao_view(tensor)):
+        return view
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise Error(
             f"a {type(tensor).__name__} does not keep its values in plain storage; convert it to "
             "a torch.Tensor, or give its class a __tensormatch_view__ method"
         )
     return tensor_view(torch.Tensor.as_subclass(tensor, torch.Tensor))
+
+
+def _torchao_view(tensor: Any) -> View | None:
+    attributes = {
+        name: tensor_view(held) if name in torchao.PARTS and held is not None else held
+        for name, held in vars(tensor).items()
+    }
+    return torchao.wrapped_view(type(tensor).__name__, attributes | {"shape": tensor.shape})
 
 
 def _unstrided_view(tensor: torch.Tensor) -> View | None:

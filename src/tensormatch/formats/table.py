@@ -135,7 +135,10 @@ _FLAX_ARRAY = re.compile(
 
 
 def _is_flax(location: Location) -> bool:
-    return _starts_like_tree(location) and bool(_FLAX_ARRAY.search(location.file.head(1 << 12)))
+    """A raw dump can start as a map does, so this also asks for a suffix, or an early array."""
+    if not _starts_like_tree(location):
+        return False
+    return location.name.endswith(".msgpack") or bool(_FLAX_ARRAY.search(location.file.head(4096)))
 
 
 SAVED_FOLDER = Format(
@@ -236,8 +239,6 @@ FORMATS = (
         "Flax msgpack",
         _is_flax,
         reader="jax.flax_msgpack:read",
-        suffixes=(".msgpack",),
-        suffix_suffices=True,
         extra=Extra("msgpack", "msgpack"),
     ),
     Format(

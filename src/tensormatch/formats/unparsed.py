@@ -10,7 +10,8 @@ from tensormatch.formats.io.views import Stored
 
 _NOT_NUMBERS = re.compile(
     r".*\.(png|jpe?g|gif|webp|svg|ico|pdf|mp4|webm|pyc|log|md|wandb)"
-    r"|events\.out\.tfevents.*|Thumbs\.db|(tokenizer|spiece|sentencepiece).*\.model.*|.*\.spm",
+    r"|events\.out\.tfevents.*|Thumbs\.db|.*\.spm"
+    r"|([0-9a-f]+_)?(tokenizer|spiece|sentencepiece).*\.model.*",
     re.IGNORECASE,
 )
 """Pictures, logs and tokenizers, which are known by name to be no tensors."""

@@ -63,7 +63,8 @@ class Levels(NamedTuple):
             errors = self._uneven_errors(values)
         else:
             errors = self._integer_errors(values)
-        return np.nan_to_num(errors + abs(values - middle) * self.rounding, posinf=0)
+        largest = abs(values - middle) + errors
+        return np.nan_to_num(errors + largest * self.rounding, posinf=0)
 
     def _integer_errors(self, values: np.ndarray) -> np.ndarray:
         bits = self.bits or self.dtype.bits

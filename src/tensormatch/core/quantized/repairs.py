@@ -16,6 +16,7 @@ Change = Callable[[View], View]
 
 _ORDERS = {
     "the two nibbles of each byte are swapped": (1, 0),
+    "the two nibbles of each byte are swapped, in AWQ's order": (2, 3, 0, 1, 6, 7, 4, 5),
     "the nibbles of each word are reversed": (7, 6, 5, 4, 3, 2, 1, 0),
     "the bytes of each word are reversed": (6, 7, 4, 5, 2, 3, 0, 1),
     "the nibbles are in plain order where AWQ's is needed": (0, 2, 4, 6, 1, 3, 5, 7),

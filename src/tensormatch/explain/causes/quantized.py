@@ -1,5 +1,6 @@
 """Faults in the parts of a quantized tensor: its scales, its zero points or its packing."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -54,22 +55,28 @@ def _wrong_scales(evidence: Evidence, side: Dequantized, other: View) -> Iterato
     found, wanted = sample.of(side), sample.of(other)
     if parts.bias is not None:  # A small value is then the sum of two large ones, each a bit off.
         parts = parts._replace(rounding=2 * parts.levels.rounding + _FIT_ERROR / 2)
-    if factor := _factor(found, wanted):
+    for factor in _factors(found, wanted):
         bias = parts.bias and terms.times(parts.bias, 1 / factor)
         yield _wrong_scale(factor, rescaled(parts, 1 / factor)._replace(bias=bias))
     if parts.bias is not None:
         offsets = sample.of(rescaled(parts, 0.0).view())
-        if factor := _factor(found - offsets, wanted - offsets):
+        for factor in _factors(found - offsets, wanted - offsets):
             yield _wrong_scale(factor, rescaled(parts, 1 / factor))
 
 
-def _factor(found: np.ndarray, wanted: np.ndarray) -> float | None:
-    """The factor that takes ``wanted`` to ``found``, if it is clearly not 1."""
+def _factors(found: np.ndarray, wanted: np.ndarray) -> Iterator[float]:
+    """The factor that takes ``wanted`` to ``found``, if it is clearly not 1.
+
+    Few bits make the fit rough, so a power of two near it follows.
+    """
     found, wanted = finite(found.real), finite(wanted.real)
     factor = float(found @ wanted / (wanted @ wanted))
     spread = float(np.std(found / factor - wanted) / np.linalg.norm(wanted))
     is_clear = abs(factor - 1) > 2 * _FIT_ERROR + 3 * spread and spread < _FIT_ERROR
-    return factor if is_clear and 1e-30 < abs(factor) < 1e30 else None
+    if is_clear and 1e-30 < abs(factor) < 1e30:
+        yield factor
+        if exponent := round(math.log2(abs(factor))):
+            yield math.copysign(2.0**exponent, factor)
 
 
 def _wrong_scale(factor: float, repaired: Affine) -> Repair:

@@ -5,6 +5,7 @@ own ``__RANK.metadata``.
 """
 
 import math
+import os
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -75,8 +76,8 @@ def read(folder: Location) -> Contents:
         else:
             pieces = list(_pieces(folder, key, chunks[key], replicas=len(indexes) > 1))
             contents.add(key, assembled(folder, key, *declared, pieces))
-    used = {*files, *distcp_metadata(folder)}
-    others = [name for name in folder.names if name not in used and not name.endswith(".distcp")]
+    folder.claimed.update(os.path.abspath(file.path) for file in (*indexes, *files.values()))
+    others = [name for name in folder.names if not name.endswith(".distcp")]
     return add_entries(contents, folder, others)
 
 

@@ -130,6 +130,16 @@ def _wrapper_parts(call: Call) -> Parts:
     return Parts(tensors, [*own.items(), *others]) if tensors else Parts(others, own.items())
 
 
+def wrapper_of(call: Call) -> tuple[str, dict[Any, Any]] | None:
+    """The class and the attributes, with its ``shape``, of a subclass that wraps other tensors."""
+    if not call.maker.startswith("torch._tensor._rebuild_from_type"):
+        return None
+    maker, kind, args, state = call.args
+    if name_of(maker) != "torch._utils._rebuild_wrapper_subclass":
+        return None
+    return name_of(kind) or "", _attributes(state) | {"shape": args[2]}
+
+
 def _module_parts(call: Call, state: dict[Any, Any]) -> Parts:
     """A module's members are those of its state dict, without ``None`` and transient buffers."""
     transient = state.get("_non_persistent_buffers_set", ())

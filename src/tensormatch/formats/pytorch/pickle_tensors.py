@@ -7,7 +7,9 @@ attributes that a state dict leaves out, become auxiliary. Nothing is only liste
 from typing import Any
 
 from tensormatch.backends.numbers import numbers_view
+from tensormatch.core.errors import Error
 from tensormatch.core.paths import joined
+from tensormatch.core.quantized import torchao
 from tensormatch.core.view import View
 from tensormatch.formats import limits
 from tensormatch.formats.contents import Contents
@@ -21,6 +23,7 @@ from tensormatch.formats.pytorch.pickle_objects import (
     parts_of,
     simplified,
     tensor_attributes,
+    wrapper_of,
 )
 from tensormatch.formats.pytorch.tensors import Storage, tensor_view
 from tensormatch.formats.pytorch.unpickler import Call, name_of
@@ -87,6 +90,25 @@ class _Walk:
         view = tensor_view(self.source, path, value)
         if view is not None:
             self.attributes += _by_path(path, tensor_attributes(value))
+        return view or self._torchao_tensor(path, value)
+
+    def _torchao_tensor(self, path: str, call: Call) -> View | None:
+        """Its codes and scales become one view. What concerns the activations stays beside it."""
+        kind, held = wrapper_of(call) or ("", {})
+        if not kind.startswith("torchao."):
+            return None
+        attributes = {}
+        for name, value in held.items():
+            is_part = name in torchao.PARTS and isinstance(value, Call)
+            plain = name_of(value) or simplified(value)
+            attributes[name] = tensor_view(self.source, path, value) if is_part else plain
+        try:
+            view = torchao.wrapped_view(kind.rpartition(".")[2], attributes)
+        except Error as error:
+            raise self.source.error(f"the quantized weight {path!r}: {error}") from error
+        if view is not None:
+            others = [name for name in held if name.startswith(torchao.OF_ACTIVATIONS)]
+            self.attributes += [(f"{path}@{name}", held[name]) for name in others]
         return view
 
     def _numbers(self, value: Any, depth: int) -> View | None:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from tensormatch.core.boxes import Shape
 from tensormatch.core.dtypes import DTYPES, DType
 from tensormatch.core.errors import Error
 from tensormatch.core.quantized.affine import Affine
@@ -14,7 +15,8 @@ from tensormatch.core.view import View
 from tensormatch.formats.contents import Contents, parse_json, read_whole
 from tensormatch.formats.location import Location
 from tensormatch.formats.quantized import bitsandbytes, compressed_tensors, floats, gptq, mlx
-from tensormatch.formats.quantized.weights import Settings, Weight
+from tensormatch.formats.quantized.torchao import join_flattened
+from tensormatch.formats.quantized.weights import Settings, Weight, replace_parts
 
 
 class Layout(NamedTuple):
@@ -57,7 +59,11 @@ _OLD_NAMES = {"w_bit": "bits", "q_group_size": "group_size"}
 
 
 def join_weights(contents: Contents, folder: Location) -> None:
-    """Replace the parts of each quantized weight with one view, under the original's key."""
+    """Replace the parts of each quantized weight with one view, under the original's key.
+
+    A file has no config, so only what describes itself is joined in one.
+    """
+    join_flattened(contents, required="quantization_config" in folder.config)
     with folder.parsing("the quantization config"):
         if not (settings := _settings(folder)):
             return
@@ -109,22 +115,16 @@ def _join_all(
     contents: Contents, layout: Layout, settings: Settings, casts: tuple[DType, ...]
 ) -> None:
     marker = re.compile(f"(?:{layout.marker})$")
-    joined: dict[str, tuple[str, View]] = {}
-    """The key and view of a weight, by the key of each of its parts."""
-    for key in contents.views:
-        if (found := marker.search(key)) is None or key in joined:
-            continue
-        stem = key[: found.start()]
+    joined = []
+    for found in filter(None, map(marker.search, contents.views)):
+        stem = found.string[: found.start()]
         stored = Weight(contents.views, stem, stem + layout.original)
         if view := _view(contents, stored, layout, settings, casts):
-            joined |= dict.fromkeys(stored.taken, (stored.key, view))
-    before, contents.views = contents.views, {}
-    for stored_key, stored_view in before.items():
-        key, view = joined.get(stored_key, (stored_key, stored_view))
-        if _is_added_bias(stored_key, stored_view, joined):
-            contents.add_auxiliary(key, "bias of zeros", view)
-        elif contents.views.get(key) is not view:
-            contents.add(key, view)
+            joined.append((stored, view))
+    replace_parts(contents, joined)
+    for stored, view in joined:
+        if f"{stored.stem}qweight" in stored.taken:
+            _set_aside_zeros(contents, f"{stored.stem}bias", view.shape[:1])
 
 
 def _view(
@@ -140,7 +140,8 @@ def _view(
             raise contents.error(f"the quantized weight {stored.key!r}: {error}") from error
 
 
-def _is_added_bias(key: str, view: View, joined: dict[str, tuple[str, View]]) -> bool:
+def _set_aside_zeros(contents: Contents, key: str, shape: Shape) -> None:
     """AutoGPTQ gave every quantized layer a bias, with zeros where the original has none."""
-    weight = joined.get(key.removesuffix("bias") + "qweight") if key.endswith(".bias") else None
-    return weight is not None and view.shape == weight[1].shape[:1] and not view.values().any()
+    bias = contents.views.get(key)
+    if bias is not None and bias.shape == shape and not bias.values().any():
+        contents.add_auxiliary(key, "bias of zeros", contents.views.pop(key))

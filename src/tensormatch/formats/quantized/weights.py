@@ -8,6 +8,7 @@ import numpy as np
 from tensormatch.core.errors import Error
 from tensormatch.core.quantized.affine import Affine
 from tensormatch.core.view import View
+from tensormatch.formats.contents import Contents
 
 Settings = Mapping[str, Any]
 """A config's account of the quantization."""
@@ -62,6 +63,16 @@ class Weight:
         if indices.min() < 0 or indices.max() >= count:
             raise Error(f"{self.stem + suffix!r} names a group outside the {count:,} that it has")
         return view
+
+
+def replace_parts(contents: Contents, joined: Iterable[tuple[Weight, View]]) -> None:
+    """Put each weight's view in the place of the first of its parts, and drop the others."""
+    wholes = {part: (stored.key, view) for stored, view in joined for part in stored.taken}
+    before, contents.views = contents.views, {}
+    for part, stored_view in before.items():
+        key, view = wholes.get(part, (part, stored_view))
+        if contents.views.get(key) is not view:
+            contents.add(key, view)
 
 
 def first_fitting(options: Iterable[Option], join: Callable[[Option], Affine]) -> Affine:
