@@ -366,3 +366,7 @@ def is_complex(
     input: Any,
     /,
 ) -> bool: ...
+def is_signed(
+    input: Any,
+    /,
+) -> bool: ...

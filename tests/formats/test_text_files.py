@@ -19,6 +19,7 @@ TABLE = [[1.5, -2.0], [300.0, np.inf]]
         ("a.txt", "1.5 -2\n3e2 inf\n"),
         ("a.txt", "# from the C++ test\n  1.5\t-2.\n\n  300\tInf"),
         ("a.csv", "\ufeff1.5,-2,\r\n300, inf,\r\n,,\r\n"),
+        ("a.csv", '"1.5";"-2"\n"300";"inf"\n'),
         ("a.out", "1.5 -2\n300 inf\n"),
         ("a.json", "\ufeff[[1.5, -2], [300, Infinity]]"),
     ],
@@ -52,7 +53,8 @@ def test_json_is_walked_as_containers_are():
     ("content", "cause"),
     [
         (b"x,y\n1,2\n", "'x'.* before any heading"),
-        (b"1,5;2,5\n", "'5;2'"),
+        (b"1,5;2,5\n", "'1,5'"),
+        (b"1,2\n#DIV/0!,3\n", "#DIV/0!"),
         (b"1,,3\n", "no table of numbers"),
         (b"1 2\n3\n", "number of columns changed"),
         ("1 2\n".encode("utf-16"), "UTF-8"),

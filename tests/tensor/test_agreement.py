@@ -1,7 +1,9 @@
 """Forms of a call that PyTorch has for only some operations work alike on every backend."""
 
+import jax
 import numpy as np
 import pytest
+import torch
 
 import tensormatch as tm
 from tensormatch import named
@@ -47,7 +49,7 @@ def test_out_must_fit(make, backend):
     x = make("N=2 C=3")
     with pytest.raises(tm.Error, match="does not fit"):
         named.relu(x, out=named.empty(4, 3, backend=backend))
-    with pytest.raises((TypeError, tm.Error), match="int32"):
+    with pytest.raises(tm.Error, match="int32"):
         named.relu(x, out=named.empty(2, 3, dtype="int32", backend=backend))
 
 
@@ -81,4 +83,31 @@ def test_questions_about_the_dtype(backend, dtype, is_float, is_complex, size):
     x = named.zeros(2, 3, dtype=dtype, backend=backend)
     assert x.is_floating_point() is named.is_floating_point(x.array) is is_float
     assert x.is_complex() is named.is_complex(x) is is_complex
+    assert x.is_signed() is named.is_signed(x) is (dtype != "bool")
     assert (x.element_size(), x.nelement(), x.ndimension()) == (size, 6, 2)
+
+
+def test_a_product_over_several_dimensions(make):
+    x = make("N=2 C=3 W=2")
+    tm.assert_close(x.prod(["W", "N"]), x.numpy().prod((0, 2)))
+    assert x.prod(("N", "W"), keepdim=True).shape == (1, 3, 1) and x.prod("C").names == ("N", "W")
+
+
+@writable
+@pytest.mark.parametrize("name", ["sum", "exp", "matmul", "amax", "clone"])
+def test_out_of_another_dtype_takes_a_cast_that_keeps_the_kind(make, backend, name):
+    x, function = make("_=2 _=2"), getattr(named, name)
+    arguments = {"matmul": (x, x), "sum": (x, 0), "amax": (x, 0)}.get(name, (x,))
+    for dtype in ("bfloat16", "float64"):
+        out = function(*arguments, out=named.empty(0, dtype=dtype, backend=backend))
+        assert out.equal(function(*arguments).to(dtype))
+    with pytest.raises(tm.Error, match="float32 cannot be written to int32"):
+        function(*arguments, out=named.empty(0, dtype="int32", backend=backend))
+
+
+def test_dropout_takes_a_generator(make, backend):
+    seeded = {"numpy": np.random.default_rng, "jax": jax.random.key}
+    seeded["torch"] = lambda seed: torch.Generator().manual_seed(seed)
+    x = make("N=64", np.ones(64, "f4"))
+    first, again, other = (x.dropout(generator=seeded[backend](seed)) for seed in (0, 0, 1))
+    assert first.equal(again) and not first.equal(other) and set(first.tolist()) == {0, 2}

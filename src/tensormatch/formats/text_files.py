@@ -17,7 +17,8 @@ from tensormatch.formats.location import Location
 from tensormatch.formats.unparsed import as_bytes, is_text
 
 _SUFFIXES = (".txt", ".csv", ".tsv", ".json")
-_COMMENT = re.compile(r"#.*")
+_COMMENT = re.compile(r"(?<!\S)#(?![A-Z/0]+[!?]|N/A).*")
+"""A spreadsheet's errors, such as ``#DIV/0!``, are cells, and must not take their row away."""
 _NUMBERS = re.compile(r"(?=.*[\dn])(?:[-+.,;\s\dej()\[\]]|nan|inf|inity)++", re.I | re.S)
 _LIST_OF_FLOATS = re.compile(rb"\[\s*(-?\d+\s*,\s*)*+-?\d+[.eE]")
 _SETTINGS = re.compile(r".*(config|tokenizer|trainer_state).*")
@@ -90,23 +91,30 @@ def _add_json(contents: Contents, parsed: object) -> None:
         found = leaves(parsed)
     except Error as error:
         raise contents.error(str(error)) from error
+    lists: dict[str, dict[str, object]] = {}
     for key, leaf in found.items():
         assert not isinstance(leaf, Unreadable)
-        if isinstance(leaf, Other):
-            contents.add_auxiliary(key, type(leaf.value).__name__, leaf.value)
-        else:
+        parent, _, index = key.rpartition(".")
+        if not isinstance(leaf, Other):
             contents.add(key, leaf)
+        elif index.isdigit():  # A list's text is one value, so that its length counts.
+            lists.setdefault(parent, {})[index] = leaf.value
+        else:
+            contents.add_auxiliary(key, type(leaf.value).__name__, leaf.value)
+    for key, texts in lists.items():
+        contents.add_auxiliary(key, "str", texts)
 
 
 def _table(file: Source, text: str) -> View:
-    """Rows of numbers with commas or spaces between them. Whole numbers stay exact."""
-    lines = [line.rstrip(", \t") for line in _COMMENT.sub("", text).splitlines()]
+    """Rows of numbers between commas, semicolons or spaces. Whole numbers stay exact."""
+    lines = [line.rstrip(",; \t") for line in _COMMENT.sub("", text).splitlines()]
     body = "\n".join(lines)
     if not body.strip():
         raise file.error("the file holds no numbers")
     kind = np.complex128 if "j" in body else np.float64 if re.search("[.eEnN]", body) else np.int64
+    delimiter = next((mark for mark in ";," if mark in body), None)
     try:
-        values = np.loadtxt(lines, kind, delimiter="," if "," in body else None)
+        values = np.loadtxt(lines, kind, None, delimiter, quotechar='"')
     except ValueError as error:
         cause = str(error).partition("; use")[0].rstrip(".")
         raise file.error(

@@ -169,6 +169,19 @@ class TensorBase:
             return self._data.is_floating_point()
         return self.dtype.kind == "float"
 
+    def is_signed(self) -> bool:
+        """Whether the dtype can hold negative values.
+
+        >>> import tensormatch as tm
+        >>> tm.named.zeros(2, dtype="uint8").is_signed()
+        False
+        """
+        if self.backend == "torch":
+            return self._data.is_signed()
+        return (
+            self.dtype.kind in ("int", "float", "complex") and self.dtype.name != "float8_e8m0fnu"
+        )
+
     def is_complex(self) -> bool:
         """Whether the dtype is a complex type.
 

@@ -20,6 +20,8 @@ from tensormatch.core.view import View
 Placement = Literal["host", "pinned", "device"]
 
 TORCH_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
+_GENERALITY = {"bool": 0, "int": 1, "uint": 1, "float": 2, "complex": 3}
+"""As in PyTorch, a result can be written to a type of its own kind or of a more general one."""
 _DEVICES = ("cpu", "cuda", "gpu", "tpu", "meta", "mps", "xpu")
 
 
@@ -70,6 +72,9 @@ class Framework:
             if values.ndim > destination.ndim if in_place else values.shape != destination.shape:
                 given, room = tuple(values.shape), tuple(destination.shape)
                 raise Error(f"a result of shape {given} does not fit {room}")
+            made, kept = self.dtype_of(values), self.dtype_of(destination)
+            if _GENERALITY.get(made.kind, 0) > _GENERALITY.get(kept.kind, 3):
+                raise Error(f"a result of {made} cannot be written to {kept}")
             self.copy(destination, values)
         return out
 
@@ -79,8 +84,8 @@ class Framework:
             empty.resize(shape, refcheck=False)
 
     def copy(self, destination: Any, values: Any) -> None:
-        """Write values into an array. A cast that changes their kind, as to integers, raises."""
-        np.copyto(destination, values)
+        """Write values into an array, and cast them to its type."""
+        np.copyto(destination, values, "unsafe")
 
     def has_method(self, array: Any, name: str) -> bool:
         return callable(getattr(array, name))

@@ -1,6 +1,7 @@
 """PyTorch's tensors inside a `Tensor`, and Tensors inside PyTorch's functions and modules."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -54,15 +55,20 @@ class _Torch(Framework):
             args.append(kwargs.pop("input"))
         out = kwargs.pop("out", None)
         if out is not None:
-            try:
-                return _FUNCTIONS[op.name](*args, **kwargs, out=out)
-            except TypeError:  # This form has no out=. Any other mistake raises again below.
-                pass
+            # Given another dtype, each of PyTorch's functions casts or refuses in its own way.
+            if _has_dtype_of(out, args[at : at + 1]):
+                with suppress(TypeError):  # This form has no out=. A mistake raises again below.
+                    return _FUNCTIONS[op.name](*args, **kwargs, out=out)
             return self.store(self.run(op, args, kwargs), out)
         if op.name in _REFUSING_NONE:
             kwargs = {TORCH_KEYWORDS.get(key, key): value for key, value in kwargs.items()}
-            if (args[1] if len(args) > 1 else kwargs.get("dim")) is None:
+            dim = args[1] if len(args) > 1 else kwargs.get("dim")
+            if dim is None:
                 return _over_all_dims(op.name, *args, **kwargs)
+            if op.name == "prod" and isinstance(dim, list | tuple):
+                return _prod_over_dims(*args, **kwargs)
+        if op.name == "dropout" and (generator := kwargs.pop("generator", None)) is not None:
+            return _seeded_dropout(generator, *args, **kwargs)
         if at < len(args) and op.name in _RUN_AS_METHODS and isinstance(args[at], torch.Tensor):
             return getattr(args.pop(at), op.name)(*args, **kwargs)
         return _FUNCTIONS[op.name](*args, **kwargs)
@@ -71,8 +77,6 @@ class _Torch(Framework):
         empty.resize_(shape)
 
     def copy(self, destination: Any, values: Any) -> None:
-        if not torch.can_cast(values.dtype, destination.dtype):
-            raise Error(f"a result of {values.dtype} cannot be written to {destination.dtype}")
         destination.copy_(values)
 
     def has_method(self, array: Any, name: str) -> bool:
@@ -137,6 +141,31 @@ def _over_all_dims(
         options["dim"] = tuple(range(input.ndim)) or 0
     result = getattr(input, name)(**options)
     return result.reshape((1,) * input.ndim) if keepdim else result
+
+
+def _prod_over_dims(input: Any, dim: Any, keepdim: bool = False, **options: Any) -> Any:
+    """PyTorch's ``prod`` takes only one dimension."""
+    dims = tuple(dim) or tuple(range(input.ndim))
+    for each in dims:
+        input = input.prod(each, True, **options)
+    return input if keepdim else input.squeeze(dims)
+
+
+def _seeded_dropout(
+    generator: Any, input: Any, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Any:
+    """PyTorch's ``dropout`` draws only from the global generator."""
+    if not training:
+        return input
+    factors = torch.empty_like(input).bernoulli_(1 - p, generator=generator) / (1 - p or 1)
+    return input.mul_(factors) if inplace else input * factors
+
+
+def _has_dtype_of(out: Any, inputs: list[Any]) -> bool:
+    """Whether ``out`` is several tensors, or one with the type of the input."""
+    return isinstance(out, tuple | list) or all(
+        getattr(given, "dtype", out.dtype) == out.dtype for given in inputs
+    )
 
 
 def _is_dtype_name(value: Any) -> bool:

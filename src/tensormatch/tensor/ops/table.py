@@ -163,6 +163,7 @@ FORWARDED = (
     "equal",
     "is_floating_point",
     "is_complex",
+    "is_signed",
 )
 """Methods of `Tensor` itself that are also functions of `named`."""
 
