@@ -1,5 +1,6 @@
 """`pair_up`: flattens two operands, and decides which leaf of one faces which of the other."""
 
+from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -99,14 +100,21 @@ def _open_lists(side: Leaves, other: Leaves) -> bool:
     closed = [path for path, leaf in side.items() if path not in other and _items(leaf) is not None]
     if not closed:
         return False
-    parents = {path[:at] for path in other for at, letter in enumerate(path) if letter == "."}
-    opened = [path for path in closed if path in parents or (path == "" and other)]
+    ordered = sorted(other)
+    opened = [path for path in closed if _has_below(ordered, path)]
     for path in opened:
         for key, item in _items(side.pop(path)):
             for below, leaf in leaves(item, joined(path, key)).items():
                 if side.setdefault(below, leaf) is not leaf:
                     raise Error(f"two values have the path {below!r}")
     return bool(opened)
+
+
+def _has_below(ordered: list[str], parent: str) -> bool:
+    """Whether one of the sorted paths lies below ``parent``."""
+    prefix = f"{parent}." if parent else ""
+    at = bisect_left(ordered, prefix)
+    return at < len(ordered) and ordered[at].startswith(prefix)
 
 
 def _items(leaf: Leaf) -> Any:

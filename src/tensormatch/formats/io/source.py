@@ -121,7 +121,8 @@ def watching_files() -> Iterator[list["File"]]:
 
     A read checks its file only beforehand, so a change during the last one would go unnoticed.
     """
-    _watchers.append(files := [])
+    files: list[File] = []
+    _watchers.append(files)
     try:
         yield files
     finally:

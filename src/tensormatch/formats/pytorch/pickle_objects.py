@@ -153,7 +153,8 @@ def _module_parts(call: Call, state: dict[Any, Any]) -> Parts:
 
 def _script_module_parts(call: Call, state: dict[Any, Any]) -> Parts:
     """TorchScript keeps parameters, submodules and plain attributes all in one dict."""
-    members, others = [], [("@class", _bare(call.maker))]
+    members: list[tuple[Any, Any]] = []
+    others = [("@class", _bare(call.maker))]
     for name, held in _without_machinery(state):
         is_module = isinstance(held, Call) and held.maker.startswith("__torch__.")
         (members if is_module or _holds_tensors(held) else others).append((name, held))
