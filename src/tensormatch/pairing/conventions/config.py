@@ -12,7 +12,7 @@ from tensormatch.core.errors import Error
 from tensormatch.core.paths import joined
 
 _SPELLINGS = {
-    "hidden_size": "n_embd n_embed d_model",
+    "hidden_size": "n_embd n_embed d_model dim",
     "intermediate_size": "n_inner d_ff ffn_hidden_size ffn_config.ffn_hidden_size hidden_dim",
     "num_hidden_layers": "n_layer n_layers num_layers",
     "num_attention_heads": "n_head n_heads num_heads",
@@ -23,6 +23,13 @@ _SPELLINGS = {
     "hidden_activation": "hidden_act activation_function",
     "num_local_experts": "num_experts n_routed_experts moe_num_experts ffn_config.moe_num_experts",
     "num_experts_per_tok": "num_experts_per_token top_k_experts moe_k ffn_config.moe_top_k",
+    "n_shared_experts": "num_shared_experts moe_num_shared_experts",
+    "first_k_dense_replace": "num_dense_layers moe_layer_start_index",
+    "routed_scaling_factor": "route_scale",
+    "interleave_moe_layer_step": "moe_layer_interval",
+    "shared_expert_intermediate_size": "shared_intermediate_size",
+    "scoring_func": "score_function score_func",
+    "sliding_window": "local_attention",
     "clip_qkv": "attn_config.clip_qkv",
     "state_size": "d_state mamba_d_state ssm_state_size linear_key_head_dim",
     "conv_kernel": "d_conv mamba_d_conv linear_conv_kernel_dim",
@@ -130,6 +137,10 @@ class Config:
         config = cls(each for each in [*wrapper, *settings] if _is_stated(each))
         return cls([*config._overruled(), *config._implied()])
 
+    def heeds(self, setting: Setting) -> bool:
+        """Whether one of these settings takes effect."""
+        return self.in_effect[setting.name] is setting
+
     def get(self, name: str, default: Any = None) -> Any:
         setting = self.in_effect.get(name)
         return default if setting is None or setting.value is None else setting.value
@@ -216,6 +227,8 @@ def _precedence(key: str) -> tuple[bool, int, bool]:
 
 def _setting(key: str, value: Any) -> Setting:
     name, _ = _name_and_rank(key)
+    if name == "model_type" and isinstance(value, str):
+        value = value.removesuffix("_text")  # Later versions call a nested language model so.
     synonyms = _SYNONYMS.get(name.rpartition(".")[2], {})
 
     def respelled(item: Any) -> Any:
@@ -225,4 +238,6 @@ def _setting(key: str, value: Any) -> Setting:
 
 
 def _is_stated(setting: Setting) -> bool:
+    if setting.name.endswith(".model_type"):  # A part's class follows from the whole model's.
+        return False
     return setting.value is not None or setting.name.rpartition(".")[2] not in _DERIVED_IF_NULL

@@ -44,6 +44,8 @@ def add_settings(
             agreeing += 1
             continue
         path = pair.path
+        if isinstance(held := actual.get(path), Other) and isinstance(held.value, Setting):
+            continue  # GGUF states some settings twice, and one line tells enough.
         while path in actual or path in expected:  # A tensor may have that key too.
             path += "'"
         actual[path], expected[path] = Other(pair.actual), Other(pair.expected)
@@ -115,11 +117,10 @@ def _paired(actual: Config, expected: Config) -> Iterator[tuple[Setting, Setting
 
     A config may state one setting twice, and which is read depends on the library's version.
     """
-    by_spelling = {(each.name, each.spelling): each for each in actual.settings}
-    for setting in expected.settings:
-        if setting is expected.in_effect[setting.name]:
-            partner = actual.in_effect.get(setting.name)
-        else:
-            partner = by_spelling.get((setting.name, setting.spelling))
-        if partner is not None:
-            yield partner, setting
+    by_name: dict[str, list[Setting]] = {}
+    for setting in actual.settings:
+        by_name.setdefault(setting.name, []).append(setting)
+    for other in expected.settings:
+        for one in by_name.get(other.name, ()):
+            if one.spelling == other.spelling or (actual.heeds(one) and expected.heeds(other)):
+                yield one, other

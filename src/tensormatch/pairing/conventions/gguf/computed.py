@@ -54,9 +54,14 @@ def _llama3(config: Config) -> np.ndarray:
     return np.asarray(1 / ((1 - kept) / factor + kept))
 
 
+def full_head_dim(config: Config) -> int:
+    """The size of Gemma 4's heads in its layers of full attention."""
+    names = [name for name in config.in_effect if _FULL_HEAD_DIM.fullmatch(name)]
+    return config.size(min(names, default="global_head_dim"))
+
+
 def _proportional(config: Config) -> np.ndarray:
     """Gemma 4 turns only the first frequencies of its full-attention heads."""
-    names = [name for name in config.in_effect if _FULL_HEAD_DIM.fullmatch(name)]
-    head_dim = config.size(min(names, default="global_head_dim"))
+    head_dim = full_head_dim(config)
     turning = head_dim * config.number("rope.partial_rotary_factor") // 2
     return np.where(np.arange(_frequencies(head_dim)) < turning, 1, _NEVER)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from tensormatch.pairing.conventions.config import Config
 from tensormatch.pairing.conventions.gguf import steps
+from tensormatch.pairing.conventions.gguf.computed import full_head_dim
 from tensormatch.pairing.conventions.gguf.steps import (
     INTERLEAVE,
     MAMBA2,
@@ -48,6 +49,7 @@ _HEADS, _KEY_HEADS = "attention.head_count", "attention.head_count_kv"
 _HEAD_SIZES = "attention.key_length", "attention.value_length"
 _FIXED_WIDTH = _placeholders(_WIDTH)
 _FIXED_SIZES = _placeholders(_CONTEXT, _WIDTH)
+_UNGROUPED: dict[str, Origin] = {_KEY_HEADS: "num_attention_heads"}
 _SIZED_BY_LAYER = _placeholders(_WIDTH, _HEADS, _KEY_HEADS)
 _STATE_SPACE = _placeholders(_CONTEXT, _WIDTH, _HEADS)
 _LATENT = _placeholders(_KEY_HEADS, *_HEAD_SIZES) | {
@@ -62,6 +64,7 @@ _MINICPM: dict[str, Origin] = {
     "residual_scale": lambda c: c.number("scale_depth") / c.size("num_hidden_layers") ** 0.5,
     "logit_scale": lambda c: c.size("hidden_size") / c.size("dim_model_base"),
 }
+_GEMMA4 = _placeholders(_WIDTH, _KEY_HEADS) | dict.fromkeys((_ROTARY, *_HEAD_SIZES), full_head_dim)
 _GRANITE: dict[str, Origin] = {"logit_scale": "logits_scaling"}
 
 
@@ -75,6 +78,10 @@ def _scaled_theta(config: Config) -> float:
 def _falcon_key_heads(config: Config) -> int:
     has_one = config.get("multi_query") and not config.get("new_decoder_architecture")
     return 1 if has_one else config.size("num_key_value_heads")
+
+
+def _longest_input(config: Config) -> int:
+    return config.size("model_max_length", config.get("max_position_embeddings"))
 
 
 def _positions(config: Config) -> int:
@@ -107,17 +114,20 @@ _DBRX_SIZES = {"experts": "num_local_experts"}
 
 _ROWS: dict[str, Family] = {
     # Tensors that are only renamed.
-    "qwen2 qwen2vl qwen3 qwen3vl phi3 phimoe olmo2 olmoe seed_oss": Family(activation="silu"),
+    "qwen2 qwen2vl qwen3 qwen3vl phi3 phimoe olmo2 olmoe seed_oss cohere2": Family(
+        activation="silu"
+    ),
     "afmoe bailingmoe2 codeshell dream eurobert exaone exaone4 jais2 llada-moe maincoder "
     "minimax-m2 modern-bert orion pangu-embedded plm smallthinker stablelm starcoder2": Family(),
-    "cohere2 command-r": Family(settings=_placeholders(_CONTEXT), activation="silu"),
+    "command-r": Family(settings={_CONTEXT: _longest_input}, activation="silu"),
     "chatglm": Family(settings=_HALF_ROTARY | _placeholders(_CONTEXT, "rope.freq_base")),
     "glm4moe": Family(settings=_HALF_ROTARY, activation="silu"),
     "hunyuan-dense": _hunyuan(),
     "hunyuan-moe": _hunyuan(expert_shared_feed_forward_length=None, expert_used_count="moe_topk"),
     "minicpm3": Family(settings=_placeholders(*_HEAD_SIZES)),
     "mpt qwen": Family(settings=_FIXED_WIDTH),
-    "phi2 starcoder": Family(settings=_placeholders(_WIDTH, _KEY_HEADS), activation="gelu"),
+    "phi2": Family(settings=_FIXED_WIDTH | _UNGROUPED, activation="gelu"),
+    "starcoder": Family(settings=_FIXED_WIDTH | {_KEY_HEADS: lambda _: 1}, activation="gelu"),
     "t5 t5encoder": Family(settings=_placeholders(_CONTEXT)),
     # Queries and keys in the order that llama.cpp's RoPE reads.
     "llama llama-embed mistral3 smollm3 olmo deepseek": Family((INTERLEAVE,), activation="silu"),
@@ -131,18 +141,19 @@ _ROWS: dict[str, Family] = {
     "gemma gemma2": Family((_NORMS,), activation="gelu"),
     "gemma3 gemma-embedding": Family((_NORMS, steps.UNPAD), activation="gelu"),
     "gemma3n": Family((steps.PAD,), activation="gelu"),
-    "gemma4": Family((steps.UNPAD,), _placeholders(_WIDTH, _KEY_HEADS, _ROTARY, *_HEAD_SIZES)),
+    "gemma4": Family((steps.UNPAD,), _GEMMA4),
     "nemotron": Family((_NORMS,), activation="relu2"),
     "plamo3": Family(_PLAMO_NORMS),
     # Fused projections.
     "gpt2": Family((transposed(r"\.c_(attn|fc|proj)\.weight"),), _FIXED_WIDTH, "gelu"),
     "gptneox": Family((steps.UNGROUP,), activation="gelu"),
-    "bloom": Family((steps.UNGROUP,), _FIXED_SIZES),
+    "bloom": Family((steps.UNGROUP,), _FIXED_SIZES | _UNGROUPED),
     "falcon": Family((steps.UNGROUP,), _FIXED_SIZES | {_KEY_HEADS: _falcon_key_heads}),
     "baichuan bailingmoe": Family((steps.SEPARATE_AND_INTERLEAVE,)),
     "internlm2": Family((steps.SEPARATE_GROUPS,)),
     "ernie4_5 ernie4_5-moe paddleocr": Family(
-        (steps.SEPARATE, gate_and_up(r"up_gate_proj\.weight"))
+        (steps.SEPARATE, gate_and_up(r"up_gate_proj\.weight")),
+        _placeholders("expert_shared_feed_forward_length"),
     ),
     "openelm": Family((gate_and_up(r"ffn\.proj_1\.weight"),), _SIZED_BY_LAYER),
     "deepseek2 glm-dsa mistral4": Family((steps.LATENT_HALVES, _EXPERTS), _LATENT, "silu"),

@@ -12,6 +12,7 @@ from tensormatch.pairing.conventions.gguf.families import FAMILIES, Family, Orig
 
 _SCALING = "rope.scaling.type"
 _ACTIVATION = "hidden_activation"
+_GATES = {"softmax": 1, "sigmoid": 2}
 
 
 def _rotary_size(config: Config) -> int:
@@ -38,6 +39,24 @@ def _longrope_gain(config: Config) -> float | None:
     if config.get("rope.rope_type") != "longrope" or original == 1:
         return None
     return math.sqrt(1 + math.log(growth) / math.log(original))
+
+
+def _is_causal(config: Config) -> bool | None:
+    if config.get("is_causal") is False or config.get("use_bidirectional_attention") is True:
+        return False
+    return False if "bert" in str(config.get("model_type")) else None
+
+
+def _alibi(config: Config) -> Any:
+    return config.get("attn_config.alibi") and config.get("attn_config.alibi_bias_max")
+
+
+def _inner_size(config: Config) -> int:
+    """The channels of a state space or of linear attention."""
+    for head_size in ("mamba_d_head", "mamba_head_dim", "linear_value_head_dim"):
+        if config.get(head_size):
+            return config.size(head_size) * config.size("time_step_rank")
+    return config.size("mamba_expand", config.get("expand")) * config.size("hidden_size")
 
 
 def _sections(config: Config) -> list[float]:
@@ -69,8 +88,13 @@ ORIGINS: dict[str, Origin] = {
     "attention.sliding_window": "sliding_window",
     "attention.sliding_window_pattern": lambda config: _layers_of("sliding_attention", config),
     "attention.recurrent_layers": lambda config: _layers_of("linear_attention", config),
+    "attention.causal": _is_causal,
+    "attention.max_alibi_bias": _alibi,
+    "attention.key_length_swa": "head_dim",
+    "attention.value_length_swa": "head_dim",
     "attention.rope_pattern": "no_rope_layers",
     "rope.dimension_count": _rotary_size,
+    "rope.dimension_count_swa": "head_dim",
     "rope.dimension_sections": _sections,
     "rope.freq_base": "rope.rope_theta",
     "rope.freq_base_swa": "rope.sliding_attention.rope_theta",
@@ -93,6 +117,12 @@ ORIGINS: dict[str, Origin] = {
     "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
     "expert_weights_scale": "routed_scaling_factor",
     "expert_weights_norm": "norm_topk_prob",
+    "expert_gating_func": lambda config: _GATES.get(str(config.get("scoring_func"))),
+    "embedding_length_per_layer_input": "hidden_size_per_layer_input",
+    "altup.active_idx": "altup_active_idx",
+    "altup.num_inputs": "altup_num_inputs",
+    "ssm.inner_size": _inner_size,
+    "ssm.dt_b_c_rms": lambda config: config.get("model_type") == "falcon_mamba",
     "leading_dense_block_count": "first_k_dense_replace",
     "ssm.conv_kernel": "conv_kernel",
     "ssm.state_size": "state_size",
@@ -103,6 +133,13 @@ ORIGINS: dict[str, Origin] = {
 """Where GGUF's settings come from. Any other, such as ``vocab_size``, has one name in both."""
 _UNSTATED = {_SCALING: "none", "rope.freq_base": "10000.0"}
 """What llama.cpp takes for a setting that a file lacks."""
+
+
+class _Heeded(Config):
+    """GGUF's settings. It has two keys for some of a config's, and llama.cpp reads both."""
+
+    def heeds(self, setting: Setting) -> bool:
+        return True
 
 
 class Metadata:
@@ -131,7 +168,7 @@ class Metadata:
             settings.append(
                 Setting("gguf.activation", "general.architecture", self.family.activation)
             )
-        return Config(settings)
+        return _Heeded(settings)
 
     def with_derived(self, config: Config) -> Config:
         """``config``, and what the converter derives from it."""

@@ -33,9 +33,14 @@ class Original(NamedTuple):
     def source(self, **steps: Any) -> Source:
         return Source(literal(self.key), **steps)
 
+    @property
+    def working_dtype(self) -> str:
+        """The converter widens every type but float16 to float32."""
+        return "float16" if self.dtype == "float16" else "float32"
+
     def computed(self, **steps: Any) -> Source:
-        """A source with arithmetic. The converter widens every type but float16 to float32."""
-        return self.source(dtype="float16" if self.dtype == "float16" else "float32", **steps)
+        """A source with arithmetic."""
+        return self.source(dtype=self.working_dtype, **steps)
 
     def rule(self, *sources: Source, part: str = "", **sizes: int) -> Rule:
         return Rule(literal(self.key) + (part and f".{part}"), sources, sizes)
@@ -307,9 +312,14 @@ TILED = (
 # Falcon-H1's multipliers, which the converter folds into the weights.
 
 
-def _times(factors: Sequence[float], values: np.ndarray) -> np.ndarray:
+def _times(factors: Sequence[float], tensor: Original, take: Take | None = None) -> Source:
+    return tensor.computed(take=take, function=partial(_product, factors, tensor.working_dtype))
+
+
+def _product(factors: Sequence[float], dtype: str, values: np.ndarray) -> np.ndarray:
+    """Each product is rounded to ``dtype``, as the converter's are."""
     for factor in factors:
-        values = values * np.float32(factor)
+        values = (values * np.float32(factor)).astype(dtype).astype(np.float32, copy=False)
     return values
 
 
@@ -320,12 +330,12 @@ def _multiplied(tensor: Original) -> Iterator[Rule]:
     else:
         factors = [config.number(f"{name}_multiplier") for name in _MULTIPLIERS[module]]
     if module != "in_proj":
-        yield tensor.rule(tensor.computed(function=partial(_times, factors)))
+        yield tensor.rule(_times(factors, tensor))
         return
     inner, state = config.size("mamba_d_ssm"), config.size("n_groups") * config.size("state_size")
     takes = _covering(tensor, [inner, inner, state, state, tensor.shape[0] - 2 * (inner + state)])
     sources = [
-        tensor.computed(take=take, function=partial(_times, [*factors, factor]))
+        _times([*factors, factor], tensor, take)
         for take, factor in zip(takes, config.numbers("ssm_multipliers"), strict=False)
     ]
     yield tensor.rule(*sources)
