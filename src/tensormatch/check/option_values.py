@@ -8,13 +8,16 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 from types import FunctionType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tensormatch.core.errors import Error
 from tensormatch.core.imported import is_instance
 from tensormatch.core.names import Names, parse_names
 from tensormatch.core.paths import Glob
 from tensormatch.pairing.selection import Renames
+
+if TYPE_CHECKING:
+    from tensormatch.pairing.maps.rules import Map
 
 
 def amount(name: str, value: Any) -> float:
@@ -78,6 +81,13 @@ def glob(name: str, value: Any) -> Glob:
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise Error(f"{name} takes glob patterns as strings, not {value!r}")
     return Glob(patterns)
+
+
+def checkpoint_map(name: str, value: Any) -> "Map":
+    """A map of a checkpoint's layout: its file, its fields, or an inferred one."""
+    from tensormatch.pairing.maps.inferred import as_map  # It imports NumPy and einops.
+
+    return as_map(value)
 
 
 def renames(name: str, value: Any) -> Renames:

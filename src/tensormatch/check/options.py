@@ -30,6 +30,8 @@ from tensormatch.pairing.selection import Renames, Selection
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
+    from tensormatch.pairing.maps.rules import Map
+
 MATCHING, ATTRIBUTES, PATHS = "What counts as a match", "Types, shapes and axes", "Paths"
 """The headings under which the command's help lists its flags."""
 
@@ -316,6 +318,19 @@ class Options(NamedTuple):
             whole_call=True,
         ),
     ] = None
+    map: Annotated[
+        "Map | None",
+        Option(
+            read.checkpoint_map,
+            "Compare actual with what this map builds from expected, by renaming, fusing, "
+            "splitting and so on. It is a TOML file's path, a dict of that file's fields, or the "
+            "result of infer_map.",
+            'fuse = {"format": 1, "rule": [{"actual": "qk", "expected": ["q", "k"]}]}\n'
+            'assert tm.all_equal({"qk": [1, 2]}, {"q": [1], "k": [2]}, map=fuse)',
+            Flag("--map", "TOML", PATHS, "Build ACTUAL's tensors from EXPECTED's by this map."),
+            whole_call=True,
+        ),
+    ] = None
     ignore_missing: Annotated[
         bool,
         Option(
@@ -358,7 +373,7 @@ class Options(NamedTuple):
     @property
     def selection(self) -> Selection:
         """The options that choose and rename paths."""
-        return Selection(self.include, self.exclude, self.rename_keys or ())
+        return Selection(self.include, self.exclude, self.rename_keys or (), self.map)
 
     @property
     def has_criterion(self) -> bool:
@@ -410,6 +425,7 @@ class Keywords(TypedDict, total=False):
     include: str | Iterable[str] | None
     exclude: str | Iterable[str] | None
     rename_keys: Mapping[str, str] | Iterable[tuple[str, str]] | None
+    map: Any
     ignore_missing: bool
     ignore_unexpected: bool
     executor: "Executor | None"

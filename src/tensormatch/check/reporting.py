@@ -64,7 +64,15 @@ class Measurement:
 
             explain_all(self._failures)
             self.report.notes += calibration_notes(self._failures)
+        if (applied := self.comparison.pairing.applied) and not self.report.ok:
+            from tensormatch.pairing.maps.tracing import trace
+
+            trace(applied, self.report.entries, self._parts_differ)
         return self.report
+
+    def _parts_differ(self, path: str, actual: View, expected: View) -> bool:
+        options = self.comparison.options.at(path)._replace(check_dtype=False)
+        return not TensorComparison(actual, expected, options).evaluate(statistics=False).passed
 
     def _is_close(self) -> bool:
         """Whether some values differ, and only because the dtype's tolerances were turned off."""

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -156,6 +157,7 @@ def _value(text: str) -> Any:
 _PARSERS: dict[str, Callable[[Any], Any]] = {
     "names": lambda text: text.replace(",", " "),
     "rename_keys": _renames,
+    "map": partial(option_values.checkpoint_map, "map"),  # A pipe can be read only once.
     "overrides": _overrides,
 }
 """The options whose values have a syntax of their own on the command line."""

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensormatch.backends.containers import Leaf, Leaves, Other, leaves, walk
 from tensormatch.backends.members import children
@@ -13,6 +13,9 @@ from tensormatch.core.paths import joined
 from tensormatch.core.view import View
 from tensormatch.pairing.files import reconcile
 from tensormatch.pairing.selection import Selection
+
+if TYPE_CHECKING:
+    from tensormatch.pairing.maps.applying import Applied
 
 
 class Pairing(NamedTuple):
@@ -27,6 +30,8 @@ class Pairing(NamedTuple):
     """What the files' formats accounted for, such as transposed weights."""
     not_compared: dict[str, str]
     """Objects in a file that hold no values: their types, by path."""
+    applied: "Applied | None" = None
+    """How the user's map made expected's tensors, if there is one."""
 
     def paired(self) -> list[str]:
         """The paths that both sides have, in expected's order."""
@@ -42,18 +47,24 @@ class Pairing(NamedTuple):
 
 
 def pair_up(actual_operand: Any, expected_operand: Any, selection: Selection) -> Pairing:
-    """Flatten both operands, apply their files' conventions, then rename and filter the paths."""
+    """Flatten both operands, apply their files' conventions, then the renames, map and filters."""
     walks = walk(actual_operand), walk(expected_operand)
     actual, expected, notes, not_compared = reconcile(*walks, selection)
     if selection.renames:
         actual = _renamed(actual, selection.renamed)
         expected = _renamed(expected, partial(selection.renamed_toward, actual))
+    applied = None
+    if selection.map is not None:
+        from tensormatch.pairing.maps.applying import apply_map  # It imports einops.
+
+        applied = apply_map(selection.map, actual, expected)
+        actual, expected, notes = applied.actual, applied.expected, notes + applied.notes
     if actual.keys() != expected.keys():
         while _open_lists(actual, expected) | _open_lists(expected, actual):
             pass
-    known_paths = [*actual, *expected, *not_compared]
+    known_paths = [*actual, *expected, *not_compared, *(applied.sources if applied else ())]
     if selection.include or selection.exclude:
-        actual, expected = _filtered(actual, expected, selection)
+        actual, expected = _filtered(actual, expected, partial(_selects, selection, applied))
     if all(side.files for side in walks):
         # Imported here, so that comparing values in memory does not load GGUF's tables.
         from tensormatch.pairing.conventions.settings import add_settings, pair_settings
@@ -63,7 +74,7 @@ def pair_up(actual_operand: Any, expected_operand: Any, selection: Selection) ->
         notes += add_settings(settings, actual, expected, selection)
     if selection.include and (pattern := selection.include.idle(known_paths)) is not None:
         raise Error(f"the pattern {pattern!r} of include matches no path")
-    return Pairing(actual, expected, selection, known_paths, notes, not_compared)
+    return Pairing(actual, expected, selection, known_paths, notes, not_compared, applied)
 
 
 def _renamed(side: Leaves, rename: Callable[[str], str]) -> Leaves:
@@ -77,10 +88,23 @@ def _renamed(side: Leaves, rename: Callable[[str], str]) -> Leaves:
     return renamed
 
 
-def _filtered(actual: Leaves, expected: Leaves, selection: Selection) -> tuple[Leaves, Leaves]:
+def _selects(selection: Selection, applied: "Applied | None", path: str) -> bool:
+    """Whether the filters keep a path. A tensor that a map built also goes by its sources' keys.
+
+    It is left out for their sake only if all of them are.
+    """
+    if applied is None or not (origins := applied.origins(path)):
+        return selection.selects(path)
+    key = applied.built[path].key if path in applied.built else path
+    return any(selection.selects(key, origin) for origin in origins)
+
+
+def _filtered(
+    actual: Leaves, expected: Leaves, selects: Callable[[str], bool]
+) -> tuple[Leaves, Leaves]:
     count = len(actual) + len(expected)
-    actual = {path: leaf for path, leaf in actual.items() if selection.selects(path)}
-    expected = {path: leaf for path, leaf in expected.items() if selection.selects(path)}
+    actual = {path: leaf for path, leaf in actual.items() if selects(path)}
+    expected = {path: leaf for path, leaf in expected.items() if selects(path)}
     kept = [*actual.values(), *expected.values()]
     if len(kept) < count and all(map(_is_empty, kept)):
         raise Error("include and exclude leave nothing to compare")

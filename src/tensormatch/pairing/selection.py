@@ -2,20 +2,24 @@
 
 import re
 from collections.abc import Container
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tensormatch.core.paths import Glob
+
+if TYPE_CHECKING:
+    from tensormatch.pairing.maps.rules import Map
 
 Renames = tuple[tuple[re.Pattern[str], str], ...]
 """Regular expressions with their replacements, in the order in which they apply."""
 
 
 class Selection(NamedTuple):
-    """The filters and renames of paths. Renames apply first. The default keeps every path as is."""
+    """The renames, map and filters of paths, which apply in that order. By default, none."""
 
     include: Glob | None = None
     exclude: Glob | None = None
     renames: Renames = ()
+    map: "Map | None" = None
 
     def selects(self, *spellings: str) -> bool:
         """Whether the filters keep a path. One with several spellings matches if any does."""

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tensormatch.core.errors import Error
@@ -13,8 +13,8 @@ from tensormatch.pairing.maps.rules import Rule, Source, Zeros
 
 Views = Mapping[str, View]
 
-MAX_TENSORS = 1 << 20
-"""The most tensors that one application of a rule may take or give."""
+MAX_TENSORS = 1 << 17
+"""The most tensors that one rule may give, or stack at a time."""
 
 
 class Use(NamedTuple):
@@ -30,42 +30,29 @@ class Built(NamedTuple):
     key: str
     view: View
     uses: tuple[Use, ...]
-    """What it is made from. A tensor that is split off a larger one lists all that one's uses."""
+    """What it is made from. Tensors that are split off the same sources have the same uses."""
     rule: Rule
-    binding: Binding
-    """The placeholders that are not axes. With the rule, this builds the tensor again."""
 
 
 def build(rule: Rule, views: Views) -> list[Built]:
     """Every tensor that ``rule`` makes from ``views``. Raises `Error` if it does not fit them."""
-    return [built for binding in bindings(rule, views) for built in build_at(rule, views, binding)]
+    inputs = {source: _Input(source, rule, views) for source in rule.tensors}
+    fixed = {name for each in inputs.values() for name in each.fixed}
+    leaders = [each for each in inputs.values() if len(each.fixed) == len(fixed)]
+    if not leaders:
+        raise Error(f"no one source has all of the placeholders {', '.join(sorted(fixed))}")
+    found: list[Built] = []
+    for values in dict.fromkeys(values for each in leaders for values in each.stacks):
+        binding = dict(zip(leaders[0].fixed, values, strict=True))
+        found += _build_at(rule, inputs, binding)
+        _require_few(len(found))
+    return found
 
 
-def bindings(rule: Rule, views: Views) -> list[Binding]:
-    """The values of the placeholders that are not axes, for each time that ``rule`` applies.
-
-    The binding of a stacked placeholder is the number of tensors in the stack.
-    """
-    actual_names = template(rule.actual).names
-    found: dict[tuple[tuple[str, int | str], ...], Binding] = {}
-    for source in rule.tensors:
-        shared = [name for name in template(source.key).names if _is_fixed(name, rule, source)]
-        for binding in _matches(source, rule, views):
-            fixed = {name: binding[name] for name in shared}
-            known = found.setdefault(tuple(sorted(fixed.items())), fixed)
-            for name in binding.keys() - shared - set(actual_names):
-                known[name] = max(int(known.get(name, 0)), int(binding[name]) + 1)
-    return list(found.values())
-
-
-def _is_fixed(name: str, rule: Rule, source: Source) -> bool:
-    """Whether a placeholder in a source's key is no axis: actual has it too, or it is a copy's."""
-    is_axis = name in steps.axis_names(source.rearrange or "")
-    return not is_axis or name in template(rule.actual).names
-
-
-def _matches(source: Source, rule: Rule, views: Views) -> Iterator[Binding]:
+def matches(source: Source, rule: Rule, views: Views) -> dict[str, Binding]:
+    """The keys of ``views`` that a source of ``rule`` takes, with their placeholders' values."""
     wanted = template(source.key)
+    found = {}
     for key in views if wanted.names else views.keys() & {wanted.key({})}:
         binding = wanted.match(key)
         if binding is not None and all(
@@ -73,25 +60,8 @@ def _matches(source: Source, rule: Rule, views: Views) -> Iterator[Binding]:
             for name, value in binding.items()
             if name != ANY
         ):
-            yield binding
-
-
-def build_at(rule: Rule, views: Views, binding: Binding) -> Iterator[Built]:
-    """The tensors that ``rule`` makes for one of its `bindings`."""
-    actual = template(rule.actual)
-    split = [name for name in actual.names if name not in binding]
-    parts = [
-        source if isinstance(source, Zeros) else _part(source, rule, views, binding, split)
-        for source in rule.sources
-    ]
-    tensors = [part for part in parts if isinstance(part, _Part)]
-    uses = tuple(use for part in tensors for use in part.uses)
-    counts = [_count(name, rule, tensors) for name in split]
-    for index in _indices(counts):
-        at = dict(zip(split, index, strict=True))
-        pieces = [part if isinstance(part, Zeros) else part.at(at) for part in parts]
-        view = steps.fused(pieces, rule.concat, rule.groups)
-        yield Built(actual.key(binding | at), view, uses, rule, binding)
+            found[key] = binding
+    return found
 
 
 class _Part(NamedTuple):
@@ -100,29 +70,58 @@ class _Part(NamedTuple):
     source: Source
     view: View
     split: list[str]
-    uses: list[Use]
+    keys: list[str]
 
     def at(self, index: Mapping[str, int]) -> View:
         view = steps.unstacked(self.view, [index[name] for name in self.split])
         return steps.computed(view, self.source)
 
 
-def _part(source: Source, rule: Rule, views: Views, binding: Binding, split: list[str]) -> _Part:
-    wanted = template(source.key)
-    stack = [name for name in wanted.names if not _is_fixed(name, rule, source)]
-    counts = tuple(rule.sizes.get(name) or int(binding.get(name, 1)) for name in stack)
-    keys = [wanted.key(binding | dict(zip(stack, at, strict=True))) for at in _indices(counts)]
-    if absent := [key for key in keys if key not in views]:
-        raise Error(f"expected has no tensor {absent[0]!r}")
-    split = [name for name in split if name in steps.axis_names(source.rearrange or "")]
-    try:
-        view = steps.stacked([steps.prepared(views[key], source) for key in keys], counts)
-        if source.rearrange is not None:
-            pattern = " ".join([*stack, source.rearrange.replace("->", f"-> {' '.join(split)} ")])
-            view = steps.rearranged(view, pattern, rule.sizes)
-    except Error as error:
-        raise Error(f"{keys[0]}: {error}") from None
-    return _Part(source, view, split, [Use(key, source) for key in keys])
+class _Input:
+    """The tensors that one source matches."""
+
+    def __init__(self, source: Source, rule: Rule, views: Views) -> None:
+        self.source, self.rule, self.views = source, rule, views
+        self.template = template(source.key)
+        self.axes = steps.axis_names(source.rearrange or "")
+        self.stacked = [name for name in self.template.names if name in self.axes]
+        self.fixed = sorted(name for name in self.template.names if name not in self.axes)
+        """The placeholders for whose every value the rule applies anew."""
+        self.stacks: dict[tuple[int | str, ...], dict[str, int]] = {}
+        """How far each stacked placeholder counts, by the values of the fixed ones."""
+        for binding in matches(source, rule, views).values():
+            counts = self.stacks.setdefault(tuple(binding[name] for name in self.fixed), {})
+            for name in self.stacked:
+                counts[name] = max(counts.get(name, 0), int(binding[name]) + 1)
+
+    def part(self, binding: Binding, split: list[str]) -> _Part:
+        found = self.stacks.get(tuple(binding[name] for name in self.fixed), {})
+        counts = tuple(self.rule.sizes.get(name, found.get(name, 1)) for name in self.stacked)
+        keys = [self.template.key(binding | at) for at in _indices(self.stacked, counts)]
+        if absent := [key for key in keys if key not in self.views]:
+            raise Error(f"expected has no tensor {absent[0]!r}")
+        split = [name for name in split if name in self.axes]
+        try:
+            views = [steps.prepared(self.views[key], self.source) for key in keys]
+            view = steps.stacked(views, counts)
+            if self.source.rearrange is not None:
+                pattern = self.source.rearrange.replace("->", " ".join(["->", *split, ""]))
+                view = steps.rearranged(view, " ".join([*self.stacked, pattern]), self.rule.sizes)
+        except Error as error:
+            raise Error(f"{keys[0]}: {error}") from None
+        return _Part(self.source, view, split, keys)
+
+
+def _build_at(rule: Rule, inputs: Mapping[Source, _Input], binding: Binding) -> Iterator[Built]:
+    actual = template(rule.actual)
+    split = [name for name in actual.names if name not in binding]
+    parts = {source: each.part(binding, split) for source, each in inputs.items()}
+    uses = tuple(Use(key, source) for source in rule.tensors for key in parts[source].keys)
+    counts = [_count(name, rule, list(parts.values())) for name in split]
+    for at in _indices(split, counts):
+        pieces = [each if isinstance(each, Zeros) else parts[each].at(at) for each in rule.sources]
+        view = steps.fused(pieces, rule.concat, rule.groups)
+        yield Built(actual.key(binding | at), view, uses, rule)
 
 
 def _count(name: str, rule: Rule, parts: list[_Part]) -> int:
@@ -135,7 +134,12 @@ def _count(name: str, rule: Rule, parts: list[_Part]) -> int:
     return counts.pop() if counts else rule.sizes[name]
 
 
-def _indices(counts: list[int] | tuple[int, ...]) -> Iterator[tuple[int, ...]]:
-    if math.prod(count or 1 for count in counts) > MAX_TENSORS:
+def _indices(names: list[str], counts: Sequence[int]) -> Iterator[dict[str, int]]:
+    _require_few(math.prod(count or 1 for count in counts))
+    for index in itertools.product(*map(range, counts)):
+        yield dict(zip(names, index, strict=True))
+
+
+def _require_few(count: int) -> None:
+    if count > MAX_TENSORS:
         raise Error(f"its placeholders stand for more than {MAX_TENSORS:,} tensors")
-    return itertools.product(*map(range, counts))

@@ -31,6 +31,8 @@ class Source(NamedTuple):
     """The axes to reverse."""
     pad: tuple[int, ...] = ()
     """How many zeros to append to each axis."""
+    reshape: tuple[int, ...] | None = None
+    """A new shape for the values in row-major order, where no pattern can give it."""
     rearrange: str | None = None
     """A pattern of einops, which may also repeat.
 
@@ -66,6 +68,8 @@ class Rule(NamedTuple):
     """The axis along which several sources are joined."""
     groups: int = 1
     """To interleave the sources: each is cut into this many parts, and they take turns."""
+    suspect: str | None = None
+    """Why inference doubts the rule. A map with such a rule is refused until someone clears it."""
 
     @property
     def tensors(self) -> list[Source]:
@@ -74,7 +78,7 @@ class Rule(NamedTuple):
 
 
 class Map(NamedTuple):
-    """Rules, and the keys of expected that are left out on purpose."""
+    """Rules, and the keys that are left out on purpose."""
 
     rules: tuple[Rule, ...]
     drop: tuple[str, ...] = ()

@@ -35,6 +35,10 @@ def prepared(view: View, source: Source) -> View:
             raise Error(f"pad needs a number for each axis of the shape {view.shape}")
         shape = _bounded(tuple(map(sum, zip(view.shape, source.pad, strict=True))))
         view = view.rearranged(partial(_padded, shape))
+    if source.reshape is not None:
+        if math.prod(source.reshape) != view.size:
+            raise Error(f"reshape cannot turn the shape {view.shape} into {source.reshape}")
+        view = reshaped(view, _bounded(source.reshape))
     return view
 
 
