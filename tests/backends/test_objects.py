@@ -133,6 +133,14 @@ def test_tensors_set_on_a_dict_or_a_subclass_count():
     assert failures(pair(1), pair(2)) == ["batch.mask", "codes@state.absmax"]
 
 
+@pytest.mark.parametrize(("base", "items"), [(dict, {"a": 1.0}), (list, [1.0])])
+@pytest.mark.parametrize("unit", [1, X])
+def test_attributes_of_a_builtin_containers_subclass_count(base, items, unit):
+    one, same, other = (type("Sub", (base,), {})(items) for _ in range(3))
+    one.scale, same.scale, other.scale = unit, unit * 1, unit * 2
+    assert not failures(one, same) and failures(one, other) == ["scale"]
+
+
 def test_flax_variables_stand_for_their_values():
     def model(seed, rate=0.1):
         return nnx.Sequential(

@@ -52,6 +52,7 @@ def three_models(name, key):
         *("model-mtp.safetensors", "model.mtp.safetensors", "model.fp16.safetensors", "model.pt"),
         *("adapter_model.safetensors", "head.bin", "vocoder.onnx", "weights.txt", "head.model"),
         *(".hidden.safetensors", "scales.dat", "scales.csv", "draft.engine", "no_suffix"),
+        *("model.dat", "model_2.onnx", "scaler.safetensors"),
         *("vision/tower.safetensors", "deep/er/model.safetensors", "2_Dense/pytorch_model.bin"),
     ],
 )

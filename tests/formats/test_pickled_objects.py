@@ -71,6 +71,7 @@ AS_IN_MEMORY = {
     "wrapper's shape": lambda v: Packed(np.ones(2), 1, (2, v)),
     "wrapper's attribute": lambda v: Packed(np.ones(2), {"block": [1, v], "mode": Mode.A}),
     "wrapper's enum": lambda v: Packed(np.ones(2), Mode(str(v))),
+    "bytes": lambda v: bytes([255, v]),
     "words": lambda v: ["a"] * v,
     "decimal": lambda v: decimal.Decimal(v),
     "day": lambda v: datetime.date(2020, 1, v),

@@ -93,7 +93,7 @@ def test_tensors_in_attributes_are_set_aside(saved):
 
 
 def test_text_is_set_aside_and_a_storage_is_a_tensor(saved):
-    plain = {"name": "run", "none": None, "blob": b"\xff"}
+    plain = {"name": "run", "none": None, "blob": b"text"}
     loaded = saved(plain | {"storage": torch.ones(2).storage()})
     assert loaded["storage"].tolist() == [1, 1] and loaded.auxiliary == plain
 

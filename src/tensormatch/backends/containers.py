@@ -157,6 +157,8 @@ class _Walker:
 
 def _as_array(value: Any) -> Any:
     """The leaf for an array or numbers, the container that an array stands for, or ``None``."""
+    if isinstance(value, list | tuple) and getattr(value, "__dict__", None):
+        return None  # As one tensor of numbers, it would lose its attributes.
     try:
         if (view := tensor_of(value)) is not None:
             return view
@@ -168,8 +170,8 @@ def _as_array(value: Any) -> Any:
 
 def _members(value: Any, role: _Role) -> Members | None:
     """An attribute is opened even if it holds no array, since it may hold numbers."""
-    if type(value) is dict and role is _Role.ITEM:
-        return Members(value.items())
+    if type(value) in (dict, list, tuple) and role is _Role.ITEM:
+        return Members(value.items() if type(value) is dict else enumerate(value))
     if role is not _Role.STATIC and (held := members(value)) is not None:
         return held
     if role is _Role.ITEM or is_closed(value):

@@ -33,7 +33,7 @@ class Members(NamedTuple):
 def members(value: Any) -> Members | None:
     """What ``value`` holds, or ``None`` if it is a leaf that only ``==`` can compare."""
     if (items := children(value)) is not None:
-        return Members(items, _beside_items(value))
+        return Members(items, _beside_items(value), settings_of(value).items())
     if is_wrapper(value):
         return _wrapper_members(value)
     if is_closed(value):
@@ -74,6 +74,18 @@ def attributes_of(value: Any) -> dict[str, Any]:
         for name, held in (table or {}).items()
         if not isinstance(getattr(type(value), name, None), cached_property)
         and not is_instance(held, "torch", "device")
+    }
+
+
+def settings_of(container: Any) -> dict[str, Any]:
+    """The public attributes, but for arrays, of a subclass of ``dict``, ``list`` or ``tuple``."""
+    if not isinstance(container, dict | list | tuple) or _is_dataclass(container):
+        return {}
+    keys = container if isinstance(container, dict) else ()
+    return {
+        name: held
+        for name, held in attributes_of(container).items()
+        if not (name.startswith("_") or name in keys or is_array(held))
     }
 
 

@@ -42,13 +42,18 @@ def read(location: Location) -> Contents:
 
 
 def read_in_folder(location: Location) -> Contents | None:
-    """Read a file that may as well be a document or a config, for which this gives ``None``."""
+    """Read a file that may as well be a document or a config, for which this gives ``None``.
+
+    Numbers that cannot be parsed are compared as bytes. Under a heading they are probably a log,
+    and so auxiliary.
+    """
     file, (stem, _, suffix) = location.file, location.name.lower().rpartition(".")
     if suffix == "json" and _SETTINGS.fullmatch(stem):
         return None
     holds_arrays = suffix == "json" and _LIST_OF_FLOATS.search(file.head(1 << 20))
     is_numbers = holds_arrays or _starts_with_numbers(file)
-    if not is_numbers and suffix not in ("csv", "tsv"):
+    is_table = suffix in ("csv", "tsv") or (suffix == "txt" and _is_mostly_digits(file))
+    if not (is_numbers or is_table):
         return None
     try:
         contents = _read(location)
@@ -62,6 +67,11 @@ def read_in_folder(location: Location) -> Contents | None:
         counterpart = location.hints.other_views.get(location.name.rpartition(".")[0])
         contents.views[""] = _shaped(contents.views[""], location, counterpart)
     return contents
+
+
+def _is_mostly_digits(file: Source) -> bool:
+    letters = b"".join(file.head(4096).split())
+    return 3 * sum(map(letters.count, b"0123456789")) > len(letters)
 
 
 def _starts_with_numbers(file: Source) -> bool:

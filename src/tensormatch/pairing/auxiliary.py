@@ -14,7 +14,7 @@ from tensormatch.core.paths import joined
 from tensormatch.core.view import View
 from tensormatch.pairing.selection import Selection
 
-_PLAIN = (str, bytes, dict, type(None))
+_PLAIN = (str, dict, type(None))
 
 Spellings = Callable[[str], set[str]]
 """The paths that one path of a side can have after the renames."""
@@ -58,10 +58,14 @@ def add_auxiliary(actual: Walk, expected: Walk, selection: Selection) -> dict[st
 
 def _open_like_files(side: Walk, other: Walk) -> None:
     """Take apart each plain object that faces a pickled one, just as its file would be."""
+    if not other.files:
+        return
     pickled = {joined(root, key) for root, file in other.files.items() for key in file.auxiliary}
-    for path in pickled & side.leaves.keys():
-        leaf = side.leaves[path]
+    for path, leaf in list(side.leaves.items()):
         if not isinstance(leaf, Other) or isinstance(leaf.value, _PLAIN) or is_model(leaf.value):
+            continue
+        is_blob = isinstance(leaf.value, bytes) and isinstance(other.leaves.get(path), View)
+        if path not in pickled and not is_blob:
             continue
         from tensormatch.formats.pytorch.reader import as_pickled  # Few comparisons need it.
 

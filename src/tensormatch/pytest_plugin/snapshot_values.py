@@ -64,6 +64,7 @@ def _auxiliary(found: Walk) -> Leaves:
         joined(root, key): value
         for root, file in found.files.items()
         for key, value in file.auxiliary.items()
+        if not isinstance(value, bytes)  # They are text, which JSON would not keep as bytes.
     }
     return {key: leaf for root, value in held.items() for key, leaf in leaves(value, root).items()}
 

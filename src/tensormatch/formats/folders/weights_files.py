@@ -16,14 +16,16 @@ _CONFIGS = {"config.json", "adapter_config.json"}
 
 COPY = re.compile(
     r"((diffusion_)?(pytorch|tf|flax|rust|openvino)_model|adapter_model|model|consolidated)"
-    rf"([-._]({_PRECISION}|\d+|of|index|weights|onnx|safetensors|bin))*\.\w+",
+    rf"([-._]({_PRECISION})|-\d+-of-\d+|\.\d\d|\.weights)*"
+    r"(\.(safetensors|bin|pth?|ckpt|npz|h5|keras|msgpack|ot|onnx(_data)?|data|gguf|tflite|pte|xml"
+    rf"|index|json|{_PRECISION}))+",
     re.IGNORECASE,
 )
 """A file that may hold the model's weights again, in another format or precision."""
 COPY_FOLDER = re.compile(r"onnx|openvino|coreml|gguf|tflite|original", re.IGNORECASE)
 TRAINING_STATE = re.compile(
-    r"(optimizer|(lr_)?scheduler|scaler|rng_state|random_states|training_args)([-_.]\d+)*(\.\w+)?"
-    r"|checkpoint-\d+|global_step\d+|runs|wandb"
+    r"(optimizer|(lr_)?scheduler|rng_state|random_states|training_args)([-_.]\d+)*(\.\w+)?"
+    r"|scaler\.pt|checkpoint-\d+|global_step\d+"
 )
 """What Transformers' ``Trainer``, Accelerate and DeepSpeed save only to resume a run."""
 

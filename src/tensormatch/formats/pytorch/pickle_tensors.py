@@ -13,7 +13,7 @@ from tensormatch.core.quantized import torchao
 from tensormatch.core.view import View
 from tensormatch.formats import limits
 from tensormatch.formats.contents import Contents
-from tensormatch.formats.io.source import Source
+from tensormatch.formats.io.source import Held, Source
 from tensormatch.formats.pytorch.pickle_arrays import array_contents
 from tensormatch.formats.pytorch.pickle_objects import (
     Named,
@@ -27,6 +27,7 @@ from tensormatch.formats.pytorch.pickle_objects import (
 )
 from tensormatch.formats.pytorch.tensors import Storage, tensor_view
 from tensormatch.formats.pytorch.unpickler import Call, name_of
+from tensormatch.formats.unparsed import as_bytes, is_text
 
 _NUMBERS = (bool, int, float, complex)
 
@@ -85,6 +86,8 @@ class _Walk:
             return value
         if isinstance(value, Storage):
             return value.view()
+        if isinstance(value, bytes) and not is_text(held := Held(value, self.source.label)):
+            return as_bytes(held)
         if not (isinstance(value, Call) and value.maker.startswith("torch.")):
             return None
         view = tensor_view(self.source, path, value)
