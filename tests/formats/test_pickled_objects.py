@@ -123,6 +123,8 @@ def test_attributes_follow_renames():
     torch.save(module(table=torch.zeros(2)), "b.pt")
     for sides in (("a.pt", "b.pt"), ("b.pt", "a.pt")):
         assert not_matching(*sides, rename_keys={r"^module\.": ""}) == {"table"}
+    Path("map.toml").write_text('format = 1\n[[rule]]\nactual = "module.{*}"\nexpected = "{*}"')
+    assert not_matching("a.pt", "b.pt", map="map.toml") == {"module.table"}
 
 
 @pytest.mark.parametrize("item", [b"N", b"]", b"\x8f", b"K\1"])

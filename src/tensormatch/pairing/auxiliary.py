@@ -5,6 +5,7 @@ model's weights, or the details of objects in memory.
 """
 
 from collections.abc import Callable
+from itertools import product
 from pickle import PicklingError
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from tensormatch.backends.containers import Leaves, Other, Walk, leaves
 from tensormatch.backends.members import is_model
 from tensormatch.core.paths import joined
 from tensormatch.core.view import View
+from tensormatch.pairing.maps.keys import template
 from tensormatch.pairing.selection import Selection
 
 _PLAIN = (str, dict, type(None))
@@ -36,12 +38,15 @@ def add_auxiliary(actual: Walk, expected: Walk, selection: Selection) -> dict[st
     _open_like_files(expected, actual)
     settled = {path for path, held in actual.details.items() if _is_equal(held, expected, path)}
     groups = _groups(actual, settled), _groups(expected, settled)
+    if not any(groups):
+        return {}
+    mapped = _mapped_paths(expected.leaves, groups[1], selection)
     spellings: tuple[Spellings, Spellings] = (
         lambda path: {selection.renamed(path)},
-        lambda path: {path, selection.renamed(path)},
+        lambda path: {path, selection.renamed(path), *mapped.get(path, ())},
     )
     sides = list(zip((actual.leaves, expected.leaves), groups, spellings, strict=True))
-    offered = [_paths(*side) | settled if any(groups) else set() for side in sides]
+    offered = [_paths(*side) | settled for side in sides]
     not_compared = {}
     for (side, own, spelled), partners in zip(sides, reversed(offered), strict=True):
         for root, group in own.items():
@@ -95,6 +100,26 @@ def _groups(side: Walk, settled: set[str]) -> dict[str, _Group]:
             held = leaves(file.auxiliary[key], path) if key in file.auxiliary else {}
             groups[path] = _Group(kind, held)
     return groups
+
+
+def _mapped_paths(
+    expected: Leaves, groups: dict[str, _Group], selection: Selection
+) -> dict[str, list[str]]:
+    """The keys that a map's rules would give to each of expected's tensors."""
+    if selection.map is None:
+        return {}
+    held = expected | {
+        path: leaf for group in groups.values() for path, leaf in group.leaves.items()
+    }
+    paths = [path for path, leaf in held.items() if isinstance(leaf, View)]
+    mapped: dict[str, list[str]] = {}
+    for rule in selection.map.rules:
+        target = template(rule.actual)
+        for source, path in product(rule.tensors, paths):
+            binding = template(source.key).match(path)
+            if binding is not None and binding.keys() >= set(target.names):
+                mapped.setdefault(path, []).append(target.key(binding))
+    return mapped
 
 
 def _claims(root: str, group: _Group) -> list[str]:
