@@ -20,6 +20,7 @@ _HOMES = {
         "compare",
     ),
     "check.collector": ("collect",),
+    "check.inferring": ("infer_map",),
     "check.matchers": ("close_to", "equal_to"),
     "check.memory": ("assert_same_memory",),
     "core.errors": ("Error", "WeakCheckWarning"),
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
     from tensormatch.check.assertions import assert_not_equal as assert_not_equal
     from tensormatch.check.assertions import compare as compare
     from tensormatch.check.collector import collect as collect
+    from tensormatch.check.inferring import infer_map as infer_map
     from tensormatch.check.matchers import close_to as close_to
     from tensormatch.check.matchers import equal_to as equal_to
     from tensormatch.check.memory import assert_same_memory as assert_same_memory

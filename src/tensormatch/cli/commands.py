@@ -1,4 +1,4 @@
-"""``diff`` and ``show``. The library loads inside them, so that help and typos answer at once."""
+"""The commands. The library loads inside them, so that help and typos answer at once."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -96,6 +96,20 @@ def diff(
         scheduler=scheduler,
     )
     return request.answer(everything=everything, as_json=json, html=html)
+
+
+@app.command("map", epilog="Example: tensormatch map ranks/ original/ > map.toml")
+@flags.with_options("check_dtype", "include", "exclude")
+def map_(actual: flags.Actual, expected: flags.Expected, **given: Any) -> int:
+    """Infer from the values how ACTUAL was made from EXPECTED, and print that as a map.
+
+    The map says what a converter did. Review it, and then give it to diff with --map.
+
+    Exits 0 if it accounts for every value of both and nothing is suspect, and 1 if not.
+    """
+    from tensormatch.cli.mapping import print_map
+
+    return print_map(actual, expected, parse(flags.to_options(given)))
 
 
 @app.command(epilog="Example: tensormatch show model.safetensors --stats --include 'h.0.*'")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -41,6 +42,7 @@ class Request(NamedTuple):
             self._check_destination(html)
         with progress_bar("comparing") as progress:
             report = self._report(progress)
+        report.notes += self._pointer_to_map(report)
         if as_json:
             terminal.write(json.dumps(report.to_dict(), allow_nan=False))
         else:
@@ -64,6 +66,14 @@ class Request(NamedTuple):
 
                 return compare_recordings(actual, expected, **options)
             return full_report(actual, expected, parse(options), progress)
+
+    def _pointer_to_map(self, report: Report) -> list[str]:
+        """Tensors without a partner may have been fused, split or renamed."""
+        unpaired = any(not entry.ok and entry.status != "differs" for entry in report.entries)
+        if not unpaired or "map" in self.options or self.first_divergence:
+            return []
+        command = shlex.join(["tensormatch", "map", *self.paths])
+        return [f"if tensors were renamed, fused or split, find out how: {command}"]
 
     def _hints(self) -> list[Keywords]:
         """The hints with which to load each side."""

@@ -1,0 +1,99 @@
+"""Lets the rule of most layers stand for all, so that a layer that breaks it fails the comparison.
+
+A model may also have layers of several kinds. Their rules are bounded to their own layers instead.
+"""
+
+from collections.abc import Iterator
+
+from tensormatch.core.errors import Error
+from tensormatch.pairing.inference.copies import Tensors
+from tensormatch.pairing.inference.drafts import Draft, Evidence
+from tensormatch.pairing.inference.generalizing import join, tidied
+from tensormatch.pairing.inference.suspects import out_of_order
+from tensormatch.pairing.maps.building import Views, build, matches
+from tensormatch.pairing.maps.keys import template
+from tensormatch.pairing.names import Stem
+
+
+class Majority:
+    """Decides for each joined draft, from the one with the most layers on, how far it applies."""
+
+    def __init__(self, tensors: Tensors, expected: Views, singles: list[Draft]) -> None:
+        self.tensors, self.expected, self.singles = tensors, expected, singles
+        self._makers = {key: each for each in singles for key in each.shown.actual}
+        self._takers = {key: each for each in singles for key in each.shown.sources}
+        self._disordered = {each.shown for pair in out_of_order(singles) for each in pair}
+        self._overruled: set[Evidence] = set()
+        self._settled: set[Evidence] = set()
+        self._support: dict[Evidence, int] = {}
+        """How many layers share each one's rule."""
+        self._layers: dict[tuple[str, int], set[Stem]] = {}
+        for stem, numbers in tensors.expected_names.values():
+            if numbers:
+                self._layers.setdefault((stem.parts[0], numbers[0]), set()).add(stem)
+
+    def drafts(self) -> Iterator[Draft]:
+        joined = join(self.singles)
+        self._support = {one.shown: len(each.singles) for each in joined for one in each.singles}
+        for draft in sorted(joined, key=lambda each: -len(each.singles)):
+            members = [each for each in draft.singles if each.shown not in self._overruled]
+            self._settled |= {each.shown for each in members}
+            general = tidied(draft)
+            if len(members) == len(draft.singles) and self._stands(general):
+                yield general
+                continue
+            for bounded in join(members, bounded=True):
+                yield from [bounded] if self._fits(bounded) else filter(self._fits, bounded.singles)
+
+    def _stands(self, draft: Draft) -> bool:
+        """Whether ``draft`` should apply wherever it can. If so, it overrules those in its way."""
+        own = {each.shown.actual[0] for each in draft.singles}
+        shapes = {each.shown.shapes for each in draft.singles}
+        rivals = []
+        for source, key in self._applications(draft).items():
+            if key in own:
+                continue
+            is_there = key in self.tensors.actual_names
+            rival = self._makers.get(key) if is_there else self._takers.get(source)
+            if rival is None or rival.shown in self._overruled:
+                continue
+            is_alike = (rival.shown.shapes[0], self.expected[source].shape) in shapes
+            breaks = self._breaks(draft, rival) if is_there else self._is_odd(draft, rival, source)
+            if rival.shown in self._settled or not (is_alike and breaks):
+                return False
+            rivals.append(rival.shown)
+        if not self._fits(draft):
+            return False
+        self._overruled.update(rivals)
+        return True
+
+    def _applications(self, draft: Draft) -> dict[str, str]:
+        """Each key that the first source matches, with the first key that is built from it."""
+        rule = draft.rule()
+        actual = template(rule.actual)
+        first = dict.fromkeys(actual.names, 0)
+        found = matches(rule.tensors[0], rule, self.expected)
+        return {source: actual.key(first | binding) for source, binding in found.items()}
+
+    def _breaks(self, draft: Draft, rival: Draft) -> bool:
+        """Whether a layer is made otherwise than by ``draft``. Gaps in the numbers are no fault."""
+        return rival.form != draft.singles[0].form or rival.shown in self._disordered
+
+    def _is_odd(self, draft: Draft, rival: Draft, source: str) -> bool:
+        """Whether one layer alone has another name in actual, though it is like the others."""
+        is_alone = self._support[rival.shown] == 1 < len(draft.singles)
+        return is_alone and self._layer(source) == self._layer(draft.shown.sources[0])
+
+    def _layer(self, key: str) -> set[Stem] | None:
+        """The weights that expected has in the layer of ``key``."""
+        name = self.tensors.expected_names.get(key)
+        return self._layers[name.stem.parts[0], name.numbers[0]] if name and name.numbers else None
+
+    def _fits(self, draft: Draft) -> bool:
+        """Whether the rule can be applied, and builds each tensor from the sources that it had."""
+        try:
+            built = build(draft.rule(), self.expected)
+        except Error:
+            return False
+        made = {(each.key, each.uses[0].key) for each in built}
+        return all((each.shown.actual[0], each.shown.sources[0]) in made for each in draft.singles)

@@ -1,0 +1,48 @@
+"""`propose`: runs the steps of inference, from two sides' tensors to a map."""
+
+from typing import NamedTuple
+
+from tensormatch.pairing.inference.copies import Tensors
+from tensormatch.pairing.inference.folding import fold
+from tensormatch.pairing.inference.majority import Majority
+from tensormatch.pairing.inference.shortening import shortened
+from tensormatch.pairing.inference.solving import Solver
+from tensormatch.pairing.inference.suspects import suspects
+from tensormatch.pairing.inference.writing import Irregular, write_draft
+from tensormatch.pairing.maps.building import Views
+from tensormatch.pairing.maps.rules import Map
+from tensormatch.pairing.selection import Selection
+
+
+class Proposal(NamedTuple):
+    map: Map
+    found_in: dict[str, list[str]]
+    """The sources in which each of actual's tensors was found, whether or not a rule says so."""
+
+
+def propose(actual: Views, expected: Views, selection: Selection) -> Proposal:
+    """The map that seems to build the selected tensors of ``actual`` from those of ``expected``."""
+    sides = ({k: v for k, v in side.items() if selection.selects(k)} for side in (actual, expected))
+    tensors = Tensors(*sides)
+    solver = Solver(tensors)
+    solver.solve()
+    singles = []
+    for solved in (solver.solved, solver.ties):
+        for key, copies in fold(tensors, solved):
+            try:
+                singles.append(write_draft(tensors, key, copies))
+            except Irregular:
+                continue  # The comparison will find it unexplained.
+    drafts = list(Majority(tensors, expected, singles).drafts())
+    place = {key: number for number, key in enumerate(expected)}
+    drafts.sort(key=lambda draft: place[draft.shown.sources[0]])
+    reasons = suspects(tensors, drafts)
+    rules = []
+    for draft in drafts:
+        doubts = (reasons[single.shown] for single in draft.singles if single.shown in reasons)
+        rules.append(draft.rule()._replace(suspect=next(doubts, None)))
+    found_in = {
+        key: list(dict.fromkeys(copy.source.key for copy in copies))
+        for key, copies in solver.solved.items()
+    }
+    return Proposal(Map(tuple(shortened(rules, expected))), found_in)

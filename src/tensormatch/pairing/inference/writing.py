@@ -1,0 +1,243 @@
+"""`write_draft`: says the copies of one tensor as a rule, with a pattern of einops for each."""
+
+import itertools
+import re
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from tensormatch.pairing.inference.copies import Copies, Copy, Tensors
+from tensormatch.pairing.inference.drafts import Draft, Evidence
+from tensormatch.pairing.inference.folding import keys_reached
+from tensormatch.pairing.inference.stacks import flaw_in
+from tensormatch.pairing.inference.strides import Digit, Step
+from tensormatch.pairing.maps.keys import Number
+from tensormatch.pairing.maps.rules import Rule, Source, Take, Zeros
+from tensormatch.pairing.names import Name, Stem
+
+Moves = list[tuple[int, Step]]
+_MAX_SOURCES = 256
+
+
+class Irregular(Exception):
+    """No rule can say where these copies lie."""
+
+
+class _Runs(NamedTuple):
+    """The places that digits reach on one axis: ``count`` runs, each ``every`` after the last."""
+
+    start: int
+    length: int
+    count: int = 1
+    every: int = 0
+
+
+def write_draft(tensors: Tensors, key: str, copies: Copies) -> Draft:
+    """The rule for ``key``, and for the keys that the copies' digits reach from it."""
+    if len(copies) > _MAX_SOURCES:
+        raise Irregular
+    copies = sorted(copies, key=lambda copy: copy.block.origin)
+    name, shape = tensors.actual_names[key], tensors.actual[key].shape
+    key_moves = _moves(copies[0].block.digits, "actual", on_key=True)
+    placeholders = _placeholders(name.stem, key_moves, "rank", taken=())
+    sizes: dict[str, int | None] = {placeholders[step]: length for length, step in key_moves}
+    parts = [_Part(tensors, copy, len(shape), placeholders, sizes) for copy in copies]
+    concat, groups, sources = _layout(shape, copies, [part.source for part in parts])
+    if len(parts) == 1 and (inferred := parts[0].sole_placeholder()):
+        del sizes[inferred]
+    body = Rule("", sources, {name: n for name, n in sizes.items() if n}, concat, groups)
+    numbers = [*_numbers(name, placeholders), *(n for part in parts for n in part.numbers)]
+    first = parts[0]
+    evidence = Evidence(
+        tuple(keys_reached(name, key_moves)),
+        tuple(key for part in parts for key in part.keys),
+        tuple(part.source.take for part in parts for _ in part.keys),
+        (shape, tensors.expected[first.keys[0]].shape),
+        (*first.name.numbers, *copies[0].block.source_origin),
+        flaw_in(tensors, copies),
+    )
+    return Draft(body, (name.stem, *(part.name.stem for part in parts)), tuple(numbers), evidence)
+
+
+def _moves(digits: Iterable[Digit], side: str, *, on_key: bool) -> Moves:
+    moves = [(digit.length, getattr(digit, side)) for digit in digits]
+    found = [(length, step) for length, step in moves if step.by and (step.axis < 0) == on_key]
+    return sorted(found, key=lambda move: move[1])
+
+
+def _runs(start: int, moves: Moves, axis: int) -> _Runs:
+    length, count, every = 1, 1, 0
+    for size, by in ((size, step.by) for size, step in moves if step.axis == axis):
+        if not every and by == length:
+            length *= size
+        elif (not every and by > length) or by == every * count:
+            count, every = count * size, every or by
+        else:
+            raise Irregular
+    return _Runs(start, length, count, every)
+
+
+def _layout(
+    shape: Sequence[int], copies: Copies, sources: list[Source]
+) -> tuple[int, int, tuple[Source | Zeros, ...]]:
+    """The axis along which copies lie side by side, their groups, and the zeros between them."""
+    places = []
+    for copy in copies:
+        moves = _moves(copy.block.digits, "actual", on_key=False)
+        places.append([_runs(start, moves, axis) for axis, start in enumerate(copy.block.origin)])
+    cut = {at for runs in places for at, size in enumerate(shape) if runs[at] != _Runs(0, size)}
+    if not cut and len(copies) == 1:
+        return 0, 1, tuple(sources)
+    if len(cut) != 1:
+        raise Irregular
+    (axis,) = cut
+    groups = places[0][axis].count
+    every, rest = divmod(shape[axis], groups)
+    found: list[Source | Zeros] = []
+    reached = 0
+    for source, runs in zip(sources, (each[axis] for each in places), strict=True):
+        if rest or runs.start < reached or (runs.count, runs.every or every) != (groups, every):
+            raise Irregular
+        found += [Zeros((runs.start - reached) * groups), source]
+        reached = runs.start + runs.length
+    if reached > every:
+        raise Irregular
+    found.append(Zeros((every - reached) * groups))
+    return axis, groups, tuple(each for each in found if each != Zeros(0))
+
+
+def _placeholders(stem: Stem, moves: Moves, default: str, taken: Iterable[str]) -> dict[Step, str]:
+    """A name for each digit on a key: what the text before its number says that it counts."""
+    names: dict[Step, str] = {}
+    for _, step in sorted(moves, key=lambda move: (~move[1].axis, -move[1].by)):
+        before = stem.parts[~step.axis]
+        word = re.search(r"(layer|block|expert|rank|stage|shard)s?[^a-z]*$", before.lower())
+        names[step] = _unused(word[1] if word else default, {*names.values(), *taken})
+    return names
+
+
+def _unused(name: str, taken: set[str]) -> str:
+    choices = (name, *(f"{name}_{n}" for n in range(2, len(taken) + 3)))
+    return next(choice for choice in choices if choice not in taken)
+
+
+def _numbers(name: Name, placeholders: dict[Step, str]) -> list[Number]:
+    numbers = []
+    for position, (number, width) in enumerate(zip(name.numbers, name.stem.widths, strict=True)):
+        terms = [(text, step.by) for step, text in placeholders.items() if step.axis == ~position]
+        numbers.append(Number(tuple(sorted(terms, key=lambda term: -term[1])), number, width))
+    return numbers
+
+
+class _Part:
+    """One copy as a source of a rule. It adds the sizes that its pattern needs to ``sizes``.
+
+    All sources share those, so they also list the names whose sizes are left to einops.
+    """
+
+    def __init__(
+        self,
+        tensors: Tensors,
+        copy: Copy,
+        rank: int,
+        placeholders: dict[Step, str],
+        sizes: dict[str, int | None],
+    ) -> None:
+        self.copy, self.shape, self.sizes = copy, tensors.view(copy.source).shape, sizes
+        self.name = tensors.expected_names[copy.source.key]
+        digits = copy.block.digits
+        self.names = {d: placeholders[d.actual] for d in digits if d.actual in placeholders}
+        self.lengths = {digit: digit.length for digit in digits}
+        key_moves = _moves(digits, "source", on_key=True)
+        self.keys = keys_reached(self.name, key_moves)
+        self.numbers = _numbers(self.name, self._name_stack(tensors, key_moves))
+        self.left = [_along(digits, "source", axis) for axis in range(len(self.shape))]
+        self.right = [_along(digits, "actual", axis) for axis in range(rank)]
+        self._join_neighbors()
+        self._name_axes()
+        self.source = self._cropped()._replace(key="", rearrange=self._pattern())
+
+    def sole_placeholder(self) -> str | None:
+        """A placeholder that is a whole axis of the source, and so needs no size."""
+        whole = (group[0] for group in self.left if len(group) == 1)
+        return next((self.names[digit] for digit in whole if digit.actual.axis < 0), None)
+
+    def _name(self, digit: Digit, wanted: str, size: int | None) -> str:
+        """Name a digit, with a suffix if that name has another size in this rule."""
+        clashing = {name for name, other in self.sizes.items() if other != size}
+        name = self.names[digit] = _unused(wanted, {*clashing, *self.names.values()})
+        self.sizes[name] = size
+        return name
+
+    def _name_stack(self, tensors: Tensors, moves: Moves) -> dict[Step, str]:
+        """Name the digits on the source's key. One that counts all that there are needs no size."""
+        wanted, found = _placeholders(self.name.stem, moves, "n", self.names.values()), {}
+        for digit in self.copy.block.digits:
+            if digit.source in wanted:
+                position = ~digit.source.axis
+                beyond = self.name.moved(position, digit.length * digit.source.by)
+                is_all = not self.name.numbers[position] and beyond not in tensors.expected_names
+                size = None if is_all else digit.length
+                found[digit.source] = self._name(digit, wanted[digit.source], size)
+        return found
+
+    def _join_neighbors(self) -> None:
+        """Let the inner of two digits vanish into the outer, if they stay side by side.
+
+        A gap between them on either side is the business of ``take`` or ``groups``.
+        """
+        neighbors = {pair for group in self.right for pair in itertools.pairwise(group)}
+        for group in self.left:
+            for outer, inner in reversed(list(itertools.pairwise(group))):
+                if (outer, inner) in neighbors:
+                    self.lengths[outer] *= self.lengths.pop(inner)
+        self.left, self.right = (
+            [[digit for digit in group if digit in self.lengths] for group in side]
+            for side in (self.left, self.right)
+        )
+
+    def _name_axes(self) -> None:
+        """Name the other digits. The outermost in each axis of the source needs no size."""
+        for axis, group in enumerate(self.left):
+            base = ("row", "col")[axis] if len(self.shape) <= 2 else "abcdefgh"[axis % 8]
+            unnamed = [digit for digit in group if digit not in self.names]
+            for index, digit in enumerate(unnamed):
+                name = f"{base}{index}" if len(unnamed) > 1 else base
+                self._name(digit, name, self.lengths[digit] if index else None)
+        for digit in self.lengths:
+            if digit not in self.names:
+                self._name(digit, "copy", digit.length)
+
+    def _pattern(self) -> str | None:
+        left, right = ([self._group(g) for g in side] for side in (self.left, self.right))
+        if left == right:
+            return None
+        if left[1:] == right[1:] and left and right:  # So that a weight and its bias agree.
+            left, right = [left[0], "..."], [right[0], "..."]
+        return " ".join([*left, "->", *right])
+
+    def _group(self, digits: list[Digit]) -> str:
+        text = " ".join(self.names[digit] for digit in digits)
+        return f"({text})" if len(digits) > 1 else text or "1"
+
+    def _cropped(self) -> Source:
+        """The source with the `Take` and the padding that leave just what the copy reaches."""
+        moves = _moves(self.copy.block.digits, "source", on_key=False)
+        takes, pad = [], []
+        for axis, size in enumerate(self.shape):
+            start, length, count, every = _runs(self.copy.block.source_origin[axis], moves, axis)
+            if every and (count * every != size or start + length > every):
+                raise Irregular
+            if every or start or length < size:
+                takes.append(Take(axis, start, min(start + length, size), every or None))
+            pad.append(max(start + length - size, 0))
+        source = self.copy.source
+        if len(takes) > 1 or (takes and (source.flip or source.reshape)):
+            raise Irregular
+        return source._replace(take=next(iter(takes), None), pad=tuple(pad) if any(pad) else ())
+
+
+def _along(digits: Iterable[Digit], side: str, axis: int) -> list[Digit]:
+    """The digits that move along one axis of one side, from the outermost to the innermost."""
+    steps = {digit: getattr(digit, side) for digit in digits}
+    found = [digit for digit, step in steps.items() if step.by and step.axis == axis]
+    return sorted(found, key=lambda digit: -steps[digit].by)
