@@ -30,6 +30,7 @@ _HOMES = {
     "report.mismatch": ("MismatchError",),
     "report.model": ("Report",),
     "kernels.memory.allocator": ("Allocator",),
+    "kernels.checking": ("check_kernel",),
     "kernels.factory": ("Factory",),
     "tensor.tensor": ("Tensor",),
     "tensor.tensor_map": ("TensorMap",),
@@ -55,6 +56,7 @@ if TYPE_CHECKING:
     from tensormatch.core.layouts.layout import Layout as Layout
     from tensormatch.formats import load as load
     from tensormatch.formats import save as save
+    from tensormatch.kernels.checking import check_kernel as check_kernel
     from tensormatch.kernels.factory import Factory as Factory
     from tensormatch.kernels.memory.allocator import Allocator as Allocator
     from tensormatch.models import compare_models as compare_models

@@ -42,7 +42,7 @@ def compare(actual: Any, expected: Any, **options: Unpack[Keywords]) -> Report:
     report = full_report(actual, expected, parse(options))
     weak = [(entry.path, entry.weak) for entry in report.entries if entry.weak]
     if weak and report.ok:
-        _warn_of(weak)
+        warn_of(weak)
     return report
 
 
@@ -204,11 +204,11 @@ def _assert_mismatch(actual: Any, expected: Any, options: Options) -> None:
 def _passes(comparison: Comparison) -> bool:
     passed, weak = comparison.verdict()
     if weak:
-        _warn_of(weak)
+        warn_of(weak)
     return passed
 
 
-def _warn_of(weak: Weak) -> None:
+def warn_of(weak: Weak) -> None:
     """Give one warning for all the weak checks, at the line that called this package."""
     from tensormatch.report import text  # Most passes never need the renderer.
 

@@ -1,1 +1,1 @@
-"""Tools for testing kernels: generated inputs and guarded memory."""
+"""Tests of kernels: `check_kernel`, and the generated inputs and guarded memory beneath it."""

@@ -239,6 +239,27 @@ class Factory:
         spread = [stride * (1 if contiguous else 2) for stride in strides]
         return self._stored(values.reshape(sizes), spread, parsed)
 
+    def normal(self, shape: Size, names: NameSpec = None, *, dim_order: DimOrder = None) -> Tensor:
+        """Build a Tensor of standard normal values, in a float type.
+
+        Args:
+            shape, names, dim_order: See `Factory`.
+
+        >>> import tensormatch as tm
+        >>> x = tm.Factory("float32").normal(10_000)
+        >>> round(float(x.std()), 1)
+        1.0
+        """
+        if self.dtype.kind != "float":
+            raise Error(f"normal values need a float type, not {self.dtype}")
+        sizes, parsed = shape_and_names([shape], names, {})
+        wide = np.float64 if self.dtype.bits > 32 else np.float32
+        values = self._generator.standard_normal(sizes, wide)
+        values = values.astype(self.dtype.to_numpy(), copy=False)
+        if dim_order is None:
+            return self._tensor(values, parsed)
+        return self._stored(values, _dense_strides(sizes, parsed, dim_order), parsed)
+
     def _uniform(self, count: int, low: float | None, high: float | None) -> np.ndarray:
         own, grid = self.dtype.to_numpy(), self.dtype.grid
         least, most = _limits(self.dtype)

@@ -1,7 +1,7 @@
 """How numbers, shapes and paths are spelled, in every kind of report."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -50,3 +50,9 @@ def described(side: Side, names: Names | None = None) -> str:
     if not side.shape:
         return side.dtype
     return side.dtype + labeled(side.shape, side.names if names is None else names)
+
+
+def listed(words: Iterable[str], conjunction: str = "and") -> str:
+    """``a``, ``a and b``, or ``a, b and c``."""
+    *first, last = words
+    return f"{', '.join(first)} {conjunction} {last}" if first else last

@@ -2,10 +2,13 @@
 
 import sys
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from tensormatch.core.boxes import Shape
+from tensormatch.core.dtypes import DType
 from tensormatch.core.errors import Error
 from tensormatch.core.view import Array
 
@@ -23,6 +26,22 @@ class HostMemory:
 
     def write(self, start: int, values: np.ndarray) -> None:
         self.bytes[start : start + values.nbytes] = values.view(np.uint8)
+
+    def fill(self, start: int, stop: int, word: np.ndarray) -> None:
+        """Repeat one unsigned integer over a range."""
+        self.bytes[start:stop].view(word.dtype)[:] = word
+
+    def holds(self, start: int, stop: int, word: np.ndarray) -> bool:
+        """Whether a range is still as `fill` left it."""
+        return bool((self.bytes[start:stop].view(word.dtype) == word).all())
+
+    def typed(
+        self, own: Array, dtype: DType, shape: Shape, strides: Sequence[int], offset: int
+    ) -> Array:
+        """Some of these bytes as an array. The strides and the offset count values."""
+        width = dtype.carrier.itemsize
+        steps = [stride * width for stride in strides]
+        return np.ndarray(shape, dtype.to_numpy(), own, offset * width, steps)
 
     def wait(self) -> None:
         """Let the kernels that are already queued finish."""
@@ -64,6 +83,24 @@ class TorchMemory(HostMemory):
     def write(self, start: int, values: np.ndarray) -> None:
         source = self.torch.from_numpy(values.view(np.uint8).copy())
         self.bytes[start : start + values.nbytes] = source
+
+    def fill(self, start: int, stop: int, word: np.ndarray) -> None:
+        self._words(start, stop, word).fill_(word.view(f"i{word.itemsize}").item())
+
+    def holds(self, start: int, stop: int, word: np.ndarray) -> bool:
+        lowest, highest = self._words(start, stop, word).aminmax()
+        return lowest.item() == highest.item() == word.view(f"i{word.itemsize}").item()
+
+    def typed(
+        self, own: Array, dtype: DType, shape: Shape, strides: Sequence[int], offset: int
+    ) -> Array:
+        # Not a view, so that autograd treats it as it does a new tensor.
+        tensor = own.new_empty(0, dtype=getattr(self.torch, dtype.name))
+        start = own.storage_offset() // dtype.carrier.itemsize
+        return tensor.set_(own.untyped_storage(), start + offset, shape, tuple(strides))
+
+    def _words(self, start: int, stop: int, word: np.ndarray) -> Array:
+        return self.bytes[start:stop].view(getattr(self.torch, f"int{8 * word.itemsize}"))
 
     def wait(self) -> None:
         if not self.bytes.is_cpu:

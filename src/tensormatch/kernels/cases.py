@@ -1,0 +1,157 @@
+"""`Case`, which says all that goes into one run of a kernel, and the cases of every check."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from tensormatch.core.dtypes import DType
+from tensormatch.kernels.memory.guarded import STRIDINGS, Filler, Striding
+from tensormatch.kernels.specification import Sizes, Specification
+
+MOST_CASES = 60
+UPSTREAM = "the upstream gradient"
+"""Stands in place of an input's path for the gradients that are fed to the outputs."""
+ALLOCATIONS = "its allocations"
+"""Stands in place of an input's path for the memory that the kernel allocates."""
+
+
+class Values(NamedTuple):
+    """A change to the standard normal values of the inputs that are given by their axes."""
+
+    text: str
+    scale: float = 1.0
+    shift: float = 0.0
+    only: str | None = None
+    """The one input that changes, if not all do."""
+
+
+class Strides(NamedTuple):
+    """How one input is stored, if not in row-major order."""
+
+    path: str
+    striding: Striding
+
+
+class Probe(NamedTuple):
+    """One slice of an input, whose values are replaced to see which outputs follow."""
+
+    path: str
+    axis: int
+    position: int
+
+
+@dataclass(frozen=True)
+class Case:
+    """One run of the kernel. The fields after `attempt` serve only the experiments of clues."""
+
+    dtype: DType
+    sizes: Sizes
+    values: Values | None = None
+    strides: Strides | None = None
+    filler: Filler = "nan"
+    """What lies around the inputs."""
+    attempt: int = 0
+    """Tells reruns of the same inputs apart."""
+    cleared: frozenset[str] = frozenset()
+    """The inputs that have zeros around them instead, and `ALLOCATIONS` if those start as zeros."""
+    probe: Probe | None = None
+    jitter: int = 0
+    """If not 0, the seed of a change of about 1% to every drawn value."""
+    redraw: int = 0
+    """If not 0, the seed of other random values altogether."""
+
+    @property
+    def content(self) -> tuple[Any, ...]:
+        """What decides the values of the inputs, and so the right result."""
+        return self.dtype, self.sizes, self.values, self.probe, self.jitter, self.redraw
+
+    @property
+    def is_plain(self) -> bool:
+        return self.values is None and self.strides is None
+
+    @property
+    def variation(self) -> str | None:
+        """In words, what is unusual apart from the sizes."""
+        if self.values is not None:
+            return f"values {self.values.text}"
+        if self.strides is not None:
+            return f"{self.strides.path} {self.strides.striding}"
+        return None
+
+    def __str__(self) -> str:
+        sizes = " ".join(f"{name}={size}" for name, size in self.sizes.items())
+        return ", ".join(filter(None, [sizes, self.dtype.name, self.variation]))
+
+    def resized(self, name: str, size: int) -> "Case":
+        return replace(self, sizes={**self.sizes, name: size})
+
+
+_TINY = Values("times 2^-10", 2**-10)
+_LARGE = Values("times 32", 32)
+_SHIFTED = Values("minus 8", shift=-8)
+# Every exponential of these underflows or overflows float32, and their squares fit float16.
+_FAR_BELOW = Values("times 16 minus 160", 16, -160)
+_FAR_ABOVE = Values("times 16 plus 160", 16, 160)
+
+
+def value_changes(dtype: DType) -> list[Values]:
+    """Tiny, large and shifted values that ``dtype`` holds well, the most revealing first."""
+    if dtype.bits == 8:
+        return [Values("times 1/4", 0.25), Values("times 2", 2)]
+    if dtype.name == "float16":  # Times 32 often overflows rightly, and then shows little.
+        tiny, large = Values("times 2^-6", 2**-6), Values("times 4", 4)
+        return [tiny, large, _SHIFTED, _FAR_ABOVE, _FAR_BELOW, _LARGE]
+    # A mean this far beyond the spread cancels a variance that is taken in one pass.
+    above = _FAR_ABOVE if dtype.bits == 16 else Values("plus 256", shift=256)
+    return [_TINY, _LARGE, _SHIFTED, above, _FAR_BELOW]
+
+
+def next_power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
+def planned(specification: Specification, ranks: Mapping[str, int]) -> tuple[list[Case], int]:
+    """The cases to try, in running order, and how many more did not fit into `MOST_CASES`.
+
+    Each differs from a dtype's typical case in one thing. ``ranks`` has the number of axes of each
+    input whose strides may vary. Cases with the same values are adjacent, to share a reference.
+    """
+    ranked: list[tuple[int, Case]] = []
+    for index, dtype in enumerate(specification.dtypes):
+        typical = Case(dtype, specification.typical)
+        later = 2 if index else 0  # Few faults of indexing depend on the dtype.
+        ranked.append((0, typical))
+        for rank, case in _same_values(typical, ranks):
+            ranked.append((rank + later, case))
+        for at, values in enumerate(value_changes(dtype) if specification.drawn else ()):
+            ranked.append((1 + at // 3 + later // 2, replace(typical, values=values)))
+        for rank, case in _other_sizes(typical, specification):
+            ranked.append((rank + later, case))
+    kept = sorted(range(len(ranked)), key=lambda at: ranked[at][0])[:MOST_CASES]
+    return [ranked[at][1] for at in sorted(kept)], len(ranked) - len(kept)
+
+
+def _same_values(typical: Case, ranks: Mapping[str, int]) -> Iterator[tuple[int, Case]]:
+    """Reruns and other strides, each with its rank. A lower rank is kept longer."""
+    yield 1, replace(typical, attempt=1, filler="inf")
+    yield 2, replace(typical, attempt=2)
+    yield 5, replace(typical, attempt=3)
+    for path, axes in ranks.items():
+        possible = [striding for striding, least in STRIDINGS.items() if axes >= least]
+        for rank, striding in enumerate(possible, start=2 if path == UPSTREAM else 1):
+            yield rank, replace(typical, strides=Strides(path, striding))
+
+
+def _other_sizes(typical: Case, specification: Specification) -> Iterator[tuple[int, Case]]:
+    """Sizes around the boundaries of tiles, each with its rank. Small ones come first."""
+    for name, size in specification.typical.items():
+        power = next_power_of_two(size)
+        if name in specification.listed:
+            ranks = {n: 1 + at // 8 for at, n in enumerate(specification.listed[name])}
+        else:
+            ranks = {3: 3, power: 2, 2 * power + 1: 2, 1: 2, power + 1: 1, size - 1: 1}
+            ranks.pop(0, None)
+        for other in sorted(ranks.keys() - {size}):
+            # A maximum can skip NaN, but not infinity. A sum shows either.
+            filler: Filler = "inf" if other in (3, power + 1) else "nan"
+            yield ranks[other], replace(typical.resized(name, other), filler=filler)

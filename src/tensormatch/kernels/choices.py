@@ -1,0 +1,136 @@
+"""Finds what else the reference could rightly have given, by running it on nudged inputs.
+
+A smooth result moves a little, which shows how ill-conditioned it is. A choice, such as an index
+at a tie or a code at a midpoint, jumps to another value. The kernel may have any value that the
+reference was seen to jump to, and gets no room for it anywhere else.
+"""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from tensormatch.kernels.outputs import Results, on_host, root_mean_square
+
+_SMOOTH_PAIRS = 2
+"""Pairs of opposite nudges that suffice where nothing jumps."""
+_PATIENCE, _MOST_PAIRS = 16, 128
+"""Where values jump, nudging stops after so many pairs that explain nothing new, or in all."""
+_GAIN = 0.95
+"""A pair explains something new if it leaves less than this share of what was unexplained."""
+_JUMP = 8
+"""A move is a jump if it is this many times the move under the opposite nudge."""
+
+
+class Choices:
+    """The right values for one output that lie nearest to the kernel's."""
+
+    def __init__(self, actual: np.ndarray, exact: np.ndarray, unit: float) -> None:
+        """``unit`` is the relative error of a rounding of the output."""
+        self._actual, self.exact = actual, exact
+        self.nearest = exact.copy()
+        self.jumps = False
+        """Whether the output is known to hold choices."""
+        self._unit = unit
+        self._step = unit * (np.abs(exact) + root_mean_square(exact))
+        self._squares, self._pairs = np.zeros(exact.shape), 0
+
+    @property
+    def spread(self) -> np.ndarray:
+        """How far nudges move each value, apart from its jumps."""
+        return np.sqrt(self._squares / max(self._pairs, 1))
+
+    def unexplained(self) -> int:
+        error = np.abs(self._actual - self.nearest)
+        return int(np.count_nonzero(error > 4 * (self._step + self.spread)))
+
+    def add_fine(self, one: np.ndarray, other: np.ndarray) -> None:
+        """Take in the results for two opposite nudges of a few float32 roundings."""
+        moves = np.abs(one - self.exact), np.abs(other - self.exact)
+        # Two nudges that lead to one place, as a test for equality does, show no sensitivity.
+        smooth = np.minimum(np.minimum(*moves), np.abs(one - other))
+        smooth = np.where(np.isfinite(smooth), smooth, 0)
+        self._squares, self._pairs = self._squares + smooth**2, self._pairs + 1
+        for result, move in zip((one, other), moves, strict=True):
+            self._offer(result, move > _JUMP * smooth + self._unit * np.abs(self.exact))
+            self.jumps |= bool(np.any(move > _JUMP * smooth + 4 * self._step))
+
+    def add_coarse(self, one: np.ndarray, other: np.ndarray) -> None:
+        """Take in the results for two opposite nudges of a few of the kernel's own roundings."""
+        jump = np.abs(one + other - 2 * self.exact)  # The smooth parts cancel.
+        error = self._actual - self.exact
+        reached = self.exact + error * np.minimum(jump / np.abs(error), 1)
+        self._offer(reached, jump > self._step)
+        self.jumps |= bool(np.any(jump > 4 * self._step))
+
+    def _offer(self, values: np.ndarray, where: np.ndarray) -> None:
+        nearer = np.abs(self._actual - values) < np.abs(self._actual - self.nearest)
+        self.nearest = np.where(where & nearer, values, self.nearest)
+
+
+class IntegerChoices(Choices):
+    """The same for indices, codes and flags, which are right only if they are equal."""
+
+    def __init__(self, actual: np.ndarray, exact: np.ndarray) -> None:
+        super().__init__(actual, exact, 0.0)
+        self.jumps = True
+        self._seen = actual == exact
+        self._lowest, self._highest = exact, exact
+        self._many = np.zeros(exact.shape, bool)
+        """Where three or more values were seen."""
+        self._distinct = not _repeats(exact).any()
+        """Whether no row has ever held a value twice, as with the indices of a sort."""
+
+    def unexplained(self) -> int:
+        return int(np.count_nonzero(self._actual != self.nearest))
+
+    def add_fine(self, one: np.ndarray, other: np.ndarray) -> None:
+        for result in (one, other):
+            is_new = (result != self._lowest) & (result != self._highest)
+            self._many |= is_new & (self._lowest != self._highest)
+            self._lowest = np.minimum(self._lowest, result)
+            self._highest = np.maximum(self._highest, result)
+        self.add_coarse(one, other)
+
+    def add_coarse(self, one: np.ndarray, other: np.ndarray) -> None:
+        actual = self._actual
+        for result in (one, other):
+            self._seen = self._seen | (actual == result)
+            self._distinct = self._distinct and not _repeats(result).any()
+        # A tie among hundreds cannot be drawn out, so the range of the draws stands for it.
+        more = (self._highest - self._lowest) // 4
+        low = np.maximum(self._lowest - more, self.exact.min(initial=0))
+        high = np.minimum(self._highest + more, self.exact.max(initial=0))
+        right = self._seen | (self._many & (low <= actual) & (actual <= high))
+        if self._distinct:
+            right = right & ~_repeats(actual)
+        self.nearest = np.where(right, actual, self.exact)
+
+
+def explore(
+    choices: Mapping[str, Choices], draw: Callable[[int], Results], coarse: bool = False
+) -> None:
+    """Add pairs of nudged results to ``choices``, for as long as they may explain more."""
+    fewest, last_gain = _unexplained(choices), 0
+    for pair in range(1, _MOST_PAIRS + 1):
+        results = draw(2 * pair - 2), draw(2 * pair - 1)
+        for path, each in choices.items():
+            one, other = (on_host(result.get(path)) for result in results)
+            if one is None or other is None or not one.shape == other.shape == each.exact.shape:
+                continue
+            (each.add_coarse if coarse else each.add_fine)(one, other)
+        if (left := _unexplained(choices)) < _GAIN * fewest:
+            fewest, last_gain = left, pair
+        hopeful = any(each.jumps and each.unexplained() for each in choices.values())
+        if pair >= _SMOOTH_PAIRS * (1 + coarse) and (not hopeful or pair >= last_gain + _PATIENCE):
+            return
+
+
+def _unexplained(choices: Mapping[str, Choices]) -> int:
+    return sum(each.unexplained() for each in choices.values())
+
+
+def _repeats(values: np.ndarray) -> np.ndarray:
+    """For each row along the last axis, whether it holds some value twice."""
+    if not values.ndim:
+        return np.zeros((), bool)
+    return np.asarray((np.diff(np.sort(values), axis=-1) == 0).any(-1, keepdims=True))

@@ -1,0 +1,204 @@
+"""Tries sizes along one axis, and fits a rule to those that fail: the ``size`` clue."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from tensormatch.kernels.cases import Case, next_power_of_two
+from tensormatch.kernels.trials import Harness, Trial
+from tensormatch.report.kernels import Clue
+from tensormatch.report.words import listed
+
+_RESERVE = 70
+"""Runs that are left to the other experiments."""
+_CLEAR_FAILURE = 1.5
+"""Errors that never get further beyond their limit pass or fail by chance, not by size."""
+_FEW = 3
+_SHOWN = 5
+_REDRAWS = 3
+_PERIODIC: dict[str, Callable[[int, int], bool]] = {
+    "right only when {name} is a multiple of {tile}: is the last, partial tile mishandled?": (
+        lambda tile, size: size % tile == 0
+    ),
+    "right only when {name} is a multiple of {tile} or below it: is a later, partial tile "
+    "mishandled?": (lambda tile, size: size % tile == 0 or size < tile),
+    "wrong only when {name} is a multiple of {tile}: is a whole last tile mishandled?": (
+        lambda tile, size: size % tile != 0
+    ),
+    "wrong only when {name} is one more than a multiple of {tile}": (
+        lambda tile, size: size % tile != 1
+    ),
+}
+"""The words for each rule, and its test of whether a size is right."""
+
+
+class Rule(NamedTuple):
+    clue: Clue
+    strong: bool
+    """False if only tiny sizes are right, as they are for most faults that mix up positions."""
+
+
+class _Line:
+    """The sizes of one axis that were tried, with all else as in one case."""
+
+    def __init__(self, harness: Harness, base: Case, name: str) -> None:
+        self._harness, self._base, self.name = harness, base, name
+        self.right: set[int] = set()
+        self.wrong: set[int] = set()
+        self.excess = 0.0
+        for trial in harness.trials:
+            if replace(trial.case, filler=base.filler) == base.resized(
+                name, trial.case.sizes[name]
+            ):
+                self._add(trial)
+
+    def attempt(self, sizes: Iterable[int]) -> None:
+        for size in sizes:
+            if size > 0 and self._harness.runs_left > _RESERVE:
+                self._add(self._harness.outcome(self._base.resized(self.name, size)))
+
+    def confirm(self, size: int) -> bool:
+        """Whether a size is right for other random values too. A few values may pass by luck."""
+        for redraw in range(1, _REDRAWS + 1):
+            if size in self.right and self._harness.runs_left > _RESERVE:
+                case = replace(self._base.resized(self.name, size), redraw=redraw)
+                self._add(self._harness.outcome(case))
+        return size in self.right
+
+    def _add(self, trial: Trial) -> None:
+        size = trial.case.sizes[self.name]
+        if trial.passed and size not in self.wrong:
+            self.right.add(size)
+        elif trial.failed and not trial.biased:  # A bias shows only among many values.
+            self.right.discard(size)
+            self.wrong.add(size)
+            self.excess = max(self.excess, trial.excess)
+
+    def obeys(self, is_right: Callable[[int], bool]) -> bool:
+        return all(map(is_right, self.right)) and not any(map(is_right, self.wrong))
+
+
+def rules(harness: Harness, survey: list[Trial], telling: Trial) -> list[Rule]:
+    """A rule for each axis that has one, starting with that of the telling case."""
+    specification = harness.specification
+    base = Case(telling.case.dtype, specification.typical)
+    if not any(t.failed and t.case.is_plain and t.case.dtype is base.dtype for t in survey):
+        return []
+    names = sorted(base.sizes, key=lambda name: telling.case.sizes[name] == base.sizes[name])
+    found = []
+    for name in names:
+        line, typical = _Line(harness, base, name), base.sizes[name]
+        if name not in specification.listed and line.wrong and not line.right:
+            power = next_power_of_two(typical)
+            line.attempt([1, power // 2, power // 8, power])
+        if not (line.right and line.wrong) or line.excess < _CLEAR_FAILURE:
+            continue
+        text = _enumerated(line) if name in specification.listed else _fitted(line, typical)
+        if text is not None:
+            strong = max(line.right) > min(_FEW, min(line.wrong))
+            found.append((Rule(Clue("size", None, name, text), strong), line.excess))
+    return [rule for rule, _ in sorted(found, key=lambda pair: pair[1] < 4 * _CLEAR_FAILURE)]
+
+
+def _fitted(line: _Line, typical: int) -> str | None:
+    if line.right == {1}:
+        line.attempt([2])
+    if not _is_split(line):
+        # Tiles are powers of two, so each of those and its successor tell most rules apart.
+        powers = [1 << bits for bits in range(1, min(typical.bit_length(), 9) + 1)]
+        line.attempt(size + more for size in powers for more in (0, 1))
+    while line.right and max(line.right) < min(line.wrong):
+        _bisect(line)
+        if line.confirm(max(line.right)):
+            break
+    if not line.right:
+        return None
+    if _is_split(line):
+        _bisect(line)
+        line.attempt([2 * max(line.right), next_power_of_two(max(line.wrong)) // 2])
+    return _threshold(line) or _periodic(line) or _trend(line) or _scattered(line)
+
+
+def _is_split(line: _Line) -> bool:
+    """Whether all right sizes lie on one side of all wrong ones."""
+    return max(line.right) < min(line.wrong) or max(line.wrong) < min(line.right)
+
+
+def _bisect(line: _Line) -> None:
+    """Narrow the gap between the two sides, at powers of two first."""
+    while _is_split(line):
+        low, high = sorted([line.right, line.wrong], key=min)
+        start, stop = max(low), min(high)
+        power, middle = next_power_of_two(start + 1), (start + stop) // 2
+        if start.bit_count() == 1 and start + 1 < stop:
+            middle = start + 1
+        elif power < stop:
+            middle = max(power, next_power_of_two(middle + 1) // 2)
+        elif stop.bit_count() == 1:
+            middle = stop - 1
+        tried = len(line.right) + len(line.wrong)
+        line.attempt([middle])
+        if len(line.right) + len(line.wrong) == tried:
+            return
+
+
+def _threshold(line: _Line) -> str | None:
+    name, right, wrong = line.name, line.right, line.wrong
+    if max(right) < min(wrong):
+        last, first = max(right), min(wrong)
+        text = f"right for {name} {'=' if last == 1 else '<='} {last}, wrong from {first}"
+        tile = next_power_of_two(first) // 2
+        if tile >= 8 and tile <= last < first <= tile * 9 // 8:
+            text += f": does the fault start with the second tile of {tile} along {name}?"
+        return text
+    if max(wrong) < min(right):
+        last = max(wrong)
+        return f"wrong for {name} {'=' if last == 1 else '<='} {last}, right from {min(right)}"
+    return None
+
+
+def _periodic(line: _Line) -> str | None:
+    """A rule about multiples of a tile, which further sizes have to confirm."""
+    for tile in (1 << bits for bits in range(1, max(line.right | line.wrong).bit_length())):
+        for text, rule in _PERIODIC.items():
+            if line.obeys(is_right := partial(rule, tile)):
+                line.attempt([3 * tile, 3 * tile // 2, 2 * tile - 1])
+                if line.obeys(is_right):
+                    return text.format(name=line.name, tile=tile)
+    if len(line.right) > 2 and line.obeys(lambda size: size.bit_count() == 1):
+        return f"right only when {line.name} is a power of two: does the padding up to one count?"
+    return None
+
+
+def _trend(line: _Line) -> str | None:
+    """A rule that holds one way only, as when a fault fades into rounding at large sizes."""
+    name = line.name
+    for tile in (1 << bits for bits in range(1, max(line.right).bit_length())):
+        multiples = [size for size in line.right if size % tile == 0]
+        others = [size for size in line.right if size % tile and size < max(line.wrong)]
+        if len(multiples) < 2 or any(size % tile == 0 for size in line.wrong):
+            continue
+        if min(multiples) < max(line.wrong) and len(line.wrong) >= max(3, 2 * len(others)):
+            return (
+                f"right whenever {name} is a multiple of {tile}, "
+                f"wrong at {name} = {_some(line.wrong)}"
+            )
+    return None
+
+
+def _scattered(line: _Line) -> str | None:
+    """The sizes as they are, unless other random values show that luck decides."""
+    below = [size for size in line.right if size < max(line.wrong)]
+    return _enumerated(line) if all(map(line.confirm, sorted(below)[:2])) else None
+
+
+def _enumerated(line: _Line) -> str:
+    return f"wrong at {line.name} = {_some(line.wrong)}; right at {_some(line.right)}"
+
+
+def _some(sizes: set[int]) -> str:
+    shown = [str(size) for size in sorted(sizes)]
+    if len(shown) > _SHOWN:
+        shown[_SHOWN - 1 :] = [f"{len(shown) - _SHOWN + 1} more up to {shown[-1]}"]
+    return listed(shown)

@@ -1,0 +1,59 @@
+"""Clues from which cases of the survey fail: ``layout``, ``values`` and ``gradient``."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tensormatch.kernels.cases import UPSTREAM
+from tensormatch.kernels.outputs import GRADIENT
+from tensormatch.kernels.trials import Harness, Trial
+from tensormatch.report.kernels import Clue
+from tensormatch.report.words import listed
+
+_MOST_INPUTS = 4
+"""The most inputs that are tried one by one for the values that break a kernel."""
+
+
+def layouts(survey: list[Trial]) -> Iterator[Clue]:
+    stridings: dict[str, list[str]] = {}
+    for trial in _against_a_right_typical_case(survey):
+        if (strides := trial.case.strides) is not None:
+            stridings.setdefault(strides.path, []).append(strides.striding)
+    for path, ways in stridings.items():
+        text = (
+            f"right when {path} is contiguous, wrong when it is "
+            f"{listed(dict.fromkeys(ways), 'or')}: are its strides ignored?"
+        )
+        yield Clue("layout", None if path == UPSTREAM else path, None, text)
+
+
+def values(harness: Harness, survey: list[Trial]) -> Iterator[Clue]:
+    failures = [trial for trial in _against_a_right_typical_case(survey) if trial.case.values]
+    if not failures:
+        return
+    changes = dict.fromkeys(trial.case.values.text for trial in failures if trial.case.values)
+    worst = max(failures, key=lambda trial: trial.excess)
+    assert worst.case.values is not None
+    labels = list(harness.specification.drawn)
+    alone = labels
+    if len(labels) > 1:
+        cases = {x: replace(worst.case, values=worst.case.values._replace(only=x)) for x in labels}
+        alone = [x for x in labels[:_MOST_INPUTS] if harness.experiment(cases[x]).trial.failed]
+    text = f"right for standard normal values, wrong for those {listed(changes, 'or')}"
+    if alone and len(labels) > 1:
+        text += f"; {listed(alone, 'or')} {worst.case.values.text} is enough"
+    yield Clue("values", alone[0] if len(alone) == 1 else None, None, text)
+
+
+def gradients(telling: Trial) -> Iterator[Clue]:
+    if all(path.startswith(GRADIENT) for path in telling.wrong):
+        for label in (path.removeprefix(GRADIENT) for path in telling.wrong):
+            text = f"the outputs are right, and the gradient of {label} is not (at {telling.case})"
+            yield Clue("gradient", label, None, text)
+
+
+def _against_a_right_typical_case(survey: list[Trial]) -> Iterator[Trial]:
+    """The failures in the types whose typical case passes."""
+    typical: dict[str, Trial] = {}
+    for trial in survey:
+        if typical.setdefault(trial.case.dtype.name, trial).passed and trial.failed:
+            yield trial

@@ -1,0 +1,77 @@
+"""Lays out what a call returned, overwrote and differentiated as one dict, for a comparison."""
+
+from typing import Any
+
+import numpy as np
+
+from tensormatch.backends import tensor_of
+from tensormatch.check.assertions import matches
+from tensormatch.check.options import Options
+from tensormatch.core.paths import joined
+from tensormatch.core.view import View
+from tensormatch.kernels.runners.runner import Outputs
+
+Results = dict[str, Any]
+"""Everything that is compared, by the path that the report and the options use for it."""
+
+LONE_OUTPUT = "output"
+"""The path of a tensor that is returned by itself, if there are other results."""
+GRADIENT = "grad."
+"""What the path of a gradient starts with."""
+
+_BITS = Options(bitwise=True)
+
+
+def results_of(outputs: Outputs, in_place: bool) -> Results:
+    """The results of one call.
+
+    ``in_place`` says that the kernel or the reference returned nothing. The other may then return
+    the inputs that it overwrote, as PyTorch's in-place operations do.
+    """
+    results = dict(outputs.returned)
+    if in_place:
+        for path, value in outputs.returned.items():
+            if any(matches(value, each, _BITS, warn=False) for each in outputs.mutated.values()):
+                del results[path]
+    if "" in results and (outputs.mutated or outputs.gradients):
+        results = {LONE_OUTPUT: results[""]}
+    for path, value in outputs.mutated.items():
+        results[joined("input", path) if path in results else path] = value
+    return results | {GRADIENT + path: value for path, value in outputs.gradients.items()}
+
+
+def with_names_of(outputs: Outputs, reference: Outputs) -> Outputs:
+    """Give each parameter that the reference lacks the name of one with the same values there."""
+    spare = [name for name in reference.weights if name not in outputs.weights]
+    gradients = dict(outputs.gradients)
+    for name, weight in outputs.weights.items():
+        if name in reference.weights or name not in gradients:
+            continue
+        equal = (n for n in spare if matches(weight, reference.weights[n], _BITS, warn=False))
+        if (partner := next(equal, None)) is not None:
+            spare.remove(partner)
+            gradients[partner] = gradients.pop(name)
+    return outputs._replace(gradients=gradients)
+
+
+def numeric_view(value: Any) -> View | None:
+    """A view of a result, if it is a dense tensor of numbers."""
+    view = tensor_of(value)
+    return None if view is None or view.dtype.kind == "other" or view.sparse else view
+
+
+def on_host(value: Any) -> np.ndarray | None:
+    """A numeric result in NumPy's widest type of its kind."""
+    if (view := numeric_view(value)) is None:
+        return None
+    wide = {"float": np.float64, "complex": np.complex128}.get(view.dtype.kind, np.int64)
+    return np.asarray(view.values()).astype(wide)
+
+
+def root_mean_square(values: np.ndarray) -> float:
+    """The size of the finite values. A mask's fill, such as -1e9, does not decide it."""
+    sizes = np.abs(values[np.isfinite(values)])
+    if not sizes.any():
+        return 0.0
+    sizes = np.minimum(sizes, 1000 * np.quantile(sizes[sizes > 0], 0.25))
+    return float(sizes.max() * np.sqrt(np.mean((sizes / sizes.max()) ** 2)))

@@ -1,0 +1,235 @@
+"""Runs PyTorch's functions and modules, on any device."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from tensormatch.core.dtypes import DTYPES, DType, dtype_of
+from tensormatch.core.errors import Error
+from tensormatch.kernels.memory.guarded import Filler, Placement
+from tensormatch.kernels.memory.torch_allocations import GuardedAllocations
+from tensormatch.kernels.runners.runner import (
+    Arrays,
+    Call,
+    Outputs,
+    Runner,
+    flattened,
+    parameter_path,
+    weight_types,
+    widened_type,
+)
+from tensormatch.kernels.running.torch_state import restored
+from tensormatch.kernels.running.torch_widening import widened
+from tensormatch.kernels.specification import Given, Specification
+from tensormatch.tensor.frameworks import Framework
+
+_RECOMPILATIONS = 256
+"""Past Dynamo's usual limit of 8, varied cases would silently run without the compiler."""
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class TorchRunner(Runner):
+    def __init__(self, framework: Framework, device: torch.device) -> None:
+        super().__init__(framework, device)
+        self.has_strides = device.type in ("cpu", "cuda")
+        self._watcher: GuardedAllocations | None = None
+
+    def own_dtype(self, dtype: DType) -> Any:
+        return self.framework.dtype(dtype)
+
+    def taken(self, value: Any) -> torch.Tensor | None:
+        return value.detach().resolve_conj().resolve_neg() if _is_plain(value) else None
+
+    def from_host(self, values: np.ndarray, beside: Any = None) -> torch.Tensor:
+        return self.framework.from_numpy(values, self.device if beside is None else beside.device)
+
+    def moved(self, array: torch.Tensor) -> torch.Tensor:
+        return array.to(self.device)
+
+    def joined(self, first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+        return torch.cat([first, second])
+
+    def cast(self, array: torch.Tensor, dtype: DType) -> torch.Tensor:
+        return array.to(self.own_dtype(dtype), copy=True)
+
+    def snapshot(self, output: Any) -> Any:
+        is_tensor = isinstance(output, torch.Tensor)
+        return output.detach().clone() if is_tensor else super().snapshot(output)
+
+    def placement(self, array: torch.Tensor) -> Placement | None:
+        return None if array.is_contiguous() else Placement(array.stride())
+
+    def device_of(self, array: torch.Tensor) -> Any:
+        return array.device
+
+    def write(self, destination: torch.Tensor, values: torch.Tensor) -> None:
+        once = tuple(slice(None) if stride else slice(1) for stride in destination.stride())
+        destination[once].copy_(values[once])  # An expanded axis can be written only once.
+
+    def same_bits(self, one: torch.Tensor, other: torch.Tensor) -> bool:
+        if one.dtype != other.dtype or one.shape != other.shape:
+            return False
+        return torch.equal(*_as_integers(one.detach(), other.detach()))
+
+    @contextmanager
+    def watching(self, filler: Filler) -> Iterator[list[str]]:
+        overruns: list[str] = []
+        self._watcher = watcher = GuardedAllocations(filler)
+        try:
+            yield overruns
+        finally:
+            self._watcher = None
+        self.wait()
+        overruns += watcher.overruns()
+
+    def wait(self) -> None:
+        if self.device.type != "cpu" and torch.accelerator.is_available():
+            torch.accelerator.synchronize(self.device)
+
+    def call(self, function: Callable[..., Any], call: Call) -> Outputs:
+        with ExitStack() as stack:
+            if call.differentiated is not None:
+                stack.enter_context(torch.enable_grad())
+            parameters = self._lend_weights(stack, _module_of(function), call)
+            arrays, leaves = _tracked(call)
+            if "torch._dynamo" in sys.modules:
+                stack.enter_context(torch._dynamo.config.patch(recompile_limit=_RECOMPILATIONS))
+            if self.device.type == "cuda":  # Triton launches on the current device.
+                stack.enter_context(torch.cuda.device(self.device))
+
+            with self._computing(call):
+                returned = flattened(function(*call.arguments(arrays)))
+            mutated = {path: arrays[path] for path in call.mutable}
+            if call.differentiated is None:
+                return Outputs(_detached(returned), _detached(mutated), {}, _detached(parameters))
+
+            # A backward pass may reuse the memory of the inputs and outputs that it has saved.
+            kept = [_detached(outputs, copy=True) for outputs in (returned, mutated)]
+            leaves |= {path: each for path, each in parameters.items() if each.requires_grad}
+            gradients = self._gradients(returned or mutated, leaves, call)
+            return Outputs(kept[0], kept[1], gradients, _detached(parameters))
+
+    def _computing(self, call: Call) -> Any:
+        """The context of the user's code alone: in a wide type, or with guarded allocations."""
+        if call.wide is None:
+            return self._watcher or ExitStack()
+        half = torch.float16 if call.dtype.name == "float16" else torch.bfloat16
+        return widened(self.own_dtype(call.wide), half)
+
+    def _gradients(self, outputs: dict[str, Any], leaves: Arrays, call: Call) -> Arrays:
+        """The gradient of each leaf. It is zero if no output depends on the leaf."""
+        shapes = {p: tuple(t.shape) for p, t in outputs.items() if isinstance(t, torch.Tensor)}
+        ends, seeds = [], []
+        for path, seed in call.upstream(shapes).items():
+            if outputs[path].requires_grad:
+                ends.append(outputs[path])
+                seeds.append(_cast_in_place_of(seed, outputs[path]))
+        found = [None] * len(leaves)
+        if ends and leaves:
+            with self._computing(call):
+                found = torch.autograd.grad(ends, list(leaves.values()), seeds, allow_unused=True)
+        return {
+            path: torch.zeros_like(leaf.detach()) if gradient is None else gradient.detach()
+            for (path, leaf), gradient in zip(leaves.items(), found, strict=True)
+        }
+
+    def _lend_weights(self, stack: ExitStack, module: nn.Module | None, call: Call) -> Arrays:
+        """Give a module copies of its weights for one call. Returns those of its parameters."""
+        if module is None:
+            return {}
+        stack.enter_context(restored(list(module.modules())))
+        weights = [w for w in (*module.parameters(), *module.buffers()) if _is_plain(w)]
+        casts = weight_types([(dtype_of(w.dtype), w.numel()) for w in weights], call.dtype)
+        copies, parameters = {}, {}
+        for weight in weights:
+            own = dtype_of(weight.dtype)
+            dtype = casts.get(own, own)
+            copy = weight.detach().to(self.device, self.own_dtype(dtype), copy=True)
+            copy = copy.to(self.own_dtype(widened_type(dtype, call.wide)))
+            if isinstance(weight, nn.Parameter):
+                copy = nn.Parameter(copy, weight.requires_grad and call.differentiated is not None)
+                vars(copy).update(vars(weight))
+            copies[id(weight)] = copy
+        for name, weight in module.named_parameters():
+            if id(weight) in copies:
+                name = name.replace("_orig_mod.", "")  # Where `torch.compile` keeps a module.
+                parameters[parameter_path(name, call)] = copies[id(weight)]
+        for table in (t for each in module.modules() for t in (each._parameters, each._buffers)):
+            for key, weight in list(table.items()):
+                if id(weight) in copies:
+                    stack.callback(table.__setitem__, key, weight)
+                    table[key] = copies[id(weight)]
+        return parameters
+
+
+def create(framework: Framework, device: Any, specification: Specification) -> Runner:
+    """By default the device is that of the kernel's weights, or of an input that is given."""
+    if device is None:
+        module = _module_of(specification.kernel)
+        given = [each.value for each in specification.inputs.values() if isinstance(each, Given)]
+        tensors = filter(_is_plain, [*(module.parameters() if module is not None else ()), *given])
+        device = next((t.device for t in tensors if not t.is_cpu), torch.get_default_device())
+    try:
+        probe = torch.empty(1, device=device)
+    except (AssertionError, RuntimeError, TypeError) as error:  # A CPU-only build asserts.
+        cause = str(error).partition("\n")[0]
+        raise Error(f"the device {device!r} cannot be used: {cause}") from error
+    if probe.is_meta:
+        raise Error("the meta device has no values to check")
+    return TorchRunner(framework, probe.device)
+
+
+def _module_of(function: Any) -> nn.Module | None:
+    """The module that a callable is, or whose method it is."""
+    while isinstance(function, partial):
+        function = function.func
+    owner = getattr(function, "__self__", None) if not isinstance(function, nn.Module) else function
+    return owner if isinstance(owner, nn.Module) else None
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether a value is a dense tensor that can be copied and cast."""
+    if type(value) not in (torch.Tensor, nn.Parameter) or value.layout is not torch.strided:
+        return False
+    dtype = DTYPES.get(str(value.dtype).removeprefix("torch."))
+    return dtype is not None and dtype.bits >= 8 and not (value.is_meta or value.is_nested)
+
+
+def _tracked(call: Call) -> tuple[Arrays, Arrays]:
+    """The arrays to pass, and the leaves that get their gradients."""
+    arrays, leaves = dict(call.arrays), {}
+    for path in call.differentiated or ():
+        if path in call.mutable:  # Autograd forbids overwriting a leaf.
+            leaves[path] = arrays[path].clone().requires_grad_()
+            arrays[path].copy_(leaves[path])
+        else:
+            leaves[path] = arrays[path].requires_grad_()
+    return arrays, leaves
+
+
+def _detached(outputs: dict[str, Any], copy: bool = False) -> dict[str, Any]:
+    def detach(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.detach().clone() if copy else tensor.detach()
+
+    return {p: detach(v) if isinstance(v, torch.Tensor) else v for p, v in outputs.items()}
+
+
+def _cast_in_place_of(seed: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
+    """An upstream gradient in the output's type and on its device, with the strides that it has."""
+    if (seed.dtype, seed.device) == (output.dtype, output.device):
+        return seed
+    return output.detach().new_empty_strided(seed.shape, seed.stride()).copy_(seed)
+
+
+def _as_integers(*tensors: torch.Tensor) -> list[torch.Tensor]:
+    """The bits of tensors of one type and shape, in words as wide as possible, which are quick."""
+    real = [torch.view_as_real(t) if t.is_complex() else t for t in tensors]
+    if all(t.is_contiguous() and t.nbytes % 8 == 0 and not t.storage_offset() for t in real):
+        return [t.view(-1).view(torch.int64) for t in real if t.numel()] or real
+    return [t.view(_BITS[t.element_size()]) for t in real]

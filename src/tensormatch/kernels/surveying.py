@@ -1,0 +1,95 @@
+"""Runs the cases that every check tries, and keeps the tensors of only the most telling one."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tensormatch.core.errors import Error
+from tensormatch.kernels.cases import UPSTREAM, Case, planned
+from tensormatch.kernels.outputs import GRADIENT, numeric_view
+from tensormatch.kernels.specification import Given
+from tensormatch.kernels.trials import REFUSALS, Evidence, Harness, Trial
+from tensormatch.report.words import listed
+
+_ENOUGH_VALUES = 256
+"""With fewer, few causes can be told from chance."""
+_CLEAR_FAILURE = 10
+
+
+class Survey(NamedTuple):
+    trials: list[Trial]
+    telling: Evidence
+    """The failure that is best to explain or, if there is none, the typical case."""
+    left_out: int
+    """How many more cases there would be without a limit."""
+
+
+def survey(harness: Harness, advance: Callable[[int, int], None]) -> Survey:
+    """Raises `Error` if the typical case shows that the check would mean nothing."""
+    cases, left_out = planned(harness.specification, _ranks(harness))
+    harness.on_run = lambda runs: advance(runs, len(cases))
+    telling = harness.run(cases[0])
+    _validate(harness, telling)
+    trials = [telling.trial]
+    if isinstance(telling.trial.error, REFUSALS):
+        return Survey(trials, telling, 0)
+    for case in cases[1:]:
+        if harness.broken or not harness.allows(case.sizes):
+            continue
+        # The user cannot rule out values as they can sizes, so a reference may refuse those.
+        found = harness.run(case) if case.values is None else harness.experiment(case)
+        trials.append(found.trial)
+        if found.trial.failed and _interest(harness, found) > _interest(harness, telling):
+            telling = found
+        del found  # Its tensors go before the next case makes its own.
+    return Survey(trials, telling, left_out)
+
+
+def _ranks(harness: Harness) -> dict[str, int]:
+    """The number of axes of each input whose strides may vary."""
+    specification, runner = harness.specification, harness.runner
+    inputs = harness.inputs(Case(specification.dtypes[0], specification.typical))
+    for label in specification.mutates:
+        if label not in inputs.labels.values():
+            raise Error(f"mutates names {label!r}, which holds no array of the backend")
+    if not runner.has_strides:
+        return {}
+    ranks = {
+        path: array.ndim
+        for path, array in inputs.arrays.items()
+        # A callable that chooses its strides, as for a column-major operand, needs them.
+        if not isinstance(specification.inputs[inputs.labels[path]], Given)
+        and runner.placement(array) is None
+    }
+    return ranks | ({UPSTREAM: 2} if specification.grad else {})
+
+
+def _validate(harness: Harness, typical: Evidence) -> None:
+    if typical.verdict is None or typical.truth is None:
+        return
+    specification, baseline = harness.specification, typical.truth.baseline
+    if specification.grad and not baseline.gradients:
+        raise Error("grad=True needs an input that is given by its axes, or a module's parameters")
+    pairing = typical.verdict.comparison.pairing
+    lone = [*pairing.missing(), *pairing.unexpected()]
+    if lone := [p for p in lone if p.startswith(GRADIENT) and p in typical.trial.wrong]:
+        raise Error(
+            f"only one module has a parameter for {listed(lone)}; pair them with rename_keys, "
+            "or leave them out with exclude"
+        )
+    if typical.truth.is_random and typical.verdict.weak:
+        raise Error(
+            "the reference draws random numbers, as dropout does, and they differ between its "
+            "runs in two types; pass them as an input, or call eval() on a module"
+        )
+
+
+def _interest(harness: Harness, evidence: Evidence) -> tuple[float, ...]:
+    """A key that ranks failures. The user knows the typical case best."""
+    trial, verdict = evidence.trial, evidence.verdict
+    if not trial.failed:
+        return (0,)
+    is_typical = trial.case.is_plain and trial.case.sizes == harness.specification.typical
+    views = [numeric_view(verdict.sides.actual.get(path)) for path in trial.wrong if verdict]
+    count = max((view.size for view in views if view), default=0)
+    enough, clear = min(count, _ENOUGH_VALUES), min(trial.excess, _CLEAR_FAILURE)
+    return 1, is_typical and trial.error is not None, bool(count), is_typical, enough, clear
