@@ -5,11 +5,13 @@ writers take long to install, so their packing is spelled out, value by value.
 """
 
 import json
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 import torch
 from safetensors.torch import save_file
 
@@ -90,22 +92,27 @@ def compressed(weight, format, **settings):
     return Quantized(tensors, config, compressor.decompress(tensors, scheme)["weight"])
 
 
-def bnb_4bit(weight, **settings):
-    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+def bitsandbytes():
+    """Where the `kernels` package is installed, importing it would look for one on the Hub."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "kernels", None)
+        import bitsandbytes.functional
 
-    codes, state = quantize_4bit(weight, **settings)
+    return bitsandbytes.functional
+
+
+def bnb_4bit(weight, **settings):
+    codes, state = bitsandbytes().quantize_4bit(weight, **settings)
     tensors = {f"weight.{key}": value for key, value in state.as_dict(packed=True).items()}
-    decoded = dequantize_4bit(codes, state)
+    decoded = bitsandbytes().dequantize_4bit(codes, state)
     return Quantized({"weight": codes, **tensors}, method("bitsandbytes"), decoded)
 
 
 def bnb_8bit(weight):
-    from bitsandbytes.functional import int8_vectorwise_dequant, int8_vectorwise_quant
-
-    codes, largest, _ = int8_vectorwise_quant(weight.half())
+    codes, largest, _ = bitsandbytes().int8_vectorwise_quant(weight.half())
     tensors = {"weight": codes, "SCB": largest, "weight_format": torch.tensor(0, dtype=torch.uint8)}
     config = {"quantization_config": {"load_in_8bit": True}}
-    return Quantized(tensors, config, int8_vectorwise_dequant(codes, largest))
+    return Quantized(tensors, config, bitsandbytes().int8_vectorwise_dequant(codes, largest))
 
 
 def mlx(weight, global_scale=False, **settings):

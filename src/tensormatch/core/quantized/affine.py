@@ -5,8 +5,6 @@ these parts.
 """
 
 import math
-from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,14 +15,10 @@ from tensormatch.core.errors import Error
 from tensormatch.core.quantization import Quantization
 from tensormatch.core.quantized.groups import Groups
 from tensormatch.core.quantized.levels import Levels
+from tensormatch.core.quantized.reading import AtPoints, InBox
 from tensormatch.core.view import ArrayView, InOrder, Points, View
 
 _FLOAT32 = DTYPES["float32"]
-
-ReadTerm = Callable[[View], np.ndarray]
-"""Gives a scale or another term, as float32, for the groups of the values that are being read."""
-Spread = Callable[[np.ndarray], np.ndarray]
-"""Turns a value for each of those groups into one for each of the values."""
 
 
 class Affine(NamedTuple):
@@ -148,45 +142,53 @@ class _Values(InOrder):
     def block(self, box: Box) -> np.ndarray:
         if 0 in extent(box):
             return np.empty(extent(box), np.float32)
-        groups = self.parts.groups
-        read = partial(_term_in, groups.covering(box))
-        return self._compute(self.source.read(box), read, partial(groups.spread, box=box))
+        return self._block(box)
 
     @np.errstate(all="ignore")
     def take(self, points: Points) -> np.ndarray:
-        read = partial(_term_at, self.parts.groups.at(points))
-        return self._compute(self.source.take(points), read, np.asarray)
+        return self._compute(AtPoints(self.source, self.parts.groups, points))
 
-    def _compute(self, codes: np.ndarray, read: ReadTerm, spread: Spread) -> np.ndarray:
-        parts, values = self.parts, self.levels.values(codes)
+    def _block(self, box: Box) -> np.ndarray:
+        stored = InBox(self.source, self.parts.groups, box)
+        values = self._compute(stored)
+        stored.keep()
+        return values
+
+    def _compute(self, stored: InBox | AtPoints) -> np.ndarray:
+        parts, values = self.parts, self.levels.values(stored.codes)
         if parts.zero is not None:
-            values -= spread(read(parts.zero))
-        scale = read(parts.scale)
-        values *= spread(scale if parts.factor is None else scale * read(parts.factor))
+            values -= stored.spread(stored.term(parts.zero))
+        scale = stored.term(parts.scale)
+        values *= stored.spread(
+            scale if parts.factor is None else scale * stored.term(parts.factor)
+        )
         if parts.bias is not None:
-            values += spread(read(parts.bias))
+            values += stored.spread(stored.term(parts.bias))
         return values
 
 
 class _MaxError(_Values):
     """The largest error that correct rounding can leave in each value."""
 
-    def _compute(self, codes: np.ndarray, read: ReadTerm, spread: Spread) -> np.ndarray:
+    def _block(self, box: Box) -> np.ndarray:
+        return self._compute(InBox.again(self.source, self.parts.groups, box))
+
+    def _compute(self, stored: InBox | AtPoints) -> np.ndarray:
         parts, levels = self.parts, self.levels
-        factor = np.float32(1) if parts.factor is None else abs(read(parts.factor))
-        step = self._step(abs(read(parts.scale))) * factor
+        factor = np.float32(1) if parts.factor is None else abs(stored.term(parts.factor))
+        step = self._step(abs(stored.term(parts.scale))) * factor
         middle, slack = 0, np.zeros((), np.float32)
         if parts.zero is not None:  # The distance to the zero point is at most that by the middle.
             middle = levels.middle
-            slack = abs(read(parts.zero) - middle) * levels.rounding * step
+            slack = abs(stored.term(parts.zero) - middle) * levels.rounding * step
         if parts.scale.quantization and (moved := parts.scale.quantization.max_error):
             # The scales were quantized in turn, after the codes had been chosen.
-            change = read(moved) * factor
+            change = stored.term(moved) * factor
             step, slack = step + change, slack + change * levels.reach
-        errors = levels.errors(codes, middle)
-        errors *= spread(_finite(step))
+        errors = levels.errors(stored.codes, middle)
+        errors *= stored.spread(_finite(step))
         if slack.any():
-            errors += spread(_finite(slack))
+            errors += stored.spread(_finite(slack))
         return errors
 
     def _step(self, scale: np.ndarray) -> np.ndarray:
@@ -201,14 +203,3 @@ class _MaxError(_Values):
 
 def _finite(term: np.ndarray) -> np.ndarray:
     return np.where(term < np.inf, term, np.float32(0))
-
-
-def _term_in(groups: Box, term: View) -> np.ndarray:
-    parts = zip(groups, term.shape, strict=True)
-    box = tuple([part if size > 1 else slice(0, 1) for part, size in parts])
-    return term.values(box).astype(np.float32, order="C")
-
-
-def _term_at(groups: Points, term: View) -> np.ndarray:
-    points = tuple([at * (size > 1) for at, size in zip(groups, term.shape, strict=True)])
-    return term.dtype.decode(term.take(points)).astype(np.float32)

@@ -27,7 +27,10 @@ def assembled(
     layout = tuple((origin, view.shape) for origin, view in chunks)
     if flaw := _flaw(shape, layout):
         raise source.error(f"{key!r} of shape {list(shape)} {flaw}")
-    return chunks[0].view if len(chunks) == 1 else Assembled(dtype, shape, chunks)
+    if len(chunks) == 1:
+        return chunks[0].view
+    # A block of rows takes a read from each shard of columns, so there too large blocks are best.
+    return Assembled(dtype, shape, chunks).replace(mapped=all(c.view.mapped for c in chunks))
 
 
 @lru_cache(maxsize=64)  # Every layer is sharded alike.
