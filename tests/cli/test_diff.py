@@ -8,7 +8,7 @@ from safetensors.numpy import save_file
 
 import tensormatch as tm
 from tensormatch.check.options import Keywords
-from tensormatch.cli import commands
+from tensormatch.cli import commands, diffing
 
 X = np.random.default_rng(0).normal(size=(8, 16)).astype(np.float32)
 ONE_OFF = X + np.eye(1, X.size, 5, np.float32).reshape(X.shape)
@@ -246,3 +246,28 @@ def test_an_unforeseen_exception_never_exits_1(run, monkeypatch, raised):
     assert code == 2 and "TENSORMATCH_DEBUG" in err and "Traceback" not in err
     monkeypatch.setenv("TENSORMATCH_DEBUG", "1")
     assert "Traceback" in run("diff a e").err
+
+
+def test_html_never_follows_a_link_onto_an_input(run, tmp_path):
+    tm.save(np.ones(2), "a.npy")
+    before = (tmp_path / "a.npy").read_bytes()
+    (tmp_path / "soft.html").symlink_to("a.npy")
+    (tmp_path / "hard.html").hardlink_to("a.npy")
+    for page in ("soft.html", "hard.html"):
+        assert run(f"diff a.npy a.npy --html {page}").code == 2
+    assert run("diff . . --html hard.html").code != 2
+    assert (tmp_path / "a.npy").read_bytes() == before
+
+
+def test_a_file_that_changes_during_its_last_read_exits_2(run, monkeypatch):
+    for name in ("a.npy", "e.npy"):
+        np.save(name, np.ones(1000))
+
+    def report_then_rewrite(*arguments, real=diffing.full_report):
+        report = real(*arguments)
+        np.save("a.npy", np.zeros(1001))
+        return report
+
+    monkeypatch.setattr(diffing, "full_report", report_then_rewrite)
+    code, _, error = run("diff a.npy e.npy")
+    assert code == 2 and "a.npy: the file has changed" in error

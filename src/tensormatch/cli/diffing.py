@@ -1,21 +1,20 @@
 """Carries out ``tensormatch diff``: from paths to a report, and from that to the output."""
 
 import json
-import os
 import shlex
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from tensormatch.check.assertions import full_report
 from tensormatch.check.options import parse
 from tensormatch.check.reporting import Progress
-from tensormatch.cli import flags, terminal
+from tensormatch.cli import flags, pages, terminal
 from tensormatch.core.errors import Error
 from tensormatch.core.progress import progress_bar
 from tensormatch.formats import is_raw_dump, load, load_pair
+from tensormatch.formats.io.source import watching_files
 from tensormatch.report.model import Report
 
 Keywords = dict[str, Any]
@@ -39,8 +38,8 @@ class Request(NamedTuple):
         started = time.perf_counter()
         parse(self.options)  # A bad flag should not wait for a large file or a cluster.
         if html is not None:
-            self._check_destination(html)
-        with progress_bar("comparing") as progress:
+            pages.check_destination(html, self.paths)
+        with watching_files(), progress_bar("comparing") as progress:
             report = self._report(progress)
         report.notes += self._pointer_to_map(report)
         if as_json:
@@ -49,10 +48,7 @@ class Request(NamedTuple):
             text = report.to_text(everything=everything, blocks=terminal.draws_blocks())
             terminal.write(f"{text}\n{_closing(report, started)}", terminal.REPORT)
         if html is not None:
-            try:
-                Path(html).write_text(report.to_html(), "utf-8", "backslashreplace")
-            except OSError as error:
-                raise Error(f"{html}: {error.strerror}") from error
+            pages.write(html, report.to_html())
         return terminal.MATCH if report.ok else terminal.DIFFER
 
     def _report(self, progress: Progress | None) -> Report:
@@ -84,13 +80,6 @@ class Request(NamedTuple):
             self.dump_hints | own if dump or not any(dumps) else own
             for dump, own in zip(dumps, self.side_hints, strict=True)
         ]
-
-    def _check_destination(self, html: str) -> None:
-        if not Path(html).parent.is_dir() or Path(html).is_dir():
-            raise Error(f"{html}: --html needs a file name in a folder that exists")
-        # In `--html a.npy b.npy c.npy`, the page's own name was probably forgotten.
-        if os.path.isfile(html) and Path(html).suffix.lower() not in (".html", ".htm"):
-            raise Error(f"{html}: --html replaces only files that end in .html")
 
 
 @contextmanager

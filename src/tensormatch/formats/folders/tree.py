@@ -111,7 +111,10 @@ def _is_hidden_clutter(entry: Location) -> bool:
     """A hidden entry counts only if its content is in a known format."""
     if not entry.name.startswith(".") or entry.is_folder:
         return False
-    return not (os.path.isfile(entry.path) and any(row.matches(entry) for row in FORMATS))
+    try:
+        return not any(row.matches(entry) for row in FORMATS)
+    except Error:  # An editor's lock, say, which is a link that leads nowhere.
+        return True
 
 
 def _reading_order(entry: Location) -> tuple[bool, bool]:

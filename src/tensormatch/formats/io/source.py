@@ -20,6 +20,8 @@ _MAP_FROM = 1 << 21
 _WINDOW = 1 << 22
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+]+:/")  # `pathlib` drops the second slash.
 _CHANGED = "the file has changed since it was loaded; load it again"
+_GLANCE = 1 << 12
+"""Recognizing a file reads no further than this."""
 _BYTE = np.dtype(np.uint8)
 _OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0)
 """Without O_NONBLOCK, opening a named pipe would wait for a writer. Windows has neither."""
@@ -112,19 +114,20 @@ class _Descriptor(int):
 
 
 _open_files = Recent(64)
-_watchers: list[list["File"]] = []
+_watchers: list[set["File"]] = []
 
 
 @contextmanager
-def watching_files() -> Iterator[list["File"]]:
-    """Collect the files that the block opens, and at its end raise if one has been rewritten.
+def watching_files() -> Iterator[None]:
+    """At the end of the block, raise if a file that it has read has been rewritten.
 
     A read checks its file only beforehand, so a change during the last one would go unnoticed.
+    A file that was only glanced at, such as a growing log beside the weights, may change.
     """
-    files: list[File] = []
+    files: set[File] = set()
     _watchers.append(files)
     try:
-        yield files
+        yield
     finally:
         _watchers.pop()
     for file in files:
@@ -145,8 +148,6 @@ class File(Source):
             raise self.error("not a regular file")
         self.size = status.st_size
         self.stamp: tuple[int, ...] = (status.st_size, status.st_mtime_ns, status.st_ino)
-        for files in _watchers:
-            files.append(self)
 
     def __getstate__(self) -> dict[str, Any]:
         # Another machine's mount of the same storage may number its inodes differently.
@@ -180,6 +181,8 @@ class File(Source):
     def read(self, start: int, stop: int) -> np.ndarray:
         if start == stop:
             return np.empty(0, np.uint8)
+        for files in _watchers if stop > _GLANCE else ():
+            files.add(self)
         try:
             descriptor = self.check_unchanged()
             if stop - start < _MAP_FROM and hasattr(os, "pread"):  # Windows can only map.

@@ -16,6 +16,7 @@ from tensormatch.formats.npy.storage import add_array
 from tensormatch.formats.pytorch.unpickler import Call, bytes_of, name_of
 
 _NUMPY = re.compile(r"numpy\.(?:ma\.core|_?core\.\w+)\.(scalar|_(ma)?reconstruct|_frombuffer)")
+_TYPE_CODES = tuple("bBhHiIlLqQfd")
 _PLAIN_DTYPE = re.compile(r"[biufcSUOVMm]\d+")
 
 
@@ -64,10 +65,10 @@ def _parsed(call: Call) -> _Array | None:
     maker, args, state = call.maker, call.args, call.state
     if maker.startswith("jax") and maker.endswith("._reconstruct_array"):
         maker, args, state = name_of(args[0]) or "", args[1], args[2]
-    if maker == "array.array":
+    if maker == "array.array" and args[0] in _TYPE_CODES:
         values = np.array(args[1] if args[1:] else [], args[0])
         return _Array(values.dtype, [len(values)], values.tobytes())
-    if maker == "array._array_reconstructor":
+    if maker == "array._array_reconstructor" and args[1] in _TYPE_CODES:
         dtype, data = np.dtype(args[1]), bytes_of(args[3])
         return _Array(dtype, [len(data) // dtype.itemsize], data)
     made = _NUMPY.fullmatch(maker)
