@@ -5,6 +5,7 @@ import re
 import ml_dtypes
 import numpy as np
 import pytest
+from pairing import layouts
 
 import tensormatch as tm
 from tensormatch.engine import fingerprints
@@ -133,6 +134,62 @@ def test_content_alone_never_passes():
     assert len(advice(tm.compare(wrapped, MODEL))) == 1
     report = tm.compare(wrapped, MODEL, rename_keys={r"^module\.": ""})
     assert sum(not entry.ok for entry in report.entries) == 2
+
+
+def after_all_advice(actual, expected):
+    """The report once the suggested renames have been added, for as long as new ones come."""
+    renames, count = {}, -1
+    while count < len(renames):
+        count, report = len(renames), tm.compare(actual, expected, rename_keys=renames)
+        for _, python in advice(report):
+            renames |= eval(f"dict({python})").get("rename_keys", {})
+    return report
+
+
+@pytest.mark.parametrize("layers", [2, 4])
+@pytest.mark.parametrize("shift", [0, 1])
+@pytest.mark.parametrize(
+    "swap",
+    [
+        (),
+        ("1.self_attn.k_proj", "1.self_attn.v_proj"),
+        ("1.mlp.gate_proj", "1.mlp.up_proj"),
+        ("layers.0.", "layers.1."),
+        ("k_proj", "v_proj"),
+    ],
+)
+def test_advice_pairs_a_right_file_and_never_hides_a_swap(swap, shift, layers):
+    expected = layouts.decoder(layers=layers)
+    actual = layouts.renamed(
+        layouts.swapped(expected, *swap) if swap else expected,
+        layouts.META_NAMES | {r"(?<=layers\.)\d": lambda found: str(int(found[0]) + shift)},
+    )
+    assert after_all_advice(actual, expected).ok == (not swap)
+
+
+@pytest.mark.parametrize("wrapper", ["_orig_mod.", "_fsdp_wrapped_module._checkpointed."])
+def test_a_wrapper_inside_keys_needs_no_equal_values(run, wrapper):
+    model = MODEL | {f"h.{n}.norm.weight": np.ones(6) for n in range(12)}
+    wrapped = {re.sub(r"(?<=\d\.)", wrapper, path): tensor for path, tensor in model.items()}
+    assert len(follow(run, wrapped, model)) == len(follow(run, model, wrapped)) == 1
+
+
+@pytest.mark.parametrize("wanted", ["model", "ema"])
+def test_the_values_choose_between_two_prefixes(wanted):
+    both = {"model": MODEL, "ema": weights(*MODEL, seed=1)}
+    for sides in ((both[wanted], both), (both, both[wanted])):
+        assert [flag for flag, _ in advice(tm.compare(*sides))] == [
+            rf"--rename-keys '^{wanted}\.='"
+        ]
+
+
+def test_no_exclusion_is_suggested_that_would_drop_more():
+    expected = MODEL | {"head": MODEL["wte.weight"]} | weights("head.bias", seed=1)
+    assert not advice(tm.compare(MODEL | weights("head.bias", seed=2), expected))
+
+
+def test_an_inclusion_says_what_it_leaves_out():
+    assert "and leave out 36 other paths" in str(tm.compare(MODEL["wte.weight"], MODEL))
 
 
 def test_a_sample_alone_is_no_evidence():

@@ -139,11 +139,20 @@ def rotary(value):
     return value.reshape(-1, 2, HEAD // 2, *value.shape[1:]).swapaxes(1, 2).reshape(value.shape)
 
 
+META_NAMES = {
+    r"^model\.": "",
+    r"self_attn\.(.)_proj": r"attention.w\1",
+    "mlp.gate_proj": "ffn.w1",
+    "mlp.down_proj": "ffn.w2",
+    "mlp.up_proj": "ffn.w3",
+    "input_layernorm": "attention_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "lm_head": "output",
+}
+
+
 def meta(tensors):
-    names = {r"^model\.": "", r"self_attn\.(.)_proj": r"attention.w\1", "lm_head": "output"}
-    names |= {"mlp.gate_proj": "ffn.w1", "mlp.down_proj": "ffn.w2", "mlp.up_proj": "ffn.w3"}
-    names |= {"input_layernorm": "attention_norm", "post_attention_layernorm": "ffn_norm"}
-    return renamed(changed(tensors, "[qk]_proj", rotary), names)
+    return renamed(changed(tensors, "[qk]_proj", rotary), META_NAMES)
 
 
 def flax(tensors):

@@ -1,6 +1,7 @@
 """Suggests why a path is on one side only, and which option would pair or accept it.
 
 Nothing here changes a verdict: if two weights were swapped, each would still have its equal.
+So no rename is suggested that would pair two tensors which look swapped.
 """
 
 import glob
@@ -11,11 +12,14 @@ from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from tensormatch.backends.containers import Leaves
+from tensormatch.core.paths import Glob
 from tensormatch.core.plurals import counted
 from tensormatch.core.view import View
 from tensormatch.engine.fingerprints import FingerprintIndex, IsCast
+from tensormatch.pairing.names import interleaved
 from tensormatch.pairing.pairs import Pairing
 from tensormatch.pairing.selection import Selection
+from tensormatch.pairing.swaps import Renaming, review
 from tensormatch.report.entry import Entry
 
 Flag = tuple[str, str]
@@ -24,6 +28,8 @@ Flag = tuple[str, str]
 _SEPARATOR = re.compile(r"([./])")
 _RULES = 8
 """The most renames of each kind that are tried. Each try goes through every path."""
+_SAMPLED = 8
+"""The most tensors whose values are read to choose between prefixes."""
 _LINES = 8
 """The most lines of advice under a report. Further advice goes into the entries' notes."""
 
@@ -36,8 +42,16 @@ class Rename(NamedTuple):
 
     @classmethod
     def literal(cls, old: str, new: str, before: str = "^", after: str = "") -> "Rename":
-        # On the command line, the last equals sign is the one that ends the pattern.
-        return cls(before + re.escape(old) + after, new.replace("\\", r"\\").replace("=", r"\075"))
+        return cls(before + re.escape(old) + after, _replacement(new))
+
+    @classmethod
+    def of_layers(cls, renaming: Renaming) -> "Rename":
+        """The rename of one weight in every layer, which keeps the numbers."""
+        count = len(renaming.actual.widths)
+        old = interleaved([re.escape(part) for part in renaming.actual.parts], [r"(\d+)"] * count)
+        groups = [rf"\g<{group + 1}>" for group in range(count)]
+        new = interleaved([_replacement(part) for part in renaming.expected.parts], groups)
+        return cls(f"^{old}$", new)
 
     def as_flag(self) -> Flag:
         return _flag("rename_keys", "=".join(self), dict([self]))
@@ -52,6 +66,7 @@ def suggest(
     """
     search = _Search(pairing, entries, is_cast, check_dtype)
     search.by_prefix()
+    search.by_wrapper()
     search.by_content()
     search.lone()
     search.tied()
@@ -88,7 +103,11 @@ class _Search:
                 self._advise(purpose, pairs, rename.as_flag())
 
     def _prefixes(self) -> list[tuple[str, str, str]]:
-        """The likely prefixes, each with its replacement and the side that has it."""
+        """The likely prefixes, each with its replacement and the side that has it.
+
+        A file may hold the weights twice, such as below ``model.`` and ``ema.``, so those that pair
+        equal values come first.
+        """
         votes: Counter[tuple[str, str, str]] = Counter()
         sides = self.unexpected, self.missing
         for side, (paths, others) in {"actual": sides, "expected": sides[::-1]}.items():
@@ -96,11 +115,52 @@ class _Search:
                 cuts = (found.end() for found in _SEPARATOR.finditer(path))
                 votes.update((path[:at], "", side) for at in cuts if path[at:] in others)
         found = [prefix for prefix, _ in votes.most_common(_RULES)]
+        if len(found) > 1:
+            found.sort(key=lambda prefix: -self._equal_below(prefix[0], prefix[2]))
         if not self.paired and min(map(len, sides)) > 1:  # Such as "bert." for "model.".
             old, new = (_common_prefix(paths) for paths in sides)
             if old and new and old != new:
                 found.append((old, new, "actual"))
         return found
+
+    def _equal_below(self, prefix: str, side: str) -> int:
+        """How many of a few tensors that removing ``prefix`` pairs have equal values."""
+        paths = [(prefix + path, path) for path in self.missing]
+        if side == "expected":
+            paths = [(path, prefix + path) for path in self.unexpected]
+        pairs = [(a, e) for a, e in paths if a in self.unexpected and e in self.missing]
+        return sum(
+            self._index(self.pairing.actual, [actual]).find(self.pairing.expected[expected])
+            is not None
+            for actual, expected in pairs[:: len(pairs) // _SAMPLED + 1]
+        )
+
+    def by_wrapper(self) -> None:
+        """Pair the paths that differ by a wrapper's name inside them, such as ``_orig_mod``."""
+        for side in ("actual", "expected"):
+            words = self._wrappers(side)
+            rename = Rename(rf"(?<![^./])({'|'.join(map(re.escape, words))})[./]", "")
+            if words and (pairs := self._apply(rename)):
+                what = f"{' and '.join(map(repr, words))} in {side}"
+                for entry in (entry for pair in pairs for entry in pair):
+                    entry.notes.append(f"unpaired by the wrapper {what}")
+                purpose = f"pair {counted(len(pairs), 'path')} despite the wrapper {what}"
+                self._advise(purpose, pairs, rename.as_flag())
+
+    def _wrappers(self, side: str) -> list[str]:
+        """Words that only one side's paths have, and without which some of them find a partner."""
+        paths, others = self.unexpected, self.missing
+        if side == "expected":
+            paths, others = others, paths
+        known = {word for path in (*others, *self.paired) for word in _SEPARATOR.split(path)}
+        found: set[str] = set()
+        for path in paths:
+            *inner, last = re.findall(r"[^./]*[./]|[^./]+$", path) or [""]
+            foreign = {word[:-1] for word in inner if word[:-1] not in known}
+            bare = "".join(word for word in inner if word[:-1] not in foreign) + last
+            if bare in others and not any(word.isdecimal() for word in foreign):
+                found |= foreign
+        return sorted(found)
 
     def by_content(self) -> None:
         """Pair the paths whose tensors hold the same values."""
@@ -114,9 +174,24 @@ class _Search:
             ) in unexpected:
                 equals.append((unexpected.pop(path), expected))
                 self._note(*equals[-1], "same values as")
-        self._generalize(equals)
-        for actual, expected in equals:
-            self._pair_one(actual, expected)
+        sides = self.pairing.expected.items()
+        shapes = {path: leaf.shape for path, leaf in sides if isinstance(leaf, View)}
+        pairs = {self._now(actual): (actual, expected) for actual, expected in equals}
+        found = review({path: pair[1].path for path, pair in pairs.items()}, shapes)
+        self._generalize([pair for path, pair in pairs.items() if path not in found.doubted])
+        for renaming in found.renamings:
+            if renaming.keeps_numbers and (made := self._apply(Rename.of_layers(renaming))):
+                purpose = f"pair {counted(len(made), 'renamed path')}"
+                self._advise(purpose, made, Rename.of_layers(renaming).as_flag())
+        for path, (actual, expected) in pairs.items():
+            if path in found.safe:
+                self._pair_one(actual, expected)
+        if found.doubted:
+            actual, expected = pairs[min(found.doubted)]
+            self.advice.append(
+                f"swapped? {actual.path} holds the values of {expected.path}, "
+                "against its name or the other layers"
+            )
 
     def _generalize(self, equals: list[tuple[Entry, Entry]]) -> None:
         """Suggest one rename for all the equal tensors whose paths differ in the same words."""
@@ -166,8 +241,14 @@ class _Search:
                 if (equal := candidates.find(leaves[entry.path])) is not None:
                     entry.notes.append(f"same values as {_named(equal)}: a tied weight saved once?")
                     pattern = glob.escape(path)
-                    flag = _flag("exclude", pattern, pattern)
-                    self._tell(f"leave out the tied {path}", [flag], entry)
+                    if not self._excludes_more(pattern, path):
+                        flag = _flag("exclude", pattern, pattern)
+                        self._tell(f"leave out the tied {path}", [flag], entry)
+
+    def _excludes_more(self, pattern: str, path: str) -> bool:
+        """Whether a glob for ``path`` takes in other paths too, as it does those below it."""
+        others = {*self.paired, *self.missing, *self.unexpected} - {path}
+        return any(map(Glob([pattern]), others))
 
     def _index(self, side: Leaves, paths: Collection[str]) -> FingerprintIndex:
         return FingerprintIndex({path: side[path] for path in paths}, self.is_cast)
@@ -209,6 +290,7 @@ class _Search:
             return
         self._settle(old, expected)
         flags = [Rename.literal(old, expected.path, after="$").as_flag()]
+        purpose = f"pair {_named(actual.path)} with {_named(expected.path)}"
         if (
             "" in (old, expected.path)
             and (self.missing or self.unexpected)
@@ -216,9 +298,10 @@ class _Search:
         ):
             pattern = glob.escape(expected.path)
             flags.append(_flag("include", pattern, pattern))
+            others = counted(len(self.missing) + len(self.unexpected), "other path")
+            purpose += f" and leave out {others}"
             self.missing.clear()
             self.unexpected.clear()
-        purpose = f"pair {_named(actual.path)} with {_named(expected.path)}"
         self._advise(purpose, [(actual, expected)], *flags)
 
     def _has_lone_side(self) -> bool:
@@ -246,6 +329,11 @@ class _Search:
         else:
             entry.notes.append(line)
             self.untold += 1
+
+
+def _replacement(text: str) -> str:
+    # On the command line, the last equals sign is the one that ends the pattern.
+    return text.replace("\\", r"\\").replace("=", r"\075")
 
 
 def _difference(old: str, new: str) -> Rename | None:
