@@ -41,10 +41,10 @@ class Request(NamedTuple):
             pages.check_destination(html, self.paths)
         with watching_files(), progress_bar("comparing") as progress:
             report = self._report(progress)
-        report.notes += self._pointer_to_map(report)
         if as_json:
             terminal.write(json.dumps(report.to_dict(), allow_nan=False))
         else:
+            report.notes += self._pointer_to_map(report)
             text = report.to_text(everything=everything, blocks=terminal.draws_blocks())
             terminal.write(f"{text}\n{_closing(report, started)}", terminal.REPORT)
         if html is not None:
