@@ -1,5 +1,6 @@
 import os
 import sys
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -180,3 +181,15 @@ def test_the_header_reads_as_the_gguf_package_reads_it(order):
     loaded = tm.load("a.gguf")
     assert loaded.metadata == expected | {"format": "gguf", "path": "a.gguf"}
     tm.assert_equal(loaded, {"w": normal(2, 3)})
+
+
+def test_an_unknown_type_fails_only_its_own_tensor():
+    write_gguf("a.gguf", {"new": np.zeros((1, 32), np.int16), "w": normal(2)})
+    known, unknown = (code.to_bytes(4, "little") for code in (gguf.GGMLQuantizationType.I16, 999))
+    rows = (1).to_bytes(8, "little")
+    Path("a.gguf").write_bytes(Path("a.gguf").read_bytes().replace(rows + known, rows + unknown))
+    loaded = tm.load("a.gguf")
+    assert loaded.views()["new"].type_name == "type 999"
+    tm.assert_equal(loaded, {"w": normal(2)}, exclude="new")
+    with pytest.raises(tm.Error, match="'new' has the unknown type 999"):
+        tm.compare(loaded, loaded)

@@ -87,7 +87,8 @@ def _add_objects(entry: Entry, comparison: ObjectComparison, equal: bool) -> Non
 def _stated(setting: Setting, path: str) -> str:
     """A setting's value, with the file's own key for it if the path has another."""
     value = textwrap.shorten(json.dumps(setting.value), 200, placeholder=" ...")
-    return value if path.endswith(setting.spelling) else f"{value} (from {setting.spelling})"
+    is_in_path = path.endswith((f"config.{setting.spelling}", f"@{setting.spelling}"))
+    return value if is_in_path else f"{value} (from {setting.spelling})"
 
 
 def _brief(leaf: Leaf) -> str:

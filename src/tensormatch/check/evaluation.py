@@ -111,13 +111,13 @@ class TensorComparison:
         if self.pair is None or (self.differences and not statistics):
             return Outcome(False)
         tolerance = self.tolerance
-        if self.yardsticks is None:
+        if self.wants_copy:
+            outcome = self._compare_copies(self.pair, statistics, scanner)
+        elif self.yardsticks is None:
             outcome = self._compare_values(self.pair, statistics, scanner)
         else:
             outcome = self._compare_slices(self.yardsticks, statistics, scanner)
             tolerance = Tolerance(outcome.criterion or tolerance.criterion)
-        if self.wants_copy and not outcome.passed:
-            outcome = self._as_other_cast(self.pair, scanner) or outcome
         if self.extra_checks:
             outcome = self._with_extra_checks(outcome, statistics)
         if self.differences:
@@ -156,12 +156,22 @@ class TensorComparison:
                 margin = Margin(math.inf, "value", noise=margin.noise)
         return Outcome(margin.passed, criterion, found, peak, margin=margin, pair=pair)
 
-    def _as_other_cast(self, pair: Pair, scanner: scan.Scanner | None) -> Outcome | None:
-        for reading in casts.other_readings(pair, self.options):
-            outcome = _scan(reading.pair, reading.criterion, True, scanner)
-            if outcome.statistics and reading.fits(outcome.statistics):
-                return outcome
-        return None
+    def _compare_copies(
+        self, pair: Pair, statistics: bool, scanner: scan.Scanner | None
+    ) -> Outcome:
+        """Scan for equality or a cast, and after a mismatch for the other kinds of cast."""
+        criterion = self.tolerance.criterion
+        if criterion.max_ulp == 0 and scanner is None:
+            # Any scan counts the values that are no cast. Finding them takes over twice as long.
+            counted = _scan(pair, criterion._replace(max_ulp=None), True)
+            if counted.passed and counted.statistics and not counted.statistics.uncast:
+                return counted._replace(criterion=criterion)
+        outcome = _scan(pair, criterion, statistics, scanner)
+        for reading in () if outcome.passed else casts.other_readings(pair, self.options):
+            other = _scan(reading.pair, reading.criterion, True, scanner)
+            if other.statistics and reading.fits(other.statistics):
+                return other
+        return outcome
 
     def _with_extra_checks(self, outcome: Outcome, statistics: bool) -> Outcome:
         checks = {name: _scan(*check, statistics) for name, check in self.extra_checks.items()}

@@ -1,0 +1,200 @@
+"""Exports of one model, as ONNX Runtime's own optimizers and quantizers leave them."""
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+import transformers
+from formats.writers import normal, write_onnx
+from onnx.helper import make_node
+from onnxruntime import quantization
+from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+from onnxruntime.transformers.optimizer import optimize_model
+from pairing.conventions.models import diff, failures
+from torch import nn
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+TOKENS = torch.arange(12).reshape(2, 6)
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(20, 32)
+        self.own = nn.MultiheadAttention(32, 4, batch_first=True)
+        self.cross = nn.MultiheadAttention(32, 4, batch_first=True)
+        self.norm = nn.LayerNorm(32)
+        self.mlp = nn.Sequential(nn.Linear(32, 32), nn.GELU(), nn.Linear(32, 32))
+        self.conv = nn.Conv1d(32, 8, 3)
+        self.head = nn.Linear(8, 8)
+
+    def forward(self, tokens):
+        x = self.norm(self.embed(tokens))
+        y = self.own(x, x, x)[0]
+        y = self.mlp(self.cross(y, x, x)[0])
+        return self.head(self.conv(y.transpose(1, 2)).relu().mean(2)).relu()
+
+
+class Bert(transformers.BertModel):
+    def forward(self, tokens, mask):
+        return super().forward(input_ids=tokens, attention_mask=mask, return_dict=False)[:2]
+
+
+def export(model, inputs, path, **options):
+    torch.manual_seed(0)
+    for parameter in model.parameters():
+        parameter.data.normal_(0, 0.3)
+    names = ["tokens", "mask"][: len(inputs)]
+    torch.onnx.export(model.eval(), inputs, path, input_names=names, verbose=False, **options)
+    return str(path), model.state_dict()
+
+
+@pytest.fixture(scope="module")
+def traced(tmp_path_factory):
+    return export(Net(), (TOKENS,), tmp_path_factory.mktemp("onnx") / "a.onnx", dynamo=False)
+
+
+class OneBatch(quantization.CalibrationDataReader):
+    def __init__(self):
+        self.batches = [{"tokens": TOKENS.numpy()}]
+
+    def get_next(self):
+        return self.batches.pop() if self.batches else None
+
+
+def optimized(source, target):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath, options.intra_op_num_threads = target, 1
+    onnxruntime.InferenceSession(source, options)
+
+
+def in_blocks(**options):
+    def quantize(source, target):
+        quantizer = MatMulNBitsQuantizer(onnx.load(source), block_size=16, **options)
+        quantizer.process()
+        onnx.save(quantizer.model.model, target)
+
+    return quantize
+
+
+def with_operators(source, target):
+    form, activations = quantization.QuantFormat.QOperator, quantization.QuantType.QUInt8
+    quantization.quantize_static(source, target, OneBatch(), form, activation_type=activations)
+
+
+def dynamic_and_optimized(source, target):
+    quantization.quantize_dynamic(source, "dynamic.onnx", op_types_to_quantize=["MatMul"])
+    optimized("dynamic.onnx", target)
+
+
+TOOLS = {
+    "optimized": optimized,
+    "QOperator": with_operators,
+    "dynamic, optimized": dynamic_and_optimized,
+    "4 bits": in_blocks(op_types_to_quantize=("MatMul", "Gather")),
+    "4 bits, symmetric": in_blocks(is_symmetric=True, op_types_to_quantize=("MatMul", "Gather")),
+    "8 bits, symmetric": in_blocks(bits=8, is_symmetric=True),
+}
+
+
+def check_every_weight(path, state):
+    """The file passes, and would not if any one tensor of the original were in another order."""
+    report = diff(path, state)
+    assert report.ok, report
+    wrong = failures(path, {key: value.flip(0) for key, value in state.items()})
+    assert {key for key in state if not any(path.startswith(key) for path in wrong)} == set()
+
+
+@pytest.mark.parametrize("tool", TOOLS)
+def test_every_weight_is_found_after(tool, traced):
+    path, state = traced
+    TOOLS[tool](path, "b.onnx")
+    check_every_weight("b.onnx", state)
+    square = "mlp.0.weight"
+    assert failures("b.onnx", state | {square: state[square].T}) == {square}
+
+
+def test_weights_that_have_lost_the_dynamo_exporters_scopes():
+    model = nn.Sequential(nn.Linear(32, 32), nn.GELU(), nn.Linear(32, 32))
+    path, state = export(model, (torch.ones(2, 3, 32),), "a.onnx", dynamo=True, external_data=False)
+    for tool in ("optimized", "4 bits"):
+        TOOLS[tool](path, "b.onnx")
+        check_every_weight("b.onnx", state)
+
+
+def test_fused_attention():
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "vocab_size": 20}
+    config = transformers.BertConfig(num_hidden_layers=1, attn_implementation="eager", **sizes)
+    inputs = TOKENS, torch.ones_like(TOKENS)
+    path, state = export(Bert(config), inputs, "a.onnx", dynamo=False, opset_version=17)
+    fused = optimize_model(path, "bert", 4, 32, opt_level=0)
+    assert fused.get_fused_operator_statistics()["Attention"] == 1
+    fused.save_model_to_file("b.onnx")
+    check_every_weight("b.onnx", state)
+    query, key = (f"encoder.layer.0.attention.self.{name}.weight" for name in ("query", "key"))
+    assert failures("b.onnx", state | {query: state[key], key: state[query]}) == {query, key}
+    assert diff("b.onnx", path, include="encoder").ok
+
+
+def test_a_vector_with_no_parameter_is_unexpected():
+    nodes = [make_node("Mul", ["x", "table"], ["y"]), make_node("Mul", ["y", "gain"], ["z"])]
+    write_onnx("a.onnx", {"w": normal(2), "table": normal(2), "gain": normal(1)}, nodes)
+    report = diff("a.onnx", {"w": normal(2)})
+    assert [entry.path for entry in report.entries if not entry.ok] == ["table"]
+    assert list(report.not_compared) == ["gain"]
+    original = {"w": normal(2), "table": normal(2), "m.gain": -normal(1)}
+    assert failures("a.onnx", original, rename_keys={"^gain": "m.gain"}) == {"m.gain"}
+
+
+@pytest.mark.parametrize(
+    ("op", "domain", "actual", "expected", "paths"),
+    [
+        ("Gemm", "", {"transB": 1}, {}, {"y@transB"}),
+        ("Gemm", "", {"alpha": 1.0}, {}, set()),
+        ("Conv", "", {}, {"strides": [2]}, {"y@strides"}),
+        ("Resize", "", {"mode": "linear"}, {}, {"y@mode"}),
+        ("LayerNormalization", "", {"epsilon": 1e-6}, {"epsilon": 1e-5}, {"y@epsilon"}),
+        (
+            "LabelEncoder",
+            "ai.onnx.ml",
+            {"keys_int64s": [1]},
+            {"keys_int64s": [2]},
+            {"y@keys_int64s"},
+        ),
+        ("LinearRegressor", "ai.onnx.ml", {}, {"intercepts": [1.0]}, {"y@intercepts"}),
+    ],
+)
+def test_attributes_are_compared(op, domain, actual, expected, paths):
+    for name, attributes in (("a.onnx", actual), ("e.onnx", expected)):
+        node = make_node(op, ["x", "w"], ["y"], domain=domain, **attributes)
+        write_onnx(name, {"w": normal(2, 2)}, [node])
+    assert failures("a.onnx", "e.onnx") == paths
+
+
+def test_prepacked_weights_are_not_decoded_as_plain_ones():
+    parts = {"fc.weight_Q4": np.full((2, 1, 8), 0x99, np.uint8), "s": np.ones(2, np.float32)}
+    for name, more in (("plain.onnx", {}), ("packed.onnx", {"weight_prepacked": 1})):
+        node = make_node("MatMulNBits", ["x", *parts], ["y"], K=16, N=2, block_size=16, **more)
+        write_onnx(name, parts, [node])
+    original = {"fc.weight": np.ones((16, 2), np.float32)}
+    assert diff("plain.onnx", original).ok and diff("packed.onnx", "packed.onnx").ok
+    assert not diff("packed.onnx", original).ok
+    assert "y@weight_prepacked" in failures("packed.onnx", "plain.onnx")
+
+
+def test_an_embedding_in_packed_bytes_decodes_as_onnx_runtime_does():
+    generator = np.random.default_rng(0)
+    codes, zeros = (generator.integers(0, 256, (5, n), np.uint8) for n in (24, 2))
+    parts = {"codes": codes, "rows": np.arange(5), "scales": normal(5, 3), "zeros": zeros}
+    node = make_node(
+        "GatherBlockQuantized", list(parts), ["y"], domain="com.microsoft", block_size=16
+    )
+    write_onnx("a.onnx", parts, [node])
+    model = onnx.load("a.onnx")
+    model.graph.output.append(onnx.helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, None))
+    model.ir_version, model.opset_import[0].version = 10, 21
+    model.opset_import.add(domain="com.microsoft", version=1)
+    (decoded,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {})
+    assert diff("a.onnx", {"codes": decoded}, rtol=1e-6).ok

@@ -1,0 +1,209 @@
+import json
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import transformers
+from pairing.conventions.models import LLAMA, diff, failures, write_folder, write_model
+
+import tensormatch as tm
+from tensormatch.cli import main
+
+OLD = {key: value for key, value in LLAMA.items() if key != "rope_parameters"}
+YARN = {"factor": 4.0, "original_max_position_embeddings": 64}
+GEMMA_ROPE = {
+    "full_attention": {"rope_theta": 1e6, "rope_type": "linear", "factor": 8.0},
+    "sliding_attention": {"rope_theta": 1e4, "rope_type": "default"},
+}
+OLD_GEMMA_ROPE = {"rope_theta": 1e6, "rope_scaling": {"rope_type": "linear", "factor": 8}}
+
+
+def differing(actual, expected, **options):
+    paths = failures(write_folder("a", actual), write_folder("e", expected), **options)
+    return {path.removeprefix("config.") for path in paths}
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected"),
+    [
+        (OLD | {"rope_theta": 10000, "rope_scaling": None}, LLAMA),
+        (
+            {"rope_theta": 1e4, "rope_scaling": {"type": "yarn", **YARN}},
+            {"rope_parameters": {"rope_theta": 1e4, "rope_type": "yarn", **YARN}},
+        ),
+        (OLD_GEMMA_ROPE | {"rope_local_base_freq": 1e4}, {"rope_parameters": GEMMA_ROPE}),
+        ({"model_type": "llava", "text_config": LLAMA}, LLAMA),
+        ({"model_type": "qwen2_vl"}, {"text_config": {"model_type": "qwen2_vl_text"}}),
+        ({"n_head": 4, "activation_function": "swish"}, LLAMA),
+        ({"sliding_window": 4096, "use_sliding_window": False}, {"sliding_window": None}),
+        ({"head_dim": None, "use_bias": None}, {"head_dim": 8, "use_bias": False}),
+        ({"rms_norm_eps": float(np.float32(1e-6))}, LLAMA),
+        ({"limit": [0, {"__float__": "Infinity"}]}, {"limit": [0.0, float("inf")]}),
+        ({"quantization_config": {"bits": 4}}, {"quantization_config": {"bits": 8}}),
+        *[
+            ({"text_config": {key: 1}, key: 1}, {"text_config": {key: 2}, key: 2})
+            for key in ("torch_dtype", "_name_or_path", "attention_dropout", "bos_token_id")
+        ],
+    ],
+)
+def test_other_spellings_and_bookkeeping_pass(actual, expected):
+    assert not differing(actual, expected) | differing(expected, actual)
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "names"),
+    [
+        (OLD | {"rope_theta": 5e5}, LLAMA, {"rope_parameters.rope_theta"}),
+        ({"rope_theta": 1e4}, {"rope_scaling": {"type": "yarn", **YARN}}, {"rope_scaling.type"}),
+        (
+            OLD_GEMMA_ROPE | {"rope_local_base_freq": 1e6},
+            {"rope_parameters": GEMMA_ROPE},
+            {"rope_parameters.sliding_attention.rope_theta"},
+        ),
+        (LLAMA | {"rope_theta": 1.0}, LLAMA | {"rope_theta": 1e4}, {"rope_theta"}),
+        ({"text_config": LLAMA | {"hidden_act": "gelu"}}, LLAMA, {"hidden_act"}),
+        ({"n_head": 8}, {"text_config": LLAMA}, {"text_config.num_attention_heads"}),
+        (
+            {"vision_config": {"layer_norm_eps": 1e-5}, "layer_norm_eps": 1e-6},
+            {"vision_config": {"layer_norm_eps": 1e-6}, "layer_norm_eps": 1e-6},
+            {"vision_config.layer_norm_eps"},
+        ),
+        ({"sliding_window": None}, {"sliding_window": 4096}, {"sliding_window"}),
+        (
+            {"sliding_window_pattern": 2, "num_hidden_layers": 2},
+            {"layer_types": ["sliding_attention"] * 2},
+            {"layer_types"},
+        ),
+        ({"a_new_setting": [1, 2]}, {"a_new_setting": [1, 3]}, {"a_new_setting"}),
+        ({"vocab_size": 2**24 + 1}, {"vocab_size": 2**24}, {"vocab_size"}),
+    ],
+)
+def test_a_different_setting_fails_by_name(actual, expected, names):
+    assert differing(actual, expected) == names
+    assert len(differing(expected, actual)) == len(names)
+
+
+@pytest.mark.parametrize(
+    ("kind", "old"),
+    [
+        ("llama", {"rope_theta": 5e5, "rope_scaling": {"type": "linear", "factor": 2.0}}),
+        ("gpt_neox", {"rotary_pct": 0.5, "rotary_emb_base": 500}),
+        ("gemma3_text", OLD_GEMMA_ROPE | {"rope_local_base_freq": 2e4}),
+        ("qwen2", {"sliding_window": 4096, "use_sliding_window": False, "rope_theta": 1e6}),
+    ],
+)
+def test_a_config_that_transformers_has_saved_again(kind, old):
+    saved = transformers.AutoConfig.for_model(kind, **json.loads(json.dumps(old)))
+    new = json.loads(saved.to_json_string())
+    assert not differing(old, new)
+    for key, value in old.items():
+        if type(value) in (int, float) and key != "sliding_window":
+            assert differing(old | {key: value * 2}, new), key
+
+
+def test_the_report_and_the_command(capsys):
+    write_folder("a", OLD | {"rope_theta": 5e5}), write_folder("e", LLAMA)
+    assert main(["diff", "a", "e"]) == 1
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[0] == "1 setting differs, and the tensors match"
+    assert lines[1].endswith("500000.0 (from rope_theta), expected 10000.0")
+    for name in ("config.rope_parameters.rope_theta", "config", "*rope*", "rope_theta"):
+        assert main(["diff", "a", "e", "--exclude", name]) == 0
+    assert main(["diff", "a", "e", "--include", "w"]) == 0
+    assert main(["diff", "a", "e", "--close", "--ignore-missing"]) == 1
+    assert "config.rope_parameters.rope_theta" in diff("a", "e").to_html()
+    assert "9 settings match" in str(diff("e", "e"))
+
+
+def test_settings_alone_are_no_match():
+    write_folder("a", LLAMA, {"v": np.ones(2)}), write_folder("e", LLAMA)
+    with pytest.raises(tm.Error, match="nothing to compare"):
+        diff("a", "e", ignore_missing=True, ignore_unexpected=True)
+
+
+def test_models_in_subfolders_and_containers():
+    write_folder("a/unet", {"act_fn": "gelu"}), write_folder("e/unet", {"act_fn": "silu"})
+    assert failures("a", "e") == {"unet.config.act_fn"}
+    assert failures([tm.load("a/unet")], [tm.load("e/unet")]) == {"0.config.act_fn"}
+
+
+def test_a_config_from_an_editor_on_windows():
+    write_folder("a", {}), write_folder("e", LLAMA)
+    text = json.dumps(LLAMA | {"hidden_act": "gelu"}, indent=2)
+    Path("a/config.json").write_text(text, "utf-8-sig", newline="\r\n")
+    assert failures("a", "e") == {"config.hidden_act"}
+
+
+@pytest.mark.parametrize("text", ['{"a": 1,}', '{"a": 1, "a": 2}', "[]"])
+def test_a_damaged_config_is_an_error_until_it_is_excluded(text):
+    write_folder("a", {}), write_folder("e", LLAMA)
+    Path("a/config.json").write_text(text)
+    with pytest.raises(tm.Error, match=r"config\.json"):
+        diff("a", "e")
+    assert diff("a", "e", exclude="config").ok
+
+
+GGUF_SETTINGS = {
+    "attention.head_count": 4,
+    "attention.head_count_kv": [0, 2],
+    "attention.layer_norm_rms_epsilon": 1e-6,
+    "attention.key_length": 8,
+    "attention.value_length": 8,
+    "rope.dimension_count": 8,
+}
+
+
+def against_gguf(settings, config, architecture="llama"):
+    write_model("a.gguf", architecture, {"w": np.arange(4.0)}, GGUF_SETTINGS | settings)
+    write_folder("e", LLAMA | {"head_dim": 8} | config)
+    assert failures("a.gguf", "e") == failures("e", "a.gguf")
+    return {path.removeprefix("config.") for path in failures("a.gguf", "e")}
+
+
+@pytest.mark.parametrize(
+    ("settings", "config", "names"),
+    [
+        ({}, {}, set()),
+        ({"attention.head_count": 0}, {}, {"num_attention_heads"}),
+        ({"attention.value_length": 16}, {}, {"head_dim"}),
+        ({"attention.head_count_kv": [0, 4]}, {}, {"num_key_value_heads"}),
+        ({}, {"partial_rotary_factor": 0.5}, {"rope.dimension_count"}),
+        ({}, {"hidden_act": "gelu"}, {"hidden_act"}),
+        ({}, {"rope_parameters": {"rope_theta": 5e5}}, {"rope_parameters.rope_theta"}),
+        ({}, {"rope_parameters": {"rope_type": "yarn", **YARN}}, {"rope.scaling.type"}),
+        ({"rope.scaling.type": "linear"}, {}, {"rope.scaling.type"}),
+        ({"block_count": 2, "nextn_predict_layers": 1}, {}, set()),
+    ],
+)
+def test_gguf_against_a_config(settings, config, names):
+    assert against_gguf(settings, config) == names
+
+
+def test_placeholders_are_not_compared():
+    assert not against_gguf({"attention.head_count": 0}, {}, "mamba")
+
+
+def test_gguf_against_gguf():
+    for name, base in (("a.gguf", 1e4), ("e.gguf", 1e6)):
+        write_model(name, "any", {"w": np.arange(4.0)}, {"rope.freq_base": base})
+    assert failures("a.gguf", "e.gguf") == {"config.any.rope.freq_base"}
+
+
+def test_any_config_gives_a_report():
+    keys = [*LLAMA, "head_dim", "layer_types", "rope_scaling", "sliding_window_pattern", "factor"]
+    keys += ["vision_config", "long_factor", "rope_type", "mrope_section", "expand", "rope_theta"]
+    generator = random.Random(0)
+
+    def anything(depth):
+        if depth < 3 and generator.random() < 0.3 + (depth == 0):
+            return {key: anything(depth + 1) for key in generator.sample(keys, 9)}
+        odd = [None, True, "llama3", "longrope", [], [[1]], [2, "a"], -1, 0, 10**400, float("nan")]
+        return generator.choice([*odd, 2, 4, 0.5, float("inf")])
+
+    query = np.arange(64, dtype=np.float32).reshape(8, 8)
+    write_model("a.gguf", "llama", {"blk.0.attn_q.weight": query}, GGUF_SETTINGS)
+    for _ in range(150):
+        write_folder("e", anything(0), {"model.layers.0.self_attn.q_proj.weight": query})
+        assert tm.compare(tm.load("e"), tm.load("e")).ok
+        assert tm.compare(tm.load("a.gguf"), tm.load("e")).entries
