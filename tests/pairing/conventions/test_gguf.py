@@ -17,9 +17,15 @@ from tensormatch.check.options import DEFAULTS
 from tensormatch.pairing.conventions.gguf.families import FAMILIES
 
 CONFIG = {key: LLAMA[key] for key in LLAMA if key != "hidden_act"} | {
-    "qk_nope_head_dim": 6, "v_head_dim": 2, "n_groups": 2, "num_local_experts": 2,
-    "linear_key_head_dim": 2, "linear_value_head_dim": 3, "linear_num_value_heads": 4,
-    "key_multiplier": 0.3, "attention_in_multiplier": 1.7,
+    "qk_nope_head_dim": 6,
+    "v_head_dim": 2,
+    "n_groups": 2,
+    "num_local_experts": 2,
+    "linear_key_head_dim": 2,
+    "linear_value_head_dim": 3,
+    "linear_num_value_heads": 4,
+    "key_multiplier": 0.3,
+    "attention_in_multiplier": 1.7,
 }
 LAYER = "model.layers.0."
 

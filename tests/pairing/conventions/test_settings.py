@@ -40,7 +40,7 @@ def differing(actual, expected, **options):
         ({"head_dim": None, "use_bias": None}, {"head_dim": 8, "use_bias": False}),
         ({"rms_norm_eps": float(np.float32(1e-6))}, LLAMA),
         ({"limit": [0, {"__float__": "Infinity"}]}, {"limit": [0.0, float("inf")]}),
-        ({"quantization_config": {"bits": 4}}, {"quantization_config": {"bits": 8}}),
+        ({"quantization": {"bits": 4}}, {"quantization": {"bits": 8}}),
         *[
             ({"text_config": {key: 1}, key: 1}, {"text_config": {key: 2}, key: 2})
             for key in ("torch_dtype", "_name_or_path", "attention_dropout", "bos_token_id")
