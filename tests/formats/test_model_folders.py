@@ -66,7 +66,7 @@ def test_a_file_of_other_weights_must_be_on_both_sides(name):
     [
         *("optimizer.pt", "rng_state_0.pt", "checkpoint-500/model.safetensors"),
         *("pytorch_model.bin", "model.fp16.safetensors", "model.onnx", "model.pte"),
-        *("onnx/model_q4.onnx", "original/consolidated.00.pt"),
+        *("onnx/model_q4.onnx", "original/consolidated.00.pt", "coreml/weights/weight.dat"),
     ],
 )
 def test_training_state_and_copies_are_compared_only_if_both_sides_have_them(name):

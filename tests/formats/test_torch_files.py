@@ -152,6 +152,13 @@ def test_torchscript_constants_are_set_aside():
     tm.assert_equal(tm.load("a.pt").auxiliary["CONSTANTS.c0"], offset)
 
 
+def test_torchscripts_extra_files_count():
+    model = torch.jit.trace(torch.nn.Linear(3, 2), torch.ones(3))
+    for value, name in enumerate("ab"):
+        model.save(f"{name}.pt", _extra_files={"table": bytes([value, 255])})
+    assert not_matching("a.pt", "b.pt") == {"extra/table"}
+
+
 def test_frozen_torchscript_has_its_weights_and_numbers_in_the_code():
     for name, bias, slope in (("a", 1, 0.1), ("same", 1, 0.1), ("bias", 2, 0.1), ("slope", 1, 0.2)):
         torch.manual_seed(0)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tensormatch.core.errors import Error
 from tensormatch.formats.contents import Contents
 from tensormatch.formats.folders.shards import read_numbered
+from tensormatch.formats.folders.weights_files import is_model_folder
 from tensormatch.formats.io.companions import NUMBERED
 from tensormatch.formats.limits import require_shallow
 from tensormatch.formats.location import Location
@@ -93,13 +94,14 @@ def read_entries(
     """
     hidden = sorted(folder.listing.difference(folder.names))
     names = [name for name in (*names, *hidden) if not _OF_TOOLS.fullmatch(name)]
+    needs_hints = not any(map(is_model_folder, (folder, *folder.ancestors)))
     found = {}
     for entry in sorted(map(folder.child, names), key=_reading_order):
         if os.path.abspath(entry.path) in entry.claimed or _is_hidden_clutter(entry):
             continue
         kind = "folder" if entry.is_folder else "file"
         try:
-            found[entry.name] = _read_entry(entry, kind, needs_hints=on_error is None)
+            found[entry.name] = _read_entry(entry, kind, needs_hints)
         except Error as error:
             if on_error is None:
                 raise

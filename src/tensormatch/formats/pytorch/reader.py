@@ -11,6 +11,7 @@ from tensormatch.formats.location import Location
 from tensormatch.formats.pytorch.pickle_tensors import add_objects
 from tensormatch.formats.pytorch.tensors import Storage
 from tensormatch.formats.pytorch.unpickler import bytes_of, unpickle
+from tensormatch.formats.unparsed import add_unparsed
 
 _LITERAL = re.compile(rb"(?<=CONSTANTS\.)c\d+|(?<![\w.\"])-?\d+\.?\d*(?:e[-+]?\d+)?")
 
@@ -26,6 +27,9 @@ def read_zip(location: Location) -> Contents:
     contents = _read_pickle(archive, folder, "data")
     if f"{folder}constants.pkl" in archive.members:
         _add_constants(contents, archive, folder)
+    for name in archive.members:
+        if name.startswith(f"{folder}extra/"):  # What `torch.jit.save` was given as extra files.
+            add_unparsed(contents, name, archive.open(name), key=name.removeprefix(folder))
     return contents
 
 
