@@ -16,7 +16,7 @@ from tensormatch.check.comparison import Comparison
 from tensormatch.check.options import DEFAULTS
 from tensormatch.pairing.conventions.gguf.families import FAMILIES
 
-CONFIG = {key: LLAMA[key] for key in LLAMA if key != "hidden_act"} | {
+CONFIG = {key: LLAMA[key] for key in LLAMA if key not in ("hidden_act", "model_type")} | {
     "qk_nope_head_dim": 6,
     "v_head_dim": 2,
     "n_groups": 2,

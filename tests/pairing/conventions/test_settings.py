@@ -181,7 +181,12 @@ def test_gguf_against_a_config(settings, config, names):
 
 
 def test_placeholders_are_not_compared():
-    assert not against_gguf({"attention.head_count": 0}, {}, "mamba")
+    assert not against_gguf({"attention.head_count": 0}, {"model_type": "mamba"}, "mamba")
+
+
+def test_an_architecture_with_other_steps_than_the_model_needs():
+    assert against_gguf({}, {}, "qwen2") == {"model_type"}
+    assert not against_gguf({}, {}, "mistral3")
 
 
 def test_gguf_against_gguf():

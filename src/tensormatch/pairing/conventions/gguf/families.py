@@ -186,7 +186,7 @@ _ROWS: dict[str, Family] = {
     "qwen35 qwen35moe": Family((*steps.TILED, _DELTA_NORMS, _EXPERTS)),
     # Encoders.
     "bert": Family((steps.POSITIONS,), {_CONTEXT: _positions}),
-    "jina-bert-v2 neo-bert nomic-bert": Family(settings=_FIXED_SIZES),
+    "jina-bert-v2 neo-bert nomic-bert": Family((steps.POSITIONS,), _FIXED_SIZES),
 }
 
 FAMILIES = {name: family for names, family in _ROWS.items() for name in names.split()}

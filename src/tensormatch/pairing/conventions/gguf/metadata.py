@@ -15,6 +15,14 @@ _ACTIVATION = "hidden_activation"
 _GATES = {"softmax": 1, "sigmoid": 2}
 
 
+def _letters(name: str) -> str:
+    return name.replace("_", "").replace("-", "")
+
+
+_BY_MODEL_TYPE = {_letters(name): family for name, family in FAMILIES.items()}
+"""Most architectures are named as Transformers names the model, but for punctuation."""
+
+
 def _rotary_size(config: Config) -> int:
     for name in ("qk_rope_head_dim", "rotary_dim"):
         if config.get(name):
@@ -156,7 +164,7 @@ class Metadata:
 
     def config(self, *, facing_config: bool) -> Config:
         """The settings. Against a config, those are left out that it cannot be held to."""
-        settings = [Setting("architecture", "general.architecture", self.architecture)]
+        settings = [Setting("gguf.architecture", "general.architecture", self.architecture)]
         if not facing_config:
             stated = (Setting(key, self._prefix + key, v) for key, v in self._values.items())
             return Config([*settings, *stated])
@@ -179,6 +187,11 @@ class Metadata:
             with suppress(Error):  # The config does not state all that it takes.
                 if callable(origin) and (value := origin(config)) is not None:
                     yield Setting(f"gguf.{key}", key, value)
+        if self.family and (model_type := config.in_effect.get("model_type")):
+            # Under another family's name, a file would pass without the steps that it needs.
+            own = _BY_MODEL_TYPE.get(_letters(str(model_type.value)), self.family)
+            if own.steps != self.family.steps:
+                yield Setting("gguf.architecture", model_type.spelling, model_type.value)
         if (stated := config.in_effect.get(_ACTIVATION)) is not None:
             # llama.cpp has one GELU for the exact function and its approximations.
             kind = "gelu" if str(stated.value).startswith("gelu") else stated.value
