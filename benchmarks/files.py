@@ -68,7 +68,8 @@ def measure(command, code, runs):
 
 
 def race(case, actual, expected, code=0, peer=True, runs=3):
-    ours, our_peak = measure(["-m", "tensormatch", "diff", actual, expected], code, runs)
+    command = ["-m", "tensormatch", "diff", actual, expected, "--close"]  # As the script judges.
+    ours, our_peak = measure(command, code, runs)
     cells = [case, duration(ours), f"{our_peak:,.0f} MiB"]
     if not peer:
         return row([*cells, "", "", ""])

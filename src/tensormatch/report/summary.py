@@ -24,7 +24,9 @@ def tally(entries: Sequence[Entry], kind: Callable[[Entry], str], among: int) ->
     parts = []
     for way, group in sorted(groups.items(), key=lambda item: -len(item[1])):
         count = counted(len(group), way) if way.endswith("cast") else f"{len(group):,} {way}"
-        parts.append(count + names(group, among))
+        # Many tensors of one cast, such as all the norms, are a converter's habit and no finding.
+        is_habit = group[0].ok and way != "identical" and len(group) > _NAMED
+        parts.append(count if is_habit else count + names(group, among))
     return ", ".join(parts)
 
 

@@ -145,6 +145,7 @@ def test_a_damaged_config_is_an_error_until_it_is_excluded(text):
 
 
 GGUF_SETTINGS = {
+    "context_length": 64,
     "attention.head_count": 4,
     "attention.head_count_kv": [0, 2],
     "attention.layer_norm_rms_epsilon": 1e-6,
@@ -178,6 +179,11 @@ def against_gguf(settings, config, architecture="llama"):
 )
 def test_gguf_against_a_config(settings, config, names):
     assert against_gguf(settings, config) == names
+
+
+def test_a_file_that_holds_only_weights_implies_no_settings():
+    write_model("a.gguf", "llama", {"w": np.arange(4.0)})
+    assert diff("a.gguf", write_folder("e", {"rope_theta": 5e5})).ok
 
 
 def test_placeholders_are_not_compared():

@@ -159,7 +159,8 @@ class Metadata:
         self._prefix = prefix = f"{self.architecture}."
         self._origins = {**ORIGINS, **(self.family or Family()).settings}
         own = {k.removeprefix(prefix): text for k, text in entries.items() if k.startswith(prefix)}
-        unstated = _UNSTATED if self.family else {}
+        # llama.cpp refuses a file without a context length, which then holds only weights.
+        unstated = _UNSTATED if self.family and "context_length" in own else {}
         self._values = {key: _parsed(text) for key, text in (unstated | own).items()}
 
     def config(self, *, facing_config: bool) -> Config:
