@@ -32,9 +32,11 @@ def test_links_lead_to_files(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_the_readme_shows_the_real_report(capsys):
-    exec(examples(PAGES[0])[0], {})
-    assert f"```text\n{capsys.readouterr().out}```" in PAGES[0].read_text("utf-8")
+@pytest.mark.parametrize("name", ["README.md", "docs/quantized.md"])
+def test_the_first_example_shows_its_real_report(name, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(examples(ROOT / name)[0], {})
+    assert f"```text\n{capsys.readouterr().out}```" in (ROOT / name).read_text("utf-8")
 
 
 def docstrings():

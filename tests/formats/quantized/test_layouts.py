@@ -307,6 +307,15 @@ def test_a_wider_original_may_have_been_cast_first():
     assert compared(*LAYOUTS["mlx-int8-g64"](original.bfloat16())[:2], original).ok
 
 
+def test_a_packer_may_round_the_rounded_weight_again():
+    skewed = WEIGHT.abs()
+    groups = torch.arange(256) // 32
+    _, scale, zero, decoded = q.rounded(skewed, 8, groups, sym=False)
+    codes = (decoded.bfloat16() / scale.float()[:, groups] + zero[:, groups]).round().clamp(0, 255)
+    tensors, config, _ = q.gptq(skewed, 8, sym=False)
+    assert compared(tensors | {"qweight": q.packed(codes.int(), 8).T}, config, skewed).ok
+
+
 def test_parts_in_different_shards_on_an_executor():
     tensors, config, _ = q.awq(WEIGHT)
     Path("model").mkdir()

@@ -154,6 +154,9 @@ class _Chunked(View):
                 _held_bands.admit(self)
             band = self._band = None  # Its memory is free again before the next band is read.
             band = self._band = self._read(self._around(box))
+        is_done = all(part.stop == end for part, end in zip(box, self.shape, strict=True))
+        if is_done and band[1].nbytes > _BAND_BYTES:  # The next array may need as much.
+            self.release()
         return np.asarray(band[1][within(box, band[0])])
 
     def _around(self, box: Box) -> Box:

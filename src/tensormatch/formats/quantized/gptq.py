@@ -15,6 +15,8 @@ from tensormatch.formats.quantized.weights import Settings, Weight, first_fittin
 _AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)
 """The field of a word that holds each of eight outputs."""
 _WORDS = ("int32", "int16", "int8")
+_ROUNDING = 2.0**-7
+"""Packers get the rounded weight in the model's type, often bfloat16, and round it again."""
 
 Layout = Callable[[Weight, Settings], Affine]
 
@@ -66,6 +68,7 @@ def _gptq(stored: Weight, settings: Settings, lowered: bool) -> Affine:
     grouping = codes.shape[-1], parts.groups.block[-1], parts.scale.shape[-1]
     return parts._replace(
         groups=parts.groups._replace(of_column=stored.group_indices("g_idx", *grouping)),
+        rounding=_ROUNDING,
         limits=parts.limits._replace(calibration="GPTQ"),
     )
 
@@ -96,7 +99,7 @@ def _awq_gemv(stored: Weight, settings: Settings) -> Affine:
 
 def _awq(codes: View, scale: View, zero: View, settings: Settings) -> Affine:
     parts = terms.weight("awq", codes, scale, _block(settings, codes.shape[-1]), zero=zero)
-    return parts._replace(limits=parts.limits._replace(calibration="AWQ"))
+    return parts._replace(rounding=_ROUNDING, limits=parts.limits._replace(calibration="AWQ"))
 
 
 def _block(settings: Settings, inputs: int) -> list[int]:
