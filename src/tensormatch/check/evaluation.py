@@ -209,8 +209,11 @@ class TensorComparison:
             return pair
         if ints := _both_ints(self.actual, self.expected):
             self.extra_checks["ints"] = pair._replace(mask=masks.both(pair.mask, ints)), Criterion()
-        if actual.type_name != expected.type_name:
-            return pair._replace(extra_atol=_quantization_error(actual, expected))
+        if actual.type_name == expected.type_name:
+            return pair
+        pair = pair._replace(extra_atol=_quantization_error(actual, expected))
+        if within_a_step := tolerances.for_two_grids(pair):
+            self.extra_checks["integer codes"] = within_a_step
         return pair
 
 

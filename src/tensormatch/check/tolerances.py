@@ -8,8 +8,10 @@ from tensormatch.check.options import Options
 from tensormatch.core.dtypes import DType
 from tensormatch.core.errors import Error
 from tensormatch.core.quantization import MAX_REL_L2
+from tensormatch.core.quantized.terms import times
 from tensormatch.core.view import View
 from tensormatch.engine.criterion import Criterion
+from tensormatch.engine.pair import Pair
 
 _DEFAULTS = {
     "float16": (1e-3, 1e-5),
@@ -23,6 +25,8 @@ ANY_FINITE = sys.float_info.max
 """The ``atol`` of a criterion that sets no limit of that kind."""
 _CAP = 0.01
 """The default ``atol`` is at most this share of the largest ``|expected|``."""
+_ENOUGH_TO_COUNT = 256
+"""With fewer values, a share of them could be far off by chance."""
 
 
 class Tolerance(NamedTuple):
@@ -102,6 +106,21 @@ def for_quantized(
             max_scale_error=sum(side.max_scale_error for side in sides),
         )
     )
+
+
+def for_two_grids(pair: Pair) -> tuple[Pair, Criterion] | None:
+    """A further check for two sides with integer codes of one width; otherwise ``None``.
+
+    Each side may be half a step off, so a repacking that moves every code by one would pass. Two
+    correct roundings differ by over 0.6 of a step at no more than 0.4 of the values.
+    """
+    one, other = pair.actual.quantization, pair.expected.quantization
+    if not (one and other and one.integer_bits and one.integer_bits == other.integer_bits):
+        return None
+    if pair.extra_atol is None or pair.actual.size < _ENOUGH_TO_COUNT:
+        return None
+    narrower = pair._replace(extra_atol=times(pair.extra_atol, 0.6))
+    return narrower, Criterion(outliers=0.6, outlier_atol=ANY_FINITE)
 
 
 @cache

@@ -26,6 +26,8 @@ class Quantization(NamedTuple):
     """The largest error of the best-fit scale, as a multiple of the relative error beside it."""
     casts: tuple[DType, ...] = ()
     """The types that the values may have been cast to before they were quantized."""
+    integer_bits: int | None = None
+    """The width of the codes, if they are integers."""
     calibration: str | None = None
     """The method, such as GPTQ, that may have moved the values on purpose."""
 

@@ -23,7 +23,7 @@ NVFP4 = {"type": "float", "num_bits": 4, "group_size": 16, "scale_dtype": torch.
 LAYOUTS = {
     "fp8-32x64": q.fp8_blocks,
     "fp8-40x48 ragged": partial(q.fp8_blocks, block=(40, 48)),
-    "fp8-32x64 ue8m0": partial(q.fp8_blocks, scale_fmt="ue8m0"),
+    "fp8-ue8m0-32x64": partial(q.fp8_blocks, scale_fmt="ue8m0"),
     "fp8-tensor": partial(q.fp8_blocks, block=None),
     "fp8-channel": q.fp8_rows,
     **{f"ct-int{bits}-g32": partial(PACKED, num_bits=bits) for bits in (2, 3, 4, 8)},
@@ -37,16 +37,16 @@ LAYOUTS = {
     "ct-fp8-tensor": partial(FLOATS, strategy="tensor"),
     "ct-fp8-channel": partial(FLOATS, strategy="channel"),
     "ct-fp8-32x64": partial(FLOATS, strategy="block", block_structure=[32, 64]),
-    "ct-fp4-g16": partial(
+    "ct-nvfp4-g16": partial(
         q.compressed, format="nvfp4-pack-quantized", strategy="tensor_group", **NVFP4
     ),
-    "ct-fp4-g32": partial(MX, format="mxfp4-pack-quantized", num_bits=4),
-    "ct-fp6-g32": partial(MX, format="mxfp6-pack-quantized", num_bits=6),
-    "ct-fp8-g32": partial(MX, format="mxfp8-quantized", num_bits=8),
+    "ct-mxfp4-g32": partial(MX, format="mxfp4-pack-quantized", num_bits=4),
+    "ct-mxfp6-g32": partial(MX, format="mxfp6-pack-quantized", num_bits=6),
+    "ct-mxfp8-g32": partial(MX, format="mxfp8-quantized", num_bits=8),
     **{f"gptq-int{bits}-g32": partial(q.gptq, bits=bits) for bits in (2, 3, 4, 8)},
     "gptq-int4-channel": partial(q.gptq, group_size=-1),
     "gptq-int4-g96 ragged": partial(q.gptq, group_size=96),
-    "gptq-asym-int4-g32 act order": partial(q.gptq, sym=False, desc_act=True),
+    "gptq-asym-int4-g32-actorder": partial(q.gptq, sym=False, desc_act=True),
     "gptq-asym-int2-g32": partial(q.gptq, bits=2, sym=False),
     "gptq-asym-int8-g32 v2": partial(q.gptq, bits=8, sym=False, checkpoint_format="gptq_v2"),
     "awq-int4-g32": q.awq,
@@ -58,10 +58,10 @@ LAYOUTS = {
     "bnb-nf4-g64 in bf16": partial(q.bnb_4bit, quant_type="nf4", quant_storage=torch.bfloat16),
     "bnb-int8-channel": q.bnb_8bit,
     **{f"mlx-int{b}-g64": partial(q.mlx, bits=b, group_size=64) for b in (2, 3, 4, 5, 6, 8)},
-    "mlx-fp4-g32": partial(q.mlx, mode="mxfp4", bits=4, group_size=32),
-    "mlx-fp8-g32": partial(q.mlx, mode="mxfp8", bits=8, group_size=32),
-    "mlx-fp4-g16": partial(q.mlx, mode="nvfp4", bits=4, group_size=16),
-    "mlx-fp4-g16 global": partial(q.mlx, mode="nvfp4", bits=4, group_size=16, global_scale=True),
+    "mlx-mxfp4-g32": partial(q.mlx, mode="mxfp4", bits=4, group_size=32),
+    "mlx-mxfp8-g32": partial(q.mlx, mode="mxfp8", bits=8, group_size=32),
+    "mlx-nvfp4-g16": partial(q.mlx, mode="nvfp4", bits=4, group_size=16),
+    "mlx-nvfp4-g16 global": partial(q.mlx, mode="nvfp4", bits=4, group_size=16, global_scale=True),
 }
 WEIGHT = q.weights(96, 256)
 SCALES = [
@@ -154,7 +154,7 @@ def test_a_zero_point_off_by_one_shows_despite_coarse_scales(name):
 
 @pytest.mark.parametrize(
     ("name", "key"),
-    [("fp8-32x64", "weight_scale_inv"), ("ct-fp4-g16", "weight_global_scale")],
+    [("fp8-32x64", "weight_scale_inv"), ("ct-nvfp4-g16", "weight_global_scale")],
 )
 def test_an_inverted_scale_is_named_on_either_side(name, key):
     tensors, config, _ = LAYOUTS[name](WEIGHT)
@@ -208,6 +208,23 @@ def test_two_quantized_folders_compare():
     assert not_matching("a", "b", check_dtype=False, close=False) == {"fc.weight"}
 
 
+@pytest.mark.parametrize("bits", [3, 4, 8])
+def test_a_repacking_with_its_zero_points_off_by_one_fails(bits):
+    tensors, config, _ = q.gptq(WEIGHT, bits, checkpoint_format="gptq_v2")
+    q.write_model("original", tensors, config)
+    for name, quantize in {
+        "ct": partial(PACKED, num_bits=bits),
+        "mlx": partial(q.mlx, bits=bits, group_size=32),
+    }.items():
+        assert not not_matching(
+            q.write_model(name, *quantize(WEIGHT)[:2]), "original", check_dtype=False
+        )
+    for format, wrong in (("gptq_v2", set()), ("gptq", {"fc.weight"})):
+        config["quantization_config"] |= {"sym": False, "checkpoint_format": format}
+        q.write_model("repacked", tensors, config)
+        assert not_matching("repacked", "original", check_dtype=False) == wrong
+
+
 def test_gpt_oss_experts():
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
@@ -229,7 +246,7 @@ def test_stacked_experts(quantize):
 
 
 def test_modelopt_multiplies_by_its_second_scale():
-    tensors, _, _ = LAYOUTS["ct-fp4-g16"](WEIGHT)
+    tensors, _, _ = LAYOUTS["ct-nvfp4-g16"](WEIGHT)
     tensors["weight"] = tensors.pop("weight_packed")
     tensors["weight_scale_2"] = 1 / tensors.pop("weight_global_scale")[0]
     assert compared(tensors, q.method("modelopt", quant_algo="NVFP4")).ok

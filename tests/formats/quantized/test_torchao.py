@@ -59,11 +59,11 @@ QUANTIZERS = {
     "int4-g32": int4,
     "fp8-channel": partial(Float8Tensor.from_hp, granularity=PerRow()),
     "fp8-tensor": partial(Float8Tensor.from_hp, granularity=PerTensor()),
-    "fp8-g32": partial(MXTensor.to_mx, elem_dtype=torch.float8_e4m3fn),
-    "fp6-g32": partial(MXTensor.to_mx, elem_dtype="fp6_e2m3"),
-    "fp4-g32 swizzled": partial(MXTensor.to_mx, elem_dtype=FP4, is_swizzled_scales=True),
-    "fp4-g16": nvfp4,
-    "fp4-g16 swizzled": partial(nvfp4, is_swizzled_scales=True),
+    "mxfp8-g32": partial(MXTensor.to_mx, elem_dtype=torch.float8_e4m3fn),
+    "mxfp6-g32": partial(MXTensor.to_mx, elem_dtype="fp6_e2m3"),
+    "mxfp4-g32 swizzled": partial(MXTensor.to_mx, elem_dtype=FP4, is_swizzled_scales=True),
+    "nvfp4-g16": nvfp4,
+    "nvfp4-g16 swizzled": partial(nvfp4, is_swizzled_scales=True),
     "nf4-g64": partial(to_nf4, scaler_block_size=64),
 }
 
@@ -97,7 +97,7 @@ def test_in_memory_and_in_files(name):
         check_view(tm.load(path).views()["fc.weight"], view.values())
 
 
-@pytest.mark.parametrize("name", ["fp8-channel", "fp8-g32", "fp4-g16 swizzled"])
+@pytest.mark.parametrize("name", ["fp8-channel", "mxfp8-g32", "nvfp4-g16 swizzled"])
 def test_transposed(name):
     tm.assert_close(QUANTIZERS[name](WEIGHT).t(), WEIGHT.T, check_dtype=False)
 

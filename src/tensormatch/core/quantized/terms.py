@@ -47,9 +47,7 @@ def weight(
     zero, bias, factor = (term and _of_rank(term, rank) for term in (zero, bias, factor))
     groups = Groups.fitting(codes.shape, scale.shape, block)
     bits = bits or codes.dtype.bits
-    kind = (
-        _FLOAT_NAMES.get(codes.dtype.name, codes.dtype.name) if codes.dtype.grid else f"int{bits}"
-    )
+    kind = _float_name(codes.dtype, scale.dtype, groups) if codes.dtype.grid else f"int{bits}"
     name = "-".join(filter(None, [library, kind, _grouping(codes.shape, groups.block)]))
     # A power of two may be so far from the best scale that a correct tensor shrinks as a whole.
     fitted = scale.dtype is not E8M0
@@ -64,13 +62,32 @@ def weight(
         bits=bits,
         # Scales and zero points are often worked out in bfloat16, which shifts the whole range.
         clipping=0.0 if codes.dtype.grid else 0.5 + 2.0 ** (bits - 7),
-        limits=Quantization(name, max_scale_error=MAX_SCALE_ERROR if fitted else math.inf),
+        limits=Quantization(
+            name,
+            max_scale_error=MAX_SCALE_ERROR if fitted else math.inf,
+            integer_bits=None if codes.dtype.grid else bits,
+        ),
     )
+
+
+def with_column_groups(parts: Affine, of_column: View | None) -> Affine:
+    """``parts`` with the groups that quantizing in the order of the activations has left."""
+    if of_column is None:
+        return parts
+    groups = parts.groups._replace(of_column=of_column)
+    return parts._replace(name=f"{parts.name}-actorder", groups=groups)
 
 
 def _of_rank(term: View, rank: int) -> View:
     shape = (1,) * rank if term.size == 1 else term.shape + (1,) * (rank - len(term.shape))
     return term if shape == term.shape else term.reshape(shape)
+
+
+def _float_name(codes: DType, scale: DType, groups: Groups) -> str:
+    name = _FLOAT_NAMES.get(codes.name, codes.name)
+    if scale is E8M0:
+        return f"mx{name}" if math.prod(groups.block) == 32 else f"{name}-ue8m0"
+    return "nvfp4" if (codes, scale) == (E2M1, E4M3) else name
 
 
 def _grouping(shape: Shape, block: Shape) -> str:

@@ -13,8 +13,8 @@ _TREE, _DATABASE, _STRINGS = "_METADATA", "manifest.ocdbt", "_strings.json"
 _AGGREGATE = "checkpoint"
 """The msgpack file in which early versions kept small leaves."""
 _EMPTY = {"None", "Dict", "List", "Tuple", "NamedTuple"}
-_UNNAMED = "default"
-"""The item that a `CheckpointManager` saves a lone tree as."""
+_UNNAMED = ("default", "pytree")
+"""What Orbax calls a tree that was saved without a name."""
 
 
 def read(folder: Location) -> Contents:
@@ -28,7 +28,7 @@ def read(folder: Location) -> Contents:
         return contents
     for name in folder.names:  # One step of a manager, with a folder for each item.
         if (item := folder.child(name)).is_folder:
-            contents.merge(read_subfolder(item), "" if name == _UNNAMED else name)
+            contents.merge(read_subfolder(item), "" if name in _UNNAMED else name)
     return contents
 
 

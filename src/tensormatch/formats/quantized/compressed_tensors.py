@@ -53,11 +53,8 @@ def _joined(stored: Weight, settings: Settings) -> Affine:
         factor=divisor and terms.reciprocal(divisor),
         bits=bits,
     )
-    grouping = codes.shape[-1], parts.groups.block[-1], parts.scale.shape[-1]
-    return parts._replace(
-        groups=parts.groups._replace(of_column=stored.group_indices("_g_idx", *grouping)),
-        limits=parts.limits._replace(calibration="GPTQ or AWQ"),
-    )
+    parts = terms.with_column_groups(parts, stored.group_indices("_g_idx", parts))
+    return parts._replace(limits=parts.limits._replace(calibration="GPTQ or AWQ"))
 
 
 def _codes(stored: Weight, bits: int, kind: str) -> View:

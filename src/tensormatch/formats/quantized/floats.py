@@ -36,4 +36,4 @@ def mxfp4_blocks(stored: Weight, settings: Settings) -> Affine | None:
     *outer, count, size = blocks.shape
     packed = terms.transposed(blocks.reshape((*outer, count * size)))
     codes = Fields(packed, terms.E2M1, axis=-2, places=(0, 1))
-    return terms.weight("mx", codes, terms.transposed(scales), (2 * size, 1))
+    return terms.weight("", codes, terms.transposed(scales), (2 * size, 1))

@@ -65,9 +65,8 @@ def _gptq(stored: Weight, settings: Settings, lowered: bool) -> Affine:
     parts = terms.weight(
         library, codes, terms.transposed(scale), block, zero=terms.transposed(zero)
     )
-    grouping = codes.shape[-1], parts.groups.block[-1], parts.scale.shape[-1]
+    parts = terms.with_column_groups(parts, stored.group_indices("g_idx", parts))
     return parts._replace(
-        groups=parts.groups._replace(of_column=stored.group_indices("g_idx", *grouping)),
         rounding=_ROUNDING,
         limits=parts.limits._replace(calibration="GPTQ"),
     )

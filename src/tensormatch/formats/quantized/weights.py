@@ -51,10 +51,11 @@ class Weight:
             raise Error(f"{self.stem + suffix!r} has {view.size:,} values; the limit is {most:,}")
         return view.values().reshape(-1).tolist()
 
-    def group_indices(self, suffix: str, columns: int, size: int, count: int) -> View | None:
-        """The group of each column, unless that is just the runs of ``size`` columns."""
+    def group_indices(self, suffix: str, parts: Affine) -> View | None:
+        """The group of each column, unless that is just the runs of columns that ``parts`` has."""
         if (view := self.get(suffix)) is None:
             return None
+        columns, size, count = parts.codes.shape[-1], parts.groups.block[-1], parts.scale.shape[-1]
         if view.shape != (columns,) or view.dtype.kind not in ("int", "uint"):
             raise Error(f"{self.stem + suffix!r} does not give a group for {columns:,} columns")
         indices = view.read()
