@@ -38,34 +38,41 @@ class Majority:
         for draft in sorted(joined, key=lambda each: -len(each.singles)):
             members = [each for each in draft.singles if each.shown not in self._overruled]
             self._settled |= {each.shown for each in members}
-            general = tidied(draft)
-            if len(members) == len(draft.singles) and self._stands(general):
+            if len(members) == len(draft.singles) and (general := self._general(tidied(draft))):
                 yield general
                 continue
             for bounded in join(members, bounded=True):
                 yield from [bounded] if self._fits(bounded) else filter(self._fits, bounded.singles)
 
-    def _stands(self, draft: Draft) -> bool:
-        """Whether ``draft`` should apply wherever it can. If so, it overrules those in its way."""
+    def _general(self, draft: Draft) -> Draft | None:
+        """``draft``, if it should apply wherever it can. It overrules the layers in its way."""
         own = {each.shown.actual[0] for each in draft.singles}
         shapes = {each.shown.shapes for each in draft.singles}
-        rivals = []
+        agreeing, breaking = [], []
         for source, key in self._applications(draft).items():
-            if key in own:
-                continue
             is_there = key in self.tensors.actual_names
             rival = self._makers.get(key) if is_there else self._takers.get(source)
-            if rival is None or rival.shown in self._overruled:
+            if key in own or rival is None or rival.shown in self._overruled:
                 continue
+            if rival.shown in self._settled:
+                return None
             is_alike = (rival.shown.shapes[0], self.expected[source].shape) in shapes
             breaks = self._breaks(draft, rival) if is_there else self._is_odd(draft, rival, source)
-            if rival.shown in self._settled or not (is_alike and breaks):
-                return False
-            rivals.append(rival.shown)
-        if not self._fits(draft):
-            return False
-        self._overruled.update(rivals)
-        return True
+            if (
+                is_there
+                and rival.form == draft.singles[0].form
+                and rival.shown.sources[0] == source
+            ):
+                agreeing.append(rival)
+            elif is_alike and breaks:
+                breaking.append(rival)
+            else:
+                return None
+        general = draft._replace(members=(*draft.singles, *agreeing))
+        if not self._fits(general):
+            return None
+        self._overruled.update(rival.shown for rival in (*agreeing, *breaking))
+        return general
 
     def _applications(self, draft: Draft) -> dict[str, str]:
         """Each key that the first source matches, with the first key that is built from it."""
