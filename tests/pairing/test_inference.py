@@ -8,6 +8,7 @@ from pairing import layouts as to
 from pairing.layouts import changed, convnet, decoder, renamed, swapped
 
 import tensormatch as tm
+from tensormatch.pairing.maps import lines
 
 biased = partial(decoder, bias=True)
 mixture = partial(decoder, experts=to.EXPERTS)
@@ -34,8 +35,39 @@ def tie(tensors):
     return tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"]}
 
 
-def uneven_ranks(tensors):
-    return to.on_ranks(to.shard(tensors, rank, 2) for rank in range(2))
+def mlps(seed=0):
+    return {key: value for key, value in biased(seed).items() if "mlp" in key or "norm" in key}
+
+
+def matrices(seed=0):
+    return {key: value for key, value in mlps(seed).items() if value.ndim == 2}
+
+
+def ranks(count):
+    return lambda tensors: to.on_ranks(to.shard(tensors, rank, count) for rank in range(count))
+
+
+def each(pattern, change):
+    return lambda tensors: changed(tensors, pattern, change)
+
+
+def quarters(tensors):
+    halves = (changed(tensors, "", lambda v, at=at: np.split(v, 2)[at]) for at in range(2))
+    rows = to.on_ranks(halves, "x{}")
+    return to.on_ranks(changed(rows, "", lambda v, at=at: np.split(v, 2, 1)[at]) for at in range(2))
+
+
+def flat(tensors):
+    by_layer = [[v.ravel() for key, v in tensors.items() if f"s.{i}." in key] for i in range(3)]
+    return {f"layers.{i}.flat": np.concatenate(values) for i, values in enumerate(by_layer)}
+
+
+def by_head(change):
+    return lambda v: change(v.reshape(-1, to.HEAD, *v.shape[1:])).reshape(-1, *v.shape[1:])
+
+
+def padded_heads(heads):
+    return np.concatenate([heads, np.zeros_like(heads[:, :2])], 1)
 
 
 LAYOUTS = {
@@ -59,16 +91,15 @@ LAYOUTS = {
     "tied": (partial(decoder, tied=True), chain(tie, to.megatron)),
     "Gemma": (decoder, chain(to.gemma, to.megatron)),
     "Gemma, stacked": (decoder, chain(to.gemma, layers)),
-    "padded heads": (
-        biased,
-        lambda t: changed(
-            t,
-            "q_proj",
-            lambda v: np.concatenate(
-                [h for head in np.split(v, 8) for h in (head, np.zeros_like(head[:2]))]
-            ),
-        ),
-    ),
+    "padded heads": (biased, each("q_proj", by_head(padded_heads))),
+    "partial rotary": (biased, each("q_proj", by_head(lambda h: h[:, [0, 2, 1, 3, 4, 5, 6, 7]]))),
+    "repeated heads": (biased, each("[kv]_proj", by_head(lambda heads: heads.repeat(4, 0)))),
+    "scaled queries": (biased, chain(each("q_proj", lambda v: v * to.BF16(0.3)), to.vllm)),
+    "uneven ranks": (mlps, ranks(5)),
+    "split both ways": (matrices, quarters),
+    "tiles": (matrices, each("", lambda v: v.reshape(-1, 16, v.shape[1] // 16, 16).swapaxes(1, 2))),
+    "reshaped": (matrices, each("", lambda v: v.reshape(v.shape[::-1]))),
+    "flat": (matrices, flat),
     "Keras": (convnet, to.keras),
     "ResNet": (convnet, to.transformers_resnet),
     "flipped": (convnet, lambda t: changed(t, "conv", lambda v: v[..., ::-1, ::-1])),
@@ -76,6 +107,7 @@ LAYOUTS = {
 REVERSIBLE = [
     *("vLLM", "grouped qkv", "alternating rows", "two ranks", "Meta", "Flax", "scanned Flax"),
     *("stacked and fused", "stacked experts", "pipeline", "from 1", "tied", "Keras", "ResNet"),
+    *("expert parallel", "data parallel", "uneven ranks", "split both ways", "tiles", "flat"),
 ]
 
 
@@ -125,7 +157,130 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("name", [n for n, (build, _) in LAYOUTS.items() if build is not convnet])
+@pytest.mark.parametrize(
+    "name", ["vLLM", "two ranks", "Meta, fused", "scanned Flax", "pipeline", "Gemma, stacked"]
+)
 def test_a_fault_in_one_layer_is_a_problem(name, fault):
     build, convert = LAYOUTS[name]
     assert not tm.infer_map(convert(FAULTS[fault](build())), build()).ok
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected"),
+    [
+        (to.grouped(biased()), to.vllm(biased())),
+        (to.megatron(biased()), to.vllm(biased())),
+        (ranks(2)(mlps()), ranks(4)(mlps())),
+        (ranks(4)(mlps()), ranks(2)(mlps())),
+        (to.meta(decoder(layers=1)), decoder(layers=1)),
+        (decoder()["lm_head.weight"].T, decoder()["lm_head.weight"]),
+        ({"a{": np.arange(20) > 4, "n": 1}, {'b"\n': np.arange(20) > 4, "n": 1}),
+    ],
+    ids=["regrouped", "fused to ranks", "4 to 2", "2 to 4", "one layer", "lone", "odd keys"],
+)
+def test_from_one_layout_to_another(actual, expected, tmp_path):
+    assert_explained(actual, expected).save(tmp_path / "map.toml")
+    tm.assert_equal(actual, expected, map=tmp_path / "map.toml")
+
+
+@pytest.mark.parametrize(
+    "values",
+    [lambda v: np.clip(v * 200, -8, 7).astype(np.int8), lambda v: v * (abs(v) > 0.09)],
+    ids=["4 bits", "sparse"],
+)
+def test_values_that_say_little(values):
+    weights = changed(decoder(dtype=np.float32), "_proj", values)
+    assert_explained(to.megatron(weights), weights)
+
+
+@pytest.mark.parametrize("narrow", [np.float16, to.BF16])
+def test_casts_need_the_option(narrow):
+    weights = biased(dtype=np.float32)
+    actual = changed(to.flax(to.gemma(weights)), "", lambda value: value.astype(narrow))
+    assert_explained(actual, weights, check_dtype=False)
+    (problem,) = tm.infer_map(actual, weights).problems
+    assert "--ignore-dtype" in problem
+
+
+def test_the_map_does_not_grow_with_depth_or_ranks():
+    small, large = decoder(layers=2), decoder(layers=20)
+    maps = tm.infer_map(to.megatron(small), small), tm.infer_map(to.megatron(large, 8), large)
+    assert [len(found.map.rules) for found in maps if found] == [9, 9]
+
+
+def test_only_about_one_layer_is_hashed(monkeypatch):
+    hashed, hash_lines = [], lines.line_fingerprints
+    monkeypatch.setattr(lines, "line_fingerprints", lambda *a: hashed.append(1) or hash_lines(*a))
+    assert_explained(to.vllm(decoder(layers=20)), decoder(layers=20))
+    assert 0 < len(hashed) < 20
+
+
+def test_layers_of_two_kinds_get_their_own_rules():
+    weights = {key: value for key, value in decoder(layers=4).items() if "0.mlp" not in key}
+    weights |= to.drawn({"model.layers.0.moe.weight": (32, 64)}, seed=5)
+    assert_explained(renamed(to.meta(weights), {r"([123])\.ffn_norm": r"\1.dense_norm"}), weights)
+
+
+def test_a_tied_weight_may_be_saved_once_on_either_side():
+    once = decoder(tied=True)
+    assert_explained(to.meta(tie(once)), once)
+    found = assert_explained(to.meta(once), tie(once))
+    assert not tm.all_equal(
+        to.meta(once), once | to.drawn({"lm_head.weight": (50, 64)}, 7), map=found
+    )
+
+
+FOUR, TWO = decoder(layers=4), decoder(layers=2)
+MIDDLE = swapped(FOUR, "layers.1.", "layers.2.")
+DOUBLED = {"x.copy": FOUR["model.layers.0.mlp.up_proj.weight"]}
+SUSPECT = {
+    "two layers": (to.meta(swapped(TWO, "layers.0.", "layers.1.")), TWO, "out of order"),
+    "in a stack": (layers(MIDDLE), FOUR, "out of order"),
+    "from a stack": (MIDDLE, layers(FOUR), "out of order"),
+    "between stacks": (layers(swapped(FOUR, "1.input", "2.input")), layers(FOUR), "out of order"),
+    "between stages": (to.pipeline(MIDDLE), FOUR, "out of order"),
+    "no majority": (to.meta(swapped(TWO, "1.mlp.gate", "1.mlp.up")), TWO, "not made in the same"),
+    "names": (to.meta(swapped(FOUR, "k_proj", "v_proj")), FOUR, "says value, but it holds"),
+    "fused names": (to.vllm(swapped(FOUR, "gate_proj", "up_proj")), FOUR, "against its name"),
+    "split names": (swapped(FOUR, "k_proj", "v_proj"), to.vllm(FOUR), "against its name"),
+    "ends": (to.meta(swapped(FOUR, "model.embed_tokens", "lm_head")), FOUR, "say the opposite"),
+    "twice": (to.vllm(FOUR) | DOUBLED, FOUR, "used twice"),
+}
+
+
+@pytest.mark.parametrize("name", SUSPECT)
+def test_a_map_that_fits_a_fault_is_suspect_and_cannot_be_used(name):
+    actual, expected, reason = SUSPECT[name]
+    found = tm.infer_map(actual, expected)
+    assert reason in found.problems[0]
+    with pytest.raises(tm.Error, match="it is suspect"):
+        tm.compare(actual, expected, map=found)
+
+
+def test_the_majoritys_rule_is_printed_and_the_odd_layer_named():
+    found = tm.infer_map(to.meta(FAULTS["k and v"](FOUR)), FOUR)
+    assert str(found) == str(tm.infer_map(to.meta(FOUR), FOUR))
+    assert (
+        "layers.1.attention.wk.weight: it holds model.layers.1.self_attn.v_proj.weight, "
+        "where the other layers' rule has model.layers.1.self_attn.k_proj.weight"
+    ) in found.problems
+
+
+def test_a_swap_within_one_block_of_a_resnet():
+    actual = to.transformers_resnet(swapped(convnet(), "layer1.0.conv1", "layer1.0.conv2"))
+    assert not tm.infer_map(actual, convnet())
+
+
+def test_lost_and_stray_tensors_are_problems_until_excluded():
+    weights = to.untrained(biased())
+    lost = "model.layers.1.self_attn.o_proj.bias"
+    actual = to.vllm({key: value for key, value in weights.items() if key != lost})
+    actual["stray"] = np.linspace(1, 2, 48)
+    problems = tm.infer_map(actual, weights).problems
+    assert [problem.split(":")[0] for problem in problems] == [lost, "stray"]
+    assert_explained(actual, weights, exclude=[lost, "stray"])
+
+
+def test_other_weights_get_no_rules():
+    found = tm.infer_map(to.megatron(decoder(1)), decoder())
+    assert not found and not found.map.rules

@@ -46,6 +46,11 @@ class Name(NamedTuple):
     stem: Stem
     numbers: tuple[int, ...]
 
+    def differences(self, other: "Name") -> set[tuple[str, ...]]:
+        """The text before each number in which this key differs from another of its stem."""
+        pairs = enumerate(zip(self.numbers, other.numbers, strict=True))
+        return {self.stem.parts[: at + 1] for at, (own, theirs) in pairs if own != theirs}
+
     def moved(self, position: int, by: int) -> str:
         """The key whose number at ``position`` is greater ``by`` so much."""
         return self.stem.key([n + by * (at == position) for at, n in enumerate(self.numbers)])

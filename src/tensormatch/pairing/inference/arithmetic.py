@@ -18,6 +18,7 @@ from tensormatch.pairing.maps.steps import compute
 _LONGEST = 1 << 11
 
 
+@np.errstate(all="ignore")
 def guess_arithmetic(actual: View, view: View, source: Source) -> Source | None:
     """``source`` with arithmetic that turns the start of one of its lines exactly into actual's."""
     if actual.dtype.kind != "float" or view.dtype.kind != "float":
@@ -29,10 +30,7 @@ def guess_arithmetic(actual: View, view: View, source: Source) -> Source | None:
             dtype.decode(line).astype(float)
             for dtype, line in ((actual.dtype, held), (view.dtype, given))
         ]
-        with np.errstate(all="ignore"):
-            if not abs(np.corrcoef(*values)[0, 1]) > 0.7:
-                continue
-        for guess in _guesses(source, *values, view):
+        for guess in _guesses(source, values[0], values[1], view):
             for variant in _roundings(guess, actual.dtype, view.dtype):
                 if _gives(variant, given, view.dtype, held, actual.dtype):
                     return variant if guess != source else None
@@ -51,6 +49,11 @@ def _first_lines(view: View) -> Iterator[np.ndarray]:
 def _guesses(source: Source, held: np.ndarray, given: np.ndarray, view: View) -> Iterator[Source]:
     """Arithmetic that comes near to turning ``given`` into ``held``, the simplest first."""
     yield source
+    if not given.std() or not np.isfinite([held, given]).all():
+        return
+    yield from (source._replace(add=one) for one in (1, -1))  # Rounding may leave little else.
+    if not held.std() or abs(np.corrcoef(held, given)[0, 1]) < 0.7:
+        return
     shift = float(np.mean(held - given))
     yield from (source._replace(add=_rounded(shift, digits)) for digits in range(1, 5))
     factor = float(held @ given / (given @ given))

@@ -47,6 +47,8 @@ class Tensors:
         self.actual = {key: view for key, view in actual.items() if _is_searchable(view)}
         self.expected = {key: view for key, view in expected.items() if _is_searchable(view)}
         self.actual_names, self.expected_names = parse_names(actual), parse_names(expected)
+        self.depths = {view.shape[0] for view in expected.values() if len(view.shape) > 2}
+        """The lengths that a stack of layers or experts in expected may have."""
         self._prepared: dict[Source, View] = {}
         self._constants: dict[View, complex | None] = {}
 
@@ -56,6 +58,13 @@ class Tensors:
             view = steps.prepared(self.expected[source.key], source)
             self._prepared[source] = steps.computed(view, source)
         return self._prepared[source]
+
+    def with_source(self, copy: Copy, key: str) -> Copy | None:
+        """``copy`` from another source, if there is one of the same shape and type."""
+        old, new = self.expected[copy.source.key], self.expected.get(key)
+        if new is None or (new.shape, new.dtype) != (old.shape, old.dtype):
+            return None
+        return copy._replace(source=copy.source._replace(key=key))
 
     def holds(self, key: str, copies: Copies, share: float = 1.0) -> bool:
         """Whether, in each copy, this ``share`` of a sample is as the copy says."""

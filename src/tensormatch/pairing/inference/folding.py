@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
 from tensormatch.pairing.inference.copies import Copies, Copy, Solved, Tensors
-from tensormatch.pairing.inference.strides import STILL, Digit, Index, Step
+from tensormatch.pairing.inference.strides import STILL, Digit, Index, Moves, Step
 from tensormatch.pairing.names import Name
 
 
@@ -56,7 +56,7 @@ def fold(tensors: Tensors, solved: Solved) -> Iterator[tuple[str, Copies]]:
     yield from left.items()
 
 
-def keys_reached(name: Name, moves: list[tuple[int, Step]]) -> list[str]:
+def keys_reached(name: Name, moves: Moves) -> list[str]:
     """The keys that digits with these lengths and steps reach from ``name``."""
     keys = []
     for counts in itertools.product(*(range(length) for length, _ in moves)):
@@ -67,8 +67,8 @@ def keys_reached(name: Name, moves: list[tuple[int, Step]]) -> list[str]:
     return keys
 
 
-def _key_moves(copy: Copy) -> list[tuple[int, Step]]:
-    return [(digit.length, digit.actual) for digit in copy.block.digits if digit.actual.axis < 0]
+def _key_moves(copy: Copy) -> Moves:
+    return [(length, step) for length, step in copy.block.moves if step.axis < 0]
 
 
 def _by_key(placed: list[Placed]) -> Solved:

@@ -26,13 +26,25 @@ def follow(tensors: Tensors, key: str, neighbor: str, copies: Copies, first: Sou
         return []
     pairs = list(_counterparts(tensors, copies, first))
     model = tensors.view(copies[0].source).shape
-    for axes in _embeddings(actual.shape, tensors.actual[neighbor].shape):
-        for source_axes in _embeddings(tensors.view(first).shape, model):
-            projected = [_projected(tensors, *pair, axes, source_axes) for pair in pairs]
-            found = [copy for copy in dict.fromkeys(projected) if copy]
-            if all(projected) and _fill(tensors, key, found) and tensors.holds(key, found):
-                return found
+    inherited = [(copy, _with_arithmetic(source, copy.source)) for copy, source in pairs]
+    ways = itertools.product(
+        [pairs]
+        if inherited == pairs or tensors.view(first).dtype.kind != "float"
+        else [pairs, inherited],
+        _embeddings(actual.shape, tensors.actual[neighbor].shape),
+        _embeddings(tensors.view(first).shape, model),
+    )
+    for chosen, axes, source_axes in ways:
+        projected = [_projected(tensors, *pair, axes, source_axes) for pair in chosen]
+        found = [copy for copy in dict.fromkeys(projected) if copy]
+        if all(projected) and _fill(tensors, key, found) and tensors.holds(key, found):
+            return found
     return []
+
+
+def _with_arithmetic(source: Source, model: Source) -> Source:
+    """``source`` scaled as ``model`` is. A scale that is folded into a layer has its bias too."""
+    return model._replace(key=source.key, flip=(), reshape=None)
 
 
 def _counterparts(tensors: Tensors, copies: Copies, first: Source) -> Iterator[tuple[Copy, Source]]:

@@ -35,7 +35,19 @@ def _join_once(group: list[Draft], bounded: bool) -> list[Draft]:
     if not options:
         return group
     step, lines = max(options, key=lambda option: max(map(len, option[1])))
-    return [_along(line, step, bounded) if len(line) > 1 else line[0] for line in lines]
+    if bounded:
+        return [_along(line, step, len(line)) if len(line) > 1 else line[0] for line in lines]
+    longest = max(lines, key=len)[0]
+    return [_aligned(_along(line, step, None), longest, step) for line in lines]
+
+
+def _aligned(draft: Draft, model: Draft, step: Vector) -> Draft:
+    """``draft`` moved along ``step`` to start where ``model`` does, though it lacks some layers."""
+    leading = next(at for at, by in enumerate(step) if by)
+    times = (draft.constants[leading] - model.constants[leading]) // step[leading]
+    pairs = zip(draft.numbers, step, strict=True)
+    numbers = tuple(each._replace(constant=each.constant - times * by) for each, by in pairs)
+    return draft._replace(numbers=numbers) if min(n.constant for n in numbers) >= 0 else draft
 
 
 def _directions(group: list[Draft]) -> list[Vector]:
@@ -74,12 +86,12 @@ def _is_telling(draft: Draft, step: Vector, lines: list[list[Draft]]) -> bool:
     return longest > 2 or (longest == 2 and (max(step) == 1 or counts_on))
 
 
-def _along(line: list[Draft], step: Vector, bounded: bool) -> Draft:
+def _along(line: list[Draft], step: Vector, size: int | None) -> Draft:
     first = line[0]
     taken = {name for number in first.numbers for name, _ in number.terms}
     name = next(name for name in PLACEHOLDERS if name not in taken)
     numbers = tuple(_plus(number, name, by) for number, by in zip(first.numbers, step, strict=True))
-    sizes = {**first.body.sizes, name: len(line)} if bounded else first.body.sizes
+    sizes = {**first.body.sizes, name: size} if size else first.body.sizes
     members = tuple(single for draft in line for single in draft.singles)
     return Draft(first.body._replace(sizes=sizes), first.stems, numbers, None, members)
 

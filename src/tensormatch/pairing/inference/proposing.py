@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from tensormatch.pairing.inference.copies import Tensors
+from tensormatch.pairing.inference.duplicates import with_duplicates
 from tensormatch.pairing.inference.folding import fold
 from tensormatch.pairing.inference.majority import Majority
 from tensormatch.pairing.inference.shortening import shortened
@@ -27,7 +28,7 @@ def propose(actual: Views, expected: Views, selection: Selection) -> Proposal:
     solver = Solver(tensors)
     solver.solve()
     singles = []
-    for solved in (solver.solved, solver.ties):
+    for solved in with_duplicates(tensors, solver.solved):
         for key, copies in fold(tensors, solved):
             try:
                 singles.append(write_draft(tensors, key, copies))

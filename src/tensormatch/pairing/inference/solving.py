@@ -8,14 +8,13 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from tensormatch.core.view import View
-from tensormatch.engine.fingerprints import FingerprintIndex
 from tensormatch.pairing.inference.arithmetic import guess_arithmetic
-from tensormatch.pairing.inference.copies import Copies, Copy, Solved, Tensors, whole_copies
+from tensormatch.pairing.inference.copies import Copies, Solved, Tensors, whole_copies
 from tensormatch.pairing.inference.following import follow
 from tensormatch.pairing.inference.locating import NOWHERE, Located, Locator
 from tensormatch.pairing.maps.lines import SHORTEST, Lines
 from tensormatch.pairing.maps.rules import Source
-from tensormatch.pairing.names import Name, Stem, contradiction, likeness, may_be_tied, module_of
+from tensormatch.pairing.names import Name, Stem, contradiction, likeness, module_of
 
 _LIKELY = 24
 """How many of the likeliest sources are tried where each try is a guess."""
@@ -32,8 +31,6 @@ class Solver:
     def __init__(self, tensors: Tensors) -> None:
         self.tensors, self.locator = tensors, Locator(tensors)
         self.solved: Solved = {}
-        self.ties: Solved = {}
-        """Second sources for tensors that stand for two tied weights of expected."""
         self._users: dict[str, dict[Stem, Name]] = {}
         """For each source, the first of each of actual's weights that took values of it."""
         self._sharing: set[tuple[str, ...]] = set()
@@ -51,7 +48,7 @@ class Solver:
             self._modules.setdefault(module_of(key), []).append(key)
 
     def solve(self) -> None:
-        """Fill `solved` and `ties`. A tensor whose values are nowhere is left out."""
+        """Fill `solved`. A tensor whose values are nowhere is left out."""
         keys = self._largest_first()
         blank = [key for key in keys if key in self._blank]
         for key in keys:
@@ -65,7 +62,6 @@ class Solver:
             for key in group:
                 if key not in self.solved:
                     self._record(key, search(key))
-        self._add_duplicates()
 
     def _largest_first(self) -> list[str]:
         """Actual's keys by stem and number. Weights come first, since biases follow them."""
@@ -89,7 +85,7 @@ class Solver:
         stem, _ = name = self.tensors.actual_names[key]
         for source, block in copies:
             first = self._users.setdefault(source.key, {}).setdefault(stem, name)
-            self._sharing |= _differences(first, name)
+            self._sharing |= first.differences(name)
             self._used[source.key] += block.size
             self._feeds.add((stem, self.tensors.expected_names[source.key].stem))
         for prefix in _prefixes(key):
@@ -130,17 +126,12 @@ class Solver:
                 continue
             copies = self.solved[previous]
             for at in range(min(len(names[copy.source.key].numbers) for copy in copies)):
-                moved = [self._with_key(c, names[c.source.key].moved(at, 1)) for c in copies]
+                moved = [
+                    self.tensors.with_source(c, names[c.source.key].moved(at, 1)) for c in copies
+                ]
                 if all(moved):
                     yield list(filter(None, moved))
             yield copies
-
-    def _with_key(self, copy: Copy, key: str) -> Copy | None:
-        """``copy`` from another source, if that is there and of the same kind."""
-        old, new = self.tensors.expected[copy.source.key], self.tensors.expected.get(key)
-        if new is None or (new.shape, new.dtype) != (old.shape, old.dtype):
-            return None
-        return copy._replace(source=copy.source._replace(key=key))
 
     def _locate(self, key: str) -> Copies:
         actual, ranked = self.tensors.actual[key], self._ranked(key)
@@ -150,7 +141,7 @@ class Solver:
         best = NOWHERE
         for located in self._attempts(key, ranked):
             if located.share == 1:
-                return self._unflipped(key, located.copies)
+                return self._as_one(key, located.copies)
             best = max(best, located, key=lambda each: each.share)
         reshaped = [source._replace(reshape=actual.shape) for source in alike]
         if copies := self._first(key, self._wholes(key, reshaped)):
@@ -168,6 +159,8 @@ class Solver:
         guesses = (guess_arithmetic(actual, view, source) for source, view in views)
         if guess := next(filter(None, guesses), None):
             self._arithmetic[guess._replace(key="")] = None
+            if copies := self._first(key, self._wholes(key, [guess])):
+                yield Located(copies, 1.0)
         floats = [each.key for each in free if self.tensors.view(each).dtype.kind == "float"]
         changed = [steps._replace(key=each) for each in floats for steps in self._arithmetic]
         if changed:
@@ -178,16 +171,16 @@ class Solver:
         if len(free) < len(ranked):
             yield self.locator.by_lines(key, ranked, own)
 
-    def _unflipped(self, key: str, copies: Copies) -> Copies:
-        """One copy of a convolution's kernel that is reversed in space, in place of one per tap."""
-        source = copies[0].source
-        shape = self.tensors.view(source).shape
-        is_kernel = len(shape) >= 3 and "conv" in (key + source.key).lower()
-        if len(copies) == 1 or not is_kernel or any(copy.source != source for copy in copies):
+    def _as_one(self, key: str, copies: Copies) -> Copies:
+        """One copy for many of one source, if it was reshaped, or is a flipped kernel."""
+        source, actual = copies[0].source, self.tensors.actual[key]
+        view = self.tensors.view(source)
+        if {copy.source for copy in copies} != {source} or len(copies) == 1:
             return copies
-        spatial = range(2, len(shape)), range(len(shape) - 2)
-        flipped = [source._replace(flip=tuple(axes)) for axes in spatial]
-        return self._first(key, self._wholes(key, flipped)) or copies
+        ways = [source._replace(reshape=actual.shape)] if view.size == actual.size else []
+        if (rank := len(view.shape)) >= 3 and "conv" in (key + source.key).lower():
+            ways += [source._replace(flip=(*axes,)) for axes in (range(2, rank), range(rank - 2))]
+        return self._first(key, self._wholes(key, ways)) or copies
 
     def _is_free(self, source: str, key: str) -> bool:
         """Whether ``key`` could take values of ``source`` that no other weight has."""
@@ -195,7 +188,7 @@ class Solver:
         first = self._users.get(source, {}).get(name.stem)
         if first is None:
             return self._used[source] < self.tensors.expected[source].size
-        return key not in self._blank or _differences(first, name) <= self._sharing
+        return key not in self._blank or first.differences(name) <= self._sharing
 
     def _ranked(self, key: str) -> list[Source]:
         """Every source, the likeliest first. Of two with equal values, the first is chosen."""
@@ -270,60 +263,12 @@ class Solver:
 
         return sorted(sources, key=order)
 
-    def _add_duplicates(self) -> None:
-        """Account for unused sources that equal a used one: replicas on ranks, and tied weights."""
-        tensors, names = self.tensors, self.tensors.expected_names
-        unused = [key for key in tensors.expected if key not in self._users]
-        if not unused:
-            return
-        used = {key: tensors.expected[key] for key in sorted(self._users, key=names.__getitem__)}
-        index = FingerprintIndex(used, is_cast=lambda one, other: False)
-        takers: dict[str, list[tuple[str, Copy]]] = {}
-        for key, copies in self.solved.items():
-            for copy in copies:
-                takers.setdefault(copy.source.key, []).append((key, copy))
-        ranks = self._merged_numbers()
-        for source in unused:
-            twin = self._replica(source, ranks)
-            target = self.solved if twin else self.ties
-            if not twin and may_be_tied([source]):
-                twin = index.find(tensors.expected[source])
-                twin = twin if twin and may_be_tied([twin]) else None
-            for key, copy in takers.get(twin or "", ()):
-                same = self._with_key(copy, source)
-                if same and tensors.holds(key, [same]):
-                    target.setdefault(key, []).append(same)
-
-    def _merged_numbers(self) -> set[tuple[str, ...]]:
-        """The text before each number that differs among the sources of one tensor, as ranks do."""
-        names, found = self.tensors.expected_names, set()
-        for copies in self.solved.values():
-            for one, other in itertools.pairwise(sorted({names[c.source.key] for c in copies})):
-                if one.stem == other.stem:
-                    found |= _differences(one, other)
-        return found
-
-    def _replica(self, source: str, ranks: set[tuple[str, ...]]) -> str | None:
-        """The used source that has the same key as ``source`` on the nearest lower rank."""
-        name = self.tensors.expected_names[source]
-        for position, number in enumerate(name.numbers):
-            if name.stem.parts[: position + 1] in ranks:
-                lower = (name.moved(position, -by) for by in range(1, min(number, 1 << 12) + 1))
-                return next((key for key in lower if key in self._users), None)
-        return None
-
 
 def _prefixes(key: str) -> Iterator[str]:
     """The modules that hold ``key``, from the innermost to the root."""
     while key:
         key = module_of(key[:-1])
         yield key
-
-
-def _differences(one: Name, other: Name) -> set[tuple[str, ...]]:
-    """The text before each number in which two keys of one stem differ."""
-    pairs = enumerate(zip(one.numbers, other.numbers, strict=True))
-    return {one.stem.parts[: at + 1] for at, (a, b) in pairs if a != b}
 
 
 def _common_numbers(one: Name, other: Name) -> int:

@@ -6,7 +6,7 @@ along one axis of each array at a time.
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ TAKEN, WILD = np.uint64(1), np.uint64(2)
 """These replace fingerprints of actual: the first matches nothing, and the second anything."""
 _SEEDS = 4
 _PARTNERS = 4
+_HEADS = 256
 _BLOCKS = 16
 """The most blocks from one source. More would be a shuffle, which no rule describes."""
 
@@ -30,6 +31,8 @@ class Step(NamedTuple):
 
 
 STILL = Step(0, 0)
+Moves = list[tuple[int, Step]]
+"""The length of each of some digits, with its step on one side."""
 
 
 class Digit(NamedTuple):
@@ -51,12 +54,20 @@ class Block(NamedTuple):
     def size(self) -> int:
         return math.prod(digit.length for digit in self.digits)
 
+    @property
+    def moves(self) -> Moves:
+        return [(digit.length, digit.actual) for digit in self.digits]
+
+    @property
+    def source_moves(self) -> Moves:
+        return [(digit.length, digit.source) for digit in self.digits]
+
     def in_actual(self, array: np.ndarray) -> np.ndarray:
         """The block in an array of actual's shape, with one axis for each digit. It is no copy."""
-        return _strided(array, self.origin, [(d.length, d.actual) for d in self.digits])
+        return _strided(array, self.origin, self.moves)
 
     def in_source(self, array: np.ndarray) -> np.ndarray:
-        return _strided(array, self.source_origin, [(d.length, d.source) for d in self.digits])
+        return _strided(array, self.source_origin, self.source_moves)
 
     def indices(self, counts: Sequence[np.ndarray]) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """The indices in actual and in the source where the digits have these values."""
@@ -70,7 +81,7 @@ class Block(NamedTuple):
         return actual, source
 
 
-def _strided(array: np.ndarray, origin: Index, moves: list[tuple[int, Step]]) -> np.ndarray:
+def _strided(array: np.ndarray, origin: Index, moves: Moves) -> np.ndarray:
     corner = array[(*(slice(at, None) for at in origin), ...)]
     strides = [step.by and step.by * array.strides[step.axis] for _, step in moves]
     return as_strided(corner, [length for length, _ in moves], strides)
@@ -143,34 +154,50 @@ def _line(array: np.ndarray, origin: Index, axis: int) -> np.ndarray:
 def _grow(actual: np.ndarray, source: np.ndarray, block: Block) -> Block:
     """Add digits to ``block`` while any fits, the longest first: short ones may fit by chance."""
     while True:
-        steps = dict.fromkeys(_next_steps(actual, source, block))
-        digits = [_longest(actual, source, block, *pair) for pair in steps]
-        best = max(digits, key=lambda digit: (digit.length, digit.source.by > 0), default=None)
-        if best is None or best.length < 2:
+        digit = _next_digit(actual, source, block, _just_past)
+        digit = digit or _next_digit(actual, source, block, _periods)
+        if digit is None:
             return block._replace(digits=merged(block.digits))
-        block = block._replace(digits=(*block.digits, best))
+        block = block._replace(digits=(*block.digits, digit))
 
 
-def _next_steps(
-    actual: np.ndarray, source: np.ndarray, block: Block
-) -> Iterator[tuple[Step, Step]]:
-    """Steps just past the block on one side, each with steps to the same value on the other."""
-    moves = [(digit.length, digit.actual) for digit in block.digits]
-    for step in _edges(actual, block.origin, moves):
-        value = _line(actual, block.origin, step.axis)[step.by]
-        yield from ((step, partner) for partner in _steps_to(source, block.source_origin, value))
-        if value == source[block.source_origin]:
-            yield step, STILL
-    moves = [(digit.length, digit.source) for digit in block.digits]
-    for step in _edges(source, block.source_origin, moves):
-        value = _line(source, block.source_origin, step.axis)[step.by]
-        yield from ((partner, step) for partner in _steps_to(actual, block.origin, value))
-
-
-def _edges(array: np.ndarray, origin: Index, moves: list[tuple[int, Step]]) -> Iterator[Step]:
+def _just_past(array: np.ndarray, moves: Moves) -> list[Step]:
+    """The steps that continue a block without a gap. One side nearly always has none."""
     steps = [Step(axis, 1) for axis in range(array.ndim)]
-    steps += [Step(step.axis, step.by * length) for length, step in moves if step.by]
-    return (step for step in steps if _room(array, origin, moves, step) > 1)
+    return steps + [Step(step.axis, step.by * length) for length, step in moves if step.by]
+
+
+def _periods(array: np.ndarray, moves: Moves) -> list[Step]:
+    """The steps that divide an axis evenly, as from a part of one head to that of the next."""
+    axes = {step.axis for _, step in moves if step.by}
+    return [
+        Step(axis, array.shape[axis] // count)
+        for axis in sorted(axes)
+        for count in range(2, _HEADS + 1)
+        if not array.shape[axis] % count
+    ]
+
+
+def _next_digit(
+    actual: np.ndarray,
+    source: np.ndarray,
+    block: Block,
+    propose: Callable[[np.ndarray, Moves], list[Step]],
+) -> Digit | None:
+    """The longest digit that pairs a proposed step on one side with a step to the same value."""
+    pairs = []
+    for step in propose(actual, block.moves):
+        if _room(actual, block.origin, block.moves, step) > 1:
+            value = _line(actual, block.origin, step.axis)[step.by]
+            pairs += [(step, other) for other in _steps_to(source, block.source_origin, value)]
+            pairs += [(step, STILL)] if value == source[block.source_origin] else []
+    for step in propose(source, block.source_moves):
+        if _room(source, block.source_origin, block.source_moves, step) > 1:
+            value = _line(source, block.source_origin, step.axis)[step.by]
+            pairs += [(other, step) for other in _steps_to(actual, block.origin, value)]
+    digits = (_longest(actual, source, block, *pair) for pair in dict.fromkeys(pairs))
+    longer = (digit for digit in digits if digit.length > 1)
+    return max(longer, key=lambda digit: (digit.length, digit.source.by > 0), default=None)
 
 
 def _steps_to(array: np.ndarray, origin: Index, value: np.uint64) -> Iterator[Step]:
@@ -179,7 +206,7 @@ def _steps_to(array: np.ndarray, origin: Index, value: np.uint64) -> Iterator[St
         yield from (Step(axis, int(place) + 1) for place in places[:_PARTNERS])
 
 
-def _room(array: np.ndarray, origin: Index, moves: list[tuple[int, Step]], step: Step) -> int:
+def _room(array: np.ndarray, origin: Index, moves: Moves, step: Step) -> int:
     """How long a digit with this step can be, if it is to nest with the others and stay inside."""
     others = [(length, by) for length, (axis, by) in moves if axis == step.axis and by]
     if any(by <= step.by < by * length for length, by in others):
@@ -193,10 +220,9 @@ def _longest(
     actual: np.ndarray, source: np.ndarray, block: Block, step: Step, source_step: Step
 ) -> Digit:
     """The digit with these steps, as far as whole copies of ``block`` match along it."""
-    room = _room(actual, block.origin, [(d.length, d.actual) for d in block.digits], step)
+    room = _room(actual, block.origin, block.moves, step)
     if source_step.by:
-        moves = [(digit.length, digit.source) for digit in block.digits]
-        room = min(room, _room(source, block.source_origin, moves, source_step))
+        room = min(room, _room(source, block.source_origin, block.source_moves, source_step))
     longest = block._replace(digits=(Digit(room, step, source_step), *block.digits))
     held, wanted = longest.in_actual(actual), longest.in_source(source)
     length = 1

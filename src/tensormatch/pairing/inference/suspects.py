@@ -23,6 +23,7 @@ def suspects(tensors: Tensors, drafts: list[Draft]) -> dict[Evidence, str]:
         _reordered(singles),
         ((single, single.shown.flaw) for single in singles if single.shown.flaw),
         _unlike_the_others(tensors, singles),
+        _crossed(drafts),
         _misnamed(firsts),
         _swapped(firsts),
         _used_twice(tensors, singles),
@@ -55,6 +56,18 @@ def _reordered(singles: list[Draft]) -> Iterator[Suspect]:
         yield one, f"out of order: it holds {source}, and {other.shown.actual[0]} holds {earlier}"
 
 
+def _crossed(drafts: list[Draft]) -> Iterator[Suspect]:
+    """Layers that go to the stages in turn, as four do whose middle two were exchanged."""
+    for draft in drafts:
+        places: dict[tuple[int, str], int] = {}
+        for at, (owner, number) in enumerate(zip(draft.owners, draft.numbers, strict=True)):
+            places |= {(owner, name): at for name, _ in number.terms}
+        for number, owner in itertools.product(draft.numbers, set(draft.owners)):
+            order = [places[owner, name] for name, _ in number.terms if (owner, name) in places]
+            if order != sorted(order):
+                yield draft.singles[0], f"out of order: its layers count as {number}"
+
+
 def _unlike_the_others(tensors: Tensors, singles: list[Draft]) -> Iterator[Suspect]:
     """Layers of one weight that are made in different ways, where none was enough of a majority."""
     weights: dict[Hashable, dict[Hashable, list[Draft]]] = {}
@@ -77,19 +90,22 @@ def _unlike_the_others(tensors: Tensors, singles: list[Draft]) -> Iterator[Suspe
 
 
 def _misnamed(singles: list[Draft]) -> Iterator[Suspect]:
-    parts: dict[str, list[tuple[int, Draft]]] = {}
-    for single in singles:
-        actual, sources = single.shown.actual[0], list(dict.fromkeys(single.shown.sources))
-        reasons = (contradiction(actual, source) for source in sources)
-        yield from ((single, reason) for reason in reasons if reason)
-        if order := _other_order(actual, sources):
-            yield single, f"its name puts {order[1]} before {order[0]}, but its values do not"
-        if take := single.body.tensors[0].take:
-            parts.setdefault(sources[0], []).append((take.start, single))
-    for source, takers in parts.items():
-        takers.sort(key=lambda taker: taker[0])
-        if order := _other_order(source, [single.shown.actual[0] for _, single in takers]):
-            yield takers[0][1], f"{order[0]} comes before {order[1]} in {source}, against its name"
+    """Names that contradict the values. A fused tensor may be named after any one of its parts."""
+    takers: dict[str, list[Draft]] = {}
+    for single in sorted(singles, key=lambda single: single.shown.start):
+        takers.setdefault(single.shown.sources[0], []).append(single)
+    for source, sharing in takers.items():
+        keys = [single.shown.actual[0] for single in sharing]
+        is_split = all(single.shown.start != sharing[0].shown.start for single in sharing[1:])
+        if is_split and (order := _other_order(source, keys)):
+            yield sharing[0], f"{order[0]} comes before {order[1]} in {source}, against its name"
+        for single, key in zip(sharing, keys, strict=True):
+            sources = list(dict.fromkeys(single.shown.sources))
+            pairs = itertools.product(keys if is_split else [key], sources)
+            if all(itertools.starmap(contradiction, pairs)):
+                yield single, str(contradiction(key, source))
+            if order := _other_order(key, sources):
+                yield single, f"it holds {order[0]} before {order[1]}, against its name"
 
 
 def _other_order(fused: str, parts: list[str]) -> tuple[str, str] | None:

@@ -9,12 +9,11 @@ from tensormatch.pairing.inference.copies import Copies, Copy, Tensors
 from tensormatch.pairing.inference.drafts import Draft, Evidence
 from tensormatch.pairing.inference.folding import keys_reached
 from tensormatch.pairing.inference.stacks import flaw_in
-from tensormatch.pairing.inference.strides import Digit, Step
+from tensormatch.pairing.inference.strides import Digit, Moves, Step
 from tensormatch.pairing.maps.keys import Number
 from tensormatch.pairing.maps.rules import Rule, Source, Take, Zeros
 from tensormatch.pairing.names import Name, Stem
 
-Moves = list[tuple[int, Step]]
 _MAX_SOURCES = 256
 
 
@@ -37,7 +36,7 @@ def write_draft(tensors: Tensors, key: str, copies: Copies) -> Draft:
         raise Irregular
     copies = sorted(copies, key=lambda copy: copy.block.origin)
     name, shape = tensors.actual_names[key], tensors.actual[key].shape
-    key_moves = _moves(copies[0].block.digits, "actual", on_key=True)
+    key_moves = _on_key(copies[0].block.moves)
     placeholders = _placeholders(name.stem, key_moves, "rank", taken=())
     sizes: dict[str, int | None] = {placeholders[step]: length for length, step in key_moves}
     parts = [_Part(tensors, copy, len(shape), placeholders, sizes) for copy in copies]
@@ -58,15 +57,13 @@ def write_draft(tensors: Tensors, key: str, copies: Copies) -> Draft:
     return Draft(body, (name.stem, *(part.name.stem for part in parts)), tuple(numbers), evidence)
 
 
-def _moves(digits: Iterable[Digit], side: str, *, on_key: bool) -> Moves:
-    moves = [(digit.length, getattr(digit, side)) for digit in digits]
-    found = [(length, step) for length, step in moves if step.by and (step.axis < 0) == on_key]
-    return sorted(found, key=lambda move: move[1])
+def _on_key(moves: Moves) -> Moves:
+    return [(length, step) for length, step in moves if step.axis < 0]
 
 
 def _runs(start: int, moves: Moves, axis: int) -> _Runs:
     length, count, every = 1, 1, 0
-    for size, by in ((size, step.by) for size, step in moves if step.axis == axis):
+    for by, size in sorted((step.by, n) for n, step in moves if step.by and step.axis == axis):
         if not every and by == length:
             length *= size
         elif (not every and by > length) or by == every * count:
@@ -82,7 +79,7 @@ def _layout(
     """The axis along which copies lie side by side, their groups, and the zeros between them."""
     places = []
     for copy in copies:
-        moves = _moves(copy.block.digits, "actual", on_key=False)
+        moves = copy.block.moves
         places.append([_runs(start, moves, axis) for axis, start in enumerate(copy.block.origin)])
     cut = {at for runs in places for at, size in enumerate(shape) if runs[at] != _Runs(0, size)}
     if not cut and len(copies) == 1:
@@ -147,11 +144,12 @@ class _Part:
         digits = copy.block.digits
         self.names = {d: placeholders[d.actual] for d in digits if d.actual in placeholders}
         self.lengths = {digit: digit.length for digit in digits}
-        key_moves = _moves(digits, "source", on_key=True)
+        key_moves = _on_key(copy.block.source_moves)
         self.keys = keys_reached(self.name, key_moves)
         self.numbers = _numbers(self.name, self._name_stack(tensors, key_moves))
-        self.left = [_along(digits, "source", axis) for axis in range(len(self.shape))]
-        self.right = [_along(digits, "actual", axis) for axis in range(rank)]
+        sources, places = {d: d.source for d in digits}, {d: d.actual for d in digits}
+        self.left = [_along(sources, axis) for axis in range(len(self.shape))]
+        self.right = [_along(places, axis) for axis in range(rank)]
         self._join_neighbors()
         self._name_axes()
         self.source = self._cropped()._replace(key="", rearrange=self._pattern())
@@ -221,7 +219,7 @@ class _Part:
 
     def _cropped(self) -> Source:
         """The source with the `Take` and the padding that leave just what the copy reaches."""
-        moves = _moves(self.copy.block.digits, "source", on_key=False)
+        moves = self.copy.block.source_moves
         takes, pad = [], []
         for axis, size in enumerate(self.shape):
             start, length, count, every = _runs(self.copy.block.source_origin[axis], moves, axis)
@@ -236,8 +234,7 @@ class _Part:
         return source._replace(take=next(iter(takes), None), pad=tuple(pad) if any(pad) else ())
 
 
-def _along(digits: Iterable[Digit], side: str, axis: int) -> list[Digit]:
+def _along(steps: dict[Digit, Step], axis: int) -> list[Digit]:
     """The digits that move along one axis of one side, from the outermost to the innermost."""
-    steps = {digit: getattr(digit, side) for digit in digits}
     found = [digit for digit, step in steps.items() if step.by and step.axis == axis]
     return sorted(found, key=lambda digit: -steps[digit].by)
