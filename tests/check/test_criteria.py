@@ -31,7 +31,7 @@ def test_a_baseline_admits_fused_attention_and_catches_a_small_fault():
     fused = torch.nn.functional.scaled_dot_product_attention(q, k, v)
     assert not passes(fused, exact, check_dtype=False)
     assert passes(fused, exact, baseline=baseline)
-    assert "x the baseline's limit" in str(tm.compare(fused * 1.03, exact, baseline=baseline))
+    assert "x the baseline's" in str(tm.compare(fused * 1.03, exact, baseline=baseline))
     fused[0, 0, 0, 0] += 0.1  # Too little for the L2 norm to notice.
     assert not passes(fused, exact, baseline=baseline)
 
@@ -109,7 +109,7 @@ def test_weak_checks_warn(check):
         check(X * 1e-4, X * 1e-4, atol=1e-2)
     assert caught[0].filename == __file__
     with pytest.warns(tm.WeakCheckWarning, match="b: every value is NaN"):
-        check({"a": X, "b": X * np.nan}, {"a": X, "b": X * np.nan})
+        check({"a": X + 0, "b": X * np.nan}, {"a": X, "b": X * np.nan})
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         check(X * 0, X * 0, atol=1e-2)

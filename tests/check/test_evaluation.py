@@ -125,7 +125,7 @@ def test_an_outcome_has_statistics_only_if_they_are_asked_for():
     [brief], [full] = (tiny.results(statistics=wanted) for wanted in (False, True))
     assert not brief.outcome.passed and not full.outcome.passed
     assert brief.outcome.statistics is None and full.outcome.statistics.mismatched == 1
-    assert brief.outcome.criterion.atol == full.outcome.criterion.atol == pytest.approx(2e-11)
+    assert brief.outcome.criterion.atol == full.outcome.criterion.atol == 1.6e-11
 
 
 def test_a_measurement_is_explained_only_on_request_and_is_not_watched(monkeypatch):

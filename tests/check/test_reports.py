@@ -45,7 +45,7 @@ def test_small_tensors_show_their_values():
 
 
 def test_the_cap_explains_itself():
-    assert "an explicit atol lifts the cap" in str(tm.compare(X * 0, X * np.float32(1e-9)))
+    assert "atol was capped at 1% of their RMS" in str(tm.compare(X * 0, X * np.float32(1e-9)))
 
 
 def test_every_bad_tensor_is_listed_worst_first():

@@ -154,9 +154,12 @@ def test_one_ulp_is_close_but_not_equal():
     "narrow", [np.float16, ml.bfloat16, ml.float8_e4m3fn, ml.float8_e5m2, ml.float4_e2m1fn]
 )
 @pytest.mark.parametrize("scale", [1, 1e-3, 1e-7, 1e-40])
-def test_a_correct_rounding_always_passes(narrow, scale):
+def test_a_correct_rounding_passes_unless_it_leaves_only_zeros(narrow, scale):
     wide = (np.random.default_rng(0).uniform(-5, 5, 3000) * scale).astype(np.float32)
     for sides in [(wide.astype(narrow), wide), (wide, wide.astype(narrow))]:
+        if not wide.astype(narrow).astype(np.float32).any():
+            assert "became zero" in str(verdict(*sides, **ANY_DTYPE))
+            continue
         assert verdict(*sides, **ANY_DTYPE).entries[0].agreement == "cast"
         tm.assert_close(*sides, **ANY_DTYPE)
 

@@ -259,7 +259,7 @@ def test_a_kernel_reads_every_value_of_its_streams(dtype):
             other[at] = 3
             assert not same.same(other, expected)
             assert not screen.screen(other, expected, plan.limits).passed
-            assert screen.screen(other, other, plan.limits) == (True, 3)
+            assert screen.screen(other, other, plan.limits)[:2] == (True, 3)
         assert same.same(expected.copy(), expected)
 
 

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
 
 import tensormatch as tm
 
@@ -75,6 +76,32 @@ def main(rank, store):
     tiny = torch.tensor([1e-9, 1.0])
     tm.assert_close(spread(tiny.round(), mesh, Shard(0)), tiny)
     assert not tm.all_close(spread(tiny * 0, mesh, Shard(0)), tiny * 1e-6)
+
+    # An embedding's partial output can be compared, and is still good for its owner afterward.
+    table, ids = torch.arange(24.0).reshape(6, 4), torch.tensor([0, 5, 3])
+    looked_up = torch.nn.functional.embedding(
+        spread(ids, mesh, Replicate()), spread(table, mesh, Shard(0))
+    )
+    before = looked_up.to_local().clone()
+    tm.assert_close(looked_up, table[ids])
+    assert not tm.compare(looked_up, table[ids] + 1)
+    assert torch.equal(looked_up.to_local(), before)
+    assert torch.equal(looked_up.redistribute(placements=[Replicate()]).to_local(), table[ids])
+    partial = spread(table, mesh, Partial())
+    with CommDebugMode() as calls, pytest.raises(tm.MismatchError):
+        tm.assert_close(partial, table + 1)
+    reductions = [n for op, n in calls.get_comm_counts().items() if "reduce" in str(op)]
+    assert reductions == [1]
+
+    # Slices are judged across the ranks.
+    exact = torch.randn(33, 40, generator=torch.Generator().manual_seed(0)).double()
+    exact[0] *= 1000
+    wrong = exact.bfloat16()
+    wrong[30] *= 1.05
+    wanted = tm.compare(wrong, exact, baseline=exact.bfloat16()).entries[0].margin
+    for placement in (Shard(0), Shard(1), Replicate()):
+        out, baseline = (spread(x, mesh, placement) for x in (wrong, exact.bfloat16()))
+        assert tm.compare(out, exact, baseline=baseline).entries[0].margin == wanted
     dist.barrier()
     dist.destroy_process_group()
 

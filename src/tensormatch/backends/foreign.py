@@ -17,6 +17,7 @@ _DECLARED_TYPES = ("dtype", "schema", "type")
 _INTEGERS = re.compile(r"\bu?int\d", re.IGNORECASE)
 _PYTHON = (bool, int, float, complex, list, tuple, type(None))
 _DLPACK_GPUS = (2, 10)  # kDLCUDA and kDLROCM
+_DLPACK_MANAGED = 13
 
 
 def adapter_for(value: Any) -> Callable[[Any], View | None]:
@@ -63,11 +64,14 @@ def _buffer_view(value: Any) -> View | None:
 
 def _dlpack_view(value: Any) -> View | None:
     device, index = value.__dlpack_device__()
-    if device in _DLPACK_GPUS and hasattr(value, "get"):  # CuPy, which can slice and download.
+    if device in (*_DLPACK_GPUS, _DLPACK_MANAGED) and hasattr(value, "get"):  # CuPy can download.
         # PyTorch has no negative strides, and aborts the process when DLPack offers it one.
-        if min(value.strides, default=0) >= 0 and (view := through_torch(value)):
+        shareable = device != _DLPACK_MANAGED and min(value.strides, default=0) >= 0
+        if shareable and (view := through_torch(value)):
             return view
         return SlicedView(value, dtype_of(value.dtype), f"cuda:{index}", type(value).get)
+    if device == _DLPACK_MANAGED:  # NumPy and PyTorch would not wait for the kernels that write it.
+        raise Error(f"cannot read a {type(value).__name__} on a GPU; copy it to the host first")
     try:
         return array_view(np.from_dlpack(value))
     except (BufferError, RuntimeError, TypeError) as error:  # A device or type that NumPy lacks.

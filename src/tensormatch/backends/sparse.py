@@ -1,6 +1,7 @@
 """Sparse tensors of PyTorch and SciPy, as a sorted list of their stored values."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,9 +17,13 @@ class SparseView(View):
 
     sparse = True
 
-    def __init__(self, points: Points, values: np.ndarray, dtype: DType, shape: Shape) -> None:
+    def __init__(
+        self, points: Points, values: np.ndarray, dtype: DType, shape: Shape, stored_as: str = "coo"
+    ) -> None:
         """``points`` are distinct, and index the leading axes; ``values`` hold the other axes."""
         super().__init__(dtype, shape)
+        self.stored_as = stored_as
+        """The format that the values came in, as `format_name` spells it."""
         if self.size >= 2**63:
             raise Error(f"a sparse tensor of shape {shape} has more than 2**63 values")
         starts = np.zeros(len(values), np.int64)
@@ -41,6 +46,25 @@ class SparseView(View):
     def take(self, points: Points) -> np.ndarray:
         return self.at(np.ravel_multi_index(points, self.shape))
 
+    # The derived views would read every zero, which takes forever for a large graph's matrix.
+
+    def reshape(self, shape: Shape) -> View:
+        return self.replace(shape=shape, names=(None,) * len(shape))
+
+    def permute(self, order: Sequence[int]) -> View:
+        if list(order) == sorted(order):
+            return self
+        points = np.unravel_index(self.positions, self.shape)
+        shape, names = (tuple(of[axis] for axis in order) for of in (self.shape, self.names))
+        moved = tuple(points[axis] for axis in order)
+        view = SparseView(moved, self.stored, self.dtype, shape, self.stored_as)
+        return view.replace(names=names, device=self.device)
+
+    def map(self, function: Callable[[np.ndarray], np.ndarray], dtype: DType) -> View:
+        if function(np.zeros(1, self.dtype.carrier)).any():
+            return super().map(function, dtype)
+        return self.replace(stored=function(self.stored), dtype=dtype)
+
     def block(self, box: Box) -> np.ndarray:
         dense = np.zeros(extent(box), self.dtype.carrier)
         if not box or not dense.size:
@@ -54,7 +78,15 @@ class SparseView(View):
         return dense
 
 
+def format_name(layout: str, block: Sequence[int] = ()) -> str:
+    """A sparse format's name in any library as one spelling, such as ``csr`` or ``bsr 2x2``."""
+    name = layout.removeprefix("torch.").removeprefix("sparse_")
+    return f"{name} {block[0]}x{block[1]}" if name in ("bsr", "bsc") else name
+
+
 def scipy_view(matrix: Any) -> View:
     entries = matrix.tocoo(copy=True)
     entries.sum_duplicates()
-    return SparseView(entries.coords, entries.data, dtype_of(entries.dtype), entries.shape)
+    stored_as = format_name(matrix.format, getattr(matrix, "blocksize", ()))
+    dtype = dtype_of(entries.dtype)
+    return SparseView(entries.coords, entries.data, dtype, entries.shape, stored_as)

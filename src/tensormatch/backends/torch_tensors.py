@@ -1,5 +1,6 @@
 """PyTorch's tensors, on any device."""
 
+import copy
 from collections.abc import Sequence
 from functools import cache
 from typing import Any, NoReturn
@@ -9,7 +10,7 @@ import torch
 from torch.utils.dlpack import to_dlpack
 
 from tensormatch.backends.quantized import quantized_view
-from tensormatch.backends.sparse import SparseView
+from tensormatch.backends.sparse import SparseView, format_name
 from tensormatch.core.boxes import Box, Shape
 from tensormatch.core.dtypes import DTYPES, DType, dtype_of
 from tensormatch.core.errors import Error
@@ -134,6 +135,25 @@ class ShardedView(View):
             raise Error(f"a DTensor of {tensor.dtype} cannot be compared")
         super().__init__(local.dtype, tuple(tensor.shape))
         self.device = local.device
+        self.local = local
+        """This rank's own values, which may be only its share of a sum."""
+        self._reduced: list[Any] = []
+
+    def placed(self, placements: Sequence[Any]) -> Any:
+        """The tensor with other placements. A partial one is reduced only once, from a copy.
+
+        Reducing an embedding's output overwrites its values, and uses up its placement's mask.
+        """
+        tensor = self.tensor
+        if any(placement.is_partial() for placement in tensor.placements):
+            if not self._reduced:
+                own = [_with_own_state(placement) for placement in tensor.placements]
+                sizes = {"shape": tensor.shape, "stride": tensor.stride()}
+                local = tensor.to_local().clone()
+                twin = type(tensor).from_local(local, tensor.device_mesh, own, **sizes)
+                self._reduced.append(twin.redistribute(placements=placements))
+            (tensor,) = self._reduced
+        return tensor.redistribute(placements=placements)
 
     @property
     def strides(self) -> tuple[int, ...]:
@@ -141,6 +161,14 @@ class ShardedView(View):
 
     def block(self, box: Box) -> NoReturn:
         raise Error("a DTensor can only be compared; to read it, call its full_tensor()")
+
+
+def _with_own_state(placement: Any) -> Any:
+    """A copy of a placement that keeps a mask, or else the placement itself."""
+    if not hasattr(placement, "mask_buffer"):
+        return placement
+    state = copy.copy(placement.mask_buffer), placement.offset_shape, placement.offset_dim
+    return type(placement)(placement.reduce_op, *state)
 
 
 def _subclass_view(tensor: Any) -> View | None:
@@ -176,7 +204,10 @@ def _unstrided_view(tensor: torch.Tensor) -> View | None:
     values = tensor_view(entries.values())
     assert values is not None
     indices = entries.indices().cpu().numpy()
-    view = SparseView(tuple(indices), values.read(), values.dtype, tuple(tensor.shape))
+    blocked = tensor.layout in (torch.sparse_bsr, torch.sparse_bsc)
+    block = tensor.values().shape[tensor.ndim - tensor.dense_dim() - 1 :] if blocked else ()
+    stored_as = format_name(str(tensor.layout), block)
+    view = SparseView(tuple(indices), values.read(), values.dtype, tuple(tensor.shape), stored_as)
     view.device = values.device
     return view
 

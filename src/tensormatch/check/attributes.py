@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from tensormatch.backends.numbers import Listed, Numbers
+from tensormatch.backends.sparse import SparseView
 from tensormatch.check.options import Options
 from tensormatch.core.boxes import Shape, row_major_strides, storage_order
 from tensormatch.core.layouts.blocked import BlockedView
@@ -61,11 +62,15 @@ def _storage_differences(actual: View, expected: View, options: Options) -> dict
         strides, wanted = (v.strides or row_major_strides(v.shape) for v in (actual, expected))
         if real_strides(actual.shape, strides) != real_strides(expected.shape, wanted):
             found["stride"] = f"strides {strides}, expected {wanted}"
-    if options.check_layout and actual.sparse != expected.sparse:
-        found["layout"] = "sparse, expected dense" if actual.sparse else "dense, expected sparse"
+    if options.check_layout and (kind := _sparsity(actual)) != (other := _sparsity(expected)):
+        found["layout"] = f"{kind}, expected {other}"
     elif options.check_layout and (difference := _layout_difference(actual, expected)):
         found["layout"] = difference
     return found
+
+
+def _sparsity(view: View) -> str:
+    return f"sparse {view.stored_as}" if isinstance(view, SparseView) else "dense"
 
 
 def real_strides(shape: Shape, strides: Sequence[float]) -> list[float]:

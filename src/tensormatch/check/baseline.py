@@ -12,17 +12,17 @@ import numpy as np
 
 from tensormatch.check import attributes, masks
 from tensormatch.check.options import Options
+from tensormatch.check.outcome import Outcome
 from tensormatch.check.tolerances import ANY_FINITE, one_rounding
 from tensormatch.core.dtypes import DTYPES, DType
 from tensormatch.core.errors import Error
-from tensormatch.core.margin import Margin
 from tensormatch.core.view import Combined, View
 from tensormatch.engine import scan
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.slices import groups
 from tensormatch.engine.slices.allowance import Allowance, Groups
-from tensormatch.engine.slices.calibration import Floors, calibrate
+from tensormatch.engine.slices.calibration import Floors, calibrate, without_errors
 from tensormatch.engine.slices.locating import value_limits
 from tensormatch.engine.slices.sums import ERRORS, SQUARES, Slicing, slice_bits
 from tensormatch.engine.statistics import Statistics
@@ -74,17 +74,8 @@ class Rounding(NamedTuple):
         return Rounding(baseline, nudged, unit, typical, floor, self.bias, self.trusted)
 
 
-class Judgement(NamedTuple):
-    """A margin, with limits on each value that show where a failure lies."""
-
-    margin: Margin
-    pair: Pair
-    criterion: Criterion
-    peak: float
-
-
 class Yardsticks:
-    """Judges one pair against its `Rounding`. The yardsticks are scanned once, on first use."""
+    """Judges one pair against its `Rounding`. Each scan is made once, on first use."""
 
     def __init__(
         self, rounding: Rounding, pair: Pair, types: tuple[DType, DType], options: Options
@@ -94,25 +85,43 @@ class Yardsticks:
         self.views = [_fitted(view, pair, options) for view in rounding.nudged]
         self.views[:0] = [self.baseline] if self.baseline else []
         self._allowance: Allowance | None = None
+        self._scans: dict[tuple[Slicing, float], Statistics] = {}
 
-    def judge(self, criterion: Criterion, scanner: scan.Scanner) -> Judgement:
-        """Scan actual. Of ``criterion``, only the rules for NaN and for outliers apply."""
+    def judge(self, criterion: Criterion, scanner: scan.Scanner) -> Outcome:
+        """Scan actual. Of ``criterion``, only the rules for NaN and for outliers apply.
+
+        The outcome has the margin, and limits on each value that show where a failure lies.
+        """
         allowance = self._allowance = self._allowance or self._calibrated(criterion, scanner)
         pair, criterion = self.pair, criterion._replace(allowance=allowance)
-        found = scan.slice_sums(pair, criterion, allowance.slicing, allowance.unit, scanner)
+        found = self._scan_of_actual(criterion, allowance.slicing, allowance.unit, scanner)
         if found.nonfinite_mismatched and (mask := self._without_overflows(pair.actual)):
             pair = pair._replace(mask=mask)
             found = scan.slice_sums(pair, criterion, allowance.slicing, allowance.unit, scanner)
         margin = allowance.margin(found)
         rtol, atol, extra_atol = value_limits(allowance, found, margin)
         criterion = criterion._replace(rtol=rtol, atol=min(atol, ANY_FINITE))
-        return Judgement(margin, pair._replace(extra_atol=extra_atol), criterion, found.peak)
+        pair, nans = pair._replace(extra_atol=extra_atol), found.nan_matched
+        return Outcome(
+            margin.passed, criterion, None, found.peak, 0, nans, margin=margin, pair=pair
+        )
+
+    def _scan_of_actual(
+        self, criterion: Criterion, slicing: Slicing, unit: float, scanner: scan.Scanner
+    ) -> Statistics:
+        if (slicing, unit) not in self._scans:
+            self._scans[slicing, unit] = scan.slice_sums(
+                self.pair, criterion, slicing, unit, scanner
+            )
+        return self._scans[slicing, unit]
 
     def _calibrated(self, criterion: Criterion, scanner: scan.Scanner) -> Allowance:
         pair, baseline = self.pair, self.baseline
 
         def scans(slicing: Slicing, unit: float) -> list[Statistics]:
-            pairs = [pair._replace(actual=view) for view in self.views or [pair.expected]]
+            if not self.views:  # The sizes of expected come with the scan that judges actual.
+                return [without_errors(self._scan_of_actual(criterion, slicing, unit, scanner))]
+            pairs = [pair._replace(actual=view) for view in self.views]
             return [scan.slice_sums(each, Criterion(), slicing, unit, scanner) for each in pairs]
 
         actual, expected = self.types
@@ -145,7 +154,7 @@ class Yardsticks:
 
     def _without_overflows(self, actual: View) -> View | None:
         """The mask without the infinities that the baseline shares, or that rounding gives."""
-        if actual.sharded or self.pair.expected.sharded or not actual.dtype.grid:
+        if not actual.dtype.grid or any(v.sharded or v.sparse for v in self.pair[:2] if v):
             return None
         mask = masks.both(self.pair.mask, _unless_both(actual, self._overflows(actual.dtype)))
         if self.baseline is None or self.baseline.sharded:
@@ -179,6 +188,8 @@ def _floors(rounding: Rounding, actual: DType, expected: DType) -> Floors:
     unit, typical, floor = rounding.unit, rounding.typical, rounding.floor
     relative, step = one_rounding(actual, expected)
     summed = _SUMMED * min(relative, one_rounding(DTYPES["float32"])[0]) if actual.grid else 0.0
+    if unit is not None:
+        summed = min(summed, unit)
     return Floors(
         relative=max(relative, summed) if unit is None else unit,
         absolute=max(step, floor or 0.0, summed * (typical or 0.0)),

@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensormatch.backends.containers import Leaf, Leaves, Other, Unreadable, leaves
 from tensormatch.check.baseline import Rounding
-from tensormatch.check.evaluation import ObjectComparison, Outcome, TensorComparison
+from tensormatch.check.evaluation import ObjectComparison, TensorComparison
 from tensormatch.check.options import Options
+from tensormatch.check.outcome import Outcome
+from tensormatch.core import subnormals
 from tensormatch.core.errors import Error
 from tensormatch.core.view import View
 from tensormatch.engine import scan
@@ -124,6 +126,7 @@ class Comparison:
             and all(at(path).ignore_unexpected for path in pairing.unexpected())
         )
 
+    @subnormals.kept
     def _comparison_at(self, path: str) -> LeafComparison:
         if path in self._failed:
             return self._failed[path]

@@ -113,7 +113,7 @@ def _matches_once_aligned(comparison: TensorComparison) -> bool:
 def _criterion_without_a_scan(comparison: TensorComparison) -> Criterion:
     """The criterion under which to try reshapes and transposes of a tensor of the wrong shape.
 
-    No scan has measured a baseline or found the peak that caps ``atol``, so this makes up for it.
+    No scan has measured a baseline or found the RMS that caps ``atol``, so this makes up for it.
     """
     tolerance, expected = comparison.tolerance, comparison.expected
     if comparison.options.baseline is not None:
@@ -121,8 +121,8 @@ def _criterion_without_a_scan(comparison: TensorComparison) -> Criterion:
         return tolerances.resolve(*comparison.types, options).criterion
     if tolerance.floor is None or comparison.actual.size != expected.size:
         return tolerance.criterion
-    peak = scan.screen(Pair(expected, expected), Criterion(atol=1.0)).peak
-    return tolerance.capped(peak) or tolerance.criterion
+    rms = scan.measure(Pair(expected, expected), Criterion()).rms
+    return tolerance.capped(rms) or tolerance.criterion
 
 
 def _add_values(entry: Entry, comparison: TensorComparison, result: Result) -> Failure | None:
@@ -134,6 +134,9 @@ def _add_values(entry: Entry, comparison: TensorComparison, result: Result) -> F
     entry.rtol = criterion.rtol
     entry.atol = None if criterion.atol == tolerances.ANY_FINITE else criterion.atol
     accepted = entry.margin.passed if entry.margin else criterion.accepts(statistics)
+    if outcome.difference:
+        accepted = False
+        entry.fail("values", outcome.difference)
     if statistics.mismatched or not accepted:
         entry.criterion = _criterion_in_words(comparison, criterion)
 
@@ -173,6 +176,11 @@ def _add_reasons(
     entry.fail("values")
     if entry.margin is not None:
         entry.differences["values"] = margin_in_words(entry)
+        noise, yardsticks = entry.margin.noise, comparison.yardsticks
+        if noise and statistics.max_abs and yardsticks and yardsticks.rounding.trusted:
+            times = number(statistics.rel_l2 / noise)
+            entry.notes.append(f"over the whole tensor, the L2 error is {times}x the baseline's")
+    if "values" in entry.differences:
         return
     entry.passes_with = _options_that_would_pass(comparison, criterion, statistics)
     if criterion.exceeds_rel_l2(statistics) and not (comparison.wants_copy and statistics.worst):
@@ -185,10 +193,7 @@ def _add_reasons(
             f"where a correct quantization gives {low:.3f} to {high:.3f}"
         )
     if criterion.atol < comparison.tolerance.criterion.atol:
-        entry.notes.append(
-            "every expected value is tiny, so the default atol was capped at 1% of the largest; "
-            "an explicit atol lifts the cap"
-        )
+        entry.notes.append("the expected values are tiny, so atol was capped at 1% of their RMS")
 
 
 def _add_examples(entry: Entry, pair: Pair, statistics: Statistics) -> None:
@@ -242,7 +247,7 @@ def _criterion_in_words(comparison: TensorComparison, criterion: Criterion) -> s
     if comparison.quantized:
         limits.append("what quantizing explains")
     elif comparison.yardsticks is not None:
-        limits.append("what rounding explains")
+        limits.append("rounding noise")
     elif criterion.atol != tolerances.ANY_FINITE:
         limits.append(f"rtol={criterion.rtol:g}, atol={criterion.atol:g}")
     if criterion.max_ulp is not None:

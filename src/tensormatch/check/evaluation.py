@@ -8,39 +8,19 @@ import numpy as np
 
 from tensormatch.backends.containers import Leaf, Other
 from tensormatch.backends.numbers import Numbers
-from tensormatch.check import attributes, casts, masks, tolerances
+from tensormatch.check import attributes, casts, masks, tolerances, weakness, zeros
 from tensormatch.check.baseline import Rounding, Yardsticks
 from tensormatch.check.options import Options
+from tensormatch.check.outcome import Outcome, scanned
 from tensormatch.check.tolerances import Tolerance
+from tensormatch.core import subnormals
 from tensormatch.core.dtypes import DTYPES, DType
 from tensormatch.core.errors import Error
 from tensormatch.core.margin import Margin
 from tensormatch.core.view import ArrayView, Combined, View
 from tensormatch.engine import scan
-from tensormatch.engine.cpu.identical import measure_if_identical
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
-from tensormatch.engine.statistics import Statistics
-
-
-class Outcome(NamedTuple):
-    """The result of evaluating one pair."""
-
-    passed: bool
-    criterion: Criterion | None = None
-    """The criterion as it was applied, or ``None`` if no values were scanned."""
-    statistics: Statistics | None = None
-    """``None`` if only a verdict was asked for, or if no values were scanned."""
-    peak: float = 0.0
-    """The largest finite ``|expected|`` that the scan reported, or zero."""
-    weak: str | None = None
-    """For a pass that could hardly have failed, the reason why it means little."""
-    failed_extra_checks: tuple[tuple[str, Statistics], ...] = ()
-    """The name and statistics of each extra check that failed, if statistics were asked for."""
-    margin: Margin | None = None
-    """Under a baseline, the test that came nearest to failing, or that failed."""
-    pair: Pair | None = None
-    """Under a baseline, the pair with the mask and the limits that the statistics refer to."""
 
 
 class TensorComparison:
@@ -99,10 +79,16 @@ class TensorComparison:
         return self.pair is not None and self.pair.extra_atol is not None
 
     @property
+    def _is_lossy(self) -> bool:
+        """Whether one side may be the other, cast or quantized."""
+        return self.types[0] is not self.types[1] or self.quantized
+
+    @property
     def wants_copy(self) -> bool:
         """Whether the values must be equal or a correct cast."""
         return self.options.wants_copies and not self.quantized
 
+    @subnormals.kept
     def evaluate(self, *, statistics: bool, scanner: scan.Scanner | None = None) -> Outcome:
         """Judge the pair. Without ``statistics``, stop at the first sign of a mismatch.
 
@@ -118,11 +104,13 @@ class TensorComparison:
         else:
             outcome = self._compare_slices(self.yardsticks, statistics, scanner)
             tolerance = Tolerance(outcome.criterion or tolerance.criterion)
+        if outcome.passed and self._is_lossy and not self.options.has_criterion:
+            outcome = zeros.failure(self.pair, outcome, scanner) or outcome
         if self.extra_checks:
             outcome = self._with_extra_checks(outcome, statistics)
         if self.differences:
             return outcome._replace(passed=False)
-        if outcome.passed and (reason := _weakness(self.pair, tolerance, outcome)):
+        if outcome.passed and (reason := weakness.reason(self.pair, tolerance, outcome)):
             return outcome._replace(weak=reason)
         return outcome
 
@@ -130,31 +118,30 @@ class TensorComparison:
         self, pair: Pair, statistics: bool, scanner: scan.Scanner | None
     ) -> Outcome:
         """Scan the values, and scan again if they prove so tiny that ``atol`` must be capped."""
-        outcome = _scan(pair, self.tolerance.criterion, statistics, scanner)
-        capped = self.tolerance.capped(outcome.peak)
-        if capped is None:
+        outcome = scanned(pair, self.tolerance.criterion, statistics, scanner)
+        found, capped = outcome.statistics, self.tolerance.capped(outcome.rms)
+        if capped is None or (found and not found.max_abs):
             return outcome
-        if outcome.statistics is not None and outcome.statistics.max_abs <= capped.atol:
+        if found and found.max_abs <= capped.atol:
             return outcome._replace(criterion=capped)
-        outcome = _scan(pair, capped, statistics, scanner)
-        if not (outcome.passed or statistics) and pair.expected.dtype.kind == "complex":
-            # A screen underestimates the peak of complex values, so the cap may be too strict.
+        outcome = scanned(pair, capped, statistics, scanner)
+        if not (outcome.passed or statistics):
+            # A screen underestimates the RMS, so the cap may have been too strict.
             return self._compare_values(pair, True, scanner)._replace(statistics=None)
         return outcome
 
     def _compare_slices(
         self, yardsticks: Yardsticks, statistics: bool, scanner: scan.Scanner | None
     ) -> Outcome:
-        margin, pair, criterion, peak = yardsticks.judge(
-            self.tolerance.criterion, scanner or scan.measure_here
-        )
-        found = None
-        if statistics or criterion.outliers:
-            values = _scan(pair, criterion.per_value(), statistics, scanner)
-            found = values.statistics
-            if criterion.outliers and margin.passed and not values.passed:
-                margin = Margin(math.inf, "value", noise=margin.noise)
-        return Outcome(margin.passed, criterion, found, peak, margin=margin, pair=pair)
+        outcome = yardsticks.judge(self.tolerance.criterion, scanner or scan.measure_here)
+        pair, criterion, margin = outcome.pair, outcome.criterion, outcome.margin
+        assert pair is not None and criterion is not None and margin is not None
+        if not (statistics or criterion.outliers):
+            return outcome
+        values = scanned(pair, criterion.per_value(), statistics, scanner)
+        if criterion.outliers and margin.passed and not values.passed:
+            margin = Margin(math.inf, "value", noise=margin.noise)
+        return outcome._replace(passed=margin.passed, statistics=values.statistics, margin=margin)
 
     def _compare_copies(
         self, pair: Pair, statistics: bool, scanner: scan.Scanner | None
@@ -163,18 +150,18 @@ class TensorComparison:
         criterion = self.tolerance.criterion
         if criterion.max_ulp == 0 and scanner is None:
             # Any scan counts the values that are no cast. Finding them takes over twice as long.
-            counted = _scan(pair, criterion._replace(max_ulp=None), True)
+            counted = scanned(pair, criterion._replace(max_ulp=None), True)
             if counted.passed and counted.statistics and not counted.statistics.uncast:
                 return counted._replace(criterion=criterion)
-        outcome = _scan(pair, criterion, statistics, scanner)
+        outcome = scanned(pair, criterion, statistics, scanner)
         for reading in () if outcome.passed else casts.other_readings(pair, self.options):
-            other = _scan(reading.pair, reading.criterion, True, scanner)
+            other = scanned(reading.pair, reading.criterion, True, scanner)
             if other.statistics and reading.fits(other.statistics):
                 return other
         return outcome
 
     def _with_extra_checks(self, outcome: Outcome, statistics: bool) -> Outcome:
-        checks = {name: _scan(*check, statistics) for name, check in self.extra_checks.items()}
+        checks = {name: scanned(*check, statistics) for name, check in self.extra_checks.items()}
         failed = {name: check.statistics for name, check in checks.items() if not check.passed}
         return outcome._replace(
             passed=outcome.passed and not failed,
@@ -235,51 +222,6 @@ class ObjectComparison(NamedTuple):
         except (ArithmeticError, RuntimeError, TypeError, ValueError) as error:
             kinds = f"{type(actual).__name__} and {type(expected).__name__}"
             raise Error(f"{kinds} are not tensors or containers, and == failed: {error}") from error
-
-
-def _scan(
-    pair: Pair, criterion: Criterion, statistics: bool, scanner: scan.Scanner | None = None
-) -> Outcome:
-    """One pass of the engine over the values."""
-    if not statistics:
-        passed, peak = scan.screen(pair, criterion)
-        return Outcome(passed, criterion, None, peak)
-    if scanner is None:
-        found = measure_if_identical(pair) or scan.measure(pair, criterion)
-    else:
-        found = scan.measure(pair, criterion, scanner)
-    return Outcome(criterion.accepts(found), criterion, found, found.peak)
-
-
-def _weakness(pair: Pair, tolerance: Tolerance, outcome: Outcome) -> str | None:
-    """Why a pass means little, if it does. Only a suspicious peak costs another scan."""
-    assert outcome.criterion is not None
-    if not outcome.peak:
-        return "every value is NaN" if _all_nan(pair, outcome.criterion) else None
-    if not tolerance.may_pass_zeros(outcome.peak):
-        return None
-    if not scan.passes(pair._replace(actual=_zeros_like(pair.expected)), outcome.criterion):
-        return None
-    return f"zeros would have passed too: the largest expected value is only {outcome.peak:.3g}"
-
-
-def _all_nan(pair: Pair, criterion: Criterion) -> bool:
-    expected = pair.expected
-    if not expected.size or not expected.dtype.grid:
-        return False
-    if pair.mask is None and not expected.sharded:
-        first = expected.item((0,) * len(pair.shape))
-        if first == first:
-            return False
-    found = scan.measure(pair, criterion)
-    return found.nan_matched == found.count
-
-
-def _zeros_like(view: View) -> View:
-    if view.sparse:
-        return view.replace(stored=np.zeros_like(vars(view)["stored"]))
-    zero = np.zeros((1,) * len(view.shape), view.dtype.carrier)
-    return ArrayView(zero, view.dtype).broadcast(view.shape)
 
 
 def _typed(view: View, other: View, options: Options) -> View:

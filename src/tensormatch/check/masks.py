@@ -13,6 +13,7 @@ from tensormatch.core.view import ArrayView, Combined, View
 from tensormatch.engine import scan
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
+from tensormatch.engine.sparse import count_true
 
 _BOOL = DTYPES["bool"]
 
@@ -66,7 +67,7 @@ def fitted(mask: View, shape: Shape, names: Names) -> View:
 def _as_flags(mask: View) -> View:
     """A mask of zeros and ones as booleans. A large one is converted block by block."""
     lazy = mask.map(partial(_flags, mask.dtype), _BOOL)
-    return lazy if mask.size > 1 << 22 else ArrayView(lazy.read(), _BOOL, mask.names)
+    return lazy if mask.size > 1 << 22 or lazy.sparse else ArrayView(lazy.read(), _BOOL, mask.names)
 
 
 def _flags(dtype: DType, carried: np.ndarray) -> np.ndarray:
@@ -83,7 +84,8 @@ def both(one: View | None, other: View | None) -> View | None:
 
 
 def _require_some(mask: View, otherwise: str) -> None:
-    if not any(mask.block(box).any() for box in tiles(mask.shape, 1 << 22)):
+    blocks = (mask.block(box) for box in tiles(mask.shape, 1 << 22))
+    if not (count_true(mask) if mask.sparse else any(block.any() for block in blocks)):
         raise Error(f"{otherwise}, so there is nothing to compare")
 
 

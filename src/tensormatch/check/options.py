@@ -158,8 +158,8 @@ class Options(NamedTuple):
         Any,
         Option(
             read.anything,
-            "A trusted result of the same precision as actual. Allow twice its L2 error against "
-            "expected, and three times its largest error. A container of them pairs by path.",
+            "A trusted result of the same precision as actual. In each slice of each axis, allow "
+            "about twice its L2 error against expected. A container of them pairs by path.",
             "assert tm.all_close(1.015, 1.0, baseline=1.01)",
             Flag("--baseline", "FILE", MATCHING, "Allow a few times this trusted result's error."),
             criterion=True,

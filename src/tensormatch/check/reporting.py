@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import TypeGuard
 
 from tensormatch.backends.containers import Leaf
-from tensormatch.check import casts
 from tensormatch.check.comparison import Comparison, located
 from tensormatch.check.entries import entry_of, side_of
 from tensormatch.check.evaluation import TensorComparison
 from tensormatch.check.options import Options
+from tensormatch.core import subnormals
 from tensormatch.core.dtypes import DType
 from tensormatch.core.errors import Error
 from tensormatch.core.view import View
@@ -44,6 +44,7 @@ class Measurement:
     _failures: list[Failure]
     _explained: bool = False
 
+    @subnormals.kept
     def explained(self) -> Report:
         """Add where and why to each failure in `report`, and return it."""
         if self._explained:
@@ -80,6 +81,7 @@ class Measurement:
         return bool(paths) and all(map(self.comparison.passes_if_close, paths))
 
 
+@subnormals.kept
 def measure(comparison: Comparison, progress: Progress | None = None) -> Measurement:
     """Evaluate every pair of ``comparison`` with statistics."""
     pairing = comparison.pairing
@@ -156,8 +158,7 @@ def _announce_work(comparison: Comparison) -> None:
         if _is_scanned_on_cpu(actual) and _is_scanned_on_cpu(expected):
             work[actual.dtype, expected.dtype] += actual.size
     for types, amount in work.items():
-        limits = casts.criterion_for(*types, options) if options.wants_copies else options
-        traits = Traits(*types, options.bitwise, limits.max_ulp is not None)
+        traits = Traits(*types, options.bitwise, options.max_ulp is not None)
         policy.expect(traits, "measure", amount)
 
 

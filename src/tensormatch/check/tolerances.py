@@ -24,7 +24,7 @@ _DEFAULTS = {
 ANY_FINITE = sys.float_info.max
 """The ``atol`` of a criterion that sets no limit of that kind."""
 _CAP = 0.01
-"""The default ``atol`` is at most this share of the largest ``|expected|``."""
+"""The default ``atol`` is at most this share of the RMS of expected."""
 _ENOUGH_TO_COUNT = 256
 """With fewer values, a share of them could be far off by chance."""
 
@@ -36,14 +36,15 @@ class Tolerance(NamedTuple):
     floor: float | None = None
     """The lowest that a default ``atol`` may be capped to. ``None`` means that no cap applies."""
 
-    def capped(self, peak: float) -> Criterion | None:
+    def capped(self, rms: float) -> Criterion | None:
         """The stricter criterion for tiny values, so that zeros never pass for them; or ``None``.
 
-        ``peak`` is the largest finite ``|expected|``.
+        ``rms`` is the root mean square of the finite expected values.
         """
-        if self.floor is None or not peak:
+        if self.floor is None or not 0 < rms < self.criterion.atol / _CAP:
             return None
-        atol = max(_CAP * peak, self.floor)
+        # Two digits keep the limit the same, in whatever order the squares were added.
+        atol = max(float(f"{_CAP * rms:.2g}"), self.floor)
         return self.criterion._replace(atol=atol) if atol < self.criterion.atol else None
 
     def may_pass_zeros(self, peak: float) -> bool:
@@ -54,6 +55,11 @@ class Tolerance(NamedTuple):
         if limits.max_ulp is not None or (limits.max_rel_l2 is not None and limits.max_rel_l2 < 1):
             return False
         return limits.rtol >= 1 or peak <= max(limits.atol / (1 - limits.rtol), limits.outlier_atol)
+
+
+def negligible(rms: float) -> float:
+    """The size up to which the defaults of float32 take a value for zero, in such a tensor."""
+    return min(_DEFAULTS["float32"][1], _CAP * rms)
 
 
 def resolve(actual: DType, expected: DType, options: Options) -> Tolerance:

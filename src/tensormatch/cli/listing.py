@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensormatch.backends.sparse import SparseView
 from tensormatch.check.comparison import located
 from tensormatch.cli import terminal
 from tensormatch.core.boxes import Box, storage_order, tiles
 from tensormatch.core.errors import Error
 from tensormatch.core.plurals import counted
 from tensormatch.core.progress import progress_bar
-from tensormatch.core.view import View
+from tensormatch.core.view import ArrayView, View
 from tensormatch.engine.cpu import threads
 from tensormatch.report.data import FORMAT, plain
 from tensormatch.report.words import labeled, number, printable
@@ -94,6 +95,9 @@ def _measured(views: dict[str, View]) -> dict[str, Stats]:
 def _stats(view: View) -> Stats:
     if view.dtype.kind == "other":
         return Stats()
+    if isinstance(view, SparseView):  # One zero stands for all that are not stored.
+        zero = np.zeros(int(len(view.stored) < view.size), view.stored.dtype)
+        view = ArrayView(np.concatenate([view.stored, zero]), view.dtype)
 
     def work(boxes: Iterator[Box]) -> Stats:
         return _merged([_of_block(view.values(box)) for box in boxes])

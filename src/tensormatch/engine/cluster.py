@@ -10,6 +10,7 @@ from concurrent.futures import Executor, Future
 from functools import reduce
 from typing import NamedTuple, Self, TypeVar
 
+from tensormatch.core import subnormals
 from tensormatch.core.boxes import tiles
 from tensormatch.core.errors import Error
 from tensormatch.engine import scan
@@ -129,6 +130,7 @@ class Cluster:
         return self._result(task)
 
 
+@subnormals.kept
 def measure_all(jobs: list[Job]) -> list[Statistics]:
     """What a worker runs."""
     return [scan.measure_here(pair, plan) for pair, plan in jobs]

@@ -26,7 +26,9 @@ _TOTALS = (
 
 
 def screen(pair: Pair, screen_shard: Callable[[Pair], Screening]) -> Screening:
-    return Screening.of_all(_on_each_rank(pair, screen_shard))
+    shards = _on_each_rank(pair, screen_shard)
+    # Ranks may hold the same values, so their squares must not be added up.
+    return Screening.of_all(shards)._replace(squares=max(shard.squares for shard in shards))
 
 
 def measure(pair: Pair, measure_shard: Callable[[Pair], Statistics]) -> Statistics:
@@ -80,7 +82,7 @@ def _common(placements: tuple[Any, ...], shape: tuple[int, ...]) -> Any:
 def _shard(view: View, placements: list[Any], box: Box) -> View:
     if not isinstance(view, ShardedView):
         return view.crop(box)
-    local = tensor_view(view.tensor.redistribute(placements=placements).to_local())
+    local = tensor_view(view.placed(placements).to_local())
     assert local is not None
     return local
 

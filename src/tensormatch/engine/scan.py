@@ -39,7 +39,7 @@ def screen(pair: Pair, criterion: Criterion) -> Screening:
         if result.passed or not criterion.outliers:
             return result
     found = measure(pair, criterion)
-    return Screening(True, found.peak) if criterion.accepts(found) else Screening(False)
+    return Screening.of_pass(found) if criterion.accepts(found) else Screening(False)
 
 
 def passes(pair: Pair, criterion: Criterion) -> bool:
@@ -102,7 +102,7 @@ def engine_for(pair: Pair, plan: Plan) -> ModuleType:
         device = _device_engine()
         if device is not None and device.accepts(pair, plan):
             return device
-    elif actual.sparse and expected.sparse and pair.mask is None and pair.frame is None:
+    elif actual.sparse and expected.sparse and pair.frame is None:
         return sparse
     return host
 

@@ -1,12 +1,13 @@
 """Scans two sparse tensors only where either stores a value: elsewhere both are zero."""
 
+import math
 from functools import reduce
 
 import numpy as np
 
 from tensormatch.backends.sparse import SparseView
 from tensormatch.core.boxes import tiles
-from tensormatch.core.view import ArrayView
+from tensormatch.core.view import ArrayView, Selected, View
 from tensormatch.engine.cpu import blocks, host
 from tensormatch.engine.cpu.numpy_loop import numpy_loop
 from tensormatch.engine.pair import Pair
@@ -34,7 +35,8 @@ def measure(pair: Pair, plan: Plan) -> Statistics:
             at=tuple(map(int, np.unravel_index(positions[location.at], pair.shape)))
         )
 
-    found.shape, found.count = pair.shape, pair.actual.size
+    found.shape = pair.shape
+    found.count = pair.actual.size if pair.mask is None else count_true(pair.mask)
     found.largest, found.worst = placed(found.largest), placed(found.worst)
     found.nonfinite = placed(found.nonfinite)
     if found.mismatched:
@@ -66,6 +68,20 @@ def slice_sums(pair: Pair, plan: Plan) -> Statistics:
     return found
 
 
+def count_true(mask: View) -> int:
+    """How many values a mask keeps, without reading its repeats or a sparse one's zeros."""
+    if isinstance(mask, SparseView):
+        return int(np.count_nonzero(mask.stored))
+    if isinstance(mask, Selected) and mask.source.shape[mask.axis] == 1:
+        return count_true(mask.source) * len(mask.indices)
+    steps = mask.strides or (1,) * len(mask.shape)
+    once = tuple(
+        size if step else min(size, 1) for size, step in zip(mask.shape, steps, strict=True)
+    )
+    found = sum(int(np.count_nonzero(mask.read(box))) for box in tiles(once, 1 << 22))
+    return found and found * (mask.size // math.prod(once))
+
+
 def _gathered(pair: Pair) -> tuple[Pair, np.ndarray]:
     actual, expected = pair.actual, pair.expected
     assert isinstance(actual, SparseView) and isinstance(expected, SparseView)
@@ -75,7 +91,12 @@ def _gathered(pair: Pair) -> tuple[Pair, np.ndarray]:
         np.concatenate([first, actual.positions, expected.positions]), kind="stable"
     )
     positions = positions[np.diff(positions, prepend=-1) > 0]
-    sides = [ArrayView(side.at(positions), side.dtype) for side in (actual, expected)]
-    points = np.unravel_index(positions, pair.shape) if pair.extra_atol else ()
-    extra_atol = pair.extra_atol and ArrayView(pair.extra_atol.take(points), pair.extra_atol.dtype)
-    return Pair(sides[0], sides[1], extra_atol=extra_atol), positions
+
+    def taken(view: View) -> View:
+        if isinstance(view, SparseView):
+            return ArrayView(view.at(positions), view.dtype)
+        if not pair.shape:
+            return view.reshape((1,))
+        return ArrayView(view.take(np.unravel_index(positions, pair.shape)), view.dtype)
+
+    return pair.rearranged(taken), positions

@@ -37,16 +37,26 @@ class Screening(NamedTuple):
     It may be too low for complex values, where it is their largest part, and in a test for
     equality, which may skip it.
     """
+    squares: float = 0.0
+    """The sum of the squares of the finite expected values, in float32's accuracy, or less."""
+    nans: int = 0
+    """How many NaN matched, or more."""
 
     @classmethod
     def of_all(cls, parts: Iterable["Screening"]) -> "Screening":
         """The result for all the parts together. It stops at the first that fails."""
-        peak = 0.0
+        peak, squares, nans = 0.0, 0.0, 0
         for part in parts:
             if not part.passed:
                 return part
-            peak = max(peak, part.peak)
-        return cls(True, peak)
+            peak, squares, nans = max(peak, part.peak), squares + part.squares, nans + part.nans
+        return cls(True, peak, squares, nans)
+
+    @classmethod
+    def of_pass(cls, found: "Statistics | Sums") -> "Screening":
+        """The result for values that passed a full scan."""
+        unscaled = isinstance(found, Sums) or found.unit == 1
+        return cls(True, found.peak, found.expected_squares if unscaled else 0.0, found.nan_matched)
 
 
 class ErrorLocation(NamedTuple):
@@ -121,7 +131,7 @@ class Statistics:
     """For each axis, which indices hold a mismatch (see `bin_bits`). ``None`` without any."""
     slices: list[np.ndarray] | None = None
     """For each axis, the sums of its slices, if the scan had a `Slicing`. Of the other fields,
-    such a scan fills only `peak`, `nonfinite_mismatched`, and `max_excess` as for no tolerance."""
+    such a scan fills only `peak`, the counts of NaN, and `max_excess` as for no tolerance."""
 
     def add(self, other: "Statistics | Sums") -> None:
         """Take in the counts, sums and maxima of other values."""
@@ -141,6 +151,7 @@ class Statistics:
         self.peak = max(self.peak, extremes.peak)
         self.max_excess = max(self.max_excess, extremes.largest_error)
         self.nonfinite_mismatched += extremes.nonfinite_mismatched
+        self.nan_matched += extremes.nan_matched
 
     def merge(self, other: "Statistics") -> "Statistics":
         """Take in the statistics of another part of the same tensors."""
@@ -193,6 +204,12 @@ class Statistics:
     @property
     def expected_norm(self) -> float:
         return math.sqrt(self.expected_squares) / self.unit
+
+    @property
+    def rms(self) -> float:
+        """The root mean square of the expected values, with an infinity counted as zero."""
+        count = max(self.count - self.nan_matched, 1)
+        return max(math.sqrt(self.expected_squares / count) / self.unit, self.peak / count**0.5)
 
     @property
     def rel_l2(self) -> float:

@@ -13,10 +13,9 @@ An ``atol`` of less than a few steps cannot be made smaller. It is then dropped,
 says ``|a - e| <= fl(rtol) * |e|``, which stays true when both sides are rounded in the same way.
 """
 
-import sys
-
 import numpy as np
 
+from tensormatch.core import subnormals
 from tensormatch.core.dtypes import DType
 from tensormatch.core.view import View
 from tensormatch.engine import scan
@@ -39,7 +38,7 @@ def surely_passes(
     """
     if not (0 <= rtol <= _LARGEST_TOLERANCE and 0 <= atol <= _LARGEST_TOLERANCE):
         return False
-    if not sys.float_info.min / 2:  # The processor has been told to flush subnormals to zero.
+    if subnormals.are_flushed():
         return False
     pair, grid = Pair(actual, expected), working.grid
     if grid is None:  # Integers go through a float type, which only equal ones surely survive.
@@ -52,7 +51,7 @@ def surely_passes(
         safe_rtol = 0.0  # The two sides are not rounded in the same way.
     if is_complex and not _all_finite(expected):
         return False  # Beside an infinite part, they want the other part equal, not just close.
-    passed, peak = scan.screen(pair, Criterion(safe_rtol, safe_atol, equal_nan))
+    passed, peak, *_ = scan.screen(pair, Criterion(safe_rtol, safe_atol, equal_nan))
     return passed and max(atol + rtol * peak, peak * is_complex) <= grid.max / 2
 
 

@@ -35,7 +35,7 @@ def headline(entry: Entry) -> str:
 
 
 def margin_in_words(entry: Entry) -> str:
-    """How the error compares with what a baseline allows, and where."""
+    """How the error compares with the limit that a baseline sets, and where."""
     margin = entry.margin
     assert margin is not None
     if margin.test == "nonfinite":
@@ -47,8 +47,8 @@ def margin_in_words(entry: Entry) -> str:
         span = f"{margin.start}:{margin.stop}"
         measured += f" of {name} {span}" if name else f" at {span} of axis {margin.axis}"
     if margin.ratio == math.inf:
-        return f"{measured} is beyond the baseline's limit"
-    return f"{measured} is {float(number(margin.ratio)):,g}x the baseline's limit"
+        return f"{measured} is beyond what rounding explains"
+    return f"{measured} is {float(number(margin.ratio)):,g}x what rounding explains"
 
 
 def gist(entry: Entry) -> str:

@@ -16,6 +16,8 @@ from tensormatch.engine.plan import Plan
 from tensormatch.engine.slices.sums import Sheet, aligned_boxes, no_sums
 from tensormatch.engine.statistics import Screening, Statistics
 
+_SAMPLED = 61
+
 
 def screen(pair: Pair, plan: Plan) -> Screening:
     """Whether every value matches. It stops at the first block with a mismatch."""
@@ -44,7 +46,7 @@ def _screen_block(actual: np.ndarray, expected: np.ndarray, plan: Plan, loop: Lo
     """Try the cheap tests first: equal bytes, then clear closeness, then the exact rule."""
     size = actual.size
     if plan.bytewise and loop.same(actual, expected):
-        return Screening(True)
+        return Screening(True, nans=size if _may_be_mostly_nan(expected, plan) else 0)
     if not plan.traits.bitwise and not (plan.bytewise and size > SMALL):
         screening_loop = _loop(plan, "screen", size) if plan.bytewise else loop
         if (clear := screening_loop.screen(actual, expected, plan.limits)).passed:
@@ -54,7 +56,16 @@ def _screen_block(actual: np.ndarray, expected: np.ndarray, plan: Plan, loop: Lo
         return Screening.of_all(_screen_block(actual[p], expected[p], plan, loop) for p in pieces)
     flags = np.zeros(size, bool)
     sums = _loop(plan, "measure", size).measure(actual, expected, plan.limits, flags)
-    return Screening(False) if sums.mismatched else Screening(True, sums.peak)
+    return Screening(False) if sums.mismatched else Screening.of_pass(sums)
+
+
+def _may_be_mostly_nan(block: np.ndarray, plan: Plan) -> bool:
+    """Whether any of a few values is NaN. The odd step keeps them from lying in one column."""
+    dtype = plan.traits.expected
+    if dtype.grid is None:
+        return False
+    sample = dtype.decode(block[:: block.size // _SAMPLED | 1])
+    return bool(np.count_nonzero(sample != sample))
 
 
 def measure(pair: Pair, plan: Plan, flags: np.ndarray | None = None) -> Statistics:

@@ -121,11 +121,17 @@ class NumpyLoop:
         sizes = abs(e) if self.real else rules.least_modulus(e, e2)
         over, atol = rules.overshoot(a - e, a2 - e2, sizes, limits.screen_rtol), limits.screen_atol
         if type(atol) is float and largest(over) <= atol:
-            return Screening(True, largest(sizes))
+            return Screening(True, largest(sizes), _rough_squares(sizes))
         clear = (over <= atol) | rules.equal(a, a2, e, e2)
+        nans = 0
         if limits.equal_nan and self.real and not all_true(clear):
-            clear |= rules.both_nan(a, e)
-        return Screening(True, _largest_finite(sizes)) if all_true(clear) else Screening(False)
+            clear |= (nan := rules.both_nan(a, e))
+            nans = _count(nan)
+        if not all_true(clear):
+            return Screening(False)
+        if not largest(sizes) < rules.INF:
+            sizes = rules.finite(sizes)
+        return Screening(True, largest(sizes), _rough_squares(sizes), nans)
 
     @np.errstate(all="ignore")
     def measure(
@@ -174,19 +180,19 @@ class NumpyLoop:
     def slice_sums(
         self, actual: np.ndarray, expected: np.ndarray, limits: Limits, cutoffs: Cutoffs, of: Lines
     ) -> Extremes:
-        rules, nonfinite = self.rules, 0
+        rules, nonfinite, nans = self.rules, 0, 0
         numbers = self._numbers(actual, expected, limits, np.float64)
         sizes = rules.magnitudes(*numbers)
         plain = self.compilable and largest(sizes[0]) + largest(sizes[2]) < rules.MAX
         if not (plain and cutoffs == NO_CUTOFFS):
-            *numbers, agree, _ = rules.settle(*numbers, limits.equal_nan)
-            nonfinite = agree.size - _count(agree)
+            *numbers, agree, nan = rules.settle(*numbers, limits.equal_nan)
+            nonfinite, nans = agree.size - _count(agree), _count(nan)
             sizes = [np.asarray(size, float) for size in rules.counted_sizes(*numbers, cutoffs)]
         weights = np.multiply.outer(of.row_weights, of.column_weights)
         for channel, terms in enumerate(rules.moments(*sizes, weights.ravel(), limits.unit)):
             np.einsum("rc->r", terms.reshape(weights.shape), out=of.rows[channel])
             np.einsum("rc->c", terms.reshape(weights.shape), out=of.columns[channel])
-        return Extremes(largest(sizes[2]), largest(sizes[0]), nonfinite)
+        return Extremes(largest(sizes[2]), largest(sizes[0]), nonfinite, nans)
 
     def _peak(self, sizes: np.ndarray) -> float:
         peak = largest(sizes) if self.compilable else rules.INF
@@ -258,8 +264,6 @@ def _as_float(value: Any) -> float:
     return min(float(value), rules.MAX) or (5e-324 if value else 0.0)
 
 
-def _largest_finite(sizes: np.ndarray) -> float:
-    """The largest finite size. Adding one to the exponents makes infinity and NaN negative."""
-    bits, carry = (np.int32, 1 << 23) if sizes.itemsize == 4 else (np.int64, 1 << 52)
-    top = sizes.item((sizes.view(bits) + carry).argmax())
-    return top if top < rules.INF else 0.0
+def _rough_squares(sizes: np.ndarray) -> float:
+    """The sum of squares in the sizes' own type. Only a short `dot` keeps BLAS's threads asleep."""
+    return float(sizes.dot(sizes) if sizes.size < 8192 else np.einsum("i,i", sizes, sizes))

@@ -10,6 +10,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
+from tensormatch.core import subnormals
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -88,6 +90,7 @@ def share(
         with lock:
             return None if stopped else next(items, None)
 
+    @subnormals.kept
     def run() -> Result:
         nonlocal stopped
         try:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, starmap
 from typing import Any
 
 import numpy as np
@@ -43,15 +43,18 @@ def accepts(pair: Pair, plan: Plan) -> bool:
 
 def screen(pair: Pair, plan: Plan) -> Screening:
     """Whether every value matches."""
-    peak = 0.0
-    for box, operands in _blocks(pair):
+
+    def screen_box(box: Box | None, operands: list[Operand]) -> Screening:
         shape = pair.shape if box is None else extent(box)
         walk = geometry.for_screen(shape, tuple([side.strides for side in operands]))
-        peaks = run("screen", operands, walk, plan)[: walk.programs]
+        results = run("screen", operands, walk, plan)[: 3 * walk.programs]
+        peaks, squares, nans = results.reshape(-1, 3).T
         if peaks[peaks.argmin()] < 0:
             return Screening(False)
-        peak = max(peak, float(peaks[peaks.argmax()]))
-    return Screening(True, peak)
+        with np.errstate(over="ignore"):
+            return Screening(True, float(peaks.max()), float(squares.sum()), int(nans.sum()))
+
+    return Screening.of_all(starmap(screen_box, _blocks(pair)))
 
 
 def measure(pair: Pair, plan: Plan) -> Statistics:

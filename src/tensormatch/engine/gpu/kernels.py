@@ -59,7 +59,7 @@ def screen_kernel(
     INDEX: tl.constexpr,
     VARIANT: tl.constexpr,
 ) -> None:
-    """Writes the peak (see `Screening`) of this program's tiles, or -1 for a mismatch."""
+    """Writes the three sums of `Screening` for this program's tiles. A peak of -1 is a mismatch."""
     first = tl.program_id(0).to(INDEX) * run
     stop = tl.minimum(first + run, tiling[3])
     undo = (exact(gain), exact(bias)) if UNDO else ()
@@ -77,17 +77,20 @@ def screen_kernel(
         peaks = tl.maximum(peaks, finite(least_modulus(e, e2)))
         tile += 1
     peak = tl.max(peaks).to(tl.float64)
+    squares = tl.sum(peaks * peaks)  # Of one value in each lane, which costs the loop nothing.
+    nans = tl.full((), 0, tl.int64)
 
     # Values near their limit, NaN and mismatches are left to the exact rule.
     tile = tl.where(some(~clear), first, stop)
     while (tile < stop) & (peak >= 0):
         row, column, live = place(tile, tiling, ROWS, COLUMNS)
         x, x2, y, y2, same, live = read(tensors, row, column, live, undo, tl.float64)
-        x, x2, y, y2, agree, _nan = settle(x, x2, y, y2, EQUAL_NAN)
+        x, x2, y, y2, agree, nan = settle(x, x2, y, y2, EQUAL_NAN)
+        nans += tl.sum(nan.to(tl.int32))
         close, _excess = judge(x, x2, y, y2, same, exact(rtol), exact(atol), max_ulp)
         peak = tl.where(some(~(agree & close)), -1.0, peak)
         tile += 1
-    tl.store(out + tl.program_id(0), peak)
+    write(out + tl.program_id(0) * 3, (peak, squares, nans))
 
 
 def some(flags: Any) -> Any:

@@ -15,7 +15,7 @@ from tensormatch.engine.statistics import Statistics
 L2_FACTOR, VALUE_FACTOR = 2.0, 3.0
 """How many times the noise an error may be, over many values: in L2, and at the worst value."""
 _CHANCE = 8.0
-"""Over ``n`` values, each factor grows by this over ``sqrt(n)``, since the noise may be lucky."""
+"""Over ``n`` values, the first grows by this over ``sqrt(n)``, since the noise may be lucky."""
 _LEAST, _MANY_SLICES = 16, 1024
 """The fewest values in a slice. Twice as many on a long axis, which gives chance more tries."""
 _BIAS, _SIGNIFICANCE, _BIAS_SLICES = 1 / 8, 8.0, 8
@@ -79,7 +79,8 @@ class Allowance:
         axes = [self.groups(found, axis) for axis in range(len(self.errors))]
         slices = [self._worst_slice(axis, of) for axis, of in enumerate(axes) if len(of.starts) > 1]
         worst = max([whole, *slices], key=lambda margin: margin.ratio)
-        if not whole.passed and whole.ratio >= worst.ratio / 2:  # No slice stands out.
+        everywhere = worst.axis is None or (worst.start, worst.stop) == (0, self.shape[worst.axis])
+        if not whole.passed and (everywhere or whole.ratio >= worst.ratio / 2):
             return whole
         if not worst.passed:
             return worst
@@ -90,7 +91,7 @@ class Allowance:
     def value_limit(self, peak: float) -> float:
         """The largest error of any one value, if ``peak`` is the largest expected one."""
         noise = self.noise
-        factor = VALUE_FACTOR + _CHANCE * noise.concentration
+        factor = VALUE_FACTOR * (1 + 2 * noise.concentration)  # One value may have been lucky.
         return factor * max(noise.largest, noise.rounding * peak, noise.floor)
 
     def sparing_outliers(self, peak: float) -> "Allowance":

@@ -16,6 +16,7 @@ from tensormatch.core.boxes import Shape
 from tensormatch.engine.slices import groups
 from tensormatch.engine.slices.allowance import Allowance, Noise
 from tensormatch.engine.slices.sums import (
+    CHANNELS,
     COUNT,
     ERRORS,
     FOURTHS,
@@ -92,6 +93,14 @@ def calibrate(shape: Shape, scans: Scans, floors: Floors, bias: bool) -> Calibra
     )
     errors = [np.array([sums[ERRORS] for sums in axis]) for axis in _by_axis(found)]
     return Calibration(Allowance(shape, slicing, unit, errors, noise), found)
+
+
+def without_errors(found: Statistics) -> Statistics:
+    """A result's scan as that of an exact yardstick would be."""
+    sizes = np.ones((CHANNELS, 1), bool)
+    sizes[[ERRORS, GROWTH]] = False
+    slices = [np.where(sizes, sums, 0.0) for sums in found.slices or ()]
+    return replace(found, slices=slices, max_excess=0.0)
 
 
 def _by_axis(found: list[Statistics]) -> list[tuple[np.ndarray, ...]]:

@@ -57,6 +57,7 @@ class Extremes(NamedTuple):
     peak: float
     largest_error: float
     nonfinite_mismatched: int
+    nan_matched: int
 
 
 class Lines(NamedTuple):

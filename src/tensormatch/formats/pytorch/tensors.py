@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tensormatch.backends.sparse import SparseView
+from tensormatch.backends.sparse import SparseView, format_name
 from tensormatch.core.dtypes import DTYPES, DType
 from tensormatch.core.packing import Unpacked
 from tensormatch.core.quantized import affine
@@ -185,4 +185,4 @@ def _sparse(source: Source, key: str, layout: str, parts: Any) -> View:
         with np.errstate(all="ignore"):
             np.add.at(total, slots, stored.view(total.dtype))
         points, stored = np.unravel_index(flat, shape[: len(points)]), total.view(stored.dtype)
-    return SparseView(points, stored, values.dtype, shape)
+    return SparseView(points, stored, values.dtype, shape, format_name(layout))

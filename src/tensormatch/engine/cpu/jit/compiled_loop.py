@@ -24,7 +24,7 @@ _LIMITS, _SUMS = struct.Struct(LIMITS_IN_C), struct.Struct(SUMS_IN_C)
 _BLOCKS = c_void_p, c_void_p, c_int64
 _PROTOTYPES = {
     "same": CFUNCTYPE(c_int64, *_BLOCKS),
-    "screen": CFUNCTYPE(c_double, *_BLOCKS, c_char_p),
+    "screen": CFUNCTYPE(c_int64, *_BLOCKS, c_char_p, c_void_p),
     "measure": CFUNCTYPE(None, *_BLOCKS, c_char_p, c_void_p, c_char_p),
 }
 _linked: list[Any] = []
@@ -50,8 +50,9 @@ class CompiledLoop:
 
     def screen(self, actual: np.ndarray, expected: np.ndarray, limits: Limits) -> Screening:
         blocks = actual.ctypes.data, expected.ctypes.data, actual.size
-        peak = self._kernels["screen"](*blocks, _LIMITS.pack(*limits))
-        return Screening(True, peak) if peak >= 0 else Screening(False)
+        sums = (c_double * 3)()
+        passed = self._kernels["screen"](*blocks, _LIMITS.pack(*limits), sums)
+        return Screening(bool(passed), sums[0], sums[1], int(sums[2]))
 
     def measure(
         self, actual: np.ndarray, expected: np.ndarray, limits: Limits, flags: np.ndarray

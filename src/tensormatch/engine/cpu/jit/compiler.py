@@ -29,7 +29,7 @@ _SUMS = Tuple([_FIELDS[code] for code in SUMS_IN_C])
 _BYTES = CPointer(types.uint8)
 _SIGNATURES = {
     "same": int64(_BYTES, _BYTES, int64),
-    "screen": float64(_BYTES, _BYTES, int64, CPointer(_LIMITS)),
+    "screen": int64(_BYTES, _BYTES, int64, CPointer(_LIMITS), CPointer(float64)),
     "measure": void(_BYTES, _BYTES, int64, CPointer(_LIMITS), _BYTES, CPointer(_SUMS)),
 }
 _OPTIONS = {"error_model": "numpy", "_nrt": False}

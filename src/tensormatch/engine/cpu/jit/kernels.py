@@ -101,50 +101,60 @@ def same(actual: Any, expected: Any, count: int) -> bool:
 
 
 def screen_value(actual: Any, expected: Any, i: int, limits: Limits, careful: bool) -> Any:
-    """Whether a value clearly matches, and its size. Unless ``careful``, only a finite one does."""
+    """Whether a value clearly matches, its size, and 1 for NaN. NaN and infinity need care."""
     rtol, atol = screen_type(limits.screen_rtol), screen_type(limits.screen_atol)
     a, a2, e, e2 = read(actual, expected, i, limits, screen_type)
     size = least_modulus(e, e2)
     if not careful:
-        return overshoot(a - e, a2 - e2, size, rtol) <= atol, size
+        return overshoot(a - e, a2 - e2, size, rtol) <= atol, size, screen_type(0)
     nans_match = limits.equal_nan & (KIND == REAL) & both_nan(a, e)
-    return clearly_close(a, a2, e, e2, rtol, atol) | nans_match, finite(size)
+    nan = where(nans_match, screen_type(1), screen_type(0))
+    return clearly_close(a, a2, e, e2, rtol, atol) | nans_match, finite(size), nan
 
 
 def screen_chunk(
     actual: Any, expected: Any, start: int, length: int, limits: Limits, careful: bool
 ) -> Any:
-    """Screen a chunk of each stream. Returns the count of doubtful steps, and the peak."""
-    doubts = peak = screen_type(0)
+    """Screen a chunk of each stream. Returns a count of doubts, and the sums of `Screening`."""
+    doubts = peak = squares = nans = screen_type(0)
     for i in range(start, min(start + CHUNK, length)):
         # Written out, since LLVM vectorizes only the innermost loop.
-        clear0, size0 = screen_value(actual, expected, i, limits, careful)
-        clear1, size1 = screen_value(actual, expected, i + length, limits, careful)
-        clear2, size2 = screen_value(actual, expected, i + 2 * length, limits, careful)
-        clear3, size3 = screen_value(actual, expected, i + 3 * length, limits, careful)
+        clear0, size0, nan0 = screen_value(actual, expected, i, limits, careful)
+        clear1, size1, nan1 = screen_value(actual, expected, i + length, limits, careful)
+        clear2, size2, nan2 = screen_value(actual, expected, i + 2 * length, limits, careful)
+        clear3, size3, nan3 = screen_value(actual, expected, i + 3 * length, limits, careful)
         clear = clear0 & clear1 & clear2 & clear3
         doubts = add(doubts, where(clear, screen_type(0), screen_type(1)))
         peak = larger(peak, larger(larger(size0, size1), larger(size2, size3)))
-    return doubts, peak
+        squares = add(squares, add_square(add_square(size0 * size0, size1), size2) + size3 * size3)
+        if careful:
+            nans = add(nans, nan0 + nan1 + nan2 + nan3)
+    return doubts, peak, squares, nans
 
 
-def screen(actual: Any, expected: Any, count: int, given: Any) -> float:
-    """The peak if all values clearly match, and otherwise a negative number."""
+def screen(actual: Any, expected: Any, count: int, given: Any, sums: Any) -> bool:
+    """Whether all values clearly match. If so, it writes `Screening`'s three sums."""
     limits = loaded(given)
     length = stream_length(count)
-    doubts = peak = screen_type(0)
+    peak = squares = nans = 0.0
     for i in range(length * STREAMS, count):
-        clear, size = screen_value(actual, expected, i, limits, CAREFUL)
-        doubts, peak = add(doubts, where(clear, screen_type(0), screen_type(1))), larger(peak, size)
-    start, careful = 0, False
-    while start < length and not doubts:
+        clear, size, nan = screen_value(actual, expected, i, limits, CAREFUL)
+        if not clear:
+            return False
+        peak, squares, nans = max(peak, size), squares + size * size, nans + nan
+    careful = False
+    for start in range(0, length, CHUNK):
         if not careful:
-            doubts, top = screen_chunk(actual, expected, start, length, limits, HASTY)
-            careful = doubts > 0
+            found = screen_chunk(actual, expected, start, length, limits, HASTY)
+            careful = found[0] > 0
         if careful:
-            doubts, top = screen_chunk(actual, expected, start, length, limits, CAREFUL)
-        start, peak = start + CHUNK, larger(peak, top)
-    return -1.0 if doubts else peak
+            found = screen_chunk(actual, expected, start, length, limits, CAREFUL)
+        doubts, top, more_squares, more_nans = found
+        if doubts:
+            return False
+        peak, squares, nans = max(peak, top), squares + more_squares, nans + more_nans
+    sums[0], sums[1], sums[2] = peak, squares, nans
+    return True
 
 
 def examine(actual: Any, expected: Any, i: int, limits: Limits, careful: bool) -> Any:
