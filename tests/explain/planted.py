@@ -7,6 +7,7 @@ DTYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bf
 KINDS = (
     *("transposed", "scaled", "offset", "shifted", "reversed"),
     *("reordered", "reinterpreted", "rounded", "saturated", "unwritten"),
+    *("strided", "index_overflow"),
 )
 
 
@@ -23,23 +24,70 @@ def random_values(rng, shape):
     return values * rng.choice([0.1, 1, 1, 10])
 
 
+def _constant(rng, shape):
+    """One value, or nearly, as the gains of a norm are."""
+    spread = rng.choice([0, 0, 1e-3, 1e-2])
+    return rng.choice([0, 1, 1, -2.5, 1e-3]) * (1 + spread * rng.standard_normal(shape))
+
+
+def _sparse(rng, shape):
+    values = rng.standard_normal(shape) if rng.random() < 0.7 else np.ones(shape)
+    return values * (rng.random(shape) < rng.choice([0.02, 0.1, 0.3]))
+
+
+def _heavy_tailed(rng, shape):
+    if rng.random() < 0.5:
+        return np.exp(2 * rng.standard_normal(shape)) * rng.choice([-1, 1], shape) / 64
+    return rng.standard_normal(shape) * np.where(rng.random(shape) < 0.01, 10, 0.01)
+
+
+def _few_levels(rng, shape):
+    """The values of an 8-bit type."""
+    values = rng.standard_normal(shape)
+    if rng.random() < 0.5:
+        return values.astype(ml_dtypes.float8_e4m3fn).astype(float)
+    return np.rint(values * 30).clip(-127, 127)
+
+
+VALUES = {
+    "normal": random_values,
+    "constant": _constant,
+    "sparse": _sparse,
+    "heavy-tailed": _heavy_tailed,
+    "8-bit": _few_levels,
+}
+
+
+def criteria(rng, expected):
+    """Options that range from tight to loose."""
+    info = ml_dtypes.finfo(expected.dtype)
+    size = float(np.sqrt(np.mean(expected.astype(float) ** 2))) or 1.0
+    return {
+        "default": {},
+        "tight": {"rtol": 2 * float(info.eps), "atol": 2 * float(info.smallest_subnormal)},
+        "loose": {"rtol": rng.choice([0, 0.03, 0.1]), "atol": size * rng.choice([0.03, 0.1, 0.5])},
+    }
+
+
 def noisy(rng, values, dtype):
     """As another kernel would round the same results: up to a step away."""
     step = float(ml_dtypes.finfo(dtype).eps)
     return values * (1 + rng.uniform(-0.4, 0.4, values.shape) * step)
 
 
-def plant(rng, kind, dtype):
-    """Actual and expected."""
+def plant(rng, kind, dtype, values=random_values):
+    """Actual and expected, which is drawn from ``values``."""
     shape = random_shape(rng)
-    while len(shape) == 1 and kind in ("transposed", "reordered"):
+    while len(shape) == 1 and kind in ("transposed", "reordered", "strided"):
         shape = random_shape(rng)
     if kind == "transposed" and rng.random() < 0.4:
         shape = (min(shape[-2:]),) * 2 if len(shape) == 2 else (*shape[:-2], shape[-1], shape[-1])
     axis = int(rng.integers(len(shape)))
     if kind == "reordered":
         shape = (*shape[:axis], shape[axis] // 2 * 2 + 2, *shape[axis + 1 :])
-    true = random_values(rng, shape)
+    if kind == "index_overflow":
+        shape = (int(rng.integers(35, 70)), int(rng.integers(500, 1000)) * 2 + 1)
+    true = values(rng, shape)
     with np.errstate(all="ignore"):
         if kind in ("reinterpreted", "unwritten") or rng.random() < 0.5:
             faulty = _FAULTS[kind](rng, noisy(rng, true, dtype), axis, dtype)
@@ -109,7 +157,7 @@ def _rounded(rng, x, axis, dtype):
 
 
 def _saturated(rng, x, axis, dtype):
-    bound = np.quantile(abs(x), rng.uniform(0.5, 0.93))
+    bound = np.quantile(abs(x[x != 0]) if x.any() else 1, rng.uniform(0.5, 0.93))
     way = rng.integers(3)
     if way == 2:
         return np.where(abs(x) > bound, np.copysign(np.inf, x), x)
@@ -125,7 +173,32 @@ def _unwritten(rng, x, axis, dtype):
     return x
 
 
+def _strided(rng, x, axis, dtype):
+    """Rows that are read, or written, a little too far apart."""
+    columns = x.shape[-1]
+    stride = columns + int(rng.integers(1, columns))
+    offsets = np.arange(x.size) // columns * stride + np.arange(x.size) % columns
+    memory = np.zeros(offsets[-1] + 1)
+    if rng.random() < 0.5:
+        memory[: x.size] = x.ravel()
+        return memory[offsets].reshape(x.shape)
+    memory[offsets] = x.ravel()
+    return memory[: x.size].reshape(x.shape)
+
+
+def _index_overflow(rng, x, axis, dtype):
+    """Offsets that wrap around: of the loads after 15 bits, or of the stores after 16."""
+    offsets = np.arange(x.size)
+    if x.size < 2**16 + 64 or rng.random() < 0.5:
+        return x.ravel()[offsets % 2**15].reshape(x.shape)
+    memory = np.zeros(x.size)
+    memory[offsets % 2**16] = x.ravel()
+    return memory.reshape(x.shape)
+
+
 _FAULTS = {
+    "strided": _strided,
+    "index_overflow": _index_overflow,
     "transposed": _transposed,
     "scaled": _scaled,
     "offset": _offset,
@@ -139,19 +212,42 @@ _FAULTS = {
 }
 
 
-def noise(rng, dtype):
+def noise(rng, dtype, values=random_values):
     """Actual and expected with no cause to find: errors of any size, dense or sparse."""
     shape = (
         random_shape(rng) if rng.random() < 0.7 else tuple(rng.integers(1, 6, rng.integers(1, 4)))
     )
-    true = random_values(rng, shape)
+    true = values(rng, shape)
     size = float(ml_dtypes.finfo(dtype).eps) ** rng.uniform(-0.1, 1)
     errors = rng.standard_normal(shape) if rng.random() < 0.5 else rng.uniform(-2, 2, shape)
     errors *= size * (abs(true) if rng.random() < 0.5 else abs(true).mean())
     if rng.random() < 0.4:
         errors *= rng.random(shape) < 10 ** rng.uniform(-3, -0.5)
-    actual = true + errors if rng.random() < 0.9 else random_values(rng, shape)
+    actual = true + errors if rng.random() < 0.9 else values(rng, shape)
     return actual.astype(dtype), true.astype(dtype)
+
+
+def _block_factors(rng, x):
+    rows, columns = rng.choice([1, 8, 32]), rng.choice([16, 32])
+    factors = 1 + rng.choice([0.1, 0.2]) * rng.uniform(
+        -1, 1, (len(x) // rows, x.shape[1] // columns)
+    )
+    return x * np.kron(factors, np.ones((rows, columns))) * rng.choice([1, 1.5, 100])
+
+
+_UNKNOWN = [
+    _block_factors,
+    lambda rng, x: np.tanh(x / x.std()) * x.std(),
+    lambda rng, x: x / (1 + np.exp(-1.7 * x / x.std())),  # Nearly a ReLU.
+    lambda rng, x: np.sign(x) * abs(x / x.std()) ** 1.2 * x.std() * 1.5,
+]
+
+
+def unknown_fault(rng, dtype, values=random_values):
+    """Actual and expected with a fault that no cause describes, though some come close."""
+    true = values(rng, (32 * int(rng.integers(2, 6)), 32 * int(rng.integers(2, 6))))
+    with np.errstate(all="ignore"):
+        return _UNKNOWN[rng.integers(len(_UNKNOWN))](rng, true).astype(dtype), true.astype(dtype)
 
 
 def first_cause(report):

@@ -88,6 +88,24 @@ def test_a_number_for_each_index(expected):
     assert "in head 3, actual is 0.5 x" in verified(actual, expected, "scaled", names=NAMES).text
 
 
+def test_factors_of_any_size_and_sign_and_one_of_zero():
+    """A norm that multiplies by 1 + w, as Gemma's does, in place of w."""
+    normalized, gain = torch.randn(37, 200), torch.randn(200)
+    gain[7] = -1
+    cause = verified((normalized * (1 + gain)).bfloat16(), (normalized * gain).bfloat16(), "scaled")
+    assert cause.parameters["axis"] == 1 and cause.parameters["factors"][7] == 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "fault"),
+    [("transposed", np.transpose), ("scaled", lambda x: x * 1.1), ("offset", lambda x: x + 1)],
+)
+@pytest.mark.parametrize("shape", [(48, 48), (48, 300)])
+def test_a_fault_and_then_a_cast_where_only_casts_are_allowed(kind, fault, shape):
+    weight = np.random.default_rng(0).standard_normal(shape, np.float32) / 50
+    verified(fault(weight).astype(np.float16), weight, kind, close=False, check_dtype=False)
+
+
 def test_a_factor_for_each_of_very_many_rows():
     expected = torch.randn(70_000, 8)
     assert (
@@ -275,7 +293,7 @@ def test_quantized_weights_take_their_steps_along(tmp_path):
 def test_an_unwritten_tile_among_small_misses_is_a_hint(expected):
     actual = expected + 0.02 * torch.randn_like(expected)
     actual[:, 192:] = 0
-    assert "around seq 192:200" in hint(actual, expected, "unwritten", names=NAMES).text
+    assert "last partial tile" in hint(actual, expected, "unwritten", names=NAMES).text
 
 
 def test_an_arange_in_another_order_is_no_offset():

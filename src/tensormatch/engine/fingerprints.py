@@ -6,6 +6,7 @@ same values in the same order, and reads only a sample of most. Neither decides 
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import islice
 
 import numpy as np
 
@@ -134,6 +135,42 @@ class FingerprintIndex:
                 sampled = _sample_key(_sample(candidate), view.dtype, dtype)
                 index.setdefault(sampled, []).append(path)
         return self._indexes[key].get(_sample_key(sample, view.dtype, dtype), [])
+
+
+class NearestIndex:
+    """Finds the tensors whose samples lie nearest to another's, so noise does not hide them."""
+
+    def __init__(self, candidates: Mapping[str, object]) -> None:
+        self._candidates = candidates
+        self._samples: dict[Shape, tuple[list[tuple[str, View]], np.ndarray]] = {}
+
+    def nearest(self, view: View, other_than: str) -> Iterator[tuple[str, View]]:
+        """A few candidates of the same shape that may hold the values of ``view``, best first."""
+        if len(self._candidates) < 2 or not is_readable(view):
+            return
+        found, samples = self._of_shape(view.shape)
+        if not found or len(sample := _as_numbers(_sample(view))) != samples.shape[1]:
+            return
+        distances = abs(samples - sample).sum(1)
+        near = np.flatnonzero(distances <= abs(sample - sample.mean()).sum() / 2)
+        ranked = (found[place] for place in near[distances[near].argsort(kind="stable")])
+        yield from islice(((path, leaf) for path, leaf in ranked if path != other_than), _TRIES)
+
+    def _of_shape(self, shape: Shape) -> tuple[list[tuple[str, View]], np.ndarray]:
+        if shape not in self._samples:
+            found, samples = [], []
+            for path, leaf in self._candidates.items():
+                if not isinstance(leaf, View) or leaf.shape != shape or not is_readable(leaf):
+                    continue
+                if len(sample := _sample(leaf)):
+                    found.append((path, leaf))
+                    samples.append(_as_numbers(sample))
+            self._samples[shape] = found, np.array(samples)
+        return self._samples[shape]
+
+
+def _as_numbers(sample: np.ndarray) -> np.ndarray:
+    return np.nan_to_num(sample.real.astype(np.float64), posinf=0, neginf=0)
 
 
 def is_readable(view: View) -> bool:

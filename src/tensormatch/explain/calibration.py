@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from tensormatch.core.plurals import counted
 from tensormatch.explain import Failure
+from tensormatch.explain.advice import rounded_up
 from tensormatch.report.words import number
 
 _PLAUSIBLE = 0.5
@@ -12,19 +13,23 @@ _PLAUSIBLE = 0.5
 
 def calibration_notes(failures: Sequence[Failure]) -> Iterator[str]:
     """Say so if tensors miss their bound in steps for no known cause, as calibrated ones do."""
-    errors, limits, methods = [], [], set()
+    errors, methods = [], set()
     for entry, actual, expected, _, pair, *_ in failures:
-        limit = (entry.passes_with or {}).get("max_rel_l2")
-        if pair is None or pair.extra_atol is None or limit is None or entry.rel_l2 is None:
+        if (
+            pair is None
+            or pair.extra_atol is None
+            or entry.nonfinite_mismatched
+            or not entry.rel_l2
+        ):
             continue
         sides = actual.quantization, expected.quantization
         found = {side.calibration for side in sides if side and side.calibration}
         if found and not any(cause.verified for cause in entry.causes):
             errors.append(entry.rel_l2)
-            limits.append(limit)
             methods |= found
     if not errors or (len(errors) <= 2 and min(errors) > _PLAUSIBLE):
         return
+    limit = rounded_up(max(errors))
     span = " to ".join(dict.fromkeys([number(min(errors)), number(max(errors))]))
     yield (
         f"calibration ({', '.join(sorted(methods))}) moves weights on purpose, beyond rounding; "
@@ -32,5 +37,5 @@ def calibration_notes(failures: Sequence[Failure]) -> Iterator[str]:
     )
     yield (
         "if this checkpoint was calibrated, set your own limit: those pass with "
-        f"--max-rel-l2 {max(limits):g}  (in Python, max_rel_l2={max(limits):g})"
+        f"--max-rel-l2 {limit:g}  (in Python, max_rel_l2={limit:g})"
     )

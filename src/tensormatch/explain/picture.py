@@ -21,12 +21,9 @@ _FULL = 0.9999
 """If this share of the values mismatch, every cell is drawn as full."""
 
 
-def picture_of(evidence: Evidence, diagonals: np.ndarray | None) -> Picture:
-    """The picture of a failure.
-
-    ``diagonals`` flags the diagonals of the last two axes that can hold mismatches, if that is
-    known.
-    """
+def picture_of(evidence: Evidence) -> Picture:
+    """The picture of a failure, over the two axes that say most about it."""
+    diagonals = evidence.pattern.diagonals if evidence.pattern else None
     axes = evidence.axes[-2:] if diagonals is not None else _most_confining(evidence)
     if evidence.statistics.mismatched == 1:
         return _of_one_value(evidence, axes)
@@ -109,13 +106,14 @@ def _grid(axes: tuple[Axis, ...], most: int, size: int) -> tuple[Sides, np.ndarr
 
 def _inside(region: Region, sides: Sides) -> np.ndarray:
     """How many values of the region each cell spans."""
-    shares = [np.ones(1), np.ones(1)]
-    for place, side in enumerate(sides):
-        if side.axis is not None:
-            extent = region.extents[side.axis]
-            below = extent.below(np.array(side.edges))
-            shares[place] = (below[1:] - below[:-1]) / extent.count
-    return shares[0][:, None] * float(region.size) * shares[1]
+
+    def shares(side: PictureAxis) -> np.ndarray:
+        if side.axis is None:
+            return np.ones(1)
+        extent = region.extents[side.axis]
+        return np.diff(extent.below(np.array(side.edges))) / extent.count
+
+    return np.outer(*map(shares, sides)) * float(region.size)
 
 
 def _most_confining(evidence: Evidence) -> list[Axis]:
@@ -143,16 +141,18 @@ def _crossed(diagonals: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np
 
 
 def _histogram(error: np.ndarray, bad: np.ndarray) -> Histogram:
+    """Counts the errors in bins that each span a whole number of powers of two."""
     nonfinite = int(np.count_nonzero(error == np.inf))
     some = finite(error) > 0
     logs = np.frexp(error[some])[1] - 1
     exact = len(error) - len(logs) - nonfinite
     if not len(logs):
         return Histogram([], [], [], exact, nonfinite)
-    low, high = int(logs[logs.argmin()]), int(logs[logs.argmax()]) + 1
+    low, high = int(logs.min()), int(logs.max()) + 1
     octaves = -(-(high - low) // _BINS)
     count = -(-(high - low) // octaves)
     bins = (logs - low) // octaves
     edges = [2.0 ** min(low + i * octaves, 1023.999) for i in range(count + 1)]
-    counts = (np.bincount(chosen, minlength=count).tolist() for chosen in (bins, bins[bad[some]]))
-    return Histogram(edges, next(counts), next(counts), exact, nonfinite)
+    counts = np.bincount(bins, minlength=count).tolist()
+    mismatched = np.bincount(bins[bad[some]], minlength=count).tolist()
+    return Histogram(edges, counts, mismatched, exact, nonfinite)

@@ -1,9 +1,13 @@
 """The values on which guesses are screened: all of a small tensor, and some of a large one."""
 
+from functools import cached_property
+from typing import NamedTuple
+
 import numpy as np
 
 from tensormatch.backends.sparse import SparseView
-from tensormatch.core.dtypes import DTYPES
+from tensormatch.core.boxes import Shape, row_major_strides
+from tensormatch.core.dtypes import DTYPES, DType
 from tensormatch.core.sampling import sample_points
 from tensormatch.core.view import ArrayView, Points, View
 from tensormatch.engine import scan
@@ -15,12 +19,26 @@ from tensormatch.explain.where.region import Region
 
 WHOLE = 4096
 """A tensor, or a region of mismatches, of up to this many values is read in full."""
-_MOST = 8192
-"""The most values that are sampled from the region of a large tensor."""
 _CONTEXT = 512
 """How many values are sampled from the whole tensor, to see what a guess does to matching ones."""
 _ACROSS = 32
 """How many values are sampled from each slice through the worst one, to save a later read."""
+_NEIGHBORS = 256
+"""How many sampled values come with their neighbor along each of the last two axes."""
+
+
+class Rounding(NamedTuple):
+    """The largest error of one rounding: ``relative * |value| + absolute``."""
+
+    relative: float = 0.0
+    absolute: float = 0.0
+
+
+class Neighbors(NamedTuple):
+    """Positions in a sample: the value at ``second[i]`` is next to the one at ``first[i]``."""
+
+    first: np.ndarray
+    second: np.ndarray
 
 
 def widened(view: View, carried: np.ndarray) -> np.ndarray:
@@ -31,6 +49,11 @@ def widened(view: View, carried: np.ndarray) -> np.ndarray:
 
 def values_at(view: View, points: Points) -> np.ndarray:
     return widened(view, view.take(points))
+
+
+def values_at_offsets(view: View, offsets: np.ndarray) -> np.ndarray:
+    """The values at these row-major offsets, in an array of the offsets' shape."""
+    return values_at(view, np.unravel_index(offsets.ravel(), view.shape)).reshape(offsets.shape)
 
 
 def abs_error(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
@@ -49,17 +72,40 @@ def finite(values: np.ndarray) -> np.ndarray:
     return values if all_true(flags) else np.where(flags, values, 0)
 
 
-def rounding_of(pair: Pair) -> float:
-    """The relative error of rounding to the coarser side's type; zero between integers."""
-    grids = [view.dtype.grid for view in (pair.actual, pair.expected) if view.dtype.grid]
-    return min(grids).rounding if grids else 0.0
+def smallest(values: np.ndarray) -> float:
+    """The least value of a flat array that is not empty."""
+    return float(values[values.argmin()])
 
 
-def tolerances(criterion: Criterion, rounding: float) -> tuple[float, float]:
+def median(values: np.ndarray, default: float = 0.0) -> float:
+    """The middle value, or the upper of the two. Unlike NumPy's, it is one of the values."""
+    middle = len(values) // 2
+    return float(np.partition(values, middle)[middle]) if len(values) else default
+
+
+def distinct(values: np.ndarray, most: int) -> int:
+    """How many different finite values there are, counting no further than ``most``."""
+    values, count = values[np.isfinite(values)], 0
+    while len(values) and count < most:
+        values, count = values[values != values[0]], count + 1
+    return count
+
+
+def rounding_of(actual: View, expected: View) -> Rounding:
+    """The error of rounding to the coarser side's type; zero between integers."""
+    grids = [view.dtype.grid for view in (actual, expected) if view.dtype.grid]
+    if not grids:
+        return Rounding()
+    return Rounding(min(grids).rounding, max(grid.step for grid in grids))
+
+
+def tolerances(criterion: Criterion, rounding: Rounding) -> tuple[float, float]:
     """An rtol and an atol that admit every single value that ``criterion`` admits."""
-    if criterion.max_ulp is not None and not criterion.rtol and criterion.atol > 1e300:
-        return 2 * rounding * criterion.max_ulp, 0.0
-    return criterion.rtol, criterion.atol
+    if criterion.max_ulp is None or criterion.rtol or criterion.atol < 1e300:
+        return criterion.rtol, criterion.atol
+    # ULPs are counted after the finer side is rounded, which adds half of one.
+    ulps = criterion.max_ulp + 0.5
+    return 2 * ulps * rounding.relative, ulps * rounding.absolute
 
 
 class Sample:
@@ -68,24 +114,24 @@ class Sample:
     def __init__(self, pair: Pair, criterion: Criterion, statistics: Statistics, region: Region):
         actual, expected = pair.actual, pair.expected
         self.whole = expected.size <= WHOLE
+        """Whether the sample is the whole tensor."""
         self.complete = region.size <= WHOLE
         """Whether the sample holds every point of the region once, and so every mismatch."""
-        if self.whole:
-            self.points, self.even = sample_points(pair.shape, WHOLE), expected.size
-        else:
-            self.points, self.even = _choose_points(pair, statistics, region)
-        """The first `even` points cover the region evenly."""
-        self._masked = False
+        self._covered = Region.whole(pair.shape) if self.whole else region
+        groups = _choose_points(pair, statistics, self._covered)
+        self.points: Points = tuple([np.concatenate(part) for part in zip(*groups, strict=True)])
+        self.even = self._even_before_mask = len(groups[0][0])
+        """How many of the first points cover the region evenly."""
+        self._kept = None
         if pair.mask is not None:
-            kept = self.carriers(pair.mask)
+            self._kept = kept = self.carriers(pair.mask)
             self.points = tuple([indices[kept] for indices in self.points])
-            self.even, self._masked = int(np.count_nonzero(kept[: self.even])), True
+            self.even = int(np.count_nonzero(kept[: self.even]))
 
+        self.shape, self.types = pair.shape, (actual.dtype, expected.dtype)
         self.carried = self.carriers(actual), self.carriers(expected)
         self.size = len(self.carried[0])
         self.extra_atol = None if pair.extra_atol is None else finite(self.of(pair.extra_atol))
-        self.criterion = criterion
-        self.rounding = rounding_of(pair)
 
         if "other" in (actual.dtype.kind, expected.dtype.kind):
             self.actual = self.expected = np.zeros(self.size)
@@ -94,68 +140,106 @@ class Sample:
             self.expected = widened(expected, self.carried[1])
         self.error = abs_error(self.actual, self.expected)
         self.magnitude = finite(abs(self.expected))
-        self.limit = self.limits(criterion)
-        self.bad = self._mismatches(pair)
+        rtol, atol = tolerances(criterion, rounding_of(actual, expected))
+        self.limit = self.magnitude * rtol + atol
+        """The error that the criterion allows at each point."""
+        if self.extra_atol is not None:
+            self.limit += self.extra_atol
+        self.bad = self._mismatches(criterion)
+        """Whether each value is a mismatch."""
 
     def carriers(self, view: View) -> np.ndarray:
         """The values of ``view`` at the sample's points, in its storage type."""
-        return view.read().ravel() if self.whole and not self._masked else view.take(self.points)
+        return view.read().ravel() if self.whole and self._kept is None else view.take(self.points)
 
     def of(self, view: View) -> np.ndarray:
         """Another view's values at the same points."""
         return widened(view, self.carriers(view))
 
-    def errors_of(self, view: View) -> np.ndarray:
-        """The errors if ``view`` stood in the place of actual."""
-        return abs_error(self.of(view), self.expected)
+    @cached_property
+    def offsets(self) -> np.ndarray:
+        """The row-major offset of each point."""
+        return np.asarray(np.ravel_multi_index(self.points, self.shape))
 
-    def limits(self, criterion: Criterion) -> np.ndarray:
-        """The error that ``criterion`` allows at each point."""
-        rtol, atol = tolerances(criterion, self.rounding)
-        limit = self.magnitude * rtol + atol
-        return limit if self.extra_atol is None else limit + self.extra_atol
+    @cached_property
+    def typical(self) -> float:
+        """The median size of the expected values that are not zero. Outliers do not move it."""
+        return median(self.magnitude[self.magnitude > 0])
 
-    def _mismatches(self, pair: Pair) -> np.ndarray:
-        c, types = self.criterion, (pair.actual.dtype, pair.expected.dtype)
-        fits = all(
-            t.grid.mantissa <= 52 if t.grid else t.kind != "other" and t.bits < 64 for t in types
-        )
-        if not self.size or (fits and c.equal_nan and not c.bitwise and c.max_ulp is None):
+    def neighbors(self) -> list[Neighbors]:
+        """For each of the region's last two axes, pairs of points that are adjacent along it."""
+        shape, found = self._covered.shape, []
+        for place, axis in enumerate(_last_axes(shape)):
+            if self.complete:
+                step = row_major_strides(shape)[axis]
+                first = np.arange(self._even_before_mask - step)
+            else:
+                step, first = self._even_before_mask + place * _NEIGHBORS, np.arange(_NEIGHBORS)
+            found.append(self._unmasked(Neighbors(first, first + step)))
+        return found
+
+    def _unmasked(self, pairs: Neighbors) -> Neighbors:
+        """The pairs that the mask keeps, by their positions among the points that it keeps."""
+        if self._kept is None:
+            return pairs
+        both = self._kept[pairs.first] & self._kept[pairs.second]
+        position = self._kept.cumsum() - 1
+        return Neighbors(position[pairs.first[both]], position[pairs.second[both]])
+
+    def _mismatches(self, criterion: Criterion) -> np.ndarray:
+        plain = criterion.equal_nan and not criterion.bitwise and criterion.max_ulp is None
+        if not self.size or (plain and all(map(_fits_float64, self.types))):
             return self.error > self.limit
-        sides = map(ArrayView, self.carried, types)
-        extra_atol = (
-            None if self.extra_atol is None else ArrayView(self.extra_atol, DTYPES["float64"])
-        )
-        return scan.mismatches(Pair(next(sides), next(sides), None, extra_atol), c)
+        actual, expected = map(ArrayView, self.carried, self.types)
+        pair = Pair(actual, expected)
+        if self.extra_atol is not None:
+            pair = pair._replace(extra_atol=ArrayView(self.extra_atol, DTYPES["float64"]))
+        return scan.mismatches(pair, criterion)
 
 
-def _choose_points(pair: Pair, statistics: Statistics, region: Region) -> tuple[Points, int]:
-    """The points of a large tensor's sample, and how many of the first cover the region evenly."""
-    shape, size = pair.shape, pair.expected.size
-    if region.size <= WHOLE:
-        count = WHOLE
-    elif all(
-        view.data is not None or view.mapped or view.layout for view in (pair.actual, pair.expected)
-    ):
-        count = _MOST if size >= 1 << 22 and pair.actual.device == "cpu" else 2048
-    else:
-        count = 1024  # Each value costs a read from a file, or the decoding of a block.
-    groups = [region.points(sample_points(region.shape, count))]
-    if region.size < size:
-        groups.append(sample_points(shape, _CONTEXT))
-    for view in (pair.actual, pair.expected) if region.size > WHOLE else ():
+def _fits_float64(dtype: DType) -> bool:
+    return dtype.grid.mantissa <= 52 if dtype.grid else dtype.kind != "other" and dtype.bits < 64
+
+
+def _last_axes(shape: Shape) -> list[int]:
+    return [axis for axis, size in enumerate(shape) if size > 1][-2:]
+
+
+def _choose_points(pair: Pair, statistics: Statistics, region: Region) -> list[Points]:
+    """The groups of points in a sample. The first covers the region evenly."""
+    ranks = sample_points(region.shape, WHOLE if region.size <= WHOLE else _affordable(pair))
+    groups = [region.points(ranks)]
+    if region.size > WHOLE:
+        for axis in _last_axes(region.shape):
+            beside = [rank[:_NEIGHBORS] for rank in ranks]
+            beside[axis] = (beside[axis] + 1) % region.shape[axis]
+            groups.append(region.points(tuple(beside)))
+        groups += _telling_points(pair, statistics, region)
+    if region.size < pair.expected.size:
+        groups.append(sample_points(pair.shape, _CONTEXT))
+    return groups
+
+
+def _affordable(pair: Pair) -> int:
+    """How many values to sample from a large region."""
+    sides = pair.actual, pair.expected
+    if not all(view.data is not None or view.mapped or view.layout for view in sides):
+        return 1024  # Each value costs a read from a file, or the decoding of a block.
+    return 8192 if pair.expected.size >= 1 << 22 and pair.actual.device == "cpu" else 2048
+
+
+def _telling_points(pair: Pair, statistics: Statistics, region: Region) -> list[Points]:
+    """Points that an even sample of a large region would miss."""
+    groups: list[Points] = []
+    for view in (pair.actual, pair.expected):
         if isinstance(view, SparseView):  # Points from all over would find only zeros.
             stored = view.positions[sample_points(view.positions.shape, _CONTEXT)[0]]
-            groups.append(np.unravel_index(stored, shape))
-    if statistics.worst and region.size > WHOLE and len(shape) > 1:
+            groups.append(np.unravel_index(stored, pair.shape))
+    if statistics.worst and len(pair.shape) > 1:
         for axis, index in enumerate(statistics.worst.at):
             across = list(region.points(sample_points(region.shape, _ACROSS)))
             across[axis] = np.full(_ACROSS, index)
             groups.append(tuple(across))
-    if statistics.mismatched and region.size > WHOLE:
-        locations = [
-            location.at for location in (statistics.worst, statistics.nonfinite) if location
-        ]
-        groups.append(tuple(np.array(locations, np.int64).T))
-    points = tuple([np.concatenate(parts) for parts in zip(*groups, strict=True)])
-    return points, len(groups[0][0])
+    if places := [found.at for found in (statistics.worst, statistics.nonfinite) if found]:
+        groups.append(tuple(np.array(places, np.int64).T))
+    return groups

@@ -9,8 +9,9 @@ from tensormatch.backends import view_of
 from tensormatch.core.boxes import Box, extent
 from tensormatch.core.dtypes import DTYPES, DType
 from tensormatch.core.view import ArrayView, Derived, Points, View
-from tensormatch.explain.evidence import EVIDENCE_BITS, Evidence, guess
-from tensormatch.explain.sample import abs_error
+from tensormatch.explain.claims import EVIDENCE_BITS, Claim, guess
+from tensormatch.explain.evidence import Evidence
+from tensormatch.explain.sample import Rounding, abs_error
 from tensormatch.report.findings import Cause
 
 _TYPES = [
@@ -22,47 +23,61 @@ _TYPES = [
 ]
 
 
-def reinterpreted(evidence: Evidence) -> Iterator[Cause | None]:
+def reinterpreted(evidence: Evidence) -> Iterator[Claim]:
     """The bytes were swapped, or read as another type of the same width."""
     own = evidence.actual.dtype
+    if own.kind == "bool" or evidence.actual.quantization:
+        return
     # Misreading changes nearly every float, but between signed and unsigned only some integers.
-    likely = evidence.scrambled if own.grid else evidence.gross and len(evidence.anchors)
-    if not likely or own.kind == "bool" or evidence.actual.quantization:
-        return
-    anchors, sample = evidence.anchors, evidence.sample
-    carried, wanted = sample.carried[0][anchors], sample.expected[anchors]
-    near = (
-        np.minimum(sample.limit[anchors], sample.error[anchors] / 2)
-        + sample.magnitude[anchors] / 64
-    )
+    if evidence.scrambled if own.grid else evidence.has_large_errors:
+        anchors = _Anchors(evidence)
+        yield from _byteswapped(evidence, anchors)
+        if own.kind != "complex":
+            yield from _misread(evidence, anchors)
 
-    def fits(dtype: DType, carriers: np.ndarray) -> bool:
-        fitting = int(np.count_nonzero(abs(dtype.decode(carriers) - wanted) <= near))
-        return 2 * fitting > len(near)
 
-    if own.bits == 16 or (own.native and own.bits > 16):
-        for dtype in dict.fromkeys([own, evidence.expected.dtype]):
-            if dtype.bits == own.bits and fits(dtype, _swapped(dtype, carried)):
-                text = "the bytes of each value are in the opposite order: big- for little-endian"
-                cause = guess("reinterpreted", text, "actual.byteswap()", byteswap=True)
-                yield _test(evidence, cause, evidence.actual.map(partial(_swapped, dtype), dtype))
-    if own.kind == "complex":
+class _Anchors:
+    """The bits of a few mismatches, on which each way of reading them is tried first."""
+
+    def __init__(self, evidence: Evidence) -> None:
+        sample, at = evidence.sample, evidence.anchors
+        self.carried, self.wanted = sample.carried[0][at], sample.expected[at]
+        # The tolerance is left out: it would take any tiny value for any other.
+        self.near = np.minimum(sample.magnitude[at] / 8, sample.error[at] / 2)
+
+    def fit(self, dtype: DType, carriers: np.ndarray) -> bool:
+        """Whether most of ``carriers``, read as ``dtype``, give the expected values."""
+        fitting = int(np.count_nonzero(abs(dtype.decode(carriers) - self.wanted) <= self.near))
+        return 2 * fitting > len(self.near)
+
+
+def _byteswapped(evidence: Evidence, anchors: _Anchors) -> Iterator[Claim]:
+    own = evidence.actual.dtype
+    if own.bits < 16 or not (own.native or own.bits == 16):
         return
-    values = own.decode(carried)
+    for dtype in dict.fromkeys([own, evidence.expected.dtype]):
+        if dtype.bits == own.bits and anchors.fit(dtype, _swapped(dtype, anchors.carried)):
+            text = "the bytes of each value are in the opposite order: big- for little-endian"
+            cause = guess("reinterpreted", text, "actual.byteswap()", byteswap=True)
+            yield _claim(evidence, cause, evidence.actual.map(partial(_swapped, dtype), dtype))
+
+
+def _misread(evidence: Evidence, anchors: _Anchors) -> Iterator[Claim]:
+    own = evidence.actual.dtype
+    values = own.decode(anchors.carried)
     for read_as in _misread_as(own, evidence.expected.dtype):
         # The misread values may have been converted since, which is undone first.
-        words = carried if read_as is own else _encoded(read_as, values)
+        words = anchors.carried if read_as is own else _encoded(read_as, values)
         if read_as is not own and np.count_nonzero(abs_error(read_as.decode(words) + 0.0, values)):
             continue
         for true in _as_wide(read_as):
-            if fits(true, words.view(true.carrier)):
+            if anchors.fit(true, words.view(true.carrier)):
                 converted = "" if read_as is own else f", and then converted to {own}"
                 text = f"the bytes are {true}, but were read as {read_as}{converted}"
                 fix = f"actual.to({read_as}).view({true})" if converted else f"actual.view({true})"
                 cause = guess("reinterpreted", text, fix, stored=true.name, read_as=read_as.name)
-                yield _test(
-                    evidence, cause, _reread(evidence.actual, read_as, true), _lost(read_as, own)
-                )
+                undone = _reread(evidence.actual, read_as, true)
+                yield _claim(evidence, cause, undone, _lost(read_as, own))
 
 
 def _lost(read_as: DType, own: DType) -> float:
@@ -114,15 +129,13 @@ def _reread(actual: View, read_as: DType, true: DType) -> View:
     return actual.map(undo, true)
 
 
-def _test(evidence: Evidence, cause: Cause, undone: View, lost: float = 0.0) -> Cause | None:
-    dtype, criterion = undone.dtype, evidence.criterion
-    if lost or dtype is not evidence.expected.dtype:
-        rounding, step = (dtype.grid.rounding, dtype.grid.step) if dtype.grid else (0, 0)
-        criterion = evidence.loosened(2 * rounding + lost, step)
-    left = evidence.sample.errors_of(undone)
-    return evidence.test(
-        cause, left, [evidence.pair._replace(actual=undone)], criterion, needed=EVIDENCE_BITS / 2
-    )
+def _claim(evidence: Evidence, cause: Cause, undone: View, lost: float = 0.0) -> Claim:
+    checks, values = [evidence.pair._replace(actual=undone)], evidence.sample.of(undone)
+    claim = Claim(evidence, cause, checks, values, needed=EVIDENCE_BITS / 2)
+    if lost or undone.dtype is not evidence.expected.dtype:
+        grid = undone.dtype.grid
+        claim.rounding = Rounding(grid.rounding + lost, grid.step) if grid else Rounding(lost)
+    return claim
 
 
 class _Resplit(Derived):
@@ -131,26 +144,27 @@ class _Resplit(Derived):
     def __init__(self, flat: View, dtype: DType) -> None:
         super().__init__(flat, (flat.size * flat.dtype.bits // dtype.bits,))
         self.dtype, self.gpu = dtype, False
-        self.unit = max(flat.dtype.bits, dtype.bits)
+        # A unit is one value of the wider type. It holds this many values of each type.
+        unit = max(flat.dtype.bits, dtype.bits)
+        self.per_source, self.per_target = unit // flat.dtype.bits, unit // dtype.bits
 
     def block(self, box: Box) -> np.ndarray:
-        per_source, per_target = self.unit // self.source.dtype.bits, self.unit // self.dtype.bits
-        first, last = box[0].start // per_target, -(-box[0].stop // per_target)
-        words = np.ascontiguousarray(
-            self.source.read((slice(first * per_source, last * per_source),))
-        )
-        return words.view(self.dtype.carrier)[box[0].start - first * per_target :][: extent(box)[0]]
+        first, skipped = divmod(box[0].start, self.per_target)
+        last = -(-box[0].stop // self.per_target)
+        words = self.source.read((slice(first * self.per_source, last * self.per_source),))
+        return self._cut(words)[skipped : skipped + extent(box)[0]]
 
     def take(self, points: Points) -> np.ndarray:
-        per_source, per_target = self.unit // self.source.dtype.bits, self.unit // self.dtype.bits
-        unit, within = np.divmod(points[0], per_target)
-        words = self.source.take(((unit[:, None] * per_source + np.arange(per_source)).ravel(),))
-        return np.ascontiguousarray(words).view(self.dtype.carrier)[
-            np.arange(len(unit)) * per_target + within
-        ]
+        units, within = np.divmod(points[0], self.per_target)
+        sources = units[:, None] * self.per_source + np.arange(self.per_source)
+        values = self._cut(self.source.take((sources.ravel(),)))
+        return values[np.arange(len(units)) * self.per_target + within]
+
+    def _cut(self, words: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray(words).view(self.dtype.carrier)
 
 
-def other_width(evidence: Evidence) -> Iterator[Cause | None]:
+def other_width(evidence: Evidence) -> Iterator[Claim]:
     """Actual has another number of values, because its bytes were cut to the wrong width."""
     stored = evidence.stored
     own, bits = stored.dtype, stored.size * stored.dtype.bits
@@ -161,4 +175,4 @@ def other_width(evidence: Evidence) -> Iterator[Cause | None]:
             undone = _Resplit(stored.reshape((stored.size,)), true).reshape(evidence.shape)
             text, fix = f"the bytes are {true}, but were read as {own}", f"actual.view({true})"
             cause = guess("reinterpreted", text, fix, stored=true.name, read_as=own.name)
-            yield _test(evidence, cause, undone)
+            yield _claim(evidence, cause, undone)

@@ -9,10 +9,9 @@ from tensormatch.core.quantized import terms
 from tensormatch.core.quantized.affine import Affine, Dequantized
 from tensormatch.core.quantized.repairs import Repair, repairs, rescaled
 from tensormatch.core.view import Combined, View
-from tensormatch.engine.criterion import Criterion
-from tensormatch.explain.evidence import Evidence, concluded, guess
-from tensormatch.explain.sample import abs_error, finite, values_at
-from tensormatch.report.findings import Cause
+from tensormatch.explain.claims import Claim, guess
+from tensormatch.explain.evidence import Evidence
+from tensormatch.explain.sample import Rounding, abs_error, finite, values_at
 
 _FEWEST = 32
 """With fewer values, a repair could fit by chance."""
@@ -21,7 +20,7 @@ _FIT_ERROR = 0.02
 """How far a fitted factor may be from the true one, since clipping shrinks a correct tensor."""
 
 
-def faulty_parts(evidence: Evidence) -> Iterator[Cause | None]:
+def faulty_parts(evidence: Evidence) -> Iterator[Claim]:
     """Only a fault whose repair makes the whole tensor pass is named. There are no hints."""
     if evidence.size < _FEWEST or not len(evidence.anchors):
         return
@@ -30,9 +29,9 @@ def faulty_parts(evidence: Evidence) -> Iterator[Cause | None]:
         if not isinstance(side, Dequantized):
             continue
         for repair in _likeliest(evidence, side.parts, other):
-            yield _tested(evidence, role, repair, other, evidence.criterion)
+            yield _claim(evidence, role, repair, other)
         for repair in _wrong_scales(evidence, side, other):
-            yield _tested(evidence, role, repair, other, evidence.loosened(_FIT_ERROR, 0.0))
+            yield _claim(evidence, role, repair, other, Rounding(_FIT_ERROR / 3))
 
 
 def _likeliest(evidence: Evidence, parts: Affine, other: View) -> list[Repair]:
@@ -83,15 +82,25 @@ def _wrong_scale(factor: float, repaired: Affine) -> Repair:
     return Repair("wrong_scale", f"the scales are about {factor:.3g} x the right ones", repaired)
 
 
-def _tested(
-    evidence: Evidence, role: str, repair: Repair, other: View, criterion: Criterion
-) -> Cause | None:
+def _claim(
+    evidence: Evidence, role: str, repair: Repair, other: View, rounding: Rounding | None = None
+) -> Claim:
     repaired, pair = repair.parts.view(), evidence.pair
     pair = pair._replace(actual=repaired) if role == "actual" else pair._replace(expected=repaired)
     if pair.extra_atol is not None:
         own, others = (v.quantization and v.quantization.max_error for v in (repaired, other))
         pair = pair._replace(extra_atol=Combined.of(own, others, np.add))
-    if not evidence.passes([(pair, criterion)]):
-        return None
     text = repair.text if role == "actual" else f"in expected, {repair.text}"
-    return concluded(guess(repair.kind, text, side=role), True, "; undone, it matches")
+    sample = evidence.sample
+    return Claim(
+        evidence,
+        guess(repair.kind, text, side=role),
+        [pair],
+        actual=sample.of(repaired) if role == "actual" else None,
+        expected=sample.of(repaired) if role == "expected" else None,
+        extra_atol=finite(sample.of(pair.extra_atol)) if pair.extra_atol else None,
+        rounding=rounding,
+        needed=0,
+        conclusion="undone, it matches",
+        worth_a_hint=False,
+    )

@@ -7,13 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensormatch.core.dtypes import DTYPES, Grid
+from tensormatch.core.dtypes import DTYPES, DType, Grid
 from tensormatch.engine.cpu.reductions import all_true
 from tensormatch.engine.criterion import Criterion
-from tensormatch.explain.evidence import Evidence, concluded, guess
-from tensormatch.explain.sample import Sample, finite
-from tensormatch.report.findings import Cause
-from tensormatch.report.words import number
+from tensormatch.explain.claims import EVERY_MISMATCH, Claim, guess
+from tensormatch.explain.evidence import Check, Evidence
+from tensormatch.explain.sample import Rounding, Sample, finite
 
 
 class _Steps(NamedTuple):
@@ -51,15 +50,27 @@ _KNOWN = (
 )
 
 
-def rounded(evidence: Evidence) -> Iterator[Cause | None]:
+def underflowed(evidence: Evidence) -> Iterator[Claim]:
+    """Actual is all zero, because its type cannot hold values as small as the expected ones."""
+    statistics, dtype = evidence.statistics, evidence.actual.dtype
+    if dtype.grid is None or statistics.nonfinite or statistics.actual_squares:
+        return
+    if 0 < statistics.peak <= dtype.grid.step / 2:  # The statistics prove it, without a scan.
+        text = f"every expected value is too small for {dtype}, and underflows to zero"
+        cause = guess("rounded", text, side="actual", to=dtype.name, truncated=False)
+        zeros = np.zeros(evidence.sample.size)
+        yield Claim(evidence, cause, (), expected=zeros, needed=0, conclusion="")
+
+
+def rounded(evidence: Evidence) -> Iterator[Claim]:
     """One side is the other, rounded or truncated to a narrower type."""
-    statistics, location = evidence.statistics, evidence.statistics.worst
-    kinds = evidence.actual.dtype.kind, evidence.expected.dtype.kind
+    statistics, location, kinds = evidence.statistics, evidence.statistics.worst, evidence.kinds
     if location is None or statistics.nonfinite or "complex" in kinds or "float" not in kinds:
         return
     a, e, error = float(location.actual), float(location.expected), float(location.error)
     if not 1e-150 < error < 1e150 or not 1e-150 < abs(e or a) < 1e150:
         return
+    # The worst error suggests how many bits or decimal places were kept.
     digits = round(-math.log2(error / abs(e or a)) - 0.5)
     decimals = max(-math.ceil(math.log10(1.9 * error)), 1)
     others = [_Steps(f"{m} mantissa bits", m, 1e-300) for m in (digits, digits - 1) if m > 0]
@@ -71,7 +82,7 @@ def rounded(evidence: Evidence) -> Iterator[Cause | None]:
             if _fits(evidence, side, steps, a, e) and all(
                 _fits(evidence, side, steps, *pair) for pair in _few_mismatches(evidence.sample)
             ):
-                yield _test(evidence, side, steps)
+                yield from _claim(evidence, side, steps)
 
 
 def _fits(evidence: Evidence, side: str, steps: _Steps, a: float, e: float) -> bool:
@@ -79,10 +90,8 @@ def _fits(evidence: Evidence, side: str, steps: _Steps, a: float, e: float) -> b
     step, value = steps.at(max(abs(a), abs(e))), a if side == "actual" else e
     if not abs(a - e) <= 1.25 * step:
         return False
-    margin = (
-        min(evidence.elementwise.atol + evidence.elementwise.rtol * abs(e), step / 4)
-        + abs(value) * 2.0**-23
-    )
+    limit = evidence.elementwise.atol + evidence.elementwise.rtol * abs(e)
+    margin = min(limit, step / 4) + abs(value) * 2.0**-23
     return abs(math.remainder(value, steps.at(value))) <= margin
 
 
@@ -91,52 +100,64 @@ def _few_mismatches(sample: Sample) -> Iterator[tuple[float, float]]:
     return zip(sample.actual[places].tolist(), sample.expected[places].tolist(), strict=True)
 
 
-def _test(evidence: Evidence, side: str, steps: _Steps) -> Cause | None:
-    sample = evidence.sample
+def _claim(evidence: Evidence, side: str, steps: _Steps) -> Iterator[Claim]:
+    """The claim that one side is the other on these steps, unless that is so only by chance."""
+    sample, bad = evidence.sample, evidence.sample.bad
     narrow, wide = finite(sample.actual), finite(sample.expected)
     dtype, other = evidence.actual.dtype, evidence.expected.dtype
     if side == "expected":
         narrow, wide, dtype, other = wide, narrow, other, dtype
-    own, is_own = dtype.grid, steps.name == dtype.name
-    no_narrower = own and steps.mantissa is not None and steps.mantissa >= own.mantissa
-    if no_narrower and not (is_own and own and other.grid and other.grid > own):
-        return None
-    step = steps.around(narrow)
+    if not _loses_digits(steps, dtype, other):
+        return
+    step, wide_step = steps.around(narrow), steps.around(wide)
     multiples = np.rint(narrow / step)
-    if 16 * np.count_nonzero(multiples[sample.bad]) < np.count_nonzero(wide[sample.bad]):
-        return None  # Zero is on every grid.
-    if evidence.statistics.mismatched >= 16 and not np.ptp(narrow[sample.bad]):
-        return None  # A single value at every mismatch comes from a clamp or a fill.
+    if 16 * np.count_nonzero(multiples[bad]) < np.count_nonzero(wide[bad]):
+        return  # Zero is on every grid.
+    if evidence.statistics.mismatched >= 16 and not np.ptp(narrow[bad]):
+        return  # A single value at every mismatch comes from a clamp or a fill.
     if side == "expected" and not _uses_every_digit(multiples):
-        return None
-    off = abs(narrow - multiples * step)
-    source = steps.around(wide)
-    changed = abs(wide - np.rint(wide / source) * source)[sample.bad] > 0
+        return
+    changed = (wide != np.rint(wide / wide_step) * wide_step)[bad]
     if 2 * np.count_nonzero(changed) <= len(changed):
-        return None  # Rounding would have left these values as they were.
-    step = np.maximum(step, source)
-    verb = _verb(sample, narrow, wide, step, off)
+        return  # Rounding would have left these values as they were.
+    off, step = narrow - multiples * step, np.maximum(step, wide_step)
+    verb = _verb(sample, narrow, wide, step, abs(off))
     if verb is None:
-        return None
+        return
     # A few values could lie on the steps by chance, or on those of their own type anyway.
-    convincing = all_true(off <= step / 16) and not (is_own and verb == "truncated")
-    if len(changed) < 16 and not convincing:
-        return None
+    truncated_to_own = steps.name == dtype.name and verb == "truncated"
+    if len(changed) < 16 and (truncated_to_own or not all_true(abs(off) <= step / 16)):
+        return
 
-    text = f"{side} is {'expected' if side == 'actual' else 'actual'} {verb} to {steps.name}"
-    if steps is _FLOAT16 and own != DTYPES["float16"].grid:
-        text += " (or tf32, which has the same digits)"
-    if is_own:
-        text += ", its own type"
-        if verb == "rounded":
-            text += ", so the tolerance is too tight"
     reach = 0.5 if verb == "rounded" else 1.0
     relative = 0.0 if steps.mantissa is None else reach * 2.0**-steps.mantissa
-    criterion = evidence.loosened(relative * (1 + relative), reach * steps.least)
-    cause = guess("rounded", text, side=side, to=steps.name, truncated=verb == "truncated")
+    rounding = Rounding(relative * (1 + relative), reach * steps.least)
+    text = _text(side, verb, steps, dtype)
     # Being on the narrow grid is the evidence. What the whole must show is that no error is larger.
-    left = np.where(sample.error <= 1.25 * step, off, sample.error)
-    return evidence.test(cause, left, [evidence.pair], criterion)
+    yield Claim(
+        evidence,
+        guess("rounded", text, side=side, to=steps.name, truncated=verb == "truncated"),
+        [Check(evidence.pair, evidence.loosened(*rounding))],
+        actual=np.where(sample.error <= 1.25 * step, sample.expected + off, sample.actual),
+        rounding=Rounding(rounding.relative / 3, rounding.absolute / 3),
+        conclusion=EVERY_MISMATCH,
+    )
+
+
+def _loses_digits(steps: _Steps, dtype: DType, other: DType) -> bool:
+    """Whether a side of ``dtype`` can show rounding to ``steps``, against a side of ``other``."""
+    grid = dtype.grid
+    if grid is None or steps.mantissa is None or steps.mantissa < grid.mantissa:
+        return True
+    return steps.name == dtype.name and other.grid is not None and other.grid > grid
+
+
+def _text(side: str, verb: str, steps: _Steps, dtype: DType) -> str:
+    text = f"{side} is {'expected' if side == 'actual' else 'actual'} {verb} to {steps.name}"
+    if steps.name == dtype.name:
+        too_tight = ", so the tolerance is too tight" if verb == "rounded" else ""
+        return f"{text}, its own type{too_tight}"
+    return text + (" (or tf32, which has the same digits)" if steps is _FLOAT16 else "")
 
 
 def _uses_every_digit(multiples: np.ndarray) -> bool:
@@ -167,7 +188,7 @@ def _verb(
     return "truncated" if one_way and all_true(error <= step + margin) else None
 
 
-def truncated_alike(evidence: Evidence) -> Iterator[Cause | None]:
+def truncated_alike(evidence: Evidence) -> Iterator[Claim]:
     """Both sides were cast to one type, actual by truncation: half of it is a step nearer zero."""
     statistics, dtype = evidence.statistics, evidence.actual.dtype
     if dtype is not evidence.expected.dtype or dtype.kind != "float" or statistics.nonfinite:
@@ -186,31 +207,15 @@ def truncated_alike(evidence: Evidence) -> Iterator[Cause | None]:
     one_step = Criterion(
         atol=sys.float_info.max, max_ulp=1, equal_nan=evidence.elementwise.equal_nan
     )
-    if evidence.passes([(evidence.pair, one_step)]):
-        text = f"actual is truncated to {dtype} where expected is rounded to the nearest"
-        cause = guess("rounded", text, side="actual", to=dtype.name, truncated=True)
-        yield concluded(cause, True, "; no value is off by more than one step")
-
-
-def rounding_noise(evidence: Evidence) -> Iterator[Cause | None]:
-    """A hint for small errors all over, as arithmetic in a narrow type leaves."""
-    statistics = evidence.statistics
-    if not evidence.rounding or statistics.nonfinite or statistics.count < 64:
-        return
-    error, own = statistics.rel_l2, evidence.rounding
-    if not 0 < error < 0.1:
-        return
-    if statistics.max_abs > statistics.error_norm * 12 / math.sqrt(statistics.count):
-        return  # A few values hold the error.
-    if error <= 8 * own:
-        text = f"the error is only {number(error / own, 2)}x one rounding, as summing in "
-        if evidence.criterion.max_rel_l2 is None and evidence.criterion.allowance is None:
-            text += "another order gives; baseline= or max_rel_l2= judges that fairly"
-        else:
-            text += "a narrow accumulator or another order gives"
-        yield guess("rounded", text)
-        return
-    for name, steps in (("tf32 or float16", _TF32), ("bfloat16", _BFLOAT16), ("float32", _FLOAT32)):
-        if 0.35 <= error / (steps.at(1) / 2) <= 1.5:
-            text = f"errors of this size, all over, are typical of a step computed in {name}"
-            yield guess("rounded", text)
+    text = f"actual is truncated to {dtype} where expected is rounded to the nearest"
+    yield Claim(
+        evidence,
+        guess("rounded", text, side="actual", to=dtype.name, truncated=True),
+        [Check(evidence.pair, one_step)],
+        actual=np.where(
+            sample.error <= _float(dtype.name).around(e), sample.expected, sample.actual
+        ),
+        needed=0,
+        conclusion="no value is off by more than one step",
+        worth_a_hint=False,
+    )

@@ -7,10 +7,11 @@ import numpy as np
 
 from tensormatch.core.dtypes import DTYPES
 from tensormatch.engine.cpu.reductions import all_true, largest
+from tensormatch.engine.statistics import ErrorLocation
+from tensormatch.explain.claims import EVERY_MISMATCH, Claim, guess
 from tensormatch.explain.computed import Computed
-from tensormatch.explain.evidence import Evidence, concluded, guess
-from tensormatch.explain.sample import abs_error, finite
-from tensormatch.report.findings import Cause
+from tensormatch.explain.evidence import Evidence
+from tensormatch.explain.sample import Rounding, distinct, finite, median, smallest
 from tensormatch.report.words import number
 
 _FLOAT_LIMITS = {
@@ -22,65 +23,62 @@ _LIMITS = _FLOAT_LIMITS | {127.0: "int8", 255.0: "uint8", 32767.0: "int16", 2.0*
 """The largest values of types that results are often squeezed through."""
 
 
-def saturated(evidence: Evidence) -> Iterator[Cause | None]:
+def saturated(evidence: Evidence) -> Iterator[Claim]:
     """Actual is expected, clamped to a range or overflowed to infinity."""
-    if not evidence.fits_float64 or "complex" in (
-        evidence.actual.dtype.kind,
-        evidence.expected.dtype.kind,
-    ):
+    if not evidence.fits_float64 or "complex" in evidence.kinds:
         return
     first = evidence.statistics.nonfinite
     if first is None or math.isfinite(first.actual):  # A clamp takes infinities too.
         yield from _clamped(evidence)
     elif math.isinf(first.actual) and math.isfinite(first.expected):
-        yield _overflowed(evidence)
+        yield from _overflowed(evidence)
 
 
-def _clamped(evidence: Evidence) -> Iterator[Cause | None]:
+def _clamped(evidence: Evidence) -> Iterator[Claim]:
     statistics = evidence.statistics
-    location = statistics.worst or statistics.nonfinite
-    assert location is not None
-    value = float(location.actual)
-    roundings = 8 if statistics.mismatched >= 16 else 16
-    noise = roundings * evidence.rounding * abs(value) if evidence.rounding else 1
-    if abs(value) not in _LIMITS and (statistics.mismatched < 2 or 0 < location.error <= noise):
+    worst = statistics.worst or statistics.nonfinite
+    if worst is None or not _may_be_a_bound(evidence, worst):
         return
-    sample = evidence.sample
-    a = finite(sample.actual)
-    top, bottom = largest(a), -largest(-a)
+    sample, value = evidence.sample, float(worst.actual)
+    top, bottom = largest(finite(sample.actual)), smallest(finite(sample.actual))
     # More work may have followed the clamp, and moved its values a little.
     limit = evidence.elementwise.atol + evidence.elementwise.rtol * abs(value)
-    margin = max(5 * evidence.rounding * abs(value), min(2 * limit, location.error / 8))
-    if (
-        abs(value - (top if location.expected > value else bottom)) > margin
-        or top - bottom <= 2 * margin
-    ):
+    noise = min(2 * limit, worst.error / 8, (top - bottom) / 8)
+    margin = max(5 * evidence.rounding * abs(value), noise)
+    if abs(value - (top if worst.expected > value else bottom)) > margin:
         return
-    a, e = a[sample.bad], sample.expected[sample.bad]
-    over, under = a[(a >= top - margin) & (e > a)], a[(a <= bottom + margin) & (e < a)]
-    if len(over) + len(under) < len(a):
+    if top - bottom <= 2 * margin:
         return
-    if not all(all_true(side == side[:1]) or len(side) >= 8 for side in (over, under)):
-        return  # A few values near the end of the range are no bound.
-    low, high = _median(under, -math.inf), _median(over, math.inf)
+    actual, expected = finite(sample.actual[sample.bad]), sample.expected[sample.bad]
+    over = actual[(actual >= top - margin) & (expected > actual)]
+    under = actual[(actual <= bottom + margin) & (expected < actual)]
+    if len(over) + len(under) < len(actual) or not (_is_a_bound(over) and _is_a_bound(under)):
+        return
+    low, high = median(under, -math.inf), median(over, math.inf)
     if len(over) == len(under) == 1 and statistics.mismatched == 2 and low != -high:
         return
     if not sample.complete and not (len(over) and len(under)) and value:
         # The sample may have missed the few values at the other end.
         size = min(abs(low), abs(high))
         if max(top, -bottom) <= size + margin:
-            yield _test_clamp(evidence, -size - (size in (127, 32767)), size, mirrored=True)
-    yield _test_clamp(evidence, low, high)
+            yield from _clamp(evidence, -size - (size in (127, 32767)), size, mirrored=True)
+    yield from _clamp(evidence, low, high)
 
 
-def _median(values: np.ndarray, otherwise: float) -> float:
-    return float(np.sort(values)[len(values) // 2]) if len(values) else otherwise
+def _may_be_a_bound(evidence: Evidence, worst: ErrorLocation) -> bool:
+    """Whether the worst value is a type's limit, or one of several that rounding cannot explain."""
+    size, mismatched = abs(float(worst.actual)), evidence.statistics.mismatched
+    roundings = 8 if mismatched >= 16 else 16
+    noise = roundings * evidence.rounding * size if evidence.rounding else 1
+    return size in _LIMITS or (mismatched >= 2 and not 0 < worst.error <= noise)
 
 
-def _test_clamp(
-    evidence: Evidence, low: float, high: float, mirrored: bool = False
-) -> Cause | None:
-    sample = evidence.sample
+def _is_a_bound(values: np.ndarray) -> bool:
+    """A few different values near the end of the range are there by chance."""
+    return all_true(values == values[:1]) or len(values) >= 8
+
+
+def _clamp(evidence: Evidence, low: float, high: float, mirrored: bool = False) -> Iterator[Claim]:
     if math.isinf(low) or math.isinf(high):
         side = f"most {high:.6g}" if math.isinf(low) else f"least {low:.6g}"
         text = f"actual is clamped to at {side}{', as by a ReLU' if low == 0 else ''}"
@@ -88,49 +86,65 @@ def _test_clamp(
         text = f"actual is clamped to {'within ' if mirrored else ''}[{low:.6g}, {high:.6g}]"
     if name := _LIMITS.get(high if high < math.inf else -low):
         text += f", the limit of {name}"
+    elif not _cuts_off_several(evidence, low, high):
+        return
     least, most = (bound if math.isfinite(bound) else None for bound in (low, high))
     clamped = Computed(evidence.expected, lambda values, _: values.clip(low, high))
-    left = abs_error(sample.actual, sample.expected.clip(low, high))
-    cause = guess("saturated", text, min=least, max=most)
-    criterion = evidence.loosened(evidence.rounding, 0)
-    return evidence.test(
-        cause, left, [evidence.pair._replace(expected=clamped)], criterion, needed=0
+    yield Claim(
+        evidence,
+        guess("saturated", text, min=least, max=most),
+        [evidence.pair._replace(expected=clamped)],
+        expected=evidence.sample.expected.clip(low, high),
+        rounding=Rounding(evidence.rounding / 3),
+        needed=0,
+        conclusion=EVERY_MISMATCH,
     )
 
 
-def _overflowed(evidence: Evidence) -> Cause | None:
+def _cuts_off_several(evidence: Evidence, low: float, high: float) -> bool:
+    """Whether a bound took in values of different sizes. Many faults can make one value smaller."""
+    sample = evidence.sample
+    lost = sample.expected[sample.bad]
+    if evidence.statistics.nonfinite or (not sample.complete and len(lost) < 8):
+        return True
+    return 0 in (low, high) or distinct(abs(lost), 2) == 2
+
+
+def _overflowed(evidence: Evidence) -> Iterator[Claim]:
     """Actual is infinite just where expected is large."""
     sample, statistics = evidence.sample, evidence.statistics
     infinite = sample.error == np.inf
-    a, e = sample.actual[infinite], sample.expected[infinite]
-    if not len(a) or not all_true(np.isinf(a) & (a * e > 0)):
-        return None
+    actual, expected = sample.actual[infinite], sample.expected[infinite]
+    if not len(actual) or not all_true(np.isinf(actual) & (actual * expected > 0)):
+        return
     # Overflow on one side only, as of `exp`, leaves the other side's large values finite.
-    signs = [sign for sign in (1.0, -1.0) if np.count_nonzero(a * sign > 0)]
-    survivors = finite(sample.actual)
-    kept, lost = max(largest(survivors * sign) for sign in signs), -largest(-abs(e))
+    signs = [sign for sign in (1.0, -1.0) if np.count_nonzero(actual * sign > 0)]
+    kept = max(largest(finite(sample.actual) * sign) for sign in signs)
     room = 1 + 4 * evidence.rounding + evidence.elementwise.rtol
-    limit = max((x for x in _FLOAT_LIMITS if kept <= x <= lost * room), default=None)
-    if kept > lost * room or (
-        limit is None and (statistics.worst or statistics.mismatched < 3 or kept <= 0)
-    ):
-        return None
+    lost = smallest(abs(expected)) * room
+    limit = max((x for x in _FLOAT_LIMITS if kept <= x <= lost), default=None)
+    if limit is None and (statistics.worst or statistics.mismatched < 3 or not 0 < kept <= lost):
+        return
     edge = f"{limit:.6g}, the limit of {_LIMITS[limit]}" if limit else f"about {number(kept)}"
     text = f"actual overflows to infinity beyond {edge}"
     bound = (limit or (kept if sample.complete else kept / 2)) / room
     small = Computed(evidence.expected, lambda x, _: ~(abs(x) >= bound), DTYPES["bool"])
-    if statistics.worst is None:
+    if limit and statistics.worst and (grid := DTYPES[_LIMITS[limit]].grid):
+        text += ", and the other values are rounded to that type"
+        rounding: Rounding | None = Rounding(grid.rounding, grid.step)
+        rounded = evidence.loosened(grid.rounding, grid.step)
+        stayed = Computed(evidence.actual, lambda x, _: abs(x) != math.inf, DTYPES["bool"])
+        checks = evidence.none_among(small, rounded) + evidence.none_among(stayed, rounded)
+    else:
         # No mismatch is finite. That leaves two things to rule out: a small value lost, and NaN.
         nan = Computed(evidence.actual, lambda x, _: x != x, DTYPES["bool"])
-        passed = evidence.none_among(small) and evidence.none_among(nan)
-    else:
-        grid = DTYPES[_LIMITS[limit or 0]].grid
-        assert grid is not None
-        text += ", and the other values are rounded to that type"
-        rounded = evidence.loosened(grid.rounding, grid.step)
-        if np.count_nonzero(finite(sample.error) > sample.limits(rounded)):
-            return None
-        stayed = Computed(evidence.actual, lambda x, _: abs(x) != math.inf, DTYPES["bool"])
-        passed = evidence.none_among(small, rounded) and evidence.none_among(stayed, rounded)
-    cause = guess("saturated", text, max=limit or kept, overflow=True)
-    return concluded(cause, passed, "; that accounts for every mismatch")
+        rounding, checks = None, evidence.none_among(small) + evidence.none_among(nan)
+    yield Claim(
+        evidence,
+        guess("saturated", text, max=limit or kept, overflow=True),
+        checks,
+        expected=np.where(infinite, sample.actual, sample.expected),
+        rounding=rounding,
+        needed=0,
+        conclusion=EVERY_MISMATCH,
+    )

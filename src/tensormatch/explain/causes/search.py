@@ -14,17 +14,20 @@ from tensormatch.core.view import View
 from tensormatch.explain.causes import (
     arithmetic,
     bits,
-    layouts,
-    orders,
-    permutations,
+    index_overflow,
+    nibbles,
+    other_keys,
+    per_index,
     quantized,
     rounding,
     saturation,
-    transposes,
     unwritten,
 )
-from tensormatch.explain.causes.moves import search
-from tensormatch.explain.evidence import Evidence, Finder
+from tensormatch.explain.causes.moves import layouts, orders, permutations, strides, transposes
+from tensormatch.explain.causes.moves.anchors import likeliest
+from tensormatch.explain.claims import Claim, Finder
+from tensormatch.explain.evidence import Evidence
+from tensormatch.explain.verification import verify
 from tensormatch.report.findings import Cause
 
 _HINTS = 2
@@ -55,31 +58,41 @@ class Row(NamedTuple):
     """Whether it is also tried when the shapes differ."""
 
 
+class Found(NamedTuple):
+    """The result of a search."""
+
+    causes: list[Cause] | None
+    """The verified cause and its other names, or else hints. ``None`` if the search was partial."""
+    finder: Finder | None = None
+    """The finder whose cause was verified."""
+
+
 def causes_of(
     evidence: Evidence, finders: Sequence[Finder], known: Collection[Finder] | None = None
-) -> tuple[list[Cause] | None, Finder | None]:
-    """The first verified cause and its finder, or else the first hints.
-
-    With ``known``, only those finders are tried. Finding nothing then proves nothing, so the causes
-    are ``None`` instead of empty.
-    """
+) -> Found:
+    """The first verified cause, or else the first hints. With ``known``, only those are tried."""
     hints: dict[str, Cause] = {}
     for finder in finders:
-        if known is None or finder in known:
-            for cause in filter(None, finder(evidence)):
+        if known is not None and finder not in known:
+            continue
+        for found in finder(evidence):
+            if isinstance(found, Cause):
+                hints.setdefault(found.kind, found)
+            elif cause := verify(found):
                 if cause.verified:
-                    return [cause, *evidence.equivalents], finder
+                    others = [replace(other, verified=True) for other in found.equivalents]
+                    return Found([cause, *others], finder)
                 hints.setdefault(cause.kind, cause)
-    return (list(hints.values())[:_HINTS] if finders and known is None else None), None
+    return Found(list(hints.values())[:_HINTS] if finders and known is None else None)
 
 
 def finders_for(evidence: Evidence) -> list[Finder]:
     """The finders that can work on a pair of equal shapes."""
-    actual, expected, statistics = evidence.actual, evidence.expected, evidence.statistics
-    if "other" in (actual.dtype.kind, expected.dtype.kind):
+    statistics = evidence.statistics
+    if "other" in evidence.kinds:
         return []
     if statistics.mismatched > 1:
-        available = _access(actual, expected)
+        available = _access(evidence.actual, evidence.expected)
     elif statistics.nonfinite or 0.9 * statistics.error_norm <= statistics.max_abs:
         available = Needs.ONE_ERROR
     else:
@@ -103,7 +116,7 @@ def _access(actual: View, expected: View) -> Needs:
     return Needs.ONE_SIDE_SEEKS if actual.sequential or expected.sequential else Needs.BOTH_SEEK
 
 
-def _moved(evidence: Evidence) -> Iterator[Cause | None]:
+def _moved(evidence: Evidence) -> Iterator[Claim]:
     """Transposes, flips and shifts. They share one search, so that the best fit is tested first."""
     actual, expected = evidence.stored, evidence.expected
     if actual.size != expected.size or not evidence.may_have_moved:
@@ -111,32 +124,29 @@ def _moved(evidence: Evidence) -> Iterator[Cause | None]:
     families = list(transposes.transposes(evidence))
     if actual.shape == expected.shape and _access(actual, expected) is Needs.BOTH_SEEK:
         families += orders.along_axes(evidence)
-    yield from search(evidence, actual, families)
+    yield from likeliest(evidence, actual, families)
 
 
-def _within_region(evidence: Evidence) -> Iterator[Cause | None]:
+def _within_region(evidence: Evidence) -> Iterator[Claim]:
     """A cause that holds only in the box around the mismatches, such as one tile or one head."""
     box = evidence.region.box
-    if (
-        not 8
-        <= math.prod(extent(box))
-        <= min(2 * evidence.statistics.mismatched, evidence.size - 1)
-    ):
+    size = math.prod(extent(box))
+    if size < 8 or size == evidence.size or size > 2 * evidence.statistics.mismatched:
         return
-    if evidence.criterion.needs_statistics:
+    if evidence.criterion.exceeds_rel_l2(evidence.statistics):
         return  # The rest has no mismatches, but may yet fail as a whole.
-    found, finder = causes_of(
-        evidence.within_region(), [row.finder for row in CAUSES if row.in_region]
-    )
-    if found and finder:
-        cause = found[0]
-        text = cause.text.replace(f"{cause.fix} matches", "undone, it matches")
-        parameters = cause.parameters | {"origin": corner(box), "shape": extent(box)}
-        yield replace(cause, text=f"within that region, {text}", parameters=parameters, fix=None)
+    inner, place = evidence.within_region(), {"origin": corner(box), "shape": extent(box)}
+    for finder in (row.finder for row in CAUSES if row.in_region):
+        for claim in finder(inner):
+            if isinstance(claim, Claim):
+                text, parameters = claim.cause.text, claim.cause.parameters | place
+                cause = Cause(claim.cause.kind, False, f"within that region, {text}", parameters)
+                yield replace(claim, cause=cause, worth_a_hint=False, equivalents=())
 
 
 CAUSES = (
     Row(quantized.faulty_parts, Needs.MANY_ERRORS),
+    Row(rounding.underflowed, Needs.ONE_ERROR),
     Row(saturation.saturated, Needs.ONE_ERROR),
     Row(unwritten.in_region, Needs.ONE_ERROR),
     Row(rounding.rounded, Needs.MANY_ERRORS),
@@ -145,15 +155,19 @@ CAUSES = (
     Row(arithmetic.offset, Needs.MANY_ERRORS, in_region=True),
     Row(unwritten.anywhere, Needs.MANY_ERRORS),
     Row(_moved, Needs.ONE_SIDE_SEEKS, in_region=True, any_shape=True),
+    Row(other_keys.of_another_key, Needs.MANY_MISMATCHES, any_shape=True),
+    Row(nibbles.swapped_nibbles, Needs.MANY_MISMATCHES),
     Row(bits.reinterpreted, Needs.MANY_MISMATCHES),
     Row(layouts.of_actual, any_shape=True),
     Row(layouts.of_expected, any_shape=True),
     Row(transposes.split_heads, any_shape=True),
     Row(bits.other_width, any_shape=True),
     Row(permutations.any_order),  # Before per_index, since a shuffled arange has offsets too.
-    Row(arithmetic.per_index),
+    Row(index_overflow.wrapped),
+    Row(strides.wrong_stride),
+    Row(per_index.per_index),
     Row(arithmetic.scaled_and_offset),
     Row(_within_region),
-    Row(rounding.rounding_noise, Needs.MANY_MISMATCHES),
+    Row(index_overflow.from_an_offset, Needs.MANY_MISMATCHES),
 )
 """Every cause, in the order in which they are tried: the simplest first."""

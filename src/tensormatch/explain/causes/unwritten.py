@@ -1,6 +1,6 @@
 """Mismatches that all hold one value: zero, NaN or whatever the memory was filled with."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,115 +12,129 @@ from tensormatch.engine.cpu.reductions import all_true
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.statistics import ErrorLocation
+from tensormatch.explain.claims import Claim, guess
 from tensormatch.explain.computed import Computed
-from tensormatch.explain.evidence import Evidence, concluded, guess
-from tensormatch.explain.sample import finite
+from tensormatch.explain.evidence import Check, Evidence
+from tensormatch.explain.sample import distinct
 from tensormatch.explain.where.describe import tile_of
 from tensormatch.report.findings import Cause
 from tensormatch.report.words import number, share
 
+_BOXES = 16
+"""The most boxes in a region that is checked box by box."""
 
-def in_region(evidence: Evidence) -> Iterator[Cause | None]:
+
+def in_region(evidence: Evidence) -> Iterator[Claim | Cause]:
     """Actual holds one value throughout the region of the mismatches."""
-    location, region, mismatched = (
-        _possible_fill(evidence),
-        evidence.region,
-        evidence.statistics.mismatched,
-    )
-    if location is None or 8 * mismatched < region.size or evidence.pair.mask is not None:
+    fill, region = _possible_fill(evidence), evidence.region
+    mismatched = evidence.statistics.mismatched
+    if fill is None or evidence.pair.mask is not None:
         return
-    value, blank = location.actual, _blank(evidence, location)
+    value, blank = fill.actual, _is_blank(evidence, fill)
     if mismatched == 1:
-        if blank and len(evidence.shape) == 1 and location.at[0] == evidence.size - 1 > 3:
+        if blank and len(evidence.shape) == 1 and fill.at[0] == evidence.size - 1 > 3:
             text = f"actual is {_named(value)} there: does a loop stop one short?"
-            yield concluded(guess("unwritten", text, value=value), True)
+            yield _claim(evidence, text, value, [])
         elif blank and value == 0:
             yield guess("unwritten", "actual is exactly zero there", value=value)
         return
     fewest = 2 if blank else {"bool": 16, "float": 3}.get(evidence.actual.dtype.kind, 4)
-    boxes = region.boxes(16)
-    if mismatched < fewest or not boxes:
+    boxes = region.boxes(_BOXES)
+    if mismatched < fewest or 8 * mismatched < region.size or not boxes:
         return
     sample = evidence.sample
     inside = sample.bad if sample.whole else slice(sample.even)
-    if not all_true(_is(sample.actual[inside], value)):
+    if not all_true(_is(sample.actual[inside], value)) or not _replaced_several(evidence, value):
         return
-    everywhere = region.size == evidence.size
-    if everywhere and value == value and value and all_true(sample.expected == location.expected):
-        return  # One constant in place of another was more likely computed than left over.
-    if not (sample.complete and mismatched == region.size) and not _all_filled(
-        evidence, location, boxes
-    ):
-        return
-    text = f"actual is all {_named(value)}{'' if everywhere else ' there'}: {_question(evidence)}"
-    yield concluded(guess("unwritten", text, value=value), True)
+    there = "" if region.size == evidence.size else " there"
+    text = f"actual is all {_named(value)}{there}: {_question(evidence)}"
+    claim = _claim(evidence, text, value, _filled(evidence, fill, boxes))
+    claim.worth_a_hint = False  # The next finder may yet find it at every mismatch.
+    yield claim
 
 
-def _all_filled(evidence: Evidence, location: ErrorLocation, boxes: list[Box]) -> bool:
-    actual = evidence.actual
-    one = actual.crop(tuple([slice(i, i + 1) for i in location.at]))
-    if not actual.gpu:  # On a GPU, actual is compared with its own value, and stays there.
-        one = ArrayView(one.read(), actual.dtype)
-    pairs = (Pair(actual.crop(box), one.broadcast(extent(box))) for box in boxes)
-    return bool(evidence.passes((pair, Criterion()) for pair in pairs))
-
-
-def anywhere(evidence: Evidence) -> Iterator[Cause | None]:
+def anywhere(evidence: Evidence) -> Iterator[Claim | Cause]:
     """Actual holds one value at every mismatch, whatever shape they make."""
-    location = _possible_fill(evidence)
-    if location is None or evidence.actual.dtype.kind == "bool" or not evidence.fits_float64:
+    fill = _possible_fill(evidence)
+    if fill is None or evidence.actual.dtype.kind == "bool" or not evidence.fits_float64:
         return
-    value, blank, sample = location.actual, _blank(evidence, location), evidence.sample
+    value, blank, sample = fill.actual, _is_blank(evidence, fill), evidence.sample
     if evidence.statistics.mismatched < (4 if blank else 32):
         return
-    filled = sample.bad & _is(sample.actual, value)
-    count, wrong = int(np.count_nonzero(filled)), int(np.count_nonzero(sample.bad))
-    if 0 < count == wrong:
+    filled = int(np.count_nonzero(sample.bad & _is(sample.actual, value)))
+    wrong = int(np.count_nonzero(sample.bad))
+    if 0 < filled == wrong and _replaced_several(evidence, value):
         text = f"actual is {_named(value)} at every mismatch"
-        if evidence.triangular:
+        if evidence.pattern and evidence.pattern.triangular:
             text += ": a causal mask on one side only, or a triangle never written?"
-        cause = guess("unwritten", text, value=value)
+        elif evidence.pattern and evidence.pattern.offset:
+            text += f": {_question(evidence)}"
         others = Computed(evidence.actual, lambda x, _: ~_is(x, value), DTYPES["bool"])
-        passed = evidence.none_among(others)
-        if passed or count >= 8:
-            yield concluded(cause, passed)
-    elif blank and count >= 8:
-        # A kernel with a tolerance too tight for it hides its real fault among many small misses.
-        rest = finite(sample.error[sample.bad & ~filled])
-        if 4 * count > wrong or sample.error[filled].mean() > 8 * rest.mean():
-            text = f"actual is {_named(value)} at about {share(count, wrong)} of the mismatches"
-            large = filled & (8 * sample.error >= sample.error[filled].mean())
-            yield guess("unwritten", text + _bounds(evidence, large), value=value)
+        claim = _claim(evidence, text, value, evidence.none_among(others))
+        claim.worth_a_hint = filled >= 8
+        yield claim
+    elif blank and filled >= 8 and wrong < 4 * filled < 4 * wrong:
+        # Most values of a sparse tensor are zero, whatever the fault.
+        others_too = np.count_nonzero(_is(sample.expected, value)) > sample.size / 8
+        if not others_too:
+            text = f"actual is {_named(value)} at about {share(filled, wrong)} of the mismatches"
+            yield guess("unwritten", text, value=value)
 
 
-def _bounds(evidence: Evidence, flags: np.ndarray) -> str:
-    """Words for the ranges of the axes that confine the flagged points of the sample."""
-    phrases = []
-    for axis, indices in zip(evidence.axes, evidence.sample.points, strict=True):
-        start, stop = int(indices[flags].min()), int(indices[flags].max()) + 1
-        if 2 * (stop - start) <= axis.size:
-            phrases.append(axis.at([(start, stop)]))
-    if not phrases:
-        return ""
-    return f", {'in' if evidence.sample.complete else 'around'} {', '.join(phrases)}"
+def _claim(evidence: Evidence, text: str, value: Any, checks: Iterable[Check]) -> Claim:
+    sample, statistics = evidence.sample, evidence.statistics
+    near = value == value and not statistics.nonfinite and 16 * statistics.max_abs <= abs(value)
+    return Claim(
+        evidence,
+        guess("unwritten", text, value=value),
+        checks,
+        expected=np.where(_is(sample.actual, value), sample.actual, sample.expected),
+        needed=0,
+        conclusion="",
+        caveat="rounding to a narrow type could give the same"
+        if near and evidence.rounding
+        else None,
+    )
+
+
+def _filled(evidence: Evidence, fill: ErrorLocation, boxes: list[Box]) -> Iterator[Check]:
+    """The checks that every box holds only the fill, unless that is known without a scan."""
+    actual, statistics = evidence.actual, evidence.statistics
+    if evidence.sample.complete and statistics.mismatched == evidence.region.size:
+        return
+    one = actual.crop(tuple([slice(i, i + 1) for i in fill.at]))
+    if not actual.gpu:  # On a GPU, actual is compared with its own value, and stays there.
+        one = ArrayView(one.read(), actual.dtype)
+    for box in boxes:
+        yield Check(Pair(actual.crop(box), one.broadcast(extent(box))), Criterion())
 
 
 def _possible_fill(evidence: Evidence) -> ErrorLocation | None:
     """A mismatch whose value may be a fill, since it is too far off to be a rounding error."""
-    statistics = evidence.statistics
-    location = statistics.nonfinite or statistics.worst
-    if location is None or statistics.nonfinite or location.actual == 0:
-        return location
-    noise = 32 * evidence.rounding * abs(location.actual) if evidence.actual.dtype.grid else 1
-    return location if location.error > noise else None
+    statistics, grid = evidence.statistics, evidence.actual.dtype.grid
+    worst = statistics.worst
+    if statistics.nonfinite or worst is None:
+        return statistics.nonfinite
+    if grid is None:
+        return worst if worst.actual == 0 or worst.error > 1 else None
+    noise = min(32 * evidence.rounding, 0.5) * abs(worst.actual) + grid.step / 2
+    return worst if worst.error > noise else None
 
 
-def _blank(evidence: Evidence, location: ErrorLocation) -> bool:
+def _replaced_several(evidence: Evidence, value: Any) -> bool:
+    """Whether ``value`` stands for different values, or is one that no arithmetic gives.
+
+    One number in place of another was more likely computed than left over.
+    """
+    if value == 0 or not np.isfinite(value) or evidence.actual.dtype.kind == "bool":
+        return True
+    return distinct(evidence.sample.expected[evidence.sample.bad], 2) == 2
+
+
+def _is_blank(evidence: Evidence, fill: ErrorLocation) -> bool:
     """Whether the value is one that arithmetic on floats hardly ever gives by chance."""
-    grid = evidence.actual.dtype.grid
-    return grid is not None and (
-        location.actual != location.actual or (location.actual == 0 and grid.mantissa > 4)
-    )
+    grid, value = evidence.actual.dtype.grid, fill.actual
+    return grid is not None and (value != value or (value == 0 and grid.mantissa > 4))
 
 
 def _is(values: Any, value: Any) -> Any:
@@ -135,11 +149,10 @@ def _named(value: Any) -> str:
 
 def _question(evidence: Evidence) -> str:
     """A question that names the usual reason for an unwritten region of this shape."""
-    cut = [
-        (a, e)
-        for a, e in zip(evidence.axes, evidence.region.extents, strict=True)
-        if e.count < e.size
-    ]
+    if evidence.pattern and evidence.pattern.offset:
+        return "does an index overflow there, or the grid end too early?"
+    extents = zip(evidence.axes, evidence.region.extents, strict=True)
+    cut = [(axis, part) for axis, part in extents if part.count < part.size]
     if not cut:
         return "was it ever written?"
     for axis, part in cut:

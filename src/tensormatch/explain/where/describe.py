@@ -1,6 +1,7 @@
 """Where the mismatches lie: for each axis the ranges or the period that hold them."""
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +28,34 @@ class Pattern(NamedTuple):
     diagonals: np.ndarray | None = None
     """Whether each diagonal, numbered ``column - row + rows - 1``, may hold a mismatch."""
     triangular: bool = False
+    """Whether the mismatches spread over one side of the diagonal."""
+    offset: int | None = None
+    """The power of two at which the mismatches start, in row-major order."""
+    exhaustive: bool = False
+    """Whether to add that all other values match."""
+
+
+class Place(NamedTuple):
+    """Where the mismatches lie."""
+
+    axes: list[Where]
+    """The axes that confine them."""
+    part: str
+    """The words for the part of the tensor that holds them."""
+    confined: bool = True
+    """False if they are scattered all over."""
+    exhaustive: bool = True
+
+    @property
+    def words(self) -> str:
+        return self.part + ("; all other values match" if self.exhaustive else "")
+
+
+class _Along(NamedTuple):
+    """What one axis says about the mismatches."""
+
+    where: Where
+    phrase: str
 
 
 def tile_of(index: int) -> int:
@@ -37,49 +66,43 @@ def tile_of(index: int) -> int:
 
 def locate(
     axes: list[Axis], region: Region, statistics: Statistics, pattern: Pattern | None = None
-) -> tuple[list[Where], str]:
+) -> Place:
     """The axes that confine the mismatches, and the words for them."""
-    location = statistics.worst or statistics.nonfinite
-    if statistics.mismatched == 1 and location and len(axes) > 1:
-        place = labeled(location.at, tuple([axis.name for axis in axes]))
-        at = [(axis, i) for axis, i in zip(axes, location.at, strict=True) if axis.size > 1]
-        found = [Where(axis.number, axis.name, [(i, i + 1)]) for axis, i in at]
-        return found, f"only at {place}; all other values match"
-    filled = 2 * statistics.mismatched >= region.size
-    found, phrases, free = [], [], []
-    for axis, extent in zip(axes, region.extents, strict=True):
-        told = (
-            _along(axis, extent, statistics.mismatched, filled)
-            if extent.count < axis.size
-            else None
-        )
-        if told is not None:
-            coarse = bin_bits(axis.size) and statistics.mismatched < region.size
-            ranges, exact, period, phrase = told
-            found.append(Where(axis.number, axis.name, ranges, exact and not coarse, *period))
-            phrases.append(phrase)
-        elif axis.size > 1:
-            free.append(axis)
+    location, mismatched = statistics.worst or statistics.nonfinite, statistics.mismatched
+    if mismatched == 1 and location and len(axes) > 1:
+        return _single(axes, location.at)
+    told = [_along(axis, region, mismatched) for axis in axes]
+    found = [along.where for along in told if along]
+    phrases = [along.phrase for along in told if along]
     if pattern:
         before = phrases[: sum(where.axis < pattern.leading for where in found)]
-        return found, ", ".join([*before, pattern.words])
+        return Place(found, ", ".join([*before, pattern.words]), exhaustive=pattern.exhaustive)
     if not found:
-        if statistics.mismatched == statistics.count:
-            return [], "everywhere"
-        return (
-            [],
-            "almost everywhere" if statistics.mismatched >= 0.9 * statistics.count else "scattered",
-        )
+        return Place([], _all_over(statistics), confined=False, exhaustive=False)
+
+    free = [axis for axis, along in zip(axes, told, strict=True) if not along and axis.size > 1]
     phrases[1:] = [phrase.removeprefix("only ") for phrase in phrases[1:]]
     covered = math.prod(_covered(where, region) for where in found)
-    if 4 * statistics.mismatched < covered * math.prod(axis.size for axis in free):
+    if 4 * mismatched < covered * math.prod(axis.size for axis in free):
         phrases[0] = f"scattered within {phrases[0].removeprefix('only ')}"
     elif free and all(region.shape[axis.number] == axis.size for axis in free):
         named = len(axes) <= 2 or all(axis.name for axis in free)
         every = f"every {' and '.join(axis.one for axis in free)}"
         phrases.append(every if named else "all along the other axes")
-    lists = any(len(where.ranges) > 1 and not where.period for where in found)
-    return found, f"{('; ' if lists else ', ').join(phrases)}; all other values match"
+    has_lists = any(len(where.ranges) > 1 and not where.period for where in found)
+    return Place(found, ("; " if has_lists else ", ").join(phrases))
+
+
+def _single(axes: list[Axis], index: tuple[int, ...]) -> Place:
+    at = [(axis, i) for axis, i in zip(axes, index, strict=True) if axis.size > 1]
+    found = [Where(axis.number, axis.name, [(i, i + 1)]) for axis, i in at]
+    return Place(found, f"only at {labeled(index, tuple([axis.name for axis in axes]))}")
+
+
+def _all_over(statistics: Statistics) -> str:
+    if statistics.mismatched == statistics.count:
+        return "everywhere"
+    return "almost everywhere" if statistics.mismatched >= 0.9 * statistics.count else "scattered"
 
 
 def _covered(where: Where, region: Region) -> int:
@@ -88,37 +111,36 @@ def _covered(where: Where, region: Region) -> int:
     return sum(stop - start for start, stop in where.ranges)
 
 
-_Period = tuple[int, list[Range]] | tuple[None, None]
+def _along(axis: Axis, region: Region, mismatched: int) -> _Along | None:
+    """What an axis says about the mismatches, or ``None`` if it does not confine them."""
+    extent = region.extents[axis.number]
+    if extent.count == axis.size:
+        return None
+    count, binned = len(extent.starts), bool(bin_bits(axis.size))
+    sharp = not binned or mismatched >= region.size
+    where = partial(Where, axis.number, axis.name)
+    if count >= 3 and not binned and (period := _period(extent)):
+        found = where(_merged(extent, _KEPT), count <= _KEPT, *period)
+        return _Along(found, _periodic(axis, extent, *period))
+    if count <= _LISTED and (2 * mismatched >= region.size or mismatched <= 4):
+        return _Along(where(extent.ranges, sharp), _listed(axis, extent.ranges))
 
-
-def _along(
-    axis: Axis, extent: Extent, mismatched: int, filled: bool
-) -> tuple[list[Range], bool, _Period, str] | None:
-    """The ranges, whether they are exact, the period and the words, if the axis matters."""
-    count = len(extent.starts)
-    if count >= 3 and not bin_bits(axis.size) and (period := _period(extent)):
-        ranges = _merged(extent, _KEPT)
-        return ranges, count <= _KEPT, period, _periodic(axis, extent, *period)
-    if count <= _LISTED and (filled or mismatched <= 4):
-        return extent.ranges, True, (None, None), _listed(axis, extent.ranges)
     # Few mismatches leave gaps by chance. Only the wider ones say anything.
-    widest = axis.size * (1 - (_CHANCE / (count + 1)) ** (1 / mismatched))
-    gaps = extent.starts[1:] - extent.stops[:-1]
-    wide = int(np.count_nonzero(gaps > widest))
-    start = extent.start if extent.start > widest else 0
-    stop = extent.stop if axis.size - extent.stop > widest else axis.size
+    by_chance = axis.size * (1 - (_CHANCE / (count + 1)) ** (1 / mismatched))
+    wide = int(np.count_nonzero(extent.starts[1:] - extent.stops[:-1] > by_chance))
+    start = extent.start if extent.start > by_chance else 0
+    stop = extent.stop if axis.size - extent.stop > by_chance else axis.size
     if not wide and stop - start == axis.size:
         return None
     ranges = _merged(extent, min(wide + 1, _KEPT))
     ranges[0] = start, ranges[0][1]
     ranges[-1] = ranges[-1][0], stop
-    exact = sum(b - a for a, b in ranges) == extent.count
+    found = where(ranges, sharp and sum(b - a for a, b in ranges) == extent.count)
     if wide < _LISTED:
-        return ranges, exact, (None, None), _listed(axis, ranges)
+        return _Along(found, _listed(axis, ranges))
     first = list(zip(extent.starts[:5].tolist(), extent.stops[:5].tolist(), strict=True))
-    about = "at most " if bin_bits(axis.size) else ""
-    phrase = f"{about}{extent.count:,} of the {axis.size:,} {axis.many} ({spelled(first, 4)})"
-    return ranges, exact, (None, None), phrase
+    many = f"{'at most ' if binned else ''}{extent.count:,} of the {axis.size:,} {axis.many}"
+    return _Along(found, f"{many} ({spelled(first, 4)})")
 
 
 def _merged(extent: Extent, most: int) -> list[Range]:
@@ -148,10 +170,9 @@ def _listed(axis: Axis, ranges: list[Range]) -> str:
     tile = tile_of(start)
     if not tile:
         return axis.at(ranges)
-    boundary = (
-        "a power of two" if tile == start else f"{start // tile} x {tile}, a power-of-two boundary"
-    )
-    return f"{axis.at(ranges)} ({start} is {boundary})"
+    if tile == start:
+        return f"{axis.at(ranges)} ({start} is a power of two)"
+    return f"{axis.at(ranges)} ({start} is {start // tile} x {tile}, a power-of-two boundary)"
 
 
 def _period(extent: Extent) -> tuple[int, list[Range]] | None:
@@ -167,15 +188,12 @@ def _period(extent: Extent) -> tuple[int, list[Range]] | None:
         ranges = ranges_of(phases, 4)
         if len(phases) == period or len(ranges) > 3:
             continue
-        expected = int(
-            ((extent.stop - 1 - phases) // period - (extent.start - 1 - phases) // period).sum()
-        )
+        laps = (extent.stop - 1 - phases) // period - (extent.start - 1 - phases) // period
+        unbroken = laps.sum() == extent.count and (span + period > extent.size or len(starts) > 3)
         # Some values match by chance, so a phase may have holes if it has enough indices.
         chance = (len(phases) / period) ** (extent.count - len(phases))
-        regular = expected == extent.count and (span + period > extent.size or len(starts) > 3)
-        if (regular and counts[phases].min() >= 2) or (
-            chance < _CHANCE**2 and counts[phases].min() >= 4
-        ):
+        repeats = counts[phases].min()
+        if (unbroken and repeats >= 2) or (chance < _CHANCE**2 and repeats >= 4):
             return period, ranges
     return None
 

@@ -11,10 +11,11 @@ from tensormatch.core.view import ArrayView
 from tensormatch.engine import scan
 from tensormatch.engine.cpu.reductions import largest
 from tensormatch.engine.statistics import bin_bits
-from tensormatch.explain.evidence import Evidence
-from tensormatch.explain.sample import WHOLE
+from tensormatch.explain.evidence import Check, Evidence
+from tensormatch.explain.sample import WHOLE, smallest
 from tensormatch.explain.where.axes import ordinal, runs, slab
 from tensormatch.explain.where.describe import Pattern
+from tensormatch.explain.where.offsets import from_a_power_of_two
 from tensormatch.explain.where.region import Extent, Region
 from tensormatch.report.words import labeled
 
@@ -24,9 +25,11 @@ _SEEN = 1 << 22
 
 
 def recognized(evidence: Evidence) -> Pattern | None:
+    """The first pattern that the mismatches form, if any."""
     if evidence.statistics.mismatched == 1:
         return None
-    return _diagonal(evidence) or _few(evidence) or _edges(evidence) or _long_period(evidence)
+    recognizers = _diagonal, _few, from_a_power_of_two, _edges, _long_period
+    return next(filter(None, (recognize(evidence) for recognize in recognizers)), None)
 
 
 def sharpened(evidence: Evidence) -> Region:
@@ -46,7 +49,7 @@ def _few(evidence: Evidence) -> Pattern | None:
     sample = evidence.sample
     places = sorted(set(zip(*(at[sample.bad].tolist() for at in sample.points), strict=True)))
     listed = ", ".join(labeled(at, evidence.names) for at in places)
-    return Pattern(f"at {listed}; all other values match")
+    return Pattern(f"at {listed}", exhaustive=True)
 
 
 def _diagonal(evidence: Evidence) -> Pattern | None:
@@ -64,7 +67,7 @@ def _diagonal(evidence: Evidence) -> Pattern | None:
     wrong = distance[sample.bad]
     if not len(wrong):
         return None
-    low, high = int(-largest(-wrong)), int(largest(wrong))
+    low, high = int(smallest(wrong)), int(largest(wrong))
     if low < 0 < high and np.count_nonzero(wrong) < len(wrong):
         return None
     everywhere = np.arange(1 - rows, columns)
@@ -78,7 +81,8 @@ def _diagonal(evidence: Evidence) -> Pattern | None:
         if not (allowed[low + rows - 1] and allowed[high + rows - 1]):
             continue
         share = np.count_nonzero(allowed[distance[: sample.even] + rows - 1]) / sample.even
-        if share ** min(len(wrong), 1000) > (0.05 if share * sample.even == len(wrong) else 1e-4):
+        chance, filled = share ** min(len(wrong), 1000), share * sample.even == len(wrong)
+        if chance > (0.05 if filled else 1e-4):  # Scattered mismatches might all fall there.
             return None
         proved = _none_outside(evidence, allowed)
         if proved is False:
@@ -96,7 +100,8 @@ def _none_outside(evidence: Evidence, allowed: np.ndarray) -> bool | None:
         return None
     # Each row of this mask is the one above, moved by a place: it takes no memory.
     outside = np.lib.stride_tricks.sliding_window_view(~allowed, evidence.shape[-1])[::-1]
-    return evidence.none_among(ArrayView(np.broadcast_to(outside, evidence.shape), DTYPES["bool"]))
+    flags = ArrayView(np.broadcast_to(outside, evidence.shape), DTYPES["bool"])
+    return evidence.passes(evidence.none_among(flags))
 
 
 def _edges(evidence: Evidence) -> Pattern | None:
@@ -121,12 +126,11 @@ def _edges(evidence: Evidence) -> Pattern | None:
     around = region.size - planes * math.prod(extent(inner[-2:]))
     if not all(edges) or not mismatched <= around <= 4 * mismatched:
         return None
-    if not evidence.passes(
-        [(evidence.pair.rearranged(lambda view: view.crop(inner)), evidence.elementwise)]
-    ):
+    middle = evidence.pair.rearranged(lambda view: view.crop(inner))
+    if not evidence.passes([Check(middle, evidence.elementwise)]):
         return None
     sides = " and ".join(axis.at(at) for axis, at in zip(evidence.axes[-2:], edges, strict=True))
-    return Pattern(f"along the edges, {sides}; all other values match", len(shape) - 2)
+    return Pattern(f"along the edges, {sides}", len(shape) - 2, exhaustive=True)
 
 
 def _clean_middle(evidence: Evidence, axis: int) -> slice:
@@ -134,9 +138,8 @@ def _clean_middle(evidence: Evidence, axis: int) -> slice:
     other, size = len(evidence.shape) - 3 - axis, evidence.shape[axis]
     middle = evidence.shape[other] // 2
     band = slab(evidence.shape, other, middle - middle // 8, middle + middle // 8 + 1)
-    hits = scan.measure(
-        evidence.pair.rearranged(lambda view: view.crop(band)), evidence.elementwise
-    ).mismatch_indices
+    part = evidence.pair.rearranged(lambda view: view.crop(band))
+    hits = scan.measure(part, evidence.elementwise).mismatch_indices
     wrong = [-1, *([] if hits is None else hits[axis].nonzero()[0].tolist()), size]
     after = bisect.bisect(wrong, size // 2)
     return slice(wrong[after - 1] + 1, wrong[after])

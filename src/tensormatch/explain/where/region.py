@@ -77,6 +77,11 @@ class Region:
     def box(self) -> Box:
         return tuple([slice(extent.start, extent.stop) for extent in self.extents])
 
+    @property
+    def outermost(self) -> Extent:
+        """The extent of the first axis that has more than one index."""
+        return next(extent for extent in self.extents if extent.size > 1)
+
     def boxes(self, most: int) -> list[Box] | None:
         """The region as boxes, unless that takes more than ``most``."""
         if math.prod(len(extent.starts) for extent in self.extents) > most:
@@ -95,24 +100,18 @@ def region_of(statistics: Statistics, pair: Pair | None, criterion: Criterion) -
     """
     shape, location = statistics.shape, statistics.worst or statistics.nonfinite
     if statistics.mismatched == 1 and location is not None:
-        return Region(
-            [Extent.between(i, i + 1, n) for i, n in zip(location.at, shape, strict=True)]
-        )
+        places = zip(location.at, shape, strict=True)
+        return Region([Extent.between(index, index + 1, size) for index, size in places])
     assert statistics.mismatch_indices is not None
-    region = Region(
-        [
-            Extent.of_hits(hits, n)
-            for hits, n in zip(statistics.mismatch_indices, shape, strict=True)
-        ]
-    )
+    region = Region(list(map(Extent.of_hits, statistics.mismatch_indices, shape)))
     for axis, extent in enumerate(region.extents):
         bits = bin_bits(extent.size)
         if not bits or pair is None or len(extent.starts) > _REFINED:
             continue
-        if statistics.mismatched == region.size or (
-            extent.count == extent.size and statistics.mismatched < 0.99 * region.size
-        ):
-            continue  # The edges are exact already, or of no interest.
+        if statistics.mismatched == region.size:
+            continue  # The edges are exact already.
+        if extent.count == extent.size and statistics.mismatched < 0.99 * region.size:
+            continue  # The mismatches are scattered along the whole axis.
         extents = [*region.extents]
         extents[axis] = _refined(region, axis, bits, pair, criterion)
         region = Region(extents)
@@ -120,15 +119,14 @@ def region_of(statistics: Statistics, pair: Pair | None, criterion: Criterion) -
 
 
 def _refined(region: Region, axis: int, bits: int, pair: Pair, criterion: Criterion) -> Extent:
+    """An axis's extent with exact edges, found by scanning the bin at each."""
     box, extent = region.box, region.extents[axis]
 
     def hit_in_bin(index: int) -> Extent:
         start = index >> bits << bits
         stop = min(start + (1 << bits), extent.size)
-        part = with_range(box, axis, start, stop)
-        hits = scan.measure(
-            pair.rearranged(lambda view: view.crop(part)), criterion
-        ).mismatch_indices
+        part = pair.rearranged(lambda view: view.crop(with_range(box, axis, start, stop)))
+        hits = scan.measure(part, criterion).mismatch_indices
         found = Extent.of_hits(np.ones(1) if hits is None else hits[axis], stop - start)
         return Extent.between(start + found.start, start + found.stop, extent.size)
 

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from tensormatch.engine.cpu.reductions import all_true, largest
-from tensormatch.explain.causes.orders import LONGEST, test_order
-from tensormatch.explain.evidence import EVIDENCE_BITS, Evidence, guess
+from tensormatch.explain.causes.moves.orders import LONGEST, by_blocks, by_rule, in_order
+from tensormatch.explain.claims import EVIDENCE_BITS, Claim, guess
+from tensormatch.explain.evidence import Check, Evidence
 from tensormatch.explain.sample import finite
 from tensormatch.explain.where.axes import Axis, slab
 from tensormatch.report.findings import Cause
@@ -20,7 +21,8 @@ _ALIKE = 512
 """The most slices with the same nearest partner that are then assigned one by one."""
 
 
-def any_order(evidence: Evidence) -> Iterator[Cause | None]:
+def any_order(evidence: Evidence) -> Iterator[Claim | Cause]:
+    """The slices of one axis are in another order, or all repeat the first."""
     if not evidence.may_have_moved:
         return
     counts = evidence.region.shape
@@ -28,30 +30,35 @@ def any_order(evidence: Evidence) -> Iterator[Cause | None]:
     if evidence.keeps_norm or evidence.pair.mask is not None or evidence.statistics.nonfinite:
         for axis in sorted(evidence.axes, key=lambda axis: counts[axis.number]):
             if counts[axis.number] > 1 and axis.size <= LONGEST:
-                yield _reordered(evidence, axis)
+                yield from _reordered(evidence, axis)
     yield from _repeated(evidence)
 
 
-def _reordered(evidence: Evidence, axis: Axis) -> Cause | None:
+def _reordered(evidence: Evidence, axis: Axis) -> Iterator[Claim]:
     indices = evidence.region.extents[axis.number].indices()
     count = len(indices)
-    width = 2 if count > 4096 else 4
-    if count > 64 and not _same_values(evidence, *_read(evidence, axis, indices, width)):
-        return None
-    a, e = _read(evidence, axis, indices, min(64, max(16, 4096 // count), _READ // count or 1))
+    glance = 2 if count > 4096 else 4  # A few values of each slice rule out most axes.
+    if count > 64 and not _same_values(evidence, *_read(evidence, axis, indices, glance)):
+        return
+    width = min(64, max(16, 4096 // count), _READ // count or 1)
+    a, e = _read(evidence, axis, indices, width)
     if not _same_values(evidence, a, e):
-        return None
+        return
     partners = _partners(a, e)
     if partners is None or all_true(partners == np.arange(count)):
-        return None
+        return
     order = np.arange(axis.size)
     order[indices] = indices[partners]
-    # Noise can be sorted too, so the sample must outweigh the choice among all orders.
-    seen = min(1.0, evidence.sample.size / evidence.region.size)
-    needed = EVIDENCE_BITS + seen * math.lgamma(count + 1) / math.log(2)
-    if count >= 8 and _far_beyond_chance(a, e, partners):
-        needed = EVIDENCE_BITS
-    return test_order(evidence, axis, order, None, needed)
+    if cause := by_rule(axis, order):
+        yield in_order(evidence, axis, order, cause)
+        return
+    claim = in_order(evidence, axis, order, by_blocks(axis, order))
+    claim.needed = EVIDENCE_BITS
+    if count < 8 or not _far_beyond_chance(a, e, partners):
+        # Noise can be sorted too, so the sample must outweigh the choice among all orders.
+        seen = min(1.0, evidence.sample.size / evidence.region.size)
+        claim.needed += seen * math.lgamma(count + 1) / math.log(2)
+    yield claim
 
 
 def _read(
@@ -85,15 +92,19 @@ def _far_beyond_chance(a: np.ndarray, e: np.ndarray, partners: np.ndarray) -> bo
 def _partners(a: np.ndarray, e: np.ndarray) -> np.ndarray | None:
     """For each row of ``e``, the index of a similar row of ``a``. No index is used twice."""
     count = len(a)
+    # Sorting both sides by one weighted sum pairs rows that are exactly equal.
     partners = np.empty(count, np.int64)
     weights = np.sqrt(np.arange(1.0, a.shape[1] + 1))
     by_a, by_e = (np.einsum("ij,j", side, weights).argsort(kind="stable") for side in (a, e))
     partners[by_e] = by_a
     if a.shape[1] == 1 or np.array_equal(a[partners], e):
         return partners
-    if count * count > _PAIRED:
-        return None
-    center = e.mean(0)
+    return _nearest(a, e) if count * count <= _PAIRED else None
+
+
+def _nearest(a: np.ndarray, e: np.ndarray) -> np.ndarray | None:
+    """Each row's nearest partner. Rows that want the same one then choose among those left."""
+    count, center = len(a), e.mean(0)
     real = np.float64 if count <= _ALIKE else np.float32
     a, e = (a - center).astype(real), (e - center).astype(real)
     squares = (a * a).sum(1) / 2
@@ -111,7 +122,7 @@ def _partners(a: np.ndarray, e: np.ndarray) -> np.ndarray | None:
     return partners
 
 
-def _repeated(evidence: Evidence) -> Iterator[Cause | None]:
+def _repeated(evidence: Evidence) -> Iterator[Cause]:
     """A hint for an index that is ignored: every slice of actual is expected's first."""
     sample, anchors = evidence.sample, evidence.anchors
     for axis, extent in zip(evidence.axes, evidence.region.extents, strict=True):
@@ -121,7 +132,7 @@ def _repeated(evidence: Evidence) -> Iterator[Cause | None]:
         pair = evidence.pair._replace(expected=first.broadcast(evidence.shape))
         errors = abs(finite(sample.actual - sample.of(pair.expected)))
         near = all_true(errors <= sample.limit + sample.error / 8)
-        if near and evidence.passes([(pair, evidence.criterion)]):
+        if near and evidence.passes([Check(pair, evidence.criterion)]):
             text = f"every {axis.one} of actual repeats the first"
             text += ": a stride of 0, or an unused index?"
             yield guess("reordered", text, None, axis=axis.number, repeated=True)

@@ -14,8 +14,9 @@ from tensormatch.core.layouts.layout import Layout, known_layouts
 from tensormatch.core.layouts.tiling import Tiling
 from tensormatch.core.names import Names
 from tensormatch.core.view import View
-from tensormatch.explain.causes.moves import Moves, search, test_move
-from tensormatch.explain.evidence import Evidence, guess, without_pair
+from tensormatch.explain.causes.moves.anchors import Moves, likeliest, undone_by
+from tensormatch.explain.claims import Claim, guess
+from tensormatch.explain.evidence import Evidence, without_pair
 from tensormatch.report.findings import Cause
 
 _BLOCKED_FROM = 256
@@ -50,35 +51,30 @@ def _is_plain(tiling: Tiling) -> bool:
     return tiling.size == math.prod(tiling.shape) and axes == sorted(set(axes))
 
 
-def of_actual(evidence: Evidence, side: str = "actual") -> Iterator[Cause | None]:
+def of_actual(evidence: Evidence, side: str = "actual") -> Iterator[Claim]:
     """Actual is the storage of expected in some layout."""
-    fitting = (
-        _fitting(evidence.stored, evidence.shape, evidence.names) if evidence.scrambled else []
-    )
+    if not evidence.scrambled:
+        return
+    fitting = _fitting(evidence.stored, evidence.shape, evidence.names)
     storage = _storage(evidence.stored)
 
-    def test(row: int) -> Iterator[Cause | None]:
-        layout = fitting[row][0]
+    def claims(row: int) -> Iterator[Claim]:
+        layout, _ = fitting[row]
 
         def unpacked(view: View) -> View:
             flat = _storage(view).reshape((storage.size,))
             return BlockedView(flat, evidence.shape, layout, evidence.names)
 
-        yield test_move(evidence, _in_layout(evidence, layout, side), unpacked)
+        yield undone_by(evidence, _in_layout(evidence, layout, side), unpacked)
 
-    if fitting:
-        offsets = np.array([tiling.offsets(evidence.anchor_points) for _, tiling in fitting])
-        yield from search(evidence, storage, [Moves(offsets, test)])
+    offsets = np.array([tiling.offsets(evidence.anchor_points) for _, tiling in fitting])
+    yield from likeliest(evidence, storage, [Moves(offsets, claims)])
 
 
-def of_expected(evidence: Evidence) -> Iterator[Cause | None]:
+def of_expected(evidence: Evidence) -> Iterator[Claim]:
     """Expected is the storage of actual in some layout."""
-    actual, expected, criterion = evidence.stored, evidence.expected, evidence.criterion
-    if (
-        not evidence.scrambled
-        or evidence.pair.mask is not None
-        or evidence.pair.extra_atol is not None
-    ):
+    actual, expected = evidence.stored, evidence.expected
+    if not evidence.scrambled or evidence.pair.mask is not None or evidence.quantized:
         return
     # Without padding, the same values give the same norm.
     squares = evidence.statistics.actual_squares, evidence.statistics.expected_squares
@@ -86,18 +82,18 @@ def of_expected(evidence: Evidence) -> Iterator[Cause | None]:
         return
     if _fitting(expected, actual.shape, actual.names):
         # With the sides swapped there are no errors to improve on, so hints would mean nothing.
-        tested = of_actual(without_pair(expected, actual, criterion), "expected")
-        yield from (cause for cause in tested if cause and cause.verified)
+        for claim in of_actual(without_pair(expected, actual, evidence.criterion), "expected"):
+            yield replace(claim, worth_a_hint=False)
 
 
-def named_order(evidence: Evidence, order: tuple[int, ...]) -> Cause | None:
-    """A verified transpose as a layout, if a vendor has a name for that order of the axes."""
+def named_order(evidence: Evidence, order: tuple[int, ...]) -> Iterator[Cause]:
+    """A transpose as a layout, if a vendor has a name for that order of the axes."""
     dtype = evidence.stored.dtype
     signature = Layout(order).tiling(evidence.shape, dtype).signature
     for layout, tiling in _tilings(evidence.shape, dtype, evidence.names):
         if tiling.signature == signature and not _is_plain(tiling):
-            return replace(_in_layout(evidence, layout, "actual"), verified=True)
-    return None
+            yield _in_layout(evidence, layout, "actual")
+            return
 
 
 def _in_layout(evidence: Evidence, layout: Layout, side: str) -> Cause:

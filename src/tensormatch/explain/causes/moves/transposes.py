@@ -7,11 +7,12 @@ from functools import lru_cache
 import numpy as np
 
 from tensormatch.core.boxes import Shape, row_major_strides
-from tensormatch.explain.causes.layouts import named_order
-from tensormatch.explain.causes.moves import Moves, search, test_move
-from tensormatch.explain.evidence import Evidence, guess
+from tensormatch.core.view import View
+from tensormatch.explain.causes.moves.anchors import Moves, likeliest, undone_by
+from tensormatch.explain.causes.moves.layouts import named_order
+from tensormatch.explain.claims import Claim, guess
+from tensormatch.explain.evidence import Evidence
 from tensormatch.explain.where.axes import divisors
-from tensormatch.report.findings import Cause
 
 Order = tuple[int, ...]
 
@@ -24,14 +25,27 @@ def _permuted(shape: Shape, order: Order) -> Shape:
     return tuple([shape[axis] for axis in order])
 
 
+def _all_orders(rank: int) -> Iterator[Order]:
+    """Every order of a few axes, and of many axes those that swap just two."""
+    if rank <= 6:
+        yield from itertools.permutations(range(rank))
+    elif rank <= 16:
+        for i, j in itertools.combinations(range(rank), 2):
+            order = list(range(rank))
+            order[i], order[j] = j, i
+            yield tuple(order)
+
+
 @lru_cache(maxsize=64)
 def _orders(shape: Shape, stored: Shape) -> tuple[list[Order], np.ndarray]:
     """The distinct orders of the axes, simplest first, and each one's strides by original axis."""
+
+    def complexity(order: Order) -> tuple[bool, int]:
+        needs_reshape = _permuted(shape, order) != stored
+        return needs_reshape, sum(place != axis for place, axis in enumerate(order))
+
     rank = len(shape)
-    orders: list[Order] = list(itertools.permutations(range(rank))) if rank <= 6 else []
-    for i, j in itertools.combinations(range(rank) if 6 < rank <= 16 else (), 2):
-        orders.append(tuple({i: j, j: i}.get(axis, axis) for axis in range(rank)))
-    orders.sort(key=lambda o: (_permuted(shape, o) != stored, sum(i != a for i, a in enumerate(o))))
+    orders = sorted(_all_orders(rank), key=complexity)
     plain = tuple(axis for axis in range(rank) if shape[axis] > 1)
     distinct: dict[Order, Order] = {}
     for order in orders:
@@ -47,7 +61,7 @@ def transposes(evidence: Evidence) -> Iterator[Moves]:
     """The moves that permute the axes, with a reshape to actual's shape before or after."""
     shape, stored, points = evidence.shape, evidence.stored.shape, np.array(evidence.anchor_points)
     orders, strides = _orders(shape, stored)
-    yield Moves(strides @ points, lambda row: _test_permuted(evidence, orders[row]))
+    yield Moves(strides @ points, lambda row: [_permuted_first(evidence, orders[row])])
 
     back, strides = _orders(stored, stored)
     rows = [row for row, order in enumerate(back) if _permuted(stored, order) != shape]
@@ -55,10 +69,10 @@ def transposes(evidence: Evidence) -> Iterator[Moves]:
         flat = np.ravel_multi_index(evidence.anchor_points, shape)
         indices = flat // strides[rows][:, :, None] % np.array(stored)[:, None]
         offsets = np.array(row_major_strides(stored)) @ indices
-        yield Moves(offsets, lambda row: [_test_reshaped_first(evidence, back[rows[row]])])
+        yield Moves(offsets, lambda row: [_reshaped_first(evidence, back[rows[row]])])
 
 
-def _test_permuted(evidence: Evidence, order: Order) -> Iterator[Cause | None]:
+def _permuted_first(evidence: Evidence, order: Order) -> Claim:
     stored, shape = evidence.stored, _permuted(evidence.shape, order)
     moved = [evidence.axes[axis] for place, axis in enumerate(order) if axis != place]
     if len(moved) == 2:
@@ -75,25 +89,25 @@ def _test_permuted(evidence: Evidence, order: Order) -> Iterator[Cause | None]:
         text += f", and the result reshaped to {stored.shape}"
         fix = f"reshape{shape}.{fix}"
     cause = guess("transposed", text, f"actual.{fix}", order=list(order), reshaped=reshaped)
-    tested = test_move(
-        evidence,
-        cause,
-        lambda view: (view.reshape(shape) if reshaped else view).permute(_inverse(order)),
-    )
-    if tested is not None and tested.verified and len(order) >= 4:
-        evidence.equivalents += filter(None, [named_order(evidence, order)])
-    yield tested
+
+    def undo(view: View) -> View:
+        return (view.reshape(shape) if reshaped else view).permute(_inverse(order))
+
+    claim = undone_by(evidence, cause, undo)
+    if len(order) >= 4:
+        claim.equivalents = named_order(evidence, order)
+    return claim
 
 
-def _test_reshaped_first(evidence: Evidence, order: Order) -> Cause | None:
+def _reshaped_first(evidence: Evidence, order: Order) -> Claim:
     shape = _permuted(evidence.stored.shape, order)
     text = f"the values were reshaped to {shape}, and then permuted by {_inverse(order)}"
     fix = f"actual.permute{order}.reshape{evidence.shape}"
     cause = guess("transposed", text, fix, order=list(_inverse(order)), reshaped=True)
-    return test_move(evidence, cause, lambda view: view.permute(order))
+    return undone_by(evidence, cause, lambda view: view.permute(order))
 
 
-def split_heads(evidence: Evidence) -> Iterator[Cause | None]:
+def split_heads(evidence: Evidence) -> Iterator[Claim]:
     """The last axis is heads x values, and the heads changed places with the axis before."""
     if len(evidence.shape) < 2 or evidence.shape[-2] == 1:
         return
@@ -104,12 +118,12 @@ def split_heads(evidence: Evidence) -> Iterator[Cause | None]:
     row, column = evidence.anchor_points[-2:]
     within = row * columns + column
     base = np.ravel_multi_index(evidence.anchor_points, evidence.shape) - within
+    # Where each anchor lies if the heads were moved before the rows, and if they were moved back.
     split = (column // widths * rows + row) * widths + column % widths
-    merged = (
-        within // widths % rows * columns + within // (widths * rows) * widths + within % widths
-    )
+    head, row_in_head = np.divmod(within // widths, rows)
+    merged = row_in_head * columns + head * widths + within % widths
 
-    def test(index: int) -> Iterator[Cause | None]:
+    def claims(index: int) -> Iterator[Claim]:
         width = int(widths[index % len(widths), 0])
         heads, axes = columns // width, evidence.axes
         pair = (heads, rows) if index < len(widths) else (rows, heads)
@@ -121,7 +135,7 @@ def split_heads(evidence: Evidence) -> Iterator[Cause | None]:
         fix = f"actual.reshape{shape}.swapaxes({at}, {at + 1}).reshape{evidence.shape}"
         order = [*range(at), at + 1, at, at + 2]
         cause = guess("transposed", text, fix, order=order, split=shape)
-        yield test_move(evidence, cause, lambda view: view.reshape(shape).permute(order))
+        yield undone_by(evidence, cause, lambda view: view.reshape(shape).permute(order))
 
     offsets = base + np.concatenate([split, merged])
-    yield from search(evidence, evidence.stored, [Moves(offsets, test)])
+    yield from likeliest(evidence, evidence.stored, [Moves(offsets, claims)])

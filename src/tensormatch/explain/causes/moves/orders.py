@@ -6,6 +6,7 @@ An order is an array: expected's slice ``i`` is actual's slice ``order[i]``.
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
 from operator import methodcaller
 from typing import Any
@@ -15,9 +16,10 @@ import numpy as np
 from tensormatch.core.boxes import row_major_strides
 from tensormatch.core.view import ArrayView, View
 from tensormatch.engine.pair import Pair
-from tensormatch.explain.causes.moves import Moves, with_actual
-from tensormatch.explain.evidence import FEW_EVIDENCE_BITS, Evidence, guess
-from tensormatch.explain.sample import abs_error, values_at
+from tensormatch.explain.causes.moves.anchors import Moves, with_actual
+from tensormatch.explain.claims import FEW_EVIDENCE_BITS, Claim, guess
+from tensormatch.explain.evidence import Check, Evidence
+from tensormatch.explain.sample import values_at, values_at_offsets
 from tensormatch.explain.where.axes import Axis, divisors, slab
 from tensormatch.report.findings import Cause
 
@@ -33,42 +35,39 @@ def along_axes(evidence: Evidence) -> Iterator[Moves]:
     points, strides = evidence.anchor_points, row_major_strides(evidence.shape)
     flat = np.ravel_multi_index(points, evidence.shape)
     axes = [axis for axis in evidence.axes if axis.size > 1]
-    flips = {
-        axis: (axis.size - 1 - 2 * points[axis.number]) * strides[axis.number] for axis in axes
-    }
+
+    def distance(axis: Axis, indices: np.ndarray) -> np.ndarray:
+        """How far the anchors move in storage, if they go to these indices of an axis."""
+        return (indices - points[axis.number]) * strides[axis.number]
+
+    flips = {axis: distance(axis, axis.size - 1 - points[axis.number]) for axis in axes}
     sets: list[tuple[Axis, ...]] = [(axis,) for axis in axes]
     sets += itertools.combinations(axes[-4:], 2)
     if len(axes) > 2:
         sets.append(tuple(axes))
     offsets = [sum((flips[axis] for axis in flipped), flat) for flipped in sets]
-    yield Moves(np.array(offsets), lambda row: [_test_flip(evidence, sets[row])])
+    yield Moves(np.array(offsets), lambda row: [_flip(evidence, sets[row])])
 
     for axis in axes:
-        n, index, stride = axis.size, points[axis.number], strides[axis.number]
-        shifts = _SHIFTS[: n - 1]
-        if n > 2:
-            moved = (index + shifts[:, None]) % n - index
-            yield Moves(flat + moved * stride, partial(_test_shift, evidence, axis, shifts))
+        if axis.size > 2:
+            shifted = (points[axis.number] + _SHIFTS[: axis.size - 1, None]) % axis.size
+            yield Moves(flat + distance(axis, shifted), partial(_shift, evidence, axis))
     for axis in axes:
-        n, index, stride = axis.size, points[axis.number], strides[axis.number]
-        if n % 2 == 0 and 4 <= n <= LONGEST:
-            interleavings, group, ways = _interleavings(n)
-            moved = interleaved(index, group, ways) - index
-            yield Moves(
-                flat + moved * stride, partial(_test_interleaving, evidence, axis, interleavings)
-            )
+        if axis.size % 2 == 0 and 4 <= axis.size <= LONGEST:
+            group, ways = _interleavings(axis.size).T[:, :, None]
+            woven = interleaved(points[axis.number], group, ways)
+            yield Moves(flat + distance(axis, woven), partial(_interleaving, evidence, axis))
+            paired = points[axis.number][None] ^ 1
+            yield Moves(flat + distance(axis, paired), partial(_pairs_swapped, evidence, axis))
     if len(axes) > 1:
-        offsets = (flat + _SHIFTS[:8, None]) % evidence.size
-        yield Moves(offsets, partial(_test_flat_shift, evidence))
+        yield Moves((flat + _SHIFTS[:8, None]) % evidence.size, partial(_flat_shift, evidence))
 
 
 @lru_cache(maxsize=64)
-def _interleavings(size: int) -> tuple[list[tuple[int, int]], np.ndarray, np.ndarray]:
-    """The groups and ways of `interleaved` that suit an axis: as pairs, and as two columns."""
+def _interleavings(size: int) -> np.ndarray:
+    """The group and the ways of each `interleaved` order that suits an axis, one to a row."""
     groups = sorted({size, *(2 * half for half in divisors(size // 2, 256))}, reverse=True)
-    interleavings = [(group, ways) for group in groups for ways in sorted({2, group // 2})]
-    columns = np.array(interleavings).T[:, :, None]
-    return interleavings, columns[0], columns[1]
+    return np.array([(group, ways) for group in groups for ways in sorted({2, group // 2})])
 
 
 def _moved_slab(pair: Pair, axis: int, start: int, stop: int, source: int) -> Pair:
@@ -79,20 +78,17 @@ def _moved_slab(pair: Pair, axis: int, start: int, stop: int, source: int) -> Pa
     return with_actual(part, lambda view: view.crop(origin), pair.extra_atol)
 
 
-def _errors_if_moved(evidence: Evidence, moved: dict[int, np.ndarray]) -> np.ndarray:
-    """The sample's errors if actual is read at other indices of some axes."""
+def _actual_at(evidence: Evidence, moved: dict[int, np.ndarray]) -> np.ndarray:
+    """Actual at the sample's points, but for other indices on some axes."""
     points = tuple([moved.get(axis, at) for axis, at in enumerate(evidence.sample.points)])
-    return abs_error(values_at(evidence.actual, points), evidence.sample.expected)
+    return values_at(evidence.actual, points)
 
 
-def _test_flip(evidence: Evidence, axes: Sequence[Axis]) -> Cause | None:
+def _flip(evidence: Evidence, axes: Sequence[Axis]) -> Claim:
     points = evidence.sample.points
-    left = _errors_if_moved(
-        evidence, {axis.number: axis.size - 1 - points[axis.number] for axis in axes}
-    )
-    return evidence.test(
-        reversal(axes), left, _flipped(evidence.pair, axes), needed=FEW_EVIDENCE_BITS
-    )
+    moved = {axis.number: axis.size - 1 - points[axis.number] for axis in axes}
+    checks, undone = _flipped(evidence.pair, axes), _actual_at(evidence, moved)
+    return Claim(evidence, reversal(axes), checks, undone, needed=FEW_EVIDENCE_BITS)
 
 
 def _flipped(pair: Pair, axes: Sequence[Axis]) -> Iterator[Pair]:
@@ -111,75 +107,61 @@ def _flipped(pair: Pair, axes: Sequence[Axis]) -> Iterator[Pair]:
             yield from _flipped(with_actual(part, backwards), axes[1:])
 
 
-def _rolled(pair: Pair, axis: int, by: int) -> list[Pair]:
-    size = pair.shape[axis]
-    cut = size - by % size
-    return [_moved_slab(pair, axis, 0, cut, size - cut), _moved_slab(pair, axis, cut, size, 0)]
-
-
-def _test_shift(
-    evidence: Evidence, axis: Axis, shifts: np.ndarray, row: int
-) -> Iterator[Cause | None]:
-    by, k = int(shifts[row]), axis.number
+def _shift(evidence: Evidence, axis: Axis, row: int) -> Iterator[Claim]:
+    by, k = int(_SHIFTS[row]), axis.number
     index = evidence.sample.points[k] + by
-    left = _errors_if_moved(evidence, {k: index % axis.size})
-    wrapped = (index < 0) | (index >= axis.size)
-    yield _test_roll(evidence, shift(axis, by), left, wrapped, _rolled(evidence.pair, k, by), by)
+    claim = Claim(evidence, shift(axis, by), (), _actual_at(evidence, {k: index % axis.size}))
+    yield from _rolled(claim, evidence.pair, k, by, inside=(index >= 0) & (index < axis.size))
 
 
-def _test_flat_shift(evidence: Evidence, row: int) -> Iterator[Cause | None]:
-    by = int(_SHIFTS[row])
-    index = np.ravel_multi_index(evidence.sample.points, evidence.shape) + by
-    left = _errors_if_moved(
-        evidence, dict(enumerate(np.unravel_index(index % evidence.size, evidence.shape)))
-    )
+def _flat_shift(evidence: Evidence, row: int) -> Iterator[Claim]:
+    by, size = int(_SHIFTS[row]), evidence.size
     text = f"every value lies {abs(by)} {'later' if by > 0 else 'earlier'} in row-major order"
     fix = f"roll(actual, {-by})"
     cause = guess("shifted", f"{text}, as when a pointer is off", fix, axis=None, by=by)
-    parts = _rolled(evidence.pair.rearranged(lambda view: view.reshape((evidence.size,))), 0, by)
-    yield _test_roll(evidence, cause, left, (index < 0) | (index >= evidence.size), parts, by)
+    index = evidence.sample.offsets + by
+    claim = Claim(evidence, cause, (), values_at_offsets(evidence.actual, index % size))
+    flat = evidence.pair.rearranged(lambda view: view.reshape((size,)))
+    yield from _rolled(claim, flat, 0, by, inside=(index >= 0) & (index < size))
 
 
-def _test_roll(
-    evidence: Evidence,
-    cause: Cause,
-    left: np.ndarray,
-    wrapped: np.ndarray,
-    parts: list[Pair],
-    by: int,
-) -> Cause | None:
-    """Test a shift. One that does not wrap around cannot be undone, so it stays a hint."""
+def _rolled(claim: Claim, pair: Pair, axis: int, by: int, inside: np.ndarray) -> Iterator[Claim]:
+    """``claim`` with the checks of a shift. ``inside`` flags the points that need no wrapping.
+
+    A shift that does not wrap around has lost values, so it cannot be undone and stays a hint.
+    """
+    evidence, size = claim.evidence, pair.shape[axis]
+    cut = size - by % size
+    parts = _moved_slab(pair, axis, 0, cut, size - cut), _moved_slab(pair, axis, cut, size, 0)
     body, edge = parts if by > 0 else parts[::-1]
-    if evidence.passes([(edge, evidence.criterion)]) is not False:
-        return evidence.test(cause, left, [edge, body], needed=FEW_EVIDENCE_BITS)
-    rest = evidence.test(cause, np.where(wrapped, 0, left), [body])
-    if rest is None or not rest.verified or 2 * np.count_nonzero(wrapped) > len(wrapped):
-        return evidence.test(cause, left, [edge, body])
-    end = "last" if by > 0 else "first"
-    if abs(by) > 1:
-        end += f" {abs(by)}"
-    text = f"{cause.text}; all match but expected's {end}, which did not wrap around"
-    return guess(cause.kind, text, None, **cause.parameters)
+    if evidence.passes([Check(edge, evidence.criterion)]) is not False:
+        yield replace(claim, checks=[edge, body], needed=FEW_EVIDENCE_BITS)
+        return
+    if 2 * np.count_nonzero(inside) >= len(inside):
+        end = ("last" if by > 0 else "first") + (f" {abs(by)}" if abs(by) > 1 else "")
+        caveat = f"all match but expected's {end}, which did not wrap around"
+        cause = replace(claim.cause, fix=None)
+        yield replace(claim, cause=cause, checks=[body], covers=inside, caveat=caveat)
+    yield replace(claim, checks=[edge, body])
 
 
-def _test_interleaving(
-    evidence: Evidence, axis: Axis, interleavings: list[tuple[int, int]], row: int
-) -> Iterator[Cause | None]:
-    order = interleaved(np.arange(axis.size), *interleavings[row])
-    yield test_order(
-        evidence, axis, order, interleaving(axis, *interleavings[row]), FEW_EVIDENCE_BITS
-    )
+def _interleaving(evidence: Evidence, axis: Axis, row: int) -> Iterator[Claim]:
+    group, ways = _interleavings(axis.size)[row].tolist()
+    order = interleaved(np.arange(axis.size), group, ways)
+    yield in_order(evidence, axis, order, interleaving(axis, group, ways))
 
 
-def test_order(
-    evidence: Evidence, axis: Axis, order: np.ndarray, cause: Cause | None = None, needed: float = 0
-) -> Cause | None:
+def _pairs_swapped(evidence: Evidence, axis: Axis, _row: int) -> Iterator[Claim]:
+    order = np.arange(axis.size) ^ 1
+    yield in_order(evidence, axis, order, by_blocks(axis, order))
+
+
+def in_order(evidence: Evidence, axis: Axis, order: np.ndarray, cause: Cause) -> Claim:
+    """The claim that actual has the slices of an axis in this order."""
     k = axis.number
-    if cause is None:
-        cause, free = described(axis, order)
-        needed = max(needed * free, FEW_EVIDENCE_BITS)
-    left = _errors_if_moved(evidence, {k: order[evidence.sample.points[k]]})
-    return evidence.test(cause, left, _ordered(evidence.pair, k, order), needed=needed)
+    undone = _actual_at(evidence, {k: order[evidence.sample.points[k]]})
+    checks = _ordered(evidence.pair, k, order)
+    return Claim(evidence, cause, checks, undone, needed=FEW_EVIDENCE_BITS)
 
 
 def _ordered(pair: Pair, axis: int, order: np.ndarray) -> Iterator[Pair]:
@@ -224,23 +206,27 @@ def interleaving(axis: Axis, group: int, ways: int) -> Cause:
     return guess("reordered", text, None, axis=axis.number, group=group, ways=ways)
 
 
-def described(axis: Axis, order: np.ndarray) -> tuple[Cause, bool]:
-    """The simplest description of ``order``, and whether it was free to fit, having no pattern."""
+def by_rule(axis: Axis, order: np.ndarray) -> Cause | None:
+    """``order`` as a flip, a shift or an interleaving, if it is one."""
     size, index = axis.size, np.arange(axis.size)
     if np.array_equal(order, index[::-1]):
-        return reversal([axis]), False
+        return reversal([axis])
     by = int(order[0])
     if np.array_equal(order, (index + by) % size):
-        return shift(axis, by if 2 * by <= size else by - size), False
+        return shift(axis, by if 2 * by <= size else by - size)
     ways = int(order[1] - order[0])
     if by == 0 and 1 < ways < size:
         group = int((order == 1).argmax()) * ways
         if size % group == 0 and np.array_equal(order, interleaved(index, group, ways)):
-            return interleaving(axis, group, ways), False
+            return interleaving(axis, group, ways)
+    return None
 
-    # Blocks of neighbors that moved together, such as heads within a flat axis.
+
+def by_blocks(axis: Axis, order: np.ndarray) -> Cause:
+    """Any order, told in the largest blocks that moved together, such as heads in a flat axis."""
+    size, index = axis.size, np.arange(axis.size)
     starts = (order[1:] - order[:-1] != 1).nonzero()[0] + 1
-    block = int(np.gcd.reduce(np.concatenate([starts, order[starts], [size, by]])))
+    block = int(np.gcd.reduce(np.concatenate([starts, order[starts], [size, order[0]]])))
     coarse = order[::block] // block
     moved = (coarse != index[: len(coarse)]).nonzero()[0].tolist()
     listed: dict[str, Any] = {"order": order.tolist()} if size <= _LISTED else {}
@@ -249,6 +235,7 @@ def described(axis: Axis, order: np.ndarray) -> tuple[Cause, bool]:
         text = f"{one} and {other.rpartition(' ')[2]} are swapped"
     elif np.array_equal(order, index ^ 1):
         text = f"neighbors along {axis.title} are swapped in pairs"
+        text += ", as when the nibbles of packed 4-bit values are taken in the other order"
     elif block > 1 and np.array_equal(coarse, index[: len(coarse)] ^ 1):
         text = f"the halves of each {2 * block} of {axis.title} are swapped"
     else:
@@ -259,4 +246,4 @@ def described(axis: Axis, order: np.ndarray) -> tuple[Cause, bool]:
             f"{len(moved):,} of the {len(coarse):,} {what} are in another order: "
             f"actual's {places}{more} are expected's {held}{more}"
         )
-    return guess("reordered", text, None, axis=axis.number, **listed), True
+    return guess("reordered", text, None, axis=axis.number, **listed)

@@ -1,0 +1,1 @@
+"""Causes that leave the values right, but in the wrong places."""

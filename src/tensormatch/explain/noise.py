@@ -1,0 +1,95 @@
+"""Tells rounding noise from gross errors, by each error's share of its value's size."""
+
+import math
+
+import numpy as np
+
+from tensormatch.engine.cpu.reductions import largest
+from tensormatch.engine.criterion import Criterion
+from tensormatch.engine.statistics import Statistics
+from tensormatch.explain.evidence import Evidence
+from tensormatch.explain.sample import Sample, tolerances
+
+_GAP = 8
+"""Noise ends where errors are this many times the median of all smaller ones."""
+_FEWEST = 8
+"""It takes this many small errors to know the level of noise."""
+_LOUDEST = 0.3
+"""No noise is taken to reach beyond this share of a value."""
+_MAX_REL_L2 = 0.02
+"""The relative L2 error that a long computation in bfloat16 may leave."""
+GROSS = 0.1
+"""An error of this share of its value is gross, unless the type itself is that coarse."""
+
+
+def gross_errors(evidence: Evidence) -> Evidence | None:
+    """The evidence of just the gross errors, if they stand above noise that mismatches too."""
+    statistics, region = evidence.statistics, evidence.region
+    if statistics.mismatched < 2 or "other" in evidence.kinds or not evidence.fits_float64:
+        return None
+    filled = statistics.mismatched >= 0.9 * region.size and region.boxes(1)
+    if filled and region.size < evidence.size:
+        return None  # Mismatches of noise would lie all over.
+    sample = evidence.sample
+    level = noise_level(sample)
+    if level is None:
+        return None
+    noise = level * (sample.magnitude + sample.typical)
+    # A sample may miss the few mismatches of noise that would blur the region.
+    suspect = sample.bad & (sample.error <= noise) if sample.complete else noise > sample.limit
+    if not np.count_nonzero(suspect):
+        return None
+    rtol, atol = tolerances(evidence.elementwise, evidence.one_rounding)
+    above_noise = Criterion(
+        rtol=max(rtol, level),
+        atol=max(atol, level * sample.typical),
+        equal_nan=evidence.elementwise.equal_nan,
+    )
+    gross = evidence.beyond(above_noise)
+    return gross if gross and gross.statistics.mismatched < statistics.mismatched else None
+
+
+def noise_level(sample: Sample) -> float | None:
+    """A relative error that no noise reaches, or ``None`` if no errors stand far above the rest."""
+    errors = np.sort(_relative_errors(sample)[sample.error > 0])
+    fewest = max(_FEWEST, len(errors) // 32)
+    if len(errors) <= fewest:
+        return None
+    # Each error is held against the median of those below it.
+    ends = _GAP * errors[np.arange(fewest, len(errors)) // 2]
+    gaps = (errors[fewest:] > ends).nonzero()[0]
+    if not len(gaps):
+        return None
+    level = 2 * float(ends[gaps[0]])  # A large tensor's noise reaches further than a sample's.
+    return level if level <= _LOUDEST and 2 * level <= errors[-1] else None
+
+
+def _relative_errors(sample: Sample) -> np.ndarray:
+    """Noise grows with a value, but does not vanish with it, so the typical size counts too."""
+    return sample.error / np.maximum(sample.magnitude + sample.typical, 5e-324)
+
+
+def may_be_rounding(statistics: Statistics, rounding: float) -> bool:
+    """Whether the statistics are those of rounding errors: small, and either slight or all over.
+
+    ``rounding`` is the relative error of one rounding, or zero between integers.
+    """
+    worst = statistics.worst
+    if worst is None or statistics.nonfinite or statistics.rel_l2 > max(_MAX_REL_L2, rounding):
+        return False
+    if not rounding:
+        return bool(worst.error <= 1)
+    rms = statistics.expected_norm / math.sqrt(statistics.count)
+    size = max(float(abs(worst.expected)), rms)
+    if worst.error > max(GROSS, 4 * rounding) * size:
+        return False
+    slight = worst.error <= (1024 if rounding < 2.0**-20 else 8) * rounding * size
+    return bool(slight or worst.error <= 12 * statistics.rel_l2 * size)
+
+
+def has_only_noise(evidence: Evidence) -> bool:
+    """Whether no sampled error is gross. The statistics miss one that large values dwarf."""
+    sample, most = evidence.sample, max(GROSS, 4 * evidence.rounding)
+    if largest(_relative_errors(sample)[sample.bad]) > most:
+        return False
+    return noise_level(sample) is None

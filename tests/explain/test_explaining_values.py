@@ -1,0 +1,155 @@
+"""A cause has to explain the values: a tolerance that it merely gets under is not enough."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from explain.planted import (
+    DTYPES,
+    KINDS,
+    VALUES,
+    criteria,
+    first_cause,
+    noise,
+    plant,
+    unknown_fault,
+)
+
+import tensormatch as tm
+
+LIMITS = ("default", "tight", "loose")
+
+
+def failures(rng, limit, make, count):
+    for turn in range(count):
+        actual, expected = make(list(DTYPES.values())[turn % 3])
+        report = tm.compare(actual, expected, **criteria(rng, expected)[limit])
+        if not report.ok:
+            yield actual, expected, report
+
+
+def zeros_replace_a_constant(actual, expected, report):
+    """Values that moved within a constant tensor show only as the zeros that came in."""
+    return first_cause(report) == "unwritten" and report.entries[0].worst.actual == 0
+
+
+@pytest.mark.filterwarnings("ignore::tensormatch.WeakCheckWarning")
+@pytest.mark.parametrize("limit", LIMITS)
+@pytest.mark.parametrize("values", VALUES)
+def test_a_planted_fault_gets_its_own_cause_or_none(values, limit):
+    rng, right, total = np.random.default_rng(0), 0, 0
+    for kind in KINDS:
+        cases = failures(rng, limit, lambda dtype, k=kind: plant(rng, k, dtype, VALUES[values]), 6)
+        for actual, expected, report in cases:
+            right, total = right + (first_cause(report) == kind), total + 1
+            if values == "constant" and zeros_replace_a_constant(actual, expected, report):
+                continue
+            # Any fault of a tensor of zeros and ones is also a factor.
+            same = ("scaled",) if len(np.unique(expected)) == 2 else ()
+            assert first_cause(report) in (kind, None, *same), f"{kind}: {report}"
+            assert first_cause(report) is None or report.entries[0].passes_with is None
+    assert right >= (0.25 if values == "constant" else 0.75) * total
+
+
+@pytest.mark.filterwarnings("ignore::tensormatch.WeakCheckWarning")
+@pytest.mark.parametrize("limit", LIMITS)
+@pytest.mark.parametrize("values", VALUES)
+def test_noise_gets_no_cause(values, limit):
+    rng = np.random.default_rng(1)
+    for actual, _, report in failures(rng, limit, lambda d: noise(rng, d, VALUES[values]), 60):
+        # An unrelated tensor that is constant does look unwritten.
+        assert first_cause(report) is None or len(np.unique(actual)) == 1, report
+
+
+@pytest.mark.parametrize("limit", LIMITS)
+@pytest.mark.parametrize("values", ["normal", "heavy-tailed", "8-bit"])
+def test_a_fault_that_a_cause_only_approximates_gets_none(values, limit):
+    rng = np.random.default_rng(2)
+    cases = list(failures(rng, limit, lambda d: unknown_fault(rng, d, VALUES[values]), 24))
+    assert len(cases) > 12
+    # Where every value is either tiny or huge, tanh is a clamp.
+    fair = (None, "saturated") if values == "heavy-tailed" else (None,)
+    assert [str(report) for _, _, report in cases if first_cause(report) not in fair] == []
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, ml_dtypes.float8_e4m3fn])
+@pytest.mark.parametrize("options", [{}, {"atol": 8}, {"rtol": 0.25, "atol": 1}])
+def test_tensors_of_8_bits(dtype, options):
+    rng = np.random.default_rng(3)
+    for _ in range(8):
+        shape = tuple(rng.integers(8, 90, 2))
+        expected, other = rng.uniform(0, 60, (2, *shape)).astype(dtype)
+        values = expected.astype(np.float32)
+        faults = [
+            (None, other),
+            (None, (values + rng.integers(0, 20, shape)).astype(dtype)),
+            ("scaled", (values * 2).astype(dtype)),
+            ("saturated", np.minimum(values, 32).astype(dtype)),
+            ("shifted", np.roll(expected, 1, 1)),
+            ("unwritten", (values * (np.arange(shape[1]) < 5)).astype(dtype)),
+        ]
+        for kind, actual in faults:
+            report = tm.compare(actual, expected, **options)
+            assert first_cause(report) == kind, report
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+@pytest.mark.parametrize("expected", [0.0, 1e-9, 1.0])
+def test_nothing_is_verified_against_a_constant(dtype, expected):
+    for actual in ([1, 2, 3, 4], [2] * 64, [0.5, 1.5] * 32):
+        actual = np.array(actual, dtype)
+        report = tm.compare(actual, np.full_like(actual, expected), atol=1e-3)
+        assert first_cause(report) is None, report
+
+
+def test_a_factor_is_told_from_an_offset_on_values_that_barely_vary():
+    gains = 1 + 1e-3 * np.random.default_rng(4).standard_normal(512, np.float32)
+    assert first_cause(tm.compare(gains + 0.25, gains, rtol=0.01)) == "offset"
+    assert first_cause(tm.compare(gains * 1.25, gains, rtol=0.01)) == "scaled"
+    coarse = gains.astype(ml_dtypes.bfloat16)
+    assert first_cause(tm.compare((gains + 0.25).astype(coarse.dtype), coarse)) is None
+
+
+@pytest.mark.parametrize("limit", ["atol", "baseline"])
+def test_a_factor_on_a_few_large_values_among_tiny_ones_is_no_clamp(limit):
+    exact = torch.rand(16, 2048, dtype=torch.float64, generator=torch.manual_seed(0)) * 1e-6
+    exact[range(16), range(16)] = -1 / 16
+    options = {"atol": 1e-4} if limit == "atol" else {"baseline": exact.bfloat16()}
+    report = tm.compare((exact * 0.75).bfloat16(), exact, check_dtype=False, **options)
+    assert first_cause(report) == "scaled"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e4m3fn])
+def test_missing_block_scales_are_no_column_factors(dtype):
+    weight = torch.randn(256, 512, generator=torch.manual_seed(0))
+    scales = weight.view(2, 128, 4, 128).abs().amax((1, 3), keepdim=True) / 400
+    scales[1] *= 1.12
+    codes = (weight.view(2, 128, 4, 128) / scales).view(256, 512).to(dtype)
+    assert first_cause(tm.compare(codes, weight, check_dtype=False, rtol=0.2, atol=0.1)) is None
+
+
+@pytest.mark.parametrize("dtype", DTYPES.values())
+@pytest.mark.parametrize("factor", [1.03, 1.1, 0.7])
+def test_the_rounding_of_smooth_values_is_no_pattern(dtype, factor):
+    for exact in (np.arange(1.0, 3000), np.sin(np.arange(40_000) / 300).reshape(200, 200)):
+        expected = exact.astype(dtype)
+        for source in (exact, expected.astype(float)):
+            assert first_cause(tm.compare((source * factor).astype(dtype), expected)) == "scaled"
+
+
+def test_values_that_underflow_were_not_left_unwritten():
+    tiny = torch.randn(100, generator=torch.manual_seed(0)) * 1e-4
+    (entry,) = tm.compare(tiny.to(torch.float8_e4m3fn), tiny, check_dtype=False, atol=0).entries
+    assert [(cause.kind, cause.verified) for cause in entry.causes] == [("rounded", True)]
+    assert "underflows" in entry.causes[0].text
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_causes_are_found_under_a_baseline(kind):
+    rng, found = np.random.default_rng(5), []
+    for _ in range(6):
+        actual, expected = plant(rng, kind, np.float16)
+        exact = expected.astype(np.float64) * (1 + 2e-4 * rng.standard_normal(expected.shape))
+        report = tm.compare(actual, exact, baseline=exact.astype(np.float16))
+        found += [] if report.ok else [first_cause(report)]
+    assert set(found) <= {kind, None} and found.count(kind) >= len(found) - 1 > 0, found
