@@ -1,10 +1,13 @@
 """How often explanations are right, on fresh faults, and what a failing call costs.
 
-Run it from the repository's root: ``python benchmarks/explain.py [accuracy|time] [SEED]``.
+Run it from the repository's root: ``python benchmarks/explain.py [accuracy|time|large] [SEED]``.
 """
 
 import secrets
 import sys
+import warnings
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,35 +17,56 @@ from timing import best, duration, header, ratio, row
 import tensormatch as tm
 
 sys.path.append(str(Path(__file__).parent.parent / "tests" / "explain"))
-from planted import DTYPES, KINDS, first_cause, noise, plant
+from planted import DTYPES, KINDS, VALUES, criteria, first_cause, noise, plant, unknown_fault
 
-PLANTED, NOISY = 200, 3000
-SHAPES = [(8, 8), (64, 64), (1024, 1024), (7680, 7680)]
+CASES = 180
+"""For each fault and each kind of values. They take turns through the types and the tolerances."""
+SHAPES = [(8, 8), (64, 64), (128, 200), (1024, 1024)]
+LARGE = (7168, 7168)
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def accuracy(seed: int) -> None:
-    print(f"Right and verified first causes, with seed {seed}:\n")
-    header("Fault", *DTYPES)
+    print(f"Failures with the right verified cause (and with another one), with seed {seed}:\n")
+    warnings.simplefilter("ignore", tm.WeakCheckWarning)
+    header("Fault", *VALUES)
     rng = np.random.default_rng(seed)
     for kind in KINDS:
-        row(
-            [
-                kind,
-                *(
-                    _tally(lambda d=d, k=kind: plant(rng, k, d), kind, PLANTED)
-                    for d in DTYPES.values()
-                ),
-            ]
-        )
-    cells = (_tally(lambda d=d: noise(rng, d), None, NOISY) for d in DTYPES.values())
-    row(["noise (no verified cause)", *cells])
-    print()
+        row([kind, *(_tally(rng, partial(plant, rng, kind), v, kind) for v in VALUES.values())])
+    row(
+        [
+            "misplaced",
+            *(_tally(rng, partial(_misplaced, rng), v, "misplaced") for v in VALUES.values()),
+        ]
+    )
+    for name, make in (("noise", noise), ("a fault without a cause", unknown_fault)):
+        row([name, *(_tally(rng, partial(make, rng), v, None) for v in VALUES.values())])
+    packed = _tally(rng, partial(_nibbles_swapped, rng), VALUES["8-bit"], "reinterpreted")
+    print(f"\nSwapped nibbles: {packed}\n")
 
 
-def _tally(make, right: str | None, count: int) -> str:
-    reports = (tm.compare(*make()) for _ in range(count))
-    found = [first_cause(report) for report in reports if not report.ok]
-    return f"{found.count(right):,} of {len(found):,}"
+def _misplaced(rng: np.random.Generator, dtype: type, values: Callable) -> tuple[dict, dict]:
+    shape = tuple(rng.integers(8, 100, 2))
+    expected = {key: values(rng, shape).astype(dtype) for key in "qkv"}
+    return {key: expected[key.replace("k", "v")].copy() for key in expected}, expected
+
+
+def _nibbles_swapped(rng: np.random.Generator, _: type, values: Callable) -> tuple[np.ndarray, ...]:
+    packed = (values(rng, tuple(rng.integers(8, 100, 2))) * 8).astype(int).astype(np.uint8)
+    return packed << 4 | packed >> 4, packed
+
+
+def _tally(rng: np.random.Generator, make: Callable, values: Callable, right: str | None) -> str:
+    found = []
+    for turn in range(CASES):
+        actual, expected = make(list(DTYPES.values())[turn % 3], values)
+        sized_by = expected["k"] if isinstance(expected, dict) else expected
+        choices = [{}] if sized_by.dtype == np.uint8 else list(criteria(rng, sized_by).values())
+        report = tm.compare(actual, expected, **choices[turn // 3 % len(choices)])
+        if not report.ok:
+            found.append(first_cause(report))
+    others = sum(cause not in (right, None) for cause in found)
+    return f"{found.count(right)} of {len(found)}" + (f" ({others})" if others else "")
 
 
 def _changed(tensor: torch.Tensor, index: object, value: float) -> torch.Tensor:
@@ -63,19 +87,29 @@ FAULTS = {
     "rows reordered": lambda x: x[torch.randperm(len(x))],
     "rounded": lambda x: x.bfloat16().float(),
     "saturated": lambda x: x.clamp(-1.5, 1.5),
+    "wrong stride": lambda x: x.as_strided(x.shape, (x.shape[1] - 2, 1)).contiguous(),
+    "gross errors above noise": lambda x: _changed(x + 0.004 * torch.randn_like(x), slice(2, 4), 5),
 }
 
 
 def speed() -> None:
-    device = "cuda" if torch.cuda.is_available() else "cpu"
     print(
-        f"A failing assert_close with its message, float32 on {device}: ours, and against torch\n"
+        f"A failing assert_close with its message, float32 on {DEVICE}: ours, and against torch\n"
     )
     header("Fault", *(" x ".join(map(str, shape)) for shape in SHAPES))
-    torch.manual_seed(0)
-    tensors = [torch.randn(shape, device=device) for shape in SHAPES]
+    tensors = [torch.randn(shape, device=DEVICE) for shape in SHAPES]
     for name, fault in FAULTS.items():
         row([name, *(_timed(fault(expected), expected) for expected in tensors)])
+    print()
+
+
+def speed_when_large() -> None:
+    print(f"The same for {' x '.join(map(str, LARGE))} values\n")
+    header("Fault", *DTYPES)
+    values = torch.randn(LARGE, device=DEVICE)
+    tensors = [values.to(getattr(torch, dtype)) for dtype in DTYPES]
+    for name in ("last rows unwritten", "scaled", "transposed"):
+        row([name, *(_timed(FAULTS[name](expected), expected) for expected in tensors)])
 
 
 def _timed(actual: torch.Tensor, expected: torch.Tensor) -> str:
@@ -86,7 +120,10 @@ def _timed(actual: torch.Tensor, expected: torch.Tensor) -> str:
 
 if __name__ == "__main__":
     part = sys.argv[1] if sys.argv[1:] else None
-    if part != "time":
+    torch.manual_seed(0)
+    if part in (None, "accuracy"):
         accuracy(int(sys.argv[2]) if sys.argv[2:] else secrets.randbits(32))
-    if part != "accuracy":
+    if part in (None, "time"):
         speed()
+    if part in (None, "time", "large"):
+        speed_when_large()
