@@ -21,7 +21,7 @@ def test_it_differs_under_an_importance_matrix(kind, factor):
         assert [entry.path for entry in report.entries if not entry.ok] == ["wrong"]
         assert "wrong scale: actual is about" in str(report)
         assert not tm.all_close(*sides, check_dtype=False)
-        assert tm.all_close(*sides, check_dtype=False, **report.entries[0].passes_with)
+        assert report.entries[0].passes_with is None
 
 
 @pytest.mark.parametrize("kind", ["TQ1_0", "TQ2_0"])

@@ -172,7 +172,7 @@ def _mean_error_allowed(criterion: Criterion, statistics: Statistics) -> Criteri
 def _add_reasons(
     entry: Entry, comparison: TensorComparison, criterion: Criterion, statistics: Statistics
 ) -> None:
-    """Say which limits the values missed, and which they would have met."""
+    """Say which limits the values missed."""
     entry.fail("values")
     if entry.margin is not None:
         entry.differences["values"] = margin_in_words(entry)
@@ -182,7 +182,6 @@ def _add_reasons(
             entry.notes.append(f"over the whole tensor, the L2 error is {times}x the baseline's")
     if "values" in entry.differences:
         return
-    entry.passes_with = _options_that_would_pass(comparison, criterion, statistics)
     if criterion.exceeds_rel_l2(statistics) and not (comparison.wants_copy and statistics.worst):
         error, limit = number(statistics.rel_l2), number(criterion.max_rel_l2)
         entry.differences["values"] = f"relative L2 error {error}, over {limit}"
@@ -257,26 +256,3 @@ def _criterion_in_words(comparison: TensorComparison, criterion: Criterion) -> s
         share, bound = criterion.outliers, criterion.outlier_atol
         words += f", where {share:.3g} of them may miss by up to {bound:g}"
     return words
-
-
-def _options_that_would_pass(
-    comparison: TensorComparison, criterion: Criterion, found: Statistics
-) -> dict[str, float] | None:
-    """The options under which the values would just pass, if there are any."""
-    if criterion.bitwise or not comparison.numeric:
-        return None
-    if found.nonfinite_mismatched or not found.max_abs < 1e300:
-        return None
-    if criterion.max_rel_l2 is not None and not comparison.wants_copy and found.rel_l2 < 1e300:
-        return {"max_rel_l2": _rounded_up(found.rel_l2)}
-    if criterion.max_ulp is None and criterion.rtol and not comparison.quantized:
-        return {"rtol": criterion.rtol, "atol": _rounded_up(criterion.atol + found.max_excess)}
-    return {"rtol": 0.0, "atol": _rounded_up(found.max_abs)}
-
-
-def _rounded_up(value: float) -> float:
-    """``value`` rounded up to two significant digits."""
-    nearest = float(f"{value:.2g}")
-    if nearest == value or nearest > value * (1 + 1e-9):
-        return nearest
-    return float(f"{nearest + 10.0 ** (math.floor(math.log10(value)) - 1):.2g}")

@@ -63,7 +63,7 @@ class Measurement:
             from tensormatch.explain.calibration import calibration_notes
             from tensormatch.explain.failures import explain_all
 
-            explain_all(self._failures)
+            explain_all(self._failures, self.comparison.pairing.expected)
             self.report.notes += calibration_notes(self._failures)
         if (applied := self.comparison.pairing.applied) and not self.report.ok:
             from tensormatch.pairing.maps.tracing import trace
