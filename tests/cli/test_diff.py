@@ -148,6 +148,15 @@ def test_the_summary_names_the_frozen_and_the_broken_tensors(run):
     assert "the others match: 7 identical (embed, 6 of h.*.norm)" in lines
 
 
+def test_the_summary_names_a_frozen_half_and_a_tensor_that_moved_far(run):
+    before = {f"h.{n}.{name}": X + n for n in range(6) for name in ("attn", "mlp")}
+    after = {key: value if "attn" in key else value * 1.001 for key, value in before.items()}
+    save_both(after | {"h.2.mlp": -X}, before)
+    lines = run("diff a e").out.splitlines()
+    assert "the differences: 5 changed, 1 changed far more (h.2.mlp)" in lines
+    assert "the others match: 6 identical (6 of h.*.attn)" in lines
+
+
 def test_html_is_written_and_never_over_other_files(run, tmp_path):
     save_both(ONE_OFF, X)
     assert run("diff a e --html page.html").code == 1

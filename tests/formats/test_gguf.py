@@ -115,7 +115,9 @@ def test_stacked_experts():
 
 def test_a_type_that_cannot_be_decoded_never_passes():
     write_gguf("a.gguf", {"w": np.zeros((1, 292), np.uint8)}, kind="Q8_K")
-    refused("a.gguf", "Q8_K, which the gguf package cannot decode")
+    loaded = tm.load("a.gguf")
+    assert not tm.all_close(loaded, loaded)
+    assert "Q8_K, which the gguf package cannot decode" in str(tm.compare(loaded, loaded))
 
 
 def test_a_missing_extra_gives_the_install_command(monkeypatch):
@@ -191,5 +193,12 @@ def test_an_unknown_type_fails_only_its_own_tensor():
     loaded = tm.load("a.gguf")
     assert loaded.views()["new"].type_name == "type 999"
     tm.assert_equal(loaded, {"w": normal(2)}, exclude="new")
+    for shape in ((1, 32), (32, 1)):
+        for wrong in ({}, {"w": -normal(2)}):
+            original = {"new": normal(*shape), "w": normal(2)} | wrong
+            report = tm.compare(loaded, original, check_dtype=False)
+            assert {entry.path for entry in report.entries if not entry.ok} == {"new", *wrong}
+            assert "actual has the unknown type 999" in str(report)
+    assert not tm.compare(loaded, {"other": normal(1, 32), "w": normal(2)}).ok
     with pytest.raises(tm.Error, match="'new' has the unknown type 999"):
-        tm.compare(loaded, loaded)
+        loaded.views()["new"].read()

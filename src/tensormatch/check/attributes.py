@@ -21,6 +21,9 @@ def named(actual: View, expected: View, options: Options) -> tuple[View, View]:
 
 def differences(actual: View, expected: View, options: Options) -> dict[str, str]:
     """A line of text for each attribute that differs, by the name of the problem."""
+    for role, view in (("actual", actual), ("expected", expected)):
+        if view.quantization and view.quantization.undecodable:
+            return {"encoding": f"{role} {view.quantization.undecodable}"}
     found = {}
     if options.flatten:
         if actual.size != expected.size:

@@ -53,7 +53,8 @@ class TensorComparison:
         """The values to scan, or ``None`` if the shapes or types leave no way to compare them."""
         self.extra_checks: dict[str, tuple[Pair, Criterion]] = {}
         """What must match besides the values, such as two masked arrays' masks, by its name."""
-        if "shape" not in self.differences and attributes.comparable(actual, expected):
+        line_up = self.differences.keys().isdisjoint(("shape", "encoding"))
+        if line_up and attributes.comparable(actual, expected):
             self.pair = self._paired(actual, expected, mask)
 
         if self.quantized:

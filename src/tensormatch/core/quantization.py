@@ -30,6 +30,8 @@ class Quantization(NamedTuple):
     """The width of the codes, if they are integers."""
     calibration: str | None = None
     """The method, such as GPTQ, that may have moved the values on purpose."""
+    undecodable: str | None = None
+    """Why the values cannot be decoded, if they cannot. Such a tensor differs from any other."""
 
     def rearranged(self, change: Callable[["View"], "View"]) -> "Quantization":
         """The same bounds for values that ``change`` has rearranged."""

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
+from statistics import median_low
 
 from tensormatch.core.dtypes import DTYPES
 from tensormatch.core.plurals import counted
@@ -11,6 +13,8 @@ _NAMED = 3
 """The most paths, or patterns of paths, that are named after a count."""
 _FEW = 1 / 3
 """Tensors stand out if they are less than this share of those around them."""
+_FAR = 30
+"""A change stands out if it is this many times the usual one, in relative L2 error."""
 
 
 def tally(entries: Sequence[Entry], kind: Callable[[Entry], str], among: int) -> str:
@@ -32,11 +36,13 @@ def tally(entries: Sequence[Entry], kind: Callable[[Entry], str], among: int) ->
 
 def names(entries: Sequence[Entry], among: int) -> str:
     """The paths in parentheses if they stand out ``among`` so many, and otherwise nothing."""
-    if len(entries) >= _FEW * among:
-        return ""
     paths = [entry.path for entry in entries]
     if len(paths) > _NAMED:
         paths = _patterns(paths)
+    # Many tensors stand out if a few patterns name them all, as those of a frozen part.
+    is_part = len(paths) <= _NAMED < len(entries) <= among / 2
+    if len(entries) >= _FEW * among and not is_part:
+        return ""
     more = ", ..." if len(paths) > _NAMED else ""
     return f" ({', '.join(paths[:_NAMED])}{more})"
 
@@ -70,12 +76,19 @@ def _holds_all_of(wide: str, narrow: str) -> bool:
     return wide in DTYPES and narrow in DTYPES and DTYPES[wide].bits > DTYPES[narrow].bits
 
 
-def difference(entry: Entry) -> str:
-    """How a differing entry differs, in words that can follow a count."""
+def differences(entries: Sequence[Entry]) -> Callable[[Entry], str]:
+    """Tells how each of these entries differs, in words that can follow a count."""
+    changes = [entry.rel_l2 for entry in entries if entry.rel_l2 and "values" in entry.problems]
+    return partial(_difference, median_low(changes or [0.0]))
+
+
+def _difference(usual_change: float, entry: Entry) -> str:
     if entry.nonfinite_mismatched:
         return "with NaN or inf"
     if "values" in entry.problems:
-        return "changed"
+        return "changed far more" if (entry.rel_l2 or 0) > _FAR * usual_change else "changed"
+    if "encoding" in entry.problems:
+        return "undecodable"
     if entry.agreement == "cast":
         return "cast to another dtype"
     return f"with other {entry.problems[0].removesuffix('s')}s"

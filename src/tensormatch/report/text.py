@@ -8,7 +8,7 @@ from tensormatch.core.plurals import counted
 from tensormatch.report.details import details, gist, headline, margin_in_words, subject
 from tensormatch.report.entry import Entry, ReportData
 from tensormatch.report.picture import draw
-from tensormatch.report.summary import agreement, difference, names, path_pattern, tally
+from tensormatch.report.summary import agreement, differences, names, path_pattern, tally
 from tensormatch.report.words import number, printable
 
 _DETAILED = 2
@@ -69,6 +69,7 @@ def closing(report: ReportData) -> Iterator[str]:
     matching = [entry for entry in report.entries if entry.status == "match"]
     differing = [entry for entry in report.entries if entry.status == "differs"]
     differing = [entry for entry in differing if not entry.is_setting]
+    difference = differences(differing)
     if len(differing) > _DETAILED and (matching or len(set(map(difference, differing))) > 1):
         yield f"the differences: {tally(differing, difference, len(differing))}"
     if matching and (report.ok or len(report.entries) > 1):

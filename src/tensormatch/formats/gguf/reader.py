@@ -91,5 +91,5 @@ def _tensor(
 
 def _undecodable(file: File, key: str, shape: tuple[int, ...], kind: str, cause: str) -> View:
     return Unreadable(file, key, DTYPES["float32"], shape, cause).replace(
-        quantization=Quantization(kind)
+        quantization=Quantization(kind, undecodable=cause)
     )
