@@ -113,7 +113,7 @@ def speed_when_large() -> None:
 
 
 def _timed(actual: torch.Tensor, expected: torch.Tensor) -> str:
-    ours = best(lambda: tm.assert_close(actual, expected), 0.2, runs=4)
+    ours = best(lambda: tm.assert_close(actual, expected), 0.2, runs=8)
     peer = best(lambda: torch.testing.assert_close(actual, expected), 0.2, runs=2)
     return f"{duration(ours)}, {ratio(peer, ours)}"
 

@@ -14,6 +14,7 @@ from explain.planted import (
     plant,
     unknown_fault,
 )
+from formats.writers import write_gguf
 
 import tensormatch as tm
 
@@ -110,10 +111,12 @@ def test_a_factor_is_told_from_an_offset_on_values_that_barely_vary():
     assert first_cause(tm.compare((gains + 0.25).astype(coarse.dtype), coarse)) is None
 
 
+@pytest.mark.parametrize("spread", [0, 1e-3, 1e-2, 0.3])
 @pytest.mark.parametrize("limit", ["atol", "baseline"])
-def test_a_factor_on_a_few_large_values_among_tiny_ones_is_no_clamp(limit):
-    exact = torch.rand(16, 2048, dtype=torch.float64, generator=torch.manual_seed(0)) * 1e-6
+def test_a_factor_on_a_few_large_values_among_tiny_ones_is_no_clamp(limit, spread):
+    exact = torch.full((16, 2048), 1e-6, dtype=torch.float64)
     exact[range(16), range(16)] = -1 / 16
+    exact *= 1 + spread * torch.randn(exact.shape, generator=torch.manual_seed(0))
     options = {"atol": 1e-4} if limit == "atol" else {"baseline": exact.bfloat16()}
     report = tm.compare((exact * 0.75).bfloat16(), exact, check_dtype=False, **options)
     assert first_cause(report) == "scaled"
@@ -142,6 +145,14 @@ def test_values_that_underflow_were_not_left_unwritten():
     (entry,) = tm.compare(tiny.to(torch.float8_e4m3fn), tiny, check_dtype=False, atol=0).entries
     assert [(cause.kind, cause.verified) for cause in entry.causes] == [("rounded", True)]
     assert "underflows" in entry.causes[0].text
+
+
+def test_zeros_that_a_quantization_explains_were_not_left_unwritten(tmp_path):
+    weight = np.random.default_rng(0).standard_normal((8, 256), np.float32)
+    weight[:, ::32] = 1e4
+    write_gguf(tmp_path / "model.gguf", {"w": weight}, "llama", "Q4_0")
+    report = tm.compare(tm.load(tmp_path / "model.gguf"), {"w": weight}, check_dtype=False)
+    assert first_cause(report) is None
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -11,7 +11,7 @@ from tensormatch.core.dtypes import DTYPES, DType
 from tensormatch.core.sampling import sample_points
 from tensormatch.core.view import ArrayView, Points, View
 from tensormatch.engine import scan
-from tensormatch.engine.cpu.reductions import all_true
+from tensormatch.engine.cpu.reductions import all_true, largest
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.statistics import Statistics
@@ -89,6 +89,14 @@ def distinct(values: np.ndarray, most: int) -> int:
     while len(values) and count < most:
         values, count = values[values != values[0]], count + 1
     return count
+
+
+def spread_of(values: np.ndarray, rounding: float) -> float:
+    """The range of the finite values, less what rounding could blur; or zero."""
+    values = values[np.isfinite(values)].real
+    if not len(values):
+        return 0.0
+    return max(largest(values) - smallest(values) - 2 * rounding * largest(abs(values)), 0.0)
 
 
 def rounding_of(actual: View, expected: View) -> Rounding:

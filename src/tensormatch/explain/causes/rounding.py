@@ -10,7 +10,7 @@ import numpy as np
 from tensormatch.core.dtypes import DTYPES, DType, Grid
 from tensormatch.engine.cpu.reductions import all_true
 from tensormatch.engine.criterion import Criterion
-from tensormatch.explain.claims import EVERY_MISMATCH, Claim, guess
+from tensormatch.explain.claims import EVERY_MISMATCH, EVIDENCE_BITS, Claim, guess
 from tensormatch.explain.evidence import Check, Evidence
 from tensormatch.explain.sample import Rounding, Sample, finite
 
@@ -140,6 +140,8 @@ def _claim(evidence: Evidence, side: str, steps: _Steps) -> Iterator[Claim]:
         [Check(evidence.pair, evidence.loosened(*rounding))],
         actual=np.where(sample.error <= 1.25 * step, sample.expected + off, sample.actual),
         rounding=Rounding(rounding.relative / 3, rounding.absolute / 3),
+        # Values that were rounded to the same one lie on the steps by the same chance.
+        needed=EVIDENCE_BITS * len(changed) / len(np.unique(narrow[bad])),
         conclusion=EVERY_MISMATCH,
     )
 

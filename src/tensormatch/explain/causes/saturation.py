@@ -11,7 +11,7 @@ from tensormatch.engine.statistics import ErrorLocation
 from tensormatch.explain.claims import EVERY_MISMATCH, Claim, guess
 from tensormatch.explain.computed import Computed
 from tensormatch.explain.evidence import Evidence
-from tensormatch.explain.sample import Rounding, distinct, finite, median, smallest
+from tensormatch.explain.sample import Rounding, finite, median, smallest, spread_of
 from tensormatch.report.words import number
 
 _FLOAT_LIMITS = {
@@ -104,10 +104,17 @@ def _clamp(evidence: Evidence, low: float, high: float, mirrored: bool = False) 
 def _cuts_off_several(evidence: Evidence, low: float, high: float) -> bool:
     """Whether a bound took in values of different sizes. Many faults can make one value smaller."""
     sample = evidence.sample
-    lost = sample.expected[sample.bad]
-    if evidence.statistics.nonfinite or (not sample.complete and len(lost) < 8):
+    actual, expected = sample.actual[sample.bad], sample.expected[sample.bad]
+    if evidence.statistics.nonfinite or 0 in (low, high):
         return True
-    return 0 in (low, high) or distinct(abs(lost), 2) == 2
+    if len(actual) < min(8, evidence.statistics.mismatched):
+        return True  # The sample has too few to tell.
+    over = expected > actual
+    bounds = [np.ones_like(over)] if low == -high else [over, ~over]
+    return any(
+        spread_of(abs(expected[at]), evidence.rounding) > 2 * spread_of(abs(actual[at]), 0.0)
+        for at in bounds
+    )
 
 
 def _overflowed(evidence: Evidence) -> Iterator[Claim]:

@@ -15,7 +15,7 @@ from tensormatch.engine.statistics import ErrorLocation
 from tensormatch.explain.claims import Claim, guess
 from tensormatch.explain.computed import Computed
 from tensormatch.explain.evidence import Check, Evidence
-from tensormatch.explain.sample import distinct
+from tensormatch.explain.sample import spread_of
 from tensormatch.explain.where.describe import tile_of
 from tensormatch.report.findings import Cause
 from tensormatch.report.words import number, share
@@ -115,6 +115,9 @@ def _possible_fill(evidence: Evidence) -> ErrorLocation | None:
     worst = statistics.worst
     if statistics.nonfinite or worst is None:
         return statistics.nonfinite
+    quantization = evidence.actual.quantization
+    if quantization and quantization.max_error:
+        return worst if worst.error > quantization.max_error.item(worst.at) else None
     if grid is None:
         return worst if worst.actual == 0 or worst.error > 1 else None
     noise = min(32 * evidence.rounding, 0.5) * abs(worst.actual) + grid.step / 2
@@ -128,7 +131,7 @@ def _replaced_several(evidence: Evidence, value: Any) -> bool:
     """
     if value == 0 or not np.isfinite(value) or evidence.actual.dtype.kind == "bool":
         return True
-    return distinct(evidence.sample.expected[evidence.sample.bad], 2) == 2
+    return spread_of(evidence.sample.expected[evidence.sample.bad], evidence.rounding) > 0
 
 
 def _is_blank(evidence: Evidence, fill: ErrorLocation) -> bool:
