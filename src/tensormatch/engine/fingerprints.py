@@ -72,7 +72,7 @@ def line_fingerprints(
 
     alone = view.sequential or view.device != "cpu" or view.size < 16 * _BLOCK
     shares = threads.share(hash_blocks, tiles(view.shape, _BLOCK), 1 if alone else threads.cores())
-    return [np.sum(sums, axis=0, dtype=np.uint64) for sums in zip(*shares, strict=True)]
+    return [np.asarray(np.sum(sums, axis=0)) for sums in zip(*shares, strict=True)]
 
 
 def value_fingerprints(carried: np.ndarray, stored: DType, dtype: DType) -> np.ndarray:

@@ -35,7 +35,7 @@ def follow(tensors: Tensors, key: str, neighbor: str, copies: Copies, first: Sou
         _embeddings(tensors.view(first).shape, model),
     )
     for chosen, axes, source_axes in ways:
-        projected = [_projected(tensors, *pair, axes, source_axes) for pair in chosen]
+        projected = [_projected(tensors, copy, each, axes, source_axes) for copy, each in chosen]
         found = [copy for copy in dict.fromkeys(projected) if copy]
         if all(projected) and _fill(tensors, key, found) and tensors.holds(key, found):
             return found

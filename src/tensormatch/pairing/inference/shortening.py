@@ -19,7 +19,7 @@ def shortened(rules: list[Rule], expected: Views) -> list[Rule]:
     left = {
         number: rule
         for number, rule in enumerate(rules)
-        if not _is_idle(rule) or makers[rule.actual] > 1 or max(map(uses.get, taken[number])) > 1
+        if not _is_idle(rule) or makers[rule.actual] > 1 or any(uses[k] > 1 for k in taken[number])
     }
     shared: dict[Hashable, tuple[Rule, list[int]]] = {}
     for number, rule in left.items():

@@ -7,7 +7,7 @@ along one axis of each array at a time.
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -82,9 +82,9 @@ class Block(NamedTuple):
 
 
 def _strided(array: np.ndarray, origin: Index, moves: Moves) -> np.ndarray:
-    corner = array[(*(slice(at, None) for at in origin), ...)]
+    rest: Any = (*(slice(at, None) for at in origin), ...)
     strides = [step.by and step.by * array.strides[step.axis] for _, step in moves]
-    return as_strided(corner, [length for length, _ in moves], strides)
+    return as_strided(array[rest], [length for length, _ in moves], strides)
 
 
 def take_blocks(actual: np.ndarray, source: np.ndarray, least: int = 1) -> list[Block]:
@@ -148,7 +148,9 @@ def _run_lengths(
 
 
 def _line(array: np.ndarray, origin: Index, axis: int) -> np.ndarray:
-    return array[(*origin[:axis], slice(origin[axis], None), *origin[axis + 1 :])]
+    """The values from ``origin`` on, along one axis."""
+    index: Any = (*origin[:axis], slice(origin[axis], None), *origin[axis + 1 :])
+    return array[index]
 
 
 def _grow(actual: np.ndarray, source: np.ndarray, block: Block) -> Block:

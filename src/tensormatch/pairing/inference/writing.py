@@ -22,11 +22,11 @@ class Irregular(Exception):
 
 
 class _Runs(NamedTuple):
-    """The places that digits reach on one axis: ``count`` runs, each ``every`` after the last."""
+    """The places that digits reach on one axis: ``repeats`` runs that are ``every`` apart."""
 
     start: int
     length: int
-    count: int = 1
+    repeats: int = 1
     every: int = 0
 
 
@@ -62,15 +62,15 @@ def _on_key(moves: Moves) -> Moves:
 
 
 def _runs(start: int, moves: Moves, axis: int) -> _Runs:
-    length, count, every = 1, 1, 0
+    length, repeats, every = 1, 1, 0
     for by, size in sorted((step.by, n) for n, step in moves if step.by and step.axis == axis):
         if not every and by == length:
             length *= size
-        elif (not every and by > length) or by == every * count:
-            count, every = count * size, every or by
+        elif (not every and by > length) or by == every * repeats:
+            repeats, every = repeats * size, every or by
         else:
             raise Irregular
-    return _Runs(start, length, count, every)
+    return _Runs(start, length, repeats, every)
 
 
 def _layout(
@@ -87,12 +87,12 @@ def _layout(
     if len(cut) != 1:
         raise Irregular
     (axis,) = cut
-    groups = places[0][axis].count
+    groups = places[0][axis].repeats
     every, rest = divmod(shape[axis], groups)
     found: list[Source | Zeros] = []
     reached = 0
     for source, runs in zip(sources, (each[axis] for each in places), strict=True):
-        if rest or runs.start < reached or (runs.count, runs.every or every) != (groups, every):
+        if rest or runs.start < reached or (runs.repeats, runs.every or every) != (groups, every):
             raise Irregular
         found += [Zeros((runs.start - reached) * groups), source]
         reached = runs.start + runs.length
@@ -222,8 +222,8 @@ class _Part:
         moves = self.copy.block.source_moves
         takes, pad = [], []
         for axis, size in enumerate(self.shape):
-            start, length, count, every = _runs(self.copy.block.source_origin[axis], moves, axis)
-            if every and (count * every != size or start + length > every):
+            start, length, repeats, every = _runs(self.copy.block.source_origin[axis], moves, axis)
+            if every and (repeats * every != size or start + length > every):
                 raise Irregular
             if every or start or length < size:
                 takes.append(Take(axis, start, min(start + length, size), every or None))
