@@ -95,6 +95,11 @@ LAYOUTS = {
     "partial rotary": (biased, each("q_proj", by_head(lambda h: h[:, [0, 2, 1, 3, 4, 5, 6, 7]]))),
     "repeated heads": (biased, each("[kv]_proj", by_head(lambda heads: heads.repeat(4, 0)))),
     "scaled queries": (biased, chain(each("q_proj", lambda v: v * to.BF16(0.3)), to.vllm)),
+    "reordered gates": (
+        matrices,
+        each("up_proj", lambda v: v.reshape(4, -1)[[0, 3, 1, 2]].reshape(v.shape)),
+    ),
+    "scaled and tied": (partial(decoder, tied=True), chain(tie, to.gemma, to.flax)),
     "uneven ranks": (mlps, ranks(5)),
     "split both ways": (matrices, quarters),
     "tiles": (matrices, each("", lambda v: v.reshape(-1, 16, v.shape[1] // 16, 16).swapaxes(1, 2))),
@@ -284,3 +289,10 @@ def test_lost_and_stray_tensors_are_problems_until_excluded():
 def test_other_weights_get_no_rules():
     found = tm.infer_map(to.megatron(decoder(1)), decoder())
     assert not found and not found.map.rules
+
+
+@pytest.mark.parametrize("convert", [to.megatron, to.meta, to.pipeline, layers])
+def test_a_buffer_that_every_layer_repeats(convert):
+    table = np.geomspace(1, 1e-4, 16, dtype=np.float32)
+    weights = FOUR | {f"model.layers.{i}.norm.inv_freq": table for i in range(4)}
+    assert_explained(convert(weights), weights)

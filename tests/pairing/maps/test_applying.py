@@ -104,6 +104,13 @@ def test_a_failure_names_the_rows_of_a_shard():
     assert entry.causes[0].text == "rows 4:8 12:16 hold values of k, but from other places in it"
 
 
+def test_a_step_that_was_left_out_is_not_called_a_move():
+    (entry,) = tm.compare(
+        {"q": Q}, {"q": Q}, map=rules({"actual": "q", "expected": "q", "add": 1})
+    ).entries
+    assert entry.causes[0].text == "it holds values of q, but without the rule's arithmetic"
+
+
 def test_changed_values_are_not_blamed_on_a_source():
     wrong = np.concatenate([Q, K, V])
     wrong[20, 3] += 1

@@ -9,7 +9,7 @@ from tensormatch.pairing.inference.majority import Majority
 from tensormatch.pairing.inference.shortening import shortened
 from tensormatch.pairing.inference.solving import Solver
 from tensormatch.pairing.inference.suspects import suspects
-from tensormatch.pairing.inference.writing import Irregular, write_draft
+from tensormatch.pairing.inference.writing import write_draft
 from tensormatch.pairing.maps.building import Views
 from tensormatch.pairing.maps.rules import Map
 from tensormatch.pairing.selection import Selection
@@ -27,13 +27,11 @@ def propose(actual: Views, expected: Views, selection: Selection) -> Proposal:
     tensors = Tensors(*sides)
     solver = Solver(tensors)
     solver.solve()
-    singles = []
-    for solved in with_duplicates(tensors, solver.solved):
-        for key, copies in fold(tensors, solved):
-            try:
-                singles.append(write_draft(tensors, key, copies))
-            except Irregular:
-                continue  # The comparison will find it unexplained.
+    groups = (
+        each for part in with_duplicates(tensors, solver.solved) for each in fold(tensors, part)
+    )
+    # A tensor that gets no draft is left for the comparison to find unexplained.
+    singles = [draft for key, copies in groups if (draft := write_draft(tensors, key, copies))]
     drafts = list(Majority(tensors, expected, singles).drafts())
     place = {key: number for number, key in enumerate(expected)}
     drafts.sort(key=lambda draft: place[draft.shown.sources[0]])

@@ -125,13 +125,14 @@ class Solver:
             if self.tensors.actual[previous].shape != self.tensors.actual[key].shape:
                 continue
             copies = self.solved[previous]
+            if name.stem.parts[: position + 1] in self._sharing:
+                yield copies  # The next layer's may be equal too, as tables of frequencies are.
             for at in range(min(len(names[copy.source.key].numbers) for copy in copies)):
                 moved = [
                     self.tensors.with_source(c, names[c.source.key].moved(at, 1)) for c in copies
                 ]
-                if all(moved):
+                if all(each and not self._is_taken(each.source.key, key) for each in moved):
                     yield list(filter(None, moved))
-            yield copies
 
     def _locate(self, key: str) -> Copies:
         actual, ranked = self.tensors.actual[key], self._ranked(key)
@@ -155,7 +156,8 @@ class Solver:
         own, actual = Lines(), self.tensors.actual[key]
         free = [source for source in ranked if self._is_free(source.key, key)]
         yield self.locator.by_lines(key, free, own)
-        views = ((source, self.tensors.view(source)) for source in free[:_LIKELY])
+        likely = [*free[:_LIKELY], *ranked[len(free) :][:_LIKELY]]
+        views = ((source, self.tensors.view(source)) for source in likely)
         guesses = (guess_arithmetic(actual, view, source) for source, view in views)
         if guess := next(filter(None, guesses), None):
             self._arithmetic[guess._replace(key="")] = None
@@ -184,21 +186,26 @@ class Solver:
 
     def _is_free(self, source: str, key: str) -> bool:
         """Whether ``key`` could take values of ``source`` that no other weight has."""
+        if self.tensors.actual_names[key].stem not in self._users.get(source, ()):
+            return self._used[source] < self.tensors.expected[source].size
+        return key not in self._blank or not self._is_taken(source, key)
+
+    def _is_taken(self, source: str, key: str) -> bool:
+        """Whether another layer of the same weight has ``source``. Another rank does not count."""
         name = self.tensors.actual_names[key]
         first = self._users.get(source, {}).get(name.stem)
-        if first is None:
-            return self._used[source] < self.tensors.expected[source].size
-        return key not in self._blank or first.differences(name) <= self._sharing
+        return first is not None and not first.differences(name) <= self._sharing
 
     def _ranked(self, key: str) -> list[Source]:
         """Every source, the likeliest first. Of two with equal values, the first is chosen."""
         name, names = self.tensors.actual_names[key], self.tensors.expected_names
 
-        def order(source: str) -> tuple[bool, bool, bool, int, int, Name]:
+        def order(source: str) -> tuple[bool, bool, bool, bool, int, int, Name]:
             other = names[source]
             return (
                 not self._is_free(source, key),
                 (name.stem, other.stem) not in self._feeds,
+                self._is_taken(source, key),
                 not set(other.numbers) <= set(name.numbers),
                 -likeness(key, source),
                 abs(len(other.numbers) - len(name.numbers)),

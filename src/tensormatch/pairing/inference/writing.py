@@ -3,13 +3,16 @@
 import itertools
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
+
+import numpy as np
 
 from tensormatch.pairing.inference.copies import Copies, Copy, Tensors
 from tensormatch.pairing.inference.drafts import Draft, Evidence
 from tensormatch.pairing.inference.folding import keys_reached
 from tensormatch.pairing.inference.stacks import flaw_in
-from tensormatch.pairing.inference.strides import Digit, Moves, Step
+from tensormatch.pairing.inference.strides import Block, Digit, Moves, Step
 from tensormatch.pairing.maps.keys import Number
 from tensormatch.pairing.maps.rules import Rule, Source, Take, Zeros
 from tensormatch.pairing.names import Name, Stem
@@ -30,8 +33,30 @@ class _Runs(NamedTuple):
     every: int = 0
 
 
-def write_draft(tensors: Tensors, key: str, copies: Copies) -> Draft:
-    """The rule for ``key``, and for the keys that the copies' digits reach from it."""
+def write_draft(tensors: Tensors, key: str, copies: Copies) -> Draft | None:
+    """The rule for ``key`` and the keys that the copies' digits reach, if any rule can say it."""
+    for attempt in (copies, [part for copy in copies for part in _unrolled(copy)]):
+        with suppress(Irregular):
+            return _draft(tensors, key, attempt)
+    return None
+
+
+def _unrolled(copy: Copy) -> Copies:
+    """``copy`` in parts, without its short digits. Those may only pair two gates by chance."""
+    block = copy.block
+    short = [d for d in block.digits if d.length <= 4 and min(d.actual.axis, d.source.axis) >= 0]
+    short = [digit for digit in short if min(digit.actual.by, digit.source.by) > 1]
+    if not 0 < len(short) <= 2:
+        return [copy]
+    counts = np.indices([digit.length for digit in short]).reshape(len(short), -1)
+    sides = block._replace(digits=tuple(short)).indices(list(counts))
+    origins, source_origins = (np.transpose(side).tolist() for side in sides)
+    rest = tuple(digit for digit in block.digits if digit not in short)
+    pairs = zip(origins, source_origins, strict=True)
+    return [Copy(copy.source, Block(tuple(to), tuple(start), rest)) for to, start in pairs]
+
+
+def _draft(tensors: Tensors, key: str, copies: Copies) -> Draft:
     if len(copies) > _MAX_SOURCES:
         raise Irregular
     copies = sorted(copies, key=lambda copy: copy.block.origin)

@@ -151,7 +151,7 @@ class _Search:
                     holders[match.axis].append(key)
                     known |= new
                     if known.all():
-                        return _instead(holders[match.axis], wanted)
+                        return _instead(holders[match.axis], wanted, built)
         return None
 
     def _likely_first(self, built: Built, wanted: str | None) -> list[str]:
@@ -167,8 +167,10 @@ def _words(key: str) -> list[str]:
     return re.split(r"[./]", key)
 
 
-def _instead(holders: list[str], wanted: str | None) -> str:
+def _instead(holders: list[str], wanted: str | None, built: Built) -> str:
     if holders == [wanted]:
+        if any(s != _without_arithmetic(s) for key, s in built.uses if key == wanted):
+            return f"values of {wanted}, but without the rule's arithmetic"
         return f"values of {wanted}, but from other places in it"
     if wanted in holders:
         return f"a mix of {in_short(holders)}"
