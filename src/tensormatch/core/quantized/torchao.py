@@ -48,7 +48,7 @@ def _plain(attributes: Attributes) -> Affine:
     target = DTYPES.get(_name(attributes.get("target_dtype")), codes.dtype)
     bits = 7 if attributes.get("reduce_range") else target.bits
     block = attributes.get("block_size")
-    scale, zero = (term and _gridded(term, codes, block) for term in (attributes["scale"], zero))
+    scale, zero = _gridded(attributes["scale"], codes, block), zero and _gridded(zero, codes, block)
     return terms.weight(_LIBRARY, codes, scale, block, zero=zero, bits=bits)
 
 
@@ -70,7 +70,7 @@ def _int4(attributes: Attributes) -> Affine:
 def _microscaled(attributes: Attributes) -> Affine:
     """MX and NVFP4, in blocks along the axis that is stored last."""
     stored, scale = attributes["qdata"], attributes["scale"]
-    strides = stored.strides or ()
+    strides = list(stored.strides or ())
     if len(strides) > 1 and strides[-2] < strides[-1] and min(stored.shape[-2:]) > 1:
         upright = {"qdata": terms.transposed(stored), "scale": terms.transposed(scale)}
         parts = _microscaled({**attributes, **upright})
