@@ -1,5 +1,6 @@
 """Runs a scan on a chosen engine, whatever the size of the job."""
 
+from contextlib import contextmanager
 from functools import cache
 
 import numpy as np
@@ -39,11 +40,17 @@ def on_device(array):
 
 def run(engine, actual, expected, criterion, mask=None):
     """The quick verdict, and the statistics."""
-    if engine == "triton":
-        pytest.importorskip("triton")
     make = on_device if engine == "triton" else view_of
     pair = Pair(make(actual), make(expected), None if mask is None else make(mask))
+    with scanning_with(engine):
+        return scan.passes(pair, criterion), scan.measure(pair, criterion)
+
+
+@contextmanager
+def scanning_with(engine):
+    if engine == "triton":
+        pytest.importorskip("triton")
     chosen = numba_loop if engine == "numba" else lambda traits, method: numpy_loop(traits)
     with pytest.MonkeyPatch.context() as patch, np.errstate(all="ignore"):
         patch.setattr(host, "loop_for", lambda traits, method, size: chosen(traits, method))
-        return scan.passes(pair, criterion), scan.measure(pair, criterion)
+        yield

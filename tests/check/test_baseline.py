@@ -181,6 +181,11 @@ def test_a_scale_is_found_under_the_slices():
     assert [cause.kind for cause in causes if cause.verified] == ["scaled"]
 
 
+def test_empty_tensors_pass_with_a_warning():
+    with pytest.warns(tm.WeakCheckWarning, match="empty"):
+        tm.assert_close(randn(5, 0, 3), randn(5, 0, 3), baseline=randn(5, 0, 3))
+
+
 def test_integers_get_only_the_baselines_error():
     exact = np.arange(4000).reshape(40, 100)
     assert judged(exact + 1, exact, exact - 1).ok

@@ -66,7 +66,7 @@ class TensorComparison:
             self.tolerance = tolerances.resolve(*self.types, options)
         self.yardsticks: Yardsticks | None = None
         """Under a baseline, what judges the values in place of the tolerance."""
-        if self.pair and rounding and self.numeric:
+        if self.pair and rounding and self.numeric and expected.size:
             self.yardsticks = Yardsticks(rounding, self.pair, self.types, options)
 
     @property

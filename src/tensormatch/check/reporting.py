@@ -163,4 +163,4 @@ def _announce_work(comparison: Comparison) -> None:
 
 
 def _is_scanned_on_cpu(leaf: Leaf) -> TypeGuard[View]:
-    return isinstance(leaf, View) and not (leaf.gpu or leaf.sparse or leaf.quantization)
+    return isinstance(leaf, View) and not (leaf.gpu or leaf.sparse)

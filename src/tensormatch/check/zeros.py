@@ -12,8 +12,9 @@ from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
 from tensormatch.report.words import share
 
-_LOST = 0.85
-"""The share of the values that may round to zero, of those that are not negligible."""
+_LOST_IN_A_CAST, _LOST_IN_CODES = 0.85, 0.95
+"""The share of the values that may become zero, of those that are not negligible. Ternary codes
+rightly take about nine in ten normal values to zero."""
 _PROBES, _PROBE = 4, 256
 """A few short runs of values tell, but for rare chance, that a tensor is not nearly all zeros."""
 
@@ -35,7 +36,7 @@ def failure(pair: Pair, outcome: Outcome, scanner: scan.Scanner | None) -> Outco
         least = negligible(rms)
         held = _count_above(fine, least, pair.mask, scanner)
         lost = held - _count_above(coarse, 0.0, pair.mask, scanner)
-        if lost > _LOST * held:
+        if lost > held * (_LOST_IN_CODES if coarse.quantization else _LOST_IN_A_CAST):
             # Under these limits, the values that became zero are the mismatches.
             pair = pair._replace(extra_atol=None)
             limits = Criterion(0.75, least, outcome.criterion.equal_nan)

@@ -109,6 +109,10 @@ class View:
         """The carriers in ``box`` (by default all) on the host, in native byte order."""
         return _in_native_order(self.download(self.block(box or whole(self.shape))))
 
+    def read_folded(self, box: Box | None = None) -> np.ndarray:
+        """Like `read`, but in any shape with the same row-major order, if that spares a copy."""
+        return self.read(box)
+
     def values(self, box: Box | None = None) -> np.ndarray:
         """Like `read`, decoded to a type that NumPy computes with."""
         return self.dtype.decode(self.read(box))

@@ -13,7 +13,7 @@ from tensormatch.engine.slices.sums import Slicing
 _INTEGERS = ("bool", "int", "uint")
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 # The screen rounds a few times. This margin is wider than that, and than any underflow.
-_MARGIN, _UNDERFLOW32, _UNDERFLOW64 = 1 - 2.0**-20, 2.0**-120, 2.0**-1000
+MARGIN, UNDERFLOW32, _UNDERFLOW64 = 1 - 2.0**-20, 2.0**-120, 2.0**-1000
 
 
 class Traits(NamedTuple):
@@ -23,6 +23,8 @@ class Traits(NamedTuple):
     expected: DType
     bitwise: bool
     ulps: bool
+    extra_atol: DType | None = None
+    """The type of `Limits.extra_atol`, if the loop is given any."""
 
     @property
     def kind(self) -> int:
@@ -44,6 +46,11 @@ class Traits(NamedTuple):
     def narrow(self) -> bool:
         """Whether float32 holds each value exactly, so that the screen can run in it."""
         return _fits(self.actual, 24) and _fits(self.expected, 24)
+
+    @property
+    def rough(self) -> bool:
+        """Whether float32 can tell most mismatches too, so that statistics can be taken in it."""
+        return self.narrow and self.kind == rules.REAL and not (self.bitwise or self.ulps)
 
     @property
     def coarser(self) -> DType | None:
@@ -93,14 +100,17 @@ class Limits(NamedTuple):
     max_ulp: int
     equal_nan: bool
     unit: float
+    extra_atol: Any = None
+    """More ``atol`` for each value of a block: an array, or its address for a compiled loop."""
 
-    def widened(self, extra_atol: np.ndarray) -> "Limits":
-        """These limits with more ``atol`` for each value. Only the NumPy loop takes them."""
-        atol = np.add(np.nan_to_num(extra_atol, posinf=0), self.atol, dtype=np.float64)
-        return self._replace(atol=atol, screen_atol=atol * _MARGIN - _UNDERFLOW32)
+    def widened(self) -> "Limits":
+        """These limits with `extra_atol` added to the others, as the NumPy loop takes them."""
+        extra = np.where(self.extra_atol < np.inf, self.extra_atol, 0)
+        atol = np.add(extra, self.atol, dtype=np.float64)
+        return self._replace(atol=atol, screen_atol=atol * MARGIN - UNDERFLOW32)
 
 
-LIMITS_IN_C = "ddddddq?d"
+LIMITS_IN_C = "ddddddq?dq"
 """The fields of `Limits`, in the codes of `struct`."""
 
 
@@ -119,12 +129,12 @@ class Plan(NamedTuple):
 def plan_for(actual: DType, expected: DType, criterion: Criterion, unit: float = 1.0) -> Plan:
     c = criterion
     traits = Traits(actual, expected, c.bitwise, c.max_ulp is not None)
-    underflow = _UNDERFLOW32 if traits.narrow else _UNDERFLOW64
+    underflow = UNDERFLOW32 if traits.narrow else _UNDERFLOW64
     largest = _FLOAT32_MAX if traits.narrow else rules.MAX
     rtol, atol = (min(limit, largest) for limit in _surely_enough(traits, c))
     limits = Limits(
-        screen_rtol=rtol * _MARGIN if rtol > underflow else 0.0,
-        screen_atol=atol * _MARGIN - underflow,
+        screen_rtol=rtol * MARGIN if rtol > underflow else 0.0,
+        screen_atol=atol * MARGIN - underflow,
         gain=c.gain,
         bias=c.bias,
         rtol=c.rtol,

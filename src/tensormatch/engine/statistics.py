@@ -12,6 +12,8 @@ from tensormatch.engine.slices.sums import Extremes
 
 SQUARABLE = 2.0**400
 """Between this and its inverse, sums of squares neither overflow nor underflow."""
+EXACT_SUMS = 1 << 16
+"""Up to this many values, squares are summed in float64. More may be summed to six digits."""
 _BINS = 18
 """On an axis longer than ``2**_BINS``, neighbors share an entry of `mismatch_indices`."""
 _LISTED = 1024
@@ -220,7 +222,8 @@ class Statistics:
             return math.inf
         # The squares of errors far smaller than the values underflow; the largest error does not.
         error = max(math.sqrt(self.error_squares), float(self.max_abs) * self.unit)
-        return max(_steady(error / math.sqrt(self.expected_squares)), math.ulp(0.0))
+        rounded = float(f"{error / math.sqrt(self.expected_squares):.{self._digits}g}")
+        return max(rounded, math.ulp(0.0))
 
     @property
     def cosine(self) -> float | None:
@@ -230,15 +233,15 @@ class Statistics:
         if not norms:
             return None
         product = (self.actual_squares + self.expected_squares - self.error_squares) / 2
-        return round(min(max(product / norms, -1.0), 1.0), 9)
+        return round(min(max(product / norms, -1.0), 1.0), self._digits)
+
+    @property
+    def _digits(self) -> int:
+        """The digits of a sum that do not depend on the order in which it was added up."""
+        return 9 if self.count <= EXACT_SUMS else 6
 
 
 def worse(one: ErrorLocation | None, other: ErrorLocation | None) -> ErrorLocation | None:
     if one is None or other is None:
         return one or other
     return one if (one.error, other.at) >= (other.error, one.at) else other
-
-
-def _steady(value: float) -> float:
-    """``value`` without its last digits, which depend on the order in which squares were added."""
-    return float(f"{value:.9g}")

@@ -70,6 +70,13 @@ class BlockedView(Derived):
         unpacked = ordered.reshape(extent(covered))
         return unpacked if covered == box else unpacked[within(box, covered)]
 
+    def read_folded(self, box: Box | None = None) -> np.ndarray:
+        if box and 0 not in extent(box):
+            digit_box, covered = self.tiling.cover(box)
+            if covered == box and self.tiling.logical_order[-1] != len(digit_box) - 1:
+                return self.source.read(digit_box).transpose(self.tiling.logical_order)
+        return self.read(box)
+
     def take(self, points: Points) -> np.ndarray:
         return self.flat.take((self.tiling.offsets(points),))
 

@@ -1,6 +1,5 @@
 """Cuts a pair into blocks that suit its storage, and reads each block as flat arrays."""
 
-import math
 from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
@@ -8,14 +7,18 @@ from typing import NamedTuple
 import numpy as np
 
 from tensormatch.core.boxes import Box, storage_order, tiles
+from tensormatch.core.dtypes import dtype_of
 from tensormatch.core.view import ArrayView, View
-from tensormatch.engine.cpu import threads
+from tensormatch.engine.cpu import copies, threads
+from tensormatch.engine.cpu.jit.policy import loop_for
 from tensormatch.engine.pair import Pair
+from tensormatch.engine.plan import Traits
 
 SMALL = 1 << 16
 """A pair of up to this many values is one block."""
 _COPIED = 1 << 18
 """The most values in a block that has to be copied: the copy should stay in the core's cache."""
+_WORTH_TRANSPOSING = 1 << 14
 _ALONE = 6 << 20
 """Bytes that one core screens from its cache in the time that it takes to wake another."""
 _BUDGET = 32 << 20
@@ -65,9 +68,10 @@ def cut(pair: Pair, limit: int) -> tuple[Iterator[Box], int]:
         limit = min(limit, _COPIED)
     if leader.device != "cpu" or other.device != "cpu":
         workers = 1  # Only the caller's thread is on the caller's stream.
-    width = 1 + _width(pair)
-    workers = min(workers, -(-leader.size // _COPIED), 4 if limit <= SMALL else workers)
-    limit = min(limit, _BUDGET // (max(workers, 1) * width), max(leader.size // 8, _COPIED))
+    # The blocks must not depend on the number of threads, or else the sums' last digits would.
+    limit = min(limit, max(leader.size // 8, _COPIED))
+    room = _BUDGET // (limit * (1 + _width(pair) * needs_copies(pair)))
+    workers = min(workers, room, -(-leader.size // _COPIED), 4 if limit <= SMALL else workers)
     orders = [_order(leader)] if leader.sequential else [_order(leader), _order(other)]
     return tiles(pair.shape, limit, *orders, grain=leader.grain or other.grain), workers
 
@@ -77,7 +81,9 @@ def _width(pair: Pair) -> int:
 
 
 def needs_copies(pair: Pair) -> bool:
-    return pair.mask is not None or not (_in_place(pair.actual) and _in_place(pair.expected))
+    if pair.mask is not None or pair.extra_atol is not None:
+        return True
+    return not (_in_place(pair.actual) and _in_place(pair.expected))
 
 
 def _in_place(view: View) -> bool:
@@ -104,26 +110,14 @@ def read_block(pair: Pair, box: Box | None = None) -> Block:
 
 
 def raveled(view: View, box: Box | None) -> np.ndarray:
-    block = view.read(box)
-    if block.size >= 1 << 14 and block.strides[-1] and block.strides[-1] % 512 == 0:
-        block = _padded(block)
-    return block.ravel()
-
-
-def _padded(block: np.ndarray) -> np.ndarray:
-    """A copy in the same storage order whose last axis steps by an odd number of cache lines.
-
-    Steps of a power of two all fall into one set of the cache, and a transposing copy straight
-    from such a block is ten to a hundred times slower than these two.
-    """
-    order = storage_order(block.strides)
-    stored = block.transpose(order)
-    outer = stored.shape[: order.index(block.ndim - 1) + 1]
-    inner = stored.size // math.prod(outer)
-    room = (-(-inner * block.itemsize // 64) | 1) * 64 // block.itemsize if inner > 8 else inner
-    copy = np.empty((*outer, room), block.dtype)[..., :inner].reshape(stored.shape)
-    copy[...] = stored
-    return copy.transpose(np.argsort(order))
+    """The carriers in ``box``, flat and contiguous."""
+    block = view.read_folded(box)
+    if block.size < _WORTH_TRANSPOSING or block.flags.c_contiguous or block.dtype.hasobject:
+        return block.ravel()
+    if block.itemsize not in _WORDS or not copies.transposition(block):
+        return copies.raveled(block)
+    words = dtype_of(_WORDS[block.itemsize])
+    return loop_for(Traits(words, words, True, False), "gather", block.size).gather(block)
 
 
 def _zeroed(block: np.ndarray, keep: np.ndarray) -> np.ndarray:

@@ -6,6 +6,8 @@ from functools import reduce
 import numpy as np
 
 from tensormatch.core.boxes import Box, extent, moved, whole
+from tensormatch.core.dtypes import DTYPES
+from tensormatch.core.view import View
 from tensormatch.engine.cpu import blocks, threads
 from tensormatch.engine.cpu.blocks import SMALL
 from tensormatch.engine.cpu.jit.policy import loop_for
@@ -24,8 +26,9 @@ def screen(pair: Pair, plan: Plan) -> Screening:
     size = pair.actual.size
     if not size:
         return Screening(True)
-    first: Method = "same" if plan.bytewise else "screen"
-    loop = numpy_loop(plan.traits) if pair.extra_atol else _loop(plan, first, size)
+    if pair.extra_atol:
+        plan = _for_extra_atol(plan, pair.extra_atol)
+    loop = _loop(plan, "same" if plan.bytewise else "screen", size)
     if size > SMALL:
         pair = blocks.in_storage_order(pair)
 
@@ -36,7 +39,7 @@ def screen(pair: Pair, plan: Plan) -> Screening:
     def work(boxes: Iterator[Box]) -> Screening:
         return Screening.of_all(map(screen_box, boxes))
 
-    limit = max(loop.block, 1 << 20) if plan.bytewise and not pair.extra_atol else loop.block
+    limit = max(loop.block, 1 << 20) if plan.bytewise else loop.block
     if size <= SMALL or blocks.is_one_block(pair, limit):
         return screen_box(None)
     return Screening.of_all(threads.share(work, *blocks.cut(pair, limit)))
@@ -53,7 +56,10 @@ def _screen_block(actual: np.ndarray, expected: np.ndarray, plan: Plan, loop: Lo
             return clear
     if size > SMALL:  # The doubtful values are often in one piece, so the others stay cheap.
         pieces = (slice(start, start + SMALL) for start in range(0, size, SMALL))
-        return Screening.of_all(_screen_block(actual[p], expected[p], plan, loop) for p in pieces)
+        return Screening.of_all(
+            _screen_block(actual[piece], expected[piece], _narrowed(plan, piece), loop)
+            for piece in pieces
+        )
     flags = np.zeros(size, bool)
     sums = _loop(plan, "measure", size).measure(actual, expected, plan.limits, flags)
     return Screening(False) if sums.mismatched else Screening.of_pass(sums)
@@ -70,19 +76,26 @@ def _may_be_mostly_nan(block: np.ndarray, plan: Plan) -> bool:
 
 def measure(pair: Pair, plan: Plan, flags: np.ndarray | None = None) -> Statistics:
     """The pair's statistics. If given ``flags`` of its shape, it sets them at the mismatches."""
-    loop = numpy_loop(plan.traits) if pair.extra_atol else _loop(plan, "measure", pair.actual.size)
+    if pair.extra_atol:
+        plan = _for_extra_atol(plan, pair.extra_atol)
+    loop = _loop(plan, "measure", pair.actual.size)
     shape, origin = pair.placed()
 
     def work(boxes: Iterator[Box]) -> Statistics:
         found = Statistics(shape, unit=plan.limits.unit)
+        unmarked = np.zeros(0, bool)
         for box in boxes:
             actual, expected, compared = blocks.read_block(pair, box)
-            marks = np.zeros(actual.size, bool)
+            if unmarked.size < actual.size:
+                unmarked = np.zeros(actual.size, bool)
+            marks = unmarked[: actual.size]
             sums = loop.measure(actual, expected, _widened(plan, pair, box).limits, marks)
             found.count += compared
             add_block(found, sums, moved(box, origin), actual, expected, marks, plan.traits)
             if flags is not None and sums.mismatched:
                 flags[box] = marks.reshape(extent(box))
+            if sums.mismatched:
+                marks.fill(False)
         return found
 
     return _merged(work, pair, loop)
@@ -116,16 +129,27 @@ def _merged(work: Callable[[Iterator[Box]], Statistics], pair: Pair, loop: Loop)
 
 
 def _loop(plan: Plan, method: Method, size: int) -> Loop:
-    if method == "slice_sums":
-        return numpy_loop(plan.traits)
-    if type(plan.limits.atol) is np.ndarray or (plan.traits.bitwise and method == "screen"):
+    if plan.traits.bitwise and method == "screen":
         return numpy_loop(plan.traits)
     return loop_for(plan.traits, method, size)
 
 
+def _for_extra_atol(plan: Plan, extra_atol: View) -> Plan:
+    dtype = DTYPES["float64" if extra_atol.dtype.bits > 32 else "float32"]
+    return plan._replace(traits=plan.traits._replace(extra_atol=dtype), bytewise=False)
+
+
 def _widened(plan: Plan, pair: Pair, box: Box | None = None) -> Plan:
     """The plan with the pair's `extra_atol` in ``box`` added, if it has any."""
-    if pair.extra_atol is None:
+    if pair.extra_atol is None or plan.traits.extra_atol is None:
         return plan
     extra_atol = pair.extra_atol.dtype.decode(blocks.raveled(pair.extra_atol, box))
-    return plan._replace(limits=plan.limits.widened(extra_atol))
+    extra_atol = extra_atol.astype(plan.traits.extra_atol.carrier, copy=False)
+    return plan._replace(limits=plan.limits._replace(extra_atol=extra_atol))
+
+
+def _narrowed(plan: Plan, piece: slice) -> Plan:
+    """A block's plan for a piece of that block."""
+    if plan.limits.extra_atol is None:
+        return plan
+    return plan._replace(limits=plan.limits._replace(extra_atol=plan.limits.extra_atol[piece]))

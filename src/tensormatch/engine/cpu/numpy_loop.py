@@ -9,6 +9,7 @@ import numpy as np
 
 from tensormatch.core.dtypes import DType
 from tensormatch.engine import rules
+from tensormatch.engine.cpu import copies
 from tensormatch.engine.cpu.reductions import (
     all_true,
     largest,
@@ -21,7 +22,7 @@ from tensormatch.engine.slices.sums import NO_CUTOFFS, Cutoffs, Extremes, Lines
 from tensormatch.engine.specialize import specialize
 from tensormatch.engine.statistics import Screening, Sums
 
-Method = Literal["same", "screen", "measure", "slice_sums"]
+Method = Literal["same", "screen", "measure", "slice_sums", "gather"]
 
 _FEW = 1 << 13
 """Up to this many values, temporary arrays are too small for page faults to matter."""
@@ -48,6 +49,9 @@ class Loop(Protocol):
         self, actual: np.ndarray, expected: np.ndarray, limits: Limits, cutoffs: Cutoffs, of: Lines
     ) -> Extremes:
         """Take the blocks as matrices, and fill in the sums of their rows and columns."""
+
+    def gather(self, block: np.ndarray) -> np.ndarray:
+        """A flat copy of a block that has a `copies.transposition`."""
 
 
 @cache
@@ -116,7 +120,7 @@ class NumpyLoop:
     def screen(self, actual: np.ndarray, expected: np.ndarray, limits: Limits) -> Screening:
         if not self.compilable:
             return Screening(False)
-        rules = self.rules
+        rules, limits = self.rules, limits if limits.extra_atol is None else limits.widened()
         a, a2, e, e2 = self._numbers(actual, expected, limits, self.screen_type)
         sizes = abs(e) if self.real else rules.least_modulus(e, e2)
         over, atol = rules.overshoot(a - e, a2 - e2, sizes, limits.screen_rtol), limits.screen_atol
@@ -137,7 +141,7 @@ class NumpyLoop:
     def measure(
         self, actual: np.ndarray, expected: np.ndarray, limits: Limits, flags: np.ndarray
     ) -> Sums:
-        rules = self.rules
+        rules, limits = self.rules, limits if limits.extra_atol is None else limits.widened()
         numbers = self._numbers(actual, expected, limits, np.float64)
         error, size_a, size_e = rules.magnitudes(*numbers)
         peak, agree, nan = largest(size_e), None, None
@@ -193,6 +197,9 @@ class NumpyLoop:
             np.einsum("rc->r", terms.reshape(weights.shape), out=of.rows[channel])
             np.einsum("rc->c", terms.reshape(weights.shape), out=of.columns[channel])
         return Extremes(largest(sizes[2]), largest(sizes[0]), nonfinite, nans)
+
+    def gather(self, block: np.ndarray) -> np.ndarray:
+        return copies.raveled(block)
 
     def _peak(self, sizes: np.ndarray) -> float:
         peak = largest(sizes) if self.compilable else rules.INF

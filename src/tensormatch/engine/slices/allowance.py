@@ -129,7 +129,7 @@ class Allowance:
     def _worst_slice(self, axis: int, of: Groups) -> Margin:
         """The margin of an axis's worst slice, whose range takes in neighbors that fail too."""
         ratios = of.ratios
-        worst = int(ratios.round(6).argmax())
+        worst = int(ratios.round(4).argmax())
         first, stop = worst, worst + 1
         if ratios[worst] > 1:
             passing = np.flatnonzero(ratios <= 1)
@@ -158,8 +158,8 @@ class Allowance:
         return float(_ratios(abs(bias), limit))
 
     def _margin(self, ratio: float | np.ndarray, test: Test) -> Margin:
-        # The last digits depend on the order in which threads added their sums.
-        return Margin(float(f"{ratio:.6g}"), test, noise=float(f"{self.noise.relative:.6g}"))
+        # The last digits depend on the order in which the sums were added up.
+        return Margin(float(f"{ratio:.4g}"), test, noise=float(f"{self.noise.relative:.4g}"))
 
 
 def _ratios(errors: np.ndarray | float, limits: np.ndarray | float) -> np.ndarray:

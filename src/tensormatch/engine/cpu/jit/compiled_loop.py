@@ -9,30 +9,36 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import CFUNCTYPE, c_char_p, c_double, c_int64, c_void_p, create_string_buffer
+from itertools import chain
 from typing import Any
 
 import llvmlite.binding as llvm
 import numpy as np
 
+from tensormatch.engine.cpu import copies
 from tensormatch.engine.cpu.jit import cache, recipe
 from tensormatch.engine.cpu.numpy_loop import Method
 from tensormatch.engine.cpu.reductions import same_bytes
 from tensormatch.engine.plan import LIMITS_IN_C, Limits, Traits
+from tensormatch.engine.slices.sums import Cutoffs, Extremes, Lines
 from tensormatch.engine.statistics import SUMS_IN_C, Screening, Sums
 
 _LIMITS, _SUMS = struct.Struct(LIMITS_IN_C), struct.Struct(SUMS_IN_C)
+_CUTOFFS_AND_LINES = struct.Struct("dddPPPP")
 _BLOCKS = c_void_p, c_void_p, c_int64
 _PROTOTYPES = {
     "same": CFUNCTYPE(c_int64, *_BLOCKS),
     "screen": CFUNCTYPE(c_int64, *_BLOCKS, c_char_p, c_void_p),
     "measure": CFUNCTYPE(None, *_BLOCKS, c_char_p, c_void_p, c_char_p),
+    "slice_sums": CFUNCTYPE(None, *_BLOCKS, c_int64, c_char_p, c_char_p, c_void_p),
+    "gather": CFUNCTYPE(None, *_BLOCKS, c_char_p),
 }
 _linked: list[Any] = []
 """LLVM's engines. Each owns the memory of the kernel that it linked, so they are never freed."""
 
 
 class CompiledLoop:
-    """A `Loop` with one of its three methods. ctypes releases the GIL for each call.
+    """A `Loop` with one of its methods. ctypes releases the GIL for each call.
 
     The blocks must be contiguous, of one size, and of the types that it was compiled for.
     """
@@ -51,7 +57,7 @@ class CompiledLoop:
     def screen(self, actual: np.ndarray, expected: np.ndarray, limits: Limits) -> Screening:
         blocks = actual.ctypes.data, expected.ctypes.data, actual.size
         sums = (c_double * 3)()
-        passed = self._kernels["screen"](*blocks, _LIMITS.pack(*limits), sums)
+        passed = self._kernels["screen"](*blocks, _packed(limits), sums)
         return Screening(bool(passed), sums[0], sums[1], int(sums[2]))
 
     def measure(
@@ -59,8 +65,30 @@ class CompiledLoop:
     ) -> Sums:
         blocks = actual.ctypes.data, expected.ctypes.data, actual.size
         sums = create_string_buffer(_SUMS.size)
-        self._kernels["measure"](*blocks, _LIMITS.pack(*limits), flags.ctypes.data, sums)
+        self._kernels["measure"](*blocks, _packed(limits), flags.ctypes.data, sums)
         return Sums._make(_SUMS.unpack(sums))
+
+    def slice_sums(
+        self, actual: np.ndarray, expected: np.ndarray, limits: Limits, cutoffs: Cutoffs, of: Lines
+    ) -> Extremes:
+        blocks = actual.ctypes.data, expected.ctypes.data
+        shape = len(of.row_weights), len(of.column_weights)
+        job = _CUTOFFS_AND_LINES.pack(*cutoffs, *(array.ctypes.data for array in of))
+        found = (c_double * 4)()
+        self._kernels["slice_sums"](*blocks, *shape, _packed(limits), job, found)
+        return Extremes(found[0], found[1], int(found[2]), int(found[3]))
+
+    def gather(self, block: np.ndarray) -> np.ndarray:
+        axes, flat = copies.transposition(block), copies.aligned(block.size, block.dtype)
+        assert axes is not None
+        table = struct.pack(f"{3 * len(axes)}q", *chain.from_iterable(axes))
+        self._kernels["gather"](flat.ctypes.data, block.ctypes.data, len(axes), table)
+        return flat
+
+
+def _packed(limits: Limits) -> bytes:
+    *numbers, extra_atol = limits
+    return _LIMITS.pack(*numbers, 0 if extra_atol is None else extra_atol.ctypes.data)
 
 
 def compiled_loop(traits: Traits, method: Method, compile: bool) -> CompiledLoop | None:

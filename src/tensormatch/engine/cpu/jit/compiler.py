@@ -16,10 +16,10 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from numba.types import CPointer, NamedTuple, Tuple, boolean, float64, int64, void
 
-from tensormatch.core.dtypes import DType
-from tensormatch.engine.cpu.jit import kernels
+from tensormatch.core.dtypes import DTYPES, DType
+from tensormatch.engine.cpu.jit import recipe
 from tensormatch.engine.plan import LIMITS_IN_C, Limits, Traits
-from tensormatch.engine.rules import WIDE
+from tensormatch.engine.rules import REAL, WIDE
 from tensormatch.engine.specialize import specialize
 from tensormatch.engine.statistics import SUMS_IN_C
 
@@ -27,10 +27,14 @@ _FIELDS = {"d": float64, "q": int64, "?": boolean}
 _LIMITS = NamedTuple([_FIELDS[code] for code in LIMITS_IN_C], Limits)
 _SUMS = Tuple([_FIELDS[code] for code in SUMS_IN_C])
 _BYTES = CPointer(types.uint8)
+_FLOATS = CPointer(float64)
+_JOB = Tuple([types.UniTuple(float64, 3), types.UniTuple(_FLOATS, 4)])
 _SIGNATURES = {
     "same": int64(_BYTES, _BYTES, int64),
-    "screen": int64(_BYTES, _BYTES, int64, CPointer(_LIMITS), CPointer(float64)),
+    "screen": int64(_BYTES, _BYTES, int64, CPointer(_LIMITS), _FLOATS),
     "measure": void(_BYTES, _BYTES, int64, CPointer(_LIMITS), _BYTES, CPointer(_SUMS)),
+    "slice_sums": void(_BYTES, _BYTES, int64, int64, CPointer(_LIMITS), CPointer(_JOB), _FLOATS),
+    "gather": void(_BYTES, _BYTES, int64, CPointer(int64)),
 }
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
 
@@ -43,9 +47,20 @@ def compiled(traits: Traits, method: str) -> tuple[str, str] | None:
         "load_actual": loader(traits.actual, traits.kind),
         "load_expected": loader(traits.expected, traits.kind),
         "load_words": word_loader(traits.actual),
+        "load_extra": loader(traits.extra_atol or DTYPES["float32"], REAL),
         "screen_type": np.float32 if traits.narrow else np.float64,
+        "lane_type": np.float32 if traits.rough else np.float64,
+        "transpose_tile": transposer(traits.actual, whole=True),
+        "transpose_part": transposer(traits.actual, whole=False),
+        "SCREEN_MAX": float(np.finfo(np.float32 if traits.narrow else np.float64).max),
+        "ROUGH": traits.rough,
+        "EXTRA": traits.extra_atol is not None,
+        "ACTUAL_BYTES": traits.actual.carrier.itemsize,
+        "EXPECTED_BYTES": traits.expected.carrier.itemsize,
+        "SIDE": tile_side(traits.actual),
     }
-    scope = specialize(names | traits.constants() | PRIMITIVES, _inlined, kernels.FUNCTIONS)
+    functions = [function for module in recipe.LOOPS for function in module.FUNCTIONS]
+    scope = specialize(names | traits.constants() | PRIMITIVES, _inlined, functions)
     kernel = numba.cfunc(_SIGNATURES[method], forceinline=True, **_OPTIONS)(scope[method].py_func)
     return kernel.inspect_llvm(), kernel.native_name
 
@@ -58,6 +73,7 @@ def _inlined(function: FunctionType) -> Any:
 # What Numba lacks: loads of any type at any alignment, and reductions that vectorize.
 
 _F32, _F64, _I32, _I64 = ir.FloatType(), ir.DoubleType(), ir.IntType(32), ir.IntType(64)
+_BYTE, _LINE = ir.IntType(8), 64
 
 
 def _operation(result: Any, operands: tuple[Any, ...], emit: Callable[..., Any]) -> Any:
@@ -116,7 +132,39 @@ def _from_bits(_: Any, x: Any) -> Any:
     return _operation(types.float64, (types.int64,), lambda b, p: b.bitcast(p, _F64))
 
 
+def _as_bytes(_: Any, address: Any) -> Any:
+    return _operation(_BYTES, (int64,), lambda b, p: b.inttoptr(p, _BYTE.as_pointer()))
+
+
+def _on_stack(_: Any, kind: Any, count: Any) -> Any:
+    """Room for ``count`` numbers, which must be a constant."""
+
+    def emit(context: Any, builder: Any, _: Any, __: Any) -> Any:
+        number = context.get_value_type(kind.instance_type)
+        room = cgutils.alloca_once(builder, ir.ArrayType(number, count.literal_value))
+        room.align = _LINE
+        return builder.bitcast(room, number.as_pointer())
+
+    return CPointer(kind.instance_type)(kind, count), emit
+
+
+def _prefetch(_: Any, memory: Any, offset: Any, count: Any) -> Any:
+    """Ask for ``count`` bytes to be brought into the cache. They need not exist."""
+
+    def emit(builder: Any, memory: Any, offset: Any, count: Any) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [memory.type, _I32, _I32, _I32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        with cgutils.for_range_slice(builder, _I64(0), count, _I64(_LINE)) as (at, _):
+            line = builder.gep(memory, [builder.add(offset, at)])
+            builder.call(function, [line, _I32(0), _I32(2), _I32(1)])
+
+    return _operation(void, (_BYTES, int64, int64), emit)
+
+
 PRIMITIVES = {
+    "as_bytes": intrinsic(_as_bytes),
+    "on_stack": intrinsic(prefer_literal=True)(_on_stack),
+    "prefetch": intrinsic(_prefetch),
     "where": intrinsic(_where),
     "add": intrinsic(_add),
     "multiply_add": intrinsic(_multiply_add),
@@ -171,6 +219,74 @@ def loader(dtype: DType, kind: int) -> Any:
         return [builder.fmul(high, _F64(2.0**32)), builder.uitofp(builder.trunc(word, _I32), _F64)]
 
     return _pair_loader(dtype, types.float64 if double else types.float32, convert)
+
+
+def tile_side(dtype: DType) -> int:
+    return min(16, _LINE // dtype.carrier.itemsize) or 1
+
+
+def transposer(dtype: DType, whole: bool) -> Any:
+    """Transposes a square tile between two ``(memory, offset, step)``, or else a part of one."""
+    side, bits = tile_side(dtype), 8 * dtype.carrier.itemsize
+    vector, lanes = ir.VectorType(ir.IntType(bits), side), ir.VectorType(_I32, side)
+    place = Tuple([_BYTES, int64, int64])
+
+    def address(builder: Any, place: Any, line: int) -> Any:
+        memory, offset, step = cgutils.unpack_tuple(builder, place, 3)
+        start = builder.gep(memory, [builder.add(offset, builder.mul(step, _I64(line)))])
+        return builder.bitcast(start, vector.as_pointer())
+
+    def transposed(builder: Any, lines: list[Any]) -> list[Any]:
+        """Interleaving the two halves of the lines, once for each bit of an index, does it."""
+        half = side // 2
+        low = [at + other for at in range(half) for other in (0, side)]
+        orders = lanes(low), lanes([at + half for at in low])
+        for _ in range(side.bit_length() - 1):
+            pairs = zip(lines[:half], lines[half:], strict=True)
+            lines = [builder.shuffle_vector(x, y, order) for x, y in pairs for order in orders]
+        return lines
+
+    def emit_whole(builder: Any, goal: Any, origin: Any) -> None:
+        lines = [builder.load(address(builder, origin, i), align=1) for i in range(side)]
+        for i, line in enumerate(transposed(builder, lines)):
+            builder.store(line, address(builder, goal, i), align=1)
+
+    def emit_part(builder: Any, goal: Any, origin: Any, height: Any, width: Any) -> None:
+        def mask(line: int, lines: Any, count: Any) -> Any:
+            count = builder.select(builder.icmp_signed("<", _I64(line), lines), count, _I64(0))
+            word = ir.IntType(side)
+            ones = builder.trunc(builder.sub(builder.shl(_I64(1), count), _I64(1)), word)
+            return builder.bitcast(ones, ir.VectorType(ir.IntType(1), side))
+
+        def masked(name: str, result: Any, *operands: Any) -> Any:
+            kind = ir.FunctionType(result, [operand.type for operand in operands])
+            name = f"llvm.masked.{name}.v{side}i{bits}.p0"
+            return builder.call(
+                cgutils.get_or_insert_function(builder.module, kind, name), operands
+            )
+
+        lines = [
+            masked(
+                "load",
+                vector,
+                address(builder, origin, i),
+                _I32(1),
+                mask(i, height, width),
+                vector(None),
+            )
+            for i in range(side)
+        ]
+        for i, line in enumerate(transposed(builder, lines)):
+            operands = line, address(builder, goal, i), _I32(1), mask(i, width, height)
+            masked("store", ir.VoidType(), *operands)
+
+    def tile(_: Any, goal: Any, origin: Any) -> Any:
+        return _operation(void, (place, place), emit_whole)
+
+    def part(_: Any, goal: Any, origin: Any, height: Any, width: Any) -> Any:
+        return _operation(void, (place, place, int64, int64), emit_part)
+
+    return intrinsic(tile if whole else part)
 
 
 def _decode(context: Any, builder: Any, word: Any, dtype: DType, real: Any) -> Any:

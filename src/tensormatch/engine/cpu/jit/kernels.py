@@ -1,72 +1,39 @@
-"""The loops that Numba compiles. Each of `same`, `screen` and `measure` becomes a C function.
+"""The loops that Numba compiles for a verdict. Each of `same` and `screen` becomes a C function.
 
-They take the addresses of flat, contiguous blocks, and of structs for their limits and results.
+Like those of the modules beside this one, they take the addresses of flat, contiguous blocks, and
+of structs for their limits and results.
 """
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tensormatch.engine import rules
-from tensormatch.engine.plan import Limits
+from tensormatch.engine.plan import MARGIN, Limits
 
 if TYPE_CHECKING:  # `specialize` supplies these to each compiled copy of the functions below.
     from tensormatch.engine.rules import (
-        BITWISE,
-        INF,
         KIND,
-        MAX,
         REAL,
-        ROUNDED,
         both_nan,
         clearly_close,
         finite,
-        in_units,
-        judge,
         least_modulus,
-        magnitudes,
-        modulus,
         overshoot,
-        relative,
-        relative_excess,
-        settle,
-        uncast,
         where,
     )
 
-    load_actual = load_expected = load_words = screen_type = rules.where
-    loaded = add = multiply_add = larger = rules.where
+    load_actual = load_expected = load_words = load_extra = screen_type = rules.where
+    loaded = add = multiply_add = larger = as_bytes = rules.where
+    EXTRA = SCREEN_MAX = KIND
 
 CHUNK = 2048
 """Values between branches. A chunk stays in the cache in case it is read again."""
 STREAMS = 4
 """Parts of a block that are read side by side: a core's prefetcher keeps each of them ahead."""
 
-# The ways to screen a chunk, and to survey one. Each does more, and suits more chunks, than the one
-# before. As Python's constants, each would make Numba compile its callee once more.
+# The ways to scan a chunk. As Python's constants, each would make Numba compile its callee again.
 HASTY, CAREFUL = np.array([False, True])
-MATCHING, FINITE, ANY = np.arange(3)
-# What `find` can look for: a given error, a mismatch with that error, or one of NaN or infinity.
-ERROR, MISMATCH, NONFINITE = np.arange(3)
-
-
-class Survey(NamedTuple):
-    """The counts, sums and maxima of one chunk. See `Statistics` for most of them."""
-
-    mismatched: float
-    nonfinite: float
-    nans: float
-    uncasts: float
-    error_squares: float
-    actual_squares: float
-    expected_squares: float
-    peak: float
-    max_rel: float
-    max_excess: float
-    largest: float
-    worst: float
-    beaten: float
-    """Above zero if a relative error that was not computed would have been the largest yet."""
 
 
 def read(actual: Any, expected: Any, i: int, limits: Limits, real: Any) -> Any:
@@ -74,6 +41,20 @@ def read(actual: Any, expected: Any, i: int, limits: Limits, real: Any) -> Any:
     a, a2 = load_actual(actual, i)
     e, e2 = load_expected(expected, i)
     return multiply_add(real(a), real(gain), real(bias)), real(a2) * real(gain), real(e), real(e2)
+
+
+def extra_atol(limits: Limits, i: int) -> Any:
+    """What one value adds to ``atol``. A damaged scale, which is NaN or infinite, adds nothing."""
+    return finite(load_extra(as_bytes(limits.extra_atol), i)[0])
+
+
+def screen_atol(limits: Limits, i: int) -> Any:
+    """The ``atol`` within which a value clearly matches. It is finite, so infinity never does."""
+    atol, top = screen_type(limits.screen_atol), screen_type(SCREEN_MAX)
+    if EXTRA:
+        atol += screen_type(extra_atol(limits, i)) * screen_type(MARGIN)
+        atol = where(atol < top, atol, top)
+    return atol
 
 
 def add_square(total: float, value: float) -> float:
@@ -102,7 +83,7 @@ def same(actual: Any, expected: Any, count: int) -> bool:
 
 def screen_value(actual: Any, expected: Any, i: int, limits: Limits, careful: bool) -> Any:
     """Whether a value clearly matches, its size, and 1 for NaN. NaN and infinity need care."""
-    rtol, atol = screen_type(limits.screen_rtol), screen_type(limits.screen_atol)
+    rtol, atol = screen_type(limits.screen_rtol), screen_atol(limits, i)
     a, a2, e, e2 = read(actual, expected, i, limits, screen_type)
     size = least_modulus(e, e2)
     if not careful:
@@ -157,167 +138,14 @@ def screen(actual: Any, expected: Any, count: int, given: Any, sums: Any) -> boo
     return True
 
 
-def examine(actual: Any, expected: Any, i: int, limits: Limits, careful: bool) -> Any:
-    """Everything about one value. Unless ``careful``, it must be finite on both sides."""
-    a, a2, e, e2 = read(actual, expected, i, limits, np.float64)
-    top = modulus(e, e2)
-    agree, nan, same_bits = True, False, True
-    if careful:
-        a, a2, e, e2, agree, nan = settle(a, a2, e, e2, limits.equal_nan)
-    if BITWISE:
-        x, x2 = load_words(actual, i)
-        y, y2 = load_words(expected, i)
-        same_bits = (x == y) & (x2 == y2)
-    close, excess = judge(a, a2, e, e2, same_bits, limits.rtol, limits.atol, limits.max_ulp)
-    inexact = uncast(a, a2, e, e2) if ROUNDED else False
-    return magnitudes(a, a2, e, e2), finite(top), agree, nan, close, excess, inexact
-
-
-def survey(
-    actual: Any, expected: Any, chunk: Any, limits: Limits, flags: Any, record: float, way: Any
-) -> Any:
-    """Sums over a chunk. Callers pass a constant ``way``, so each gets only the code it needs.
-
-    Only `ANY` divides for the relative error. The others tell if it would have beaten ``record``.
-    """
-    # Counts are floats: they then share the vector lanes of the values that they count.
-    errors = actuals = expecteds = largest = max_rel = peak = uncasts = 0.0
-    mismatched = nonfinite = nans = max_excess = beaten = 0.0
-    worst = -1.0
-    start, stop = chunk
-    for i in range(start, stop):
-        found = examine(actual, expected, i, limits, way == ANY)
-        (error, size_a, size_e), top, agree, nan, close, excess, inexact = found
-        errors = add_square(errors, in_units(error, limits.unit))
-        actuals = add_square(actuals, in_units(size_a, limits.unit))
-        expecteds = add_square(expecteds, in_units(size_e, limits.unit))
-        largest = larger(largest, error)
-        peak = larger(peak, top if way == ANY else size_e)
-        bad, astray = where(close, 0.0, 1.0), where(agree, 0.0, 1.0)
-        missed = flag = not close
-        if way == ANY:  # In floats, since LLVM unpacks booleans from the lanes to combine them.
-            missed, bad = bad > astray, larger(bad, astray)
-            flag = bad > 0
-        mismatched = add(mismatched, bad)
-        if ROUNDED:
-            uncasts = add(uncasts, where(inexact, 1.0, 0.0))
-        if way != MATCHING:
-            flags[i] = flag
-            worst = larger(worst, where(missed, error, -1.0))
-            max_excess = larger(max_excess, where(missed, excess, 0.0))
-        if way == ANY:
-            max_rel = larger(max_rel, relative(error, size_e))
-            nonfinite = add(nonfinite, astray)
-            nans = add(nans, where(nan, 1.0 - bad, 0.0))
-        else:
-            beaten = larger(beaten, relative_excess(error, size_e, record))
-    return Survey(
-        mismatched,
-        nonfinite,
-        nans,
-        uncasts,
-        errors,
-        actuals,
-        expecteds,
-        peak,
-        max_rel,
-        max_excess,
-        largest,
-        worst,
-        beaten,
-    )
-
-
-def measure_chunk(
-    actual: Any, expected: Any, chunk: Any, limits: Limits, flags: Any, record: float, way: Any
-) -> Any:
-    """Survey a chunk in the ``way`` that suited the last, and again if that was not enough.
-
-    Returns the survey, and the way for the next chunk.
-    """
-    while way != ANY:
-        if way == MATCHING:
-            found = survey(actual, expected, chunk, limits, flags, record, MATCHING)
-        else:
-            found = survey(actual, expected, chunk, limits, flags, record, FINITE)
-        if (
-            not found.error_squares < INF
-            or max(found.largest, found.peak) == MAX
-            or found.beaten > 0
-        ):
-            break
-        if way == FINITE or not found.mismatched:
-            return found, FINITE if found.mismatched else MATCHING
-        way = FINITE
-    found = survey(actual, expected, chunk, limits, flags, record, ANY)
-    return found, ANY if found.nonfinite + found.nans else FINITE
-
-
-def find(
-    actual: Any, expected: Any, start: int, count: int, limits: Limits, error: float, wanted: Any
-) -> int:
-    """The index of the first ``wanted`` value from ``start``, or -1 if ``start`` is -1.
-
-    It keeps within the block even if another thread has since overwritten that value.
-    """
-    while 0 <= start < count - 1:
-        (gap, _, _), _, agree, _, close, _, _ = examine(actual, expected, start, limits, CAREFUL)
-        if wanted == NONFINITE:
-            is_wanted = not agree
-        else:
-            is_wanted = gap == error and (wanted == ERROR or (agree and not close))
-        if is_wanted:
-            break
-        start += 1
-    return start
-
-
-def measure(actual: Any, expected: Any, count: int, given: Any, flags: Any, sums: Any) -> None:
-    """Write the block's `Sums` to ``sums``, and set ``flags`` at the mismatches."""
-    limits = loaded(given)
-    mismatched = nonfinite = nans = uncasts = 0
-    errors = actuals = expecteds = peak = max_rel = max_excess = 0.0
-    largest = worst = -1.0
-    largest_from = worst_from = nonfinite_from = -1
-    way = ANY
-    for start in range(0, count, CHUNK):
-        chunk = start, min(start + CHUNK, count)
-        found, way = measure_chunk(actual, expected, chunk, limits, flags, max_rel, way)
-        if found.largest > largest:
-            largest, largest_from = found.largest, start
-        if found.worst > worst:
-            worst, worst_from = found.worst, start
-        if found.nonfinite and not nonfinite:
-            nonfinite_from = start
-        mismatched += int(found.mismatched)
-        nonfinite += int(found.nonfinite)
-        nans += int(found.nans)
-        uncasts += int(found.uncasts)
-        errors += found.error_squares
-        actuals += found.actual_squares
-        expecteds += found.expected_squares
-        peak = max(peak, found.peak)
-        max_rel = max(max_rel, found.max_rel)
-        max_excess = max(max_excess, found.max_excess)
-    largest_at = find(actual, expected, largest_from, count, limits, largest, ERROR)
-    worst_at = find(actual, expected, worst_from, count, limits, worst, MISMATCH)
-    nonfinite_at = find(actual, expected, nonfinite_from, count, limits, 0.0, NONFINITE)
-    totals = mismatched, nonfinite, nans, uncasts, errors, actuals, expecteds
-    extremes = peak, max_rel, max_excess, largest, largest_at, worst, worst_at, nonfinite_at
-    sums[0] = totals + extremes
-
-
 FUNCTIONS: list[Any] = [
     read,
+    extra_atol,
+    screen_atol,
     add_square,
     stream_length,
     same,
     screen_value,
     screen_chunk,
     screen,
-    examine,
-    survey,
-    measure_chunk,
-    find,
-    measure,
 ]

@@ -13,8 +13,20 @@ from tensormatch.engine.cpu.numpy_loop import Loop, Method, numpy_loop
 from tensormatch.engine.plan import Traits
 
 # By each count, `torch.testing.assert_close` would have taken about as long as the step does.
-LOAD_AFTER = {"same": 64_000_000, "screen": 8_000_000, "measure": 4_000_000}
-COMPILE_AFTER = {"same": 500_000_000, "screen": 115_000_000, "measure": 115_000_000}
+LOAD_AFTER = {
+    "same": 64_000_000,
+    "screen": 8_000_000,
+    "measure": 4_000_000,
+    "slice_sums": 2_000_000,
+    "gather": 8_000_000,
+}
+COMPILE_AFTER = {
+    "same": 500_000_000,
+    "screen": 115_000_000,
+    "measure": 115_000_000,
+    "slice_sums": 115_000_000,
+    "gather": 200_000_000,
+}
 _PER_CALL = 5_000
 """The fixed cost of a call of the NumPy loop, in values."""
 

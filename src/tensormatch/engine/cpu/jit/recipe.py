@@ -18,13 +18,15 @@ import numpy as np
 
 from tensormatch.core.dtypes import DType, byte_table
 from tensormatch.engine import rules, specialize
-from tensormatch.engine.cpu.jit import kernels
+from tensormatch.engine.cpu.jit import gathering, kernels, measuring, slicing
 from tensormatch.engine.plan import LIMITS_IN_C, Limits, Traits
 from tensormatch.engine.statistics import SUMS_IN_C
 
 SYMBOL = "tensormatch_kernel"
 """The name of the one function in a kernel's machine code."""
 MACHINE_OPTIONS = {"opt": 3, "jit": True}
+LOOPS = kernels, measuring, slicing, gathering
+"""The modules whose functions are compiled."""
 _COMPILER = f"{__package__}.compiler"
 _NUMBA_SETTINGS = (
     *("NUMBA_OPT", "NUMBA_LOOP_VECTORIZE", "NUMBA_SLP_VECTORIZE", "NUMBA_BOUNDSCHECK"),
@@ -35,9 +37,10 @@ _NUMBA_SETTINGS = (
 def key_of(traits: Traits, method: str) -> str:
     """A file name that changes with everything that shapes the kernel's machine code."""
     facts = (
-        [_definitions(module) for module in (rules, kernels, specialize)],
+        [_definitions(module) for module in (rules, specialize, *LOOPS)],
         _instructions(_compiler_code()),
-        (traits.constants(), traits.narrow, _decoding(traits.actual), _decoding(traits.expected)),
+        (traits.constants(), traits.narrow, traits.rough, str(traits.extra_atol)),
+        (_decoding(traits.actual), _decoding(traits.expected)),
         (Limits._fields, LIMITS_IN_C, SUMS_IN_C, SYMBOL, MACHINE_OPTIONS),
         (sys.implementation.cache_tag, llvmlite.__version__, llvm.get_process_triple()),
         (processor(), [os.environ.get(name) for name in _NUMBA_SETTINGS]),

@@ -1,0 +1,142 @@
+"""The loop that Numba compiles for a baseline: `slice_sums`, which sums a block tile by tile.
+
+A tile's sums gather on the stack, where no store can overlap a load, so the loop vectorizes. They
+are in float32 if that holds the values. A tile with NaN, or with values whose powers would leave
+that range, is summed again with care.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tensormatch.engine import rules
+from tensormatch.engine.cpu.jit.kernels import CAREFUL, HASTY, read
+from tensormatch.engine.plan import Limits
+from tensormatch.engine.slices.sums import CHANNELS
+
+if TYPE_CHECKING:  # `specialize` supplies these to each compiled copy of the functions below.
+    from tensormatch.engine.rules import (
+        INF,
+        MAX,
+        counted_sizes,
+        magnitudes,
+        moments,
+        settle,
+        where,
+    )
+
+    lane_type = loaded = add = larger = on_stack = prefetch = rules.where
+    ROUGH = ACTUAL_BYTES = EXPECTED_BYTES = rules.KIND
+
+HEIGHT, WIDTH = 32, 512
+"""A tile's size. The sums of its columns stay in the first level of the cache."""
+ROW_SUMS = (CHANNELS + 1) * WIDTH
+SCRATCH = ROW_SUMS + CHANNELS * HEIGHT
+"""A tile's scratch holds the sums and then the weights of its columns, and its rows' sums."""
+LEAST_SIZE, LEAST_WEIGHT = 2.0**-24, 2.0**-40
+"""With a peak and weights from these up, what underflows in float32 is below any floor."""
+
+
+def sum_row(
+    blocks: Any, first: int, width: int, weight: Any, limits: Limits, scratch: Any, careful: bool
+) -> Any:
+    """Add a row of a tile to its columns' sums. Returns its own sums, and its `Extremes`."""
+    actual, expected, cutoffs = blocks
+    real = type(weight)
+    errors = squares = fourths = growths = counts = peak = largest = astray = nans = real(0)
+    for j in range(width):
+        a, a2, e, e2 = read(actual, expected, first + j, limits, real)
+        error, size_a, size_e = magnitudes(a, a2, e, e2)
+        if careful:
+            a, a2, e, e2, agree, nan = settle(a, a2, e, e2, limits.equal_nan)
+            error, size_a, size_e = counted_sizes(a, a2, e, e2, cutoffs)
+            astray = add(astray, where(agree, real(0), real(1)))
+            nans = add(nans, where(nan, real(1), real(0)))
+        terms = moments(error, size_a, size_e, weight * scratch[CHANNELS * WIDTH + j], limits.unit)
+        gap, square, fourth, growth, count = terms
+        scratch[j] += gap
+        scratch[WIDTH + j] += square
+        scratch[2 * WIDTH + j] += fourth
+        scratch[3 * WIDTH + j] += growth
+        scratch[4 * WIDTH + j] += real(count)
+        errors, squares, fourths = add(errors, gap), add(squares, square), add(fourths, fourth)
+        growths, counts = add(growths, growth), add(counts, real(count))
+        peak, largest = larger(peak, size_e), larger(largest, error)
+    return (errors, squares, fourths, growths, counts), (peak, largest, astray, nans)
+
+
+def sum_tile(
+    blocks: Any, tile: Any, columns: int, limits: Limits, lines: Any, scratch: Any, careful: bool
+) -> Any:
+    """Sum a tile into ``scratch``. Returns its `Extremes`, and whether its sums are finite."""
+    top, height, left, width = tile
+    row_weights, column_weights, _, _ = lines
+    real = type(scratch[0])
+    for j in range(width):
+        scratch[CHANNELS * WIDTH + j] = column_weights[left + j]
+    for channel in range(CHANNELS):
+        for j in range(width):
+            scratch[channel * WIDTH + j] = 0
+    peak = largest = astray = nans = total = 0.0
+    for i in range(height):
+        first = (top + i) * columns + left
+        prefetch(blocks[0], (first + 2 * columns) * ACTUAL_BYTES, width * ACTUAL_BYTES)
+        prefetch(blocks[1], (first + 2 * columns) * EXPECTED_BYTES, width * EXPECTED_BYTES)
+        weight = real(row_weights[top + i])
+        sums, extremes = sum_row(blocks, first, width, weight, limits, scratch, careful)
+        for channel in range(CHANNELS):
+            scratch[ROW_SUMS + channel * HEIGHT + i] = sums[channel]
+            total += abs(sums[channel])
+        peak, largest = max(peak, extremes[0]), max(largest, extremes[1])
+        astray, nans = astray + extremes[2], nans + extremes[3]
+    return (peak, largest, astray, nans), total < (2.0**120 if ROUGH else INF)
+
+
+def add_tile(tile: Any, rows: int, columns: int, lines: Any, scratch: Any) -> None:
+    top, height, left, width = tile
+    _, _, row_sums, column_sums = lines
+    for channel in range(CHANNELS):
+        for i in range(height):
+            row_sums[channel * rows + top + i] += scratch[ROW_SUMS + channel * HEIGHT + i]
+        for j in range(width):
+            column_sums[channel * columns + left + j] += scratch[channel * WIDTH + j]
+
+
+def least(weights: Any, count: int) -> float:
+    lowest = -1.0
+    for i in range(count):
+        lowest = larger(lowest, -weights[i])
+    return -lowest
+
+
+def slice_sums(
+    actual: Any, expected: Any, rows: int, columns: int, given: Any, job: Any, out: Any
+) -> None:
+    """Fill in the `Lines` that ``job`` holds beside its `Cutoffs`, and write the `Extremes`."""
+    limits = loaded(given)
+    cutoffs, lines = loaded(job)
+    blocks = actual, expected, cutoffs
+    narrow, wide = on_stack(lane_type, SCRATCH), on_stack(np.float64, SCRATCH)
+    may_hurry = cutoffs[0] == INF and cutoffs[2] == INF
+    if ROUGH:
+        may_hurry &= least(lines[0], rows) * least(lines[1], columns) > LEAST_WEIGHT
+    peak = largest = astray = nans = 0.0
+    for top in range(0, rows, HEIGHT):
+        for left in range(0, columns, WIDTH):
+            tile = top, min(HEIGHT, rows - top), left, min(WIDTH, columns - left)
+            done = may_hurry
+            if may_hurry:
+                found, done = sum_tile(blocks, tile, columns, limits, lines, narrow, HASTY)
+                size = found[0] or found[1]
+                done &= (size == 0 or size > LEAST_SIZE) if ROUGH else found[0] + found[1] < MAX
+            if done:
+                add_tile(tile, rows, columns, lines, narrow)
+            else:
+                found, _ = sum_tile(blocks, tile, columns, limits, lines, wide, CAREFUL)
+                add_tile(tile, rows, columns, lines, wide)
+            peak, largest = max(peak, found[0]), max(largest, found[1])
+            astray, nans = astray + found[2], nans + found[3]
+    out[0], out[1], out[2], out[3] = peak, largest, astray, nans
+
+
+FUNCTIONS: list[Any] = [sum_row, sum_tile, add_tile, least, slice_sums]
