@@ -266,7 +266,8 @@ def test_dead_rows_and_outliers_pass(name):
     original[0], original[1], original[2] = 0, original[1] * 1e-4, original[2].abs()
     original[3, 3] = 20
     report = compared(*LAYOUTS[name](original)[:2], original)
-    assert report.ok, report
+    is_wiped_out = name == "ct-asym-int4-tensor"  # One outlier leaves no step for the rest.
+    assert report.ok != is_wiped_out, report
 
 
 def test_layers_with_settings_of_their_own():
