@@ -12,6 +12,7 @@ import numpy as np
 from tensormatch.check.options import Options
 from tensormatch.check.tolerances import ANY_FINITE
 from tensormatch.core.dtypes import DTYPES, DType
+from tensormatch.core.view import View
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.statistics import Statistics
@@ -36,22 +37,29 @@ class Reading(NamedTuple):
         return statistics.rel_l2 >= self.least_error * _SELDOM ** (1 / max(statistics.count, 1))
 
 
-def criterion_for(target: DType, source: DType, options: Options, max_ulp: int = 0) -> Criterion:
-    """What values of the type ``target`` meet if they are a correct cast of ``source``'s.
-
-    ``max_ulp`` is for values that a converter computed, which two libraries may round differently.
-    """
+def criterion_for(target: DType, source: DType, options: Options) -> Criterion:
+    """What values of the type ``target`` meet if they are a correct cast of ``source``'s."""
     equality = Criterion(equal_nan=options.equal_nan)
     if target.grid is None or source.grid is None:
         return equality
-    if max_ulp:
-        allowed = max_ulp if min(target.bits, source.bits) >= 32 else 1
-        return equality._replace(max_ulp=allowed, atol=ANY_FINITE)
     if target.grid.mantissa < source.grid.mantissa:
         return equality._replace(max_ulp=0, atol=ANY_FINITE, max_rel_l2=_UNDERFLOW)
     if target.grid.step > source.grid.step:  # As from bfloat16 to float16: only tiny values round.
         return equality._replace(atol=target.grid.step / 2, max_rel_l2=_UNDERFLOW)
     return equality
+
+
+def criterion_for_computed(actual: View, expected: View, options: Options) -> Criterion | None:
+    """For values that a converter computed, which two libraries may round differently."""
+    if actual.dtype.grid is None or expected.dtype.grid is None:
+        return None
+    if max_abs := max(actual.max_abs, expected.max_abs):
+        rounding = max(actual.dtype.grid.rounding, expected.dtype.grid.rounding)
+        return Criterion(rtol=2 * rounding, atol=max_abs, equal_nan=options.equal_nan)
+    if max_ulp := max(actual.max_ulp, expected.max_ulp):
+        allowed = max_ulp if min(actual.dtype.bits, expected.dtype.bits) >= 32 else 1
+        return Criterion(max_ulp=allowed, atol=ANY_FINITE, equal_nan=options.equal_nan)
+    return None
 
 
 def other_readings(pair: Pair, options: Options) -> Iterator[Reading]:

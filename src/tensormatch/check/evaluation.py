@@ -60,8 +60,8 @@ class TensorComparison:
         if self.quantized:
             self.tolerance = tolerances.for_quantized(actual, expected, self.types, options)
         elif options.wants_copies:
-            slack = max(actual.max_ulp, expected.max_ulp)
-            self.tolerance = Tolerance(casts.criterion_for(*self.types, options, slack))
+            computed = casts.criterion_for_computed(actual, expected, options)
+            self.tolerance = Tolerance(computed or casts.criterion_for(*self.types, options))
         else:
             self.tolerance = tolerances.resolve(*self.types, options)
         self.yardsticks: Yardsticks | None = None

@@ -70,6 +70,8 @@ class View:
     """How the values are quantized, if they are. `dtype` is then what they decode to."""
     max_ulp: int = 0
     """For values that stand for a converter's own arithmetic: how far off a copy may be."""
+    max_abs: float = 0.0
+    """The same as a distance, for a sum whose terms may cancel."""
     present: "View | None" = None
     """For a masked array: true where it has a value."""
     labels: Mapping[str, Any] | None = None

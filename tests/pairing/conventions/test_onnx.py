@@ -198,3 +198,75 @@ def test_an_embedding_in_packed_bytes_decodes_as_onnx_runtime_does():
     model.opset_import.add(domain="com.microsoft", version=1)
     (decoded,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {})
     assert diff("a.onnx", {"codes": decoded}, rtol=1e-6).ok
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(3, 64, 1), nn.BatchNorm2d(64), nn.Conv2d(64, 64, 1))
+        self.wide, self.bn1 = nn.Conv2d(64, 64, 1, bias=False), nn.BatchNorm2d(64)
+        self.deep, self.bn2 = nn.Conv2d(64, 64, 1, bias=False), nn.BatchNorm2d(64)
+        for norm in (self.stem[1], self.bn1, self.bn2):
+            norm.running_mean.normal_()
+            norm.running_var.uniform_(0.1, 2)
+
+    def forward(self, x):
+        x = self.stem(x)
+        return x + self.bn2(self.deep(self.bn1(self.wide(x)).relu()))
+
+
+@pytest.mark.parametrize(
+    ("options", "tool"),
+    [
+        ({"dynamo": False}, None),
+        ({"dynamo": False}, quantization.quantize_dynamic),
+        ({"dynamo": False, "do_constant_folding": False}, optimized),
+        ({"dynamo": True, "external_data": False}, None),
+    ],
+)
+def test_batch_norms_that_were_folded(options, tool):
+    torch.manual_seed(0)
+    path, state = export(Residual(), (torch.ones(1, 3, 2, 2),), "a.onnx", **options)
+    if tool:
+        tool(path, path := "b.onnx")
+    assert diff(path, state).ok and diff(state, path).ok
+    for part in ("weight", "bias", "running_mean", "running_var"):
+        first, second = f"bn1.{part}", f"bn2.{part}"
+        swapped = state | {first: state[second], second: state[first]}
+        assert {"wide.bias", "deep.bias"} <= failures(path, swapped)
+    assert failures(path, state | {"stem.1.bias": state["stem.1.bias"] + 1e-5}) == {"stem.0.bias"}
+
+
+class Decoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        blocks = {"self_attn": "q k v o", "mlp": "gate up down"}
+        self.layers = nn.ModuleList(
+            nn.ModuleDict({block: self.block(names) for block, names in blocks.items()})
+            for _ in range(2)
+        )
+        self.lm_head = nn.Linear(16, 20, bias=False)
+
+    @staticmethod
+    def block(names):
+        return nn.ModuleDict({f"{n}_proj": nn.Linear(16, 16, bias=False) for n in names.split()})
+
+    def forward(self, x):
+        for layer in self.layers:
+            attention, mlp = layer.self_attn, layer.mlp
+            query, key, value = attention.q_proj(x), attention.k_proj(x), attention.v_proj(x)
+            x = x + attention.o_proj((query @ key.mT).softmax(-1) @ value)
+            x = x + mlp.down_proj(mlp.gate_proj(x).relu() * mlp.up_proj(x))
+        return self.lm_head(x)
+
+
+def test_weights_that_have_lost_every_name():
+    inputs = (torch.ones(2, 3, 16),)
+    path, state = export(Decoder(), inputs, "a.onnx", dynamo=True, external_data=False)
+    optimized(path, "b.onnx")
+    assert "in the order of a decoder's calls" in str(diff("b.onnx", state))
+    check_every_weight("b.onnx", dict(sorted(state.items())))
+    assert diff("b.onnx", path, include="*.weight").ok
+    query, key = (f"layers.1.self_attn.{name}_proj.weight" for name in "qk")
+    assert failures("b.onnx", state | {query: state[key], key: state[query]}) == {query, key}
+    assert not diff("b.onnx", {name: state[name] for name in state if name != key}).ok

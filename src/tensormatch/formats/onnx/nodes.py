@@ -11,10 +11,17 @@ class Reading(NamedTuple):
 
     node: Any
     position: int
+    place: int = 0
+    """The node's number in the graph, which lists a node after those whose results it reads."""
 
     @property
     def slot(self) -> tuple[str, int]:
         return self.node.op_type, self.position
+
+    @property
+    def output(self) -> str:
+        """The name of the node's first result."""
+        return str(self.node.output[0]) if self.node.output else ""
 
     def input(self, position: int) -> str:
         """The name of another input of the node, or ``""`` if it has none there."""
@@ -29,9 +36,9 @@ class Graph:
 
     def __init__(self, nodes: list[Any]) -> None:
         self._readers: dict[str, list[Reading]] = defaultdict(list)
-        for node in nodes:
+        for place, node in enumerate(nodes):
             for position, name in enumerate(node.input):
-                self._readers[name].append(Reading(node, position))
+                self._readers[name].append(Reading(node, position, place))
 
     def readers(self, name: str) -> list[Reading]:
         return self._readers.get(name, []) if name else []
@@ -50,6 +57,6 @@ class Graph:
 
     def after(self, reading: Reading) -> Reading | None:
         """The node that alone uses a node's result, apart from those that only take its shape."""
-        users = self.consumers(reading.node.output[0]) if reading.node.output else []
+        users = self.consumers(reading.output)
         users = [user for user in users if user.node.op_type != "Shape"]
         return users[0] if len(users) == 1 else None

@@ -35,6 +35,10 @@ _ROLES = {
     ("BatchNormalization", 3): "running_mean",
     ("BatchNormalization", 4): "running_var",
 }
+_KERNELS = {("Conv", 1), ("FusedConv", 1), ("ConvInteger", 1), ("QLinearConv", 3)}
+"""The inputs that are a convolution's weight, with its output channels first."""
+_RESHAPED_BIAS = "_bias_reshape_output"
+"""The end of the name under which a dynamically quantized convolution adds its bias."""
 _ADDENDS = {
     "Add": (0, 1),
     "QLinearAdd": (0, 3),
@@ -56,6 +60,7 @@ _FUSION = re.compile(r"^fused |(/\w+Fusion/?(_token_\d+)?)+(?=$|_)")
 """What ONNX Runtime adds to a node's name."""
 _BIAS = re.compile(r"(.+[._])bias(_quantized|_DequantizeLinear_Output)?")
 _GEMM = r"Gemm(_\d+)?_MatMul"
+_SERIAL = re.compile(r"(?:val|onnx::MatMul)_(\d{1,9})")
 _STEPS = 3
 
 
@@ -79,12 +84,17 @@ class Use(NamedTuple):
 class Constant(InOrder):
     """A constant with what the graph tells of it."""
 
-    def __init__(self, source: View, uses: list[Use], *, is_operand: bool) -> None:
+    is_operand: bool = False
+    """Whether it is part of the graph rather than a parameter, as a shape or a scale is."""
+    convolution: int | None = None
+    """If it is a convolution's weight: a number that orders it among the others as they run."""
+    product: int | None = None
+    """The same, if it is a MatMul's weight and nothing tells whose."""
+
+    def __init__(self, source: View, uses: list[Use]) -> None:
         super().__init__(source, source.shape)
         self.quantization, self.mapped = source.quantization, source.mapped
         self.uses = uses
-        self.is_operand = is_operand
-        """Whether it is part of the graph rather than a parameter, as a shape or a scale is."""
 
     def block(self, box: Box) -> Array:
         return self.source.block(box)
@@ -111,12 +121,17 @@ class Origins:
         is_small = view.size == 1 or view.dtype.name in ("int64", "bool")
         is_unnamed = _is_anonymous(key) or key.endswith(("_scale", "_zero_point"))
         is_operand = is_small and is_unnamed and bool(self._graph.readers(name))
-        if not (uses or is_operand):
+        convolution = next((each.place for each in consumers if each.slot in _KERNELS), None)
+        # Exporters number the values that they make up in the order of the calls.
+        serial = _SERIAL.fullmatch(key) if any(map(_is_transposed, consumers)) else None
+        product = int(serial[1]) if serial and not uses else None
+        if not (uses or is_operand) and convolution is None and product is None:
             return view
-        return Constant(view, list(dict.fromkeys(uses)), is_operand=is_operand)
+        constant = Constant(view, list(dict.fromkeys(uses)))
+        return constant.replace(is_operand=is_operand, convolution=convolution, product=product)
 
     def _use(self, key: str, view: View, reading: Reading, consumers: int) -> Use | None:
-        transposed = reading.slot in _MATMULS and not reading.attribute("transB")
+        transposed = _is_transposed(reading)
         if reading.slot in _ATTENTION and reading.node.domain == "com.microsoft":
             return self._fused(key, reading)
         if reading.slot in _MATMULS and len(view.shape) != 2:
@@ -126,6 +141,8 @@ class Origins:
                 return None
             is_added = reading.node.op_type in _ADDENDS
             return Use(origin, transposed, tentative=is_added, turn=_turn(reading.node))
+        if key.endswith(".weight_bias"):  # PyTorch's dynamo exporter has folded a batch norm in.
+            return Use(key.removesuffix("weight_bias") + "bias")
         if transposed and (key.endswith("_Transposed") or re.search(_GEMM, reading.node.name)):
             # ONNX Runtime's quantizer turns a Gemm into a MatMul. Only its later versions
             # rename the weight when they transpose it.
@@ -139,6 +156,9 @@ class Origins:
     def _origin(self, key: str, view: View, reading: Reading) -> str | None:
         """The key of the parameter that an anonymous constant was made from."""
         op, position = reading.slot
+        if reading.slot == ("Reshape", 0) and reading.output.endswith(_RESHAPED_BIAS):
+            module = _module_in(reading.output)
+            return module and f"{module}.bias"
         is_addend = position in _ADDENDS.get(op, ()) and len(view.shape) == 1 and view.size > 1
         if (role := "bias" if is_addend else _ROLES.get(reading.slot)) is None:
             return None
@@ -182,9 +202,13 @@ class Origins:
         return None
 
 
+def _is_transposed(reading: Reading) -> bool:
+    return reading.slot in _MATMULS and not reading.attribute("transB")
+
+
 def _is_anonymous(key: str) -> bool:
     """The key of a module's parameter has a dot, and the names that tools make up do not."""
-    return "." not in key or key.startswith(("/", "onnx::"))
+    return "." not in key or key.startswith(("/", "onnx::", "ConvBnFusion_"))
 
 
 def _noted(holder: Any, key: str) -> list[str]:
@@ -197,7 +221,11 @@ def _module_of(node: Any) -> str | None:
     """The path of the PyTorch module that a node was traced in."""
     if scopes := _noted(node, "pkg.torch.onnx.name_scopes"):
         return scopes[-2] if len(scopes) > 1 else None
-    name = _FUSION.sub("", node.name)
+    return _module_in(_FUSION.sub("", node.name))
+
+
+def _module_in(name: str) -> str | None:
+    """The module in a name such as ``/encoder/fc/MatMul``, which the tracing exporter gives."""
     if not name.startswith("/"):
         return None
     path: list[str] = []

@@ -1,10 +1,10 @@
 """`align`: chooses the convention for a converted file."""
 
-from tensormatch.pairing.conventions import onnx
 from tensormatch.pairing.conventions.aligned import Aligned, Views
 from tensormatch.pairing.conventions.config import Config
 from tensormatch.pairing.conventions.gguf import conversion
 from tensormatch.pairing.conventions.gguf.metadata import Metadata
+from tensormatch.pairing.conventions.onnx import export
 from tensormatch.tensor.tensor_map import TensorMap
 
 
@@ -15,7 +15,7 @@ def align(file: TensorMap, stored: Views, other: TensorMap | None, views: Views)
     """
     format, other_format = (side and side.metadata.get("format") for side in (file, other))
     if format == "onnx":
-        return onnx.align(stored, views, both_are_onnx=other_format == "onnx")
+        return export.align(stored, views, both_are_onnx=other_format == "onnx")
     if format != "gguf" or other_format == "gguf":
         return Aligned(stored, views)
     parsed = other.configs.get("") if other is not None else None

@@ -6,6 +6,8 @@ from itertools import accumulate, pairwise
 
 from tensormatch.formats.onnx.weights import Constant, Use
 from tensormatch.pairing.conventions.aligned import Aligned, Views
+from tensormatch.pairing.conventions.onnx.batch_norms import fold_batch_norms
+from tensormatch.pairing.conventions.onnx.calls import by_order_of_calls
 from tensormatch.pairing.maps.keys import literal
 from tensormatch.pairing.maps.rules import Rule, Source, Take
 
@@ -29,13 +31,28 @@ _PARTS = {2: ("q", "kv"), 3: ("q", "k", "v")}
 def align(stored: Views, original: Views, *, both_are_onnx: bool) -> Aligned:
     """The file's weights under the keys of ``original``, and in its orientation."""
     aligned = Aligned(stored, original)
-    export = _Export(aligned)
-    export.run()
+    _Export(aligned).run()
+    calls = by_order_of_calls(aligned)
+    aligned.rebuild_stored(
+        [Rule(literal(calls[key]), (Source(literal(key), rearrange=_TRANSPOSE),)) for key in calls],
+        "without a name, transposed and named in the order of a decoder's calls",
+    )
+    fold_batch_norms(aligned, _convolutions(stored))
     if not both_are_onnx:
         for key, view in aligned.stored.items():
             if isinstance(view, Constant) and view.is_operand:
                 aligned.dispensable[key] = "operand in the ONNX graph"
     return aligned
+
+
+def _convolutions(stored: Views) -> list[str]:
+    """The paths of the modules that the graph's convolutions were traced in, in running order."""
+    places = {
+        view.uses[0].key if view.uses else key: view.convolution
+        for key, view in stored.items()
+        if isinstance(view, Constant) and view.convolution is not None
+    }
+    return [key.removesuffix(".weight") for key in sorted(places, key=places.__getitem__)]
 
 
 class _Export:

@@ -1,0 +1,1 @@
+"""What ONNX's exporters, optimizers and quantizers do to a model's weights."""
