@@ -38,9 +38,10 @@ DELTA |= {"linear_num_value_heads": 4, "layer_types": ["linear_attention", "full
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "original_max_position_embeddings": 128}
 LLAMA3 |= {"factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LONGROPE = {"rope_type": "longrope", "long_factor": [2.1] * 8, "short_factor": [1.1] * 8}
-PLAIN = """afmoe arcee bloom cohere ernie4_5 exaone4 falcon_mamba gemma gemma2 glm4 glm4_moe
-    gpt_bigcode gpt_oss granite granitemoe hunyuan_v1_dense mamba mistral mixtral nemotron olmo
-    olmo2 olmo3 olmoe phi qwen2 qwen2_moe qwen3 qwen3_moe seed_oss smollm3 stablelm starcoder2"""
+PLAIN = """afmoe apertus arcee bloom cohere ernie4_5 exaone4 exaone_moe falcon_mamba gemma gemma2
+    glm4 glm4_moe gpt_bigcode gpt_oss granite granitemoe hunyuan_v1_dense mamba mistral mixtral
+    nemotron olmo olmo2 olmo3 olmoe phi qwen2 qwen2_moe qwen3 qwen3_moe seed_oss
+    smollm3 stablelm starcoder2"""
 MODELS = {kind: {} for kind in PLAIN.split()} | {
     "llama": {"rope_parameters": LLAMA3, "attention_bias": True},
     "phi3": {"rope_parameters": LONGROPE, "original_max_position_embeddings": 64},
@@ -95,10 +96,12 @@ def check(folder, kind):
         return not tm.all_close(tm.TensorMap(tensors, metadata=metadata), original, **options)
 
     caught = [fails(tensors | {key: damaged(tensors[key])}, metadata) for key in tensors]
-    keys = [key for key in metadata if key.startswith(metadata["general.architecture"] + ".")]
+    prefix = metadata["general.architecture"] + "."
+    keys = [key for key in metadata if key.startswith((prefix, "xielu."))]
     unseen = [key for key in keys if not fails(tensors, metadata | {key: changed(metadata[key])})]
+    named = [f"`{key.removeprefix(prefix)}`" for key in unseen]
     cells = [kind, "yes" if report.ok else "NO", f"{sum(caught)} of {len(caught)}"]
-    cells += [f"{len(keys) - len(unseen)} of {len(keys)}", " ".join(unseen)]
+    cells += [f"{len(keys) - len(unseen)} of {len(keys)}", ", ".join(named)]
     print(f"| {' | '.join(cells)} |")
     if not report.ok:
         print(report, file=sys.stderr)

@@ -33,7 +33,8 @@ def write_model(name, architecture, tensors, settings=None, kind=None):
     writer = gguf.GGUFWriter(name, architecture)
     for key, value in (settings or {}).items():
         value_type = gguf.GGUFValueType.get_type(value)
-        writer.add_key_value(f"{architecture}.{key}", value, value_type)
+        prefix = "" if key.startswith("xielu.") else f"{architecture}."
+        writer.add_key_value(prefix + key, value, value_type)
     for key, values in tensors.items():
         code = gguf.GGMLQuantizationType[kind] if kind and values.ndim > 1 else None
         values = np.ascontiguousarray(values, np.float32)

@@ -247,3 +247,23 @@ def test_an_embedding_may_lose_its_padding_but_no_more():
     for rows, is_right in ((400, True), (390, True), (200, False)):
         write_model("a.gguf", "gemma3", {"token_embd.weight": table[:rows]})
         assert diff("a.gguf", {"model.embed_tokens.weight": table}).ok == is_right
+
+
+def test_parameters_that_become_settings():
+    norm, key = normal(4), "model.layers.1.mlp.act_fn.alpha_p"
+    original = {"model.norm.weight": norm, key: np.float32([0.75])}
+    for name, alphas in (("a.gguf", [0.5, 0.75]), ("b.gguf", [0.75, 0.5]), ("c.gguf", [0.75])):
+        write_model(name, "apertus", {"output_norm.weight": norm}, {"xielu.alpha_p": alphas})
+    assert diff("a.gguf", original).ok
+    assert failures("b.gguf", original) == failures("c.gguf", original) == {key}
+    assert failures("b.gguf", "a.gguf") == {"config.xielu.alpha_p"}
+
+
+def test_jais_scales_its_embedding_and_keeps_its_slopes_as_a_setting():
+    table, slopes = normal(8, 4), np.float32([[2**-4], [2**-8], [2**-2]])
+    original = {"transformer.wte.weight": table, "transformer.relative_pe.slopes": slopes}
+    write_folder("e", {"mup_embeddings_scale": 9.1}, original)
+    for scale, bias, wrong in ((9.1, 8.0, []), (1, 4.0, original)):
+        tensors = {"token_embd.weight": table * np.float32(scale)}
+        write_model("a.gguf", "jais", tensors, {"attention.max_alibi_bias": bias})
+        assert failures("a.gguf", "e") == set(wrong)

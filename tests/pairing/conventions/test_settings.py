@@ -75,6 +75,7 @@ def test_other_spellings_and_bookkeeping_pass(actual, expected):
             {"layer_types": ["sliding_attention"] * 2},
             {"layer_types"},
         ),
+        ({"ps_version": "v1"}, {"ps_version": "v2"}, {"ps_version"}),
         ({"a_new_setting": [1, 2]}, {"a_new_setting": [1, 3]}, {"a_new_setting"}),
         ({"vocab_size": 2**24 + 1}, {"vocab_size": 2**24}, {"vocab_size"}),
     ],
@@ -218,3 +219,58 @@ def test_any_config_gives_a_report():
         write_folder("e", anything(0), {"model.layers.0.self_attn.q_proj.weight": query})
         assert tm.compare(tm.load("e"), tm.load("e")).ok
         assert tm.compare(tm.load("a.gguf"), tm.load("e")).entries
+
+
+LATENT = {"qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 12, "kv_lora_rank": 32}
+HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
+HEADS = "attention.head_count_kv", "attention.key_length", "attention.value_length"
+
+
+@pytest.mark.parametrize(
+    ("architecture", "config", "fixed", "settings"),
+    [
+        ("deepseek2", LATENT | {"n_kv_heads": 4}, {}, dict(zip(HEADS, (4, 24, 12), strict=True))),
+        (
+            "deepseek2",
+            LATENT | {"n_kv_heads": 4},
+            {"attention.key_length_mla": 24},
+            dict(zip(HEADS, (1, 40, 32), strict=True)),
+        ),
+        ("glm4moe", {"n_group": 1}, {}, {"expert_gating_func": 2}),
+        ("olmo", {"clip_qkv": 8}, {}, {"attention.layer_norm_epsilon": 1e-5}),
+        ("granitehybrid", {"model_type": "bamba"}, {}, {"rope.scaling.finetuned": True}),
+        ("granitehybrid", {"attn_rotary_emb": 4}, {}, {"rope.dimension_count": 4}),
+        ("qwen3next", HYBRID, {}, {"full_attention_interval": 2}),
+        (
+            "qwen35",
+            HYBRID,
+            {"block_count": 3, "nextn_predict_layers": 1, "full_attention_interval": 4},
+            {
+                "attention.recurrent_layers": [True, False, False],
+                "rope.dimension_sections": [11, 11, 10, 0],
+            },
+        ),
+        (
+            "modern-bert",
+            {"global_attn_every_n_layers": 3, "num_hidden_layers": 4},
+            {},
+            {"attention.sliding_window_pattern": 3},
+        ),
+    ],
+)
+def test_settings_that_the_converter_derives(architecture, config, fixed, settings):
+    def fails(settings):
+        write_model("a.gguf", architecture, {"w": np.arange(4.0)}, fixed | settings)
+        return not diff("a.gguf", write_folder("e", config)).ok
+
+    assert not fails(settings)
+    for key, value in settings.items():
+        changed = value[::-1] if isinstance(value, list) else type(value)(0)
+        assert fails(settings | {key: changed}), key
+
+
+def test_modern_berts_period_starts_with_full_attention():
+    old = {"global_attn_every_n_layers": 2, "num_hidden_layers": 2}
+    kinds = ["full_attention", "sliding_attention"]
+    assert not differing(old, {"layer_types": kinds})
+    assert differing(old, {"layer_types": kinds[::-1]}) == {"layer_types"}

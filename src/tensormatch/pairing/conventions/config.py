@@ -35,7 +35,7 @@ _SPELLINGS = {
     "conv_kernel": "d_conv mamba_d_conv linear_conv_kernel_dim",
     "n_groups": "mamba_n_groups linear_num_key_heads",
     "time_step_rank": "mamba_dt_rank mamba_n_heads mamba_num_heads linear_num_value_heads",
-    "sliding_window_pattern": "_sliding_window_pattern",
+    "sliding_window_pattern": "_sliding_window_pattern global_attn_every_n_layers",
     "rope.rope_theta": "rope_theta global_rope_theta rotary_emb_base attn_config.rope_theta",
     "rope.rope_type": "rope.type",
     "rope.partial_rotary_factor": "partial_rotary_factor rotary_pct rope_pct",
@@ -64,8 +64,9 @@ _DERIVED_IF_NULL = {
 _BOOKKEEPING = re.compile(
     r"""
     # How the model was saved.
-    _(?!sliding).* | .*_version | (.*_)?dtype | architectures | auto_map | name_or_path | label2id
+    _(?!sliding).* | (.*_)?dtype | architectures | auto_map | name_or_path | label2id
     | quantization(_config)? | compression_config | unsloth.* | transformers | tokenizer_class
+    | (?!ps_|wkv_|rope_).*_version  # Those three are versions of an algorithm, not of a library.
     # How it was trained.
     | .*(dropout|pdrop|layerdrop|drop_path|initializer|_init_|loss_coef|jitter).* | init_.*
     | rescale_prenorm_residual | time_step_(floor|min|max|scale) | pretraining_tp
@@ -197,7 +198,10 @@ class Config:
             return
         period, layers = self.get("sliding_window_pattern"), self.get("num_hidden_layers")
         if isinstance(period, int) and isinstance(layers, int) and period > 0 and layers < 1 << 12:
-            kinds = ["sliding" if (layer + 1) % period else "full" for layer in range(layers)]
+            # ModernBERT starts each period with full attention, and the others end it so.
+            first = self.in_effect["sliding_window_pattern"].spelling.endswith("every_n_layers")
+            full = 0 if first else period - 1
+            kinds = ["full" if layer % period == full else "sliding" for layer in range(layers)]
             yield Setting("layer_types", "layer_types", [f"{kind}_attention" for kind in kinds])
 
 

@@ -1,11 +1,13 @@
-"""The tensors that llama.cpp's converter computes from RoPE's settings."""
+"""The tensors that llama.cpp's converter computes from settings, or turns into settings."""
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
+from tensormatch.core.boxes import Shape
 from tensormatch.core.dtypes import DTYPES
 from tensormatch.core.errors import Error
 from tensormatch.core.view import ArrayView, View
@@ -17,6 +19,7 @@ _NEVER = 1e30
 """The divisor of a frequency that is not to turn."""
 _FULL_HEAD_DIM = re.compile(r"global_head_dim|per_layer_config\.\d+\.head_dim")
 _LARGEST_HEAD = 1 << 16
+_XIELU = re.compile(r".*\.(\d{1,9})\.mlp\.act_fn\.(alpha_n|alpha_p|beta|eps)")
 
 
 def rope_tensors(config: Config) -> Iterator[tuple[str, View]]:
@@ -30,6 +33,28 @@ def rope_tensors(config: Config) -> Iterator[tuple[str, View]]:
         for length in ("long", "short"):
             factors = config.numbers(f"rope.{length}_factor")
             yield f"rope_factors_{length}.weight", _view(np.array(factors))
+
+
+def from_metadata(key: str, shape: Shape, setting: Callable[[str], Any]) -> View | None:
+    """The values that llama.cpp uses for the original's ``key``, if it has them from a setting."""
+    size = math.prod(shape)
+    if (found := _XIELU.fullmatch(key)) and size == 1:
+        layer, values = int(found[1]), setting(f"xielu.{found[2]}")
+        if isinstance(values, list) and layer < len(values) and isinstance(values[layer], float):
+            return _view(np.full(shape, values[layer]))
+    if key.endswith("relative_pe.slopes") and 0 < size <= _LARGEST_HEAD:
+        bias = setting("attention.max_alibi_bias")
+        if isinstance(bias, float):
+            return _view(_alibi_slopes(size, bias).reshape(shape)).replace(max_ulp=1)
+    return None
+
+
+@np.errstate(all="ignore")
+def _alibi_slopes(heads: int, bias: float) -> np.ndarray:
+    """A geometric series for a power of two of the heads. The others get the values between."""
+    first = 1 << (heads.bit_length() - 1)
+    steps = np.concatenate([np.arange(first) + 1, np.arange(heads - first) + 0.5])
+    return np.exp2(-bias * steps / first)
 
 
 def _view(values: np.ndarray) -> View:

@@ -8,7 +8,7 @@ from tensormatch.core.errors import Error
 from tensormatch.core.view import View
 from tensormatch.pairing.conventions.aligned import Aligned, Views
 from tensormatch.pairing.conventions.config import Config, Setting
-from tensormatch.pairing.conventions.gguf.computed import rope_tensors
+from tensormatch.pairing.conventions.gguf.computed import from_metadata, rope_tensors
 from tensormatch.pairing.conventions.gguf.families import Family
 from tensormatch.pairing.conventions.gguf.metadata import Metadata
 from tensormatch.pairing.conventions.gguf.names import Names, parts_of
@@ -16,7 +16,7 @@ from tensormatch.pairing.conventions.gguf.steps import Original, Step
 from tensormatch.pairing.maps.keys import literal
 from tensormatch.pairing.maps.rules import Rule, Source, Take
 
-_STACKED = re.compile(r"(.*\.(?:experts|norms|altup_\w+))\.(\d+)(\..*)")
+_STACKED = re.compile(r"(.*\.(?:experts|moe|norms|altup_\w+))\.(\d+)(\..*)")
 """The keys of tensors that the converter stacks by their number."""
 _DROPPED = {
     "buffer that GGUF does not store": (
@@ -49,6 +49,10 @@ def align(stored: Views, original: Views, metadata: Metadata, config: Config | N
             "converted, so its tensors keep their names; pair them with --map"
         )
         return aligned
+    for key, view in original.items():
+        if (stated := from_metadata(key, view.shape, metadata.value)) is not None:
+            aligned.stored[key] = stated
+            aligned.changes["taken from GGUF's metadata"] += 1
     conversion = _Conversion(aligned, metadata.family, names, settings)
     conversion.run()
     if config is not None:

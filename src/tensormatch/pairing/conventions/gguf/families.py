@@ -52,10 +52,19 @@ _FIXED_SIZES = _placeholders(_CONTEXT, _WIDTH)
 _UNGROUPED: dict[str, Origin] = {_KEY_HEADS: "num_attention_heads"}
 _SIZED_BY_LAYER = _placeholders(_WIDTH, _HEADS, _KEY_HEADS)
 _STATE_SPACE = _placeholders(_CONTEXT, _WIDTH, _HEADS)
-_LATENT = _placeholders(_KEY_HEADS, *_HEAD_SIZES) | {
-    "attention.key_length_mla": lambda c: c.size("qk_nope_head_dim") + c.size("qk_rope_head_dim"),
+_KEY_SIZE, _VALUE_SIZE = _HEAD_SIZES
+_LATENT: dict[str, Origin] = {
+    _KEY_SIZE: lambda c: c.size("qk_nope_head_dim") + c.size("qk_rope_head_dim"),
+    _VALUE_SIZE: "v_head_dim",
     "rope.scaling.yarn_log_multiplier": lambda c: 0.1 * c.number("rope.mscale_all_dim"),
 }
+ABSORBED: dict[str, Origin] = {
+    "attention.key_length_mla": _LATENT[_KEY_SIZE],
+    _KEY_HEADS: lambda _: 1,
+    _KEY_SIZE: lambda c: c.size("kv_lora_rank") + c.size("qk_rope_head_dim"),
+    _VALUE_SIZE: "kv_lora_rank",
+}
+"""A file with the first of these settings runs latent attention as one wide key head."""
 _HALF_ROTARY: dict[str, Origin] = {
     _ROTARY: lambda c: int(c.head_dim * c.number("rope.partial_rotary_factor", 0.5))
 }
@@ -66,6 +75,17 @@ _MINICPM: dict[str, Origin] = {
 }
 _GEMMA4 = _placeholders(_WIDTH, _KEY_HEADS) | dict.fromkeys((_ROTARY, *_HEAD_SIZES), full_head_dim)
 _GRANITE: dict[str, Origin] = {"logit_scale": "logits_scaling"}
+_SIGMOID_GATES: dict[str, Origin] = {"expert_gating_func": lambda _: 2}
+_PLAIN_EXPERTS: dict[str, Origin] = {"expert_feed_forward_length": "intermediate_size"}
+_OLMO: dict[str, Origin] = {"attention.layer_norm_epsilon": lambda _: 1e-5}
+_GROK: dict[str, Origin] = {
+    "embedding_scale": "embedding_multiplier_scale",
+    "logit_scale": "output_multiplier_scale",
+    "attention.output_scale": "attn_output_multiplier",
+    "attention.temperature_length": "attn_temperature_len",
+    "rope.scaling.type": lambda c: "yarn" if c.get("rope_type") in ("yarn", "original") else None,
+    "rope.scaling.factor": "scaling_factor",
+}
 
 
 def _scaled_theta(config: Config) -> float:
@@ -86,6 +106,27 @@ def _longest_input(config: Config) -> int:
 
 def _positions(config: Config) -> int:
     return config.size("max_position_embeddings") - steps.unused_positions(config)
+
+
+def _granite_rotary_size(config: Config) -> int:
+    return config.size("attn_rotary_emb") if config.get("attn_rotary_emb") else config.head_dim
+
+
+def _has_rope(config: Config) -> bool | None:
+    """Granite's hybrids switch RoPE on with a setting that others use only as a remark."""
+    if config.get("model_type") == "bamba":
+        return True
+    kind = config.in_effect.get("position_embedding_type")
+    return None if kind is None else kind.value == "rope"
+
+
+def _sections_of_qwen35(config: Config) -> list[float]:
+    return sections(config) if config.get("rope.mrope_section") else [11, 11, 10, 0]
+
+
+def sections(config: Config) -> list[float]:
+    """M-RoPE's sections, of which GGUF has four."""
+    return [*config.numbers("rope.mrope_section"), 0, 0, 0][:4]
 
 
 def _hunyuan(**more: Origin) -> Family:
@@ -119,18 +160,22 @@ _ROWS: dict[str, Family] = {
     ),
     "afmoe bailingmoe2 codeshell dream eurobert exaone exaone4 jais2 llada-moe maincoder "
     "minimax-m2 modern-bert orion pangu-embedded plm smallthinker stablelm starcoder2": Family(),
+    "apertus": Family(),
+    "exaone-moe": Family((_EXPERTS,), activation="silu"),
+    "grok": Family(settings=_GROK),
     "command-r": Family(settings={_CONTEXT: _longest_input}, activation="silu"),
     "chatglm": Family(settings=_HALF_ROTARY | _placeholders(_CONTEXT, "rope.freq_base")),
-    "glm4moe": Family(settings=_HALF_ROTARY, activation="silu"),
+    "glm4moe": Family(settings=_HALF_ROTARY | _SIGMOID_GATES, activation="silu"),
     "hunyuan-dense": _hunyuan(),
     "hunyuan-moe": _hunyuan(expert_shared_feed_forward_length=None, expert_used_count="moe_topk"),
-    "minicpm3": Family(settings=_placeholders(*_HEAD_SIZES)),
+    "minicpm3": Family(settings=_LATENT | {_VALUE_SIZE: None}),
     "mpt qwen": Family(settings=_FIXED_WIDTH),
     "phi2": Family(settings=_FIXED_WIDTH | _UNGROUPED, activation="gelu"),
     "starcoder": Family(settings=_FIXED_WIDTH | {_KEY_HEADS: lambda _: 1}, activation="gelu"),
     "t5 t5encoder": Family(settings=_placeholders(_CONTEXT)),
     # Queries and keys in the order that llama.cpp's RoPE reads.
-    "llama llama-embed mistral3 smollm3 olmo deepseek": Family((INTERLEAVE,), activation="silu"),
+    "llama llama-embed mistral3 smollm3 deepseek": Family((INTERLEAVE,), activation="silu"),
+    "olmo": Family((INTERLEAVE,), _OLMO, "silu"),
     "arcee arctic llada xverse": Family((INTERLEAVE,)),
     "minicpm": Family((INTERLEAVE,), _MINICPM),
     "deci": Family((steps.INTERLEAVE_BY_SIZE,), _SIZED_BY_LAYER),
@@ -144,6 +189,8 @@ _ROWS: dict[str, Family] = {
     "gemma4": Family((steps.UNPAD,), _GEMMA4),
     "nemotron": Family((_NORMS,), activation="relu2"),
     "plamo3": Family(_PLAMO_NORMS),
+    # Multipliers that are folded into weights.
+    "jais": Family((transposed(r"\.c_(attn|fc2?|proj)\.weight"), steps.JAIS_SCALES)),
     # Fused projections.
     "gpt2": Family((transposed(r"\.c_(attn|fc|proj)\.weight"),), _FIXED_WIDTH, "gelu"),
     "gptneox": Family((steps.UNGROUP,), activation="gelu"),
@@ -160,12 +207,15 @@ _ROWS: dict[str, Family] = {
     # Experts that the original has already stacked.
     "qwen2moe qwen3moe dots1 rnd1": Family((_EXPERTS,), activation="silu"),
     "qwen3vlmoe": Family(_EXPERTS_TRANSPOSED, activation="silu"),
-    "llama4": Family(_EXPERTS_TRANSPOSED, {_WIDTH: "intermediate_size_mlp"}, "silu"),
+    "llama4": Family(
+        _EXPERTS_TRANSPOSED, _PLAIN_EXPERTS | {_WIDTH: "intermediate_size_mlp"}, "silu"
+    ),
     "gpt-oss": Family(
         (
             gate_and_up(r"experts\.gate_up_proj(_bias)?", "_exps", axis=-1, alternating=True),
             transposed(r"experts\.down_proj"),
-        )
+        ),
+        _PLAIN_EXPERTS,
     ),
     "dbrx": Family(
         (
@@ -179,11 +229,16 @@ _ROWS: dict[str, Family] = {
     "plamo2": Family((SQUEEZE, decay(), *_PLAMO_NORMS), _placeholders("ssm.group_count")),
     "mamba2": Family(MAMBA2, _STATE_SPACE | {"ssm.time_step_rank": "num_attention_heads"}),
     "falcon-h1": Family((*MAMBA2, steps.MULTIPLY)),
-    "granitehybrid": Family((*MAMBA2, *_GRANITE_STEPS), _GRANITE | {_ROTARY: None}),
+    "granitehybrid": Family(
+        (*MAMBA2, *_GRANITE_STEPS),
+        _GRANITE | {_ROTARY: _granite_rotary_size, "rope.scaling.finetuned": _has_rope},
+    ),
     "nemotron_h nemotron_h_moe": Family((*MAMBA2, INTERLEAVE), _placeholders(_WIDTH, _ROTARY)),
     "lfm2 lfm2moe": Family((SQUEEZE,), _FIXED_WIDTH),
     "qwen3next": Family((SQUEEZE, decay(), _DELTA_NORMS, steps.DELTA_PROJECTIONS, _EXPERTS)),
-    "qwen35 qwen35moe": Family((*steps.TILED, _DELTA_NORMS, _EXPERTS)),
+    "qwen35 qwen35moe": Family(
+        (*steps.TILED, _DELTA_NORMS, _EXPERTS), {"rope.dimension_sections": _sections_of_qwen35}
+    ),
     # Encoders.
     "bert": Family((steps.POSITIONS,), {_CONTEXT: _positions}),
     "jina-bert-v2 neo-bert nomic-bert": Family((steps.POSITIONS,), _FIXED_SIZES),

@@ -8,10 +8,18 @@ from typing import Any
 
 from tensormatch.core.errors import Error
 from tensormatch.pairing.conventions.config import Config, Setting
-from tensormatch.pairing.conventions.gguf.families import FAMILIES, Family, Origin
+from tensormatch.pairing.conventions.gguf.families import (
+    ABSORBED,
+    FAMILIES,
+    Family,
+    Origin,
+    sections,
+)
 
 _SCALING = "rope.scaling.type"
 _ACTIVATION = "hidden_activation"
+_WINDOWS, _RECURRENT = "attention.sliding_window_pattern", "attention.recurrent_layers"
+_INTERVAL = "full_attention_interval"
 _GATES = {"softmax": 1, "sigmoid": 2}
 
 
@@ -41,6 +49,16 @@ def _layers_of(kind: str, config: Config) -> list[bool] | None:
     return [each == kind for each in kinds] if isinstance(kinds, list) else None
 
 
+def _interval(config: Config) -> Any:
+    """After how many layers full attention recurs, or the layers' kinds if no number tells."""
+    full = _layers_of("full_attention", config)
+    if not full or not any(full):
+        return config.get(_INTERVAL)
+    interval = full.index(True) + 1
+    is_regular = full == [(layer + 1) % interval == 0 for layer in range(len(full))]
+    return interval if is_regular else config.get("layer_types")
+
+
 def _longrope_gain(config: Config) -> float | None:
     original = config.size("original_max_position_embeddings")
     growth = max(config.size("max_position_embeddings") / original, 1)
@@ -67,10 +85,6 @@ def _inner_size(config: Config) -> int:
     return config.size("mamba_expand", config.get("expand")) * config.size("hidden_size")
 
 
-def _sections(config: Config) -> list[float]:
-    return [*config.numbers("rope.mrope_section"), 0, 0, 0][:4]
-
-
 ORIGINS: dict[str, Origin] = {
     "block_count": "num_hidden_layers",
     "decoder_block_count": "num_decoder_layers",
@@ -94,8 +108,9 @@ ORIGINS: dict[str, Origin] = {
     "attention.shared_kv_layers": "num_kv_shared_layers",
     "attention.temperature_scale": "rope.llama_4_scaling_beta",
     "attention.sliding_window": "sliding_window",
-    "attention.sliding_window_pattern": lambda config: _layers_of("sliding_attention", config),
-    "attention.recurrent_layers": lambda config: _layers_of("linear_attention", config),
+    _WINDOWS: lambda config: _layers_of("sliding_attention", config),
+    _RECURRENT: lambda config: _layers_of("linear_attention", config),
+    _INTERVAL: _interval,
     "attention.causal": _is_causal,
     "attention.max_alibi_bias": _alibi,
     "attention.key_length_swa": "head_dim",
@@ -103,7 +118,7 @@ ORIGINS: dict[str, Origin] = {
     "attention.rope_pattern": "no_rope_layers",
     "rope.dimension_count": _rotary_size,
     "rope.dimension_count_swa": "head_dim",
-    "rope.dimension_sections": _sections,
+    "rope.dimension_sections": sections,
     "rope.freq_base": "rope.rope_theta",
     "rope.freq_base_swa": "rope.sliding_attention.rope_theta",
     _SCALING: _scaling,
@@ -139,6 +154,8 @@ ORIGINS: dict[str, Origin] = {
     "shortconv.l_cache": "conv_L_cache",
 }
 """Where GGUF's settings come from. Any other, such as ``vocab_size``, has one name in both."""
+_UNPREFIXED = ("xielu.", "adapter.lora.alpha")
+"""The settings whose keys do not start with the architecture."""
 _UNSTATED = {_SCALING: "none", "rope.freq_base": "10000.0"}
 """What llama.cpp takes for a setting that a file lacks."""
 
@@ -157,22 +174,36 @@ class Metadata:
         self.architecture = entries.get("general.architecture", "")
         self.family = FAMILIES.get(self.architecture)
         self._prefix = prefix = f"{self.architecture}."
+        prefixes = (prefix, *_UNPREFIXED)
+        own = {k.removeprefix(prefix): v for k, v in entries.items() if k.startswith(prefixes)}
         self._origins = {**ORIGINS, **(self.family or Family()).settings}
-        own = {k.removeprefix(prefix): text for k, text in entries.items() if k.startswith(prefix)}
+        if "attention.key_length_mla" in own:
+            self._origins |= ABSORBED
         # llama.cpp refuses a file without a context length, which then holds only weights.
         unstated = _UNSTATED if self.family and "context_length" in own else {}
         self._values = {key: _parsed(text) for key, text in (unstated | own).items()}
+        if _RECURRENT in own:  # It overrules the interval.
+            self._origins[_INTERVAL] = None
+        if isinstance(self._values.get(_WINDOWS), int):
+            self._origins[_WINDOWS] = "sliding_window_pattern"
+
+    def value(self, key: str) -> Any:
+        """One setting, by its key without the architecture, or ``None``."""
+        return self._values.get(key)
+
+    def _spelled(self, key: str) -> str:
+        return key if key.startswith(_UNPREFIXED) else self._prefix + key
 
     def config(self, *, facing_config: bool) -> Config:
         """The settings. Against a config, those are left out that it cannot be held to."""
         settings = [Setting("gguf.architecture", "general.architecture", self.architecture)]
         if not facing_config:
-            stated = (Setting(key, self._prefix + key, v) for key, v in self._values.items())
+            stated = (Setting(key, self._spelled(key), v) for key, v in self._values.items())
             return Config([*settings, *stated])
         for key, value in self._values.items():
             if (origin := self._origins.get(key, key)) is not None:
                 name = origin if isinstance(origin, str) else f"gguf.{key}"
-                settings.append(Setting(name, self._prefix + key, self._as_in_config(key, value)))
+                settings.append(Setting(name, self._spelled(key), self._as_in_config(key, value)))
         if self.family and self.family.activation:
             settings.append(
                 Setting("gguf.activation", "general.architecture", self.family.activation)
@@ -204,6 +235,9 @@ class Metadata:
         extra = self._values.get("nextn_predict_layers", 0)
         if key == "block_count" and isinstance(value, int) and isinstance(extra, int):
             return value - extra  # GGUF also counts the layers that predict further tokens.
+        if key in (_WINDOWS, _RECURRENT) and isinstance(value, list):
+            layers = self._as_in_config("block_count", self._values.get("block_count"))
+            return value[:layers] if isinstance(layers, int) else value
         if key.startswith("attention.head_count") and isinstance(value, list):
             counts = set(filter(None, value))  # A layer without attention has no heads.
             return counts.pop() if len(counts) == 1 else value

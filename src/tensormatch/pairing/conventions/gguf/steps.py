@@ -309,7 +309,7 @@ TILED = (
 )
 
 
-# Falcon-H1's multipliers, which the converter folds into the weights.
+# Multipliers, which the converter folds into the weights.
 
 
 def _times(factors: Sequence[float], tensor: Original, take: Take | None = None) -> Source:
@@ -341,6 +341,18 @@ def _multiplied(tensor: Original) -> Iterator[Rule]:
     yield tensor.rule(*sources)
 
 
+def _jais_scaled(tensor: Original) -> Iterator[Rule]:
+    config = tensor.config
+    if ".wte." in f".{tensor.key}":
+        factor = config.number("mup_embeddings_scale", config.get("embeddings_scale"))
+    elif config.get("mup_output_alpha"):
+        factor = config.number("mup_output_alpha") * config.number("mup_width_scale")
+    else:
+        factor = config.number("width_scale")
+    yield tensor.rule(_times([factor], tensor))
+
+
+JAIS_SCALES = Step(r"(wte|lm_head)\.weight", "with its multiplier", _jais_scaled)
 _MULTIPLIERS = {
     "q_proj": ["attention_in"],
     "k_proj": ["key", "attention_in"],
