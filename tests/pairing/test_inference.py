@@ -271,6 +271,12 @@ def test_the_majoritys_rule_is_printed_and_the_odd_layer_named():
     ) in found.problems
 
 
+def test_two_exchanged_layers_of_many_leave_the_rules_as_they_are():
+    deep = decoder(layers=9)
+    found = tm.infer_map(to.megatron(swapped(deep, "layers.5.", "layers.6.")), deep)
+    assert not found and str(found) == str(tm.infer_map(to.megatron(deep), deep))
+
+
 def test_a_swap_within_one_block_of_a_resnet():
     actual = to.transformers_resnet(swapped(convnet(), "layer1.0.conv1", "layer1.0.conv2"))
     assert not tm.infer_map(actual, convnet())

@@ -10,6 +10,8 @@ from pairing import layouts
 
 import tensormatch as tm
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*compared with its own memory")
+
 Q, K, V = np.random.default_rng(0).normal(size=(3, 16, 32)).astype(np.float32)
 SOURCES = {"q": Q, "k": K, "v": V}
 

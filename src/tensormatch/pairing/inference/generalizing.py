@@ -30,7 +30,8 @@ def join(drafts: Iterable[Draft], *, bounded: bool = False) -> list[Draft]:
 
 def _join_once(group: list[Draft], bounded: bool) -> list[Draft]:
     """Join along the direction in which the most drafts line up."""
-    options = [(step, _lines(group, step, bounded)) for step in _directions(group)]
+    steps = [step for step in _directions(group) if bounded or _is_new(group[0], step)]
+    options = [(step, _lines(group, step, bounded)) for step in steps]
     options = [option for option in options if _is_telling(group[0], *option)]
     if not options:
         return group
@@ -61,6 +62,11 @@ def _directions(group: list[Draft]) -> list[Vector]:
             if len(moved) == len(group[0].stems) and min(step) >= 0:
                 found |= {tuple(step), tuple(by // math.gcd(*step) for by in step)}
     return sorted(found, key=lambda step: (sum(step), step))[:_DIRECTIONS]
+
+
+def _is_new(draft: Draft, step: Vector) -> bool:
+    """Whether ``step`` moves a number without a placeholder. The others take any value already."""
+    return any(by and not number.terms for by, number in zip(step, draft.numbers, strict=True))
 
 
 def _lines(group: list[Draft], step: Vector, bounded: bool) -> list[list[Draft]]:
