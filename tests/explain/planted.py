@@ -237,17 +237,18 @@ def _block_factors(rng, x):
 
 _UNKNOWN = [
     _block_factors,
-    lambda rng, x: np.tanh(x / x.std()) * x.std(),
-    lambda rng, x: x / (1 + np.exp(-1.7 * x / x.std())),  # Nearly a ReLU.
-    lambda rng, x: np.sign(x) * abs(x / x.std()) ** 1.2 * x.std() * 1.5,
+    lambda rng, x: np.tanh(x),
+    lambda rng, x: x / (1 + np.exp(-1.7 * x)),  # Nearly a ReLU.
+    lambda rng, x: 1.5 * np.sign(x) * abs(x) ** 1.2,
 ]
 
 
 def unknown_fault(rng, dtype, values=random_values):
     """Actual and expected with a fault that no cause describes, though some come close."""
     true = values(rng, (32 * int(rng.integers(2, 6)), 32 * int(rng.integers(2, 6))))
+    fault, unit = _UNKNOWN[rng.integers(len(_UNKNOWN))], np.sqrt(np.mean(true**2)) or 1
     with np.errstate(all="ignore"):
-        return _UNKNOWN[rng.integers(len(_UNKNOWN))](rng, true).astype(dtype), true.astype(dtype)
+        return (fault(rng, true / unit) * unit).astype(dtype), true.astype(dtype)
 
 
 def first_cause(report):

@@ -140,6 +140,19 @@ def test_the_rounding_of_smooth_values_is_no_pattern(dtype, factor):
             assert first_cause(tm.compare((source * factor).astype(dtype), expected)) == "scaled"
 
 
+def test_a_soft_cap_is_only_hinted_to_be_a_clamp():
+    logits = torch.randn(64, 64, generator=torch.manual_seed(0))
+    logits[::4, ::4] *= 300
+    (cause,) = tm.compare(30 * torch.tanh(logits / 30), logits, atol=8).entries[0].causes
+    assert (cause.kind, cause.verified) == ("saturated", False)
+
+
+def test_one_value_that_moved_among_zeros_proves_no_move():
+    expected = np.zeros((6, 12), np.float32)
+    expected[2, 3] = 0.37
+    assert first_cause(tm.compare(np.roll(expected, 2, 1), expected)) is None
+
+
 def test_values_that_underflow_were_not_left_unwritten():
     tiny = torch.randn(100, generator=torch.manual_seed(0)) * 1e-4
     (entry,) = tm.compare(tiny.to(torch.float8_e4m3fn), tiny, check_dtype=False, atol=0).entries
@@ -153,6 +166,34 @@ def test_zeros_that_a_quantization_explains_were_not_left_unwritten(tmp_path):
     write_gguf(tmp_path / "model.gguf", {"w": weight}, "llama", "Q4_0")
     report = tm.compare(tm.load(tmp_path / "model.gguf"), {"w": weight}, check_dtype=False)
     assert first_cause(report) is None
+
+
+@pytest.mark.parametrize(
+    ("kind", "fault"),
+    [
+        ("unwritten", torch.zeros_like),
+        ("scaled", lambda x: x * 1.1),
+        ("offset", lambda x: x + 2),
+        ("reversed", lambda x: x.flip(1)),
+        (None, lambda x: 16 * torch.randn_like(x)),
+    ],
+)
+def test_a_fault_of_small_rows_beside_a_large_one_under_a_baseline(kind, fault):
+    left, right = torch.randn(2, 64, 256, generator=torch.manual_seed(0)).bfloat16()
+    left[0] *= 1000
+    baseline = left @ right.T
+    actual = torch.cat([baseline[:56], fault(baseline[56:])])
+    report = tm.compare(actual, left.double() @ right.double().T, baseline=baseline)
+    assert first_cause(report) == kind and report.entries[0].where_text.startswith("rows 56:64")
+
+
+def test_a_narrow_accumulator_under_a_baseline_is_no_factor():
+    rng = np.random.default_rng(6)
+    for size in rng.integers(64, 2000, 40):
+        terms = abs(rng.standard_normal((rng.choice([1, 8]), size))).astype(np.float16)
+        exact = terms.cumsum(1, dtype=float)
+        report = tm.compare(terms.cumsum(1), exact, baseline=exact.astype(np.float16))
+        assert first_cause(report) is None, report
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -52,7 +52,12 @@ class Residuals:
     @cached_property
     def shrinkage(self) -> float:
         """How many times smaller the L2 error gets. NaN counts as a large error."""
-        before, after = (_norm(np.minimum(x / self._unit, 4)) for x in (self.before, self.after))
+        unit: np.ndarray | float = self._unit
+        if self.claim.evidence.criterion.allowance is not None:
+            # Each slice has its own level of noise, and that of a large one must not hide the rest.
+            unit = np.maximum(self.sample.limit, 5e-324)
+            unit = unit * (largest(finite(self.before / unit)) or 1.0)
+        before, after = (_norm(np.minimum(x / unit, 4)) for x in (self.before, self.after))
         return before / after if after else math.inf if before else 0.0
 
     @cached_property

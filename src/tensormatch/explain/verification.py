@@ -76,7 +76,11 @@ def _may_be_drift(claim: Claim) -> bool:
         enough = 16 if 3 * statistics.mismatched > statistics.count else 256
     if not evidence.rounding or statistics.mismatched >= enough * claim.fitted:
         return False
-    allowed = np.maximum(sample.limit, 2 * evidence.rounding * sample.magnitude)
+    allowed = 2 * evidence.rounding * sample.magnitude
+    if evidence.criterion.allowance is None:
+        allowed = np.maximum(allowed, sample.limit)
+    else:  # A baseline's limits on single values are far above its noise.
+        allowed = np.maximum(2 * allowed, sample.limit / 4)
     return bool(2 * np.count_nonzero(sample.error > 4 * allowed) < np.count_nonzero(sample.bad))
 
 
@@ -89,6 +93,9 @@ def _doubt(residuals: Residuals) -> str | None:
     too_few = claim.fitted == 2 and distinct(residuals.expected, 3) < 3
     if claim.needed and (too_few or not residuals.beat_a_constant()):
         return "the values vary too little to tell that from other faults"
+    nonzero, size = np.count_nonzero(residuals.expected), residuals.sample.size
+    if claim.needed and 0 < claim.evidence.statistics.mismatched < 8 and nonzero < min(4, size / 4):
+        return "many faults would do that to so few values among zeros"
     if not residuals.explain_the_rest():
         return "but the values within the tolerance are about as far off, for their size"
     if not residuals.are_noise():

@@ -58,6 +58,12 @@ class _Numbers(NamedTuple):
         return values * like(values, self.along(box) != 0)
 
     @property
+    def alike(self) -> bool:
+        """Whether the numbers may all be the same one."""
+        low, high = smallest(self.values), largest(self.values)
+        return high - low <= 6 * self.uncertainty + abs(high) * 2.0**-22 and low * high > 0
+
+    @property
     def erases(self) -> bool:
         return self.are_factors and not all_true(self.values != 0)
 
@@ -80,7 +86,9 @@ def per_index(evidence: Evidence) -> Iterator[Claim]:
             continue
         for are_factors, ambiguous in _suspects(evidence, axis, worst.at[axis.number]):
             for indices in _index_sets(evidence, axis):
-                if numbers := _fitted(evidence, axis, indices, are_factors):
+                numbers = _fitted(evidence, axis, indices, are_factors)
+                # One number for the whole axis has been tried, as one for the whole tensor.
+                if numbers and not (numbers.alike and len(indices) == axis.size):
                     yield _claim(evidence, numbers, fitting.AMBIGUOUS if ambiguous else None)
 
 
@@ -182,14 +190,13 @@ def _undone_pair(evidence: Evidence, numbers: _Numbers) -> Pair:
 
 def _described(evidence: Evidence, numbers: _Numbers) -> Cause:
     axis, values = numbers.axis, numbers.values
-    low, high = smallest(values), largest(values)
-    if high - low <= 6 * numbers.uncertainty + abs(high) * 2.0**-22 and low * high > 0:
+    if numbers.alike:
         return _described_as_one(evidence, numbers)
     kind, noun = ("scaled", "factor") if numbers.are_factors else ("offset", "offset")
     first = zip(numbers.indices[:3].tolist(), values[:3].tolist(), strict=True)
     listed = ", ".join(f"{number(value)} at {index}" for index, value in first)
     if len(values) > 3:
-        listed += f", ...; from {number(low)} to {number(high)}"
+        listed += f", ...; from {number(smallest(values))} to {number(largest(values))}"
     missed = "a scale or a normalization" if numbers.are_factors else "a bias"
     text = f"each {axis.one} has its own {noun} ({listed}), as when {missed} is wrong or missing"
     shown = {"indices": numbers.indices[:64].tolist(), f"{noun}s": values[:64].tolist()}

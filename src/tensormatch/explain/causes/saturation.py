@@ -90,15 +90,29 @@ def _clamp(evidence: Evidence, low: float, high: float, mirrored: bool = False) 
         return
     least, most = (bound if math.isfinite(bound) else None for bound in (low, high))
     clamped = Computed(evidence.expected, lambda values, _: values.clip(low, high))
+    values = evidence.sample.expected.clip(low, high)
+    soft = "but values near the bound are off too, as under a soft cap such as tanh"
     yield Claim(
         evidence,
         guess("saturated", text, min=least, max=most),
         [evidence.pair._replace(expected=clamped)],
-        expected=evidence.sample.expected.clip(low, high),
+        expected=values,
+        caveat=soft if _is_soft(evidence, values, low, high) else None,
         rounding=Rounding(evidence.rounding / 3),
         needed=0,
         conclusion=EVERY_MISMATCH,
     )
+
+
+def _is_soft(evidence: Evidence, clamped: np.ndarray, low: float, high: float) -> bool:
+    """Whether values within a factor of two of a bound fit the clamp much worse than others do."""
+    sample = evidence.sample
+    errors = finite(abs(sample.actual - clamped) / abs(clamped))
+    near = np.zeros(sample.size, bool)
+    for bound in (low, high):
+        near |= abs(np.log2(sample.expected / bound)) < 1
+    usual = max(median(errors[clamped != 0]), evidence.rounding, 0.005)
+    return median(errors[near]) > 4 * usual
 
 
 def _cuts_off_several(evidence: Evidence, low: float, high: float) -> bool:

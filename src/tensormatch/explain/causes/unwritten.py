@@ -153,7 +153,7 @@ def _named(value: Any) -> str:
 def _question(evidence: Evidence) -> str:
     """A question that names the usual reason for an unwritten region of this shape."""
     if evidence.pattern and evidence.pattern.offset:
-        return "does an index overflow there, or the grid end too early?"
+        return "does an index overflow there, or were the last tiles never written?"
     extents = zip(evidence.axes, evidence.region.extents, strict=True)
     cut = [(axis, part) for axis, part in extents if part.count < part.size]
     if not cut:
