@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -61,11 +62,11 @@ def wrong_stride(evidence: Evidence) -> Iterator[Claim]:
     shape = evidence.shape
     if len(shape) < 2 or evidence.quantized or not evidence.may_have_moved:
         return
-    if not _starts_right(evidence):
+    if not _are_right(evidence, np.arange(2)):
         return
     for axis in reversed(range(len(shape) - 1)):
         columns = math.prod(shape[axis + 1 :])
-        if columns == 1 or shape[axis] == 1:
+        if columns == 1 or shape[axis] == 1 or _second_row_is_right(evidence, columns):
             continue
         for written in (False, True):
             stride = _likely_stride(evidence, columns, written)
@@ -78,10 +79,16 @@ def wrong_stride(evidence: Evidence) -> Iterator[Claim]:
                     )
 
 
-def _starts_right(evidence: Evidence) -> bool:
-    first = np.arange(2)
-    actual = values_at_offsets(evidence.actual, first)
-    return all_true(_near(actual, values_at_offsets(evidence.expected, first), evidence))
+def _second_row_is_right(evidence: Evidence, columns: int) -> bool:
+    """Whether it starts with the right values, and those vary too much to fit anywhere."""
+    offsets = columns + np.arange(min(columns, _PROBES))
+    values = values_at_offsets(evidence.expected, offsets)
+    return _are_right(evidence, offsets) and not all_true(_near(values, values[:1], evidence))
+
+
+def _are_right(evidence: Evidence, offsets: np.ndarray) -> bool:
+    actual = values_at_offsets(evidence.actual, offsets)
+    return all_true(_near(actual, values_at_offsets(evidence.expected, offsets), evidence))
 
 
 def _near(found: np.ndarray, wanted: np.ndarray, evidence: Evidence) -> np.ndarray:
@@ -114,6 +121,7 @@ def _likely_stride(evidence: Evidence, columns: int, written: bool) -> int:
     return int(strides[best]) if votes[best] >= 3 else 0
 
 
+@lru_cache(maxsize=64)
 def _candidates(shape: Shape, columns: int) -> np.ndarray:
     """Small strides, padded ones, multiples, powers of two, and the sizes of other axes."""
     nearby = np.arange(-_PADDING, _PADDING + 1)
