@@ -1,7 +1,9 @@
 """The walk opens whatever holds tensors, and nothing that an array means is dropped."""
 
+import collections
 import dataclasses
 import io
+import random
 from functools import cached_property
 from types import SimpleNamespace
 
@@ -133,12 +135,72 @@ def test_tensors_set_on_a_dict_or_a_subclass_count():
     assert failures(pair(1), pair(2)) == ["batch.mask", "codes@state.absmax"]
 
 
-@pytest.mark.parametrize(("base", "items"), [(dict, {"a": 1.0}), (list, [1.0])])
+@pytest.mark.parametrize(
+    ("base", "items"),
+    [
+        (dict, {"a": 1.0}),
+        (collections.UserDict, {"a": 1.0}),
+        (list, [1.0]),
+        (collections.UserList, [1.0]),
+        (collections.deque, [1.0]),
+    ],
+)
 @pytest.mark.parametrize("unit", [1, X])
 def test_attributes_of_a_builtin_containers_subclass_count(base, items, unit):
     one, same, other = (type("Sub", (base,), {})(items) for _ in range(3))
     one.scale, same.scale, other.scale = unit, unit * 1, unit * 2
     assert not failures(one, same) and failures(one, other) == ["scale"]
+
+
+def test_lists_of_tensors_and_numbers_beside_the_values_count():
+    def pair(scale):
+        batch = type("Batch", (dict,), {})(x=X)
+        codes = torch.ones(2).as_subclass(type("Codes", (torch.Tensor,), {}))
+        batch._masks, codes.scale = [X * scale], scale / 2
+        return {"batch": batch, "codes": codes}
+
+    assert not failures(pair(1), pair(1))
+    assert failures(pair(1), pair(2)) == ["batch._masks.0", "codes@scale"]
+
+
+def test_a_mappings_own_storage_is_no_attribute(tmp_path):
+    np.savez(tmp_path / "a.npz", x=X)
+    with np.load(tmp_path / "a.npz") as one, np.load(tmp_path / "a.npz", allow_pickle=True) as two:
+        for mapping in (two, collections.ChainMap({"x": X}), collections.UserDict(x=X), {"x": X}):
+            assert not failures(one, mapping)
+
+
+HIDDEN = {
+    "closure": lambda v: (lambda weight: lambda x: x * weight)(X * v),
+    "default": lambda v: lambda x, scale=v: x * scale,
+    "method": lambda v: (X * v).dot,
+    "values": lambda v: {"a": X + v * 1e-3}.values(),
+    "exception": lambda v: ValueError(torch.ones(5000).index_fill(0, torch.tensor(2500), v)),
+    "random": random.Random,
+    "numpy": np.random.default_rng,
+    "torch": lambda v: torch.Generator().manual_seed(v),
+}
+
+
+@pytest.mark.parametrize("kind", HIDDEN)
+def test_numbers_that_no_attribute_shows_count(kind):
+    one, same, other = (Scaled(X.copy(), HIDDEN[kind](v)) for v in (1, 1, 2))
+    assert not failures(one, same) and failures(one, other)
+
+
+def test_two_train_states_match_though_their_functions_are_made_anew():
+    import optax
+    from flax.linen import Dense
+    from flax.training.train_state import TrainState
+
+    def state(scale=1, rate=0.1, features=2):
+        return TrainState.create(
+            apply_fn=Dense(features).apply, params={"w": X * scale}, tx=optax.adam(rate)
+        )
+
+    assert not failures(state(), state())
+    assert failures(state(), state(scale=2)) == ["params.w"]
+    assert failures(state(), state(rate=0.2)) and failures(state(), state(features=3))
 
 
 def test_flax_variables_stand_for_their_values():

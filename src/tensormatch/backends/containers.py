@@ -11,7 +11,10 @@ from tensormatch.backends.members import (
     Members,
     as_text,
     attributes_of,
+    captured_by,
     children,
+    hidden_state,
+    is_array,
     is_closed,
     is_model,
     is_tensor_map,
@@ -133,6 +136,9 @@ class _Walker:
             self._add(path, Other(value), role)
         elif held is None:
             found.details[path] = as_text(value)
+            captured = captured_by(value).items()
+            others = [pair for pair in captured if (id(pair[1]), False) not in self.around]
+            self._enter(value, Members(static=others), path, depth, role)
         elif len(found.leaves) == before:  # Or a member on one side only would go unnoticed.
             found.details[path] = str(sorted(str(key) for key, _ in held.items))
 
@@ -157,8 +163,8 @@ class _Walker:
 
 def _as_array(value: Any) -> Any:
     """The leaf for an array or numbers, the container that an array stands for, or ``None``."""
-    if isinstance(value, list | tuple) and getattr(value, "__dict__", None):
-        return None  # As one tensor of numbers, it would lose its attributes.
+    if isinstance(value, Sequence) and _has_attributes(value):
+        return None  # As one tensor of numbers, it would lose them.
     try:
         if (view := tensor_of(value)) is not None:
             return view
@@ -168,10 +174,18 @@ def _as_array(value: Any) -> Any:
     return None if contents is value else contents
 
 
+def _has_attributes(sequence: Any) -> bool:
+    is_plain = not getattr(sequence, "__dict__", None) or is_array(sequence)
+    held = None if is_plain else members(sequence)
+    return held is not None and bool(held.attributes or held.static)
+
+
 def _members(value: Any, role: _Role) -> Members | None:
     """An attribute is opened even if it holds no array, since it may hold numbers."""
     if type(value) in (dict, list, tuple) and role is _Role.ITEM:
         return Members(value.items() if type(value) is dict else enumerate(value))
+    if role is not _Role.ITEM and not is_closed(value) and (state := hidden_state(value)):
+        return Members(static=[("@state", state)])
     if role is not _Role.STATIC and (held := members(value)) is not None:
         return held
     if role is _Role.ITEM or is_closed(value):

@@ -5,7 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from tensormatch.backends.members import attributes_of, holds_arrays, is_array, is_wrapper
+from tensormatch.backends.members import (
+    attributes_of,
+    holds_arrays,
+    is_array,
+    is_numeric,
+    is_wrapper,
+)
 from tensormatch.core.imported import is_instance
 from tensormatch.core.quantized.torchao import OF_ACTIVATIONS
 
@@ -48,13 +54,17 @@ def _has_no_other_meaning(array: Any) -> bool:
 
 
 def _of_tensor(tensor: Any) -> dict[str, Any]:
-    """A subclass's own tensors, such as the scales beside a quantized parameter's codes."""
+    """A subclass's own tensors and public numbers, such as the scale of its codes."""
     if type(tensor).__module__.startswith("torchao."):
         attributes = vars(tensor).items()
         return {name: held for name, held in attributes if name.startswith(OF_ACTIVATIONS)}
     if type(tensor).__module__.partition(".")[0] == "torch" or is_wrapper(tensor):
         return {}
-    return {name: held for name, held in attributes_of(tensor).items() if holds_arrays(held)}
+    return {
+        name: held
+        for name, held in attributes_of(tensor).items()
+        if (holds_arrays(held) if name.startswith("_") else is_numeric(held))
+    }
 
 
 def _of_image(image: Any) -> dict[str, Any]:

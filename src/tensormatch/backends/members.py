@@ -2,7 +2,9 @@
 
 import dataclasses
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import UserDict, UserList, deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence, ValuesView
+from contextlib import suppress
 from enum import Enum
 from functools import cached_property, partial
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
@@ -16,6 +18,8 @@ Items = Iterable[tuple[Any, Any]]
 
 _NUMBERS = (int, float, complex)
 _KNOWN_BY_NAME = (type, ModuleType, FunctionType, BuiltinFunctionType, MethodType, Enum)
+_STANDARD = (dict, list, tuple, deque, UserDict, UserList)
+"""Containers whose subclasses keep their items in a known place, and so in no other attribute."""
 _ARRAY_METHODS = ("__array__", "__dlpack__", "__tensormatch_view__")
 
 
@@ -33,7 +37,7 @@ class Members(NamedTuple):
 def members(value: Any) -> Members | None:
     """What ``value`` holds, or ``None`` if it is a leaf that only ``==`` can compare."""
     if (items := children(value)) is not None:
-        return Members(items, _beside_items(value), settings_of(value).items())
+        return _container_members(value, items)
     if is_wrapper(value):
         return _wrapper_members(value)
     if is_closed(value):
@@ -51,7 +55,7 @@ def children(value: Any) -> Items | None:
         return value.items()
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return zip(value._fields, value, strict=True)
-    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+    if isinstance(value, Sequence | ValuesView) and not isinstance(value, str | bytes):
         return enumerate(value)
     if _is_dataclass(value):
         names = [field.name for field in dataclasses.fields(value)]
@@ -77,16 +81,37 @@ def attributes_of(value: Any) -> dict[str, Any]:
     }
 
 
-def settings_of(container: Any) -> dict[str, Any]:
-    """The public attributes, but for arrays, of a subclass of ``dict``, ``list`` or ``tuple``."""
-    if not isinstance(container, dict | list | tuple) or _is_dataclass(container):
+def hidden_state(value: Any) -> list[Any] | None:
+    """What a pickle would keep of a random generator or an exception, which no attribute shows."""
+    is_generator = any(hasattr(value, name) for name in ("getstate", "get_state", "spawn"))
+    has_own_way = type(value).__reduce__ is not object.__reduce__
+    if not (has_own_way and (is_generator or isinstance(value, BaseException))):
+        return None
+    try:
+        return list(value.__reduce_ex__(2)[1:3])
+    except (NotImplementedError, TypeError):  # `SystemRandom` has no state, say.
+        return None
+
+
+def captured_by(function: Any) -> dict[str, Any]:
+    """What two functions of one name can differ in: the numbers, arrays and functions they keep."""
+    if isinstance(function, MethodType | BuiltinFunctionType):
+        owner = function.__self__
+        return {"@self": owner} if _is_dataclass(owner) or holds_arrays(owner) else {}
+    if not isinstance(function, FunctionType):
         return {}
-    keys = container if isinstance(container, dict) else ()
-    return {
-        name: held
-        for name, held in attributes_of(container).items()
-        if not (name.startswith("_") or name in keys or is_array(held))
-    }
+    held = {f"default.{at}": default for at, default in enumerate(function.__defaults__ or ())}
+    held |= function.__kwdefaults__ or {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # The variable is not set yet.
+            held[name] = cell.cell_contents
+    return {f"@{name}": each for name, each in held.items() if _is_code(each) or is_numeric(each)}
+
+
+def _is_code(value: Any) -> bool:
+    """Whether ``value`` is a function or a tuple of them, as an Optax transformation is."""
+    items = value if isinstance(value, list | tuple) and value else [value]
+    return all(isinstance(item, FunctionType | MethodType) for item in items)
 
 
 def is_tensor_map(value: Any) -> Any:
@@ -130,16 +155,25 @@ def is_closed(value: Any) -> bool:
 
 def holds_arrays(value: Any) -> bool:
     """Whether items or attributes lead from ``value`` to an array."""
+    return any(True for _ in _arrays_in(value))
+
+
+def is_numeric(value: Any) -> bool:
+    """Whether ``value`` is a number, a list of them, or something that holds arrays."""
+    items = value if type(value) in (list, tuple) and value else [value]
+    return all(isinstance(item, (*_NUMBERS, np.number)) for item in items) or holds_arrays(value)
+
+
+def _arrays_in(value: Any) -> Iterator[Any]:
     pending, seen = [value], {}
     while pending:
         held = pending.pop()
         if is_array(held):
-            return True
-        if id(held) not in seen and not is_closed(held):
+            yield held
+        elif id(held) not in seen and not is_closed(held):
             seen[id(held)] = held
             pending += [item for _, item in children(held) or ()]
             pending += attributes_of(held).values()
-    return False
 
 
 def as_text(value: Any) -> str | None:
@@ -149,35 +183,57 @@ def as_text(value: Any) -> str | None:
     if isinstance(value, Enum):
         return f"{type(value).__name__}({value.value})"
     if isinstance(value, set | frozenset):
-        return str(sorted(map(repr, value)))
+        return str(sorted(repr(item.tolist() if is_array(item) else item) for item in value))
     if isinstance(value, _KNOWN_BY_NAME) and hasattr(value, "__qualname__"):
-        return f"{value.__module__}.{value.__qualname__}{_captured_numbers(value) or ''}"
+        return f"{value.__module__}.{value.__qualname__}"
     return repr(value)
-
-
-def _captured_numbers(function: Any) -> list[Any]:
-    """Two closures of one name differ in these."""
-    try:
-        captured = [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
-    except (TypeError, ValueError):  # A class's descriptor, or a variable that is not set yet.
-        return []
-    return [held for held in captured if isinstance(held, _NUMBERS)]
 
 
 def _is_dataclass(value: Any) -> bool:
     return dataclasses.is_dataclass(value) and not isinstance(value, type)
 
 
-def _beside_items(value: Any) -> Items:
-    """A dataclass's other attributes, or the arrays that are set on a mapping or sequence."""
-    if is_tensor_map(value) or not (attributes := attributes_of(value)):
-        return ()
-    if _is_dataclass(value) and not isinstance(value, Mapping | Sequence):
-        fields = {field.name for field in dataclasses.fields(value)}
-        return [(name, held) for name, held in attributes.items() if name not in fields]
-    arrays = [(name, held) for name, held in attributes.items() if is_array(held)]
-    items = {id(item) for _, item in children(value) or ()} if arrays else ()
-    return [(name, held) for name, held in arrays if id(held) not in items]
+def _container_members(container: Any, items: Items) -> Members:
+    """The items of a container, and what else is set on it.
+
+    Arrays there need a partner, as items do. Public settings, such as a scale, are static.
+    """
+    if is_tensor_map(container) or not (attributes := attributes_of(container)):
+        return Members(items)
+    held = dict(items)
+    if not isinstance(container, Mapping | Sequence):
+        return _dataclass_members(container, held, attributes)
+    if isinstance(container, UserDict | UserList):
+        attributes.pop("data", None)
+    in_items = {id(array) for array in _arrays_in(list(held.values()))}
+    is_standard = isinstance(container, _STANDARD)
+    arrays, settings = {}, {}
+    for name, value in attributes.items():
+        # Another class may keep an open file here, or the data that it makes its items from.
+        if not (is_standard or type(value) in (*_NUMBERS, list, tuple) or is_array(value)):
+            continue
+        inside = {id(array) for array in _arrays_in(value)}
+        is_beside = bool(inside - in_items)
+        if is_beside and (is_standard or is_array(value)):
+            arrays[name] = value
+        elif not (name.startswith("_") or name in held) and (
+            is_beside or (not inside and (is_standard or is_numeric(value)))
+        ):
+            settings[name] = value
+    return Members(held.items(), arrays.items(), settings.items())
+
+
+def _dataclass_members(value: Any, fields: dict[str, Any], attributes: dict[str, Any]) -> Members:
+    """Functions in a pytree's static fields are made anew each time, so ``==`` cannot tell."""
+    static = {
+        field.name: fields.pop(field.name)
+        for field in dataclasses.fields(value)
+        if (field.metadata.get("static") or field.metadata.get("pytree_node") is False)
+        and _is_code(fields.get(field.name))
+    }
+    known = {*fields, *static}
+    others = {name: held for name, held in attributes.items() if name not in known}
+    return Members(fields.items(), others.items(), static.items())
 
 
 def _wrapper_members(tensor: Any) -> Members:
