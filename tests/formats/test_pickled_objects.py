@@ -34,6 +34,28 @@ class Slots:
         self.scale = scale
 
 
+class Appended(np.ndarray):
+    def __reduce_ex__(self, protocol):
+        maker, arguments, state = super().__reduce__()
+        return maker, arguments, (*state, self.scale)
+
+
+class Paired(np.ndarray):
+    def __reduce_ex__(self, protocol):
+        maker, arguments, state = super().__reduce__()
+        return maker, arguments, (state, vars(self))
+
+
+class Table(dict):
+    def __reduce__(self):
+        return Table, (self.scale,), None, None, iter(self.items())
+
+
+def scaled(value, scale):
+    value.scale = scale
+    return value
+
+
 def aliased(v):
     one, two = [torch.ones(1)], [torch.zeros(1)]
     return argparse.Namespace(first=one, second=two, third=[one, two][v - 1])
@@ -71,6 +93,8 @@ AS_IN_MEMORY = {
     "wrapper's shape": lambda v: Packed(np.ones(2), 1, (2, v)),
     "wrapper's attribute": lambda v: Packed(np.ones(2), {"block": [1, v], "mode": Mode.A}),
     "wrapper's enum": lambda v: Packed(np.ones(2), Mode(str(v))),
+    "NumPy keys": lambda v: {np.int64(0): 1, np.int64(v): 2, np.str_("a"): 3},
+    "tuple keys": lambda v: {(np.int64(v), "a"): 1, (2,): 1},
     "bytes": lambda v: bytes([255, v]),
     "words": lambda v: ["a"] * v,
     "decimal": lambda v: decimal.Decimal(v),
@@ -83,6 +107,14 @@ ONLY_IN_FILES = {
     "nested": lambda v: torch.nested.nested_tensor([torch.ones(1), torch.ones(2) * v]),
     "generator": np.random.default_rng,
     "storage": lambda v: torch.full((2,), v).storage(),
+    "date key": lambda v: {datetime.date(2020, 1, v): 1},
+    "set key": lambda v: {frozenset([v / 2]): 1},
+    "appended state": lambda v: scaled(np.ones(2).view(Appended), v),
+    "paired state": lambda v: scaled(np.ones(2).view(Paired), v),
+    "subclass's values": lambda v: scaled(np.full(2, v).view(Paired), 1),
+    "dict's argument": lambda v: scaled(Table(w=torch.ones(1)), v),
+    "one more list": lambda v: module(**{"tables": [torch.ones(1)]} if v == 2 else {}),
+    "named like a hook": lambda v: module(_scale_hook=v, _metadata=v),
     "eps": lambda v: module(eps=v),
     "one more attribute": lambda v: module(**{"scale": 2.0} if v == 2 else {}),
     "attribute": lambda v: module(sizes=[{"a": 1}, {"a": 1, "b": "x"}][v - 1]),

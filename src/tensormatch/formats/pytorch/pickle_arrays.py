@@ -31,6 +31,8 @@ class _Array(NamedTuple):
     axes: Any = None
     """The order in which to take the stored axes, if it is neither C's nor Fortran's."""
     mask: Any = None
+    own_state: Any = ()
+    """What a subclass adds, such as its unit."""
 
 
 def array_contents(source: Source, key: str, call: Call) -> dict[str, Any] | None:
@@ -61,6 +63,21 @@ def array_contents(source: Source, key: str, call: Call) -> dict[str, Any] | Non
     return dict(views)
 
 
+def subclass_state(call: Call) -> Any:
+    """What a subclass of NumPy's array has pickled besides its values."""
+    array = _parsed(call)
+    return array.own_state if array else ()
+
+
+def scalar_of(call: Call) -> Any:
+    """The value of a NumPy scalar that is no object, or else ``None``."""
+    array = _parsed(call) if call.maker.endswith(".scalar") else None
+    dtype = array and _numpy_dtype(array.dtype)
+    if array is None or not isinstance(dtype, np.dtype) or _is_opaque(dtype):
+        return None
+    return np.frombuffer(bytes_of(array.data), dtype)[0]
+
+
 def _parsed(call: Call) -> _Array | None:
     maker, args, state = call.maker, call.args, call.state
     if maker.startswith("jax") and maker.endswith("._reconstruct_array"):
@@ -79,8 +96,13 @@ def _parsed(call: Call) -> _Array | None:
     if made[1] == "_frombuffer":
         data, dtype, sizes, order, *axes = args
         return _Array(dtype, sizes, data, order == "F", axes[0] if order == "K" else None)
-    sizes, dtype, fortran, data = state[1:5] if made[2] else state[-4:]
-    return _Array(dtype, sizes, data, bool(fortran), mask=state[5] if made[2] else None)
+    if made[2]:
+        _, sizes, dtype, fortran, data, mask, *_ = state
+        return _Array(dtype, sizes, data, bool(fortran), mask=mask)
+    if len(state) == 2:  # A subclass either pairs its own state with NumPy's, or appends it.
+        state = (*state[0], state[1])
+    sizes, dtype, fortran, data, *own_state = state[1:] if len(state) > 4 else state
+    return _Array(dtype, sizes, data, bool(fortran), own_state=own_state)
 
 
 def _is_array_call(value: Any) -> bool:

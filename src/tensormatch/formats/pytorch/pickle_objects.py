@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
+from tensormatch.formats.pytorch.pickle_arrays import scalar_of
 from tensormatch.formats.pytorch.unpickler import Call, bytes_of, name_of
 
 _MAPPINGS = ("collections.OrderedDict", "collections.defaultdict", "collections.Counter")
@@ -13,7 +14,9 @@ _SAME_AS_ARGUMENT = re.compile(
     r"|torch\._utils\._rebuild_device_tensor_from\w+"
 )
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
-_MODULE_MACHINERY = re.compile(r"_\w*hooks?(_\w+)?|_non_persistent_buffers_set|_metadata")
+_MODULE_MACHINERY = re.compile(
+    r"_\w*(forward|backward|state_dict|hf)_\w*hooks?\w*|_non_persistent_buffers_set"
+)
 _LONGEST_RANGE = 1 << 20
 
 Named = Collection[tuple[Any, Any]]
@@ -69,13 +72,17 @@ def parts_of(value: Any) -> Parts | None:
     state, entries = _attributes(value.state), [*value.entries.items()]
     if value.maker in _MAPPINGS:  # Counters, and Python 2, pass their entries as an argument.
         given = [arg for arg in value.args if isinstance(arg, dict | list)]
-        return Parts([*dict(*given).items(), *entries], _without_machinery(state))
+        state.pop("_metadata", None)  # The versions of a state dict's modules.
+        return Parts([*dict(*given).items(), *entries], state.items())
     if all(part in state for part in _MODULE_PARTS):
         return _module_parts(value, state)
     if value.maker.startswith("__torch__.") and isinstance(value.state, dict):
         return _script_module_parts(value, state)
-    if entries:  # A dict of some other class, which may repeat its entries as attributes.
-        return Parts(entries, [pair for pair in state.items() if pair[0] not in value.entries])
+    if entries:  # A dict of some other class, which may repeat its entries in arguments or state.
+        repeated = {id(None), *map(id, value.entries.values())}
+        passed = [(f"@{at}", arg) for at, arg in enumerate(value.args) if id(arg) not in repeated]
+        others = [pair for pair in state.items() if pair[0] not in value.entries]
+        return Parts(entries, [*passed, *others])
     return Parts([*enumerate([*value.args, *value.items]), *state.items()], (), _class_of(value))
 
 
@@ -89,9 +96,24 @@ def key_text(name: Any, position: int) -> str:
     """A dict's key as part of a path."""
     if _is_tensor(name):
         return str(position)  # An optimizer's state has tensors as keys.
-    if isinstance(name, Call):  # An enum's member, say. Its address would differ between files.
-        return f"{name.maker}({', '.join(str(a) for a in name.args if isinstance(a, int | str))})"
-    return name_of(name) or str(name)
+    scalar = scalar_of(name) if isinstance(name, Call) else None
+    return str(scalar) if scalar is not None else name if type(name) is str else _spelled(name)
+
+
+def _spelled(key: Any, room: int = 1 << 12) -> str:
+    """Text that tells two keys apart, as `repr` would. An object's address would not be stable."""
+    if isinstance(key, Call) and (scalar := scalar_of(key)) is not None:
+        return repr(scalar)
+    if not isinstance(key, Call | tuple | list | frozenset):
+        return name_of(key) or repr(key)
+    items = key.args if isinstance(key, Call) else key
+    if len(items) > room:  # Shared references could make the text of a tiny key endless.
+        return "..."
+    texts = [_spelled(item, room // (len(items) + 1)) for item in items]
+    listed = ", ".join(sorted(texts) if isinstance(key, list | frozenset) else texts)
+    if isinstance(key, Call):
+        return f"{key.maker}({listed})"
+    return f"({listed},)" if len(texts) == 1 else f"({listed})"
 
 
 def enum_text(value: Any) -> str | None:

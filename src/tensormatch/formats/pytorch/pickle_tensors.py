@@ -14,7 +14,7 @@ from tensormatch.core.view import View
 from tensormatch.formats import limits
 from tensormatch.formats.contents import Contents
 from tensormatch.formats.io.source import Held, Source
-from tensormatch.formats.pytorch.pickle_arrays import array_contents
+from tensormatch.formats.pytorch.pickle_arrays import array_contents, subclass_state
 from tensormatch.formats.pytorch.pickle_objects import (
     Named,
     Parts,
@@ -64,6 +64,8 @@ class _Walk:
             self._add(path, view)
         elif isinstance(value, Call) and (fields := array_contents(self.source, path, value)):
             self._visit_members(path, fields.items(), depth)
+            if state := subclass_state(value):
+                self.attributes.append((f"{path}@state", state))
         elif (earlier := self._earlier_path(value)) is not None:
             self.contents.add_auxiliary(path, "reference", _relative(earlier, path))
         elif self.in_attributes and (text := enum_text(value)):
