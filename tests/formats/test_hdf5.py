@@ -101,3 +101,28 @@ def test_the_shards_of_keras():
         tm.assert_equal(tm.load(path), {"layers.dense.vars": [normal(2), normal(2, seed=1)]})
     os.remove(f"run/{shards[1]}")
     refused("run", "00001.weights.h5' is missing")
+
+
+def typed(file, value):
+    file["type"] = np.dtype("f4")
+    file["type"].attrs["scale"] = value
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda file, v: file["w"].attrs.update({"scale": 2.0} if v == 2 else {}),
+        lambda file, v: file["w"].attrs.create("offsets", np.ones(v - 1)),
+        lambda file, v: file["w"].attrs.create("opaque", np.void(bytes([v]))),
+        lambda file, v: file.create_dataset("e", (1,), h5py.enum_dtype({"on": v, "off": 0})),
+        typed,
+    ],
+)
+def test_no_number_beside_the_datasets_may_change_or_be_lost(write):
+    for name, value in (("a", 1), ("same", 1), ("b", 2)):
+        with h5py.File(f"{name}.h5", "w") as file:
+            file["w"] = np.ones(2)
+            write(file, value)
+    assert not not_matching("a.h5", "same.h5")
+    assert not_matching("a.h5", "b.h5") and not_matching("b.h5", "a.h5")
+    assert not not_matching("b.h5", {"w": np.ones(2)}, exclude="e")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -72,6 +73,40 @@ def test_a_file_of_other_weights_must_be_on_both_sides(name):
 def test_training_state_and_copies_are_compared_only_if_both_sides_have_them(name):
     three_models(name, "a")
     assert not not_matching("without", "a") | not_matching("a", WEIGHTS)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("old.pkl", lambda v: pickle.dumps([v, 2.0], protocol=0)),
+        ("codes.bin", lambda v: bytes([64 + v] * 8)),
+        ("headed.w", lambda v: b"a heading\n" * 500 + bytes([v])),
+        ("words.vec", lambda v: f"the {v}.5 0.2 0.1\nof 0.1 0.2 0.3\n".encode()),
+        ("kv_cache_scales.json", lambda v: json.dumps({"type": "llama", "0": v / 4}).encode()),
+        ("logits.json", lambda v: json.dumps({"x": [np.nan, v]}).encode()),
+    ],
+)
+def test_numbers_that_look_like_text_count(name, content):
+    for folder, value in (("a", 1), ("same", 1), ("b", 2), ("without", None)):
+        model(folder)
+        if value:
+            Path(folder, name).write_bytes(content(value))
+    assert not not_matching("a", "same")
+    assert not_matching("a", "b") and not_matching("a", "without")
+
+
+def test_lists_of_integers_in_json_are_compared_if_both_sides_have_them():
+    for folder, value in (("a", 1), ("b", 2)):
+        model(folder)
+        Path(folder, "ids.json").write_text(json.dumps({"ids": [value, 2]}))
+    assert not_matching("a", "b") == {"ids.json.ids"} and not not_matching("a", WEIGHTS)
+
+
+def test_a_file_that_is_too_small_to_be_the_model_is_no_copy():
+    model("a")
+    save_file({"w": normal(100)}, "a/model.safetensors")
+    write_onnx("a/model.onnx", {"head": normal(5)})
+    assert not_matching("a", "a/model.safetensors") == {"model.onnx.head"}
 
 
 def test_a_damaged_file_beside_a_model_fails_until_it_is_excluded():

@@ -61,6 +61,8 @@ def _read(source: Source, dtype: DType | None) -> Contents:
                 _add_attributes(contents, key, member)
             elif isinstance(member, h5py.Group) and member not in above:
                 add(key, member, [*above, member])
+            elif isinstance(member, h5py.Datatype):
+                _add_attributes(contents, key, member)
 
     with _opened(source) as root:
         texts = {name: root.attrs[name] for name in root.attrs if _is_text(root, name)}
@@ -77,6 +79,9 @@ def _add_attributes(contents: Contents, path: str, holder: Any) -> None:
             continue
         if _holds_numbers(attribute.dtype):
             contents.add_auxiliary(key, "attribute", holder.attrs[name])
+        elif attribute.dtype.kind == "V" and not attribute.dtype.names:  # As bfloat16 is stored.
+            stored = np.frombuffer(holder.attrs[name].tobytes(), np.uint8)
+            contents.add_auxiliary(key, "attribute", stored)
         elif name in ("unit", "units") and _is_text(holder, name):
             contents.add_auxiliary(key, "attribute", _text(holder.attrs[name]))
 
@@ -126,6 +131,8 @@ def _add_dataset(
         path = joined(key, ".".join(names))
         dtype = dtype_of(declared) if declared.hasobject else element_type(source, declared, given)
         view: View = _Dataset(source, dataset, names, dtype, shape + axes)
+        if names_of_codes := h5py.check_enum_dtype(declared):
+            contents.add_auxiliary(f"{path}@enum", "enum", str(sorted(names_of_codes.items())))
         if dataset.external or dataset.is_virtual:
             view = Unreadable(source, path, dtype, shape, "keeps its values in other files")
         elif declared.hasobject:

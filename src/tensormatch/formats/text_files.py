@@ -20,8 +20,10 @@ _SUFFIXES = (".txt", ".csv", ".tsv", ".json")
 _COMMENT = re.compile(r"(?<!\S)#(?![A-Z/0]+[!?]|N/A).*")
 """A spreadsheet's errors, such as ``#DIV/0!``, are cells, and must not take their row away."""
 _NUMBERS = re.compile(r"(?=.*[\dn])(?:[-+.,;\s\dej()\[\]]|nan|inf|inity)++", re.I | re.S)
-_LIST_OF_FLOATS = re.compile(rb"\[\s*(-?\d+\s*,\s*)*+-?\d+[.eE]")
-_SETTINGS = re.compile(r".*(config|tokenizer|trainer_state).*")
+_LIST_OF_FLOATS = re.compile(rb"\[\s*(-?\d+\s*,\s*)*+-?(\d+[.eE]|NaN|Infinity)")
+_LIST_OF_INTEGERS = re.compile(rb"(^|:)\s*(\[\s*)+-?\d")
+_WEIGHTS = re.compile(r".*(scale|weight|bias).*")
+_SETTINGS = re.compile(r".*(config|tokenizer|trainer_state|vocab).*|params")
 
 
 def is_text_array(location: Location) -> bool:
@@ -45,15 +47,16 @@ def read_in_folder(location: Location) -> Contents | None:
     """Read a file that may as well be a document or a config, for which this gives ``None``.
 
     Numbers that cannot be parsed are compared as bytes. Under a heading they are probably a log,
-    and so auxiliary.
+    and JSON's lists of integers may be settings, so those are auxiliary.
     """
     file, (stem, _, suffix) = location.file, location.name.lower().rpartition(".")
     if suffix == "json" and _SETTINGS.fullmatch(stem):
         return None
-    holds_arrays = suffix == "json" and _LIST_OF_FLOATS.search(file.head(1 << 20))
+    head = file.head(1 << 20) if suffix == "json" else b""
+    holds_arrays = _LIST_OF_FLOATS.search(head) or (head and _WEIGHTS.fullmatch(stem))
     is_numbers = holds_arrays or _starts_with_numbers(file)
     is_table = suffix in ("csv", "tsv") or (suffix == "txt" and _is_mostly_digits(file))
-    if not (is_numbers or is_table):
+    if not (is_numbers or is_table or _LIST_OF_INTEGERS.search(head)):
         return None
     try:
         contents = _read(location)
@@ -63,6 +66,9 @@ def read_in_folder(location: Location) -> Contents | None:
             contents.add("", as_bytes(file))
         else:
             contents.add_auxiliary("", "file", as_bytes(file))
+    if head and not is_numbers and contents.format == "text":
+        parsed, contents = contents, Contents("bytes", file.label)
+        contents.add_auxiliary("", "file", parsed.views)
     if contents.format == "text" and list(contents.views) == [""]:
         counterpart = location.hints.other_views.get(location.name.rpartition(".")[0])
         contents.views[""] = _shaped(contents.views[""], location, counterpart)

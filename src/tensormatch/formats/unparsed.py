@@ -15,15 +15,32 @@ _NOT_NUMBERS = re.compile(
     re.IGNORECASE,
 )
 """Pictures, logs and tokenizers, which are known by name to be no tensors."""
+_BINARY = re.compile(r".*\.(bin|raw|dat|weights|pkl|pickle)", re.IGNORECASE)
+"""Small integers, and the oldest pickles, look like text."""
+_FLOAT = re.compile(rb"[-+]?\d*\.\d+(e[-+]?\d+)?", re.IGNORECASE)
 _CONTROL = re.compile(rb"[\0-\x08\x0e-\x1a\x1c-\x1f]")
 
 
 def add_unparsed(contents: Contents, name: str, source: Source, *, key: str) -> None:
     """List the file called ``name`` if it is text or a picture, or else add its bytes."""
-    if _NOT_NUMBERS.fullmatch(name) or is_text(source):
+    if _NOT_NUMBERS.fullmatch(name) or _is_document(name, source):
         contents.skipped[key] = "file"
     else:
         contents.add(key, as_bytes(source))
+
+
+def _is_document(name: str, source: Source) -> bool:
+    """Whether a file is text, and no list of values such as word vectors.
+
+    Binary values can follow a long heading, so its end counts too.
+    """
+    if _BINARY.fullmatch(name) or not is_text(source):
+        return False
+    tail = source.fetch(max(source.size - 4096, 0), source.size, "its end")
+    words = re.findall(rb"[-+.\w]+", tail)
+    floats = list(filter(_FLOAT.fullmatch, words))
+    is_values = 3 * len(floats) > 2 * len(words)
+    return not (is_values or _CONTROL.search(tail))
 
 
 def as_bytes(source: Source) -> View:

@@ -5,7 +5,7 @@ model's weights, or the details of objects in memory.
 """
 
 from collections.abc import Callable
-from itertools import product
+from itertools import product, takewhile
 from pickle import PicklingError
 from typing import Any, NamedTuple
 
@@ -36,6 +36,8 @@ def add_auxiliary(actual: Walk, expected: Walk, selection: Selection) -> dict[st
     """
     _open_like_files(actual, expected)
     _open_like_files(expected, actual)
+    _require_attributes(actual, expected)
+    _require_attributes(expected, actual)
     settled = {path for path, held in actual.details.items() if _is_equal(held, expected, path)}
     groups = _groups(actual, settled), _groups(expected, settled)
     if not any(groups):
@@ -81,6 +83,16 @@ def _open_like_files(side: Walk, other: Walk) -> None:
         del side.leaves[path]
         side.leaves.update({joined(path, key): view for key, view in contents.views.items()})
         side.details.update({joined(path, key): held for key, held in contents.auxiliary.items()})
+
+
+def _require_attributes(side: Walk, other: Walk) -> None:
+    """Other formats drop HDF5's attributes, but between two HDF5 files the numbers must stay."""
+    for root, file in side.files.items():
+        pair = file, other.files.get(root)
+        if all(each is not None and each.metadata.get("format") == "hdf5" for each in pair):
+            for key, value in file.auxiliary.items():
+                if file.skipped[key] == "attribute" and "@_" not in key and type(value) is not str:
+                    side.leaves.update(leaves(value, joined(root, key)))
 
 
 def _is_equal(detail: Any, other: Walk, path: str) -> bool:
@@ -129,10 +141,16 @@ def _claims(root: str, group: _Group) -> list[str]:
     """
     if not group.leaves:
         return []
-    owner, _, name = root.rpartition(".")
-    counts = isinstance(group.leaves.get(root), View) and not name.startswith("_")
-    is_attribute = counts and group.kind.endswith("attribute") and "@" not in name
-    return [root, *group.leaves, *([f"{owner}@class"] if is_attribute else [])]
+    claims, steps = [root, *group.leaves], root.split(".")
+    if isinstance(group.leaves.get(root), View) and group.kind.endswith("attribute"):
+        public = list(takewhile(_is_public, reversed(steps)))
+        owners = range(len(steps) - len(public), len(steps))
+        claims += [f"{'.'.join(steps[:length])}@class" for length in owners]
+    return claims
+
+
+def _is_public(name: str) -> bool:
+    return not name.startswith("_") and "@" not in name
 
 
 def _paths(side: Leaves, groups: dict[str, _Group], spelled: Spellings) -> set[str]:

@@ -1,8 +1,10 @@
 """A model's folder, as Hugging Face's libraries save it."""
 
 import os
+import re
 
 from tensormatch.core.errors import Error
+from tensormatch.core.view import View
 from tensormatch.formats.contents import Contents
 from tensormatch.formats.folders.tree import read_checkpoint, read_entries
 from tensormatch.formats.folders.weights_files import (
@@ -21,6 +23,8 @@ from tensormatch.formats.unparsed import as_bytes
 
 _SHARED_KEYS = ("safetensors", "pytorch", "npz", "pickle")
 """Formats in which a copy of a model keeps its keys."""
+_RANK = re.compile(r"consolidated\.\d\d\..*")
+"""One rank's share of a model, as Meta's checkpoints are split."""
 
 
 def read(folder: Location) -> Contents:
@@ -32,10 +36,10 @@ def read(folder: Location) -> Contents:
     if (format := recognize(weights)) in (RAW, TEXT):
         raise weights.error("not in any known format")
     contents = read_checkpoint(weights, format)
-    keys = set(contents.views)
+    model = dict(contents.views)
     others = [name for name in folder.names if name != weights.name]
     for name, part in read_entries(folder, others, on_error=_deferred).items():
-        if not _is_dispensable(name, part.contents, weights.name, keys):
+        if not _is_dispensable(name, part.contents, weights.name, model):
             contents.merge(part.contents, name)
         elif part.contents.views:
             contents.add_auxiliary(name, part.kind, part.contents.views)
@@ -67,7 +71,7 @@ def _lists_only(index: Location, name: str) -> bool:
         return False
 
 
-def _is_dispensable(name: str, part: Contents, main: str, keys: set[str]) -> bool:
+def _is_dispensable(name: str, part: Contents, main: str, views: dict[str, View]) -> bool:
     """Whether a conversion may drop this entry: it is training state, or the same model again."""
     if TRAINING_STATE.fullmatch(name) or COPY_FOLDER.fullmatch(name):
         return True
@@ -76,9 +80,15 @@ def _is_dispensable(name: str, part: Contents, main: str, keys: set[str]) -> boo
         return False
     if name.startswith("adapter_") != main.startswith("adapter_"):
         return False
-    if part.format not in _SHARED_KEYS or name.startswith("consolidated"):
+    if part.format == "bytes" or _RANK.fullmatch(name):  # Its name is all that tells.
         return True
-    return 2 * len(keys & part.views.keys()) >= len(part.views)
+    if part.format in _SHARED_KEYS and not name.startswith("consolidated"):
+        return 2 * len(views.keys() & part.views.keys()) >= len(part.views)
+    return 4 * _count(part.views) >= _count(views)  # Packed codes can halve the count.
+
+
+def _count(views: dict[str, View]) -> int:
+    return sum(view.size for view in views.values())
 
 
 def _deferred(entry: Location, error: Error) -> Contents:
