@@ -126,3 +126,13 @@ def test_no_number_beside_the_datasets_may_change_or_be_lost(write):
     assert not not_matching("a.h5", "same.h5")
     assert not_matching("a.h5", "b.h5") and not_matching("b.h5", "a.h5")
     assert not not_matching("b.h5", {"w": np.ones(2)}, exclude="e")
+
+
+def test_a_keras_files_binary_assets_count():
+    with h5py.File("w.h5", "w") as file:
+        file["w"] = np.ones(2)
+    for value in (1, 2):
+        with zipfile.ZipFile(f"{value}.keras", "w") as archive:
+            archive.write("w.h5", "model.weights.h5")
+            archive.writestr("assets/lookup/table", bytes([value]))
+    assert not_matching("1.keras", "2.keras") == {"assets/lookup/table"}

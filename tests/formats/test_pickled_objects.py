@@ -141,7 +141,7 @@ def test_an_array_of_an_unknown_dtype_never_passes():
     refused("a.pt", "dtype that cannot be read")
 
 
-@pytest.mark.parametrize("protocol", [2, 4])
+@pytest.mark.parametrize("protocol", [0, 1, 2, 4])
 def test_a_bare_pickle(protocol):
     state = {"np": np.arange(3), "torch": torch.nn.Parameter(torch.arange(6.0).view(2, 3).T)}
     Path("a.pkl").write_bytes(pickle.dumps(state, protocol))

@@ -94,3 +94,10 @@ def test_limits_apply_before_a_header_is_parsed_or_its_keys_are_split(monkeypatc
     monkeypatch.setattr("tensormatch.formats.limits.JSON_VALUES", 100)
     write_header("a.safetensors", '{"a": [' + "[]," * 100 + " this is never reached")
     refused("a.safetensors", "limit of 100 values")
+
+
+def test_unsigned_64_bit_integers_stay_exact():
+    hashes = np.array([2**64 - 1, 1], np.uint64)
+    np.savetxt("hashes.txt", hashes, "%d")
+    assert tm.all_close(tm.load("hashes.txt"), hashes)
+    assert not tm.all_close(tm.load("hashes.txt"), hashes - np.array([1, 0], np.uint64))

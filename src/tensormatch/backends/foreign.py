@@ -23,7 +23,7 @@ _DLPACK_MANAGED = 13
 def adapter_for(value: Any) -> Callable[[Any], View | None]:
     if isinstance(value, str | bytes | Mapping | type) or type(value) in _PYTHON:
         return _no_view
-    if hasattr(value, "__dlpack__"):
+    if hasattr(value, "__dlpack__") and not hasattr(value, "magnitude"):  # Pint forwards it.
         return _dlpack_view
     if hasattr(value, "__array__") and hasattr(value, "chunks"):  # Dask, h5py, Zarr.
         return _chunked_view

@@ -84,7 +84,7 @@ def attributes_of(value: Any) -> dict[str, Any]:
 def hidden_state(value: Any) -> list[Any] | None:
     """What a pickle would keep of a random generator or an exception, which no attribute shows."""
     is_generator = any(hasattr(value, name) for name in ("getstate", "get_state", "spawn"))
-    has_own_way = type(value).__reduce__ is not object.__reduce__
+    has_own_way = any("__reduce__" in vars(base) for base in type(value).__mro__[:-1])
     if not (has_own_way and (is_generator or isinstance(value, BaseException))):
         return None
     try:

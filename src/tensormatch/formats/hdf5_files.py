@@ -18,6 +18,7 @@ from tensormatch.formats.io.source import Source
 from tensormatch.formats.io.views import Stored, Unreadable, checked_shape
 from tensormatch.formats.location import Location
 from tensormatch.formats.npy.storage import element_type
+from tensormatch.formats.unparsed import add_unparsed
 
 _STRINGS = dtype_of(np.dtypes.StringDType())
 
@@ -33,8 +34,13 @@ def read(location: Location) -> Contents:
 
 
 def read_keras(location: Location) -> Contents:
-    """A ``.keras`` file is a zip archive with the weights in an HDF5 member."""
-    return _read(location.archive.open("model.weights.h5"), location.hints.lost_dtype)
+    """A ``.keras`` file is a zip archive with the weights in an HDF5 member, and layers' assets."""
+    archive = location.archive
+    contents = _read(archive.open("model.weights.h5"), location.hints.lost_dtype)
+    for name in archive.members:
+        if name.startswith("assets/") and not name.endswith("/"):
+            add_unparsed(contents, name, archive.open(name), key=name)
+    return contents
 
 
 def _read(source: Source, dtype: DType | None) -> Contents:

@@ -91,10 +91,10 @@ def _is_index(location: Location) -> bool:
 
 def _is_pickle(location: Location) -> bool:
     """Two bytes could start a raw dump too, so this also asks for the last one, or a suffix."""
+    if location.name.endswith((".pkl", ".pickle")):  # Protocols 0 and 1 have no signature.
+        return _starts_with(rb"\x80[\x02-\x05]|[(c}\]]")(location)
     if not _starts_with(rb"\x80[\x02-\x05]")(location):
         return False
-    if location.name.endswith((".pkl", ".pickle")):
-        return True
     file = location.file
     return location.hints.dtype is None and file.fetch(file.size - 1, file.size, "it") == b"."
 

@@ -127,10 +127,9 @@ def _table(file: Source, text: str) -> View:
     body = "\n".join(lines)
     if not body.strip():
         raise file.error("the file holds no numbers")
-    kind = np.complex128 if "j" in body else np.float64 if re.search("[.eEnN]", body) else np.int64
     delimiter = next((mark for mark in ";," if mark in body), None)
     try:
-        values = np.loadtxt(lines, kind, None, delimiter, quotechar='"')
+        values = np.loadtxt(lines, _type_of(body), None, delimiter, quotechar='"')
     except ValueError as error:
         cause = str(error).partition("; use")[0].rstrip(".")
         raise file.error(
@@ -138,6 +137,14 @@ def _table(file: Source, text: str) -> View:
             "of plain numbers between commas or spaces, and a # before any heading"
         ) from error
     return _numbers(values)
+
+
+def _type_of(table: str) -> type[np.number]:
+    if "j" in table:
+        return np.complex128
+    if re.search("[.eEnN]", table):
+        return np.float64
+    return np.uint64 if "-" not in table and re.search(r"\d{19}", table) else np.int64
 
 
 def _shaped(view: View, location: Location, counterpart: View | None) -> View:

@@ -15,8 +15,8 @@ _NOT_NUMBERS = re.compile(
     re.IGNORECASE,
 )
 """Pictures, logs and tokenizers, which are known by name to be no tensors."""
-_BINARY = re.compile(r".*\.(bin|raw|dat|weights|pkl|pickle)", re.IGNORECASE)
-"""Small integers, and the oldest pickles, look like text."""
+_BINARY = re.compile(r".*\.(bin|raw|dat|weights)", re.IGNORECASE)
+"""Small integers can look like text."""
 _FLOAT = re.compile(rb"[-+]?\d*\.\d+(e[-+]?\d+)?", re.IGNORECASE)
 _CONTROL = re.compile(rb"[\0-\x08\x0e-\x1a\x1c-\x1f]")
 
