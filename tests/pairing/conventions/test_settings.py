@@ -40,6 +40,7 @@ def differing(actual, expected, **options):
         ({"head_dim": None, "use_bias": None}, {"head_dim": 8, "use_bias": False}),
         ({"rms_norm_eps": float(np.float32(1e-6))}, LLAMA),
         ({"limit": [0, {"__float__": "Infinity"}]}, {"limit": [0.0, float("inf")]}),
+        ({"no_repeat_ngram_size": 3}, {"no_repeat_ngram_size": 0}),
         ({"quantization": {"bits": 4}}, {"quantization": {"bits": 8}}),
         *[
             ({"text_config": {key: 1}, key: 1}, {"text_config": {key: 2}, key: 2})
@@ -75,6 +76,7 @@ def test_other_spellings_and_bookkeeping_pass(actual, expected):
             {"layer_types": ["sliding_attention"] * 2},
             {"layer_types"},
         ),
+        ({"_out_indices": [1]}, {"_out_indices": [2]}, {"_out_indices"}),
         ({"ps_version": "v1"}, {"ps_version": "v2"}, {"ps_version"}),
         ({"a_new_setting": [1, 2]}, {"a_new_setting": [1, 3]}, {"a_new_setting"}),
         ({"vocab_size": 2**24 + 1}, {"vocab_size": 2**24}, {"vocab_size"}),

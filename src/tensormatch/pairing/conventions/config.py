@@ -64,7 +64,7 @@ _DERIVED_IF_NULL = {
 _BOOKKEEPING = re.compile(
     r"""
     # How the model was saved.
-    _(?!sliding).* | (.*_)?dtype | architectures | auto_map | name_or_path | label2id
+    _(?!sliding|remove_|out_).* | (.*_)?dtype | architectures | auto_map | name_or_path | label2id
     | quantization(_config)? | compression_config | unsloth.* | transformers | tokenizer_class
     | (?!ps_|wkv_|rope_).*_version  # Those three are versions of an algorithm, not of a library.
     # How it was trained.
@@ -76,6 +76,9 @@ _BOOKKEEPING = re.compile(
     | output_(attentions|hidden_states|router_logits|scores|past) | return_dict.* | torchscript
     | chunk_size_feed_forward | num_logits_to_keep | (forced_)?(bos|eos|pad)_token_id
     | task_specific_params | (max|min)_length | do_sample | top_p | num_beams | .*_penalty
+    | typical_p | early_stopping | (encoder_)?no_repeat_ngram_size | num_beam_groups
+    | num_return_sequences | remove_invalid_values | bad_words_ids | (begin_)?suppress_tokens
+    | forced_decoder_ids
     """,
     re.VERBOSE,
 )
