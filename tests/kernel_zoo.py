@@ -439,3 +439,36 @@ def jax_decayed_sum(x, bug=None):
     lag = np.arange(len(x))[:, None] - np.arange(len(x))
     weights = np.where(lag >= -(bug == "sees_the_future"), 0.9**lag, 0).astype(np.float32)
     return jnp.dot(weights, x.astype(jnp.bfloat16) if bug == "narrow_product" else x)
+
+
+@kernel(
+    lambda q, k, v: F.scaled_dot_product_attention(*(x.float() for x in (q, k, v))).to(q.dtype),
+    {"q": "S D", "k": "T D", "v": "T D"},
+    {"S": 20, "T": 48, "D": [32]},
+    {"attends_to_padding": "size T"},
+    dtype=["bfloat16", "float16"],
+)
+def attention(q, k, v, bug=None):
+    """It rounds the scaled queries and the weights, as Triton's tutorials do."""
+    scaled = (q.float() / math.sqrt(q.shape[1])).to(q.dtype)
+    fill = 0 if bug == "attends_to_padding" else -math.inf
+    scores = F.pad(scaled.float() @ k.float().T, (0, -len(k) % 16), value=fill)
+    weights = (scores - scores.amax(-1, keepdim=True)).exp()
+    total = weights[:, : len(v)].to(q.dtype).float() @ v.float()
+    return (total / weights.sum(-1, keepdim=True)).to(q.dtype)
+
+
+class Clamp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, bug):
+        ctx.inside = (x.abs() <= 7) | (bug == "passes_through")
+        return x.clamp(-7, 7)
+
+    @staticmethod
+    def backward(ctx, upstream):
+        return upstream * ctx.inside, None
+
+
+@kernel(lambda x: x.clamp(-7, 7), {"x": "N"}, {"N": 300}, {"passes_through": "values"}, grad=True)
+def clamp(x, bug=None):
+    return Clamp.apply(x, bug)

@@ -24,6 +24,10 @@ class Values(NamedTuple):
     only: str | None = None
     """The one input that changes, if not all do."""
 
+    @property
+    def is_large(self) -> bool:
+        return self.scale > 1 or self.shift != 0
+
 
 class Strides(NamedTuple):
     """How one input is stored, if not in row-major order."""

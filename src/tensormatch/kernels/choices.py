@@ -15,6 +15,8 @@ _SMOOTH_PAIRS = 2
 """Pairs of opposite nudges that suffice where nothing jumps."""
 _PATIENCE, _MOST_PAIRS = 16, 128
 """Where values jump, nudging stops after so many pairs that explain nothing new, or in all."""
+_FEW = 8
+"""With so few values left to explain, a rare choice is likelier than a fault."""
 _GAIN = 0.95
 """A pair explains something new if it leaves less than this share of what was unexplained."""
 _JUMP = 8
@@ -33,11 +35,14 @@ class Choices:
         self._unit = unit
         self._step = unit * (np.abs(exact) + root_mean_square(exact))
         self._squares, self._pairs = np.zeros(exact.shape), 0
+        self._errors = np.zeros(())
 
     @property
     def spread(self) -> np.ndarray:
-        """How far nudges move each value, apart from its jumps."""
-        return np.sqrt(self._squares / max(self._pairs, 1))
+        """How far each value may be off: by what nudges move it, or the reference errs there."""
+        moves = np.sqrt(self._squares / max(self._pairs, 1))
+        # Room that the kernel does not use at one value must not excuse it at others.
+        return np.fmax(moves, np.minimum(self._errors, np.abs(self._actual - self.nearest)))
 
     def unexplained(self) -> int:
         error = np.abs(self._actual - self.nearest)
@@ -61,6 +66,10 @@ class Choices:
         reached = self.exact + error * np.minimum(jump / np.abs(error), 1)
         self._offer(reached, jump > self._step)
         self.jumps |= bool(np.any(jump > 4 * self._step))
+
+    def allow(self, errors: np.ndarray | float) -> None:
+        """Take in the size of the errors that a right kernel may make."""
+        self._errors = np.fmax(self._errors, errors)
 
     def _offer(self, values: np.ndarray, where: np.ndarray) -> None:
         nearer = np.abs(self._actual - values) < np.abs(self._actual - self.nearest)
@@ -110,7 +119,7 @@ def explore(
     choices: Mapping[str, Choices], draw: Callable[[int], Results], coarse: bool = False
 ) -> None:
     """Add pairs of nudged results to ``choices``, for as long as they may explain more."""
-    fewest, last_gain = _unexplained(choices), 0
+    fewest, last_gain = unexplained(choices), 0
     for pair in range(1, _MOST_PAIRS + 1):
         results = draw(2 * pair - 2), draw(2 * pair - 1)
         for path, each in choices.items():
@@ -118,14 +127,15 @@ def explore(
             if one is None or other is None or not one.shape == other.shape == each.exact.shape:
                 continue
             (each.add_coarse if coarse else each.add_fine)(one, other)
-        if (left := _unexplained(choices)) < _GAIN * fewest:
+        if (left := unexplained(choices)) < _GAIN * fewest:
             fewest, last_gain = left, pair
         hopeful = any(each.jumps and each.unexplained() for each in choices.values())
-        if pair >= _SMOOTH_PAIRS * (1 + coarse) and (not hopeful or pair >= last_gain + _PATIENCE):
+        patience = _PATIENCE * (4 if left <= _FEW else 1)
+        if pair >= _SMOOTH_PAIRS * (1 + coarse) and (not hopeful or pair >= last_gain + patience):
             return
 
 
-def _unexplained(choices: Mapping[str, Choices]) -> int:
+def unexplained(choices: Mapping[str, Choices]) -> int:
     return sum(each.unexplained() for each in choices.values())
 
 

@@ -1,7 +1,6 @@
 """`Judge`: decides whether a kernel's results are as right as rounding allows."""
 
 import math
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -14,44 +13,30 @@ from tensormatch.check.options import Options
 from tensormatch.check.reporting import Measurement, measure, severity
 from tensormatch.core.dtypes import DType
 from tensormatch.core.errors import Error
-from tensormatch.core.view import ArrayView, View
+from tensormatch.core.view import View
 from tensormatch.kernels.cases import Case
-from tensormatch.kernels.choices import Choices, IntegerChoices, explore
-from tensormatch.kernels.inputs import Inputs
+from tensormatch.kernels.inputs import Inputs, Source
+from tensormatch.kernels.leeway import Leeway, without_overflows
 from tensormatch.kernels.outputs import (
     GRADIENT,
-    Results,
+    Sides,
     numeric_view,
     on_host,
     results_of,
     root_mean_square,
+    sum_rounding,
+    typed_like,
+    unit_of,
     with_names_of,
 )
-from tensormatch.kernels.reference import FLOAT32, Reference, Truth
+from tensormatch.kernels.reference import Reference, Truth
 from tensormatch.kernels.runners.runner import Outputs
 from tensormatch.kernels.specification import Specification
 from tensormatch.report.entry import Entry
 
-_SUMMED = 32
-"""How many roundings of its accumulator a right sum in another order may be off by."""
-_COARSE = 8
-"""How many of the kernel's own roundings may flip a choice, where the reference rounds first."""
-_FLIP = 16
-"""An error of this many roundings is a flipped choice."""
+_GRADIENT_ROOM = 2
+"""A gradient carries the roundings of two passes."""
 _SAMPLE = 1 << 16
-
-
-class Sides(NamedTuple):
-    """The results of one case, by path."""
-
-    actual: Results
-    expected: Results
-    """Those in float64, with the kernel's choices wherever the reference could make them too."""
-    baseline: Results
-    """The reference's own, in the case's type."""
-    nudged: Results
-    """Expected, off by as much as nudged inputs move it. It is empty until that is needed."""
-    in_place: bool
 
 
 class Verdict(NamedTuple):
@@ -82,12 +67,11 @@ class Verdict(NamedTuple):
 class Judge:
     """Judges the cases of one check. It must see each dtype's typical case before its others."""
 
-    def __init__(self, specification: Specification, reference: Reference) -> None:
-        self._options, self._reference = specification.options, reference
+    def __init__(self, specification: Specification, source: Source, reference: Reference) -> None:
+        self._options = specification.options
+        self._leeway = Leeway(specification, source, reference)
         self._typical: dict[DType, dict[str, float]] = {}
         """The size of each result in the typical case, which is the scale of what may cancel."""
-        self._rounds_first: set[DType] = set()
-        """The types in which the reference was seen to choose otherwise than in float32."""
 
     def judge(self, case: Case, inputs: Inputs, outputs: Outputs, truth: Truth) -> Verdict:
         sides = _sides(outputs, truth)
@@ -97,33 +81,29 @@ class Judge:
         if not verdict.wrong:
             return verdict
         with np.errstate(all="ignore"):
-            if case.values is not None and (excused := _without_overflows(sides, verdict.wrong)):
-                verdict = self._compare(case, sides := excused)
-            if verdict.wrong:
-                return self._with_choices(case, inputs, verdict)
-        return verdict
+            return self._reconsidered(case, inputs, verdict)
 
-    def _with_choices(self, case: Case, inputs: Inputs, verdict: Verdict) -> Verdict:
-        """Judge a failure again, against all that the reference gives for nudged inputs."""
-        sides = verdict.sides
-        if not (choices := self._choices(case, sides, verdict.wrong)):
-            return verdict
-        before = sum(each.unexplained() for each in choices.values())
-        settled = verdict
+    def _reconsidered(self, case: Case, inputs: Inputs, first: Verdict) -> Verdict:
+        """Judge a failure again with each kind of leeway in turn, until it passes."""
+        if case.values is not None and (sides := without_overflows(first.sides, first.wrong)):
+            first = self._compare(case, sides)
+        verdict = first
+        room = self._leeway.room(case, inputs, first.sides, first.wrong, self._typical[case.dtype])
         with suppress(Error):  # A reference may insist on the very values that it was given.
-            explore(choices, self._draws(case, inputs, sides, 2 * _summed(case.dtype)))
-            settled = self._compare(case, _settled(sides, choices))
-            if settled.wrong and self._rounds_before_choosing(case, inputs, sides):
-                amount = _COARSE * _rounding(case.dtype)
-                explore(choices, self._draws(case, inputs, sides, amount), coarse=True)
-                settled = self._compare(case, _settled(sides, choices))
-        left = sum(each.unexplained() for each in choices.values())
+            for widen in room.steps():
+                if verdict.wrong and widen(verdict.margin or 0):
+                    verdict = self._compare(case, room.sides())
         # Where choices explain little, those that happen to fit would only hide the cause.
-        is_chance = settled.wrong == verdict.wrong and before / 2 < left < before
-        return verdict if is_chance else settled
+        return first if verdict.wrong == first.wrong and room.explains_little() else verdict
 
     def _compare(self, case: Case, sides: Sides) -> Verdict:
-        comparison = self._comparison(case, sides)
+        verdict = self._verdict(sides, self._comparison(case, sides, bias=True))
+        # One rounded statistic, saved for the backward pass, rightly leans many gradients one way.
+        if verdict.biased and all(path.startswith(GRADIENT) for path in verdict.wrong):
+            return self._verdict(sides, self._comparison(case, sides, bias=False))
+        return verdict
+
+    def _verdict(self, sides: Sides, comparison: Comparison) -> Verdict:
         pairing, at = comparison.pairing, self._options.at
         retyped = {
             path: difference
@@ -148,7 +128,7 @@ class Judge:
         wrong = list(dict.fromkeys(wrong))
         return Verdict(sides, comparison, wrong, retyped, margin, tests == {"bias"}, weak)
 
-    def _comparison(self, case: Case, sides: Sides) -> Comparison:
+    def _comparison(self, case: Case, sides: Sides, bias: bool) -> Comparison:
         """The comparison under the user's options, with the automatic criterion where none is."""
         options, expected = self._options, dict(sides.expected)
         for path in expected:
@@ -161,11 +141,12 @@ class Judge:
         )
         options = options._replace(check_dtype=False, overrides=overrides)
         if not options.has_criterion:
-            options = options._replace(baseline=self._rounding(case, sides))
+            options = options._replace(baseline=self._rounding(case, sides)._replace(bias=bias))
         return Comparison(sides.actual, expected, options)
 
     def _rounding(self, case: Case, sides: Sides) -> Rounding:
-        units = {path: _unit(value, case.dtype) for path, value in sides.baseline.items()}
+        units = {path: unit_of(value, case.dtype) for path, value in sides.baseline.items()}
+        units |= {p: _GRADIENT_ROOM * unit for p, unit in units.items() if p.startswith(GRADIENT)}
         # Where two right results make different choices, neither is a yardstick for the other.
         floats = [
             path
@@ -178,48 +159,8 @@ class Judge:
             nudged=[sides.nudged] if sides.nudged else [],
             unit=units,
             typical=typical,
-            floor={path: _summed(case.dtype) * size for path, size in typical.items()},
-            bias=True,
+            floor={path: sum_rounding(case.dtype) * size for path, size in typical.items()},
         )
-
-    def _choices(self, case: Case, sides: Sides, wrong: list[str]) -> dict[str, Choices]:
-        """A search for each wrong result that nudges could explain."""
-        found: dict[str, Choices] = {}
-        renamed = {self._options.selection.renamed(p): x for p, x in sides.actual.items()}
-        for path in wrong:
-            actual, exact = on_host(renamed.get(path)), on_host(sides.expected.get(path))
-            if actual is None or exact is None or self._options.at(path).has_criterion:
-                continue
-            if (actual.shape, actual.dtype) != (exact.shape, exact.dtype):
-                continue
-            if np.any(np.isnan(actual) & ~np.isnan(exact)):
-                return {}  # No nudge explains it, so the case has failed.
-            unit = _unit(sides.baseline.get(path), case.dtype)
-            found[path] = Choices(actual, exact, unit) if unit else IntegerChoices(actual, exact)
-        return found
-
-    def _draws(
-        self, case: Case, inputs: Inputs, sides: Sides, amount: float
-    ) -> Callable[[int], Results]:
-        return lambda draw: results_of(
-            self._reference.nudged(case, inputs, amount, draw), sides.in_place
-        )
-
-    def _rounds_before_choosing(self, case: Case, inputs: Inputs, sides: Sides) -> bool:
-        """Whether the reference itself lets a narrow type flip its choices, as a router does.
-
-        If it does not, as for the top k of an input, neither may the kernel.
-        """
-        if case.dtype.bits >= 32 or case.dtype in self._rounds_first:
-            return case.dtype in self._rounds_first
-        rounding = _rounding(case.dtype)
-        for draw in range(0, 8, 2):
-            pair = self._reference.narrow_and_single(case, inputs, _COARSE * rounding, draw)
-            narrow, single = (results_of(outputs, sides.in_place) for outputs in pair)
-            if any(_flips(narrow[path], single.get(path), rounding) for path in narrow):
-                self._rounds_first.add(case.dtype)
-                return True
-        return False
 
 
 def _sides(outputs: Outputs, truth: Truth) -> Sides:
@@ -240,49 +181,6 @@ def _sides(outputs: Outputs, truth: Truth) -> Sides:
     return Sides(actual, exact, baseline, {}, in_place)
 
 
-def _settled(sides: Sides, choices: dict[str, Choices]) -> Sides:
-    """The sides with the nearest right choices. The baseline keeps the errors that it had."""
-    expected, baseline, nudged = dict(sides.expected), dict(sides.baseline), {}
-    for path, each in choices.items():
-        expected[path] = _like(each.nearest, sides.expected[path])
-        if not isinstance(each, IntegerChoices):
-            nudged[path] = each.nearest + each.spread
-            baseline[path] = _moved(sides.baseline[path], each)
-    return sides._replace(expected=expected, baseline=baseline, nudged=nudged)
-
-
-def _moved(baseline: Any, choices: Choices) -> Any:
-    own, view = on_host(baseline), numeric_view(baseline)
-    assert own is not None and view is not None
-    changed = np.isfinite(choices.exact) & (choices.nearest != choices.exact)
-    if own.shape != changed.shape or not changed.any():
-        return baseline
-    nearer = np.abs(own - choices.nearest) < np.abs(own - choices.exact)
-    return _like(np.where(changed & ~nearer, own + choices.nearest - choices.exact, own), baseline)
-
-
-def _without_overflows(sides: Sides, wrong: list[str]) -> Sides | None:
-    """Excuse the kernel's NaN and infinities where values overflow the reference in its type too.
-
-    An intermediate overflow spreads by the order of the work, so the places may differ.
-    """
-    pairs = [(on_host(x), on_host(sides.expected.get(path))) for path, x in sides.baseline.items()]
-    if not any(one is not None and not np.isfinite(one).all() for one, _ in pairs):
-        return None
-    expected, baseline = dict(sides.expected), dict(sides.baseline)
-    for path in wrong:
-        actual, exact, own = (on_host(side.get(path)) for side in sides[:3])
-        if actual is None or exact is None or own is None or actual.dtype.kind == "i":
-            continue
-        if actual.shape == exact.shape == own.shape and np.any(
-            np.isfinite(own) < np.isfinite(exact)
-        ):
-            excused = ~(np.isfinite(actual) & np.isfinite(exact))
-            expected[path] = np.where(excused, actual, exact)
-            baseline[path] = _like(np.where(excused, actual, own), sides.baseline[path])
-    return sides._replace(expected=expected, baseline=baseline)
-
-
 def _target(sides: Sides, path: str, options: Options) -> Any:
     """What a user's criterion compares with: the exact result, rounded to the reference's type.
 
@@ -292,24 +190,7 @@ def _target(sides: Sides, path: str, options: Options) -> Any:
     exact, baseline = on_host(sides.expected[path]), sides.baseline.get(path)
     if exact is None or not any(limits) or exact.shape != _shape(baseline):
         return baseline
-    return _like(exact, baseline)
-
-
-def _like(values: np.ndarray, model: Any) -> View:
-    """NumPy's values in the type of another result."""
-    view = numeric_view(model)
-    assert view is not None
-    with np.errstate(all="ignore"):
-        typed = np.asarray(values).astype(view.dtype.to_numpy())
-    return ArrayView(typed.view(view.dtype.carrier), view.dtype)
-
-
-def _flips(narrow: Any, single: Any, rounding: float) -> bool:
-    one, other = on_host(narrow), on_host(single)
-    if one is None or other is None or one.shape != other.shape:
-        return False
-    limit = _FLIP * rounding * (np.abs(other) + root_mean_square(other))
-    return bool(np.any(np.abs(one - other) > (0 if one.dtype.kind == "i" else limit)))
+    return typed_like(exact, baseline)
 
 
 def _type_difference(actual: Any, baseline: Any) -> str | None:
@@ -325,24 +206,6 @@ def _restore_type(entry: Entry, baseline: Any) -> None:
     """Show expected in the type that the kernel should return, and not as float64."""
     if entry.expected is not None and (view := numeric_view(baseline)) is not None:
         entry.expected = entry.expected._replace(dtype=view.type_name)
-
-
-def _unit(result: Any, dtype: DType) -> float:
-    """The relative error that a value of this result may have; 0 if it is no float."""
-    view = numeric_view(result)
-    if view is None or view.dtype.grid is None:
-        return 0.0
-    return max(_rounding(dtype if isinstance(view, Numbers) else view.dtype), _summed(dtype))
-
-
-def _summed(dtype: DType) -> float:
-    """The relative error of a long sum, which kernels accumulate in float32 at least."""
-    return _SUMMED * min(_rounding(dtype), _rounding(FLOAT32))
-
-
-def _rounding(dtype: DType) -> float:
-    assert dtype.grid is not None
-    return dtype.grid.rounding
 
 
 def _size_of(result: Any) -> float:

@@ -1,14 +1,16 @@
 """Lays out what a call returned, overwrote and differentiated as one dict, for a comparison."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensormatch.backends import tensor_of
+from tensormatch.backends.numbers import Numbers
 from tensormatch.check.assertions import matches
 from tensormatch.check.options import Options
+from tensormatch.core.dtypes import DTYPES, DType
 from tensormatch.core.paths import joined
-from tensormatch.core.view import View
+from tensormatch.core.view import ArrayView, View
 from tensormatch.kernels.runners.runner import Outputs
 
 Results = dict[str, Any]
@@ -19,7 +21,22 @@ LONE_OUTPUT = "output"
 GRADIENT = "grad."
 """What the path of a gradient starts with."""
 
+_SUMMED = 32
+"""How many roundings of its accumulator a right sum in another order may be off by."""
 _BITS = Options(bitwise=True)
+
+
+class Sides(NamedTuple):
+    """The results of one case, by path."""
+
+    actual: Results
+    expected: Results
+    """Those in float64, with the kernel's choices wherever the reference could make them too."""
+    baseline: Results
+    """The reference's own, in the case's type."""
+    nudged: Results
+    """Expected, off by as much as nudged inputs move it. It is empty until that is needed."""
+    in_place: bool
 
 
 def results_of(outputs: Outputs, in_place: bool) -> Results:
@@ -75,3 +92,30 @@ def root_mean_square(values: np.ndarray) -> float:
         return 0.0
     sizes = np.minimum(sizes, 1000 * np.quantile(sizes[sizes > 0], 0.25))
     return float(sizes.max() * np.sqrt(np.mean((sizes / sizes.max()) ** 2)))
+
+
+def typed_like(values: np.ndarray, model: Any) -> View:
+    """NumPy's values in the type of another result."""
+    view = numeric_view(model)
+    assert view is not None
+    with np.errstate(all="ignore"):
+        typed = np.asarray(values).astype(view.dtype.to_numpy())
+    return ArrayView(typed.view(view.dtype.carrier), view.dtype)
+
+
+def unit_of(result: Any, dtype: DType) -> float:
+    """The relative error that a value of this result may have; 0 if it is no float."""
+    view = numeric_view(result)
+    if view is None or view.dtype.grid is None:
+        return 0.0
+    return max(rounding_of(dtype if isinstance(view, Numbers) else view.dtype), sum_rounding(dtype))
+
+
+def sum_rounding(dtype: DType) -> float:
+    """The relative error of a long sum, which kernels accumulate in float32 at least."""
+    return _SUMMED * min(rounding_of(dtype), rounding_of(DTYPES["float32"]))
+
+
+def rounding_of(dtype: DType) -> float:
+    assert dtype.grid is not None
+    return dtype.grid.rounding

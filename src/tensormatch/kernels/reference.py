@@ -43,6 +43,11 @@ class Reference:
         arrays = self._source.nudged(inputs, amount, draw, FLOAT64)
         return self._run(case, inputs, arrays, FLOAT64)[0]
 
+    def rounded(self, case: Case, inputs: Inputs, amount: float, draw: int) -> Outputs:
+        """Like `nudged`, and what the backward pass reads of the forward one is off by as much."""
+        arrays = self._source.nudged(inputs, amount, draw, FLOAT64)
+        return self._run(case, inputs, arrays, FLOAT64, saved_error=amount / 2)[0]
+
     def narrow_and_single(
         self, case: Case, inputs: Inputs, amount: float, draw: int
     ) -> tuple[Outputs, Outputs]:
@@ -55,14 +60,14 @@ class Reference:
         return self._run(case, inputs, arrays, None)[0], self._run(case, inputs, arrays, FLOAT32)[0]
 
     def _run(
-        self, case: Case, inputs: Inputs, arrays: Arrays, wide: DType | None
+        self, case: Case, inputs: Inputs, arrays: Arrays, wide: DType | None, saved_error: float = 0
     ) -> tuple[Outputs, bool]:
         runner, source = self._runner, self._source
         copies = {
             path: runner.cast(array, widened_type(runner.dtype_of(array), wide))
             for path, array in arrays.items()
         }
-        call = source.call(case, inputs, copies, wide)
+        call = source.call(case, inputs, copies, wide)._replace(saved_error=saved_error)
         try:
             with (
                 forked_generators(runner.device, source.run_seed(case)) as drew,

@@ -97,7 +97,7 @@ class Harness:
         self.on_run: Callable[[int], None] = lambda runs: None
         self.broken = False
         """Whether the kernel has left the device unusable, as an illegal address does."""
-        self._judge = Judge(specification, self.reference)
+        self._judge = Judge(specification, self.source, self.reference)
         self._latest: tuple[Case, Inputs, Truth | None] | None = None
         self._shapes: list[tuple[Sizes, dict[str, Shape]]] = []
         """The shapes of the inputs and results at each of the sizes tried, the typical first."""

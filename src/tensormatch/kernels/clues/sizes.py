@@ -190,7 +190,8 @@ def _trend(line: _Line) -> str | None:
 def _scattered(line: _Line) -> str | None:
     """The sizes as they are, unless other random values show that luck decides."""
     below = [size for size in line.right if size < max(line.wrong)]
-    return _enumerated(line) if all(map(line.confirm, sorted(below)[:2])) else None
+    holds = len(line.wrong) > 1 and all(map(line.confirm, sorted(below)[:2]))
+    return _enumerated(line) if holds else None
 
 
 def _enumerated(line: _Line) -> str:

@@ -4,6 +4,7 @@ Values are held as NumPy's arrays, because JAX would compile each small step for
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -18,6 +19,7 @@ from tensormatch.kernels.runners.runner import (
     Call,
     Outputs,
     Runner,
+    blurred,
     flattened,
     is_computable,
     parameter_path,
@@ -65,7 +67,7 @@ class JaxRunner(Runner):
         assert call.wide is not None
         # Other inputs, such as a scale, are constants of the trace, and depend only on the sizes.
         layout = {path: (array.shape, array.dtype) for path, array in arrays.items()}
-        key = call.dtype, layout, call.arguments
+        key = call.dtype, layout, call.arguments, call.saved_error
         if self._compiled.get(call.wide, (None,))[0] != key:
             self._compiled[call.wide] = key, _widened_step(step, arrays, call)
         with jax.enable_x64(call.wide.bits == 64 or jax.config.jax_enable_x64):
@@ -120,6 +122,8 @@ def _step(rebuilt: Callable[[Arrays], Any], call: Call, weights: list[str]) -> S
 
         leaves = {path: arrays[path] for path in (*(call.differentiated or ()), *weights)}
         floats, pull_back, returned = jax.vjp(split, leaves, has_aux=True)
+        if call.saved_error:
+            pull_back = jax.tree.map(partial(_blurred, call.saved_error), pull_back)
         given = call.upstream({path: output.shape for path, output in floats.items()})
         seeds = {
             path: jnp.asarray(given[path], output.dtype)
@@ -150,6 +154,10 @@ def _widened_step(step: Step, arrays: Arrays, call: Call) -> Step:
 def _traced_type(array: Array, wide: DType, narrow: DType) -> Any:
     dtype = narrow.to_numpy() if dtype_of(array.dtype) is wide else array.dtype
     return jax.ShapeDtypeStruct(array.shape, jax.dtypes.canonicalize_dtype(dtype))
+
+
+def _blurred(error: float, saved: Any) -> Any:
+    return blurred(saved, error, jnp) if _is_float(saved) else saved
 
 
 def _is_float(value: Any) -> bool:

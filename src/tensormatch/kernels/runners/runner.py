@@ -41,6 +41,8 @@ class Call(NamedTuple):
     """The paths whose gradients are wanted, besides a module's; ``None`` for no backward pass."""
     upstream: Callable[[dict[str, Shape]], Arrays]
     """The gradients to feed to outputs of these shapes, but for those that options leave out."""
+    saved_error: float = 0.0
+    """The relative error that `blurred` gives the tensors saved for the backward pass."""
 
 
 class Outputs(NamedTuple):
@@ -134,6 +136,14 @@ def widened_type(dtype: DType, wide: DType | None) -> DType:
     if wide is not None and dtype.name == "complex64" and wide.bits == 64:
         return DTYPES["complex128"]
     return wide if wide is not None and is_computable(dtype) and dtype.bits < wide.bits else dtype
+
+
+def blurred(array: Array, error: float, xp: Any) -> Array:
+    """An array with erratic relative errors, as if rounded. Equal values stay equal.
+
+    The value 1 gets the largest error, since it is where a saturated softmax cancels exactly.
+    """
+    return array * (1 + error * xp.nan_to_num(xp.cos(1e7 * (array - 1))))
 
 
 def weight_types(weights: Iterable[tuple[DType, int]], dtype: DType) -> dict[DType, DType]:

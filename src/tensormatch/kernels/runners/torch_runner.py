@@ -19,6 +19,7 @@ from tensormatch.kernels.runners.runner import (
     Call,
     Outputs,
     Runner,
+    blurred,
     flattened,
     parameter_path,
     weight_types,
@@ -103,7 +104,7 @@ class TorchRunner(Runner):
             if self.device.type == "cuda":  # Triton launches on the current device.
                 stack.enter_context(torch.cuda.device(self.device))
 
-            with self._computing(call):
+            with self._computing(call), _saving(call.saved_error):
                 returned = flattened(function(*call.arguments(arrays)))
             mutated = {path: arrays[path] for path in call.mutable}
             if call.differentiated is None:
@@ -211,6 +212,14 @@ def _tracked(call: Call) -> tuple[Arrays, Arrays]:
         else:
             leaves[path] = arrays[path].requires_grad_()
     return arrays, leaves
+
+
+def _saving(error: float) -> Any:
+    def pack(tensor: torch.Tensor) -> torch.Tensor:
+        tensor = tensor.detach()
+        return blurred(tensor, error, torch) if tensor.dtype is torch.float64 else tensor
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, lambda t: t) if error else ExitStack()
 
 
 def _detached(outputs: dict[str, Any], copy: bool = False) -> dict[str, Any]:

@@ -1,0 +1,235 @@
+"""The further room that rounding gives a result which fails at first sight.
+
+Finding it costs many runs of the reference, so only a failure pays for it.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from tensormatch.core.dtypes import DTYPES, DType
+from tensormatch.kernels.cases import Case
+from tensormatch.kernels.choices import Choices, IntegerChoices, explore, unexplained
+from tensormatch.kernels.inputs import Inputs, Source
+from tensormatch.kernels.outputs import (
+    GRADIENT,
+    Results,
+    Sides,
+    numeric_view,
+    on_host,
+    results_of,
+    root_mean_square,
+    rounding_of,
+    sum_rounding,
+    typed_like,
+    unit_of,
+)
+from tensormatch.kernels.reference import Reference
+from tensormatch.kernels.specification import Specification
+
+_COARSE = 8
+"""How many of the kernel's own roundings may flip a choice, where the reference rounds first."""
+_FLIP = 16
+"""An error of this many roundings is a flipped choice."""
+_FEWEST_DRAWS, _MOST_DRAWS = 4, 16
+_NEAR_MISS = 4
+"""Below this many times the limit, a failure is worth the most draws."""
+_VANISHED = 2**-10
+"""A gradient this far below its typical size is what remains of terms that cancel."""
+
+Pairs = Iterator[tuple[str, np.ndarray, np.ndarray]]
+"""Results by path, each with a more precise one."""
+
+
+class Leeway:
+    """What the failures of one check share."""
+
+    def __init__(self, specification: Specification, source: Source, reference: Reference) -> None:
+        self.specification, self.reference, self._source = specification, reference, source
+        self._rounds_first: dict[DType, bool] = {}
+
+    def room(
+        self, case: Case, inputs: Inputs, sides: Sides, wrong: list[str], sizes: Mapping[str, float]
+    ) -> "Room":
+        """``sizes`` has the typical size of each result."""
+        return Room(self, case, inputs, sides, self._choices(case, sides, wrong), sizes)
+
+    def rounds_before_choosing(self, dtype: DType, in_place: bool) -> bool:
+        """Whether this type flips a choice of the reference in the typical case, as in a router."""
+        if dtype not in self._rounds_first:
+            case = Case(dtype, self.specification.typical)
+            pairs = self.narrow_results(case, self._source.inputs(case), in_place, _MOST_DRAWS // 2)
+            self._rounds_first[dtype] = any(_flips(one, other, dtype) for _, one, other in pairs)
+        return self._rounds_first[dtype]
+
+    def narrow_results(self, case: Case, inputs: Inputs, in_place: bool, draws: int) -> Pairs:
+        """The reference's results for slightly other inputs, in the case's type and in float32."""
+        amount = _COARSE * rounding_of(case.dtype) / 2
+        for draw in range(draws):
+            narrow, single = self.reference.narrow_and_single(case, inputs, amount, 2 * draw)
+            yield from _paired(results_of(narrow, in_place), results_of(single, in_place))
+
+    def _choices(self, case: Case, sides: Sides, wrong: list[str]) -> dict[str, Choices]:
+        """A search for each wrong result that nudges could explain."""
+        options, found = self.specification.options, {}
+        renamed = {options.selection.renamed(path): x for path, x in sides.actual.items()}
+        for path, actual, exact in _paired({p: renamed.get(p) for p in wrong}, sides.expected):
+            if np.any(np.isnan(actual) & ~np.isnan(exact)):
+                return {}  # No nudge explains it, so the case has failed.
+            if actual.dtype == exact.dtype and not options.at(path).has_criterion:
+                unit = unit_of(sides.baseline.get(path), case.dtype)
+                found[path] = (
+                    Choices(actual, exact, unit) if unit else IntegerChoices(actual, exact)
+                )
+        return found
+
+
+class Room:
+    """The leeway of one failure. Each of its `steps` may add to it."""
+
+    def __init__(
+        self,
+        leeway: Leeway,
+        case: Case,
+        inputs: Inputs,
+        sides: Sides,
+        choices: dict[str, Choices],
+        sizes: Mapping[str, float],
+    ) -> None:
+        self._leeway, self._case, self._inputs = leeway, case, inputs
+        self._sides, self._choices, self._sizes = sides, choices, sizes
+        self._unexplained = unexplained(choices)
+
+    def steps(self) -> list[Callable[[float], bool]]:
+        """Each takes how many times its limit the error is, and returns whether it applied."""
+        return [self._nudge, self._round_inputs, self._round_steps] if self._choices else []
+
+    def sides(self) -> Sides:
+        """The sides with the nearest right choices. The baseline keeps the errors that it had."""
+        expected, baseline, nudged = dict(self._sides.expected), dict(self._sides.baseline), {}
+        for path, each in self._choices.items():
+            expected[path] = typed_like(each.nearest, expected[path])
+            if not isinstance(each, IntegerChoices):
+                nudged[path] = each.nearest + each.spread
+                baseline[path] = _moved(baseline[path], each)
+        return self._sides._replace(expected=expected, baseline=baseline, nudged=nudged)
+
+    def explains_little(self) -> bool:
+        return self._unexplained / 2 < unexplained(self._choices) < self._unexplained
+
+    def _nudge(self, excess: float) -> bool:
+        """Move the inputs by the error of a float32 sum. That shows conditioning, and ties."""
+        explore(self._choices, self._nudged(2 * sum_rounding(self._case.dtype)))
+        return True
+
+    def _round_inputs(self, excess: float) -> bool:
+        """Allow what one more rounding of the inputs, and of saved activations, would change.
+
+        A backward pass recomputes from what it saved in the kernel's type, and a forward pass may
+        round an operand that it has scaled. Large values magnify that in a right kernel, as
+        they do in flash attention, where the reference may cancel exactly.
+        """
+        case, reference = self._case, self._leeway.reference
+        is_large = case.values is not None and case.values.is_large
+        gradients = [path for path in self._choices if path.startswith(GRADIENT)]
+        amount = 2 * max(rounding_of(case.dtype), sum_rounding(case.dtype))
+        amounts = {amount: list(self._choices) if is_large and case.dtype.bits < 32 else gradients}
+        if is_large and gradients:  # The error of a saved log-sum-exp grows with the scores.
+            amounts[4 * rounding_of(DTYPES["bfloat16"])] = gradients
+        for share, paths in amounts.items():
+            exact = {path: self._choices[path].exact for path in paths}
+            draws = range((_MOST_DRAWS if is_large else _FEWEST_DRAWS) * bool(paths))
+            outputs = (reference.rounded(case, self._inputs, share, draw) for draw in draws)
+            results = (results_of(each, self._sides.in_place) for each in outputs)
+            self._allow(pair for each in results for pair in _paired(each, exact))
+        for path in gradients if case.values is None else ():
+            tiny = _VANISHED * self._sizes.get(path, 0)
+            if root_mean_square(self._choices[path].exact) < tiny:
+                self._choices[path].allow(tiny)
+        return any(amounts.values())
+
+    def _round_steps(self, excess: float) -> bool:
+        """Allow the reference's own errors close to these inputs, since one baseline may be lucky.
+
+        If its choices flip in the case's type, so may the kernel's. If they do not, as for the top
+        k of an input, neither may the kernel's.
+        """
+        case, leeway, in_place = self._case, self._leeway, self._sides.in_place
+        if case.dtype.bits >= 32:
+            return False
+        flips = leeway.rounds_before_choosing(case.dtype, in_place)
+        draws = _MOST_DRAWS if flips or excess < _NEAR_MISS else _FEWEST_DRAWS
+
+        def watched() -> Pairs:
+            nonlocal flips
+            for path, narrow, single in leeway.narrow_results(case, self._inputs, in_place, draws):
+                flips = flips or _flips(narrow, single, case.dtype)
+                yield path, narrow, single
+
+        self._allow(watched())
+        if flips:
+            explore(self._choices, self._nudged(_COARSE * rounding_of(case.dtype)), coarse=True)
+        return True
+
+    def _nudged(self, amount: float) -> Callable[[int], Results]:
+        nudged, in_place = self._leeway.reference.nudged, self._sides.in_place
+        return lambda draw: results_of(nudged(self._case, self._inputs, amount, draw), in_place)
+
+    def _allow(self, pairs: Iterable[tuple[str, np.ndarray, np.ndarray]]) -> None:
+        """Allow each value the root mean square of its errors in some draws."""
+        squares: dict[str, Any] = defaultdict(float)
+        counts: Counter[str] = Counter()
+        for path, one, other in pairs:
+            if path in self._choices and one.shape == self._choices[path].exact.shape:
+                error = np.abs(one - other).astype(np.float64)
+                squares[path] = squares[path] + np.where(np.isfinite(error), error, 0) ** 2
+                counts[path] += 1
+        for path, count in counts.items():
+            self._choices[path].allow(np.sqrt(squares[path] / count))
+
+
+def _moved(baseline: Any, choices: Choices) -> Any:
+    own, view = on_host(baseline), numeric_view(baseline)
+    assert own is not None and view is not None
+    changed = np.isfinite(choices.exact) & (choices.nearest != choices.exact)
+    if own.shape != changed.shape or not changed.any():
+        return baseline
+    nearer = np.abs(own - choices.nearest) < np.abs(own - choices.exact)
+    return typed_like(
+        np.where(changed & ~nearer, own + choices.nearest - choices.exact, own), baseline
+    )
+
+
+def without_overflows(sides: Sides, wrong: list[str]) -> Sides | None:
+    """Excuse the kernel's NaN and infinities where values overflow the reference in its type too.
+
+    An intermediate overflow spreads by the order of the work, so the places may differ.
+    """
+    pairs = _paired(sides.baseline, sides.expected)
+    if not any(np.any(np.isfinite(own) < np.isfinite(exact)) for _, own, exact in pairs):
+        return None
+    expected, baseline = dict(sides.expected), dict(sides.baseline)
+    for path in wrong:
+        actual, exact, own = (on_host(side.get(path)) for side in sides[:3])
+        if actual is None or exact is None or own is None or actual.dtype.kind == "i":
+            continue
+        if actual.shape == exact.shape == own.shape:
+            excused = ~np.isfinite(actual)
+            expected[path] = np.where(excused, actual, exact)
+            baseline[path] = typed_like(np.where(excused, actual, own), sides.baseline[path])
+    return sides._replace(expected=expected, baseline=baseline)
+
+
+def _paired(results: Results, precise: Results) -> Pairs:
+    for path, result in results.items():
+        if path in precise:
+            one, other = on_host(result), on_host(precise[path])
+            if one is not None and other is not None and one.shape == other.shape:
+                yield path, one, other
+
+
+def _flips(narrow: np.ndarray, single: np.ndarray, dtype: DType) -> bool:
+    limit = _FLIP * rounding_of(dtype) * (np.abs(single) + root_mean_square(single))
+    return bool(np.any(np.abs(narrow - single) > (0 if narrow.dtype.kind == "i" else limit)))
