@@ -70,11 +70,11 @@ def _entries(evidence: Evidence) -> tuple[list[Entry], list[str]]:
             entry.notes.append("this is an input, after the kernel ran and before")
             entries.append(entry)
     for owner, text in trial.overruns:
-        entries.append(entry := Entry(owner or ""))
+        entries.append(entry := Entry(owner or "kernel"))
         entry.fail("memory", text)
     if trial.error is not None:
-        entries.append(entry := Entry(""))
-        entry.fail("exception", f"the kernel raised {raised(trial.error)}")
+        entries.append(entry := Entry("kernel"))
+        entry.fail("exception", f"raised {raised(trial.error)}")
     if evidence.verdict is not None:
         report = evidence.verdict.measured().explained()
         entries = report.entries + entries if trial.wrong else entries + report.entries

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensormatch.check.assertions import matches
+from tensormatch.check.options import Options
 from tensormatch.core.boxes import Shape
 from tensormatch.core.errors import Error
 from tensormatch.core.view import Array
@@ -23,6 +25,7 @@ from tensormatch.report.kernels import Status
 
 MOST_RUNS = 200
 REFUSALS = AssertionError, ValueError, NotImplementedError
+_BITS = Options(bitwise=True)
 _MOST_GROWTH = 4.25
 """How many times its typical size a tensor may have, unless the user lists the size."""
 
@@ -85,6 +88,21 @@ class Evidence(NamedTuple):
     truth: Truth | None = None
 
 
+class _Pass(NamedTuple):
+    outputs: Outputs
+    verdict: Verdict
+
+
+@dataclass
+class _Latest:
+    """What the next case can reuse, if it has the same values."""
+
+    case: Case
+    inputs: Inputs
+    truth: Truth | None = None
+    passed: _Pass | None = None
+
+
 class Harness:
     """Runs the cases of one check."""
 
@@ -98,7 +116,7 @@ class Harness:
         self.broken = False
         """Whether the kernel has left the device unusable, as an illegal address does."""
         self._judge = Judge(specification, self.source, self.reference)
-        self._latest: tuple[Case, Inputs, Truth | None] | None = None
+        self._latest: _Latest | None = None
         self._shapes: list[tuple[Sizes, dict[str, Shape]]] = []
         """The shapes of the inputs and results at each of the sizes tried, the typical first."""
 
@@ -153,10 +171,10 @@ class Harness:
         return results_of(outputs, in_place), results_of(exact, in_place)
 
     def inputs(self, case: Case) -> Inputs:
-        if self._latest is None or self._latest[0].content != case.content:
+        if self._latest is None or self._latest.case.content != case.content:
             self._latest = None  # The former tensors go first.
-            self._latest = case, self.source.inputs(case), None
-        return self._latest[1]
+            self._latest = _Latest(case, self.source.inputs(case))
+        return self._latest.inputs
 
     def allows(self, sizes: Sizes) -> bool:
         """Whether the inputs have values at these sizes, and no tensor is much over its typical."""
@@ -196,15 +214,20 @@ class Harness:
 
     def _truth(self, case: Case, inputs: Inputs) -> Truth:
         assert self._latest is not None
-        truth = self._latest[2]
-        if truth is None or truth.is_random:
-            truth = self.reference.truth(case, inputs)
-            self._latest = case, inputs, truth
-        return truth
+        if self._latest.truth is None or self._latest.truth.is_random:
+            self._latest.truth = self.reference.truth(case, inputs)
+        return self._latest.truth
 
     def _judged(self, trial: Trial, inputs: Inputs, outputs: Outputs, truth: Truth) -> Evidence:
         case = trial.case
-        verdict = self._judge.judge(case, inputs, outputs, truth)
+        assert self._latest is not None
+        passed = self._latest.passed
+        if passed is not None and not truth.is_random and self._repeats(outputs, passed.outputs):
+            verdict = passed.verdict
+        else:
+            verdict = self._judge.judge(case, inputs, outputs, truth)
+            if not verdict.wrong:
+                self._latest.passed = _Pass(outputs, verdict)
         trial.wrong, trial.margin, trial.biased = verdict.wrong, verdict.margin, verdict.biased
         if not (trial.wrong or trial.mutated or trial.overruns):
             trial.status = "passed"
@@ -213,6 +236,14 @@ class Harness:
             views = {p: numeric_view(x) for p, x in (tensors | verdict.sides.baseline).items()}
             self._shapes.append((case.sizes, {p: view.shape for p, view in views.items() if view}))
         return Evidence(trial, verdict, outputs=outputs, truth=truth)
+
+    def _repeats(self, outputs: Outputs, former: Outputs) -> bool:
+        """Whether two runs gave the same bits, which is far quicker to tell than a verdict."""
+        options = self.specification.options
+        if options.check_stride or options.check_layout or options.overrides:
+            return False
+        ours, theirs = (results_of(each, in_place=False) for each in (outputs, former))
+        return bool(ours) and matches(ours, theirs, _BITS, warn=False)
 
     def _run_kernel(self, trial: Trial, inputs: Inputs) -> tuple[Outputs | None, Arrays]:
         """Note in ``trial`` what the kernel did. Returns its outputs and the inputs it changed."""

@@ -115,7 +115,7 @@ class FailureArtifacts:
         entries = [
             replace(entry, path=f"{test}: {entry.path}".removesuffix(": "))
             for test, report in sorted(found, key=lambda pair: pair[0])
-            for entry in report.entries
+            for entry in report._standalone_entries()
             if not entry.ok
         ]
         tests = counted(len({test for test, _ in found}), "test")

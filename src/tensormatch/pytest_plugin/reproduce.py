@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tensormatch.backends.containers import Leaf, Leaves, leaves
 from tensormatch.backends.numbers import Numbers
+from tensormatch.check.baseline import Rounding
 from tensormatch.check.comparison import Comparison
 from tensormatch.check.options import DEFAULTS, OPTIONS, Options
 from tensormatch.core.errors import Error
@@ -29,6 +30,12 @@ class SavedFailure:
             "actual": _tensors(pairing.actual, pairing.expected),
             "expected": _tensors(pairing.expected, pairing.actual),
         }
+        rounding = options.baseline if isinstance(options.baseline, Rounding) else None
+        if rounding is not None:  # The command takes only a baseline, and needs one for each path.
+            own = leaves(rounding.baseline) if rounding.baseline is not None else {}
+            options = options._replace(
+                baseline={p: own.get(p, x) for p, x in sides["expected"].items()}
+            )
         for role in ("mask", "baseline"):
             if getattr(options, role) is not None:
                 sides[role] = _tensors(leaves(getattr(options, role)), {})
@@ -47,6 +54,8 @@ class SavedFailure:
             options = options._replace(check_dtype=False)
         self._lost = sorted(problems & _STORAGE)
         """What the failure depends on, but the files or the command cannot hold."""
+        if rounding is not None:
+            self._lost.append("the checks of types and of bias, and the room for conditioning")
         if any(entry.path not in paths for entry in failures):
             self._lost.append("values that are no tensors")
         self._flags = [*_flags(options), *self._overrides(options, paths)]

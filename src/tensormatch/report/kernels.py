@@ -1,13 +1,13 @@
 """The report on a kernel, and its text."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from tensormatch.core.plurals import counted
 from tensormatch.report import text
 from tensormatch.report.charts import safe
-from tensormatch.report.entry import Overview, ReportData
+from tensormatch.report.entry import Entry, Overview, ReportData
 from tensormatch.report.model import Report
 from tensormatch.report.words import listed, number, printable
 
@@ -99,6 +99,12 @@ class KernelReport(Report):
         if everything:
             lines += ["cases:", *(f"  {_row(case)}" for case in self.cases)]
         return "\n".join([*filter(None, [self.msg]), *map(printable, lines + self.notes)])
+
+    def _standalone_entries(self) -> list[Entry]:
+        first, *others = self.entries
+        lines = [f"{label}: {line}" for label, line in findings(self, everything=False)]
+        notes = [*first.notes, f"{conclusion(self)}; this is at {self.telling}", *lines]
+        return [replace(first, notes=notes), *others]
 
     def _overview(self) -> Overview:
         lines = [f"{label}: {line}" for label, line in findings(self, everything=True)]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensormatch.report import data, text
-from tensormatch.report.entry import Overview, ReportData
+from tensormatch.report.entry import Entry, Overview, ReportData
 
 
 @dataclass(repr=False, eq=False)
@@ -81,6 +81,10 @@ class Report(ReportData):
         from tensormatch.report import html
 
         return html.embedded(self, self._overview())
+
+    def _standalone_entries(self) -> list[Entry]:
+        """The entries, for a page that shows those of many reports and nothing else of them."""
+        return self.entries
 
     def _overview(self) -> Overview:
         return Overview(text.verdict(self), list(text.closing(self)))

@@ -165,7 +165,9 @@ def _periodic(line: _Line) -> str | None:
             if line.obeys(is_right := partial(rule, tile)):
                 line.attempt([3 * tile, 3 * tile // 2, 2 * tile - 1])
                 if line.obeys(is_right):
-                    return text.format(name=line.name, tile=tile)
+                    return text.format(name=line.name, tile=tile).replace(
+                        "a multiple of 2:", "even:"
+                    )
     if len(line.right) > 2 and line.obeys(lambda size: size.bit_count() == 1):
         return f"right only when {line.name} is a power of two: does the padding up to one count?"
     return None

@@ -1,0 +1,31 @@
+from functools import partial
+
+import pytest
+from kernel_zoo import KERNELS
+
+import tensormatch as tm
+
+BUGS = [(kernel, bug) for kernel in KERNELS for bug in kernel.bugs]
+
+
+def check(kernel, bug, seed=0):
+    run = partial(kernel.run, bug=bug)
+    return tm.check_kernel(run, *kernel[1:4], seed=seed, **kernel.options)
+
+
+@pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.run.__name__)
+def test_a_right_kernel_passes(kernel):
+    assert check(kernel, None, seed=1).runs <= 60
+
+
+@pytest.mark.parametrize(
+    ("kernel", "bug"), BUGS, ids=[f"{kernel.run.__name__}-{bug}" for kernel, bug in BUGS]
+)
+def test_a_bug_is_caught_and_led_to(kernel, bug):
+    with pytest.raises(tm.MismatchError) as caught:
+        check(kernel, bug)
+    report = caught.value.report
+    assert report.runs <= 200 and caught.value.__cause__ is None
+    if lead := kernel.bugs[bug]:
+        found = [(c.kind, f"{c.kind} {c.input}", f"{c.kind} {c.axis}") for c in report.clues[:2]]
+        assert any(lead in spellings for spellings in found), report
