@@ -10,6 +10,7 @@ contain it, and -v prints every report. benchmarks/README.md describes the metho
 import inspect
 import os
 import sys
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -113,6 +114,7 @@ def cells(counts: Counter[Any]) -> Iterator[str]:
 
 def main(arguments: list[str]) -> None:
     names = [argument for argument in arguments if argument != "-v"] or [""]
+    warnings.simplefilter("ignore", RuntimeWarning)  # The interpreter warns of a mutant's NaN.
     notes: list[str] = []
     total: Counter[Any] = Counter()
     header("Kernel", *(f"Passes: {c}" for c in CHECKS), *(f"Catches: {c}" for c in CHECKS))

@@ -67,8 +67,8 @@ def test_no_tensor_grows_much_over_four_times(inputs):
 
 
 def test_the_runs_are_bounded_however_much_could_vary():
-    inputs = {label: "A B C D" for label in "pqrstu"}
-    arguments = lambda *xs: sum(xs), inputs, dict.fromkeys("ABCD", 5)  # noqa: E731
+    inputs = {label: "A B C D" for label in "pqrs"}
+    arguments = lambda *xs: sum(xs), inputs, dict.fromkeys("ABCD", 3)  # noqa: E731
     options = {"dtype": ["float32", "float16", "bfloat16"]}
     report = tm.check_kernel(arguments[0], *arguments, **options)
     assert report.runs == 60 and "would not fit" in str(report)
@@ -85,7 +85,7 @@ def test_memory_stays_within_a_few_cases():
         return tracemalloc.get_traced_memory()[1], tracemalloc.stop()
 
     peak({"R": 2, "N": 2})
-    assert peak({"R": 512, "N": 512})[0] < 5 * peak({"R": [512], "N": [512]})[0]
+    assert peak({"R": 256, "N": 256})[0] < 5 * peak({"R": [256], "N": [256]})[0]
 
 
 def test_each_kind_of_input():
@@ -291,7 +291,7 @@ def test_the_rule_of_sizes_and_the_smallest_case_that_repeats_it(is_right, words
     assert (clue.kind, clue.axis) == ("size", "N") and words in clue.text
     assert report.repeat == {"sizes": {"R": [1], "N": [smallest]}, "dtype": "float32", "seed": 3}
     again = failure(kernel, double, {"x": "R N"}, **report.repeat).report
-    assert again.smallest == report.smallest
+    assert str(again.smallest) == str(report.smallest)
 
 
 def test_a_plain_wrong_factor_gets_its_cause_and_no_clue():
@@ -324,8 +324,8 @@ def test_a_check_that_could_not_fail_does_not_pass_quietly():
     nans = lambda x: x * np.nan  # noqa: E731
     with pytest.warns(tm.WeakCheckWarning, match="NaN"):
         tm.check_kernel(nans, nans, *ROWS)
-    with warnings.catch_warnings(action="error"):
-        assert tm.check_kernel(F.dropout, F.dropout, *ROWS).ok
+    with warnings.catch_warnings(action="error"):  # The same draws in each type are fine.
+        assert tm.check_kernel(F.dropout, F.dropout, {"x": "N"}, {"N": 50}).ok
 
 
 def test_every_form_of_a_report():

@@ -11,6 +11,7 @@ from tensormatch.check.signatures import takes_options
 from tensormatch.core.progress import progress_bar
 from tensormatch.kernels import reporting
 from tensormatch.kernels.clues import investigate
+from tensormatch.kernels.outputs import GRADIENT
 from tensormatch.kernels.runners import runner_for
 from tensormatch.kernels.shrinking import smallest
 from tensormatch.kernels.specification import specify
@@ -104,7 +105,9 @@ def check_kernel(
             _investigate(harness, found, report)
     report.runs = harness.runs
     if report.ok:
-        if weak := [(entry.path, entry.weak) for entry in report.entries if entry.weak]:
+        # A gradient may rightly vanish, as that of a bias before a norm does.
+        outputs = (entry for entry in report.entries if not entry.path.startswith(GRADIENT))
+        if weak := [(entry.path, entry.weak) for entry in outputs if entry.weak]:
             warn_of(weak)
         return report
     if (comparison := reporting.comparison_of(found.telling)) is not None:

@@ -154,8 +154,9 @@ class Judge:
             if unit and _shape(sides.baseline[path]) == _shape(sides.expected.get(path))
         ]
         typical = {path: self._typical[case.dtype].get(path, 0.0) for path in floats}
+        tensors = {path: x for path, x in sides.expected.items() if numeric_view(x)}
         return Rounding(
-            baseline={path: sides.baseline[path] for path in floats} or None,
+            baseline=tensors | {path: sides.baseline[path] for path in floats} or None,
             nudged=[sides.nudged] if sides.nudged else [],
             unit=units,
             typical=typical,

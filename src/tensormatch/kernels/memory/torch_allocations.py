@@ -20,6 +20,7 @@ _EMPTY = {
     _aten.new_empty_strided.default,
 }
 _FILLED = {
+    _aten.clone.default,
     _aten.full.default,
     _aten.full_like.default,
     _aten.new_full.default,
