@@ -67,8 +67,8 @@ def test_no_tensor_grows_much_over_four_times(inputs):
 
 
 def test_the_runs_are_bounded_however_much_could_vary():
-    inputs = {label: "A B C D" for label in "pqrs"}
-    arguments = lambda *xs: sum(xs), inputs, dict.fromkeys("ABCD", 3)  # noqa: E731
+    inputs = dict.fromkeys("pqrs", "A B C D")
+    arguments = lambda *xs: sum(xs), inputs, dict.fromkeys("ABCD", 3)
     options = {"dtype": ["float32", "float16", "bfloat16"]}
     report = tm.check_kernel(arguments[0], *arguments, **options)
     assert report.runs == 60 and "would not fit" in str(report)
@@ -191,6 +191,26 @@ def test_any_other_exception_is_a_mismatch_with_clues():
 )
 def test_types_and_shapes_must_be_the_references(kernel, problem):
     assert failure(kernel, double, *ROWS).report.entries[0].problems == [problem]
+
+
+def test_strides_are_checked_only_on_request():
+    def column_major(x):
+        return (x * 2).T.contiguous().T
+
+    assert tm.check_kernel(column_major, double, *ROWS).ok
+    assert tm.check_kernel(double, double, *ROWS, check_stride=True, rtol=1e-6).ok
+    report = failure(column_major, double, *ROWS, check_stride=True).report
+    assert report.entries[0].problems == ["stride"]
+
+
+def test_values_that_overflow_the_reference_too_are_excused():
+    def reference(x):
+        return x.cumsum(1).exp().cumsum(1)
+
+    def kernel(x):
+        return x.cumsum(1).exp() @ torch.ones(x.shape[1], x.shape[1]).triu()  # 0 * inf is NaN.
+
+    assert tm.check_kernel(kernel, reference, {"x": "R N"}, {"R": 6, "N": 8}).ok
 
 
 def test_containers_and_the_options_of_compare():

@@ -113,7 +113,7 @@ def check_kernel(
     if (comparison := reporting.comparison_of(found.telling)) is not None:
         for watcher in watchers:
             watcher(report, comparison)
-    crashes = (trial.error for trial in (found.telling.trial, *found.trials) if trial.failed)
+    crashes = (trial.error for trial in found.trials if trial.failed)
     raise MismatchError(report) from next(filter(None, crashes), None)
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensormatch.backends.numbers import Numbers
+from tensormatch.check import attributes
 from tensormatch.check.baseline import Rounding
 from tensormatch.check.comparison import Comparison
 from tensormatch.check.options import Options
@@ -36,7 +36,19 @@ from tensormatch.report.entry import Entry
 
 _GRADIENT_ROOM = 2
 """A gradient carries the roundings of two passes."""
+_NO_ATTRIBUTES: dict[str, Any] = dict.fromkeys(
+    ["check_dtype", "check_device", "check_stride", "check_layout"], False
+)
+"""These are checked against the reference's own results, and not those in float64."""
 _SAMPLE = 1 << 16
+
+
+class _Typical(NamedTuple):
+    """One result in the typical case."""
+
+    size: float
+    """Its root mean square, which is the scale of what may cancel in other cases."""
+    nonfinite: int
 
 
 class Verdict(NamedTuple):
@@ -44,8 +56,8 @@ class Verdict(NamedTuple):
     comparison: Comparison
     wrong: list[str]
     """The paths that differ in any way."""
-    retyped: dict[str, str]
-    """A sentence for each path whose type is not the reference's."""
+    differences: dict[str, dict[str, str]]
+    """By path, a sentence for each attribute, such as the type, that is not the reference's."""
     margin: float | None
     """The largest error as a share of its limit, under the automatic criterion."""
     biased: bool
@@ -58,8 +70,8 @@ class Verdict(NamedTuple):
         measurement = measure(self.comparison)
         for entry in measurement.report.entries:
             _restore_type(entry, self.sides.baseline.get(entry.path))
-            if entry.path in self.retyped:
-                entry.fail("dtype", self.retyped[entry.path])
+            for problem, difference in self.differences.get(entry.path, {}).items():
+                entry.fail(problem, difference)
         measurement.report.entries.sort(key=severity, reverse=True)
         return measurement
 
@@ -70,13 +82,12 @@ class Judge:
     def __init__(self, specification: Specification, source: Source, reference: Reference) -> None:
         self._options = specification.options
         self._leeway = Leeway(specification, source, reference)
-        self._typical: dict[DType, dict[str, float]] = {}
-        """The size of each result in the typical case, which is the scale of what may cancel."""
+        self._typical: dict[DType, dict[str, _Typical]] = {}
 
     def judge(self, case: Case, inputs: Inputs, outputs: Outputs, truth: Truth) -> Verdict:
         sides = _sides(outputs, truth)
         if case.dtype not in self._typical:
-            self._typical[case.dtype] = {p: _size_of(x) for p, x in sides.expected.items()}
+            self._typical[case.dtype] = {p: _typical(x) for p, x in sides.expected.items()}
         verdict = self._compare(case, sides)
         if not verdict.wrong:
             return verdict
@@ -85,10 +96,14 @@ class Judge:
 
     def _reconsidered(self, case: Case, inputs: Inputs, first: Verdict) -> Verdict:
         """Judge a failure again with each kind of leeway in turn, until it passes."""
-        if case.values is not None and (sides := without_overflows(first.sides, first.wrong)):
+        typical = self._typical[case.dtype]
+        usual = sum(each.nonfinite for each in typical.values())
+        if case.values is not None and (
+            sides := without_overflows(first.sides, first.wrong, usual)
+        ):
             first = self._compare(case, sides)
         verdict = first
-        room = self._leeway.room(case, inputs, first.sides, first.wrong, self._typical[case.dtype])
+        room = self._leeway.room(case, inputs, first.sides, first.wrong, self._sizes(case))
         with suppress(Error):  # A reference may insist on the very values that it was given.
             for widen in room.steps():
                 if verdict.wrong and widen(verdict.margin or 0):
@@ -96,24 +111,30 @@ class Judge:
         # Where choices explain little, those that happen to fit would only hide the cause.
         return first if verdict.wrong == first.wrong and room.explains_little() else verdict
 
+    def _sizes(self, case: Case) -> dict[str, float]:
+        return {path: each.size for path, each in self._typical[case.dtype].items()}
+
     def _compare(self, case: Case, sides: Sides) -> Verdict:
-        verdict = self._verdict(sides, self._comparison(case, sides, bias=True))
+        verdict = self._verdict(case, sides, self._comparison(case, sides, bias=True))
         # One rounded statistic, saved for the backward pass, rightly leans many gradients one way.
         if verdict.biased and all(path.startswith(GRADIENT) for path in verdict.wrong):
-            return self._verdict(sides, self._comparison(case, sides, bias=False))
+            return self._verdict(case, sides, self._comparison(case, sides, bias=False))
         return verdict
 
-    def _verdict(self, sides: Sides, comparison: Comparison) -> Verdict:
+    def _verdict(self, case: Case, sides: Sides, comparison: Comparison) -> Verdict:
         pairing, at = comparison.pairing, self._options.at
-        retyped = {
-            path: difference
+        differences = {
+            path: found
             for path in comparison.paths
-            if at(path).check_dtype
-            and (difference := _type_difference(pairing.actual[path], sides.baseline.get(path)))
+            if (
+                found := _differences(
+                    case, pairing.actual[path], sides.baseline.get(path), at(path)
+                )
+            )
         }
         wrong = [path for path in pairing.missing() if not at(path).ignore_missing]
         wrong += [path for path in pairing.unexpected() if not at(path).ignore_unexpected]
-        wrong += retyped
+        wrong += differences
         ratios, tests, weak = [], set(), False
         for path, _, outcome, _ in comparison.results(statistics=False):
             weak = weak or outcome.weak is not None
@@ -126,7 +147,7 @@ class Judge:
         if wrong and (margin is None or margin <= 1):
             margin = math.inf
         wrong = list(dict.fromkeys(wrong))
-        return Verdict(sides, comparison, wrong, retyped, margin, tests == {"bias"}, weak)
+        return Verdict(sides, comparison, wrong, differences, margin, tests == {"bias"}, weak)
 
     def _comparison(self, case: Case, sides: Sides, bias: bool) -> Comparison:
         """The comparison under the user's options, with the automatic criterion where none is."""
@@ -134,12 +155,10 @@ class Judge:
         for path in expected:
             if options.at(path).has_criterion:
                 expected[path] = _target(sides, path, options.at(path))
-        # The types are checked against the baseline's instead.
         overrides = options.overrides and tuple(
-            each._replace(changes=each.changes | {"check_dtype": False})
-            for each in options.overrides
+            each._replace(changes=each.changes | _NO_ATTRIBUTES) for each in options.overrides
         )
-        options = options._replace(check_dtype=False, overrides=overrides)
+        options = options._replace(**_NO_ATTRIBUTES, overrides=overrides)
         if not options.has_criterion:
             options = options._replace(baseline=self._rounding(case, sides)._replace(bias=bias))
         return Comparison(sides.actual, expected, options)
@@ -153,7 +172,7 @@ class Judge:
             for path, unit in units.items()
             if unit and _shape(sides.baseline[path]) == _shape(sides.expected.get(path))
         ]
-        typical = {path: self._typical[case.dtype].get(path, 0.0) for path in floats}
+        typical = {path: self._sizes(case).get(path, 0.0) for path in floats}
         tensors = {path: x for path, x in sides.expected.items() if numeric_view(x)}
         return Rounding(
             baseline=tensors | {path: sides.baseline[path] for path in floats} or None,
@@ -194,13 +213,15 @@ def _target(sides: Sides, path: str, options: Options) -> Any:
     return typed_like(exact, baseline)
 
 
-def _type_difference(actual: Any, baseline: Any) -> str | None:
+def _differences(case: Case, actual: Any, baseline: Any, options: Options) -> dict[str, str]:
+    """How a result's type, device and storage differ from those that the reference returns."""
     wanted = numeric_view(baseline)
-    if not isinstance(actual, View) or wanted is None or actual.type_name == wanted.type_name:
-        return None
-    if isinstance(actual, Numbers) or isinstance(wanted, Numbers):
-        return None
-    return f"dtype {actual.type_name}, expected {wanted.type_name}"
+    if not isinstance(actual, View) or wanted is None:
+        return {}
+    if case.strides is not None:  # Only the kernel's input has these strides to pass on.
+        options = options._replace(check_stride=False, check_layout=False)
+    found = attributes.differences(actual, wanted, options)
+    return {name: text for name, text in found.items() if f"check_{name}" in _NO_ATTRIBUTES}
 
 
 def _restore_type(entry: Entry, baseline: Any) -> None:
@@ -209,13 +230,13 @@ def _restore_type(entry: Entry, baseline: Any) -> None:
         entry.expected = entry.expected._replace(dtype=view.type_name)
 
 
-def _size_of(result: Any) -> float:
+def _typical(result: Any) -> _Typical:
     view = numeric_view(result)
     if view is None or view.dtype.grid is None:
-        return 0.0
+        return _Typical(0.0, 0)
     values = np.asarray(view.values()).reshape(-1)
-    sample = values[:: len(values) // _SAMPLE | 1]
-    return root_mean_square(np.abs(sample).astype(np.float64))
+    sample = np.abs(values[:: len(values) // _SAMPLE | 1]).astype(np.float64)
+    return _Typical(root_mean_square(sample), len(values) - int(np.isfinite(values).sum()))
 
 
 def _shape(result: Any) -> tuple[int, ...] | None:

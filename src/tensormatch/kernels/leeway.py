@@ -202,21 +202,20 @@ def _moved(baseline: Any, choices: Choices) -> Any:
     )
 
 
-def without_overflows(sides: Sides, wrong: list[str]) -> Sides | None:
-    """Excuse the kernel's NaN and infinities where values overflow the reference in its type too.
+def without_overflows(sides: Sides, wrong: list[str], usual: int) -> Sides | None:
+    """Excuse NaN and infinities, if the reference has more than the ``usual`` at these values.
 
-    An intermediate overflow spreads by the order of the work, so the places may differ.
+    They are then beyond the operation's range. An overflow spreads by the order of the work, so
+    its places may differ.
     """
-    pairs = _paired(sides.baseline, sides.expected)
-    if not any(np.any(np.isfinite(own) < np.isfinite(exact)) for _, own, exact in pairs):
+    results = (on_host(result) for result in sides.baseline.values())
+    if sum(int((~np.isfinite(own)).sum()) for own in results if own is not None) <= usual:
         return None
     expected, baseline = dict(sides.expected), dict(sides.baseline)
-    for path in wrong:
-        actual, exact, own = (on_host(side.get(path)) for side in sides[:3])
-        if actual is None or exact is None or own is None or actual.dtype.kind == "i":
-            continue
-        if actual.shape == exact.shape == own.shape:
-            excused = ~np.isfinite(actual)
+    for path, actual, exact in _paired({p: sides.actual.get(p) for p in wrong}, sides.expected):
+        own = on_host(sides.baseline.get(path))
+        if own is not None and own.shape == exact.shape and exact.dtype.kind != "i":
+            excused = ~(np.isfinite(actual) & np.isfinite(exact))
             expected[path] = np.where(excused, actual, exact)
             baseline[path] = typed_like(np.where(excused, actual, own), sides.baseline[path])
     return sides._replace(expected=expected, baseline=baseline)

@@ -132,6 +132,8 @@ class Harness:
         is_typical = not any(each.case.dtype is case.dtype for each in self.trials)
         if isinstance(trial.error, REFUSALS) and not is_typical and not self.broken:
             trial.status = "refused"
+        if trial.error and (not trial.failed or any(t.failed and t.error for t in self.trials)):
+            trial.error.__traceback__ = None  # Its frames hold tensors. Only the first is shown.
         evidence = Evidence(trial)
         if trial.failed and not self.broken:  # The kernel is not blamed where the reference fails.
             truth = self._truth(case, inputs)

@@ -47,7 +47,7 @@ def test_parameters_pair_by_their_values():
         tm.check_kernel(Fused(linear, detached=True), linear, *BATCH, grad=True)
     clue = caught.value.report.clues[0]
     assert (clue.kind, clue.input) == ("gradient", "bias")
-    with pytest.raises(tm.Error, match="only one module has a parameter for grad.weight"):
+    with pytest.raises(tm.Error, match=r"only one module has a parameter for grad\.weight"):
         tm.check_kernel(Fused(nn.Linear(8, 4)), linear, *BATCH, grad=True)
     with pytest.raises(tm.MismatchError, match="different values in weight"):
         tm.check_kernel(nn.Linear(8, 4), linear, *BATCH)

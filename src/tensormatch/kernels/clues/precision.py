@@ -24,7 +24,7 @@ _NARROW_TYPES = {"bfloat16": "bfloat16", "float16": "float16 or TF32", "float32"
 
 def clues(harness: Harness, telling: Evidence) -> Iterator[Clue]:
     trial, verdict = telling.trial, telling.verdict
-    if verdict is None or not trial.wrong or verdict.retyped:
+    if verdict is None or not trial.wrong or verdict.differences:
         return
     path, sides = trial.wrong[0], verdict.sides
     view, exact = numeric_view(sides.actual.get(path)), on_host(sides.expected.get(path))

@@ -100,7 +100,7 @@ class Runner(ABC):
 
     def snapshot(self, output: Any) -> Any:
         """A copy of an output that no later run can overwrite."""
-        return output.copy() if isinstance(output, np.ndarray) else output
+        return output.copy("K") if isinstance(output, np.ndarray) else output
 
     def placement(self, array: Array) -> Placement | None:
         """The strides of an array, if they are not row-major and a copy can have them."""
