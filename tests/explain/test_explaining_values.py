@@ -140,6 +140,13 @@ def test_the_rounding_of_smooth_values_is_no_pattern(dtype, factor):
             assert first_cause(tm.compare((source * factor).astype(dtype), expected)) == "scaled"
 
 
+@pytest.mark.parametrize("dtype", DTYPES.values())
+def test_a_curve_that_ends_near_a_coarse_step_is_no_truncation(dtype):
+    expected = np.random.default_rng(7).uniform(0, 10, (96, 160))
+    actual = 5.8 * np.tanh(expected / 5.8)
+    assert first_cause(tm.compare(actual.astype(dtype), expected.astype(dtype), atol=2.9)) is None
+
+
 def test_a_soft_cap_is_only_hinted_to_be_a_clamp():
     logits = torch.randn(64, 64, generator=torch.manual_seed(0))
     logits[::4, ::4] *= 300

@@ -131,15 +131,15 @@ def _claim(evidence: Evidence, side: str, steps: _Steps) -> Iterator[Claim]:
 
     reach = 0.5 if verb == "rounded" else 1.0
     relative = 0.0 if steps.mantissa is None else reach * 2.0**-steps.mantissa
-    rounding = Rounding(relative * (1 + relative), reach * steps.least)
+    criterion = evidence.loosened(relative * (1 + relative), reach * steps.least)
     text = _text(side, verb, steps, dtype)
     # Being on the narrow grid is the evidence. What the whole must show is that no error is larger.
     yield Claim(
         evidence,
         guess("rounded", text, side=side, to=steps.name, truncated=verb == "truncated"),
-        [Check(evidence.pair, evidence.loosened(*rounding))],
+        [Check(evidence.pair, criterion)],
         actual=np.where(sample.error <= 1.25 * step, sample.expected + off, sample.actual),
-        rounding=Rounding(rounding.relative / 3, rounding.absolute / 3),
+        rounding=Rounding(2.0**-23),  # Decimal steps have no exact floats.
         # Values that were rounded to the same one lie on the steps by the same chance.
         needed=EVIDENCE_BITS * len(changed) / len(np.unique(narrow[bad])),
         conclusion=EVERY_MISMATCH,
