@@ -67,7 +67,7 @@ MUTATIONS: dict[str, dict[str, Mutation]] = {
     },
     "geglu": {
         "a digit of a constant": ("0.044715 * a_cubed", "0.047715 * a_cubed"),
-        "a factor of the gradient": ("3 * 0.044715", "2 * 0.044715"),
+        "a factor of the gradient": ("3 * 0.044715 * a_row", "2 * 0.044715 * a_row"),
         "a step in bfloat16": (
             "= tanh(tanh_arg)",
             "= tanh(tanh_arg).to(tl.bfloat16).to(tl.float32)",
@@ -219,7 +219,7 @@ def liger_subjects() -> Iterator[Subject]:
             "cos": lambda S, P, dtype: angles(S, P).cos().to(dtype),
             "sin": lambda S, P, dtype: angles(S, P).sin().to(dtype),
         },
-        {"B": 2, "H": 2, "S": 4, "P": 16},
+        {"B": [2], "H": [2], "S": 3, "P": 16},
     )
     yield subject(
         "cross_entropy",

@@ -104,7 +104,7 @@ def value_changes(dtype: DType) -> list[Values]:
         return [Values("times 1/4", 0.25), Values("times 2", 2)]
     if dtype.name == "float16":  # Times 32 often overflows rightly, and then shows little.
         tiny, large = Values("times 2^-6", 2**-6), Values("times 4", 4)
-        return [tiny, large, _SHIFTED, _FAR_ABOVE, _FAR_BELOW, _LARGE]
+        return [tiny, large, _SHIFTED, _FAR_ABOVE, _FAR_BELOW, _LARGE, Values("times 2^-8", 2**-8)]
     # A mean this far beyond the spread cancels a variance that is taken in one pass.
     above = _FAR_ABOVE if dtype.bits == 16 else Values("plus 256", shift=256)
     return [_TINY, _LARGE, _SHIFTED, above, _FAR_BELOW]

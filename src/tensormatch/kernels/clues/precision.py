@@ -40,9 +40,11 @@ def clues(harness: Harness, telling: Evidence) -> Iterator[Clue]:
         return
     is_noise = relative <= _LARGEST_ERROR and _is_widespread(errors, exact, rounding)
     if is_noise and _is_erratic(harness, telling, path, errors):
+        is_shifted = trial.case.values is not None and trial.case.values.shift != 0
+        guess = "do large terms cancel?" if is_shifted else _suspect(relative, view.dtype)
         text = (
             f"the error of {name} ({number(relative, 2)} in relative L2) changes at random "
-            f"with the inputs, as rounding does: {_suspect(relative, view.dtype)}"
+            f"with the inputs, as rounding does: {guess}"
         )
         yield Clue("precision", None, None, text)
 

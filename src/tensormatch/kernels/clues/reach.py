@@ -62,15 +62,16 @@ def clues(harness: Harness, telling: Evidence) -> list[Clue]:
 def _ranked(axes: list[list[_Finding]], drawn: Container[str | None]) -> list[Clue]:
     """The best finding of each axis, without those that are only side effects of another.
 
-    What several slices show is more general than what one does, and an input with structure, such
-    as a table, is seldom where the fault lies.
+    What several slices show is more general than what one does. Where a drawn input shows as
+    much, a table or another input with structure is seldom where the fault lies.
     """
     scored = []
     for findings in axes:
         share, clue = max(findings, key=lambda finding: finding.share)
-        scored.append((share * len(findings) ** 1.5 * (1 if clue.input in drawn else 0.4), clue))
+        scored.append((share * len(findings) ** 1.5, clue))
     scored.sort(key=lambda pair: -round(pair[0], 1))
-    return [clue for score, clue in scored if score >= scored[0][0] / 8][:_MOST_CLUES]
+    kept = [clue for score, clue in scored if score >= scored[0][0] / 8]
+    return sorted(kept, key=lambda clue: clue.input not in drawn)[:_MOST_CLUES]
 
 
 def _probes(harness: Harness, case: Case) -> Iterator[tuple[Probe, str, str | None]]:
