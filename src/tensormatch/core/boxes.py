@@ -8,9 +8,6 @@ Shape = tuple[int, ...]
 Box = tuple[slice, ...]
 """One slice for each axis, with an integer start and stop inside the tensor, and no step."""
 
-_RUN = 256
-"""Neighboring values that a tile keeps together for each side: several cache lines."""
-
 
 def whole(shape: Shape) -> Box:
     return tuple([slice(0, size) for size in shape])
@@ -62,12 +59,12 @@ def storage_order(strides: Sequence[int]) -> tuple[int, ...]:
 
 
 def tiles(
-    shape: Shape, limit: int, *orders: Sequence[int], grain: Shape | None = None
+    shape: Shape, limit: int, *orders: Sequence[int], grain: Shape | None = None, run: int = 256
 ) -> Iterator[Box]:
     """Cover ``shape`` with boxes of at most ``limit`` values.
 
     Boxes follow the first of ``orders`` (see `storage_order`; row-major by default) and also keep
-    runs of neighbors for the others, so that a transposed side is read in whole cache lines.
+    a ``run`` of neighbors for the others, so that a transposed side is read in whole cache lines.
     An axis is cut at multiples of a power of two, which keeps packed and blocked data aligned,
     and no finer than ``grain`` if the limit allows.
     """
@@ -78,7 +75,7 @@ def tiles(
         list(map(min, grain, shape)) if grain and math.prod(grain) <= limit else [1] * len(shape)
     )
     for order in others:
-        _grow(sizes, shape, order, limit, run=min(_RUN, math.isqrt(limit)))
+        _grow(sizes, shape, order, limit, run=min(run, math.isqrt(limit)))
     _grow(sizes, shape, first, limit, run=limit)
     cuts = [
         [slice(at, min(at + sizes[axis], shape[axis])) for at in range(0, shape[axis], sizes[axis])]

@@ -8,6 +8,7 @@ import numpy as np
 
 from tensormatch.core.boxes import Box, storage_order, tiles
 from tensormatch.core.dtypes import dtype_of
+from tensormatch.core.layouts.blocked import BlockedView
 from tensormatch.core.view import ArrayView, View
 from tensormatch.engine.cpu import copies, threads
 from tensormatch.engine.cpu.jit.policy import loop_for
@@ -18,10 +19,13 @@ SMALL = 1 << 16
 """A pair of up to this many values is one block."""
 _COPIED = 1 << 18
 """The most values in a block that has to be copied: the copy should stay in the core's cache."""
+_TRANSPOSED = 1 << 20
+"""The same for a block that only has to be reordered, which takes less time for each value."""
+_RUN_IN_MEMORY, _RUN_IN_A_FILE = 64, 256
 _WORTH_TRANSPOSING = 1 << 14
 _ALONE = 6 << 20
 """Bytes that one core screens from its cache in the time that it takes to wake another."""
-_BUDGET = 32 << 20
+_BUDGET = 96 << 20
 """Bytes that the blocks of all threads may take together."""
 _WORDS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 
@@ -64,8 +68,10 @@ def cut(pair: Pair, limit: int) -> tuple[Iterator[Box], int]:
     """The blocks of a pair, and how many threads should share them."""
     leader, other = _leader(pair)
     workers = 1 if leader.sequential or other.sequential else threads.cores()
+    in_memory = _is_in_memory(leader) and _is_in_memory(other)
     if needs_copies(pair):
-        limit = min(limit, _COPIED)
+        copies.keep_temporaries_mapped()
+        limit = min(limit, _TRANSPOSED if in_memory and not pair.mask else _COPIED)
     if leader.device != "cpu" or other.device != "cpu":
         workers = 1  # Only the caller's thread is on the caller's stream.
     # The blocks must not depend on the number of threads, or else the sums' last digits would.
@@ -73,7 +79,13 @@ def cut(pair: Pair, limit: int) -> tuple[Iterator[Box], int]:
     room = _BUDGET // (limit * (1 + _width(pair) * needs_copies(pair)))
     workers = min(workers, room, -(-leader.size // _COPIED), 4 if limit <= SMALL else workers)
     orders = [_order(leader)] if leader.sequential else [_order(leader), _order(other)]
-    return tiles(pair.shape, limit, *orders, grain=leader.grain or other.grain), workers
+    # A short run of one side leaves room for whole rows of the other, which then need no copy.
+    run = _RUN_IN_MEMORY if in_memory else _RUN_IN_A_FILE
+    return tiles(pair.shape, limit, *orders, grain=leader.grain or other.grain, run=run), workers
+
+
+def _is_in_memory(view: View) -> bool:
+    return isinstance(view.source if isinstance(view, BlockedView) else view, ArrayView)
 
 
 def _width(pair: Pair) -> int:

@@ -54,16 +54,6 @@ class Loop(Protocol):
         """A flat copy of a block that has a `copies.transposition`."""
 
 
-@cache
-def _keep_temporaries_mapped() -> None:
-    """Free one large array, after which glibc reuses smaller ones and does not unmap them.
-
-    The rules are plain expressions, so their temporary arrays cannot be given buffers. Until some
-    large array is freed, as most programs soon do, page faults make them several times slower.
-    """
-    np.empty(8 << 20, np.uint8)
-
-
 def _count(flags: np.ndarray) -> int:
     return int(np.count_nonzero(flags))
 
@@ -210,7 +200,7 @@ class NumpyLoop:
     ) -> tuple[Any, Any, Any, Any]:
         """Both blocks as the rules take them."""
         if actual.size > _FEW:
-            _keep_temporaries_mapped()
+            copies.keep_temporaries_mapped()
         if actual.dtype == real == expected.dtype and limits.gain == 1 and not limits.bias:
             return actual, 0.0, expected, 0.0
         a, e = self.traits.actual.decode(actual), self.traits.expected.decode(expected)

@@ -29,6 +29,7 @@ _SUMS = Tuple([_FIELDS[code] for code in SUMS_IN_C])
 _BYTES = CPointer(types.uint8)
 _FLOATS = CPointer(float64)
 _JOB = Tuple([types.UniTuple(float64, 3), types.UniTuple(_FLOATS, 4)])
+_PLACE = Tuple([_BYTES, int64, int64])
 _SIGNATURES = {
     "same": int64(_BYTES, _BYTES, int64),
     "screen": int64(_BYTES, _BYTES, int64, CPointer(_LIMITS), _FLOATS),
@@ -43,6 +44,8 @@ def compiled(traits: Traits, method: str) -> tuple[str, str] | None:
     """The optimized code as text, and the function's name in it; ``None`` if Numba is off."""
     if numba.config.DISABLE_JIT:
         return None
+    width = traits.actual.carrier.itemsize
+    side, small_side = (min(most, _LINE // width) for most in (32, 16))
     names: dict[str, Any] = {
         "load_actual": loader(traits.actual, traits.kind),
         "load_expected": loader(traits.expected, traits.kind),
@@ -50,14 +53,16 @@ def compiled(traits: Traits, method: str) -> tuple[str, str] | None:
         "load_extra": loader(traits.extra_atol or DTYPES["float32"], REAL),
         "screen_type": np.float32 if traits.narrow else np.float64,
         "lane_type": np.float32 if traits.rough else np.float64,
-        "transpose_tile": transposer(traits.actual, whole=True),
-        "transpose_part": transposer(traits.actual, whole=False),
+        "transpose_tile": tile_transposer(width, side),
+        "transpose_small": tile_transposer(width, small_side),
+        "transpose_part": part_transposer(width, small_side),
         "SCREEN_MAX": float(np.finfo(np.float32 if traits.narrow else np.float64).max),
         "ROUGH": traits.rough,
         "EXTRA": traits.extra_atol is not None,
-        "ACTUAL_BYTES": traits.actual.carrier.itemsize,
+        "ACTUAL_BYTES": width,
         "EXPECTED_BYTES": traits.expected.carrier.itemsize,
-        "SIDE": tile_side(traits.actual),
+        "SIDE": side,
+        "SMALL_SIDE": small_side,
     }
     functions = [function for module in recipe.LOOPS for function in module.FUNCTIONS]
     scope = specialize(names | traits.constants() | PRIMITIVES, _inlined, functions)
@@ -221,72 +226,66 @@ def loader(dtype: DType, kind: int) -> Any:
     return _pair_loader(dtype, types.float64 if double else types.float32, convert)
 
 
-def tile_side(dtype: DType) -> int:
-    return min(16, _LINE // dtype.carrier.itemsize) or 1
+def _line_at(builder: Any, place: Any, line: int, vector: Any) -> Any:
+    """The address of a line of a tile, whose ``place`` is its memory, its offset and its step."""
+    memory, offset, step = cgutils.unpack_tuple(builder, place, 3)
+    start = builder.gep(memory, [builder.add(offset, builder.mul(step, _I64(line)))])
+    return builder.bitcast(start, vector.as_pointer())
 
 
-def transposer(dtype: DType, whole: bool) -> Any:
-    """Transposes a square tile between two ``(memory, offset, step)``, or else a part of one."""
-    side, bits = tile_side(dtype), 8 * dtype.carrier.itemsize
-    vector, lanes = ir.VectorType(ir.IntType(bits), side), ir.VectorType(_I32, side)
-    place = Tuple([_BYTES, int64, int64])
+def _transposed(builder: Any, lines: list[Any]) -> list[Any]:
+    """Interleaving the two halves of a tile's lines, once for each bit of an index, does it."""
+    side, half = len(lines), len(lines) // 2
+    low = [at + other for at in range(half) for other in (0, side)]
+    orders = [ir.VectorType(_I32, side)([at + start for at in low]) for start in (0, half)]
+    for _ in range(side.bit_length() - 1):
+        pairs = zip(lines[:half], lines[half:], strict=True)
+        lines = [builder.shuffle_vector(x, y, order) for x, y in pairs for order in orders]
+    return lines
 
-    def address(builder: Any, place: Any, line: int) -> Any:
-        memory, offset, step = cgutils.unpack_tuple(builder, place, 3)
-        start = builder.gep(memory, [builder.add(offset, builder.mul(step, _I64(line)))])
-        return builder.bitcast(start, vector.as_pointer())
 
-    def transposed(builder: Any, lines: list[Any]) -> list[Any]:
-        """Interleaving the two halves of the lines, once for each bit of an index, does it."""
-        half = side // 2
-        low = [at + other for at in range(half) for other in (0, side)]
-        orders = lanes(low), lanes([at + half for at in low])
-        for _ in range(side.bit_length() - 1):
-            pairs = zip(lines[:half], lines[half:], strict=True)
-            lines = [builder.shuffle_vector(x, y, order) for x, y in pairs for order in orders]
-        return lines
+def tile_transposer(width: int, side: int) -> Any:
+    """An intrinsic that transposes a square tile of words of ``width`` bytes to another place."""
+    vector = ir.VectorType(ir.IntType(8 * width), side)
 
-    def emit_whole(builder: Any, goal: Any, origin: Any) -> None:
-        lines = [builder.load(address(builder, origin, i), align=1) for i in range(side)]
-        for i, line in enumerate(transposed(builder, lines)):
-            builder.store(line, address(builder, goal, i), align=1)
+    def emit(builder: Any, goal: Any, origin: Any) -> None:
+        lines = [builder.load(_line_at(builder, origin, i, vector), align=1) for i in range(side)]
+        for i, line in enumerate(_transposed(builder, lines)):
+            builder.store(line, _line_at(builder, goal, i, vector), align=1)
 
-    def emit_part(builder: Any, goal: Any, origin: Any, height: Any, width: Any) -> None:
-        def mask(line: int, lines: Any, count: Any) -> Any:
-            count = builder.select(builder.icmp_signed("<", _I64(line), lines), count, _I64(0))
-            word = ir.IntType(side)
-            ones = builder.trunc(builder.sub(builder.shl(_I64(1), count), _I64(1)), word)
-            return builder.bitcast(ones, ir.VectorType(ir.IntType(1), side))
+    def transpose(_: Any, goal: Any, origin: Any) -> Any:
+        return _operation(void, (_PLACE, _PLACE), emit)
 
-        def masked(name: str, result: Any, *operands: Any) -> Any:
-            kind = ir.FunctionType(result, [operand.type for operand in operands])
-            name = f"llvm.masked.{name}.v{side}i{bits}.p0"
-            return builder.call(
-                cgutils.get_or_insert_function(builder.module, kind, name), operands
-            )
+    return intrinsic(transpose)
 
-        lines = [
-            masked(
-                "load",
-                vector,
-                address(builder, origin, i),
-                _I32(1),
-                mask(i, height, width),
-                vector(None),
-            )
-            for i in range(side)
-        ]
-        for i, line in enumerate(transposed(builder, lines)):
-            operands = line, address(builder, goal, i), _I32(1), mask(i, width, height)
-            masked("store", ir.VoidType(), *operands)
 
-    def tile(_: Any, goal: Any, origin: Any) -> Any:
-        return _operation(void, (place, place), emit_whole)
+def part_transposer(width: int, side: int) -> Any:
+    """The same for the first rows and columns of a tile. It touches no other memory."""
+    vector = ir.VectorType(ir.IntType(8 * width), side)
 
-    def part(_: Any, goal: Any, origin: Any, height: Any, width: Any) -> Any:
-        return _operation(void, (place, place, int64, int64), emit_part)
+    def mask(builder: Any, line: int, lines: Any, count: Any) -> Any:
+        count = builder.select(builder.icmp_signed("<", _I64(line), lines), count, _I64(0))
+        ones = builder.trunc(builder.sub(builder.shl(_I64(1), count), _I64(1)), ir.IntType(side))
+        return builder.bitcast(ones, ir.VectorType(ir.IntType(1), side))
 
-    return intrinsic(tile if whole else part)
+    def masked(builder: Any, verb: str, result: Any, *operands: Any) -> Any:
+        kind = ir.FunctionType(result, [operand.type for operand in operands])
+        name = f"llvm.masked.{verb}.v{side}i{8 * width}.p0"
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), operands)
+
+    def emit(builder: Any, goal: Any, origin: Any, rows: Any, columns: Any) -> None:
+        lines = []
+        for i in range(side):
+            address, lanes = _line_at(builder, origin, i, vector), mask(builder, i, rows, columns)
+            lines.append(masked(builder, "load", vector, address, _I32(1), lanes, vector(None)))
+        for i, line in enumerate(_transposed(builder, lines)):
+            address, lanes = _line_at(builder, goal, i, vector), mask(builder, i, columns, rows)
+            masked(builder, "store", ir.VoidType(), line, address, _I32(1), lanes)
+
+    def transpose(_: Any, goal: Any, origin: Any, rows: Any, columns: Any) -> Any:
+        return _operation(void, (_PLACE, _PLACE, int64, int64), emit)
+
+    return intrinsic(transpose)
 
 
 def _decode(context: Any, builder: Any, word: Any, dtype: DType, real: Any) -> Any:

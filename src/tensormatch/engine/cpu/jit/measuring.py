@@ -39,8 +39,8 @@ if TYPE_CHECKING:  # `specialize` supplies these to each compiled copy of the fu
         where,
     )
 
-    load_words = lane_type = loaded = add = larger = prefetch = rules.where
-    ROUGH = EXTRA = ACTUAL_BYTES = EXPECTED_BYTES = BITWISE
+    load_words = lane_type = loaded = add = larger = rules.where
+    ROUGH = EXTRA = BITWISE
 
 # The ways to measure a chunk. Each does more, and suits more chunks, than the one before.
 MATCHING, FINITE, ANY = np.arange(3)
