@@ -98,7 +98,7 @@ def measure(pair: Pair, plan: Plan, flags: np.ndarray | None = None) -> Statisti
                 marks.fill(False)
         return found
 
-    return _merged(work, pair, loop)
+    return _merged(work, pair, loop.block)
 
 
 def slice_sums(pair: Pair, plan: Plan) -> Statistics:
@@ -119,13 +119,14 @@ def slice_sums(pair: Pair, plan: Plan) -> Statistics:
             sheet.add_to(sums, lines)
         return found
 
-    return _merged(work, pair, loop)
+    # Each block's columns are folded in Python, so a loop that takes large blocks gets larger ones.
+    return _merged(work, pair, loop.block * (4 if loop.block > SMALL else 1))
 
 
-def _merged(work: Callable[[Iterator[Box]], Statistics], pair: Pair, loop: Loop) -> Statistics:
+def _merged(work: Callable[[Iterator[Box]], Statistics], pair: Pair, limit: int) -> Statistics:
     if 0 < pair.actual.size <= SMALL:
         return work(iter([whole(pair.shape)]))
-    return reduce(Statistics.merge, threads.share(work, *blocks.cut(pair, loop.block)))
+    return reduce(Statistics.merge, threads.share(work, *blocks.cut(pair, limit)))
 
 
 def _loop(plan: Plan, method: Method, size: int) -> Loop:

@@ -146,9 +146,9 @@ def _on_stack(_: Any, kind: Any, count: Any) -> Any:
 
     def emit(context: Any, builder: Any, _: Any, __: Any) -> Any:
         number = context.get_value_type(kind.instance_type)
-        room = cgutils.alloca_once(builder, ir.ArrayType(number, count.literal_value))
+        room = cgutils.alloca_once(builder, number, size=count.literal_value)
         room.align = _LINE
-        return builder.bitcast(room, number.as_pointer())
+        return room
 
     return CPointer(kind.instance_type)(kind, count), emit
 

@@ -74,14 +74,15 @@ def sum_tile(
     real = type(scratch[0])
     for j in range(width):
         scratch[CHANNELS * WIDTH + j] = column_weights[left + j]
-    for channel in range(CHANNELS):
-        for j in range(width):
-            scratch[channel * WIDTH + j] = 0
+    for j in range(CHANNELS * WIDTH):
+        scratch[j] = 0
     peak = largest = astray = nans = total = 0.0
     for i in range(height):
         first = (top + i) * columns + left
-        prefetch(blocks[0], (first + 2 * columns) * ACTUAL_BYTES, width * ACTUAL_BYTES)
-        prefetch(blocks[1], (first + 2 * columns) * EXPECTED_BYTES, width * EXPECTED_BYTES)
+        # Memory is quickest in order, so the next band of tiles is asked for as one run.
+        ahead = (top + height) * columns + left * height + i * width
+        prefetch(blocks[0], ahead * ACTUAL_BYTES, width * ACTUAL_BYTES)
+        prefetch(blocks[1], ahead * EXPECTED_BYTES, width * EXPECTED_BYTES)
         weight = real(row_weights[top + i])
         sums, extremes = sum_row(blocks, first, width, weight, limits, scratch, careful)
         for channel in range(CHANNELS):
