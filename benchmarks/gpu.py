@@ -71,6 +71,12 @@ def main():
         speeds = ratio(peer_time, time), f"{copying / time:.0%}"
         row([label, duration(time), *speeds, extra_memory(ours), extra_memory(peer)])
 
+    actual, expected = close_pair(LARGE, torch.bfloat16)
+    judged = partial(tm.assert_close, actual, expected, baseline=actual.clone())
+    time, scan = best(judged, 1, 20), best(partial(tm.assert_close, actual, expected), 1, 20)
+    label = f"2^28 bfloat16, baseline: {time / scan:.1f} passing scans"
+    row([label, duration(time), "", "", extra_memory(judged), ""])
+
 
 if __name__ == "__main__":
     main()

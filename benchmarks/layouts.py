@@ -32,7 +32,8 @@ CASES = [
 ]
 
 
-def measure(layout, shape, unpack):
+def timed(layout, shape, unpack):
+    """The times of the peer and of tensormatch."""
     plain = torch.randn(shape, generator=torch.Generator().manual_seed(0)).half()
     stored = tm.Tensor(plain * 1.0004).to_layout(layout)
 
@@ -43,11 +44,11 @@ def measure(layout, shape, unpack):
         tm.assert_close(stored, plain)
 
     peer(), ours()  # Both must pass.
-    theirs, mine = best(peer), best(ours, runs=6)  # The first few calls come before compiling.
-    row([layout, list(shape), duration(mine), duration(theirs), ratio(theirs, mine)])
+    return best(peer), best(ours, runs=10)  # The first few calls come before compiling.
 
 
 if __name__ == "__main__":
     header("Layout", "Shape", "tensormatch", "Unpack and torch", "Speed-up")
-    for case in CASES:
-        measure(*case)
+    for layout, shape, unpack in CASES:
+        theirs, mine = timed(layout, shape, unpack)
+        row([layout, list(shape), duration(mine), duration(theirs), ratio(theirs, mine)])

@@ -24,7 +24,10 @@ _NOT_MEANING = {"name", "label", "path", "filename", "device", "dtype", "shape",
 
 def meaning_of(array: Any) -> dict[str, Any]:
     """The things besides its values that make ``array`` what it is, by name."""
-    if type(array) is np.ndarray or not any(hasattr(type(array), name) for name in _PROTOCOLS):
+    kind = type(array)
+    if kind is np.ndarray or kind.__module__ == "torch":
+        return {}
+    if not any(hasattr(kind, name) for name in _PROTOCOLS):
         return {}
     if is_instance(array, "torch", "Tensor"):
         return _of_tensor(array)

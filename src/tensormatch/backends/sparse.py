@@ -55,7 +55,8 @@ class SparseView(View):
         if list(order) == sorted(order):
             return self
         points = np.unravel_index(self.positions, self.shape)
-        shape, names = (tuple(of[axis] for axis in order) for of in (self.shape, self.names))
+        shape = tuple(self.shape[axis] for axis in order)
+        names = tuple(self.names[axis] for axis in order)
         moved = tuple(points[axis] for axis in order)
         view = SparseView(moved, self.stored, self.dtype, shape, self.stored_as)
         return view.replace(names=names, device=self.device)

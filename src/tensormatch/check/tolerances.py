@@ -4,7 +4,7 @@ import sys
 from functools import cache
 from typing import NamedTuple
 
-from tensormatch.check.options import Options
+from tensormatch.check.options import DEFAULTS, Options
 from tensormatch.core.dtypes import DType
 from tensormatch.core.errors import Error
 from tensormatch.core.quantization import MAX_REL_L2
@@ -64,6 +64,17 @@ def negligible(rms: float) -> float:
 
 def resolve(actual: DType, expected: DType, options: Options) -> Tolerance:
     """The tolerance for two types under ``options``. A baseline's limits are added later."""
+    return (
+        _by_default(actual, expected) if options is DEFAULTS else _chosen(actual, expected, options)
+    )
+
+
+@cache
+def _by_default(actual: DType, expected: DType) -> Tolerance:
+    return _chosen(actual, expected, DEFAULTS)
+
+
+def _chosen(actual: DType, expected: DType, options: Options) -> Tolerance:
     if options.bitwise or "other" in (actual.kind, expected.kind):
         return Tolerance(Criterion(equal_nan=options.equal_nan, bitwise=options.bitwise))
     floor = None
@@ -129,7 +140,6 @@ def for_two_grids(pair: Pair) -> tuple[Pair, Criterion] | None:
     return narrower, Criterion(outliers=0.6, outlier_atol=ANY_FINITE)
 
 
-@cache
 def _default(actual: DType, expected: DType) -> tuple[float, float, float | None]:
     """The default ``rtol`` and ``atol`` for two types, and the floor of the cap on ``atol``."""
     if actual.grid is None or expected.grid is None:

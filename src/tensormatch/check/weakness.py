@@ -41,7 +41,9 @@ def _same_memory(actual: View, expected: View) -> bool:
     if actual.sharded and expected.sharded:
         actual, expected = vars(actual)["local"], vars(expected)["local"]
     one, other = actual.data, expected.data
-    if one is None or type(one) is not type(other) or actual.dtype is not expected.dtype:
+    if one is None or other is None or type(one) is not type(other):
+        return False
+    if actual.dtype is not expected.dtype:
         return False
     if not isinstance(one, np.ndarray):
         return bool(one.is_set_to(other))

@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 from tensormatch.engine import scan
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
+from tensormatch.engine.slices.sums import Slicing
 
 
 class Compiled(Exception):
@@ -28,6 +29,10 @@ def compile_only(kernel, grid):
         raise Compiled
 
     return launch
+
+
+def slice_sums(pair, criterion):
+    scan.slice_sums(pair, criterion, Slicing(), 1.0)
 
 
 def main():
@@ -47,7 +52,7 @@ def main():
     ]:
         names = [actual, expected] + ["bool"] * masked
         pair = Pair(*(engines.on_device(np.zeros(shape, oracle.numpy_type(n))) for n in names))
-        for function in (scan.screen, scan.measure):
+        for function in (scan.screen, scan.measure, slice_sums):
             with contextlib.suppress(Compiled):
                 function(pair, criterion)
 

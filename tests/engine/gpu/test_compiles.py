@@ -16,7 +16,7 @@ def test_kernels_compile_for_sm_90():
     result = subprocess.run(script, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     kernels = [json.loads(line) for line in result.stdout.splitlines()]
-    assert len(kernels) == 8
+    assert len(kernels) == 12
     for ptx in kernels:
         assert ".target sm_90" in ptx
         assert "fma.rn.f64" not in ptx, "a fused multiply-add would move the limit"

@@ -39,6 +39,18 @@ def test_report_equals_the_hosts(dtype):
     assert facts(tm.compare(actual, expected.cuda())) == wanted
 
 
+@pytest.mark.parametrize("shape", [(1500, 7, 333), (3_000_017,), (9, 50_257)])
+def test_a_baseline_gives_the_hosts_margin(shape):
+    exact = torch.randn(shape, generator=torch.Generator().manual_seed(0)).double()
+    exact[0] *= 1000
+    for out in (exact.bfloat16(), torch.cat([exact[:-3], exact[-3:] * 1.1]).bfloat16()):
+        margins = [
+            tm.compare(out.to(on), exact.to(on), baseline=exact.bfloat16().to(on)).entries[0].margin
+            for on in ("cpu", "cuda")
+        ]
+        assert margins[1].ratio == pytest.approx(margins[0].ratio, rel=1e-3)
+
+
 def test_a_pass_synchronizes_once():
     values = torch.randn(1 << 22, device="cuda")
     values[5] = float("nan")

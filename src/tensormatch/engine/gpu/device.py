@@ -18,6 +18,7 @@ from tensormatch.engine.gpu.launching import Operand, operand, run, word_type
 from tensormatch.engine.locations import EXACT_BELOW, error_location, index_in
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.plan import Plan
+from tensormatch.engine.slices.sums import CHANNELS, Extremes, Sheet, aligned_boxes, no_sums
 from tensormatch.engine.statistics import (
     ErrorLocation,
     Screening,
@@ -31,12 +32,14 @@ _SUMS = len(Sums._fields)
 _COUNTS = ("mismatched", "nonfinite_mismatched", "nan_matched", "uncast")
 _STAGED = 12 << 20
 """Bytes in a block of a side that has to be copied or uploaded first."""
+_SUMMED, _MOST_ROWS = 1 << 26, 1 << 18
+"""The most values and rows whose slices one launch sums. Each row takes 48 bytes."""
 _UPLOAD_FROM = 1 << 16
 """From this size on, uploading the host's side is faster than downloading the device's."""
 
 
 def accepts(pair: Pair, plan: Plan) -> bool:
-    if pair.extra_atol is not None or plan.slicing or not plan.traits.compilable:
+    if pair.extra_atol is not None or not plan.traits.compilable:
         return False
     return (pair.actual.gpu and pair.expected.gpu) or pair.actual.size >= _UPLOAD_FROM
 
@@ -81,6 +84,44 @@ def measure(pair: Pair, plan: Plan) -> Statistics:
         flags = bins.cpu().numpy().view(bool)
         found.mismatch_indices = [flags[start:end] for start, end in pairwise(ends[len(padding) :])]
     return found
+
+
+def slice_sums(pair: Pair, plan: Plan) -> Statistics:
+    """The sums of each slice of each axis, which the plan's slicing asks for."""
+    shape, origin = pair.placed()
+    found = Statistics(shape, unit=plan.limits.unit, slices=no_sums(shape))
+    limit = min(_SUMMED, _MOST_ROWS * math.prod(pair.shape[-1:]))
+    for tile in tiles(pair.shape, limit):
+        for aligned in aligned_boxes(tile, shape, origin):
+            part = pair if extent(aligned) == pair.shape else pair.part(aligned)
+            for box, operands in _blocks(part):
+                _add_slices(
+                    found, moved(box or whole(part.shape), part.placed()[1]), operands, plan
+                )
+    return found
+
+
+def _add_slices(found: Statistics, box: Box, operands: list[Operand], plan: Plan) -> None:
+    """Add the values of one of the `aligned_boxes` to the sums of its slices."""
+    slicing, sums, sizes = plan.slicing, found.slices, extent(box) or (1,)
+    assert slicing is not None and sums is not None
+    # The kernel's columns are one strided axis: the last, or the indices in one of its bins.
+    sheet = Sheet(box, found.shape, splits=range(2 * len(sizes) - 2, 2 * len(sizes)))
+    shape = (*sizes[:-1], sizes[-1] // sheet.columns, sheet.columns)
+    steps = [side.strides or (0,) for side in operands]
+    strides = tuple((*side[:-1], side[-1] * sheet.columns, side[-1]) for side in steps)
+    walk = geometry.tiled(shape, strides, geometry.SLICES)
+
+    device = operands[0].tensor.device
+    weights = [torch.from_numpy(of).to(device) for of in sheet.weights(slicing)]
+    rows, columns = (of.new_zeros((CHANNELS, len(of))) for of in weights)
+    lines = (*weights, rows, columns)
+    results = run("slice_sums", operands, walk, plan, lines, *slicing.cutoffs, plan.limits.unit)
+    peaks, errors, nonfinite, nans = results[: 4 * walk.programs].reshape(-1, 4).T
+    extremes = float(peaks.max()), float(errors.max()), int(nonfinite.sum()), int(nans.sum())
+    found.add_extremes(Extremes(*extremes))
+    for total, bins, stack in zip(sums, sheet.bins, sheet.stacks(rows, columns), strict=True):
+        total[:, bins] += stack.sum((1, 3)).cpu().numpy()
 
 
 def _read_results(rows: np.ndarray, box: Box, pair: Pair, plan: Plan) -> Statistics:

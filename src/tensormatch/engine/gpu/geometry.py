@@ -22,6 +22,7 @@ class Launch(NamedTuple):
 
 SCREEN = Launch(tile=2048, width=64, warps=8, programs=8192)
 MEASURE = Launch(tile=256, width=64, warps=1, programs=1584, registers=168)
+SLICES = Launch(tile=1024, width=64, warps=4, programs=4096)  # Not tuned yet.
 
 
 class Geometry(NamedTuple):

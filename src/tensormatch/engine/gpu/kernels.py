@@ -1,8 +1,9 @@
-"""The rules compiled by Triton: two kernels that walk tiles of any strided tensors.
+"""The rules compiled by Triton: three kernels that walk tiles of any strided tensors.
 
 A tensor is seen as rows by columns: the columns are its last axis, and the rows are all the
 others. Each program takes a run of tiles and writes one row of results, so nothing has to be
-zeroed first, no atomics are needed, and sums are added in a fixed order.
+zeroed first, no atomics are needed, and sums are added in a fixed order. The sums of slices are
+the exception: tiles add to them atomically, in float64, whose last digits decide nothing.
 """
 
 from functools import cache
@@ -21,12 +22,14 @@ if TYPE_CHECKING:  # `specialize` supplies these to each compiled copy of the fu
     from tensormatch.engine.rules import (
         BITWISE,
         clearly_close,
+        counted_sizes,
         finite,
         in_units,
         judge,
         least_modulus,
         magnitudes,
         modulus,
+        moments,
         relative,
         relative_excess,
         settle,
@@ -215,6 +218,61 @@ def measure_kernel(
     write_values(out + 24, tensors, tiling[1], nonfinite_at)
 
 
+def slice_sums_kernel(
+    out: Any,
+    lines: Any,
+    ceiling: tl.float64,
+    rounding: tl.float64,
+    outlier: tl.float64,
+    unit: tl.float64,
+    tensors: Any,
+    tiling: Any,
+    run: Any,
+    screen_rtol: tl.float64,
+    screen_atol: tl.float64,
+    gain: tl.float64,
+    bias: tl.float64,
+    rtol: tl.float64,
+    atol: tl.float64,
+    max_ulp: tl.int64,
+    EQUAL_NAN: tl.constexpr,
+    UNDO: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    INDEX: tl.constexpr,
+    VARIANT: tl.constexpr,
+) -> None:
+    """Adds this program's tiles to the sums in ``lines``, and writes their `Extremes`."""
+    row_weights, column_weights, row_sums, column_sums = lines
+    rows, columns = tiling[0], tiling[1]
+    tile = tl.program_id(0).to(INDEX) * run
+    stop = tl.minimum(tile + run, tiling[3])
+    undo = (exact(gain), exact(bias)) if UNDO else ()
+    cutoffs = exact(ceiling), exact(rounding), exact(outlier)
+    peak, largest = exact(0.0), exact(0.0)
+    nonfinite, nans = tl.full((), 0, tl.int64), tl.full((), 0, tl.int64)
+    while tile < stop:
+        row, column, inside = place(tile, tiling, ROWS, COLUMNS)
+        a, a2, e, e2, _same, _live = read(tensors, row, column, inside, undo, tl.float64)
+        a, a2, e, e2, agree, nan = settle(a, a2, e, e2, EQUAL_NAN)
+        error, size_a, size_e = counted_sizes(a, a2, e, e2, cutoffs)
+        weight = tl.load(row_weights + row, row < rows, 0.0)
+        weight = weight * tl.load(column_weights + column, column < columns, 0.0)
+        terms = moments(error, size_a, size_e, weight, exact(unit))
+        for channel in tl.static_range(len(terms)):
+            term = terms[channel].to(tl.float64)
+            by_row, by_column = tl.sum(term, 1, keep_dims=True), tl.sum(term, 0, keep_dims=True)
+            tl.atomic_add(row_sums + channel * rows + row, by_row, row < rows, "relaxed")
+            tl.atomic_add(
+                column_sums + channel * columns + column, by_column, column < columns, "relaxed"
+            )
+        peak, largest = tl.maximum(peak, tl.max(size_e)), tl.maximum(largest, tl.max(error))
+        nonfinite += tl.sum((~agree).to(tl.int32))
+        nans += tl.sum(nan.to(tl.int32))
+        tile += 1
+    write(out + tl.program_id(0) * 4, (peak, largest, nonfinite, nans))
+
+
 def write(out: Any, values: Any) -> None:
     for slot in tl.static_range(len(values)):
         tl.store(out + slot, values[slot].to(tl.float64))
@@ -229,6 +287,7 @@ def write_values(out: Any, tensors: Any, columns: Any, at: Any) -> None:
 class Kernels(NamedTuple):
     screen: Any
     measure: Any
+    slice_sums: Any
     variant: str
     """Tells apart the copies in Triton's cache, which all have the same source."""
 
@@ -241,6 +300,7 @@ def kernels(traits: Traits) -> Kernels:
     own: list[Any] = [
         screen_kernel,
         measure_kernel,
+        slice_sums_kernel,
         some,
         add_square,
         worse_of,
@@ -249,4 +309,5 @@ def kernels(traits: Traits) -> Kernels:
         write_values,
     ]
     scope = specialize(names, triton.jit, own + loads.FUNCTIONS, tl.constexpr)
-    return Kernels(scope["screen_kernel"], scope["measure_kernel"], str(traits))
+    screen, measure, slice_sums = (scope[f"{name}_kernel"] for name in Kernels._fields[:3])
+    return Kernels(screen, measure, slice_sums, str(traits))

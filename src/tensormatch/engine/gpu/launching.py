@@ -56,7 +56,7 @@ _results = _Results()
 def run(
     name: str, operands: list[Operand], geometry: Geometry, plan: Plan, *first: Any
 ) -> np.ndarray:
-    """Run ``screen`` or ``measure`` on the current stream. The results last until the next call."""
+    """Run one of the `Kernels` on the current stream. The results last until the next call."""
     device = operands[0].tensor.get_device()
     if device >= 0 and device != torch.cuda.current_device():
         with torch.cuda.device(device):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensormatch.core.boxes import Box, Shape
+from tensormatch.core.view import Array
 
 ERRORS, SQUARES, FOURTHS, GROWTH, COUNT = range(CHANNELS := 5)
 """The rows of an axis's sums, in the order of `rules.moments`."""
@@ -109,21 +110,30 @@ class Sheet:
 
     def lines(self, slicing: Slicing) -> Lines:
         """The rows and columns with their weights, and nothing summed yet."""
+        return Lines.weighted(*self.weights(slicing))
+
+    def weights(self, slicing: Slicing) -> tuple[np.ndarray, np.ndarray]:
+        """The weight of each row, and of each column."""
         if slicing.weights is None:
-            return Lines.weighted(np.ones(self.rows), np.ones(self.columns))
+            return np.ones(self.rows), np.ones(self.columns)
         parts = []
         for weights, bins, each in zip(slicing.weights, self.bins, self.factors[1::2], strict=True):
             parts += [weights[bins], np.ones(each)]
-        return Lines.weighted(_products(parts[: self.split]), _products(parts[self.split :]))
+        return _products(parts[: self.split]), _products(parts[self.split :])
 
     def add_to(self, sums: list[np.ndarray], of: Lines) -> None:
         """Add the sums of the rows and columns to those of each axis."""
-        for axis, bins in enumerate(self.bins):
-            factor = 2 * axis
-            lines, first = (of.rows, 0) if factor < self.split else (of.columns, self.split)
+        for total, bins, stack in zip(
+            sums, self.bins, self.stacks(of.rows, of.columns), strict=True
+        ):
+            total[:, bins] += np.einsum("cobi->cb", stack)
+
+    def stacks(self, rows: Array, columns: Array) -> Iterator[Array]:
+        """For each axis, the lines' sums by channel, outer factors, bin and inner factors."""
+        for factor in range(0, len(self.factors), 2):
+            lines, first = (rows, 0) if factor < self.split else (columns, self.split)
             outer = math.prod(self.factors[first:factor])
-            stacked = lines.reshape(CHANNELS, outer, self.factors[factor], -1)
-            sums[axis][:, bins] += np.einsum("cobi->cb", stacked)
+            yield lines.reshape(CHANNELS, outer, self.factors[factor], -1)
 
 
 def _products(parts: list[np.ndarray]) -> np.ndarray:
