@@ -1,6 +1,7 @@
 from functools import partial
 
 import pytest
+import torch
 from kernel_zoo import KERNELS
 
 import tensormatch as tm
@@ -29,3 +30,13 @@ def test_a_bug_is_caught_and_led_to(kernel, bug):
     if lead := kernel.bugs[bug]:
         found = [(c.kind, f"{c.kind} {c.input}", f"{c.kind} {c.axis}") for c in report.clues[:2]]
         assert any(lead in spellings for spellings in found), report
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_flash_attention_recomputes_its_backward_pass_and_passes(dtype):
+    def reference(q, k, v):
+        return (q @ k.mT / 32**0.5).softmax(-1) @ v
+
+    inputs = dict.fromkeys("qkv", "1 2 S 32")
+    fused = torch.nn.functional.scaled_dot_product_attention
+    assert tm.check_kernel(fused, reference, inputs, {"S": [70]}, dtype=dtype, grad=True, seed=1)

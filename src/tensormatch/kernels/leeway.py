@@ -36,6 +36,9 @@ _FLIP = 16
 _FEWEST_DRAWS, _MOST_DRAWS = 4, 16
 _NEAR_MISS = 4
 """Below this many times the limit, a failure is worth the most draws."""
+_GROSS = 1 / 16
+"""The relative error that a gradient may have at large values. Attention's scores reach 1e5 there,
+and even a float32 log-sum-exp of those is off by several percent."""
 _VANISHED = 2**-10
 """A gradient this far below its typical size is what remains of terms that cancel."""
 
@@ -136,7 +139,7 @@ class Room:
         gradients = [path for path in self._choices if path.startswith(GRADIENT)]
         amount = 2 * max(rounding_of(case.dtype), sum_rounding(case.dtype))
         amounts = {amount: list(self._choices) if is_large and case.dtype.bits < 32 else gradients}
-        if is_large and gradients:  # The error of a saved log-sum-exp grows with the scores.
+        if is_large and gradients:
             amounts[4 * rounding_of(DTYPES["bfloat16"])] = gradients
         for share, paths in amounts.items():
             exact = {path: self._choices[path].exact for path in paths}
@@ -144,10 +147,12 @@ class Room:
             outputs = (reference.rounded(case, self._inputs, share, draw) for draw in draws)
             results = (results_of(each, self._sides.in_place) for each in outputs)
             self._allow(pair for each in results for pair in _paired(each, exact))
-        for path in gradients if case.values is None else ():
-            tiny = _VANISHED * self._sizes.get(path, 0)
-            if root_mean_square(self._choices[path].exact) < tiny:
-                self._choices[path].allow(tiny)
+        for path in gradients:
+            choices, tiny = self._choices[path], _VANISHED * self._sizes.get(path, 0)
+            if is_large:
+                choices.allow(_GROSS * np.abs(choices.exact))
+            elif case.values is None and root_mean_square(choices.exact) < tiny:
+                choices.allow(tiny)
         return any(amounts.values())
 
     def _round_steps(self, excess: float) -> bool:
