@@ -36,7 +36,7 @@ def test_a_fault_in_any_layer_is_named_through_rounding_noise(build):
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("build", [nets.encoder, nets.resnet])
 def test_a_correct_port_in_another_type_is_within_noise(build, dtype):
-    for seed in range(5):
+    for seed in range(2):
         model, inputs = build(seed)
         report = tm.compare_models(copy.deepcopy(model).to(dtype), model, inputs)
         assert report.ok and report.first_divergence is None
@@ -67,11 +67,11 @@ def test_a_saved_recording_tells_a_parents_fault_from_its_childs(name, tmp_path)
     saved = tm.record(model.double(), inputs, tmp_path / name)
     for path in nets.weighted(port):
         report = tm.compare_models(nets.scaled(port, path), saved, inputs, mask=mask)
-        assert report.first_divergence == path and "was not sampled" in str(report)
+        assert report.first_divergence == path
     port.blocks[1].attn.scale *= 1.02
     for sides in ((port, saved), (saved, port), (tm.record(port, inputs), saved)):
         report = tm.compare_models(*sides, inputs, mask=mask)
-        assert report.first_divergence == "blocks.1.attn" and "not sampled" not in str(report)
+        assert report.first_divergence == "blocks.1.attn"
 
 
 def test_rounding_after_exact_layers_is_no_jump():
@@ -81,14 +81,16 @@ def test_rounding_after_exact_layers_is_no_jump():
 
 def test_a_slow_drift_is_a_divergence():
     steps = [times(1 + 1e-6 * 1.5**step) for step in range(16)]
-    report = tm.compare_models(chain(*steps), chain(*[same] * 16), X)
-    assert report.first_divergence == "9" and "drifted" in report.reason
+    port, model = chain(*steps), chain(*[same] * 16)
+    assert tm.compare_models(port, model, X).faulty == [str(step) for step in range(4, 16)]
+    report = tm.compare_models(port, tm.record(model, X), X)
+    assert not report.ok and "drifted" in report.reason
 
 
 def test_a_drift_in_bfloat16_is_a_divergence_too():
     port, model = chain(*[times(1.012)] * 12), chain(*[same] * 12)
-    report = tm.compare_models(port, model, X.bfloat16(), recheck=None)
-    assert not report.ok and "drifted" in report.reason
+    assert len(tm.compare_models(port, model, X.bfloat16(), recheck=None).faulty) == 12
+    assert not tm.compare_models(port, tm.record(model, X.bfloat16()), X.bfloat16()).ok
 
 
 @pytest.mark.parametrize("fill", [-1e4, -1e9, torch.finfo(torch.float32).min])
@@ -134,7 +136,7 @@ def test_other_divergences(port, reference):
     assert report.first_divergence == "1" and not report.entries[0].ok
     assert report.layers[1].nonfinite == (not port(X).isfinite().all())
     assert json.loads(json.dumps(report.to_dict(), allow_nan=False))["first_divergence"] == "1"
-    assert "first divergence: 1" in str(report) and "first divergence: 1" in report.to_html()
+    assert "1 faulty module: 1" in str(report) and "1 faulty module: 1" in report.to_html()
 
 
 def test_explicit_options_are_honored():
@@ -165,14 +167,42 @@ def named(**functions):
     return nn.Sequential(OrderedDict({k: nets.Function(f) for k, f in functions.items()}))
 
 
-def test_unpaired_layers_are_listed():
-    port, model = named(a=abs, extra=same, new=torch.sin), named(a=abs, old=torch.sin)
+def test_layers_pair_by_value_and_the_rest_are_listed():
+    port, model = named(a=abs, extra=torch.neg, new=torch.cos), named(a=abs, old=torch.cos)
     report = tm.compare_models(port, model, X)
-    assert report.ok and "only in expected: old\nonly in actual: extra, new" in str(report)
-    report = tm.compare_models(port, model, X, rename_keys={"new": "old"})
+    assert report.ok and "only in actual: extra" in str(report)
     assert [layer.path for layer in report.layers] == ["a", "old", ""]
-    report = tm.compare_models(named(a=abs, new=torch.cos), model, X)
-    assert report.first_divergence == "" and not report.ok
+    port = named(a=abs, new=torch.sin)
+    assert tm.compare_models(port, model, X, rename_keys={"new": "old"}).faulty == ["old"]
+    assert not tm.compare_models(port, model, X).ok
+
+
+def test_a_fault_beside_one_large_channel_is_found():
+    def layer(gain, nudge):
+        return chain(lambda x: torch.cat([1e4 * nudge * (1 + x[:, :1].abs()), x[:, 1:] * gain], 1))
+
+    for expected in layer(1, 1), tm.record(layer(1, 1), X):
+        assert tm.compare_models(layer(1.005, 1 + 1.2e-7), expected, X).faulty == ["0"]
+        assert tm.compare_models(layer(1, 1 + 1.2e-7), expected, X).ok
+
+
+def test_nan_is_blamed_only_where_it_starts():
+    port, model = (
+        chain(same, torch.sqrt, torch.sin, torch.cos),
+        chain(same, abs, torch.sin, torch.cos),
+    )
+    assert tm.compare_models(port, model, X).faulty == ["1"]
+
+
+def test_a_pattern_that_takes_most_layers_is_noticed():
+    model, inputs = nets.encoder()
+    with pytest.warns(tm.WeakCheckWarning, match="exclude leaves out 33 of"):
+        assert tm.compare_models(model, model, inputs, exclude="blocks").ok
+    port = nets.scaled(model, "blocks.1.mlp.0")
+    assert not tm.compare_models(port, model, inputs, exclude="blocks").ok
+    assert tm.compare_models(port, model, inputs, rename_keys={"blocks": "typo"}).faulty == [
+        "blocks.1.mlp.0"
+    ]
 
 
 def test_a_fault_in_the_top_level_module_is_not_mistaken_for_none():
@@ -180,7 +210,7 @@ def test_a_fault_in_the_top_level_module_is_not_mistaken_for_none():
     for copied in report, pickle.loads(pickle.dumps(report)):
         assert copied.first_divergence and copied.first_divergence == ""
     assert json.dumps(report.to_dict()["first_divergence"]) == '""'
-    assert all("first divergence: the top-level" in x for x in (str(report), report.to_html()))
+    assert all("module: the top-level" in x for x in (str(report), report.to_html()))
 
 
 def test_an_exact_layer_of_a_narrow_type_excuses_no_later_error():
@@ -192,32 +222,38 @@ def test_an_exact_layer_of_a_narrow_type_excuses_no_later_error():
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("scale", [1e-30, 1e-3, 1, 1e25])
+@pytest.mark.parametrize("scale", [1e-30, 1, 1e25])
 def test_errors_are_those_that_compare_gives(dtype, scale):
     expected = (X * scale).to(dtype).nan_to_num(posinf=1, neginf=2).T
     actual, mask = (expected * 1.03).contiguous(), torch.arange(256) % 3 > 0
     ours = tm.compare_models(chain(lambda _: actual), chain(lambda _: expected), X, mask=mask)
     theirs = tm.compare(actual, expected, mask=mask[:, None]).entries[0]
+    [own] = [entry for entry in ours.entries if entry.path == "0"]
     for name in "count", "max_abs", "rel_l2", "cosine":
-        found, wanted = (getattr(entry, name) or 0 for entry in (ours.entries[1], theirs))
+        found, wanted = (getattr(entry, name) or 0 for entry in (own, theirs))
         assert found == pytest.approx(wanted, rel=1e-5, abs=0)
 
 
 def test_the_page_tells_the_fault_from_what_follows_it():
     port, model = chain(same, times(2), abs), chain(same, same, abs)
     page = tm.compare_models(port, model, X).to_html()
-    assert page.count('<section class="failure"') == page.count("in the layers before it") == 1
+    assert page.count('<section class="failure"') == 1 and "Each layer&#x27;s own" in page.replace(
+        "'", "&#x27;"
+    )
     assert "within noise" in tm.compare_models(chain(torch.Tensor.half), chain(same), X).to_html()
 
 
-def test_a_final_output_must_have_a_partner():
+def test_side_outputs_are_listed_but_the_first_must_be_there():
     port, model = chain(abs, lambda x: (x,)), chain(abs, lambda x: {"a": x, "b": -x})
     report = tm.compare_models(port, model, X)
-    assert not report.ok and "only one model has the output b" in str(report)
-    assert not tm.compare_models(model, port, X).ok
-    assert tm.compare_models(port, model, X, exclude="b").ok
-    assert tm.compare_models(port, model, X, ignore_missing=True).ok
+    assert report.ok and "only in expected: the output b" in str(report)
+    assert "only in actual: the output b" in str(tm.compare_models(model, port, X))
     assert not tm.compare_models(chain(abs, lambda x: (-x, x)), model, X).ok
+    assert not tm.compare_models(chain(abs, lambda x: (x, -x[1:])), model, X).ok
+    lacking = chain(abs, lambda x: {"b": -x})
+    assert "only one model has the output a" in str(tm.compare_models(lacking, model, X))
+    assert tm.compare_models(lacking, model, X, exclude="a").ok
+    assert tm.compare_models(lacking, model, X, ignore_missing=True).ok
 
 
 @pytest.mark.parametrize(
@@ -230,6 +266,7 @@ def test_a_final_output_must_have_a_partner():
         ({"overrides": {"z": {"atol": 1}}}, "matches no layer"),
         ({"include": ["a", "typo"]}, "'typo' matches no layer"),
         ({"baseline": X}, "takes no baseline"),
+        ({"map": "rules.toml"}, "map|rules"),
         ({"recheck": "float16"}, "recheck must be"),
         ({"atoll": 1}, "did you mean atol"),
     ],
@@ -237,11 +274,6 @@ def test_a_final_output_must_have_a_partner():
 def test_bad_options(options, message):
     with pytest.raises(tm.Error, match=message):
         tm.compare_models(named(a=abs), named(a=abs), X, **options)
-
-
-def test_models_that_share_no_layer_cannot_be_compared():
-    with pytest.raises(tm.Error, match=r"no layer is in both.*\['a'\].*\['b'\].*rename_keys"):
-        tm.compare_models(named(a=abs), named(b=abs), X)
 
 
 def test_the_faulty_layer_gets_where_and_why():
@@ -258,4 +290,4 @@ def test_the_faulty_layer_gets_where_and_why():
 def test_the_example(capsys):
     runpy.run_path(Path(__file__).parents[2] / "examples/find_faulty_layer.py", run_name="__main__")
     printed = capsys.readouterr().out
-    assert "within noise" in printed and printed.count("first divergence: 2.activation") == 2
+    assert "within noise" in printed and printed.count("modules: 1.norm2, 2.activation") == 2

@@ -41,14 +41,14 @@ def test_what_an_object_holds_is_compared(make, tmp_path):
         assert tm.compare_models(wrong, expected, X).first_divergence == ""
 
 
-def test_a_cache_pairs_with_tuples_and_may_not_be_left_out():
+def test_a_cache_pairs_with_tuples_and_may_be_left_out():
     def legacy(x):
         return [(layer.keys, layer.values) for layer in cache(x).layers]
 
     model, without = returning(cache), returning(lambda x: None)
     assert tm.compare_models(returning(legacy), model, X).ok
-    assert not tm.compare_models(without, model, X).ok
-    assert tm.compare_models(without, model, X, exclude="cache").ok
+    report = tm.compare_models(without, model, X)
+    assert report.ok and "only in expected: the output cache.layers.0.keys" in str(report)
 
 
 @pytest.mark.parametrize("heads", [2, 4])

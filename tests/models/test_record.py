@@ -161,7 +161,11 @@ def test_a_compiled_model_keeps_its_paths():
 
 @pytest.mark.parametrize(
     ("model", "message"),
-    [(len, "not a builtin"), (nn.LazyLinear(2), "no weights yet"), ("no.onnx", "No such file")],
+    [
+        (len, "has no modules to record"),
+        (nn.LazyLinear(2), "no weights yet"),
+        ("no.onnx", "No such file"),
+    ],
 )
 def test_what_cannot_be_recorded(model, message):
     with pytest.raises(tm.Error, match=message):

@@ -1,14 +1,15 @@
-"""`record`: runs a model of either kind, and keeps what each module returns."""
+"""`record`: runs a model, and keeps what each module returns."""
 
 import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
 from tensormatch import formats
 from tensormatch.core.errors import Error
-from tensormatch.models.recorder import FileRecorder, Recorder
-from tensormatch.models.runtimes import kind_of
+from tensormatch.models.runtimes import is_onnx, owner_of, runtime_of
+from tensormatch.models.traces.recordings import to_recording
+from tensormatch.models.traces.store import store_in
+from tensormatch.models.traces.trace import Trace
 from tensormatch.tensor.tensor_map import TensorMap
 
 
@@ -22,7 +23,7 @@ def record(
     """Run a model once, and keep what every module returned, in the order that they finished.
 
     Args:
-        model: A PyTorch module, or the path of an ONNX file.
+        model: A PyTorch module or a method of one, or an ONNX file or session.
         inputs: One argument, a tuple of arguments, or a mapping of keyword arguments.
         path: A file to write the outputs to as they are made, so that they do not fill memory.
         layer_inputs: Keep the whole of each call's first argument, and not only a sample. It
@@ -35,21 +36,17 @@ def record(
         >>> list(tm.record(model, torch.ones(2, 4)))
         ['0', '1', '']
     """
-    if path is None:
-        return _run(model, inputs, Recorder(layer_inputs))
-    target = Path(path)
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        # Beside the target, because the system's temporary folder may itself be in memory.
-        folder = tempfile.TemporaryDirectory(prefix=".tensormatch-", dir=target.parent)
-    except OSError as error:
-        raise Error(f"cannot save {path}: {error.strerror}") from error
-    with folder, open(Path(folder.name, "outputs"), "xb") as scratch:
-        formats.save(_run(model, inputs, FileRecorder(layer_inputs, scratch)), path)
+    runtime = runtime_of(model)
+    if owner_of(model) is None and not is_onnx(model):
+        raise Error(
+            f"a {type(model).__name__} has no modules to record; give it to compare_models itself"
+        )
+    # Beside the target, because the system's temporary folder may itself be in memory.
+    with store_in(None if path is None else Path(path).parent) as store:
+        trace = Trace(store)
+        runtime.run(model, inputs, trace)
+        recording = to_recording(trace, layer_inputs)
+        if path is None:
+            return recording
+        formats.save(recording, path)
     return formats.load(path)
-
-
-def _run(model: Any, inputs: Any, recorder: Recorder) -> TensorMap:
-    kind = kind_of(model)
-    kind.runtime.run(model, inputs, recorder)
-    return recorder.recording(kind.name)

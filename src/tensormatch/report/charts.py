@@ -156,10 +156,11 @@ class LayerPoint(NamedTuple):
     diverges: bool
 
 
-def layer_errors(layers: Sequence[LayerPoint], conclusion: str) -> str:
+def layer_errors(layers: Sequence[LayerPoint], conclusion: str, own: bool = False) -> str:
     """A chart of each layer's error, with the ``conclusion`` beside the first that diverges.
 
     Exact layers lie on the floor of the plot, and those with NaN or infinity on its ceiling.
+    With ``own``, no error includes what the layer inherits.
     """
     logs = [math.log10(x.rel_l2) for x in layers if x.rel_l2 and x.rel_l2 < math.inf]
     low, high = math.floor(min(logs, default=-7)), math.floor(max(logs, default=-1)) + 1
@@ -204,7 +205,7 @@ def layer_errors(layers: Sequence[LayerPoint], conclusion: str) -> str:
         _x_axis([((i + 0.5) * step, str(i)) for i in places], "layer, in order of running", _WIDE),
         _y_axis([*ticks, *lanes.items()], "relative L2 error"),
     ]
-    return _figure("Error, layer by layer", marks, [], _WIDE)
+    return _figure("Each layer's own error" if own else "Error, layer by layer", marks, [], _WIDE)
 
 
 def _powers(low: float, high: float) -> Iterator[int]:

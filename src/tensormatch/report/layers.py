@@ -6,13 +6,14 @@ from itertools import pairwise
 
 from tensormatch.core.plurals import counted
 from tensormatch.report import charts
+from tensormatch.report.details import details
 from tensormatch.report.entry import Overview
 from tensormatch.report.model import Report
 from tensormatch.report.words import number, printable
 
 _BEFORE, _AFTER = 3, 2
 """The layers that are shown on each side of the first that diverges."""
-_NAMED = 4
+_NAMED, _LISTED = 4, 8
 
 
 class _TopLevel(str):
@@ -41,18 +42,24 @@ class Layer:
 
 @dataclass(repr=False, eq=False)
 class ModelReport(Report):
-    """Its first entry is the first layer that diverges, if one does."""
+    """The result of `compare_models`. Its first entries belong to `faulty`, one to each."""
 
+    faulty: list[str] = field(default_factory=list)
+    """The paths in the reference of the modules that are wrong by themselves, in running order."""
+    reasons: list[str] = field(default_factory=list)
+    """Why each of them is blamed."""
     first_divergence: str | None = None
-    """A module's path. It is `TOP_LEVEL` if the fault lies in the whole model's own code."""
+    """The first of `faulty`. It is `TOP_LEVEL` if the fault lies in the whole model's own code."""
     reason: str | None = None
     layers: list[Layer] = field(default_factory=list)
     """The paired outputs, in the order of running."""
     noise: float = 0.0
-    """The largest relative L2 error before any divergence."""
+    """The largest relative L2 error of a layer that is right."""
     precision: str = "float32"
-    """The coarsest float type among the last output and all that have any error."""
+    """The coarsest float type in which either model computes."""
     tolerance_given: bool = False
+    replayed: bool = False
+    """Whether each layer's error is its own. Otherwise it includes what the layer inherits."""
 
     @property
     def ok(self) -> bool:
@@ -61,28 +68,31 @@ class ModelReport(Report):
     def to_text(self, *, everything: bool = False, blocks: bool = False) -> str:
         """As for any report, but ``everything`` lists every layer's error and unpaired output."""
         lines = [conclusion(self)]
-        if self.first_divergence is not None:
-            lines += [f"  {self.reason}"]
-            lines += Report(self.entries[:1]).to_text(blocks=blocks).split("\n")[1:]
-        lines += [*_trace(self.layers, everything), *unpaired(self, everything)]
+        lines += _faults(self, everything, blocks)
+        if everything or not self.replayed:
+            lines += _trace(self.layers, everything)
+        lines += unpaired(self, everything)
         return "\n".join([*filter(None, [self.msg]), *map(printable, lines + self.notes)])
 
     def _overview(self) -> Overview:
-        lines = filter(None, [self.reason, *unpaired(self, everything=False), *self.notes])
-        overview = Overview(conclusion(self), list(lines))
+        lines = [*_reasons(self), *unpaired(self, everything=False), *self.notes]
+        overview = Overview(conclusion(self), lines)
         if self.layers:
             points = [
                 charts.LayerPoint(in_words(x.key), x.rel_l2, x.nonfinite, x.diverges)
                 for x in self.layers
             ]
-            chart = charts.layer_errors(points, overview.title)
+            chart = charts.layer_errors(points, overview.title, own=self.replayed)
             overview = overview._replace(chart=f'<section id="layers">{chart}</section>')
-        if self.first_divergence is not None:
-            overview = overview._replace(cards=1)  # Later layers only inherit its error.
+        if self.faulty:  # Any other failure only follows from these.
+            overview = overview._replace(cards=len(self.faulty))
         return overview
 
 
 def conclusion(report: ModelReport) -> str:
+    if report.faulty and report.replayed:
+        names = [module_in_words(path) for path in report.faulty]
+        return f"{counted(len(names), 'faulty module')}: {_some(names, _NAMED)}"
     if (path := report.first_divergence) is not None:
         return f"first divergence: {module_in_words(path)}"
     outputs = counted(len(report.layers), "paired output")
@@ -94,6 +104,32 @@ def conclusion(report: ModelReport) -> str:
     largest = number(max(layer.rel_l2 or 0.0 for layer in report.layers))
     bound = "tolerance" if report.tolerance_given else "noise"
     return f"no divergence: {outputs} within {bound} (relative L2 error up to {largest})"
+
+
+def _reasons(report: ModelReport) -> list[str]:
+    pairs = zip(report.faulty, report.reasons, strict=True)
+    return [f"{module_in_words(path)}: {reason}" for path, reason in pairs]
+
+
+def _faults(report: ModelReport, everything: bool, blocks: bool) -> Iterator[str]:
+    """Each faulty module with its cause, and the first few also with where its errors lie."""
+    reasons = _reasons(report)
+    shown = len(reasons) if everything else _LISTED
+    for place, (reason, entry) in enumerate(zip(reasons[:shown], report.entries, strict=False)):
+        yield reason
+        if everything or len(reasons) == 1:
+            yield from Report([entry]).to_text(blocks=blocks).split("\n")[1:]
+            continue
+        wanted = ("where", "why") if place < _NAMED else ("why",)
+        for label, line in details(entry):
+            if label in wanted and (label != "why" or entry.causes):
+                yield f"  {label:<8} {line}"
+    if len(reasons) > shown:
+        yield f"... and {len(reasons) - shown:,} more; to_text(everything=True) has them all"
+
+
+def _some(names: list[str], most: int) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)
 
 
 def _trace(layers: list[Layer], everything: bool) -> Iterator[str]:
@@ -122,9 +158,8 @@ def unpaired(report: ModelReport, everything: bool) -> Iterator[str]:
         keys = [entry.path for entry in report.entries if entry.status == status]
         keys.sort(key=lambda key: not _is_final(key))
         if keys:
-            named = len(keys) if everything else _NAMED
-            more = f" and {len(keys) - named:,} more" * (len(keys) > named)
-            yield f"only in {side}: {', '.join(map(in_words, keys[:named]))}{more}"
+            names = [in_words(key) for key in keys]
+            yield f"only in {side}: {_some(names, len(names) if everything else _NAMED)}"
     for key, kind in report.not_compared.items():
         yield f"not compared: {in_words(key)}, a {kind}"
 

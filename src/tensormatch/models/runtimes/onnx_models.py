@@ -1,4 +1,4 @@
-"""Runs an ONNX file with the outputs of its modules exposed."""
+"""Runs an ONNX file, or the model of an ONNX Runtime session, with every value exposed."""
 
 import os
 from collections.abc import Mapping
@@ -10,56 +10,114 @@ from tensormatch.backends import view_of
 from tensormatch.core.errors import Error
 from tensormatch.formats.contents import library, refuse_pointer
 from tensormatch.formats.io.source import File
-from tensormatch.models.recorder import Recorder
-from tensormatch.models.runtimes.onnx_scopes import calls_in
+from tensormatch.models.runtimes.onnx_scopes import calls_in, sources_of
+from tensormatch.models.traces.recordings import in_starting_order
+from tensormatch.models.traces.trace import Call, Quantized, Slot, Trace, Value
+
+_CPU = ["CPUExecutionProvider"]
+_NARROW_TYPES = {2: 8, 3: 8, 17: 6, 19: 5, 21: 4, 22: 4}
+"""The bits of each quantized type, or of an integer with as much noise, by its number in ONNX."""
 
 
-def run(path: str | os.PathLike[str], inputs: Any, recorder: Recorder) -> None:
-    file = refuse_pointer(File(os.fspath(path)))
-    onnx, runtime = (library(file, name, "onnxruntime") for name in ("onnx", "onnxruntime"))
+def run(model: Any, inputs: Any, trace: Trace) -> None:
+    if isinstance(model, str | os.PathLike):
+        file = refuse_pointer(File(os.fspath(model)))
+        _run_exposed(_load(file), file.path, _CPU, inputs, trace)
+        return
+    import onnx  # A session does not need it, so it is imported only now.
+
+    path = model._model_path and os.fspath(model._model_path)
+    proto = _load(File(path)) if path else onnx.load_model_from_string(model._model_bytes)
+    _run_exposed(proto, path or "the session", model.get_providers(), inputs, trace)
+    # The session itself has fused what it could, and that is what its user runs.
+    names = [value.name for value in model.get_outputs()]
+    trace.unobserved = Trace(trace.store, quantized=trace.quantized)
+    results = model.run(names, _feed(proto.graph, inputs))
+    trace.unobserved.finish(dict(zip(names, results, strict=True)))
+
+
+def _load(file: File) -> Any:
+    onnx, _ = (library(file, name, "onnxruntime") for name in ("onnx", "onnxruntime"))
     from google.protobuf.message import DecodeError
 
     try:
-        model = onnx.load(file.path, format="protobuf", load_external_data=False)
+        proto = onnx.load(file.path, format="protobuf", load_external_data=False)
     except DecodeError as error:
         raise file.error("damaged, or not an ONNX model; open a recording with load") from error
-    graph = model.graph
-    if not graph.output:
+    if not proto.graph.output:
         raise file.error("not an ONNX model with outputs; open a recording with load")
-    feed = _feed(graph, inputs)
-    calls = calls_in(graph)
-    # Of several values that enter a module, nothing says which was its first argument.
-    firsts = {call: call.inputs[0] for call in calls if len(call.inputs) == 1}
+    return proto
+
+
+def _run_exposed(proto: Any, path: str, providers: list[str], inputs: Any, trace: Trace) -> None:
+    graph = proto.graph
+    feed, scopes = _feed(graph, inputs), calls_in(graph)
     final = [value.name for value in graph.output]
-    inner = {*firsts.values(), *(name for call in calls for name in call.outputs)}
-    graph.output.extend(onnx.ValueInfoProto(name=name) for name in sorted(inner - {*final, *feed}))
+    origins = dict.fromkeys(feed, "an input")
+    for node in graph.node:  # Weights, and what is made of them alone, are not kept.
+        if any(name in origins for name in sources_of(node)):
+            origins |= {name: f"node {node.name or name}" for name in node.output if name}
+    for name in origins:
+        if name not in feed and name not in final:
+            graph.output.add(name=name)
+    arrays = feed | _outputs(proto, path, providers, feed)
+    values: dict[str, Value] = {}
+    for name, origin in origins.items():
+        if isinstance(arrays[name], np.ndarray) and (view := view_of(arrays[name])):
+            values[name] = trace.add(view, origin)
+        if name not in final:
+            del arrays[name]
+    trace.finish({name: arrays[name] for name in final})
+    trace.quantized = _quantization(graph)
+    _add_calls(scopes, values, trace)
 
-    values = feed | _outputs(runtime, model, feed, file)
-    for call in calls:
-        if call in firsts and (argument := view_of(values[firsts[call]])):
-            recorder.enter(call.module, argument)
-        outputs = [values[name] for name in call.outputs]
-        if outputs:
-            recorder.leave(call.module, outputs[0] if len(outputs) == 1 else tuple(outputs))
-    recorder.leave("", {name: values[name] for name in final})
+
+def _add_calls(scopes: list[Any], values: dict[str, Value], trace: Trace) -> None:
+    """Only recordings and references need these: a port's values are looked up without names."""
+    trace.inferred = True
+    counts: dict[str, int] = {}
+    for scope in scopes:
+        if outputs := [values[name] for name in scope.outputs if name in values]:
+            counts[scope.module] = counts.get(scope.module, 0) + 1
+            trace.finished.append(call := Call(scope.module, counts[scope.module]))
+            for place, value in enumerate(outputs):
+                trace.returned(call, str(place) if len(outputs) > 1 else "", value)
+            # Of several values that enter a module, nothing says which was its first argument.
+            if len(scope.inputs) == 1 and scope.inputs[0] in values:
+                call.inputs["0"] = Slot(values[scope.inputs[0]])
+    trace.calls = in_starting_order(trace.finished)
 
 
-def _outputs(runtime: Any, model: Any, feed: dict[str, np.ndarray], file: File) -> dict[str, Any]:
-    settings = runtime.SessionOptions()
+def _outputs(proto: Any, path: str, providers: list[str], feed: dict[str, Any]) -> dict[str, Any]:
+    import onnxruntime
+
+    settings = onnxruntime.SessionOptions()
     # The file is under test, not the optimizer, which could fuse little around so many outputs.
-    settings.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     settings.log_severity_level = 4  # Errors are raised as well as logged.
-    folder = os.path.dirname(file.path)
     settings.add_session_config_entry(
-        "session.model_external_initializers_file_folder_path", folder
+        "session.model_external_initializers_file_folder_path", os.path.dirname(path)
     )
-    names = [value.name for value in model.graph.output]
+    names = [value.name for value in proto.graph.output]
     try:
-        providers = ["CPUExecutionProvider"]
-        session = runtime.InferenceSession(model.SerializeToString(), settings, providers=providers)
+        session = onnxruntime.InferenceSession(proto.SerializeToString(), settings, providers)
         return dict(zip(names, session.run(names, feed), strict=True))
     except Exception as error:  # Its exceptions share no other base.
-        raise file.error(f"ONNX Runtime cannot run it: {error}") from error
+        raise Error(f"{path}: ONNX Runtime cannot run it: {error}") from error
+
+
+def _quantization(graph: Any) -> Quantized | None:
+    types = {weight.name: weight.data_type for weight in graph.initializer if len(weight.dims) > 1}
+    bits = []
+    for node in graph.node:
+        stated = [attribute.i for attribute in node.attribute if attribute.name == "bits"]
+        bits += stated or [_NARROW_TYPES.get(types.get(name, 0), 0) for name in node.input]
+    operations = {node.op_type for node in graph.node}
+    dynamic = any(name.startswith(("DynamicQuantize", "QAttention")) for name in operations)
+    static = "QuantizeLinear" in operations
+    if not (static or dynamic or any(bits)):
+        return None
+    return Quantized(min(filter(None, bits), default=8), static or dynamic, static)
 
 
 def _feed(graph: Any, inputs: Any) -> dict[str, np.ndarray]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from tensormatch.models.keys import lineage
+from tensormatch.models.traces.keys import lineage
 
 _SCOPES = "pkg.torch.onnx.name_scopes"
 """The metadata in which the exporter that is built on `torch.export` lists a node's modules."""
@@ -39,7 +39,7 @@ def calls_in(graph: Any) -> list[Call]:
     makers: dict[str, list[Call]] = {}
     used: dict[Call, set[str]] = defaultdict(set)
     for index, node in enumerate(graph.node):
-        sources = [name for name in _sources(node) if name in variable]
+        sources = [name for name in sources_of(node) if name in variable]
         if not sources:  # Constants are moved and shared freely, so their names mislead.
             continue
         variable.update(node.output)
@@ -80,12 +80,12 @@ def _continues(call: Call, module: str, spelling: str | None) -> bool:
     return True
 
 
-def _sources(node: Any) -> Iterator[str]:
+def sources_of(node: Any) -> Iterator[str]:
     """The values that a node reads, those that its branches and loop bodies read included."""
     yield from node.input
     for attribute in node.attribute:
         for inner in attribute.g.node:
-            yield from _sources(inner)
+            yield from sources_of(inner)
 
 
 def _scopes(node: Any, known: set[str], owners: set[str]) -> list[tuple[str, str | None]]:

@@ -7,7 +7,6 @@ import base64
 import json
 import math
 import zlib
-from typing import NamedTuple
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from tensormatch.core.boxes import Shape
 from tensormatch.core.dtypes import DTYPES, DType
 from tensormatch.core.errors import Error
 from tensormatch.core.sampling import spread
-from tensormatch.core.view import Points, View
+from tensormatch.core.view import ArrayView, Points, View
 
 _COUNTS = 64, 32, 16
 """The values of each sample: the most with which all samples fit."""
@@ -24,10 +23,12 @@ _ROOM = 48 << 10
 _UNPACKED = 64 << 20
 
 
-class Sample(NamedTuple):
-    dtype: DType
-    shape: Shape
-    carriers: np.ndarray
+class Sample(View):
+    """Stands for a tensor, of which it knows only the values at `points`."""
+
+    def __init__(self, dtype: DType, shape: Shape, carriers: np.ndarray) -> None:
+        super().__init__(dtype, shape)
+        self.carriers = carriers
 
     @classmethod
     def of(cls, view: View) -> "Sample | None":
@@ -35,16 +36,11 @@ class Sample(NamedTuple):
             return None
         return cls(view.dtype, view.shape, view.take(_points(view.shape)))
 
-    @np.errstate(all="ignore")
-    def error_against(self, expected: "Sample", rows: np.ndarray | None) -> float:
-        """The relative L2 error in the true ``rows``, a mask over the first axes."""
-        count = min(len(self.carriers), len(expected.carriers))
-        a, e = (s.dtype.decode(s.carriers[:count]).astype(np.float64) for s in (self, expected))
-        kept = np.isfinite(e)
-        if rows is not None:
-            kept &= rows[tuple(axis[:count] for axis in _points(self.shape)[: rows.ndim])]
-        error, norm = math.hypot(*(a - e)[kept]), math.hypot(*e[kept])
-        return math.inf if math.isnan(error) else norm and error / norm
+
+def sampled(view: View, count: int) -> View:
+    """The first ``count`` values of the sample of ``view``, which may itself be one."""
+    carriers = view.carriers if isinstance(view, Sample) else view.take(_points(view.shape))
+    return ArrayView(carriers[:count], view.dtype)
 
 
 def _points(shape: Shape) -> Points:
@@ -66,12 +62,12 @@ def packed(samples: dict[str, Sample]) -> str:
     return packed({})
 
 
-def unpacked(text: str | None, name: str) -> dict[str, Sample]:
+def unpacked(text: str | None, name: str) -> list[tuple[str, Sample]]:
     if text is None:
-        return {}
+        return []
     try:
         rows = json.loads(zlib.decompressobj().decompress(base64.b64decode(text), _UNPACKED))
-        return {key: _sample(*row) for key, row in rows.items()}
+        return [(key, _sample(*row)) for key, row in rows.items()]
     except (AttributeError, KeyError, TypeError, ValueError, zlib.error) as error:
         raise Error(f"{name} is a damaged recording: its samples cannot be read") from error
 

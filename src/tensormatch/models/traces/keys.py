@@ -1,5 +1,6 @@
 """How a recording names its tensors: ``fc``, ``fc#2`` for a second call, ``attn:0`` for a part."""
 
+import re
 from typing import NamedTuple
 from urllib.parse import unquote
 
@@ -29,8 +30,23 @@ class Key(NamedTuple):
             raise Error(f"{text!r} is not the key of a recording")
         return cls(unquote(module), int(call or 1), part)
 
+    @property
+    def spellings(self) -> list[str]:
+        """What a glob may match: a module, one call, one part, or the name of a final output."""
+        return [self.module or self.part, str(self._replace(part="")), str(self)]
+
 
 def lineage(module: str) -> list[str]:
     """The paths from the whole model's down to this one."""
     steps = module.split(".") if module else []
     return [".".join(steps[:depth]) for depth in range(len(steps) + 1)]
+
+
+def encloses(outer: str, inner: str, *, strictly: bool = False) -> bool:
+    """Whether the module ``inner`` lies within ``outer``."""
+    return not strictly if outer == inner else not outer or inner.startswith(f"{outer}.")
+
+
+def role_of(module: str) -> str:
+    """The path without its numbers, which is the same for the like modules of every layer."""
+    return re.sub(r"\d+", "*", module)

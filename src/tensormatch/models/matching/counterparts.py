@@ -1,0 +1,165 @@
+"""Chooses the port's counterpart of each site: from a paired call, or else by its values."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+
+from tensormatch.core.view import View
+from tensormatch.models.matching.layouts import PLAIN, is_channels_last
+from tensormatch.models.matching.lookup import RELATED, Match, Pool, Wanted, best_of, kind_of
+from tensormatch.models.matching.sites import Place, Site
+from tensormatch.models.traces.samples import Sample
+from tensormatch.models.traces.trace import Slot, Trace, Value
+
+FEW = 16
+"""A tensor with fewer values than this may resemble another by chance."""
+_NEAR = 0.1
+"""A value of the right size with this score is better than any part of a larger one."""
+_WINDOW, _SCANNED = 6, 96
+"""Parts are sought in this many fitting values, among this many that follow a site's sources."""
+_TIED = 1.05
+
+
+class Counterparts:
+    """Searches one trace."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.trace, self.pool = trace, Pool(trace.values)
+
+    def in_call(self, wanted: Mapping[str, Wanted], slots: Mapping[str, Slot]) -> dict[str, Slot]:
+        """Pair the arguments, or the results, of two paired calls.
+
+        Tensors of one size pair only if both calls have equally many of them. Otherwise the port
+        splits the work differently, as when it passes its residual separately.
+        """
+        paired: dict[str, Slot] = {}
+        for own, offered in _by_size(wanted, slots):
+            if len(own) == len(offered):
+                paired |= self._nearest_first(own, offered)
+        return {part: slot for part, slot in paired.items() if _can_face(wanted[part], slot.value)}
+
+    def in_result(self, wanted: Mapping[str, Wanted], slots: Mapping[str, Slot]) -> dict[str, Slot]:
+        """Pair the outputs of two whole models: by name, in order, and inside caches by value."""
+        paired = {part: slots[part] for part in wanted if part in slots and _is_name(part)}
+        own = {part: each for part, each in wanted.items() if part not in paired}
+        offered = {part: slot for part, slot in slots.items() if part not in paired}
+        for of_size, slots_of_size in _by_size(own, offered):
+            flat = [[p for p in parts if "." not in p] for parts in (of_size, slots_of_size)]
+            if len(flat[0]) == len(flat[1]) or len(slots_of_size) == len(flat[1]) == 1 == len(
+                slots
+            ):
+                for part, other in zip(*flat, strict=False):
+                    paired[part] = slots_of_size.pop(other)
+                    del of_size[part]
+            paired |= self._nearest_first(of_size, slots_of_size)
+        # Outputs in the same place with different sizes are a finding, and not side outputs.
+        taken = set(paired.values())
+        shared = len(wanted) if len(wanted) == len(slots) else 1
+        for part, slot in islice(zip(wanted, slots.values(), strict=False), shared):
+            if part not in paired and slot not in taken and "." not in part:
+                paired[part] = slot
+        return paired
+
+    def facing(self, wanted: Wanted, value: Value, place: Place, any_order: bool) -> Match:
+        """A paired value as it stands if it has the wanted shape, and else in its best layout.
+
+        A model's own outputs may only have their tokens flattened or their channels last, unless
+        ``any_order`` is set. What lies deeper in its result, as in a cache, is its own affair.
+        """
+        own, shape = value.view.shape, wanted.shape
+        is_public = place.kind == "result" and "." not in place.key.part
+        if place.kind == "result" and not is_public and (found := self.reordering(wanted, value)):
+            return found
+        if own == shape or value.view.size != wanted.view.size:
+            return Match(value, PLAIN if own == shape else None, 0.0)
+        matches = self.pool.rearranged(wanted, value)
+        best = best_of(matches)
+        match = best if best and best.score < RELATED else matches[0]
+        flattened = match.layout == PLAIN and len(own) > 1 < len(shape) and own[-1] == shape[-1]
+        usual = flattened or is_channels_last(match.layout or PLAIN, own, shape)
+        return match if usual or any_order or not is_public else Match(value, None, 0.0)
+
+    def reordering(self, wanted: Wanted, value: Value) -> Match | None:
+        """A layout other than the plain one in which ``value`` has the wanted values."""
+        view = value.view
+        if view.size != wanted.view.size or view.size < FEW or isinstance(view, Sample):
+            return None
+        best = best_of([*self.pool.rearranged(wanted, value), *self.pool.within(wanted, value)])
+        return best if best and best.score < _NEAR and best.layout != PLAIN else None
+
+    def by_value(self, wanted: Wanted, cursor: int, hints: Iterable[Value] = ()) -> Match | None:
+        """The port's nearest value, if it is related. ``hints`` may hold it as a part."""
+        if wanted.view.size < FEW or wanted.kind == "other":
+            return None
+        best = self.pool.nearest(wanted)
+        if wanted.kind == "float":
+            for value in (*hints, *self._following(wanted, cursor)):
+                if best and best.score < _NEAR:
+                    break
+                best = best_of([best, *self.pool.within(wanted, value)])
+        return best if best and best.score < RELATED else None
+
+    def _following(self, wanted: Wanted, cursor: int) -> Iterator[Value]:
+        """The next few values that are large enough. A mapping has no order, so there all count."""
+        values = self.trace.values
+        ordered = self.trace.outputs is not None
+        later = values[cursor + 1 : cursor + 1 + _SCANNED] if ordered else values
+        last = max(wanted.shape[-1:], default=1)
+        rows = wanted.view.size // last
+        fitting = (v for v in later if v.view.size >= wanted.view.size and not v.view.size % rows)
+        if ordered:
+            return islice(fitting, _WINDOW)
+        return (value for value in fitting if value.view.size > wanted.view.size)
+
+    def _nearest_first(self, own: dict[str, Wanted], offered: dict[str, Slot]) -> dict[str, Slot]:
+        if len(own) == len(offered) == 1:
+            return dict(zip(own, offered.values(), strict=True))
+        ranked = []
+        for place, (part, wanted) in enumerate(own.items()):
+            for other_place, slot in enumerate(offered.values()):
+                whole = not isinstance(slot.value.view, Sample) and wanted.view.size
+                best = best_of(self.pool.rearranged(wanted, slot.value)) if whole else None
+                score = round(best.score, 9) if best and best.score < RELATED else math.inf
+                ranked.append((score, abs(place - other_place), part, slot))
+        paired: dict[str, Slot] = {}
+        taken = set()
+        for _, _, part, slot in sorted(ranked, key=lambda item: item[:2]):
+            if part not in paired and slot not in taken:
+                paired[part] = slot
+                taken.add(slot)
+        return paired
+
+
+def mutual(sites: Sequence[Site], score: Callable[[Site], Match | None]) -> set[Place]:
+    """The sites that are the nearest, or as near as any, to the value that is nearest to them."""
+    found = {site: match for site in sites if (match := score(site)) and not site.follows}
+    best: dict[tuple[Value, int], float] = defaultdict(lambda: math.inf)
+    for match in found.values():
+        best[match.part] = min(best[match.part], match.score)
+    return {site.place for site, match in found.items() if match.score <= _TIED * best[match.part]}
+
+
+def _can_face(wanted: Wanted, value: Value) -> bool:
+    """The points of a sample lie elsewhere in any other layout."""
+    whole = not isinstance(value.view, Sample) and not isinstance(wanted.view, Sample)
+    return whole or value.view.shape == wanted.shape
+
+
+def _is_name(part: str) -> bool:
+    return bool(part) and not part.partition(".")[0].isdecimal()
+
+
+def _by_size(
+    wanted: Mapping[str, Wanted], slots: Mapping[str, Slot]
+) -> Iterator[tuple[dict[str, Wanted], dict[str, Slot]]]:
+    def group(view: View) -> tuple[str, int]:
+        return kind_of(view), view.size
+
+    groups: dict[tuple[str, int], tuple[dict[str, Wanted], dict[str, Slot]]] = {}
+    for part, each in wanted.items():
+        groups.setdefault(group(each.view), ({}, {}))[0][part] = each
+    for part, slot in slots.items():
+        if (key := group(slot.value.view)) in groups:
+            groups[key][1][part] = slot
+    return iter(groups.values())

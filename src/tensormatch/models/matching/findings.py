@@ -1,0 +1,69 @@
+"""`Findings`: what a comparison of two models found, before it is put into words."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from tensormatch.check.options import Options
+from tensormatch.core.errors import Error
+from tensormatch.models.matching.blame import Fault
+from tensormatch.models.matching.precision import Precision
+from tensormatch.models.matching.sites import Site, Verdict, healed
+from tensormatch.models.traces.trace import Trace
+from tensormatch.report.entry import Entry, Side
+
+
+@dataclass
+class Findings:
+    sites: Sequence[Site]
+    port: Trace
+    precision: Precision
+    faults: list[Fault]
+    opaque: dict[str, str]
+    """The objects in the reference's output that hold no tensors."""
+    replayed: bool = True
+    """Whether each error is a module's own, and not also what it inherits."""
+    unchecked: str | None = None
+    """Why half precision was not rechecked in float32, if it was not."""
+    notes: list[str] = field(default_factory=list)
+
+    def add(self, faults: Iterable[Fault]) -> None:
+        """Take in the faults that another check found. A module keeps its first reason."""
+        known = {fault.module for fault in self.faults}
+        self.faults += [fault for fault in faults if fault.module not in known]
+        order = {site.place: place for place, site in enumerate(self.sites)}
+        self.faults.sort(key=lambda fault: order.get((fault.lost or fault.site).place, len(order)))
+
+
+def names_of(trace: Trace, order: Iterable[str], options: Options) -> dict[str, str]:
+    """The paths of the port's modules in running order, by the names that the reference has."""
+    rename: Callable[[str], str] = options.selection.renamed
+    names: dict[str, str] = {}
+    for path in dict.fromkeys(call.module for call in trace.calls if call.module):
+        if (first := names.setdefault(rename(path), path)) != path:
+            raise Error(f"rename_keys gives {first!r} and {path!r} one path, {rename(path)!r}")
+    own = {options.selection.renamed_toward(names, path): path for path in order if path}
+    return {own.get(name, name): path for name, path in names.items()}
+
+
+def require_accounted(sites: Sequence[Site], port: Trace) -> None:
+    """Fail a mapping with a value that matches nothing, where the reference's last ones are lost.
+
+    A mapping does not say which value is the result, so it may end early. But a value that is left
+    over may be the result gone wrong.
+    """
+    if port.outputs is not None or any(site.failed for site in sites):
+        return
+    last = next((site for site in sites if site.place.kind == "result"), sites[-1])
+    if (last.echo_of or last).match or last.match:
+        return
+    taken = {site.match.value for site in sites if site.match}
+    sound = healed(sites)
+    sizes = {s.size for s in sites if s.variable and not (s.match or s.echo_of or s in sound)}
+    spare = [value for value in port.values if value not in taken and value.view.size in sizes]
+    if spare:
+        entry = Entry(str(last.place), expected=Side("tensor", last.shape))
+        names = ", ".join(value.origin for value in spare[:3])
+        entry.fail(
+            "values", f"nothing in actual matches it, and nothing in expected matches {names}"
+        )
+        last.verdict = Verdict(entry, float("inf"))

@@ -1,0 +1,78 @@
+"""How precisely a port computes, which decides how much error rounding explains."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tensormatch.core.dtypes import DTYPES, DType
+from tensormatch.core.sampling import sample_points
+from tensormatch.core.view import View
+from tensormatch.models.traces.samples import Sample
+from tensormatch.models.traces.trace import Quantized, Trace
+
+FLOAT32_ROUNDING = 2.0**-24
+_UNITS = {
+    "bfloat16": 2.0**-8,
+    "float16": 2.0**-11,
+    "float32": 32 * FLOAT32_ROUNDING,  # Sums may be taken in another order.
+    "float64": 2 * FLOAT32_ROUNDING,  # Such models often keep constants in float32.
+}
+_NORM_UNIT = 8 * FLOAT32_ROUNDING
+"""A norm adds up few values and shares that error along a row. A wrong epsilon is about 2e-6."""
+_VARIED = 48
+"""This many different values do not lie on a narrow type's grid by chance."""
+
+
+class Precision(NamedTuple):
+    dtype: DType
+    quantized: Quantized | None = None
+
+    @property
+    def is_half(self) -> bool:
+        return self.dtype.bits == 16
+
+    @property
+    def noise(self) -> float:
+        """About the relative error that one layer adds."""
+        coded = 4 * 2.0**-self.quantized.bits if self.quantized else 0.0
+        return max(_UNITS[self.dtype.name], coded)
+
+    def unit(self, *types: DType, norm: bool = False) -> float:
+        """The relative error that any value may have, if it is stored in these types."""
+        dtype = coarsest(self.dtype, *types)
+        return _NORM_UNIT if norm and dtype.name == "float32" else _UNITS[dtype.name]
+
+
+def coarsest(*types: DType | None) -> DType:
+    """Of the float types in which models compute. It is float64 if there is none."""
+    names = [dtype.part.name for dtype in types if dtype and dtype.part.name in _UNITS]
+    return DTYPES[max(names, key=_UNITS.__getitem__, default="float64")]
+
+
+def precision_of(trace: Trace, *others: DType | None) -> Precision:
+    types = {value.view.dtype for value in trace.values}
+    if trace.outputs is None:
+        types.add(_type_before_dumping(trace))
+    if not any(dtype and dtype.grid for dtype in (*types, *others)):
+        types.add(DTYPES["float32"])
+    return Precision(coarsest(*types, *others), trace.quantized)
+
+
+def _type_before_dumping(trace: Trace) -> DType:
+    """NumPy has no bfloat16, so its values are mostly saved as float32."""
+    found = [_narrowest(v.view) for v in trace.values if v.view.dtype.kind == "float"]
+    varied = [dtype for dtype in found if dtype is not None]
+    return max(set(varied), key=varied.count, default=DTYPES["float64"])
+
+
+def _narrowest(view: View) -> DType | None:
+    if isinstance(view, Sample) or view.size < _VARIED:
+        return None
+    values = view.dtype.decode(view.take(sample_points(view.shape, 256))).astype(np.float64)
+    if len(np.unique(values[values != values.round()])) < _VARIED:
+        return None
+    for name in _UNITS:
+        grid = DTYPES[name].grid
+        if grid and np.array_equal(grid.round(values), values, equal_nan=True):
+            return DTYPES[name]
+    return None

@@ -1,0 +1,189 @@
+"""Compares a port with a reference that cannot be replayed, such as a recording.
+
+Errors then accumulate, so only the first fault can be found. Noise grows by small steps, and a
+fault is a jump: each value may have a few times the error of those before it.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from tensormatch.check.baseline import Rounding
+from tensormatch.core.sampling import sample_points
+from tensormatch.core.view import View
+from tensormatch.models.matching.blame import Fault
+from tensormatch.models.matching.counterparts import Counterparts, mutual
+from tensormatch.models.matching.findings import Findings, names_of, require_accounted
+from tensormatch.models.matching.judging import Judge
+from tensormatch.models.matching.lookup import Wanted
+from tensormatch.models.matching.precision import Precision, precision_of
+from tensormatch.models.matching.sites import Kind, Place, Site, Verdict
+from tensormatch.models.traces.keys import Key, lineage
+from tensormatch.models.traces.recordings import events
+from tensormatch.models.traces.samples import Sample
+from tensormatch.models.traces.trace import Slot, Trace, Value
+from tensormatch.report.words import number
+
+_JUMP = 3.0
+"""How many times the error of the values before it a value may have."""
+_DRIFT = {"bfloat16": 1e-1, "float16": 2e-2, "float32": 1e-4, "float64": 1e-6}
+"""The relative L2 error that a model's output may have, however slowly it builds up."""
+_HEADROOM = 3.0
+"""Inner layers, and the outputs of quantized models, may have this many times as much."""
+_CERTAIN = 1e-2
+"""A value that was found by its values, and is this near, is the same one."""
+
+
+class _Crossing(NamedTuple):
+    """The reference's tensors that enter one call or leave it."""
+
+    key: Key
+    kind: Kind
+    slots: Mapping[str, Slot]
+
+
+def compare(port: Trace, reference: Trace, judge: Judge, any_order: bool) -> Findings:
+    own, other = precision_of(reference), precision_of(port)
+    precision = precision_of(port, own.dtype)._replace(quantized=other.quantized or own.quantized)
+    views = _matched(port, reference, judge, any_order)
+    sites = list(views)
+    _judge_in_order(views, judge, precision)
+    if port.outputs is None or reference.outputs is None:
+        require_accounted(sites, port if port.outputs is None else Trace(values=_results(port)))
+    faults = list(_first_fault(sites))
+    return Findings(sites, port, precision, faults, reference.opaque, replayed=False)
+
+
+def _results(port: Trace) -> list[Value]:
+    return [slot.value for slot in (port.outputs or {}).values()][:1]
+
+
+def _crossings(reference: Trace) -> Iterator[_Crossing]:
+    for call, returning in events(reference):
+        if call.module:
+            slots = call.outputs if returning else call.inputs
+            yield _Crossing(
+                Key(call.module, call.number), "output" if returning else "input", slots
+            )
+    yield _Crossing(Key(""), "result", reference.outputs or {})
+
+
+def _matched(port: Trace, reference: Trace, judge: Judge, any_order: bool) -> dict[Site, View]:
+    """Every site of the reference with its value, and with a counterpart if it has one."""
+    modules = {call.module for call in reference.calls}
+    names = {} if port.inferred or reference.inferred else names_of(port, modules, judge.options)
+    calls = {(call.module, call.number): call for call in port.finished}
+    counterparts, views, cursor = Counterparts(port), {}, -1
+    for key, kind, own in _crossings(reference):
+        call = calls.get((names.get(key.module, "\0"), key.call))
+        slots = port.outputs or {} if kind == "result" else getattr(call, f"{kind}s", {})
+        keys = {part: key._replace(part=part) for part in own}
+        wanted = {
+            part: Wanted(slot.value.view, judge.mask(keys[part], slot.value.view.shape))
+            for part, slot in own.items()
+        }
+        selected = {part: each for part, each in wanted.items() if judge.selects(keys[part])}
+        if kind == "input":  # A recording keeps only the first argument.
+            slots = dict(list(slots.items())[:1])
+        pair = counterparts.in_result if kind == "result" else counterparts.in_call
+        paired = pair(selected, slots)
+        for part, each in wanted.items():
+            site = Site(Place(keys[part], kind), _owner(key.module, kind, modules), each.shape)
+            views[site] = each.view
+            site.expected_in_port = kind == "output" and bool(slots) and len(wanted) == 1
+            if part in paired:
+                site.firm, site.slot = True, paired[part]
+                site.match = counterparts.facing(each, paired[part].value, site.place, any_order)
+            elif part in selected and _is_sought(site, each.view, port):
+                site.match = counterparts.by_value(each, cursor)
+            cursor = site.match.value.position if site.match else cursor
+    nearest = mutual(list(views), lambda site: site.match)
+    for site in views:
+        if not site.firm and site.place not in nearest:
+            site.match = None
+    return views
+
+
+def _is_sought(site: Site, view: View, port: Trace) -> bool:
+    if site.place.kind == "result":
+        return port.outputs is None
+    return site.place.kind == "output" and not isinstance(view, Sample)
+
+
+def _owner(module: str, kind: Kind, modules: set[str]) -> str:
+    if kind != "input":
+        return module
+    return next(path for path in reversed(lineage(module)[:-1]) if not path or path in modules)
+
+
+def _judge_in_order(views: Mapping[Site, View], judge: Judge, precision: Precision) -> None:
+    unit = precision.noise * (2 if precision.is_half else 1)
+    doubtful: list[Site] = []  # These fail, but may only resemble their counterparts.
+    passed_over: list[Site] = []
+    is_settled = False
+    for site, expected in views.items():
+        if site.match is None:
+            continue
+        site.verdict = _verdict(site, expected, judge, precision, unit)
+        is_whole = not isinstance(expected, Sample) and site.place.kind != "input"
+        if is_settled:
+            continue
+        if site.failed:
+            doubtful.append(site)
+            is_settled = is_whole and (site.firm or site.match.score < _CERTAIN)
+            continue
+        if is_whole:
+            passed_over += doubtful
+            doubtful.clear()
+        if expected.dtype.grid:
+            given = (site.verdict.entry.rel_l2 or 0.0) * judge.is_explicit(site.place.key)
+            unit = max(unit, _JUMP * site.verdict.excess * unit, _JUMP * given)
+    # A right value after a wrong one clears it, unless more go wrong and no other layer is like it.
+    roles = Counter(site.place.role for site in passed_over)
+    for site in passed_over:
+        if not doubtful or roles[site.place.role] > 1 or site.place.kind == "input":
+            site.match = site.verdict = None
+
+
+def _verdict(
+    site: Site, expected: View, judge: Judge, precision: Precision, unit: float
+) -> Verdict:
+    assert site.match is not None
+    rounding = Rounding(unit=unit, floor=unit * _typical(expected))
+    mask = judge.mask(site.place.key, site.shape)
+    verdict = judge.verdict(site.place, site.match.facing(site.shape), expected, mask, rounding)
+    limit = _DRIFT["bfloat16" if precision.quantized else precision.dtype.name]
+    limit *= _HEADROOM if site.place.kind != "result" or precision.quantized else 1
+    error = verdict.entry.rel_l2 or 0.0
+    if verdict.passed and error > limit and judge.is_automatic and verdict.entry.count >= 16:
+        verdict.entry.agreement = None
+        verdict.entry.fail("values", f"its relative L2 error has drifted to {number(error)}")
+    return verdict
+
+
+def _typical(view: View) -> float:
+    """The size of most of the values, whatever a few large ones are."""
+    if not (view.dtype.grid and view.size):
+        return 0.0
+    carriers = (
+        view.carriers if isinstance(view, Sample) else view.take(sample_points(view.shape, 256))
+    )
+    sizes = abs(view.dtype.decode(carriers)).astype(np.float64)
+    sizes = sizes[(sizes > 0) & (sizes < 9e3)]  # Larger values may be a mask's.
+    return float(np.median(sizes)) if len(sizes) else 0.0
+
+
+def _first_fault(sites: list[Site]) -> Iterator[Fault]:
+    """Before the first failure, a value that other layers have may have been lost altogether."""
+    present = {site.place.role for site in sites if site.match}
+    lost = None
+    for site in sites:
+        if site.failed:
+            yield Fault((lost or site).owner, site, lost)
+            return
+        if site.match and site.place.kind != "input":
+            lost = None
+        elif not (lost or site.match) and site.place.kind == "output":
+            lost = site if site.expected_in_port or site.place.role in present else None

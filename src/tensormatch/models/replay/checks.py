@@ -1,0 +1,236 @@
+"""The checks of a port against a PyTorch reference. None of them may overrule another's failure.
+
+The first compares every layer in the models' own types. The others compare the output of a run
+without hooks, every layer again in float32, and the gradients.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from tensormatch.check.baseline import Rounding
+from tensormatch.core.dtypes import DTYPES, dtype_of
+from tensormatch.core.errors import Error
+from tensormatch.core.plurals import counted
+from tensormatch.models.matching.blame import Blame, Fault
+from tensormatch.models.matching.findings import Findings, names_of, require_accounted
+from tensormatch.models.matching.judging import Judge, is_explicit
+from tensormatch.models.matching.precision import Precision, coarsest, precision_of
+from tensormatch.models.matching.sites import Place, Site
+from tensormatch.models.replay import backward, partners, rechecking
+from tensormatch.models.replay.precisions import NUDGE, ways_for
+from tensormatch.models.replay.rounds import Rounds, Ways
+from tensormatch.models.replay.running import Reference, Run
+from tensormatch.models.replay.visitors import Port
+from tensormatch.models.runtimes import owner_of
+from tensormatch.models.runtimes.torch_calls import float_type, modules_of
+from tensormatch.models.traces.keys import Key
+from tensormatch.models.traces.trace import Trace
+from tensormatch.report.layers import module_in_words
+from tensormatch.report.words import number
+
+
+@dataclass
+class Checks:
+    actual: Any
+    actual_inputs: Any
+    trace: Trace
+    reference: Reference
+    input_type: torch.dtype | None
+    """What the reference's float inputs are cast to."""
+    judge: Judge
+    any_order: bool
+    progress: Callable[[], None]
+
+    def __post_init__(self) -> None:
+        own = float_type(self.reference.root)
+        precision = precision_of(self.trace, own and dtype_of(own))
+        self.port = Port(self.trace, precision, self.judge, any_order=self.any_order)
+        self.ways = ways_for(self.reference.root, precision, self.input_type, self._buffer_types)
+        self.port_root = owner_of(self.actual)
+
+    def layers(self) -> Findings:
+        """Reading every weight takes long, so a right port is first tried without their help."""
+        self.port.partners = self._partners(self._all_paths(), {})
+        rounds = self._rounds(self.port, self.ways)
+        run = rounds.search()
+        if self.port_root is not None and not self._is_right(run, rounds):
+            order = list(dict.fromkeys(site.place.key.module for site in run.sites))
+            by_names, self.port.partners = self.port.partners, self._by_weights(order)
+            if any(by_names.get(path) != self.port.partners.get(path) for path in order):
+                rounds = self._rounds(self.port, self.ways)
+                run = rounds.search()
+        run = rounds.settled(run)
+        require_accounted(run.sites, self.trace)
+        faults = self._faults(run)
+        findings = Findings(run.sites, self.trace, self.port.precision, faults, run.opaque)
+        findings.notes += _remarks(rounds, run)
+        return findings
+
+    def end_to_end(self, findings: Findings) -> None:
+        """Hooks can prevent a faulty fusion, and a given tolerance is meant for the output too."""
+        explicit = is_explicit(self.judge.options)
+        bare = self.trace.unobserved or self.trace
+        if findings.faults or bare.outputs is None or (not explicit and self._repeats(bare)):
+            return
+        outputs = Trace(bare.store, outputs=bare.outputs, choices=bare.choices)
+        port = Port(outputs, self.port.precision, self.judge, any_order=self.any_order)
+        sites = self._rounds(port, self.ways).settled().sites
+        remark = "each layer is right by itself, but not the output of the whole run"
+        if bare is not self.trace:
+            remark = "it is right while its layers are watched, but not as you run it"
+        findings.add([Fault("", site, remark=remark) for site in sites if site.failed][:1])
+
+    def in_float32(self, findings: Findings, forced: bool) -> None:
+        """With ``forced``, nothing excuses a failure, and an exception is let through."""
+        try:
+            trace, sites = self._widened()
+        except Exception as error:  # The models' own code runs here, in a type that it may refuse.
+            if forced:
+                raise
+            line = str(error).partition("\n")[0]
+            findings.unchecked = f"it raised {type(error).__name__}: {line}"
+            return
+        excused = {} if forced else self._excuses(sites, findings)
+        # The first check has compared the inputs, which each model gets in its own type.
+        given = [site for site in sites if site.place.kind == "input" and not site.place.key.module]
+        faults = Blame(sites, trace).faults(ignoring={*excused, *given})
+        excused = {site: why for site, why in excused.items() if site not in given}
+        remark = "this shows only in float32, with the weights of both rounded alike"
+        findings.add(fault._replace(remark=remark) for fault in faults)
+        if excused:
+            site, why = next(iter(excused.items()))
+            places = counted(len({each.owner for each in excused}), "module")
+            findings.notes.append(
+                f"the float32 recheck gives no verdict on {places}, such as "
+                f"{module_in_words(site.owner)}: {why}"
+            )
+        if not findings.faults:
+            errors = (s.verdict.entry.rel_l2 or 0.0 for s in sites if s.verdict and s.passed)
+            largest = number(max(errors, default=0.0))
+            findings.notes.append(f"rechecked in float32, where the largest error is {largest}")
+
+    def gradients(self, findings: Findings) -> None:
+        of_port, of_reference = backward.seeds_for(findings.sites, self.port)
+        trace = Trace(self.trace.store, choices=self.trace.choices)
+        found = backward.run_backward(self.actual, self.actual_inputs, of_port, trace)
+        port = replace(self.port, trace=trace)
+        port.partners = self._by_weights(
+            list(dict.fromkeys(s.place.key.module for s in findings.sites))
+        )
+        port.weight_gradients = backward.weight_gradients(
+            self.port_root, self.reference.root, port.partners, found
+        )
+        rounds = self._rounds(port, self.ways, self.reference._replace(seeds=of_reference))
+        sites = [site for site in rounds.settled().sites if site.place.kind.endswith("gradient")]
+        if not any(site.match for site in sites):
+            raise Error("no weight or float input is in both models, so grad=True compares nothing")
+        findings.sites = [*findings.sites, *sites]
+        findings.add(Blame(sites, trace).faults())
+
+    def _faults(self, run: Run) -> list[Fault]:
+        blame, step = Blame(run.sites, self.trace), run.chooser.parted
+        if step is None or not any(
+            site.failed and site.place.kind == "result" for site in run.sites
+        ):
+            return blame.faults()
+        # From there on the two write different texts, unless the port's own tokens were put in.
+        later = [site for site in run.sites if site.step > step and not site.firm]
+        remark = f"the reference's scores rule out the token that it chose at step {step}"
+        faults = blame.faults(ignoring=set(later))
+        return [fault if fault.module else fault._replace(remark=remark) for fault in faults]
+
+    def _rounds(self, port: Port, ways: Ways, reference: Reference | None = None) -> Rounds:
+        return Rounds(reference or self.reference, port, ways, self.progress)
+
+    def _is_right(self, run: Run, rounds: Rounds) -> bool:
+        """Whether every value is accounted for without the weights' help."""
+        if self.port.precision.is_half or rounds.claim(run):
+            return False
+        if any(site.has_weights and not site.match for site in run.sites):
+            return False
+        rounds.confirm(run)
+        return not any(site.failed for site in run.sites)
+
+    def _all_paths(self) -> list[str]:
+        return list(modules_of(self.reference.root))
+
+    def _partners(self, order: list[str], known: partners.Partners) -> partners.Partners:
+        if self.trace.inferred:
+            return {}
+        return partners.completed(known, names_of(self.trace, order, self.judge.options), order)
+
+    def _by_weights(self, order: list[str]) -> partners.Partners:
+        port_order = list(dict.fromkeys(call.module for call in self.trace.calls))
+        return self._partners(order, partners.by_weights(*self._weights, port_order, order))
+
+    @cached_property
+    def _weights(self) -> tuple[partners.Weights, partners.Weights]:
+        roots = self.port_root, self.reference.root
+        dtype = coarsest(*(dtype_of(own) for root in roots if (own := float_type(root))))
+        return partners.Weights(roots[0], dtype), partners.Weights(roots[1], dtype)
+
+    @cached_property
+    def _alike(self) -> tuple[rechecking.Alike, rechecking.Alike]:
+        port, reference = self._weights
+        paired = {
+            path: other for path, other in self.port.partners.items() if path in reference.modules
+        }
+        backwards = {other: path for path, other in paired.items()}
+        return rechecking.Alike(port, reference, backwards), rechecking.Alike(
+            reference, port, paired
+        )
+
+    def _buffer_types(self) -> dict[torch.Tensor, torch.dtype]:
+        return {} if self.port_root is None else self._alike[1].types
+
+    def _repeats(self, bare: Trace) -> bool:
+        """Whether the run without hooks gave what the watched one did, to within the floors."""
+        watched, own = self.trace.outputs or {}, bare.outputs or {}
+        rounding = Rounding(unit=self.port.precision.unit())
+
+        def agrees(part: str) -> bool:
+            place, views = Place(Key("", 1, part), "result"), (own[part], watched[part])
+            actual, expected = (slot.value.view for slot in views)
+            mask = self.judge.mask(place.key, expected.shape)
+            return self.judge.verdict(place, actual, expected, mask, rounding).passed
+
+        return bare is self.trace or (watched.keys() == own.keys() and all(map(agrees, own)))
+
+    def _widened(self) -> tuple[Trace, list[Site]]:
+        of_port, of_reference = self._alike
+        trace = Trace(self.trace.store)
+        rechecking.widened_trace(self.actual, self.actual_inputs, of_port.arithmetic(), trace)
+        port = replace(self.port, trace=trace, precision=Precision(DTYPES["float32"]))
+        search = of_reference.arithmetic()
+        return trace, self._rounds(
+            port, Ways(search, [replace(search, nudge=NUDGE)])
+        ).settled().sites
+
+    def _excuses(self, sites: list[Site], findings: Findings) -> dict[Site, str]:
+        matched = {site.match.value for site in sites if site.match}
+        first, unit = {site.place: site for site in findings.sites}, self.port.precision.unit()
+        excuses = {}
+        for site in sites:
+            if site.failed and self.judge.is_explicit(site.place.key):
+                excuses[site] = "it has a criterion of its own"
+            elif site.failed and (why := rechecking.excuse_for(site, matched, first, unit)):
+                excuses[site] = why
+        return excuses
+
+
+def _remarks(rounds: Rounds, run: Run) -> Iterable[str]:
+    if rounds.compensated:
+        places = counted(len(rounds.compensated), "value")
+        yield (
+            f"later modules make up for a difference in {places}, such as "
+            f"{rounds.compensated[0].place}, as they do for folded weights"
+        )
+    if run.chooser.imposed:
+        yield (
+            f"the reference followed the port in {counted(run.chooser.imposed, 'choice')} of a "
+            "token or expert that rounding can flip"
+        )

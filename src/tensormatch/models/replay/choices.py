@@ -1,0 +1,140 @@
+"""Imposes the port's discrete choices on the reference, wherever rounding could have made them.
+
+A choice that the reference's own scores rule out is not imposed. What follows from it then differs,
+and is blamed like any other error.
+"""
+
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tensormatch.models.matching.lookup import kind_of
+from tensormatch.models.runtimes.torch_calls import tensors_in, to_tensor
+from tensormatch.models.runtimes.torch_flow import name_of
+from tensormatch.models.traces.trace import Trace, Value
+
+_OFFERS = 64
+"""How many of the port's next integer values of the right size are tried as one choice."""
+
+
+class Choice:
+    """One call of top-k, argmax or sort, with the axis of the scores moved last."""
+
+    def __init__(self, func: Any, args: Any, kwargs: Any, indices: Tensor) -> None:
+        names = [argument.name for argument in func._schema.arguments]
+        given = dict(zip(names, args, strict=False)) | kwargs
+        self.whole, self.indices = args[0], indices
+        self.axis = given.get("dim", None if name_of(func) == "argmax" else -1)
+        self.ordered = given.get("sorted", True)
+        if self.axis is None or not self.whole.ndim:
+            self.whole, self.axis = self.whole.flatten(), 0
+        kept = indices if indices.ndim == self.whole.ndim else indices.unsqueeze(self.axis)
+        self.kept_shape = kept.movedim(self.axis, -1).shape
+        self.own = kept.movedim(self.axis, -1).flatten(0, -2) if kept.ndim > 1 else kept[None]
+        self.scores = self.whole.movedim(self.axis, -1).reshape(len(self.own), -1).float()
+
+    def excused(self, offered: Tensor, tolerance: float) -> tuple[Tensor, Tensor]:
+        """The offered indices in the order to use, and the rows in which they score as well."""
+        offered = offered.to(self.own).reshape(self.own.shape)
+        valid = ((offered >= 0) & (offered < self.scores.shape[1])).all(1)
+        valid &= (offered.sort(1).values.diff(dim=1) != 0).all(1)
+        offered = offered.where(valid[:, None], self.own)
+        best, got = self.scores.gather(1, self.own), self.scores.gather(1, offered)
+        slack = tolerance * self.scores.where(self.scores.abs() < 1e9, 0).abs().amax(1, True)
+        in_order = ((got - best).abs() <= slack).all(1)
+        ranked = best.sort(1).values - got.sort(1).values
+        if self.ordered:  # The port's order does not matter to it, but the reference's may.
+            by_score = offered.gather(1, got.argsort(1)).gather(1, best.argsort(1).argsort(1))
+            offered = offered.where(in_order[:, None], by_score)
+        return offered, valid & (ranked.abs() <= slack).all(1)
+
+    def result(self, chosen: Tensor, original: Any) -> Any:
+        """What the operation returns if it makes this choice."""
+        kept = chosen.reshape(self.kept_shape).movedim(-1, self.axis)
+        indices = kept.reshape(self.indices.shape)
+        if not isinstance(original, tuple):
+            return indices
+        return self.whole.gather(self.axis, kept).reshape(indices.shape), indices
+
+
+class Chooser:
+    """Makes the choices of one run."""
+
+    def __init__(self, port: Trace, inputs: Any, earlier: Sequence[Tensor] | None = None) -> None:
+        self.made: list[Tensor] = []
+        self.imposed = 0
+        """In how many rows the port's choice was not the reference's."""
+        self.parted: int | None = None
+        """The first step, from 1, at which the port has a token that the scores rule out."""
+        self._earlier = earlier
+        """The choices of an earlier run, to make again."""
+        integers = [value for value in port.values if kind_of(value.view) == "int"]
+        self._offers = list(port.choices or integers)
+        self._text = _generated_text(port, inputs)
+        self._tokens = 0
+
+    def choose(self, choice: Choice, tolerance: float, between_steps: bool) -> Tensor:
+        if self._earlier is not None:
+            again = self._earlier[len(self.made) : len(self.made) + 1]
+            chosen = again[0] if again and again[0].shape == choice.own.shape else choice.own
+        else:
+            offers = self._token(choice) if between_steps else []
+            chosen = self._best(choice, offers or self._fitting(choice), tolerance)
+            if offers and not self.parted and not torch.equal(chosen[:, 0].cpu(), offers[0][1]):
+                self.parted = self._tokens
+            self.imposed += int((chosen != choice.own).any(1).sum())
+        self.made.append(chosen)
+        return chosen
+
+    def _token(self, choice: Choice) -> list[tuple[Value | None, Tensor]]:
+        """The next column of the port's text."""
+        if self._text is None or choice.own.shape != (len(self._text), 1):
+            return []
+        self._tokens += 1
+        if self._tokens == 1 and self._starts_with_a_marker(choice):
+            self._text = self._text[:, 1:]
+        return [(None, column) for column in self._text.T[self._tokens - 1 : self._tokens]]
+
+    def _starts_with_a_marker(self, choice: Choice) -> bool:
+        """A decoder's text starts with a token that was never chosen."""
+        assert self._text is not None
+        agreeing = (self._text[:, :2].to(choice.own) == choice.own).sum(0)
+        return len(agreeing) == 2 and bool(agreeing[1] > agreeing[0])
+
+    def _fitting(self, choice: Choice) -> list[tuple[Value | None, Tensor]]:
+        size = choice.own.numel()
+        fitting = (value for value in self._offers if value.view.size == size)
+        return [(value, to_tensor(value.view)) for value in islice(fitting, _OFFERS)]
+
+    def _best(
+        self, choice: Choice, offers: list[tuple[Value | None, Tensor]], tolerance: float
+    ) -> Tensor:
+        """The earliest offer that the scores excuse in the most rows, if in at least half."""
+        best, chosen, taken = (len(choice.own) - 1) // 2, choice.own, None
+        for value, offered in offers:
+            ordered, rows = choice.excused(offered, tolerance)
+            if (count := int(rows.sum())) > best:
+                best, chosen, taken = count, ordered.where(rows[:, None], choice.own), value
+            if best == len(choice.own):
+                break
+        if taken is not None:
+            self._offers.remove(taken)
+        return chosen
+
+
+def _generated_text(port: Trace, inputs: Any) -> Tensor | None:
+    """The port's first output, if that is a batch of tokens, without the prompt."""
+    first = next(iter((port.outputs or {}).values()), None)
+    if first is None or kind_of(first.value.view) != "int" or not first.value.view.shape:
+        return None
+    text = to_tensor(first.value.view).long()
+    text = text.reshape(-1, text.shape[-1])
+    for prompt in tensors_in(inputs).values():
+        if prompt.ndim and not prompt.is_floating_point():
+            prompt = prompt.cpu().long().reshape(-1, prompt.shape[-1])
+            if torch.equal(text[:, : prompt.shape[1]], prompt):
+                return text[:, prompt.shape[1] :]
+    return text

@@ -1,0 +1,49 @@
+"""Chooses the arithmetic of the reference's runs, from the precision of the port."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from tensormatch.models.matching.precision import FLOAT32_ROUNDING, Precision
+from tensormatch.models.replay.arithmetic import Arithmetic, coded_weight
+from tensormatch.models.replay.rounds import Ways
+from tensormatch.models.runtimes.torch_calls import float_type
+
+HALF = torch.float16, torch.bfloat16
+NUDGE = 4 * FLOAT32_ROUNDING
+"""Enough to change how every later operation rounds."""
+
+BufferTypes = Callable[[], Mapping[Tensor, torch.dtype]]
+"""Gives the type that the port has for each of the reference's buffers that it has too."""
+
+
+def ways_for(
+    root: nn.Module, precision: Precision, inputs: torch.dtype | None, types: BufferTypes
+) -> Ways:
+    """The search runs the reference as it is, with its float inputs in the type ``inputs``.
+
+    A yardstick is the reference in the port's type, quantized as the port is. In float32 that
+    would repeat the search exactly, so its values are nudged instead.
+    """
+    own, dtype = float_type(root) or inputs, getattr(torch, precision.dtype.name)
+    search, quantized = Arithmetic(inputs), precision.quantized
+    exact = Arithmetic(torch.float32, Tensor.float, wide=True) if own in HALF else None
+    if not (precision.is_half or quantized):
+        narrower = partial(Tensor.to, dtype=dtype) if own not in (None, dtype) else None
+        return Ways(search, [Arithmetic(dtype if narrower else inputs, narrower, nudge=NUDGE)])
+
+    def narrowed(weight: Tensor) -> Tensor:
+        if isinstance(weight, nn.Parameter):
+            return (coded_weight(weight, quantized.bits) if quantized else weight).to(dtype)
+        return weight.to(types().get(weight, dtype if weight in statistics else weight.dtype))
+
+    # A batch norm's statistics need the type of its weights. A table of angles must keep its own.
+    statistics = {b for m in root.modules() if m._parameters for b in m._buffers.values()}
+    nudge = 0.0 if precision.is_half else NUDGE
+    direct = Arithmetic(dtype, narrowed, nudge=nudge, quantized=quantized)
+    simulated = Arithmetic(
+        torch.float32, narrowed, wide=True, nudge=2 * precision.unit(), quantized=quantized
+    )
+    return Ways(search, [direct, simulated], exact)

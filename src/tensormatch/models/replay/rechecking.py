@@ -1,0 +1,198 @@
+"""Looks beneath the noise of half precision, by comparing the same two modules in float32."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map_only
+
+from tensormatch.models.matching.sites import Site, upstream
+from tensormatch.models.replay.arithmetic import Arithmetic
+from tensormatch.models.replay.partners import Partners, Weights
+from tensormatch.models.replay.precisions import HALF
+from tensormatch.models.runtimes import owner_of
+from tensormatch.models.runtimes.torch_calls import (
+    float_type,
+    is_computable,
+    is_dense,
+    own_inputs,
+    running,
+)
+from tensormatch.models.runtimes.torch_flow import dense_in
+from tensormatch.models.runtimes.torch_modules import Choices, Recorder
+from tensormatch.models.traces.trace import Trace, Value
+
+_CUSTOM = "a custom kernel runs there, which may round"
+_UNALIKE = "the weights there could not be rounded alike"
+_KEPT = "it keeps values in half precision"
+_OFF = 0.05
+"""Two forms of one weight, such as with a scale folded in and without, are further apart."""
+
+
+class Alike:
+    """Rounds the weights of one model as the other has them, and then widens them."""
+
+    def __init__(self, own: Weights, other: Weights, partners: Partners) -> None:
+        self.own, self.other, self.partners = own, other, partners
+        self.usual = float_type(other.root)
+        by_value = {other.fingerprint(tensor): tensor for tensor in _floats(other.root)}
+        by_name = dict(self._namesakes())
+        self.types: dict[Tensor, torch.dtype] = {}
+        """The other model's type for each weight that it has too."""
+        for tensor in _floats(own.root):
+            namesake = by_name.get(tensor)
+            if namesake is not None and _is_same_weight(tensor, namesake, own, other):
+                self.types[tensor] = namesake.dtype
+            elif (found := by_value.get(own.fingerprint(tensor))) is not None:
+                self.types[tensor] = found.dtype
+
+    def arithmetic(self, nudge: float = 0.0) -> Arithmetic:
+        exact = {*self.types, *self._fused()}
+        rough = {t: _UNALIKE for t in _floats(self.own.root) if t not in exact and self._rounds(t)}
+        return Arithmetic(torch.float32, self._wide, rough, wide=True, nudge=nudge)
+
+    def _type_for(self, tensor: Tensor) -> torch.dtype:
+        """A buffer that the other model lacks, such as RoPE's frequencies, stays as it is."""
+        usual = self.usual if isinstance(tensor, nn.Parameter) else None
+        return self.types.get(tensor, usual or tensor.dtype)
+
+    def _wide(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._type_for(tensor)).float()
+
+    def _rounds(self, tensor: Tensor) -> bool:
+        """Whole numbers, as in a mask or a gain of one, lose nothing."""
+        is_half = tensor.dtype in HALF or self._type_for(tensor) in HALF
+        return is_half and not torch.equal(tensor, tensor.round())
+
+    def _namesakes(self) -> Iterator[tuple[Tensor, Tensor]]:
+        for path, other in self.partners.items():
+            theirs = _held(self.other.modules[other])
+            for name, tensor in _held(self.own.modules[path]).items():
+                if name in theirs:
+                    yield tensor, theirs[name]
+
+    def _fused(self) -> Iterator[Tensor]:
+        """The weights of modules that hold the same values as their partners, in other pieces."""
+        for path, other in self.partners.items():
+            if self.own.totals[path] == self.other.totals[other]:
+                yield from self.own.modules[path].parameters()
+
+
+def _held(module: nn.Module) -> dict[str, Tensor]:
+    tensors = chain(module.named_parameters(recurse=False), module.named_buffers(recurse=False))
+    return {name: tensor for name, tensor in tensors if _is_float(tensor)}
+
+
+def _floats(root: nn.Module) -> list[Tensor]:
+    return [tensor for tensor in chain(root.parameters(), root.buffers()) if _is_float(tensor)]
+
+
+def _is_float(tensor: Tensor) -> bool:
+    return is_dense(tensor) and is_computable(tensor.dtype)
+
+
+def _is_same_weight(one: Tensor, other: Tensor, own: Weights, others: Weights) -> bool:
+    """Whether any difference is a fault. Rounding twice moves a few values, each by one step."""
+    if own.fingerprint(one) == others.fingerprint(other):
+        return True
+    if one.shape != other.shape:
+        return False
+    dtype = getattr(torch, own.dtype.name)
+    one, other = (tensor.detach().to("cpu", dtype).float() for tensor in (one, other))
+    few = (one != other).sum() <= one.numel() / 4 + 1
+    twice = few and torch.allclose(one, other, rtol=torch.finfo(dtype).eps, atol=1e-7)
+    return not twice and bool(torch.dist(one, other) <= _OFF * other.norm())
+
+
+def widened_trace(model: Any, inputs: Any, arithmetic: Arithmetic, trace: Trace) -> Trace:
+    """Run the port in float32, and note which of its values coarser rounding still reaches."""
+    root = owner_of(model)
+    flow = _Roughness(trace, float_type(root))
+    inputs = own_inputs(inputs, root, torch.float32)
+    with running(root):
+        with arithmetic.applied(root, flow), _Pointers(flow):
+            result = Recorder(trace, flow).watch(model, inputs)
+        trace.finish(result)
+    return trace
+
+
+class _Roughness(Choices):
+    def __init__(self, trace: Trace, dtype: torch.dtype | None) -> None:
+        super().__init__(trace)
+        self._narrow = partial(_narrowed, dtype if dtype in HALF else torch.bfloat16)
+
+    def compute(self, func: Any, args: Any, kwargs: Any, sources: frozenset[Any]) -> Any:
+        remarks = [_KEPT] * any(t.dtype in HALF for t in dense_in((*args, *kwargs.values())))
+        if getattr(func, "namespace", "aten") in ("aten", "prim"):
+            result = super().compute(func, args, kwargs, sources)
+        else:
+            remarks, result = [_CUSTOM], self._custom(func, args, kwargs)
+        for tensor in dense_in([result] if remarks else []):
+            self.add(tensor, remarks)
+        return result
+
+    def _custom(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """A kernel that takes only half precision gets it, so that the others can be checked."""
+        try:
+            return func(*args, **kwargs)
+        except Exception:
+            if not hasattr(func, "_schema") or func._schema.is_mutable:
+                raise
+        with _disable_current_modes():
+            args, kwargs = tree_map_only(Tensor, self._narrow, (args, kwargs))
+            return tree_map_only(Tensor, partial(_narrowed, torch.float32), func(*args, **kwargs))
+
+
+def _narrowed(dtype: torch.dtype, tensor: Tensor) -> Tensor:
+    return tensor.to(dtype) if is_computable(tensor.dtype) else tensor
+
+
+class _Pointers(TorchFunctionMode):  # type: ignore[misc]
+    """Triton's kernels, like all that take pointers, show only by asking for an address."""
+
+    def __init__(self, flow: _Roughness) -> None:
+        super().__init__()
+        self._flow = flow
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.data_ptr and is_dense(args[0]):
+            self._flow.add(args[0], [_CUSTOM])
+        return func(*args, **kwargs or {})
+
+
+def excuse_for(
+    site: Site, matched: set[Value], first: Mapping[Any, Site], unit: float
+) -> str | None:
+    """Why a right port might fail at this site in float32, if it might."""
+    unjudged = [each for each in upstream(site) if each.verdict is None]
+    remarks = [remark for each in (site, *unjudged) for remark in each.rough]
+    if site.match is not None:
+        remarks += _remarks_before(site.match.value, matched)
+    before = first.get(site.place)
+    if before is not None and before.passed and _error(site) > 4 * (_error(before) + unit):
+        # A fault is no larger for being computed precisely.
+        remarks.append("the models compute something else in that type")
+    return min(remarks, default=None)
+
+
+def _error(site: Site) -> float:
+    error = site.verdict and site.verdict.entry.rel_l2
+    return float("inf") if error is None else error
+
+
+def _remarks_before(value: Value, matched: set[Value]) -> Sequence[str]:
+    """Those on the port's way to ``value`` from the last values that were compared."""
+    remarks, seen, pending = [], {value}, [value]
+    while pending:
+        for source in pending.pop().sources:
+            if isinstance(source, str):
+                remarks.append(source)
+            elif source not in seen and source not in matched:
+                seen.add(source)
+                pending.append(source)
+    return remarks

@@ -1,0 +1,259 @@
+"""Replays the reference until every site has the right counterpart and a final verdict.
+
+A value that differs is not always a fault. The port may have folded a scale into the next layer,
+or the value may only resemble the one that was sought. What follows it tells which: after a fault,
+the later values agree if the port's value is put in, and otherwise they agree if it is left out.
+So each run puts in only values that pass or that are reported, and no error goes unaccounted for.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from tensormatch.core.view import View
+from tensormatch.models.matching.counterparts import mutual
+from tensormatch.models.matching.layouts import PLAIN
+from tensormatch.models.matching.sites import Place, Site, healed, upstream
+from tensormatch.models.replay.arithmetic import Arithmetic
+from tensormatch.models.replay.choices import Chooser
+from tensormatch.models.replay.running import Reference, Run, Visitor
+from tensormatch.models.replay.visitors import Plan, Port, Repeat, Search
+
+_ROUNDS, _CLAIMING_ROUNDS = 10, 5
+_BETTER, _WORSE = 0.5, 1.5
+"""Factors on a later value's error that show it to be better or worse without the port's value."""
+_NOTICEABLE = 0.05
+"""The share of its limit from which an error can be evidence."""
+_DILUTION = 2000
+"""An error of this many times the noise cannot leave the next value within rounding."""
+
+
+class Ways(NamedTuple):
+    """The arithmetic of each kind of run."""
+
+    search: Arithmetic
+    yardsticks: Sequence[Arithmetic]
+    """With the port's kind of noise. The first one that the reference can run in is used."""
+    exact: Arithmetic | None = None
+    """For a reference in half precision. Its own results are then a yardstick."""
+
+
+@dataclass
+class Rounds:
+    reference: Reference
+    port: Port
+    ways: Ways
+    progress: Callable[[], None]
+
+    def __post_init__(self) -> None:
+        self.plan = Plan()
+        self.compensated: list[Site] = []
+        """Paired values that differ, and that later modules make up for."""
+
+    def search(self, plan: Plan | None = None) -> Run:
+        chooser = Chooser(self.port.trace, self.reference.inputs)
+        run = self._prepared(self.ways.search, Search(self.port, plan or self.plan), chooser)
+        try:
+            run.start()
+        except Exception:
+            # Wrong indices from the port can make the reference raise. It then keeps its own.
+            unfit = {s.place for s in run.sites if s.failed and s.view and not s.view.dtype.grid}
+            if not unfit:
+                raise
+            (plan or self.plan).dismissed |= unfit
+            return self.search(plan)
+        return run
+
+    def settled(self, run: Run | None = None) -> Run:
+        """The last search. ``run`` is the first, if that has been made."""
+        for number in range(1, _ROUNDS + 1):
+            run = run or self.search()
+            if number > _CLAIMING_ROUNDS or not self.claim(run):
+                self.confirm(run)
+                if number == _ROUNDS or not (self._dismiss(run) or self._straighten(run)):
+                    break
+            run = None
+        assert run is not None
+        return run
+
+    def claim(self, run: Run) -> bool:
+        """Trust each candidate that no other site is nearer to. Returns whether any is new."""
+        winners = mutual(run.sites, lambda site: site.match or site.candidate)
+        # A norm hides a wrong scale, so beside a failure no value counts as sound.
+        sound = set() if any(site.failed for site in run.sites) else healed(run.sites)
+        diluted = _DILUTION * self.port.precision.noise
+        new = {
+            site.place
+            for site in run.sites
+            if site.candidate and site.place in winners
+            if site not in sound or site.candidate.score < diluted
+        }
+        self.plan.trusted |= new
+        return bool(new)
+
+    def confirm(self, run: Run) -> None:
+        """Judge again what misses the floors, now against the noise that the reference shows."""
+        explicit, store = self.port.judge.is_explicit, self.port.trace.store
+        failing = {site: site.view for site in run.sites if site.view is not None}
+        doubtful = {
+            s for s, view in failing.items() if view.dtype.grid and not explicit(s.place.key)
+        }
+        yardsticks: dict[Site, list[View]] = defaultdict(list)
+
+        def make_exact(site: Site, view: View) -> None:
+            if site in doubtful:
+                yardsticks[site].append(failing[site])
+                failing[site] = store.keep(view)
+
+        def judge(site: Site, view: View | None) -> None:
+            if site in doubtful and view is not None:
+                yardsticks[site].append(store.keep(view))
+            if site in failing:
+                site.verdict = self.port.verdict(site, failing.pop(site), yardsticks.pop(site, ()))
+                site.view = None
+
+        if doubtful and self.ways.exact:
+            self._repeat(run, self.ways.exact, make_exact)
+        for way in self.ways.yardsticks if doubtful else ():
+            try:
+                self._repeat(run, way, judge)
+                break
+            except Exception:  # Not every operation exists in every type.
+                if way is self.ways.yardsticks[-1]:
+                    raise
+        for site in list(failing):
+            judge(site, None)
+
+    def _dismiss(self, run: Run) -> bool:
+        """Drop the failing counterparts that later values speak against. Returns whether any."""
+        failing = [site for site in run.sites if site.failed and site.place.kind != "result"]
+        later = _later(run.sites, failing)
+        watched = {site for sites in later.values() for site in sites}
+        without = self._excess_without(run, [*failing, *filter(_is_carrier, watched)], watched)
+
+        def is_compensated(site: Site) -> bool:
+            if site.reordered and any(each.failed for each in later[site]):
+                return True
+            return any(s.failed and without[s] < _BETTER * s.excess for s in later[site])
+
+        def is_confirmed(site: Site) -> bool:
+            telling = (s for s in later[site] if not s.follows or s.place.kind != "input")
+            return any(without[s] > max(_WORSE * s.excess, _NOTICEABLE) for s in telling)
+
+        dropped: set[Site] = set()
+        for site in failing:
+            if not dropped.isdisjoint(upstream(site)):
+                continue  # Its own error is not known yet.
+            if is_compensated(site):
+                dropped.add(site)
+                self.compensated += [site] * (site.firm and not site.reordered)
+            elif not (self._is_certain(site, bool(later[site])) or is_confirmed(site)):
+                dropped.add(site)
+        for site in dropped:
+            reordering = site.reordered and site.place not in self.plan.reordered
+            (self.plan.reordered if reordering else self.plan.dismissed).add(site.place)
+        return bool(dropped)
+
+    def _is_certain(self, site: Site, is_used: bool) -> bool:
+        """Whether the port must have this very value, even if nothing later shows it."""
+        if self.port.trace.outputs is None and not is_used:  # It is where a mapping ends.
+            return True
+        roles = {each.place.role for each in self.compensated}
+        is_product = site.place.kind in ("output", "input gradient", "weight gradient")
+        return site.firm and is_product and site.place.role not in roles
+
+    def _excess_without(
+        self, run: Run, withheld: Collection[Site], watched: Collection[Site]
+    ) -> dict[Site, float]:
+        found = {site: site.excess for site in watched}
+
+        def watch(site: Site, view: View) -> None:
+            if site in found:
+                found[site] = self.port.verdict(site, view).excess
+
+        if watched:
+            self._repeat(run, self.ways.search, watch, set(withheld))
+        return found
+
+    def _straighten(self, run: Run) -> bool:
+        """Find values that the port has in another order by mistake. Returns whether any.
+
+        They are right as a set, so it is the next module that seems wrong. But it is right on the
+        values as they lie.
+        """
+        if not any(site.failed for site in run.sites):
+            return False
+        suspects = {
+            place: after
+            for place, after in _rearranged_before_trouble(run.sites)
+            if self.plan.plain.isdisjoint((place, after))
+        }
+        if not suspects:
+            return False
+        trial = self.search(replace(self.plan, plain=self.plan.plain | suspects.keys()))
+        cured = {
+            site.place
+            for site in trial.sites
+            if site.match and (site.passed or not site.firm) and self.port.is_near(site.match)
+        }
+        found = {place for place, after in suspects.items() if after in cured}
+        self.plan.plain |= found
+        return bool(found)
+
+    def _repeat(
+        self,
+        run: Run,
+        way: Arithmetic,
+        watch: Callable[[Site, View], None],
+        withheld: Collection[Site] = (),
+    ) -> None:
+        chooser = Chooser(self.port.trace, self.reference.inputs, run.chooser.made)
+        self._prepared(way, Repeat(self.port, run.sites, watch, withheld), chooser).start()
+
+    def _prepared(self, way: Arithmetic, visitor: Visitor, chooser: Chooser) -> Run:
+        run = Run(self.reference, way, visitor, chooser, self.port.precision.noise)
+        run.progress = self.progress
+        return run
+
+
+def _later(sites: Sequence[Site], failing: Collection[Site]) -> dict[Site, list[Site]]:
+    """For each failing site, the nearest judged sites that are computed from it."""
+    later: dict[Site, list[Site]] = defaultdict(list)
+    reaching: dict[Site, set[Site]] = {}
+    members = set(failing)
+    for site in sites:
+        found = members.intersection(site.sources)
+        found.update(*(reaching.get(source, ()) for source in site.sources))
+        if site.verdict is None or _is_carrier(site):
+            reaching[site] = found
+        for source in found if site.verdict else ():
+            later[source].append(site)
+    return later
+
+
+def _is_carrier(site: Site) -> bool:
+    """An activation hands on a folded scale or an order of channels, for a later layer to undo."""
+    return site.passed and site.is_leaf and site.place.kind == "output" and not site.has_weights
+
+
+def _rearranged_before_trouble(sites: Sequence[Site]) -> Iterator[tuple[Place, Place]]:
+    """Each value that passed in another order, with a value made from it that did not pass.
+
+    If the reference reshapes it on the way, the port must have meant to reorder it there.
+    """
+    sound, reshaped = healed(sites), {}
+    for site in sites:
+        if site.handed_on and site.echo_of:
+            is_reshaped = site.shape != site.echo_of.shape and site.place.kind == "input"
+            reshaped[site.echo_of] = site if is_reshaped else site.echo_of
+        elif site.failed or not (site.match or site.echo_of or site in sound):
+            for source in filter(_is_rearranged, site.sources):
+                yield reshaped.get(source, source).place, site.place
+
+
+def _is_rearranged(site: Site) -> bool:
+    """Whether it passed by value, with all of a value of the port's in another order."""
+    if site.match is None or site.firm or not site.passed or site.match.layout == PLAIN:
+        return False
+    return site.match.value.view.size == site.size

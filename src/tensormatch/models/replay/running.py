@@ -1,0 +1,236 @@
+"""One run of the reference, in which a visitor may replace each value between two modules."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
+
+from tensormatch.backends import view_of
+from tensormatch.core.view import View
+from tensormatch.models.matching.sites import Kind, Place, Site
+from tensormatch.models.replay.arithmetic import Arithmetic
+from tensormatch.models.replay.choices import Choice, Chooser
+from tensormatch.models.replay.gradients import backward, differentiable
+from tensormatch.models.runtimes import owner_of, require_output
+from tensormatch.models.runtimes.inputs import called
+from tensormatch.models.runtimes.torch_calls import (
+    each_tensor,
+    hooked,
+    modules_of,
+    own_inputs,
+    running,
+    tensors_in,
+    to_tensor,
+    uncompiled,
+)
+from tensormatch.models.runtimes.torch_flow import Flow, chosen_by
+from tensormatch.models.traces.keys import Key
+from tensormatch.models.traces.trace import opened
+
+_INPUT = object()
+"""Marks what is made from the model's inputs."""
+_SCORE_NOISE = 4.0
+"""Rounding may swap scores that are this many times a layer's noise apart, of the largest score."""
+_GRADIENTS: dict[Kind, Kind] = {"input": "input gradient", "output": "output gradient"}
+
+
+class Arrival(NamedTuple):
+    site: Site
+    view: View
+    forward: Site | None = None
+    """For a gradient, the site of the value that it belongs to."""
+
+
+class Visitor(Protocol):
+    def visit(self, arrivals: Mapping[str, Arrival]) -> Mapping[str, View]:
+        """Take the tensors that cross one boundary together, and return any replacements."""
+
+
+class Reference(NamedTuple):
+    """The model to replay, and what to run it on."""
+
+    model: Any
+    inputs: Any
+    seeds: Mapping[str, Tensor] | None = None
+    """The gradient of each output, if there is to be a backward pass."""
+
+    @property
+    def root(self) -> nn.Module:
+        return owner_of(self.model)
+
+
+class _Frame(NamedTuple):
+    module: str
+    number: int
+    lent: list[tuple[Tensor, Tensor, int]]
+    """Each replaced argument, with its replacement and that one's version."""
+
+
+class Run(Flow):
+    """After `start`, `sites` has every site in running order."""
+
+    def __init__(
+        self,
+        reference: Reference,
+        arithmetic: Arithmetic,
+        visitor: Visitor,
+        chooser: Chooser,
+        noise: float,
+    ) -> None:
+        super().__init__()
+        self.reference, self.arithmetic, self.visitor = reference, arithmetic, visitor
+        self.chooser, self.noise = chooser, noise
+        self.sites: list[Site] = []
+        self.opaque: dict[str, str] = {}
+        self.progress: Callable[[], None] = lambda: None
+        self._modules = modules_of(reference.root)
+        self._weights = {path: _own_weights(module) for path, module in self._modules.items()}
+        self._is_method = not isinstance(reference.model, nn.Module)
+        self._counts: Counter[str] = Counter()
+        self._stack: list[_Frame] = []
+        self._steps = 0
+
+    def start(self) -> None:
+        root, seeds = self.reference.root, self.reference.seeds
+        inputs = own_inputs(self.reference.inputs, root, self.arithmetic.inputs)
+        parameters = list(root.parameters())
+        with running(root, grad=seeds is not None), ExitStack() as stack:
+            if seeds is not None:
+                inputs = differentiable(inputs)
+            for tensor in tensors_in(inputs).values():
+                self.add(tensor, [_INPUT])
+            stack.enter_context(uncompiled())
+            stack.enter_context(self.arithmetic.applied(root, self))
+            with hooked(root, self._entering, self._leaving), self:
+                result = called(self.reference.model, inputs)
+            with _disable_current_modes():
+                self._finish(result)
+            if seeds is not None:
+                self.tags.clear()
+                gradients = backward(result, seeds, parameters, self)
+                with _disable_current_modes():
+                    self._visit_weights(gradients)
+
+    def compute(self, func: Any, args: Any, kwargs: Any, sources: frozenset[Any]) -> Any:
+        result = func(*self.arithmetic.operands(func, args), **kwargs)
+        indices = chosen_by(func, args, result)
+        if indices is None or not indices.numel():
+            return result
+        unchecked = (s.depth for s in sources if isinstance(s, Site) and not s.match)
+        tolerance = _SCORE_NOISE * self.noise * math.sqrt(1 + max(unchecked, default=0) / 4)
+        choice = Choice(func, args, kwargs, indices)
+        chosen = self.chooser.choose(choice, tolerance, between_steps=not self._stack)
+        return result if torch.equal(chosen, choice.own) else choice.result(chosen, result)
+
+    def _entering(self, path: str, arguments: Any) -> Any:
+        caller = self._stack[-1].module if self._stack else ""
+        self._steps += self._is_method and not self._stack
+        self._counts[path] += 1
+        self._stack.append(frame := _Frame(path, self._counts[path], []))
+        return self._crossing(frame, "input", caller, arguments)
+
+    def _leaving(self, path: str, output: Any) -> Any:
+        while (frame := self._stack.pop()).module != path:  # Those inside it have raised.
+            pass
+        for original, replacement, version in frame.lent:
+            if replacement._version != version and not replacement.requires_grad:
+                original.copy_(replacement)  # The caller counts on the change in place.
+        self.progress()
+        if not path and not self._is_method:
+            return output
+        return self._crossing(
+            frame, "output", self._stack[-1].module if self._stack else "", output
+        )
+
+    def _crossing(self, frame: _Frame, kind: Kind, caller: str, held: Any) -> Any:
+        """Visit the tensors that go into a call or come out of it."""
+        if not (tensors := tensors_in(held)):
+            return held
+        owner, other = (caller, frame.module) if kind == "input" else (frame.module, caller)
+        with _disable_current_modes():
+            places = {p: Place(Key(frame.module, frame.number, p), kind) for p in tensors}
+            arrivals = {p: self._arrival(places[p], owner, tensors[p]) for p in tensors}
+            replacements = self.visitor.visit(arrivals)
+            passed = {}
+            for part, tensor in tensors.items():
+                site = arrivals[part].site
+                passed[part] = new = self._passed_on(site, tensor, replacements.get(part))
+                if new.requires_grad and self.reference.seeds is not None:
+                    new.register_hook(partial(self._gradient, site, other))
+                if kind == "input" and new is not tensor and not new.is_inference():
+                    frame.lent.append((tensor, new, new._version))
+        return each_tensor(held, lambda part, _: passed[part])
+
+    def _arrival(
+        self, place: Place, owner: str, tensor: Tensor, forward: Site | None = None
+    ) -> Arrival:
+        tag = self.tag_of(tensor)
+        sources = [source for source in tag.sources if isinstance(source, Site)]
+        site = Site(place, owner, tuple(tensor.shape), sources, tag.own, step=self._steps)
+        site.variable = _INPUT in tag.sources or any(source.variable for source in sources)
+        site.variable |= forward is not None
+        site.rough = [source for source in tag.sources if isinstance(source, str)]
+        site.ranks = frozenset(weight.ndim for weight in self._weights[place.key.module].values())
+        site.is_leaf = not self._modules[place.key.module]._modules
+        self.sites.append(site)
+        view = view_of(tensor if self.arithmetic.nudge else self.arithmetic.disturbed(tensor))
+        assert view is not None
+        return Arrival(site, view, forward)
+
+    def _passed_on(self, site: Site, tensor: Tensor, replacement: View | None) -> Tensor:
+        """The tensor with which the run goes on. Its gradient reaches the original unchanged."""
+        repeats = site.echo_of is not None and (site.follows or site.match is None)
+        passed = tensor
+        if replacement is not None or (tensor.requires_grad and torch.is_grad_enabled()):
+            passed = tensor.clone()
+        if replacement is not None:
+            passed.detach().copy_(to_tensor(replacement))
+        if not repeats:
+            passed = self.arithmetic.disturbed(passed)
+            self.mark(passed, site)
+        elif passed is not tensor:
+            self.mark(passed, site.echo_of)
+        return passed
+
+    def _finish(self, result: Any) -> None:
+        tensors, arrivals = tensors_in(result), {}
+        for part, leaf in opened(result):
+            place = Place(Key("", 1, part), "result")
+            if part in tensors:
+                arrivals[part] = self._arrival(place, "", tensors[part])
+            elif isinstance(leaf, View):
+                self.sites.append(site := Site(place, "", leaf.shape))
+                arrivals[part] = Arrival(site, leaf)
+            elif leaf.value is not None:
+                self.opaque[str(place)] = type(leaf.value).__name__
+        require_output(arrivals, self.opaque, "expected")
+        self.visitor.visit(arrivals)
+
+    def _gradient(self, forward: Site, owner: str, gradient: Tensor | None) -> Tensor | None:
+        if gradient is None or gradient.layout is not torch.strided:
+            return None
+        with _disable_current_modes():
+            place = Place(forward.place.key, _GRADIENTS[forward.place.kind])
+            arrival = self._arrival(place, owner, gradient, forward)
+            replacements = self.visitor.visit({"": arrival})
+            return self._passed_on(arrival.site, gradient, replacements.get(""))
+
+    def _visit_weights(self, gradients: Mapping[Tensor, Tensor]) -> None:
+        left = dict(gradients)
+        for path in reversed(self._modules):
+            for name, weight in self._weights[path].items():
+                if (gradient := left.pop(weight, None)) is not None:
+                    place = Place(Key(path, 1, name), "weight gradient")
+                    arrival = self._arrival(place, path, gradient)
+                    arrival.site.echo_of = None
+                    self.visitor.visit({"": arrival})
+
+
+def _own_weights(module: nn.Module) -> dict[str, Tensor]:
+    return {name: weight for name, weight in module._parameters.items() if weight is not None}

@@ -1,0 +1,222 @@
+"""What happens at each site: a search for its counterpart, or a repeat of an earlier search."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tensormatch.check.baseline import Rounding
+from tensormatch.core.view import ArrayView, View
+from tensormatch.models.matching.counterparts import Counterparts
+from tensormatch.models.matching.judging import Judge, are_identical
+from tensormatch.models.matching.layouts import PLAIN
+from tensormatch.models.matching.lookup import Match, Wanted
+from tensormatch.models.matching.precision import Precision
+from tensormatch.models.matching.sites import Place, Site, Verdict
+from tensormatch.models.replay.partners import Partners
+from tensormatch.models.replay.running import Arrival
+from tensormatch.models.traces.samples import Sample
+from tensormatch.models.traces.trace import Call, Slot, Trace
+
+_SURELY = 4e-4
+"""A value that is nearer than this plus a few layers' noise needs no other evidence."""
+
+
+@dataclass
+class Plan:
+    """What earlier runs have shown about the counterparts of sites."""
+
+    trusted: set[Place] = field(default_factory=set)
+    """These take their nearest value even if it is not near, since no other site is nearer."""
+    dismissed: set[Place] = field(default_factory=set)
+    """These have none, though the port has a value that looks like it."""
+    reordered: set[Place] = field(default_factory=set)
+    """These have theirs in another order, though its shape is the same."""
+    plain: set[Place] = field(default_factory=set)
+    """These must take theirs as it lies, since that is how the port goes on to use it."""
+
+
+@dataclass
+class Port:
+    """The side that is under test, with all that is needed to judge its values."""
+
+    trace: Trace
+    precision: Precision
+    judge: Judge
+    partners: Partners = field(default_factory=dict)
+    any_order: bool = False
+    """Whether its outputs may have their axes in any order."""
+    weight_gradients: Mapping[Place, Match] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.counterparts = Counterparts(self.trace)
+        self.calls = {(call.module, call.number): call for call in self.trace.finished}
+
+    def verdict(self, site: Site, expected: View, yardsticks: Sequence[View] = ()) -> Verdict:
+        assert site.match is not None
+        actual = site.match.facing(site.shape)
+        unit = self.precision.unit(actual.dtype, expected.dtype, norm=site.is_norm)
+        rounding = Rounding(nudged=yardsticks, unit=unit)
+        return self.judge.verdict(site.place, actual, expected, self.mask(site), rounding)
+
+    def is_near(self, match: Match) -> bool:
+        return match.score < _SURELY + 4 * self.precision.noise
+
+    def mask(self, site: Site) -> View | None:
+        if site.place.kind == "weight gradient":
+            return None
+        return self.judge.mask(site.place.key, site.shape)
+
+    def replacement(self, site: Site, expected: View) -> View | None:
+        """The port's value, but for any NaN in the padding, which would spread."""
+        assert site.match is not None
+        actual = site.match.facing(site.shape)
+        if isinstance(actual, Sample) or actual.shape != expected.shape:
+            return None
+        if are_identical(actual, expected):
+            return None
+        if (mask := self.mask(site)) is None or actual.dtype.kind != "float":
+            return actual
+        kept = mask.read() | np.isfinite(actual.values())
+        if kept.all():
+            return actual
+        return ArrayView(np.where(kept, actual.read(), actual.dtype.carrier.type(0)), actual.dtype)
+
+
+class Search:
+    """Gives each site a counterpart if it has one, and a verdict by the criterion's floors."""
+
+    def __init__(self, port: Port, plan: Plan) -> None:
+        self.port, self.plan = port, plan
+        self._out_of_step: set[str] = set()
+        """Modules whose calls no longer pair by number: the port splits its work otherwise."""
+
+    def visit(self, arrivals: Mapping[str, Arrival]) -> Mapping[str, View]:
+        selects = self.port.judge.selects
+        arrivals = {p: a for p, a in arrivals.items() if selects(a.site.place.key)}
+        if not arrivals:
+            return {}
+        wanted = {part: Wanted(a.view, self.port.mask(a.site)) for part, a in arrivals.items()}
+        place = next(iter(arrivals.values())).site.place
+        slots = self._slots(place)
+        paired = self._paired(place, wanted, slots)
+        replacements = {}
+        for part, (site, view, forward) in arrivals.items():
+            site.expected_in_port = place.kind == "output" and bool(slots) and len(wanted) == 1
+            if place.kind.endswith("gradient"):
+                self._find_gradient(site, forward)
+            elif part in paired:
+                self._take(site, wanted[part], paired[part])
+                site.moved = place.kind != "input" and slots.get(part, site.slot) is not site.slot
+            elif site.expected_in_port and all(
+                s.value.view.size < site.size for s in slots.values()
+            ):
+                site.echo_of = None  # Its partner returns too little, whatever other modules have.
+            elif place.kind != "result" or self.port.trace.outputs is None:
+                self._look_up(site, wanted[part], slots)
+            if site.match is not None and self._is_dismissed(site, site.match):
+                site.refused, site.match, site.slot = site.match.value, None, None
+            if site.match is not None:
+                self._judge(site, wanted[part])
+                if place.kind != "result" and (new := self.port.replacement(site, view)):
+                    replacements[part] = new
+        return replacements
+
+    def _slots(self, place: Place) -> Mapping[str, Slot]:
+        if place.kind == "result":
+            return self.port.trace.outputs or {}
+        call = self._call(place)
+        return {} if call is None else call.inputs if place.kind == "input" else call.outputs
+
+    def _call(self, place: Place) -> Call | None:
+        partner = self.port.partners.get(place.key.module)
+        return None if partner is None else self.port.calls.get((partner, place.key.call))
+
+    def _paired(
+        self, place: Place, wanted: Mapping[str, Wanted], slots: Mapping[str, Slot]
+    ) -> Mapping[str, Slot]:
+        if place.kind == "result":
+            return self.port.counterparts.in_result(wanted, slots)
+        if not slots or place.key.module in self._out_of_step or place.kind.endswith("gradient"):
+            return {}
+        paired = self.port.counterparts.in_call(wanted, slots)
+        if not paired and place.kind == "output":
+            self._out_of_step.add(place.key.module)
+        return paired
+
+    def _take(self, site: Site, wanted: Wanted, slot: Slot) -> None:
+        counterparts, value = self.port.counterparts, slot.value
+        site.firm, site.slot = True, slot
+        site.match = counterparts.facing(wanted, value, site.place, self.port.any_order)
+        if site.place.kind != "result" and self._is_reordered(site):
+            site.match = counterparts.reordering(wanted, value) or site.match
+
+    def _is_reordered(self, site: Site) -> bool:
+        return any(each and each.place in self.plan.reordered for each in (site, site.echo_of))
+
+    def _look_up(self, site: Site, wanted: Wanted, slots: Mapping[str, Slot]) -> None:
+        site.straightened = site.place in self.plan.plain
+        earlier = None if site.straightened else site.echo_of
+        if earlier is not None and self.port.judge.selects(earlier.place.key):
+            site.handed_on = True
+            return
+        hints = [slot.value for slot in slots.values()]
+        match = self.port.counterparts.by_value(wanted, site.cursor, hints)
+        if match is None:
+            return
+        if self.port.is_near(match) or site.place in self.plan.trusted:
+            site.match = match._replace(layout=PLAIN) if site.straightened else match
+            site.slot = match.value.slot if site.place.kind == "output" else None
+        elif site.variable and site.place not in self.plan.dismissed and wanted.kind == "float":
+            site.candidate = match
+
+    def _find_gradient(self, site: Site, forward: Site | None) -> None:
+        if forward is None:
+            site.match, site.firm = self.port.weight_gradients.get(site.place), True
+        elif forward.match and forward.slot and forward.slot.gradient:
+            site.match = forward.match._replace(value=forward.slot.gradient)
+            site.firm = forward.firm
+
+    def _is_dismissed(self, site: Site, match: Match) -> bool:
+        if site.place.kind == "result" and site.firm:
+            return False
+        repeats = site.echo_of is not None and site.echo_of.refused is match.value
+        return repeats or site.place in self.plan.dismissed
+
+    def _judge(self, site: Site, wanted: Wanted) -> None:
+        assert site.match is not None
+        site.verdict = self.port.verdict(site, wanted.view)
+        site.excess = site.verdict.excess
+        if not site.verdict.passed:
+            site.view = self.port.trace.store.keep(wanted.view)
+            site.verdict = site.verdict._replace(explanation=None)
+            if site.firm and site.place.kind != "result":
+                site.reordered = self.port.counterparts.reordering(wanted, site.match.value)
+
+
+class Repeat:
+    """Gives each site the counterpart that a search found, and shows the visit to ``watch``."""
+
+    def __init__(
+        self,
+        port: Port,
+        sites: Sequence[Site],
+        watch: Callable[[Site, View], None],
+        withheld: Collection[Site] = (),
+    ) -> None:
+        self.port, self.watch, self.withheld = port, watch, withheld
+        self.earlier = {site.place: site for site in sites}
+
+    def visit(self, arrivals: Mapping[str, Arrival]) -> Mapping[str, View]:
+        replacements = {}
+        for part, (site, view, _) in arrivals.items():
+            earlier = self.earlier.get(site.place)
+            if earlier is None or earlier.match is None or earlier.shape != site.shape:
+                continue
+            self.watch(earlier, view)
+            if earlier in self.withheld or (earlier.follows and earlier.echo_of in self.withheld):
+                continue
+            site.match = earlier.match
+            if not earlier.follows and (new := self.port.replacement(earlier, view)):
+                replacements[part] = new
+        return replacements
