@@ -70,7 +70,17 @@ def padded_heads(heads):
     return np.concatenate([heads, np.zeros_like(heads[:, :2])], 1)
 
 
+def tensorrt(tensors):
+    return renamed(tensors, {"gate_proj": "fc", "up_proj": "gate", "down_proj": "proj"})
+
+
+def keras_variables(tensors):
+    leaves = ("weight", "bias", "running_mean", "running_var")
+    return renamed(tensors, {f"{leaf}$": f"vars.{n}" for n, leaf in enumerate(leaves)})
+
+
 LAYOUTS = {
+    "TensorRT-LLM": (decoder, tensorrt),
     "vLLM": (biased, to.vllm),
     "grouped qkv": (biased, to.grouped),
     "alternating rows": (biased, lambda t: to.fused(t, to.GATE_UP, "gate_up", to.MLP)),
@@ -113,6 +123,7 @@ REVERSIBLE = [
     *("vLLM", "grouped qkv", "alternating rows", "two ranks", "Meta", "Flax", "scanned Flax"),
     *("stacked and fused", "stacked experts", "pipeline", "from 1", "tied", "Keras", "ResNet"),
     *("expert parallel", "data parallel", "uneven ranks", "split both ways", "tiles", "flat"),
+    *("TensorRT-LLM", "shared key heads"),
 ]
 
 
@@ -277,9 +288,51 @@ def test_two_exchanged_layers_of_many_leave_the_rules_as_they_are():
     assert not found and str(found) == str(tm.infer_map(to.megatron(deep), deep))
 
 
-def test_a_swap_within_one_block_of_a_resnet():
-    actual = to.transformers_resnet(swapped(convnet(), "layer1.0.conv1", "layer1.0.conv2"))
-    assert not tm.infer_map(actual, convnet())
+def local_experts(tensors):
+    return renamed(
+        tensors, {r"(.*experts)\.(\d)": lambda m: f"ep{int(m[2]) // 2}.{m[1]}.{int(m[2]) % 2}"}
+    )
+
+
+def swap(one, other):
+    return lambda tensors: swapped(tensors, one, other)
+
+
+HARD_TO_SEE = {
+    "across two of four stages": (partial(decoder, layers=8), to.pipeline, swap("s.1.", "s.2.")),
+    "experts across ranks": (mixture, to.expert_parallel, swap("experts.1.", "experts.2.")),
+    "one layer's experts": (mixture, local_experts, swap("1.mlp.experts.1.", "1.mlp.experts.2.")),
+    "norms of a stack": (decoder, layers, swap("0.input_layernorm", "0.post_attention_layernorm")),
+    "a transpose in a stack": (decoder, layers, FAULTS["a transpose"]),
+    "within a block": (convnet, to.transformers_resnet, swap("layer1.0.conv1", "layer1.0.conv2")),
+    "height and width": (convnet, to.keras, each(r"2\.1\.conv1", lambda v: v.swapaxes(2, 3))),
+    "mean and variance": (
+        convnet,
+        keras_variables,
+        swap("2.1.bn1.running_mean", "2.1.bn1.running_var"),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", HARD_TO_SEE)
+def test_a_fault_that_some_rule_could_describe_is_a_problem_both_ways(name):
+    build, convert, fault = HARD_TO_SEE[name]
+    assert_explained(convert(build()), build())
+    assert not tm.infer_map(convert(fault(build())), build())
+    assert_explained(build(), convert(build()))
+    assert not tm.infer_map(fault(build()), convert(build()))
+
+
+def test_a_stack_without_a_rule_gets_one_line_with_its_flaw():
+    (problem,) = tm.infer_map(layers(FAULTS["a transpose"](FOUR)), FOUR).problems
+    assert "o_proj.weight: its layers are not made alike" in problem
+
+
+def test_ranks_that_share_a_key_head_must_agree_on_it():
+    port = to.megatron(decoder(), ranks=4)
+    found = assert_explained(decoder(), port)
+    port = changed(port, r"rank_03.*\.1\..*query_key_value", flipped_bit)
+    assert not tm.all_equal(decoder(), port, map=found) and not tm.infer_map(decoder(), port)
 
 
 def test_lost_and_stray_tensors_are_problems_until_excluded():

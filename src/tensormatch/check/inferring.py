@@ -95,6 +95,10 @@ def _problems(entries: list[Entry], applied: Applied, proposal: Proposal) -> Ite
             "  (in Python, check_dtype=False)"
         )
     said = {entry.path for entry in casts}
+    # The sources of a tensor that has no rule are not worth a line each.
+    unruled = [entry.path for entry in failures if entry.status == "unexpected"]
+    sources = {source for path in unruled for source in proposal.found_in.get(path, ())}
+    said |= {entry.path for entry in failures if entry.status == "missing"} & sources
     for entry in failures:
         if entry.path not in said:
             yield f"{entry.path}: {_reason(entry, applied, proposal)}"
@@ -112,7 +116,8 @@ def _reason(entry: Entry, applied: Applied, proposal: Proposal) -> str:
     if entry.status == "missing":
         return "never used: no rule takes these values of expected"
     if entry.status == "unexpected" and found_in:
-        return f"it holds values of {in_short(found_in)}, but not by any rule"
+        flaw = proposal.flaws.get(entry.path)
+        return flaw or f"it holds values of {in_short(found_in)}, but not by any rule"
     if entry.status == "unexpected":
         return "its values were not found in expected"
     if found_in and set(found_in) != set(origins or [entry.path]):

@@ -100,6 +100,11 @@ def module_of(key: str) -> str:
     return key[: max(key.rfind("."), key.rfind("/")) + 1]
 
 
+def leaf_of(key: str) -> str:
+    """What follows the last separator, such as ``bias``."""
+    return key.removeprefix(module_of(key))
+
+
 @lru_cache(maxsize=1 << 12)
 def _words(text: str) -> tuple[str, ...]:
     return tuple(word.lower() for word in _WORD.findall(text))
@@ -127,7 +132,7 @@ def module_roles(key: str) -> list[str]:
 
 @lru_cache(maxsize=1 << 12)
 def _tensor_roles(key: str) -> list[str]:
-    return _roles_in(_words(key.removeprefix(module_of(key)))[-1:], _TENSOR_ROLES)
+    return _roles_in(_words(leaf_of(key))[-1:], _TENSOR_ROLES)
 
 
 def contradiction(actual: str, source: str) -> str | None:
@@ -137,6 +142,11 @@ def contradiction(actual: str, source: str) -> str | None:
         if claimed and held and set(claimed).isdisjoint(held):
             return f"its name says {' and '.join(claimed)}, but it holds {source}"
     return None
+
+
+def is_vague_gate(key: str, keys: Collection[str]) -> bool:
+    """Whether ``key`` is a ``gate`` beside an ``fc``. In TensorRT-LLM, it is the up projection."""
+    return ".gate." in key and key.replace(".gate.", ".fc.") in keys
 
 
 @lru_cache(maxsize=1 << 12)

@@ -103,7 +103,7 @@ def test_a_failure_names_the_rows_of_a_shard():
     }
     entry = tm.compare(actual, {"q": Q, "k": K}, map=rules(shard)).entries[0]
     assert entry.notes == ["rows 4:8 12:16 should hold rows 8:16 of k"]
-    assert entry.causes[0].text == "rows 4:8 12:16 hold values of k, but from other places in it"
+    assert entry.causes[0].text == "rows 4:8 12:16 hold rows 0:8 of k, not rows 8:16"
 
 
 def test_a_step_that_was_left_out_is_not_called_a_move():

@@ -17,10 +17,18 @@ class Evidence(NamedTuple):
     """The keys of all sources, in the order of their places."""
     takes: tuple[Take | None, ...]
     """What is taken of each."""
+    part: Take | None
+    """What is taken of the first, unless that is only some layers of a stack."""
     shapes: tuple[Shape, Shape]
     """Of the first of `actual`, and of the first source."""
     start: tuple[int, ...]
     """The numbers in the first source's key, and then the index of the first value taken."""
+    layer: tuple[int, ...]
+    """The numbers in the first source's key, and then the first slice that is taken of a stack."""
+    axes: frozenset[tuple[int, int]]
+    """Which axis of the first source becomes which of actual's."""
+    way: Hashable
+    """How the values are arranged, whichever layer they come from."""
     flaw: str | None
     """What looks wrong in the way that it takes layers, experts or ranks, if anything does."""
 

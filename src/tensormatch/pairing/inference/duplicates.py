@@ -26,20 +26,24 @@ def with_duplicates(tensors: Tensors, solved: Solved) -> tuple[Solved, Solved]:
             takers.setdefault(copy.source.key, []).append((key, copy))
 
     def add(target: Solved, source: str, twin: str | None) -> bool:
-        found = [
-            (key, tensors.with_source(copy, source)) for key, copy in takers.get(twin or "", ())
+        others = [
+            each for each in takers.get(twin or "", ()) if not _has(takers.get(source, []), *each)
         ]
+        found = [(key, tensors.with_source(copy, source)) for key, copy in others]
         equal = [(key, copy) for key, copy in found if copy and tensors.holds(key, [copy])]
         for key, copy in equal:
             target.setdefault(key, []).append(copy)
+            takers.setdefault(source, []).append((key, copy))
         return bool(equal)
 
     ties: Solved = {}
     tied = {key: tensors.expected[key] for key in takers if may_be_tied([key])}
     embeddings = FingerprintIndex(tied, is_cast=lambda one, other: False)
-    unused = [key for key in tensors.expected if key not in takers]
+    # A fused tensor is a replica in part, if its rank shares a key head with another.
+    used = {key: sum(copy.block.size for _, copy in uses) for key, uses in takers.items()}
+    unused = [key for key, view in tensors.expected.items() if used.get(key, 0) < view.size]
     # Constants come last. They are equal by chance, so they count only across known ranks.
-    for source in sorted(unused, key=lambda key: _is_constant(tensors, key)):
+    for source in sorted(unused, key=lambda key: (_is_constant(tensors, key), names[key].numbers)):
         for position, place in enumerate(_places(names[source].stem.parts)):
             if place not in ranks and _is_constant(tensors, source):
                 continue
@@ -49,9 +53,15 @@ def with_duplicates(tensors: Tensors, solved: Solved) -> tuple[Solved, Solved]:
                 ranks.add(place)
                 break
         else:
-            if may_be_tied([source]):
+            if source not in takers and may_be_tied([source]):
                 add(ties, source, embeddings.find(tensors.expected[source]))
     return solved, ties
+
+
+def _has(uses: list[tuple[str, Copy]], key: str, copy: Copy) -> bool:
+    """Whether one of a source's ``uses`` gives ``key`` the part that ``copy`` takes of another."""
+    start = copy.block.source_origin
+    return any(taker == key and use.block.source_origin == start for taker, use in uses)
 
 
 def _places(parts: tuple[str, ...]) -> Iterator[tuple[str, ...]]:

@@ -27,15 +27,21 @@ class Majority:
         self._settled: set[Evidence] = set()
         self._support: dict[Evidence, int] = {}
         """How many layers share each one's rule."""
+        self._wanted: dict[str, str] = {}
+        """The first source of each of actual's keys, by the rule that most of its layers have."""
         self._layers: dict[tuple[str, int], set[Stem]] = {}
         for stem, numbers in tensors.expected_names.values():
             if numbers:
                 self._layers.setdefault((stem.parts[0], numbers[0]), set()).add(stem)
 
     def drafts(self) -> Iterator[Draft]:
-        joined = join(self.singles)
+        joined = sorted(join(self.singles), key=lambda each: -len(each.singles))
         self._support = {one.shown: len(each.singles) for each in joined for one in each.singles}
-        for draft in sorted(joined, key=lambda each: -len(each.singles)):
+        for draft in (each for each in reversed(joined) if len(each.singles) > 2):
+            self._wanted |= {
+                key: source for source, key in self._applications(tidied(draft)).items()
+            }
+        for draft in joined:
             members = [each for each in draft.singles if each.shown not in self._overruled]
             self._settled |= {each.shown for each in members}
             if len(members) == len(draft.singles) and (general := self._general(tidied(draft))):
@@ -57,7 +63,7 @@ class Majority:
             if rival.shown in self._settled:
                 return None
             is_alike = (rival.shown.shapes[0], self.expected[source].shape) in shapes
-            breaks = self._breaks(draft, rival) if is_there else self._is_odd(draft, rival, source)
+            breaks = (self._breaks if is_there else self._is_odd)(draft, rival, source)
             if (
                 is_there
                 and rival.form == draft.singles[0].form
@@ -82,9 +88,12 @@ class Majority:
         found = matches(rule.tensors[0], rule, self.expected)
         return {source: actual.key(first | binding) for source, binding in found.items()}
 
-    def _breaks(self, draft: Draft, rival: Draft) -> bool:
+    def _breaks(self, draft: Draft, rival: Draft, source: str) -> bool:
         """Whether a layer is made otherwise than by ``draft``. Gaps in the numbers are no fault."""
-        return rival.form != draft.singles[0].form or rival.shown in self._disordered
+        if rival.form != draft.singles[0].form or rival.shown in self._disordered:
+            return True
+        taker = self._takers.get(source, rival)  # If each has the other's source, it is a swap.
+        return self._wanted.get(taker.shown.actual[0]) == rival.shown.sources[0]
 
     def _is_odd(self, draft: Draft, rival: Draft, source: str) -> bool:
         """Whether one layer alone has another name in actual, though it is like the others."""

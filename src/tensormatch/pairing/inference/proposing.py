@@ -8,6 +8,7 @@ from tensormatch.pairing.inference.folding import fold
 from tensormatch.pairing.inference.majority import Majority
 from tensormatch.pairing.inference.shortening import shortened
 from tensormatch.pairing.inference.solving import Solver
+from tensormatch.pairing.inference.stacks import flaw_in
 from tensormatch.pairing.inference.suspects import suspects
 from tensormatch.pairing.inference.writing import write_draft
 from tensormatch.pairing.maps.building import Views
@@ -19,6 +20,8 @@ class Proposal(NamedTuple):
     map: Map
     found_in: dict[str, list[str]]
     """The sources in which each of actual's tensors was found, whether or not a rule says so."""
+    flaws: dict[str, str | None]
+    """The tensors that no rule can describe, with what looks wrong in each."""
 
 
 def propose(actual: Views, expected: Views, selection: Selection) -> Proposal:
@@ -30,8 +33,12 @@ def propose(actual: Views, expected: Views, selection: Selection) -> Proposal:
     groups = (
         each for part in with_duplicates(tensors, solver.solved) for each in fold(tensors, part)
     )
-    # A tensor that gets no draft is left for the comparison to find unexplained.
-    singles = [draft for key, copies in groups if (draft := write_draft(tensors, key, copies))]
+    singles, flaws = [], {}
+    for key, copies in groups:
+        if draft := write_draft(tensors, key, copies):
+            singles.append(draft)
+        else:  # It is left for the comparison to find unexplained.
+            flaws[key] = flaw_in(tensors, sorted(copies, key=lambda copy: copy.block.origin))
     drafts = list(Majority(tensors, expected, singles).drafts())
     place = {key: number for number, key in enumerate(expected)}
     drafts.sort(key=lambda draft: place[draft.shown.sources[0]])
@@ -44,4 +51,4 @@ def propose(actual: Views, expected: Views, selection: Selection) -> Proposal:
         key: list(dict.fromkeys(copy.source.key for copy in copies))
         for key, copies in solver.solved.items()
     }
-    return Proposal(Map(tuple(shortened(rules, expected))), found_in)
+    return Proposal(Map(tuple(shortened(rules, expected))), found_in, flaws)

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 
 from tensormatch.pairing.inference.copies import Copies, Copy, Tensors
 from tensormatch.pairing.inference.folding import keys_reached
+from tensormatch.pairing.inference.strides import Step
 from tensormatch.pairing.names import Stem
 
 Numbers = tuple[int, ...]
@@ -14,7 +15,7 @@ def flaw_in(tensors: Tensors, copies: Copies) -> str | None:
     """What looks wrong in the copies of one tensor, which are in the order of their places."""
     if copy := next((each for each in copies if _is_shuffled(tensors, each)), None):
         return f"out of order: the layers, experts or ranks that start at {copy.source.key}"
-    return _reordered(tensors, copies) or _uneven(tensors, copies) or _patched(tensors, copies)
+    return _uneven(tensors, copies) or _reordered(tensors, copies) or _patched(tensors, copies)
 
 
 def _is_stack(tensors: Tensors, copy: Copy) -> bool:
@@ -24,18 +25,32 @@ def _is_stack(tensors: Tensors, copy: Copy) -> bool:
 
 
 def _is_shuffled(tensors: Tensors, copy: Copy) -> bool:
-    """Whether two digits change places within a key's number, or within a stack's first axis.
+    """Whether two digits that count layers, experts or ranks together change places.
 
     That is what four layers look like whose middle two were exchanged.
     """
-    for one, other in itertools.permutations(copy.block.digits, 2):
-        axes = one.actual.axis, one.source.axis
-        if axes != (other.actual.axis, other.source.axis):
+    # The numbers in keys, which are the axes below 0, count such things. So does a stack's axis 0.
+    from_stack = _is_stack(tensors, copy)
+    to_stack = from_stack and len(copy.block.origin) == len(copy.block.source_origin)
+    moving = [digit for digit in copy.block.digits if digit.actual.by and digit.source.by]
+    for one, other in itertools.permutations(moving, 2):
+        if not (_is_outer(one.actual, other.actual) and _is_outer(other.source, one.source)):
             continue
-        is_crossed = 0 < one.actual.by < other.actual.by and one.source.by > other.source.by > 0
-        if is_crossed and (min(axes) < 0 or (_is_stack(tensors, copy) and axes == (0, 0))):
+        axes = {one.actual.axis, other.actual.axis}
+        source_axes = {one.source.axis, other.source.axis}
+        if len(axes) == len(source_axes) == 1 and min(*axes, *source_axes) < 0:
+            return True
+        counts = max(axes) < 0 or (max(axes) == 0 and (to_stack or max(source_axes) < 0))
+        source_counts = max(source_axes) < 0 or (max(source_axes) == 0 and from_stack)
+        if 1 in (len(axes), len(source_axes)) and counts and source_counts:
             return True
     return False
+
+
+def _is_outer(one: Step, other: Step) -> bool:
+    """Whether ``one`` is the slower digit. A key's numbers come first, and then the axes."""
+    places = [(axis >= 0, max(axis, ~axis), -by) for axis, by in (one, other)]
+    return places[0] < places[1]
 
 
 def _keys(tensors: Tensors, copy: Copy) -> list[str]:

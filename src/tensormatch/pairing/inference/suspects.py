@@ -1,15 +1,24 @@
 """Finds the rules that fit the values, but look like a converter's faults."""
 
 import itertools
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 
 import numpy as np
 
 from tensormatch.pairing.inference.copies import Tensors
-from tensormatch.pairing.inference.drafts import Draft, Evidence, frozen
+from tensormatch.pairing.inference.drafts import Draft, Evidence
 from tensormatch.pairing.maps.applying import in_ranges
 from tensormatch.pairing.maps.rules import Take
-from tensormatch.pairing.names import contradiction, look_swapped, may_be_tied, module_roles
+from tensormatch.pairing.maps.steps import axis_names
+from tensormatch.pairing.names import (
+    contradiction,
+    is_vague_gate,
+    leaf_of,
+    look_swapped,
+    may_be_tied,
+    module_of,
+    module_roles,
+)
 
 Suspect = tuple[Draft, str]
 """A draft for a single layer, and the reason to doubt it."""
@@ -23,8 +32,10 @@ def suspects(tensors: Tensors, drafts: list[Draft]) -> dict[Evidence, str]:
         _reordered(singles),
         ((single, single.shown.flaw) for single in singles if single.shown.flaw),
         _unlike_the_others(tensors, singles),
+        _transposed(singles),
+        _mixed_up(tensors, singles),
         _crossed(drafts),
-        _misnamed(firsts),
+        _misnamed(tensors, firsts),
         _swapped(firsts),
         _used_twice(tensors, singles),
     )
@@ -36,16 +47,24 @@ def suspects(tensors: Tensors, drafts: list[Draft]) -> dict[Evidence, str]:
 
 def out_of_order(singles: Iterable[Draft]) -> Iterator[tuple[Draft, Draft]]:
     """Neighboring layers, experts or ranks whose sources come in the opposite order."""
-    rows: dict[Hashable, list[Draft]] = {}
+    rows: dict[tuple[int, Hashable], list[Draft]] = {}
     for single in singles:
         numbers = single.constants[: len(single.stems[0].widths)]
-        for position in range(len(numbers)):
-            others = numbers[:position], numbers[position + 1 :]
-            rows.setdefault((single.stems[:2], others), []).append(single)
-    for row in rows.values():
-        row.sort(key=lambda single: single.constants)
-        pairs = itertools.pairwise(row)
-        yield from ((one, other) for one, other in pairs if one.shown.start > other.shown.start)
+        for count in (1, 2):
+            for moving in itertools.combinations(range(len(numbers)), count):
+                others = tuple(None if at in moving else n for at, n in enumerate(numbers))
+                rows.setdefault((count, (single.stems[:2], others)), []).append(single)
+    for (count, _), row in rows.items():
+        if count == 1 or _count_together(row):
+            pairs = itertools.pairwise(sorted(row, key=lambda single: single.constants))
+            yield from ((one, other) for one, other in pairs if one.shown.start > other.shown.start)
+
+
+def _count_together(row: list[Draft]) -> bool:
+    """Whether two of actual's numbers count one thing, as a stage and a layer within it do."""
+    starts = {single.shown.start for single in row}
+    varying = sum(len(set(column)) > 1 for column in zip(*starts, strict=False))
+    return len(starts) == len(row) and varying == 1
 
 
 def _reordered(singles: list[Draft]) -> Iterator[Suspect]:
@@ -59,37 +78,65 @@ def _reordered(singles: list[Draft]) -> Iterator[Suspect]:
 def _crossed(drafts: list[Draft]) -> Iterator[Suspect]:
     """Layers that go to the stages in turn, as four do whose middle two were exchanged."""
     for draft in drafts:
-        places: dict[tuple[int, str], int] = {}
+        # In each key the numbers count from left to right, and the tensor's own axes come last.
+        axes = axis_names(" ".join(source.rearrange or "" for source in draft.body.tensors))
+        places = dict.fromkeys(itertools.product(range(len(draft.stems)), axes), len(draft.numbers))
         for at, (owner, number) in enumerate(zip(draft.owners, draft.numbers, strict=True)):
             places |= {(owner, name): at for name, _ in number.terms}
-        for number, owner in itertools.product(draft.numbers, set(draft.owners)):
+        for number, owner in itertools.product(draft.numbers, range(len(draft.stems))):
             order = [places[owner, name] for name, _ in number.terms if (owner, name) in places]
             if order != sorted(order):
-                yield draft.singles[0], f"out of order: its layers count as {number}"
+                yield draft.singles[0], f"out of order: its layers or experts count as {number}"
 
 
 def _unlike_the_others(tensors: Tensors, singles: list[Draft]) -> Iterator[Suspect]:
     """Layers of one weight that are made in different ways, where none was enough of a majority."""
-    weights: dict[Hashable, dict[Hashable, list[Draft]]] = {}
-    for single in singles:
-        ways = weights.setdefault((single.stems[0], single.shown.shapes, single.shown.takes[0]), {})
-        ways.setdefault((single.stems, frozen(single.body)), []).append(single)
-
-    def layers(way: list[Draft]) -> set[tuple[int, ...]]:
-        return {tensors.expected_names[single.shown.sources[0]].numbers for single in way}
-
-    for ways in weights.values():
-        usual, *others = sorted(ways.values(), key=len, reverse=True)
-        stem = usual[0].stems[1]
+    for weight in _grouped(
+        singles, lambda each: (each.stems[0], each.shown.shapes, each.shown.part)
+    ):
+        usual, *others = _grouped(weight, lambda each: each.shown.way)
+        stem, layers = usual[0].stems[1], {single.shown.layer for single in usual}
         for way in others:
-            numbers = min(layers(way))
+            numbers = min(tensors.expected_names[each.shown.sources[0]].numbers for each in way)
             could_be = len(numbers) == len(stem.widths) and stem.key(numbers) in tensors.expected
             # If both ways draw on one layer, actual's number tells two weights of it apart.
-            if could_be and layers(way).isdisjoint(layers(usual)):
+            if could_be and layers.isdisjoint(single.shown.layer for single in way):
                 yield way[0], f"it is not made in the same way as {usual[0].shown.actual[0]}"
 
 
-def _misnamed(singles: list[Draft]) -> Iterator[Suspect]:
+def _transposed(singles: list[Draft]) -> Iterator[Suspect]:
+    """A layer with its axes in another order than most, though their order would fit it too."""
+    for weight in _grouped(singles, lambda each: (each.stems, tuple(map(len, each.shown.shapes)))):
+        usual, *others = _grouped(weight, lambda each: each.shown.axes)
+        axes = usual[0].shown.axes
+        for single in (single for way in others if len(way) < len(usual) for single in way):
+            (shape, source_shape), own = single.shown.shapes, single.shown.axes
+            is_whole = len(own) == len(axes) == len(shape) == len(source_shape)
+            if is_whole and all(at >= 0 and source_shape[at] == shape[to] for at, to in axes):
+                yield single, f"its axes are not in the same order as in {usual[0].shown.actual[0]}"
+
+
+def _mixed_up(tensors: Tensors, singles: list[Draft]) -> Iterator[Suspect]:
+    """A module whose tensors changed places, where only their order names them, as in Keras."""
+    for weight in _grouped(singles, lambda each: (each.stems[0], leaf_of(each.shown.actual[0]))):
+        usual, *others = _grouped(weight, lambda each: leaf_of(each.shown.sources[0]))
+        leaf = leaf_of(usual[0].shown.sources[0])
+        for single in (single for way in others if 2 * len(way) < len(usual) for single in way):
+            source = single.shown.sources[0]
+            sibling = tensors.expected.get(module_of(source) + leaf)
+            if sibling and sibling.shape == single.shown.shapes[1]:
+                yield single, f"it holds {source}, where the other layers have their {leaf}"
+
+
+def _grouped(singles: list[Draft], key: Callable[[Draft], Hashable]) -> list[list[Draft]]:
+    """The drafts in groups with the same ``key``, the largest first."""
+    groups: dict[Hashable, list[Draft]] = {}
+    for single in singles:
+        groups.setdefault(key(single), []).append(single)
+    return sorted(groups.values(), key=len, reverse=True)
+
+
+def _misnamed(tensors: Tensors, singles: list[Draft]) -> Iterator[Suspect]:
     """Names that contradict the values. A fused tensor may be named after any one of its parts."""
     takers: dict[str, list[Draft]] = {}
     for single in sorted(singles, key=lambda single: single.shown.start):
@@ -102,7 +149,8 @@ def _misnamed(singles: list[Draft]) -> Iterator[Suspect]:
         for single, key in zip(sharing, keys, strict=True):
             sources = list(dict.fromkeys(single.shown.sources))
             pairs = itertools.product(keys if is_split else [key], sources)
-            if all(itertools.starmap(contradiction, pairs)):
+            is_vague = is_vague_gate(key, tensors.actual) or is_vague_gate(source, tensors.expected)
+            if not is_vague and all(itertools.starmap(contradiction, pairs)):
                 yield single, str(contradiction(key, source))
             if order := _other_order(key, sources):
                 yield single, f"it holds {order[0]} before {order[1]}, against its name"
@@ -123,10 +171,7 @@ def _other_order(fused: str, parts: list[str]) -> tuple[str, str] | None:
 
 
 def _swapped(singles: list[Draft]) -> Iterator[Suspect]:
-    by_shapes: dict[Hashable, list[Draft]] = {}
-    for single in singles:
-        by_shapes.setdefault(single.shown.shapes, []).append(single)
-    for group in by_shapes.values():
+    for group in _grouped(singles, lambda each: each.shown.shapes):
         for one, other in itertools.combinations(group[:256], 2):
             pairs = [(each.shown.actual[0], each.shown.sources[0]) for each in (one, other)]
             if look_swapped(*pairs):

@@ -70,16 +70,40 @@ def _draft(tensors: Tensors, key: str, copies: Copies) -> Draft:
         del sizes[inferred]
     body = Rule("", sources, {name: n for name, n in sizes.items() if n}, concat, groups)
     numbers = [*_numbers(name, placeholders), *(n for part in parts for n in part.numbers)]
-    first = parts[0]
-    evidence = Evidence(
-        tuple(keys_reached(name, key_moves)),
-        tuple(key for part in parts for key in part.keys),
-        tuple(part.source.take for part in parts for _ in part.keys),
-        (shape, tensors.expected[first.keys[0]].shape),
-        (*first.name.numbers, *copies[0].block.source_origin),
-        flaw_in(tensors, copies),
+    stems = name.stem, *(part.name.stem for part in parts)
+    evidence = _evidence(tensors, keys_reached(name, key_moves), parts)
+    return Draft(body, stems, tuple(numbers), evidence)
+
+
+def _evidence(tensors: Tensors, keys: list[str], parts: list["_Part"]) -> Evidence:
+    first, copies = parts[0], [part.copy for part in parts]
+    origin, take = first.copy.block.source_origin, first.source.take
+    inner = [_inner_digits(copy) for copy in copies]
+    stack_axes = [
+        axis
+        for axis in range(len(origin))
+        if all(digit.source.axis != axis for digit in inner[0] if digit.source.by)
+    ]
+    return Evidence(
+        actual=tuple(keys),
+        sources=tuple(key for part in parts for key in part.keys),
+        takes=tuple(part.source.take for part in parts for _ in part.keys),
+        part=None if take and take.axis in stack_axes else take,
+        shapes=(tensors.actual[keys[0]].shape, tensors.expected[first.keys[0]].shape),
+        start=(*first.name.numbers, *origin),
+        layer=(*first.name.numbers, *(origin[axis] for axis in stack_axes)),
+        axes=frozenset((digit.source.axis, digit.actual.axis) for digit in inner[0]),
+        way=tuple(
+            (part.name.stem, part.copy.source._replace(key=""), part.copy.block.origin, digits)
+            for part, digits in zip(parts, inner, strict=True)
+        ),
+        flaw=flaw_in(tensors, copies),
     )
-    return Draft(body, (name.stem, *(part.name.stem for part in parts)), tuple(numbers), evidence)
+
+
+def _inner_digits(copy: Copy) -> frozenset[Digit]:
+    """The digits that stay within one of actual's tensors."""
+    return frozenset(digit for digit in copy.block.digits if digit.actual.axis >= 0)
 
 
 def _on_key(moves: Moves) -> Moves:
@@ -198,7 +222,8 @@ class _Part:
             if digit.source in wanted:
                 position = ~digit.source.axis
                 beyond = self.name.moved(position, digit.length * digit.source.by)
-                is_all = not self.name.numbers[position] and beyond not in tensors.expected_names
+                from_first = not self.name.numbers[position] and digit.source.by == 1
+                is_all = from_first and beyond not in tensors.expected_names
                 size = None if is_all else digit.length
                 found[digit.source] = self._name(digit, wanted[digit.source], size)
         return found

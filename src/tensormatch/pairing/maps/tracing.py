@@ -12,7 +12,7 @@ from tensormatch.engine.fingerprints import is_readable
 from tensormatch.pairing.maps import steps
 from tensormatch.pairing.maps.applying import Applied, in_ranges, in_short, selected
 from tensormatch.pairing.maps.building import Built, build
-from tensormatch.pairing.maps.lines import Lines, line_axes
+from tensormatch.pairing.maps.lines import Lines, Match, line_axes
 from tensormatch.pairing.maps.rules import Source, Zeros
 from tensormatch.report.entry import Entry
 from tensormatch.report.findings import Cause
@@ -54,8 +54,9 @@ def trace(applied: Applied, entries: list[Entry], differs: Differs) -> None:
             if not differs(entry.path, part, selected(built.view, place.indices)):
                 continue
             where = _in_words(place.indices, actual.shape)
-            entry.notes.append(f"{where or 'it'} should hold {_source(applied, built, place)}")
-            if found := search.contents(part, built, place.key):
+            source = _source(applied, built, place)
+            entry.notes.append(f"{where or 'it'} should hold {source}")
+            if found := search.contents(part, built, place.key, source):
                 held.append(f"{where} hold {found}" if where else f"it holds {found}")
             if (described := described + 1) == _PLACES:
                 break
@@ -134,8 +135,11 @@ class _Search:
         self.sources = {key: view for key, view in applied.sources.items() if is_readable(view)}
         self.lines = Lines()
 
-    def contents(self, part: View, built: Built, wanted: str | None) -> str | None:
-        """What ``part`` holds in place of the tensor ``wanted``, if all its lines can be found."""
+    def contents(self, part: View, built: Built, wanted: str | None, source: str) -> str | None:
+        """What ``part`` holds in place of the tensor ``wanted``, if all its lines can be found.
+
+        ``source`` is the part of that tensor which it should hold, in words.
+        """
         if not is_readable(part):
             return None
         own = Lines()
@@ -151,7 +155,9 @@ class _Search:
                     holders[match.axis].append(key)
                     known |= new
                     if known.all():
-                        return _instead(holders[match.axis], wanted, built)
+                        keys, view = holders[match.axis], self.sources[key]
+                        moved = keys == [wanted] and _other_part(key, view, match, source)
+                        return moved or _instead(keys, wanted, built)
         return None
 
     def _likely_first(self, built: Built, wanted: str | None) -> list[str]:
@@ -161,6 +167,15 @@ class _Search:
             self.sources,
             key=lambda key: (key != wanted, key not in used, len(words ^ set(_words(key)))),
         )
+
+
+def _other_part(key: str, view: View, match: Match, wanted: str) -> str | None:
+    """Such as ``rows 64:96 of qkv, not rows 32:64``, if actual has other lines than ``wanted``."""
+    indices = [np.unique(at) for at in np.nonzero(np.isin(match.expected, match.actual))]
+    indices[match.source_axis] = np.arange(view.shape[match.source_axis])
+    held, wanted = _in_words(indices, view.shape), wanted.removesuffix(f" of {key}")
+    is_sure = match.actual.all()  # Lines of zeros could come from anywhere.
+    return f"{held} of {key}, not {wanted}" if is_sure and held not in ("", wanted) else None
 
 
 def _words(key: str) -> list[str]:
