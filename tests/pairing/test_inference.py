@@ -70,6 +70,10 @@ def padded_heads(heads):
     return np.concatenate([heads, np.zeros_like(heads[:, :2])], 1)
 
 
+def without(tensors, part):
+    return {key: value for key, value in tensors.items() if part not in key}
+
+
 def tensorrt(tensors):
     return renamed(tensors, {"gate_proj": "fc", "up_proj": "gate", "down_proj": "proj"})
 
@@ -188,11 +192,21 @@ def test_a_fault_in_one_layer_is_a_problem(name, fault):
         (to.megatron(biased()), to.vllm(biased())),
         (ranks(2)(mlps()), ranks(4)(mlps())),
         (ranks(4)(mlps()), ranks(2)(mlps())),
+        (ranks(2)(mlps()), ranks(3)(mlps())),
         (to.meta(decoder(layers=1)), decoder(layers=1)),
         (decoder()["lm_head.weight"].T, decoder()["lm_head.weight"]),
         ({"a{": np.arange(20) > 4, "n": 1}, {'b"\n': np.arange(20) > 4, "n": 1}),
     ],
-    ids=["regrouped", "fused to ranks", "4 to 2", "2 to 4", "one layer", "lone", "odd keys"],
+    ids=[
+        "regrouped",
+        "fused to ranks",
+        "4 to 2",
+        "2 to 4",
+        "3 to 2",
+        "one layer",
+        "lone",
+        "odd keys",
+    ],
 )
 def test_from_one_layout_to_another(actual, expected, tmp_path):
     assert_explained(actual, expected).save(tmp_path / "map.toml")
@@ -260,6 +274,8 @@ SUSPECT = {
     "fused names": (to.vllm(swapped(FOUR, "gate_proj", "up_proj")), FOUR, "against its name"),
     "split names": (swapped(FOUR, "k_proj", "v_proj"), to.vllm(FOUR), "against its name"),
     "ends": (to.meta(swapped(FOUR, "model.embed_tokens", "lm_head")), FOUR, "say the opposite"),
+    "two split layers": (swapped(TWO, "1.mlp.gate", "1.mlp.up"), to.grouped(TWO), "not made in"),
+    "a lost replica": (without(to.megatron(FOUR), "rank_01.decoder.norm"), FOUR, "on 1 of the 2"),
     "twice": (to.vllm(FOUR) | DOUBLED, FOUR, "used twice"),
 }
 

@@ -19,7 +19,7 @@ _MODULE_ROLES = {
     "up": "up",
 }
 _TENSOR_ROLES = {
-    "weight": "weight kernel scale gamma",
+    "weight": "weight w kernel scale gamma",
     "bias": "bias beta offset",
     "mean": "mean",
     "variance": "var variance",

@@ -17,14 +17,14 @@ class Evidence(NamedTuple):
     """The keys of all sources, in the order of their places."""
     takes: tuple[Take | None, ...]
     """What is taken of each."""
-    part: Take | None
-    """What is taken of the first, unless that is only some layers of a stack."""
     shapes: tuple[Shape, Shape]
     """Of the first of `actual`, and of the first source."""
     start: tuple[int, ...]
     """The numbers in the first source's key, and then the index of the first value taken."""
-    layer: tuple[int, ...]
-    """The numbers in the first source's key, and then the first slice that is taken of a stack."""
+    layers: frozenset[tuple[int, ...]]
+    """The numbers in each source's key, and then the first slice that is taken of a stack."""
+    replicas: frozenset[tuple[int, int]]
+    """Each number in actual's key that counts replicas, as its position and their count."""
     axes: frozenset[tuple[int, int]]
     """Which axis of the first source becomes which of actual's."""
     way: Hashable

@@ -1,6 +1,7 @@
 """Finds the rules that fit the values, but look like a converter's faults."""
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
 
 import numpy as np
@@ -11,6 +12,7 @@ from tensormatch.pairing.maps.applying import in_ranges
 from tensormatch.pairing.maps.rules import Take
 from tensormatch.pairing.maps.steps import axis_names
 from tensormatch.pairing.names import (
+    Stem,
     contradiction,
     is_vague_gate,
     leaf_of,
@@ -38,6 +40,7 @@ def suspects(tensors: Tensors, drafts: list[Draft]) -> dict[Evidence, str]:
         _misnamed(tensors, firsts),
         _swapped(firsts),
         _used_twice(tensors, singles),
+        _on_fewer_ranks(tensors, firsts),
     )
     reasons: dict[Evidence, str] = {}
     for single, reason in found:
@@ -91,17 +94,33 @@ def _crossed(drafts: list[Draft]) -> Iterator[Suspect]:
 
 def _unlike_the_others(tensors: Tensors, singles: list[Draft]) -> Iterator[Suspect]:
     """Layers of one weight that are made in different ways, where none was enough of a majority."""
-    for weight in _grouped(
-        singles, lambda each: (each.stems[0], each.shown.shapes, each.shown.part)
-    ):
+    for weight in _grouped(singles, lambda each: (each.stems[0], each.shown.shapes)):
         usual, *others = _grouped(weight, lambda each: each.shown.way)
-        stem, layers = usual[0].stems[1], {single.shown.layer for single in usual}
+        stem, layers = usual[0].stems[1], {layer for each in usual for layer in each.shown.layers}
         for way in others:
             numbers = min(tensors.expected_names[each.shown.sources[0]].numbers for each in way)
             could_be = len(numbers) == len(stem.widths) and stem.key(numbers) in tensors.expected
             # If both ways draw on one layer, actual's number tells two weights of it apart.
-            if could_be and layers.isdisjoint(single.shown.layer for single in way):
+            if could_be and all(layers.isdisjoint(each.shown.layers) for each in way):
                 yield way[0], f"it is not made in the same way as {usual[0].shown.actual[0]}"
+
+
+def _on_fewer_ranks(tensors: Tensors, singles: list[Draft]) -> Iterator[Suspect]:
+    """A tensor that only some ranks have, while others are replicated on more of them."""
+    most: Counter[tuple[str, ...]] = Counter()
+    for single in singles:
+        if not may_be_tied(single.shown.sources):  # Two stages of a pipeline may share those.
+            parts = single.stems[0].parts
+            most |= Counter({parts[: at + 1]: count for at, count in single.shown.replicas})
+    ranks: dict[tuple[Stem, int], set[int]] = {}
+    for stem, numbers in tensors.actual_names.values():
+        for at, number in enumerate(numbers):
+            ranks.setdefault((stem, at), set()).add(number)
+    for single in singles:
+        stem = single.stems[0]
+        for at in range(len(stem.widths)):
+            if (count := len(ranks[stem, at])) < (wanted := most[stem.parts[: at + 1]]):
+                yield single, f"it is on {count} of the {wanted} ranks that have other replicas"
 
 
 def _transposed(singles: list[Draft]) -> Iterator[Suspect]:

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -76,34 +76,44 @@ def _draft(tensors: Tensors, key: str, copies: Copies) -> Draft:
 
 
 def _evidence(tensors: Tensors, keys: list[str], parts: list["_Part"]) -> Evidence:
-    first, copies = parts[0], [part.copy for part in parts]
-    origin, take = first.copy.block.source_origin, first.source.take
-    inner = [_inner_digits(copy) for copy in copies]
-    stack_axes = [
-        axis
-        for axis in range(len(origin))
-        if all(digit.source.axis != axis for digit in inner[0] if digit.source.by)
-    ]
+    first = parts[0]
+    block, names = first.copy.block, tensors.expected_names
     return Evidence(
         actual=tuple(keys),
         sources=tuple(key for part in parts for key in part.keys),
         takes=tuple(part.source.take for part in parts for _ in part.keys),
-        part=None if take and take.axis in stack_axes else take,
         shapes=(tensors.actual[keys[0]].shape, tensors.expected[first.keys[0]].shape),
-        start=(*first.name.numbers, *origin),
-        layer=(*first.name.numbers, *(origin[axis] for axis in stack_axes)),
-        axes=frozenset((digit.source.axis, digit.actual.axis) for digit in inner[0]),
-        way=tuple(
-            (part.name.stem, part.copy.source._replace(key=""), part.copy.block.origin, digits)
-            for part, digits in zip(parts, inner, strict=True)
+        start=(*first.name.numbers, *block.source_origin),
+        layers=frozenset(
+            (*names[key].numbers, *_source_origin(part.copy.block, in_stack=True))
+            for part in parts
+            for key in part.keys
         ),
-        flaw=flaw_in(tensors, copies),
+        replicas=frozenset(
+            (~step.axis, n) for n, step, source in block.digits if step.axis < 0 and not source.by
+        ),
+        axes=frozenset((digit.source.axis, digit.actual.axis) for digit in _inner_digits(block)),
+        way=tuple(_way(part.name.stem, part.copy) for part in parts),
+        flaw=flaw_in(tensors, [part.copy for part in parts]),
     )
 
 
-def _inner_digits(copy: Copy) -> frozenset[Digit]:
+def _way(stem: Stem, copy: Copy) -> Hashable:
+    """All that a copy has in common with that of another layer."""
+    source, block = copy
+    origins = block.origin, _source_origin(block, in_stack=False)
+    return stem, source._replace(key=""), origins, _inner_digits(block)
+
+
+def _inner_digits(block: Block) -> frozenset[Digit]:
     """The digits that stay within one of actual's tensors."""
-    return frozenset(digit for digit in copy.block.digits if digit.actual.axis >= 0)
+    return frozenset(digit for digit in block.digits if digit.actual.axis >= 0)
+
+
+def _source_origin(block: Block, *, in_stack: bool) -> tuple[int, ...]:
+    """The origin along the source's axes of which a tensor takes one slice, or along the others."""
+    kept = {digit.source.axis for digit in _inner_digits(block) if digit.source.by}
+    return tuple(at for axis, at in enumerate(block.source_origin) if (axis in kept) != in_stack)
 
 
 def _on_key(moves: Moves) -> Moves:
