@@ -2,9 +2,10 @@
 
     python benchmarks/maps.py [speed] [memory] [real]
 
-``speed`` races new processes on a fused, renamed checkpoint of 1.4 GB in the page cache. ``memory``
-does the same at 14 GB, for which it writes 28 GB to the temporary folder. ``real`` downloads two
-models from Hugging Face, converts them, plants swaps, and exits with 1 on a wrong verdict.
+``speed``, the default, races new processes on a fused, renamed checkpoint of 1.4 GB in the page
+cache. The others run only when named. ``memory`` does the same at 14 GB, for which it writes 28 GB
+to the temporary folder. ``real`` downloads two models from Hugging Face, converts them, plants
+swaps, and exits with 1 on a wrong verdict.
 """
 
 import re
@@ -187,7 +188,7 @@ def real(folder):
 if __name__ == "__main__":
     compile_package()
     results = []
-    for chosen in sys.argv[1:] or ["speed", "memory", "real"]:
+    for chosen in sys.argv[1:] or ["speed"]:
         with tempfile.TemporaryDirectory() as scratch:
             results.append({"speed": speed, "memory": memory, "real": real}[chosen](Path(scratch)))
         print()

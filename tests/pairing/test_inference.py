@@ -74,6 +74,17 @@ def without(tensors, part):
     return {key: value for key, value in tensors.items() if part not in key}
 
 
+def flat_ranks(tensors):
+    """Two stages of two ranks each, which are numbered from 0 to 3."""
+    pattern = r"rank_0(\d)\.decoder\.layers\.(\d)"
+
+    def staged(found):
+        stage, layer = divmod(int(found[2]), 2)
+        return f"rank_{2 * stage + int(found[1]):02}.decoder.layers.{layer}"
+
+    return renamed(to.megatron(tensors), {pattern: staged})
+
+
 def tensorrt(tensors):
     return renamed(tensors, {"gate_proj": "fc", "up_proj": "gate", "down_proj": "proj"})
 
@@ -236,6 +247,17 @@ def test_the_map_does_not_grow_with_depth_or_ranks():
     small, large = decoder(layers=2), decoder(layers=20)
     maps = tm.infer_map(to.megatron(small), small), tm.infer_map(to.megatron(large, 8), large)
     assert [len(found.map.rules) for found in maps if found] == [9, 9]
+
+
+def test_ranks_that_count_stages_too_need_no_more_rules():
+    assert len(assert_explained(flat_ranks(FOUR), FOUR).map.rules) == 9
+    assert len(assert_explained(FOUR, flat_ranks(FOUR)).map.rules) == 12
+    assert not tm.infer_map(flat_ranks(MIDDLE), FOUR)
+
+
+def test_the_final_norm_is_no_rival_for_the_name_of_a_layers_norm():
+    names = {r"model\.layers\.(\d)": r"h\1", r"input_layernorm\.": "qkv.norm_"}
+    assert_explained(renamed(FOUR, names | {r"model\.norm": "final_layernorm"}), FOUR)
 
 
 def test_only_about_one_layer_is_hashed(monkeypatch):

@@ -65,8 +65,9 @@ def _directions(group: list[Draft]) -> list[Vector]:
 
 
 def _is_new(draft: Draft, step: Vector) -> bool:
-    """Whether ``step`` moves a number without a placeholder. The others take any value already."""
-    return any(by and not number.terms for by, number in zip(step, draft.numbers, strict=True))
+    """Whether ``step`` moves a number that cannot take any value already."""
+    moved = (number for by, number in zip(step, draft.numbers, strict=True) if by)
+    return any(all(name in draft.body.sizes for name, _ in number.terms) for number in moved)
 
 
 def _lines(group: list[Draft], step: Vector, bounded: bool) -> list[list[Draft]]:

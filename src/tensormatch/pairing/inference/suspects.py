@@ -190,7 +190,12 @@ def _other_order(fused: str, parts: list[str]) -> tuple[str, str] | None:
 
 
 def _swapped(singles: list[Draft]) -> Iterator[Suspect]:
-    for group in _grouped(singles, lambda each: each.shown.shapes):
+    """Two weights of one shape and depth whose names each fit the other's source better."""
+
+    def kind(single: Draft) -> Hashable:
+        return single.shown.shapes, tuple(len(stem.widths) for stem in single.stems[:2])
+
+    for group in _grouped(singles, kind):
         for one, other in itertools.combinations(group[:256], 2):
             pairs = [(each.shown.actual[0], each.shown.sources[0]) for each in (one, other)]
             if look_swapped(*pairs):
@@ -211,11 +216,13 @@ def _used_twice(tensors: Tensors, singles: list[Draft]) -> Iterator[Suspect]:
             if one.stems[0] != other.stems[0] and may_be_tied([source, *keys]):
                 continue
             if (shared := _overlap(take, other_take, shape)) is not None:
-                yield other, f"used twice: {source}{shared} is also in {keys[0]}"
+                place = "elsewhere in it" if one is other else f"in {keys[0]}"
+                yield other, f"used twice: {source}{shared} is also {place}"
 
 
 def _overlap(one: Take | None, other: Take | None, shape: tuple[int, ...]) -> str | None:
     """What two uses of a source share, as a subscript that may be empty, or ``None``."""
+    one, other = one or other, other or one  # What overlaps the whole is the part that is taken.
     if one is None or other is None or one.axis != other.axis:
         return ""
     shared = np.intersect1d(one.indices(shape[one.axis]), other.indices(shape[one.axis]))
