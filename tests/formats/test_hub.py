@@ -4,7 +4,8 @@ import os
 import sys
 from pathlib import Path
 
-import huggingface_hub
+import huggingface_hub.constants
+import huggingface_hub.utils
 import pytest
 import torch
 from formats.writers import normal, not_matching
