@@ -37,7 +37,7 @@ class Majority:
     def drafts(self) -> Iterator[Draft]:
         joined = sorted(join(self.singles), key=lambda each: -len(each.singles))
         self._support = {one.shown: len(each.singles) for each in joined for one in each.singles}
-        for draft in (each for each in reversed(joined) if len(each.singles) > 2):
+        for draft in (each for each in reversed(joined) if len(each.singles) > 1):
             self._wanted |= {
                 key: source for source, key in self._applications(tidied(draft)).items()
             }
