@@ -96,13 +96,19 @@ def _unlike_the_others(tensors: Tensors, singles: list[Draft]) -> Iterator[Suspe
     """Layers of one weight that are made in different ways, where none was enough of a majority."""
     for weight in _grouped(singles, lambda each: (each.stems[0], each.shown.shapes)):
         usual, *others = _grouped(weight, lambda each: each.shown.way)
-        stem, layers = usual[0].stems[1], {layer for each in usual for layer in each.shown.layers}
+        stem, layers = usual[0].stems[1], _layers(usual)
+        # If two ways draw on one layer, actual's number tells two weights or ranks of it apart.
+        while sharing := [way for way in others if not layers.isdisjoint(_layers(way))]:
+            others = [way for way in others if layers.isdisjoint(_layers(way))]
+            layers.update(*map(_layers, sharing))
         for way in others:
             numbers = min(tensors.expected_names[each.shown.sources[0]].numbers for each in way)
-            could_be = len(numbers) == len(stem.widths) and stem.key(numbers) in tensors.expected
-            # If both ways draw on one layer, actual's number tells two weights of it apart.
-            if could_be and all(layers.isdisjoint(each.shown.layers) for each in way):
+            if len(numbers) == len(stem.widths) and stem.key(numbers) in tensors.expected:
                 yield way[0], f"it is not made in the same way as {usual[0].shown.actual[0]}"
+
+
+def _layers(singles: list[Draft]) -> set[tuple[int, ...]]:
+    return {layer for single in singles for layer in single.shown.layers}
 
 
 def _on_fewer_ranks(tensors: Tensors, singles: list[Draft]) -> Iterator[Suspect]:
@@ -215,9 +221,17 @@ def _used_twice(tensors: Tensors, singles: list[Draft]) -> Iterator[Suspect]:
             keys = one.shown.actual[0], other.shown.actual[0]
             if one.stems[0] != other.stems[0] and may_be_tied([source, *keys]):
                 continue
+            if _share_key_heads(source, one, other):
+                continue
             if (shared := _overlap(take, other_take, shape)) is not None:
                 place = "elsewhere in it" if one is other else f"in {keys[0]}"
                 yield other, f"used twice: {source}{shared} is also {place}"
+
+
+def _share_key_heads(source: str, one: Draft, other: Draft) -> bool:
+    """Whether two ranks take their own queries of a fused tensor, and so may share its keys."""
+    are_shards = one.stems[0] == other.stems[0] and one.shown.start != other.shown.start
+    return are_shards and {"query", "key"} <= set(module_roles(source))
 
 
 def _overlap(one: Take | None, other: Take | None, shape: tuple[int, ...]) -> str | None:
