@@ -6,6 +6,7 @@ Run it from the repository's root: ``python benchmarks/explain.py [accuracy|time
 import secrets
 import sys
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -65,8 +66,9 @@ def _tally(rng: np.random.Generator, make: Callable, values: Callable, right: st
         report = tm.compare(actual, expected, **choices[turn // 3 % len(choices)])
         if not report.ok:
             found.append(first_cause(report))
-    others = sum(cause not in (right, None) for cause in found)
-    return f"{found.count(right)} of {len(found)}" + (f" ({others})" if others else "")
+    others = Counter(cause for cause in found if cause not in (right, None))
+    listed = ", ".join(f"{count} {cause}" for cause, count in others.most_common())
+    return f"{found.count(right)} of {len(found)}" + (f" ({listed})" if others else "")
 
 
 def _changed(tensor: torch.Tensor, index: object, value: float) -> torch.Tensor:

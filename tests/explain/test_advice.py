@@ -106,3 +106,28 @@ def test_the_cause_of_gross_errors_is_a_hint_while_noise_fails_too(expected):
     (cause,) = tm.compare(actual, expected).entries[0].causes
     assert (cause.kind, cause.verified) == ("reversed", False)
     assert "gross errors" in cause.text
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_no_advice_for_errors_that_all_go_one_way(expected, dtype):
+    leaky = torch.nn.functional.leaky_relu(expected)
+    (entry,) = tm.compare(leaky.to(dtype), expected.relu().to(dtype)).entries
+    assert not entry.ok and entry.passes_with is None and not entry.causes
+
+
+def test_no_advice_for_one_wrong_value_of_a_small_tensor():
+    expected = torch.ones(6, 8)
+    assert tm.compare(changed(expected, (1, 2), 1.05), expected).entries[0].passes_with is None
+
+
+def test_no_advice_for_unrelated_values_that_lie_close_together():
+    actual, expected = 1 + 0.003 * torch.randn(2, 512, generator=torch.manual_seed(0))
+    (entry,) = tm.compare(actual, expected).entries
+    assert entry.passes_with is None and not entry.causes
+
+
+@pytest.mark.parametrize(("dtype", "advised"), [(torch.int8, True), (torch.int64, False)])
+def test_off_by_one_is_rounding_in_quantized_values_but_not_in_indices(dtype, advised):
+    expected = torch.randint(40, 100, (32, 32), generator=torch.manual_seed(0), dtype=dtype)
+    actual = changed(expected, (3, 4), expected[3, 4] + 1)
+    assert bool(tm.compare(actual, expected).entries[0].passes_with) == advised

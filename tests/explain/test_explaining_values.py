@@ -45,9 +45,7 @@ def test_a_planted_fault_gets_its_own_cause_or_none(values, limit):
             right, total = right + (first_cause(report) == kind), total + 1
             if values == "constant" and zeros_replace_a_constant(actual, expected, report):
                 continue
-            # Any fault of a tensor of zeros and ones is also a factor.
-            same = ("scaled",) if len(np.unique(expected)) == 2 else ()
-            assert first_cause(report) in (kind, None, *same), f"{kind}: {report}"
+            assert first_cause(report) in (kind, None), f"{kind}: {report}"
             assert first_cause(report) is None or report.entries[0].passes_with is None
     assert right >= (0.25 if values == "constant" else 0.75) * total
 
@@ -68,9 +66,7 @@ def test_a_fault_that_a_cause_only_approximates_gets_none(values, limit):
     rng = np.random.default_rng(2)
     cases = list(failures(rng, limit, lambda d: unknown_fault(rng, d, VALUES[values]), 24))
     assert len(cases) > 12
-    # Where every value is either tiny or huge, tanh is a clamp.
-    fair = (None, "saturated") if values == "heavy-tailed" else (None,)
-    assert [str(report) for _, _, report in cases if first_cause(report) not in fair] == []
+    assert [str(report) for _, _, report in cases if first_cause(report)] == []
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8, ml_dtypes.float8_e4m3fn])
@@ -212,3 +208,62 @@ def test_causes_are_found_under_a_baseline(kind):
         report = tm.compare(actual, exact, baseline=exact.astype(np.float16))
         found += [] if report.ok else [first_cause(report)]
     assert set(found) <= {kind, None} and found.count(kind) >= len(found) - 1 > 0, found
+
+
+@pytest.mark.parametrize("atol", [0, 0.05])
+@pytest.mark.parametrize(
+    "fault", [torch.tanh, lambda x: x.clamp(max=0.5), lambda x: x * 0.5, lambda x: x * 1.65]
+)
+def test_a_change_of_the_only_nonzero_value_has_no_verified_cause(fault, atol):
+    scattered = torch.rand(96, 64, generator=torch.manual_seed(0)) < 0.02  # Some rows are empty.
+    for ones in (torch.eye(40), torch.ones(90, 90).tril().bfloat16(), scattered.float()):
+        report = tm.compare(fault(ones), ones, rtol=0.1, atol=atol)
+        assert not report.ok and first_cause(report) is None, report
+
+
+def test_faults_that_a_mask_can_show_are_verified():
+    mask = torch.ones(64, 64).tril()
+    for actual in (-mask, mask * torch.linspace(2, 3, 64), torch.cat([mask[:60], 2 * mask[60:]])):
+        assert first_cause(tm.compare(actual, mask)) == "scaled"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("curve", [torch.tanh, lambda x: x**1.2 * 1.5, lambda x: x * x.sigmoid()])
+def test_a_curve_over_a_narrow_range_is_no_factor_or_offset(curve, dtype):
+    gains = 1 + 0.01 * torch.randn(64, 64, generator=torch.manual_seed(0))
+    assert first_cause(tm.compare(curve(gains).to(dtype), gains.to(dtype), rtol=0.03)) is None
+
+
+def test_a_curve_that_tends_to_zero_is_no_clamp():
+    values = torch.randn(40, 40, generator=torch.manual_seed(0))
+    values += 6 * values.sign()
+    assert first_cause(tm.compare(values * (1.7 * values).sigmoid(), values, atol=0.1)) is None
+    assert first_cause(tm.compare(values.relu(), values, atol=0.1)) == "saturated"
+
+
+def test_a_curve_of_repeated_rows_is_no_factor_for_each_column():
+    positions = torch.arange(136).expand(96, 136)
+    assert first_cause(tm.compare(positions**2, positions)) is None
+
+
+def test_gains_that_were_never_loaded_were_not_rounded():
+    gains = (1 + 0.005 * torch.randn(4096, generator=torch.manual_seed(0))).bfloat16()
+    (entry,) = tm.compare(torch.ones_like(gains), gains).entries
+    assert not entry.ok and entry.passes_with is None
+    assert "rounded" not in [cause.kind for cause in entry.causes]
+
+
+def test_a_whole_offset_is_named_exactly_in_a_coarse_type():
+    gains = 1 + 0.005 * torch.randn(4096, generator=torch.manual_seed(0))
+    (cause,) = tm.compare((gains + 1).bfloat16(), gains.bfloat16()).entries[0].causes
+    assert cause.verified and cause.parameters == {"offset": 1}
+
+
+@pytest.mark.parametrize("size", [32, 300])
+def test_small_values_that_were_flushed_to_zero_were_not_left_unwritten(size):
+    weights = (4 * torch.randn(size, size, generator=torch.manual_seed(0))).softmax(1)
+    report = tm.compare(weights * (weights > 2.0**-14), weights, rtol=0.01, atol=1e-9)
+    assert first_cause(report) == "rounded"
+    assert report.entries[0].causes[0].parameters["below"] == pytest.approx(2.0**-14, rel=0.1)
+    dropped = weights * (torch.rand(size, size) < 0.7)
+    assert first_cause(tm.compare(dropped, weights, rtol=0.01, atol=1e-9)) == "unwritten"

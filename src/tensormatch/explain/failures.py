@@ -142,6 +142,8 @@ def _advise(entry: Entry, evidence: Evidence) -> None:
 def _may_be_noise(pair: Pair, statistics: Statistics) -> bool:
     if "other" in (pair.actual.dtype.kind, pair.expected.dtype.kind):
         return False
+    if not pair.actual.dtype.grid and not pair.expected.dtype.grid and pair.actual.dtype.bits > 16:
+        return False  # Wide integers are indices or counts, which nothing rounds.
     return noise.may_be_rounding(statistics, rounding_of(pair.actual, pair.expected).relative)
 
 

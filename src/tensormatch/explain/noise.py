@@ -8,7 +8,7 @@ from tensormatch.engine.cpu.reductions import largest
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.statistics import Statistics
 from tensormatch.explain.evidence import Evidence
-from tensormatch.explain.sample import Sample, tolerances
+from tensormatch.explain.sample import Sample, distinct, median, tolerances
 
 _GAP = 8
 """Noise ends where errors are this many times the median of all smaller ones."""
@@ -79,12 +79,22 @@ def may_be_rounding(statistics: Statistics, rounding: float) -> bool:
         return False
     if not rounding:
         return bool(worst.error <= 1)
-    rms = statistics.expected_norm / math.sqrt(statistics.count)
-    size = max(float(abs(worst.expected)), rms)
-    if worst.error > max(GROSS, 4 * rounding) * size:
+    share = _worst_share(statistics)
+    if share > max(GROSS, 4 * rounding):
         return False
-    slight = worst.error <= (1024 if rounding < 2.0**-20 else 8) * rounding * size
-    return bool(slight or worst.error <= 12 * statistics.rel_l2 * size)
+    return _is_slight(share, rounding) or share <= 12 * statistics.rel_l2
+
+
+def _worst_share(statistics: Statistics) -> float:
+    """The worst error as a share of its value, or of the values' RMS if that is larger."""
+    assert statistics.worst is not None
+    rms = statistics.expected_norm / math.sqrt(statistics.count)
+    return float(statistics.worst.error) / max(float(abs(statistics.worst.expected)), rms, 5e-324)
+
+
+def _is_slight(share: float, rounding: float) -> bool:
+    """Whether arithmetic in the tensors' own type could leave a relative error of ``share``."""
+    return share <= (1024 if rounding < 2.0**-20 else 8) * rounding
 
 
 def has_only_noise(evidence: Evidence) -> bool:
@@ -92,4 +102,30 @@ def has_only_noise(evidence: Evidence) -> bool:
     sample, most = evidence.sample, max(GROSS, 4 * evidence.rounding)
     if largest(_relative_errors(sample)[sample.bad]) > most:
         return False
-    return noise_level(sample) is None
+    if noise_level(sample) is not None:
+        return False
+    if distinct(sample.actual, 2) == 1 and distinct(sample.expected, 4) == 4:
+        return False  # Noise does not level values.
+    if not evidence.rounding or _is_slight(_worst_share(evidence.statistics), evidence.rounding):
+        return True
+    return _errors_are_random(sample)
+
+
+def _errors_are_random(sample: Sample) -> bool:
+    """Whether the errors are like those of a step that was computed in a narrower type.
+
+    Such errors touch most values, go both ways, and do not drown the differences between values.
+    """
+    shown = np.isfinite(sample.expected) & ((sample.expected != 0) | (sample.actual != 0))
+    actual, expected = sample.actual[shown].real, sample.expected[shown].real
+    sizes = _relative_errors(sample)[shown]
+    if not len(sizes) or 64 * median(sizes) < largest(sizes):
+        return False
+    larger = sizes >= median(sizes)
+    signs = np.sign(actual - expected)[larger]
+    lean = max(abs(signs.sum()), abs(signs @ np.sign(expected[larger])))  # Up, or outward.
+    if lean > max(0.75 * len(signs), 4 * math.sqrt(len(signs))):
+        return False
+    # Errors far above the spread are noise on what is in effect a constant.
+    spread = median(abs(expected - median(expected)))
+    return not spread / 2 < median(sample.error[shown]) < 4 * spread

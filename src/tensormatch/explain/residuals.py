@@ -9,9 +9,9 @@ from functools import cached_property
 
 import numpy as np
 
-from tensormatch.engine.cpu.reductions import largest, sum_of_squares
+from tensormatch.engine.cpu.reductions import all_true, largest, sum_of_squares
 from tensormatch.explain.claims import Claim
-from tensormatch.explain.sample import Neighbors, Rounding, abs_error, finite, median
+from tensormatch.explain.sample import Neighbors, Rounding, abs_error, finite, median, spread_of
 
 _SHRINKS = 4
 """A cause leaves relative errors at least this many times smaller than those that it explains."""
@@ -25,6 +25,8 @@ _SHARED, _SHARED_IF_ALIKE = 0.1, 0.3
 """Their least mean product, in roundings. Values that are alike are also rounded alike."""
 _TO_SEE_A_PATTERN = 64
 """Among fewer values than this, the lack of a pattern proves nothing."""
+_SLOPE = 0.02
+"""The steepest slope of the errors against the values that a fitted line may leave."""
 _CANCELLATION = 32 * 2.0**-24
 """A float32 sum that cancels is off by up to this share of the tensor's mean magnitude."""
 
@@ -101,11 +103,37 @@ class Residuals:
             known &= self.claim.covers
         values = self.expected[known] / self._unit
         spread = abs(values - median(values.real)).sum()
-        # Digits that were lost under a large offset do not count against it.
-        lost = finite(self.before) * self.claim.evidence.rounding
-        lost = np.minimum(lost, (self.claim.rounding or Rounding()).absolute)
-        left = np.maximum(finite(self.after) - lost, 0)[known] / self._unit
+        left = np.maximum(finite(self.after) - self._lost, 0)[known] / self._unit
         return bool(2 * left.sum() < spread)
+
+    def map_one_size(self) -> bool:
+        """Whether the nonzero values all have one size, as in a mask, and all were changed.
+
+        Any function that takes that size to the right one then fits.
+        """
+        nonzero = self.sample.magnitude > 0
+        if spread_of(self.sample.magnitude[nonzero], 2 * self.claim.evidence.rounding):
+            return False
+        return all_true(self.before[nonzero] > 0)
+
+    def have_a_slope(self) -> bool:
+        """Whether the errors that are left rise or fall with the value.
+
+        Over a narrow range of values, a factor or an offset fits any curve to within a rounding.
+        Only the slope gives the curve away.
+        """
+        known = np.isfinite(self.actual - self.expected)
+        values = self.expected[known].real / self._unit
+        errors = self.actual[known].real / self._unit - values
+        values -= values.mean()
+        squares = sum_of_squares(values)
+        rise = abs(float(values @ errors))
+        by_chance = 4 * _norm(values * errors)
+        # Expected's own rounding errors spread its values, and are missing from actual.
+        own = self.claim.evidence.one_rounding
+        blur = own.relative * self.magnitude + own.absolute + self._lost + self._quantization
+        by_rounding = sum_of_squares(blur[known] / self._unit) / 3
+        return rise > _SLOPE * squares + by_chance + by_rounding
 
     def are_noise(self) -> bool:
         """Whether the errors that are left are negligible, or independent of value and place.
@@ -119,14 +147,15 @@ class Residuals:
         # Only the values that the claim changes count. Others may have faults of their own.
         changed = (self.actual != sample.actual) | (self.expected != sample.expected)
         changed &= self.before > self._rounding
-        is_rigid = claim.needed and not claim.fitted
+        one_size = self.map_one_size()
+        is_rigid = claim.needed and not (claim.fitted or one_size)
         share = _NEGLIGIBLE if is_rigid else _NEGLIGIBLE_IF_FITTED
         negligible = share * self._relative(self.before, changed)
         # Fitted numbers can hide a second fault within the rounding of a coarse type.
         beyond_rounding = self._left(changed)
         if (self._relative(self.after, changed) if claim.fitted else beyond_rounding) <= negligible:
             return True
-        if np.count_nonzero(changed) < _TO_SEE_A_PATTERN:
+        if one_size or np.count_nonzero(changed) < _TO_SEE_A_PATTERN:
             return bool(is_rigid or beyond_rounding <= negligible)
         return not self._have_a_pattern(changed)
 
@@ -159,8 +188,17 @@ class Residuals:
         mean = float((sample.magnitude / sample.size).sum())
         absolute = own.absolute + added.absolute + min(32 * own.relative, _CANCELLATION) * mean
         relative = max(own.relative, added.relative)
-        quantized = self.claim.evidence.quantized
-        return relative * self.magnitude + absolute + (self.extra_atol if quantized else 0)
+        return relative * self.magnitude + absolute + self._quantization
+
+    @cached_property
+    def _lost(self) -> np.ndarray:
+        """The digits that were lost under a large offset, which do not count against it."""
+        lost = finite(self.before) * self.claim.evidence.rounding
+        return np.minimum(lost, (self.claim.rounding or Rounding()).absolute)
+
+    @property
+    def _quantization(self) -> np.ndarray | float:
+        return self.extra_atol if self.claim.evidence.quantized else 0.0
 
     @cached_property
     def extra_atol(self) -> np.ndarray | float:

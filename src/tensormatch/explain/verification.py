@@ -96,6 +96,10 @@ def _doubt(residuals: Residuals) -> str | None:
     nonzero, size = np.count_nonzero(residuals.expected), residuals.sample.size
     if claim.needed and 0 < claim.evidence.statistics.mismatched < 8 and nonzero < min(4, size / 4):
         return "many faults would do that to so few values among zeros"
+    if claim.cause.parameters.get("factor", -1) != -1 and residuals.map_one_size():
+        return "but a clamp or a curve would do the same, as the nonzero values all have one size"
+    if claim.fitted and residuals.have_a_slope():
+        return "but actual rises with expected at another rate, so the fault may be a curve"
     if not residuals.explain_the_rest():
         return "but the values within the tolerance are about as far off, for their size"
     if not residuals.are_noise():

@@ -53,7 +53,7 @@ def offset(evidence: Evidence) -> Iterator[Claim]:
     fit, preference = values.offset(), values.preference(evidence.rounding)
     if not math.isfinite(fit.value + fit.uncertainty) or preference > 0:
         return
-    if added := fitting.likely_offset(fit):
+    if added := fitting.likely_offset(evidence, fit):
         text, fix = f"actual is expected {plus(added)}", f"actual {plus(-added, 9)}"
         cause = guess("offset", text, fix, offset=added)
         yield _linear(evidence, cause, 1.0, fit._replace(value=added), not preference)
@@ -77,7 +77,7 @@ def scaled_and_offset(evidence: Evidence) -> Iterator[Claim]:
         return
     factor = fitting.likely_factor(evidence, slope).value
     fit = values.offset(factor)
-    if added := fitting.likely_offset(fit):
+    if added := fitting.likely_offset(evidence, fit):
         text = f"actual is {factor:.6g} x expected {plus(added)}"
         fix = f"(actual {plus(-added, 9)}) / {factor:.9g}"
         cause = guess("scaled", text, fix, factor=factor, offset=added)

@@ -58,7 +58,7 @@ class Values(NamedTuple):
 
     def preference(self, rounding: float) -> int:
         """1 if a factor fits clearly better than an offset, -1 for the reverse, and else 0."""
-        blur = self._squares(rounding * self.actual) / 8
+        blur = self._squares(max(rounding, 2.0**-48) * self.actual) / 8
         factor = self._squares(self.actual - self.factor().value * self.expected) + blur
         offset = self._squares(self.actual - self.offset().value - self.expected) + blur
         if not self.expected.any():
@@ -96,10 +96,13 @@ def rounding_once_undone(evidence: Evidence, factor: float, offset: Fit | None =
     return Rounding(relative, absolute / abs(factor))
 
 
-def likely_offset(fit: Fit) -> float:
+def likely_offset(evidence: Evidence, fit: Fit) -> float:
     """The offset with the fewest digits that the fit allows."""
     value = float(fit.value)
-    return _shortest(value, 3 * fit.uncertainty + abs(value) * 2.0**-24)
+    within = 3 * fit.uncertainty + abs(value) * 2.0**-24
+    if abs(value - np.rint(value)) <= abs(value) * evidence.rounding / 4:
+        return float(np.rint(value))  # Ties are common then, and do not average out.
+    return _shortest(value, within)
 
 
 def plus(offset: float, digits: int = 6) -> str:
@@ -120,7 +123,9 @@ def likely_factor(evidence: Evidence, fit: Fit) -> Named:
     factor = float(fit.value)
     # A narrow type has few values, so its rounding errors never quite average out.
     within = 3 * float(fit.uncertainty) + abs(factor) * max(2.0**-24, evidence.rounding / 12)
-    fitting = _constants_near(evidence, factor, within) or _root_near(abs(factor), within)
+    fitting = []
+    if 16 * within < abs(factor):  # A vague fit is near some constant by chance.
+        fitting = _constants_near(evidence, factor, within) or _root_near(abs(factor), within)
     if not fitting:
         return Named(_shortest(factor, within) or factor, "")
     value = fitting[0].value

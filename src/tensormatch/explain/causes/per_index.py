@@ -134,10 +134,10 @@ def _fitted(
         rows = Values.of(*evidence.rows_at(axis, indices[start : start + step], width))
         fits.append(rows.factor() if are_factors else rows.offset())
     values, uncertainties = np.concatenate(fits, 1)
-    values, uncertainties = (
-        np.where(np.isfinite(values), values, are_factors),
-        finite(uncertainties),
-    )
+    known = np.isfinite(values)  # A slice of zeros has no factor.
+    if not np.count_nonzero(known):
+        return None
+    indices, values, uncertainties = indices[known], values[known], finite(uncertainties[known])
     clear = all_true(abs(values) >= 3 * uncertainties)
     if are_factors and (not clear or 8 * np.count_nonzero(values == 0) > len(values)):
         return None
@@ -213,6 +213,6 @@ def _described_as_one(evidence: Evidence, numbers: _Numbers) -> Cause:
         factor, remark = fitting.likely_factor(evidence, fit)
         text = f"{start} {factor:.6g} x expected{remark}"
         return guess("scaled", text, None, axis=axis.number, ranges=ranges, factor=factor)
-    offset = fitting.likely_offset(fit)
+    offset = fitting.likely_offset(evidence, fit)
     text = f"{start} expected {fitting.plus(offset)}"
     return guess("offset", text, None, axis=axis.number, ranges=ranges, offset=offset)

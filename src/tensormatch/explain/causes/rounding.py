@@ -113,8 +113,8 @@ def _claim(evidence: Evidence, side: str, steps: _Steps) -> Iterator[Claim]:
     multiples = np.rint(narrow / step)
     if 16 * np.count_nonzero(multiples[bad]) < np.count_nonzero(wide[bad]):
         return  # Zero is on every grid.
-    if evidence.statistics.mismatched >= 16 and not np.ptp(narrow[bad]):
-        return  # A single value at every mismatch comes from a clamp or a fill.
+    if not np.ptp(narrow[bad] if evidence.statistics.mismatched >= 16 else narrow):
+        return  # A single value, everywhere or at many mismatches, comes from a clamp or a fill.
     if side == "expected" and not _uses_every_digit(multiples):
         return
     changed = (wide != np.rint(wide / wide_step) * wide_step)[bad]

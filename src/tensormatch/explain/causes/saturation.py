@@ -105,8 +105,14 @@ def _clamp(evidence: Evidence, low: float, high: float, mirrored: bool = False) 
 
 
 def _is_soft(evidence: Evidence, clamped: np.ndarray, low: float, high: float) -> bool:
-    """Whether values within a factor of two of a bound fit the clamp much worse than others do."""
+    """Whether values within a factor of two of a bound fit the clamp much worse than others do.
+
+    So do values that only tend to zero, as those of a GELU.
+    """
     sample = evidence.sample
+    tail = sample.actual[sample.expected < low] / low
+    if low < 0 and len(tail) >= 8 and 0 <= 4 * smallest(tail) < largest(tail):
+        return True
     errors = finite(abs(sample.actual - clamped) / abs(clamped))
     near = np.zeros(sample.size, bool)
     for bound in (low, high):

@@ -15,7 +15,7 @@ from tensormatch.engine.statistics import ErrorLocation
 from tensormatch.explain.claims import Claim, guess
 from tensormatch.explain.computed import Computed
 from tensormatch.explain.evidence import Check, Evidence
-from tensormatch.explain.sample import spread_of
+from tensormatch.explain.sample import smallest, spread_of
 from tensormatch.explain.where.describe import tile_of
 from tensormatch.report.findings import Cause
 from tensormatch.report.words import number, share
@@ -34,7 +34,7 @@ def in_region(evidence: Evidence) -> Iterator[Claim | Cause]:
     if mismatched == 1:
         if blank and len(evidence.shape) == 1 and fill.at[0] == evidence.size - 1 > 3:
             text = f"actual is {_named(value)} there: does a loop stop one short?"
-            yield _claim(evidence, text, value, [])
+            yield _claim(evidence, guess("unwritten", text, value=value), value, [])
         elif blank and value == 0:
             yield guess("unwritten", "actual is exactly zero there", value=value)
         return
@@ -47,8 +47,11 @@ def in_region(evidence: Evidence) -> Iterator[Claim | Cause]:
     if not all_true(_is(sample.actual[inside], value)) or not _replaced_several(evidence, value):
         return
     there = "" if region.size == evidence.size else " there"
-    text = f"actual is all {_named(value)}{there}: {_question(evidence)}"
-    claim = _claim(evidence, text, value, _filled(evidence, fill, boxes))
+    question = _question(evidence)
+    if not (there or blank) and _lies_beyond(value, sample.expected):
+        question = "never written, or clamped?"
+    cause = guess("unwritten", f"actual is all {_named(value)}{there}: {question}", value=value)
+    claim = _claim(evidence, cause, value, _filled(evidence, fill, boxes))
     claim.worth_a_hint = False  # The next finder may yet find it at every mismatch.
     yield claim
 
@@ -64,13 +67,9 @@ def anywhere(evidence: Evidence) -> Iterator[Claim | Cause]:
     filled = int(np.count_nonzero(sample.bad & _is(sample.actual, value)))
     wrong = int(np.count_nonzero(sample.bad))
     if 0 < filled == wrong and _replaced_several(evidence, value):
-        text = f"actual is {_named(value)} at every mismatch"
-        if evidence.pattern and evidence.pattern.triangular:
-            text += ": a causal mask on one side only, or a triangle never written?"
-        elif evidence.pattern and evidence.pattern.offset:
-            text += f": {_question(evidence)}"
         others = Computed(evidence.actual, lambda x, _: ~_is(x, value), DTYPES["bool"])
-        claim = _claim(evidence, text, value, evidence.none_among(others))
+        cause = _at_every_mismatch(evidence, value)
+        claim = _claim(evidence, cause, value, evidence.none_among(others))
         claim.worth_a_hint = filled >= 8
         yield claim
     elif blank and filled >= 8 and wrong < 4 * filled < 4 * wrong:
@@ -81,12 +80,25 @@ def anywhere(evidence: Evidence) -> Iterator[Claim | Cause]:
             yield guess("unwritten", text, value=value)
 
 
-def _claim(evidence: Evidence, text: str, value: Any, checks: Iterable[Check]) -> Claim:
+def _at_every_mismatch(evidence: Evidence, value: Any) -> Cause:
+    """The cause, with the likely reason if the places or the expected values suggest one."""
+    text = f"actual is {_named(value)} at every mismatch"
+    if evidence.pattern and evidence.pattern.triangular:
+        text += ": a causal mask on one side only, or a triangle never written?"
+    elif evidence.pattern and evidence.pattern.offset:
+        text += f": {_question(evidence)}"
+    elif value == 0 and (below := _threshold(evidence)):
+        text = f"actual is zero where |expected| <= {number(below)}: underflow, or a threshold?"
+        return guess("rounded", text, side="actual", below=below)
+    return guess("unwritten", text, value=value)
+
+
+def _claim(evidence: Evidence, cause: Cause, value: Any, checks: Iterable[Check]) -> Claim:
     sample, statistics = evidence.sample, evidence.statistics
     near = value == value and not statistics.nonfinite and 16 * statistics.max_abs <= abs(value)
     return Claim(
         evidence,
-        guess("unwritten", text, value=value),
+        cause,
         checks,
         expected=np.where(_is(sample.actual, value), sample.actual, sample.expected),
         needed=0,
@@ -132,6 +144,21 @@ def _replaced_several(evidence: Evidence, value: Any) -> bool:
     if value == 0 or not np.isfinite(value) or evidence.actual.dtype.kind == "bool":
         return True
     return spread_of(evidence.sample.expected[evidence.sample.bad], evidence.rounding) > 0
+
+
+def _lies_beyond(value: Any, expected: np.ndarray) -> bool:
+    """Whether a value that is not zero lies on one side of all the expected ones."""
+    return bool(value) and abs(np.sign(expected.real - value).sum()) == len(expected)
+
+
+def _threshold(evidence: Evidence) -> float | None:
+    """The size of the largest value that became zero, if all smaller ones did and no larger one."""
+    sample, below = evidence.sample, float(evidence.statistics.max_abs)
+    kept = sample.magnitude[(sample.actual != 0) & (sample.magnitude > 0)]
+    lost = sample.magnitude[sample.bad]
+    if evidence.statistics.nonfinite or min(len(np.unique(kept)), len(np.unique(lost))) < 8:
+        return None
+    return below if below <= smallest(kept) * (1 + 4 * evidence.rounding) else None
 
 
 def _is_blank(evidence: Evidence, fill: ErrorLocation) -> bool:
