@@ -89,6 +89,15 @@ def test_a_lost_file_is_an_error(whole, form, name, cause):
     refused(form, cause)
 
 
+def test_safetensors_without_their_last_ranks_are_an_error_in_a_comparison(whole):
+    assert not_matching("shards", whole | {"rows": torch.ones(16, 6)}) == {"rows"}
+    for rank in (2, 3, 4):
+        Path("shards", f"shard-0000{rank}-model-00001-of-00001.safetensors").unlink()
+    for sides in ((tm.load("shards"), whole), (whole, tm.load("shards"))):
+        with pytest.raises(tm.Error, match=r"chunks seem to be missing.* after 'shard-00001-"):
+            tm.compare(*sides)
+
+
 def test_a_file_cut_short_is_an_error(whole):
     os.truncate("distcp/__1_0.distcp", os.path.getsize("distcp/__1_0.distcp") - 1)
     refused("distcp", "cut short")

@@ -63,8 +63,10 @@ class Measurement:
             from tensormatch.explain.calibration import calibration_notes
             from tensormatch.explain.failures import explain_all
 
-            explain_all(self._failures, self.comparison.pairing.expected)
-            self.report.notes += calibration_notes(self._failures)
+            pairing = self.comparison.pairing
+            explain_all(self._failures, pairing.expected)
+            pairs = [(pairing.actual[path], pairing.expected[path]) for path in pairing.paired()]
+            self.report.notes += calibration_notes(self._failures, pairs)
         if (applied := self.comparison.pairing.applied) and not self.report.ok:
             from tensormatch.pairing.maps.tracing import trace
 

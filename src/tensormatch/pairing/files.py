@@ -11,6 +11,7 @@ from tensormatch.core.errors import Error
 from tensormatch.core.paths import joined
 from tensormatch.core.view import View
 from tensormatch.pairing.auxiliary import add_auxiliary
+from tensormatch.pairing.lost_ranks import require_all_ranks
 from tensormatch.pairing.selection import Selection
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ def reconcile(
     # Expected goes first, so that an optimized ONNX model finds the names of a plain one's weights.
     for role, other_role in (("expected", "actual"), ("actual", "expected")):
         for root, file in sides[role].files.items():
+            require_all_ranks(file, root, sides[other_role].leaves, selection)
             if file.metadata.get("format") in _CONVERTED:
                 sides[role], sides[other_role], aligned = _align(
                     root, sides[role], sides[other_role]

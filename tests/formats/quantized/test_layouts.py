@@ -195,6 +195,70 @@ def test_calibrated_weights_say_so_and_are_judged_by_their_error():
     assert "calibrat" not in str(compared(tensors, config, q.weights(96, 256, seed=2)))
 
 
+def test_a_fault_in_a_few_rows_or_in_one_tensor_is_not_put_down_to_calibration():
+    tensors, config, _ = q.gptq(WEIGHT)
+    tensors["scales"][:, 3:5] *= 1.1
+    report = compared(tensors, config)
+    assert not report.ok
+    assert "calibrat" not in str(report)
+
+    moved = WEIGHT + 0.1 * q.weights(96, 256, seed=1)
+    layers = [q.gptq(moved).tensors, *[q.gptq(WEIGHT).tensors] * 4]
+    parts = {f"{i}.{key}": t.clone() for i, layer in enumerate(layers) for key, t in layer.items()}
+    loaded = tm.load(q.write_model("model", parts, config, prefix=""))
+    report = tm.compare(loaded, {f"{i}.weight": WEIGHT for i in range(5)}, check_dtype=False)
+    assert not report.ok
+    assert "calibrat" not in str(report)
+
+
+def test_coarse_codes_of_another_training_step_get_no_cause():
+    original = torch.randn(128, 256, generator=torch.Generator().manual_seed(0)).bfloat16()
+    tensors, config, _ = q.gptq(original + 0.3 * q.weights(128, 256), bits=2)
+    assert causes(compared(tensors, config, original)) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [("awq-int4-g32", "scales"), ("ct-int4-g32", "weight_scale"), ("mlx-int4-g64", "scales")],
+)
+def test_lost_scales_are_named(name, key):
+    tensors, config, _ = LAYOUTS[name](WEIGHT)
+    index = {"weight_map": {f"fc.{part}": "model.safetensors" for part in tensors}}
+    del tensors[key]
+    refused(q.write_model("model", tensors, config), f"'fc.{key}' is missing")
+    Path("model/model.safetensors.index.json").write_text(json.dumps(index))
+    refused("model", f"'fc.{key}' is missing from its shard")
+
+
+@pytest.mark.parametrize("name", ["fp8-32x64", "gptq-int2-g32", "bnb-nf4-g64"])
+def test_a_map_is_inferred_through_quantization(name):
+    rows = {"q_proj": 64, "k_proj": 32, "v_proj": 32, "o_proj": 128}
+    original = {
+        f"layers.{i}.{module}.weight": q.weights(count, 128, seed=4 * i + at)
+        for i in range(3)
+        for at, (module, count) in enumerate(rows.items())
+    }
+
+    def converted(last_order):
+        parts = {}
+        for i, order in enumerate(["qkv", "qkv", last_order]):
+            fused = torch.cat([original[f"layers.{i}.{role}_proj.weight"] for role in order])
+            modules = {"qkv": fused, "out": original[f"layers.{i}.o_proj.weight"].T.contiguous()}
+            for module, weight in modules.items():
+                tensors, config, _ = LAYOUTS[name](weight)
+                parts |= {f"blk.{i}.{module}.{key}": part for key, part in tensors.items()}
+        return tm.load(q.write_model(last_order, parts, config, prefix=""))
+
+    right, swapped = converted("qkv"), converted("qvk")
+    found = tm.infer_map(right, original, check_dtype=False)
+    assert found.ok, found.problems
+    assert str(found).count("[[rule]]") == 2
+    assert not tm.compare(swapped, original, map=found, check_dtype=False).ok
+    assert not tm.infer_map(swapped, original, check_dtype=False).ok
+    assert tm.infer_map(original, right, check_dtype=False).problems == []
+    assert "--ignore-dtype" in tm.infer_map(right, original).problems[0]
+
+
 def test_two_quantized_folders_compare():
     for name, quantize in {"a": q.gptq, "b": q.gptq, "awq": q.awq, "fp8": q.fp8_blocks}.items():
         q.write_model(name, *quantize(WEIGHT)[:2])

@@ -128,8 +128,8 @@ def _possible_fill(evidence: Evidence) -> ErrorLocation | None:
     if statistics.nonfinite or worst is None:
         return statistics.nonfinite
     quantization = evidence.actual.quantization
-    if quantization and quantization.max_error:
-        return worst if worst.error > quantization.max_error.item(worst.at) else None
+    if quantization and quantization.max_error:  # Up to a step off, it is just the next code.
+        return worst if worst.error > 2 * quantization.max_error.item(worst.at) else None
     if grid is None:
         return worst if worst.actual == 0 or worst.error > 1 else None
     noise = min(32 * evidence.rounding, 0.5) * abs(worst.actual) + grid.step / 2

@@ -1,7 +1,8 @@
 """The form that ``HuggingFaceStorageWriter`` saves: safetensors files of each rank's chunks.
 
 Their headers say where each chunk starts. Nothing states a tensor's shape, so that is the least
-that holds its chunks.
+that holds its chunks. Nor is the number of ranks stated, so only a comparison can notice that the
+last ones are lost.
 """
 
 from collections import defaultdict
@@ -21,6 +22,7 @@ _OFFSETS = "DCP_SHARDING_INFO"
 def read(folder: Location) -> Contents:
     contents = Contents("distributed checkpoint", folder.label)
     names = rank_shards(folder)
+    contents.metadata["last_shard"] = max(names)
     chunks: dict[str, list[Piece]] = defaultdict(list)
     for shard in map(folder.child, names):
         found = safetensors_files.read(shard)

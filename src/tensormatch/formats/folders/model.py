@@ -6,6 +6,7 @@ import re
 from tensormatch.core.errors import Error
 from tensormatch.core.view import View
 from tensormatch.formats.contents import Contents
+from tensormatch.formats.folders.shards import lists_only
 from tensormatch.formats.folders.tree import read_checkpoint, read_entries
 from tensormatch.formats.folders.weights_files import (
     COPY,
@@ -54,21 +55,13 @@ def _main_file(folder: Location) -> str:
     forms = {file.form: file.name for file in (main, *others) if file.checkpoint == main.checkpoint}
     if "single" not in forms or len(forms) == 1:
         return main.name
-    if "shard" not in forms and _lists_only(folder.child(forms["index"]), forms["single"]):
+    if "shard" not in forms and lists_only(folder.child(forms["index"]).file, forms["single"]):
         return forms["index"]
     shards = forms.get("index") or forms["shard"]
     raise folder.error(
         f"it holds both {forms['single']} and {shards}, so one is left from an earlier save; "
         "delete it, or give the other's path"
     )
-
-
-def _lists_only(index: Location, name: str) -> bool:
-    """Whether an index just describes one whole file, as MLX writes it."""
-    try:
-        return {*map(os.path.basename, recognize(index).read(index).companions)} == {name}
-    except Error:
-        return False
 
 
 def _is_dispensable(name: str, part: Contents, main: str, views: dict[str, View]) -> bool:

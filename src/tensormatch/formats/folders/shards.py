@@ -17,7 +17,7 @@ def read_index(location: Location) -> Contents:
     included, because loaders read whole shards and it would reach the model.
     """
     index = location.file
-    shard_of = parse_json(index, read_whole(index, "the index"), "the index").get("weight_map")
+    shard_of = _weight_map(index)
     if isinstance(shard_of, dict) and (files := _keras_shards(shard_of)):
         return _read_all(index, files)
     if not isinstance(shard_of, dict) or not manifest.maps_to(shard_of, str):
@@ -32,6 +32,16 @@ def read_index(location: Location) -> Contents:
         shard.views = {key: view for key, view in shard.views.items() if key not in shard_of}
         contents.merge(shard)
     return contents
+
+
+def lists_only(index: File, name: str) -> bool:
+    """Whether an index just describes one whole file, as MLX writes it."""
+    shard_of = _weight_map(index)
+    return isinstance(shard_of, dict) and {*map(str, shard_of.values())} == {name}
+
+
+def _weight_map(index: File) -> Any:
+    return parse_json(index, read_whole(index, "the index"), "the index").get("weight_map")
 
 
 def read_numbered(shard: File) -> Contents:

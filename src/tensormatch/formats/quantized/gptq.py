@@ -21,21 +21,21 @@ _ROUNDING = 2.0**-7
 Layout = Callable[[Weight, Settings], Affine]
 
 
-def gptq(stored: Weight, settings: Settings) -> Affine | None:
+def gptq(stored: Weight, settings: Settings) -> Affine:
     format = str(settings.get("checkpoint_format") or settings.get("format") or "gptq").lower()
     if format not in ("gptq", "gptq_v2"):
         raise Error(f"GPTQ's format {format!r} cannot be read")
     return _in_any_setting(stored, settings, partial(_gptq, lowered=format == "gptq"))
 
 
-def awq(stored: Weight, settings: Settings) -> Affine | None:
+def awq(stored: Weight, settings: Settings) -> Affine:
     version = str(settings.get("version") or settings.get("format") or "gemm").lower()
     if version not in ("gemm", "gemv"):
         raise Error(f"AWQ's version {version!r} cannot be read")
     return _in_any_setting(stored, settings, _awq_gemm if version == "gemm" else _awq_gemv)
 
 
-def auto_round(stored: Weight, settings: Settings) -> Affine | None:
+def auto_round(stored: Weight, settings: Settings) -> Affine:
     """AutoRound's own format is one of the other two, as its ``packing_format`` says."""
     packing = str(settings.get("packing_format") or settings.get("backend") or "auto_gptq")
     if "awq" in packing:
@@ -44,9 +44,7 @@ def auto_round(stored: Weight, settings: Settings) -> Affine | None:
     return _in_any_setting(stored, settings, partial(_gptq, lowered=lowered))
 
 
-def _in_any_setting(stored: Weight, settings: Settings, layout: Layout) -> Affine | None:
-    if stored.get("qweight") is None:
-        return None
+def _in_any_setting(stored: Weight, settings: Settings, layout: Layout) -> Affine:
     by_layer = settings.get("dynamic") or settings.get("extra_config") or {}
     options = [settings, *({**settings, **own} for own in by_layer.values())]
     return first_fitting(options, partial(layout, stored))

@@ -23,7 +23,7 @@ class Layout(NamedTuple):
     """One way to store a quantized weight."""
 
     marker: str
-    """A pattern for the end of the one key that shows such a weight. The rest is its stem."""
+    """A pattern for the end of a key that shows such a weight. The rest is its stem."""
     original: str
     """What follows the stem in the original's key."""
     join: Callable[[Weight, Settings], Affine | None]
@@ -35,15 +35,15 @@ METHODS = {
     **dict.fromkeys(("fp8", "fbgemm_fp8", "mxfp8"), (_FLOATS,)),
     "mxfp4": (Layout("_scales", "", floats.mxfp4_blocks),),
     "modelopt": (Layout("_scale", "", floats.modelopt),),
-    "compressed-tensors": (Layout("_scale", "", compressed_tensors.join),),
-    "gptq": (Layout(r"\bscales", "weight", gptq.gptq),),
-    "awq": (Layout(r"\bscales", "weight", gptq.awq),),
-    "auto-round": (Layout(r"\bscales", "weight", gptq.auto_round),),
+    "compressed-tensors": (Layout("_(scale|packed)", "", compressed_tensors.join),),
+    "gptq": (Layout(r"\bqweight", "weight", gptq.gptq),),
+    "awq": (Layout(r"\bqweight", "weight", gptq.awq),),
+    "auto-round": (Layout(r"\bqweight", "weight", gptq.auto_round),),
     "bitsandbytes": (
         Layout(r"\.quant_state\.bitsandbytes__(nf4|fp4)", "", bitsandbytes.four_bits),
         Layout(r"\bSCB", "weight", bitsandbytes.eight_bits),
     ),
-    "mlx": (Layout(r"\bscales", "weight", mlx.join),),
+    "mlx": (Layout(r"\b(scales|biases)", "weight", mlx.join),),
     "torchao": (),  # Its files describe their tensors themselves.
 }
 """The layouts of each ``quant_method``."""
@@ -116,8 +116,8 @@ def _join_all(
 ) -> None:
     marker = re.compile(f"(?:{layout.marker})$")
     joined = []
-    for found in filter(None, map(marker.search, contents.views)):
-        stem = found.string[: found.start()]
+    marked = filter(None, map(marker.search, contents.views))
+    for stem in dict.fromkeys(found.string[: found.start()] for found in marked):
         stored = Weight(contents.views, stem, stem + layout.original)
         if view := _view(contents, stored, layout, settings, casts):
             joined.append((stored, view))

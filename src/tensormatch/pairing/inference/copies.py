@@ -21,7 +21,9 @@ from tensormatch.pairing.maps.building import Views
 from tensormatch.pairing.maps.rules import Source
 from tensormatch.pairing.names import parse_names
 
-_SAMPLE = 48
+_SAMPLE, _NOISY_SAMPLE = 48, 256
+_CORRELATED = 0.7
+"""Codes of two bits reach about 0.9, and unrelated weights 0.2 in such a sample."""
 _READ_WHOLE = 1 << 13
 _ORDERS = 6
 """The most orders of axes that are tried for a whole tensor."""
@@ -72,6 +74,8 @@ class Tensors:
 
     def _agreement(self, key: str, copy: Copy) -> float:
         actual, source, block = self.actual[key], self.view(copy.source), copy.block
+        if actual.quantization or source.quantization:
+            return float(_correlates(actual, source, block))
         dtype = common_type(actual.dtype, source.dtype)
         if max(actual.size, source.size) <= _READ_WHOLE:
             held = block.in_actual(fingerprints(actual, dtype))
@@ -89,8 +93,21 @@ class Tensors:
 
 
 def _is_searchable(view: View) -> bool:
-    """Quantized values equal nothing on the other side, so they are paired by name alone."""
-    return is_readable(view) and not view.quantization
+    return is_readable(view) and not (view.quantization and view.quantization.undecodable)
+
+
+@np.errstate(all="ignore")
+def _correlates(actual: View, source: View, block: Block) -> bool:
+    """Whether a block holds the same values but for quantization, however coarse or calibrated."""
+    lengths = tuple(digit.length for digit in block.digits)
+    if not lengths:
+        return False
+    places = block.indices(sample_points(lengths, _NOISY_SAMPLE))
+    held, wanted = (
+        view.dtype.decode(view.take(tuple(at))).real.astype(np.float64)
+        for view, at in zip((actual, source), places, strict=True)
+    )
+    return bool(np.corrcoef(held, wanted)[0, 1] > _CORRELATED)
 
 
 def fingerprints(view: View, dtype: DType, places: Sequence[np.ndarray] = ()) -> np.ndarray:

@@ -12,6 +12,7 @@ from tensormatch.pairing.inference.arithmetic import guess_arithmetic
 from tensormatch.pairing.inference.copies import Copies, Solved, Tensors, whole_copies
 from tensormatch.pairing.inference.following import follow
 from tensormatch.pairing.inference.locating import NOWHERE, Located, Locator
+from tensormatch.pairing.inference.quantized import along_an_axis
 from tensormatch.pairing.maps.lines import SHORTEST, Lines
 from tensormatch.pairing.maps.rules import Source
 from tensormatch.pairing.names import Name, Stem, contradiction, likeness, module_of
@@ -154,6 +155,12 @@ class Solver:
     def _attempts(self, key: str, ranked: list[Source]) -> Iterator[Located]:
         """Ever costlier searches. Sources that other weights have used up come late."""
         own, actual = Lines(), self.tensors.actual[key]
+        noisy = [s for s in ranked if actual.quantization or self.tensors.view(s).quantization]
+        if copies := along_an_axis(self.tensors, key, noisy):
+            yield Located(copies, 1.0)
+        if actual.quantization:
+            return
+        ranked = [source for source in ranked if not self.tensors.view(source).quantization]
         free = [source for source in ranked if self._is_free(source.key, key)]
         yield self.locator.by_lines(key, free, own)
         likely = [*free[:_LIKELY], *ranked[len(free) :][:_LIKELY]]
