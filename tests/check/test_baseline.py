@@ -64,7 +64,7 @@ def test_right_kernels_pass_on_every_seed():
     def softmax(a, b, order):
         return ((a[:, order] @ b[order]) * 4).softmax(-1)
 
-    for seed in range(40):
+    for seed in range(60):
         a, b = randn(48, 128, seed=seed), randn(128, 40, seed=seed + 1000)
         a[3] *= 1 + 300 * (seed % 2)
         forward, backward = torch.arange(128), torch.arange(128).flip(0)

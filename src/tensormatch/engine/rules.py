@@ -102,9 +102,15 @@ def settle(a: Lanes, a2: Lanes, e: Lanes, e2: Lanes, equal_nan: Lanes) -> tuple[
     return a, a2, e, e2, agree, nan
 
 
+def moduli(a: Lanes, a2: Lanes, e: Lanes, e2: Lanes) -> tuple[Lanes, Lanes, Lanes]:
+    """The error, and the moduli of actual and expected. They may overflow."""
+    return modulus(a - e, a2 - e2), modulus(a, a2), modulus(e, e2)
+
+
 def magnitudes(a: Lanes, a2: Lanes, e: Lanes, e2: Lanes) -> tuple[Lanes, Lanes, Lanes]:
-    """The error, and the moduli of actual and expected."""
-    return saturated(modulus(a - e, a2 - e2)), saturated(modulus(a, a2)), saturated(modulus(e, e2))
+    """`moduli`, with the largest finite number where they overflow."""
+    error, size_a, size_e = moduli(a, a2, e, e2)
+    return saturated(error), saturated(size_a), saturated(size_e)
 
 
 def saturated(size: Lanes) -> Lanes:
@@ -135,15 +141,16 @@ def counted_sizes(a: Lanes, a2: Lanes, e: Lanes, e2: Lanes, cutoffs: Any) -> tup
 
 
 def moments(error: Lanes, size_a: Lanes, size_e: Lanes, weight: Lanes, unit: Lanes) -> Any:
-    """What a value adds to the sums of its slices.
+    """What a value adds to the sums of its slices, each as two factors that a loop may fuse.
 
     Those are its squared error, the square and the fourth power of its size, its size times how
     much that has grown, and one to the count. Zeros on both sides, as under a mask, add nothing.
     """
     gap, size = in_units(error, unit), in_units(size_e, unit)
     weighted = weight * size
-    square, growth = weighted * size, weighted * (in_units(size_a, unit) - size)
-    return weight * gap * gap, square, square * square, growth, where(error + size_e > 0, 1.0, 0.0)
+    square, growth = weighted * size, in_units(size_a, unit) - size
+    one = where(error + size_e > 0, 1.0, 0.0)
+    return (weight * gap, gap), (weighted, size), (square, square), (weighted, growth), (one, one)
 
 
 def judge(

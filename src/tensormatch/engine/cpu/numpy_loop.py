@@ -183,9 +183,10 @@ class NumpyLoop:
             nonfinite, nans = agree.size - _count(agree), _count(nan)
             sizes = [np.asarray(size, float) for size in rules.counted_sizes(*numbers, cutoffs)]
         weights = np.multiply.outer(of.row_weights, of.column_weights)
-        for channel, terms in enumerate(rules.moments(*sizes, weights.ravel(), limits.unit)):
-            np.einsum("rc->r", terms.reshape(weights.shape), out=of.rows[channel])
-            np.einsum("rc->c", terms.reshape(weights.shape), out=of.columns[channel])
+        for channel, factors in enumerate(rules.moments(*sizes, weights.ravel(), limits.unit)):
+            x, y = (factor.reshape(weights.shape) for factor in factors)
+            np.einsum("rc,rc->r", x, y, out=of.rows[channel])
+            np.einsum("rc,rc->c", x, y, out=of.columns[channel])
         return Extremes(largest(sizes[2]), largest(sizes[0]), nonfinite, nans)
 
     def gather(self, block: np.ndarray) -> np.ndarray:

@@ -260,7 +260,7 @@ def slice_sums_kernel(
         weight = weight * tl.load(column_weights + column, column < columns, 0.0)
         terms = moments(error, size_a, size_e, weight, exact(unit))
         for channel in tl.static_range(len(terms)):
-            term = terms[channel].to(tl.float64)
+            term = (terms[channel][0] * terms[channel][1]).to(tl.float64)
             by_row, by_column = tl.sum(term, 1, keep_dims=True), tl.sum(term, 0, keep_dims=True)
             tl.atomic_add(row_sums + channel * rows + row, by_row, row < rows, "relaxed")
             tl.atomic_add(

@@ -9,7 +9,15 @@ import numpy as np
 from tensormatch.core.boxes import Shape
 from tensormatch.core.margin import Margin, Test
 from tensormatch.engine.slices import groups
-from tensormatch.engine.slices.sums import COUNT, ERRORS, GROWTH, SQUARES, Slicing, slice_bits
+from tensormatch.engine.slices.sums import (
+    COUNT,
+    ERRORS,
+    FOURTHS,
+    GROWTH,
+    SQUARES,
+    Slicing,
+    slice_bits,
+)
 from tensormatch.engine.statistics import Statistics
 
 L2_FACTOR, VALUE_FACTOR = 2.0, 3.0
@@ -31,6 +39,8 @@ class Noise(NamedTuple):
     """The absolute error that each value may have."""
     largest: float
     """The yardsticks' largest error."""
+    spike: float
+    """That error relative to the peak, within a bound. Chance may put such a one in any slice."""
     concentration: float
     """Their largest error over their L2 error: 1 if one value has it all."""
     relative: float
@@ -59,7 +69,7 @@ class Allowance:
     """Limits on the error of each slice of each axis, of the whole, and of each value.
 
     A slice's noise is the largest of these L2 norms there: the error of each yardstick, one
-    rounding of each expected value, and a floor. Its error may be a few times its noise.
+    rounding of each expected value, a spike on its largest values, and a floor. Its error may be a few times its noise.
     """
 
     shape: Shape
@@ -120,6 +130,7 @@ class Allowance:
             [
                 np.sqrt(groups.joined(errors, starts).max(0, initial=0)),
                 np.sqrt(sums[SQUARES]) * self.noise.rounding,
+                sums[FOURTHS] ** 0.25 * self.noise.spike,
                 np.sqrt(counted) * (self.noise.floor * self.unit),
             ]
         )

@@ -38,6 +38,8 @@ _LOUD = 4.0, 16.0, 16.0
 """A slice is loud at this many times the median noise. Quieting some may bring others to light."""
 _QUIETED, _FAINTEST = 2.0, 1e-60
 """A loud slice is weighted down to this many times the median noise, by at most this factor."""
+_SPIKE = 6
+"""The most roundings by which the yardsticks' worst value loosens other slices."""
 _LEAST = 8
 """The fewest values whose noise sets a weight."""
 
@@ -87,6 +89,7 @@ def calibrate(shape: Shape, scans: Scans, floors: Floors, bias: bool) -> Calibra
         rounding=floors.relative,
         floor=max(floors.absolute, floors.typical * typical),
         largest=largest,
+        spike=min(largest / (found[0].peak or 1), _SPIKE * floors.relative),
         concentration=min(largest * unit / norm, 1.0) if norm else 0.0,
         relative=math.sqrt(totals[:, ERRORS].max() / squares) if squares else 0.0,
         bias=float(abs(totals[:, GROWTH]).max() / (squares or 1)) if bias else None,

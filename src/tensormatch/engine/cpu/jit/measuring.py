@@ -25,12 +25,12 @@ if TYPE_CHECKING:  # `specialize` supplies these to each compiled copy of the fu
     from tensormatch.engine.rules import (
         BITWISE,
         INF,
-        MAX,
         ROUNDED,
         finite,
         in_units,
         judge,
         magnitudes,
+        moduli,
         modulus,
         overshoot,
         relative,
@@ -122,7 +122,7 @@ def glance(
     record = lane_type(records.max_rel / (MARGIN if ROUGH else 1 - 2.0**-51))
     for i in range(chunk[0], chunk[1]):
         a, a2, e, e2 = numbers = read(actual, expected, i, limits, lane_type)
-        error, size_a, size_e = magnitudes(a, a2, e, e2)
+        error, size_a, size_e = moduli(a, a2, e, e2)
         if ROUGH:
             close, wrong, excess = judge_roughly(error, size_e, i, limits)
             # The gap between two floats is exact if it is at most half of one of them.
@@ -146,7 +146,7 @@ def glance(
             worst = larger(worst, where(wrong, error, -one))
             max_excess = larger(max_excess, where(wrong, excess, none))
 
-    trusted = errors + actuals + expecteds < INF and max(largest, peak) < MAX and beaten <= 0
+    trusted = errors + actuals + expecteds < INF and beaten <= 0
     if ROUGH:
         trusted &= record < INF and max_excess <= records.max_excess
         trusted &= is_squarable(largest) and is_squarable(peak) and is_squarable(top_actual)

@@ -17,24 +17,32 @@ from tensormatch.engine.slices.sums import CHANNELS
 if TYPE_CHECKING:  # `specialize` supplies these to each compiled copy of the functions below.
     from tensormatch.engine.rules import (
         INF,
-        MAX,
         counted_sizes,
-        magnitudes,
+        moduli,
         moments,
         settle,
         where,
     )
 
-    lane_type = loaded = add = larger = on_stack = prefetch = rules.where
+    lane_type = loaded = add = multiply_add = larger = on_stack = prefetch = rules.where
     ROUGH = ACTUAL_BYTES = EXPECTED_BYTES = rules.KIND
 
 HEIGHT, WIDTH = 32, 512
 """A tile's size. The sums of its columns stay in the first level of the cache."""
-ROW_SUMS = (CHANNELS + 1) * WIDTH
+PITCH = WIDTH + 48
+"""Between two channels. At a power of two, their loads would wait for each other's stores."""
+ROW_SUMS = (CHANNELS + 1) * PITCH
 SCRATCH = ROW_SUMS + CHANNELS * HEIGHT
 """A tile's scratch holds the sums and then the weights of its columns, and its rows' sums."""
 LEAST_SIZE, LEAST_WEIGHT = 2.0**-24, 2.0**-40
 """With a peak and weights from these up, what underflows in float32 is below any floor."""
+
+
+def add_term(total: Any, scratch: Any, at: int, factors: Any) -> Any:
+    """Add a product to a column's sum in ``scratch``, and to a row's ``total``."""
+    x, y = type(total)(factors[0]), type(total)(factors[1])
+    scratch[at] = multiply_add(x, y, scratch[at])
+    return multiply_add(x, y, total)
 
 
 def sum_row(
@@ -42,25 +50,23 @@ def sum_row(
 ) -> Any:
     """Add a row of a tile to its columns' sums. Returns its own sums, and its `Extremes`."""
     actual, expected, cutoffs = blocks
-    real = type(weight)
+    real, unit = type(weight), limits.unit if careful else 1.0
     errors = squares = fourths = growths = counts = peak = largest = astray = nans = real(0)
     for j in range(width):
         a, a2, e, e2 = read(actual, expected, first + j, limits, real)
-        error, size_a, size_e = magnitudes(a, a2, e, e2)
+        error, size_a, size_e = moduli(a, a2, e, e2)
         if careful:
             a, a2, e, e2, agree, nan = settle(a, a2, e, e2, limits.equal_nan)
             error, size_a, size_e = counted_sizes(a, a2, e, e2, cutoffs)
             astray = add(astray, where(agree, real(0), real(1)))
             nans = add(nans, where(nan, real(1), real(0)))
-        terms = moments(error, size_a, size_e, weight * scratch[CHANNELS * WIDTH + j], limits.unit)
-        gap, square, fourth, growth, count = terms
-        scratch[j] += gap
-        scratch[WIDTH + j] += square
-        scratch[2 * WIDTH + j] += fourth
-        scratch[3 * WIDTH + j] += growth
-        scratch[4 * WIDTH + j] += real(count)
-        errors, squares, fourths = add(errors, gap), add(squares, square), add(fourths, fourth)
-        growths, counts = add(growths, growth), add(counts, real(count))
+        weights = weight * scratch[CHANNELS * PITCH + j]
+        terms = moments(error, size_a, size_e, weights, unit)
+        errors = add_term(errors, scratch, j, terms[0])
+        squares = add_term(squares, scratch, PITCH + j, terms[1])
+        fourths = add_term(fourths, scratch, 2 * PITCH + j, terms[2])
+        growths = add_term(growths, scratch, 3 * PITCH + j, terms[3])
+        counts = add_term(counts, scratch, 4 * PITCH + j, terms[4])
         peak, largest = larger(peak, size_e), larger(largest, error)
     return (errors, squares, fourths, growths, counts), (peak, largest, astray, nans)
 
@@ -73,8 +79,8 @@ def sum_tile(
     row_weights, column_weights, _, _ = lines
     real = type(scratch[0])
     for j in range(width):
-        scratch[CHANNELS * WIDTH + j] = column_weights[left + j]
-    for j in range(CHANNELS * WIDTH):
+        scratch[CHANNELS * PITCH + j] = column_weights[left + j]
+    for j in range(CHANNELS * PITCH):
         scratch[j] = 0
     peak = largest = astray = nans = total = 0.0
     for i in range(height):
@@ -100,7 +106,7 @@ def add_tile(tile: Any, rows: int, columns: int, lines: Any, scratch: Any) -> No
         for i in range(height):
             row_sums[channel * rows + top + i] += scratch[ROW_SUMS + channel * HEIGHT + i]
         for j in range(width):
-            column_sums[channel * columns + left + j] += scratch[channel * WIDTH + j]
+            column_sums[channel * columns + left + j] += scratch[channel * PITCH + j]
 
 
 def least(weights: Any, count: int) -> float:
@@ -118,7 +124,7 @@ def slice_sums(
     cutoffs, lines = loaded(job)
     blocks = actual, expected, cutoffs
     narrow, wide = on_stack(lane_type, SCRATCH), on_stack(np.float64, SCRATCH)
-    may_hurry = cutoffs[0] == INF and cutoffs[2] == INF
+    may_hurry = cutoffs[0] == INF and cutoffs[2] == INF and limits.unit == 1
     if ROUGH:
         may_hurry &= least(lines[0], rows) * least(lines[1], columns) > LEAST_WEIGHT
     peak = largest = astray = nans = 0.0
@@ -129,7 +135,7 @@ def slice_sums(
             if may_hurry:
                 found, done = sum_tile(blocks, tile, columns, limits, lines, narrow, HASTY)
                 size = found[0] or found[1]
-                done &= (size == 0 or size > LEAST_SIZE) if ROUGH else found[0] + found[1] < MAX
+                done &= size == 0 or size > LEAST_SIZE or not ROUGH
             if done:
                 add_tile(tile, rows, columns, lines, narrow)
             else:
@@ -140,4 +146,4 @@ def slice_sums(
     out[0], out[1], out[2], out[3] = peak, largest, astray, nans
 
 
-FUNCTIONS: list[Any] = [sum_row, sum_tile, add_tile, least, slice_sums]
+FUNCTIONS: list[Any] = [add_term, sum_row, sum_tile, add_tile, least, slice_sums]
