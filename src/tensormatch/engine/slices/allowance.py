@@ -69,7 +69,8 @@ class Allowance:
     """Limits on the error of each slice of each axis, of the whole, and of each value.
 
     A slice's noise is the largest of these L2 norms there: the error of each yardstick, one
-    rounding of each expected value, a spike on its largest values, and a floor. Its error may be a few times its noise.
+    rounding of each expected value, a spike on its largest values, and a floor.
+    Its error may be a few times its noise.
     """
 
     shape: Shape
