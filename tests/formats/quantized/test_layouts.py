@@ -217,6 +217,13 @@ def test_coarse_codes_of_another_training_step_get_no_cause():
     assert causes(compared(tensors, config, original)) == []
 
 
+def test_float_codes_are_not_blamed_for_being_rounded():
+    original = torch.randn(128, 256, generator=torch.Generator().manual_seed(0)).bfloat16() / 50
+    scaled = original.clone()
+    scaled[5] *= 1.1
+    assert causes(compared(*LAYOUTS["ct-mxfp4-g32"](scaled)[:2], original)) == []
+
+
 @pytest.mark.parametrize(
     ("name", "key"),
     [("awq-int4-g32", "scales"), ("ct-int4-g32", "weight_scale"), ("mlx-int4-g64", "scales")],

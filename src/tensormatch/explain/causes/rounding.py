@@ -67,6 +67,8 @@ def rounded(evidence: Evidence) -> Iterator[Claim]:
     statistics, location, kinds = evidence.statistics, evidence.statistics.worst, evidence.kinds
     if location is None or statistics.nonfinite or "complex" in kinds or "float" not in kinds:
         return
+    if evidence.actual.quantization or evidence.expected.quantization:
+        return  # Its values lie on the steps of its codes, whatever the fault.
     a, e, error = float(location.actual), float(location.expected), float(location.error)
     if not 1e-150 < error < 1e150 or not 1e-150 < abs(e or a) < 1e150:
         return
