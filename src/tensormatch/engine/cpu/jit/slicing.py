@@ -28,7 +28,9 @@ if TYPE_CHECKING:  # `specialize` supplies these to each compiled copy of the fu
     ROUGH = ACTUAL_BYTES = EXPECTED_BYTES = rules.KIND
 
 HEIGHT, WIDTH = 32, 512
-"""A tile's size. The sums of its columns stay in the first level of the cache."""
+"""A tile's largest size. The sums of its columns stay in the first level of the cache."""
+BAND = 1 << 19
+"""The bytes in a band of tiles, which waits in the second level once it has been prefetched."""
 PITCH = WIDTH + 48
 """Between two channels. At a power of two, their loads would wait for each other's stores."""
 ROW_SUMS = (CHANNELS + 1) * PITCH
@@ -80,8 +82,9 @@ def sum_tile(
     real = type(scratch[0])
     for j in range(width):
         scratch[CHANNELS * PITCH + j] = column_weights[left + j]
-    for j in range(CHANNELS * PITCH):
-        scratch[j] = 0
+    for channel in range(CHANNELS):
+        for j in range(width):
+            scratch[channel * PITCH + j] = 0
     peak = largest = astray = nans = total = 0.0
     for i in range(height):
         first = (top + i) * columns + left
@@ -128,9 +131,11 @@ def slice_sums(
     if ROUGH:
         may_hurry &= least(lines[0], rows) * least(lines[1], columns) > LEAST_WEIGHT
     peak = largest = astray = nans = 0.0
-    for top in range(0, rows, HEIGHT):
-        for left in range(0, columns, WIDTH):
-            tile = top, min(HEIGHT, rows - top), left, min(WIDTH, columns - left)
+    height = min(max(BAND // (columns * (ACTUAL_BYTES + EXPECTED_BYTES)), HEIGHT // 4), HEIGHT)
+    width = WIDTH if ROUGH else WIDTH // 2
+    for top in range(0, rows, height):
+        for left in range(0, columns, width):
+            tile = top, min(height, rows - top), left, min(width, columns - left)
             done = may_hurry
             if may_hurry:
                 found, done = sum_tile(blocks, tile, columns, limits, lines, narrow, HASTY)
