@@ -49,7 +49,8 @@ def timed(function: Callable[..., Any], role: str, spent: Counter[str]) -> Calla
 
 
 def main() -> None:
-    tm.check_kernel(F.relu, F.relu, {"x": "N"}, {"N": 8})  # Imports are not part of the share.
+    # Imports are not part of the share, and nor is compiling the scans, once on a machine.
+    tm.check_kernel(F.relu, F.relu, {"x": "R N"}, {"R": 2048, "N": 4096})
     header("Typical case, float32", "Runs", "In all", "Kernel", "Reference", "Our share")
     for name, (kernel, reference, inputs, sizes) in SUBJECTS.items():
         spent: Counter[str] = Counter()
