@@ -235,7 +235,7 @@ def routing_reference(x, router):
 @kernel(
     routing_reference,
     {"x": "T D", "router": "D E+1"},
-    {"T": 100, "D": 32, "E": 15},
+    {"T": [60], "D": [32], "E": 15},
     {"skips_last_expert": "ignored router"},
     dtype="bfloat16",
 )
@@ -400,7 +400,7 @@ def log_softmax_in_jax(x):
 @kernel(
     log_softmax_in_jax,
     {"x": "R N"},
-    {"R": [6], "N": 24},
+    {"R": [6], "N": [24]},
     {"no_peak": "values", "detached_total": "gradient x"},
     backend="jax",
     dtype="bfloat16",
@@ -431,7 +431,7 @@ def decayed_sum_in_jax(x):
 @kernel(
     decayed_sum_in_jax,
     {"x": "T D"},
-    {"T": 20, "D": [8]},
+    {"T": [20, 3], "D": [8]},
     {"sees_the_future": "leaked x", "narrow_product": "precision"},
     backend="jax",
 )

@@ -6,6 +6,14 @@ import pytest
 import tensormatch as tm
 
 
+def test_normal_values_follow_the_seed_whatever_the_strides():
+    columns = tm.Factory("bfloat16").normal((30, 40), dim_order=(1, 0))
+    assert columns.strides == (1, 30)
+    tm.assert_equal(columns, tm.Factory("bfloat16").normal((30, 40)))
+    with pytest.raises(tm.Error, match="float type"):
+        tm.Factory("int8").normal(3)
+
+
 @pytest.fixture(params=["numpy", "torch", "jax"])
 def backend(request):
     return request.param

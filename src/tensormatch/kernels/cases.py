@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from tensormatch.core.dtypes import DType
 from tensormatch.kernels.memory.guarded import STRIDINGS, Filler, Striding
 from tensormatch.kernels.specification import Sizes, Specification
+from tensormatch.report.kernels import case_in_words
 
 MOST_CASES = 60
 UPSTREAM = "the upstream gradient"
@@ -74,17 +75,13 @@ class Case:
         return self.values is None and self.strides is None
 
     @property
-    def variation(self) -> str | None:
-        """In words, what is unusual apart from the sizes."""
-        if self.values is not None:
-            return f"values {self.values.text}"
-        if self.strides is not None:
-            return f"{self.strides.path} {self.strides.striding}"
-        return None
+    def variation(self) -> tuple[str | None, dict[str, str]]:
+        """The values and the strides, as a report has them."""
+        strides = {} if self.strides is None else {self.strides.path: str(self.strides.striding)}
+        return None if self.values is None else self.values.text, strides
 
     def __str__(self) -> str:
-        sizes = " ".join(f"{name}={size}" for name, size in self.sizes.items())
-        return ", ".join(filter(None, [sizes, self.dtype.name, self.variation]))
+        return case_in_words(self.sizes, self.dtype.name, *self.variation)
 
     def resized(self, name: str, size: int) -> "Case":
         return replace(self, sizes={**self.sizes, name: size})

@@ -121,4 +121,4 @@ def _symptoms(trial: Trial) -> str | None:
 def _result(trial: Trial, detail: str | None) -> CaseResult:
     case = trial.case
     sizes, dtype = dict(case.sizes), case.dtype.name
-    return CaseResult(sizes, dtype, case.variation, trial.status, trial.margin, detail)
+    return CaseResult(sizes, dtype, *case.variation, trial.status, trial.margin, detail)

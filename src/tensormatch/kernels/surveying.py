@@ -33,7 +33,7 @@ def survey(harness: Harness, advance: Callable[[int, int], None]) -> Survey:
     if isinstance(telling.trial.error, REFUSALS):
         return Survey(trials, telling, 0)
     for case in cases[1:]:
-        if harness.broken or not harness.allows(case.sizes):
+        if harness.broken or not harness.growth.allows(case.sizes):
             continue
         # The user cannot rule out values as they can sizes, so a reference may refuse those.
         found = harness.run(case) if case.values is None else harness.experiment(case)

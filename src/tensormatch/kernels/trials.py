@@ -13,6 +13,7 @@ from tensormatch.core.boxes import Shape
 from tensormatch.core.errors import Error
 from tensormatch.core.view import Array
 from tensormatch.kernels.cases import ALLOCATIONS, UPSTREAM, Case
+from tensormatch.kernels.growth import Growth
 from tensormatch.kernels.inputs import Inputs, Source
 from tensormatch.kernels.judging import Judge, Verdict
 from tensormatch.kernels.memory.guarded import Filler, Guarded, filler_word, placed
@@ -20,14 +21,12 @@ from tensormatch.kernels.outputs import Results, numeric_view, results_of
 from tensormatch.kernels.reference import Reference, Truth
 from tensormatch.kernels.runners.runner import Arrays, Outputs, Runner
 from tensormatch.kernels.running.generators import forked_generators
-from tensormatch.kernels.specification import Sizes, Specification
+from tensormatch.kernels.specification import Specification
 from tensormatch.report.kernels import Status
 
 MOST_RUNS = 200
 REFUSALS = AssertionError, ValueError, NotImplementedError
 _BITS = Options(bitwise=True)
-_MOST_GROWTH = 4.25
-"""How many times its typical size a tensor may have, unless the user lists the size."""
 
 
 class Overrun(NamedTuple):
@@ -117,8 +116,7 @@ class Harness:
         """Whether the kernel has left the device unusable, as an illegal address does."""
         self._judge = Judge(specification, self.source, self.reference)
         self._latest: _Latest | None = None
-        self._shapes: list[tuple[Sizes, dict[str, Shape]]] = []
-        """The shapes of the inputs and results at each of the sizes tried, the typical first."""
+        self.growth = Growth(specification)
 
     @property
     def runs_left(self) -> int:
@@ -145,7 +143,7 @@ class Harness:
 
     def experiment(self, case: Case) -> Evidence:
         """Like `run`, but a case that cannot be run, or is over the budget, is skipped."""
-        if not self.runs_left or not self.allows(case.sizes):
+        if not self.runs_left or not self.growth.allows(case.sizes):
             return Evidence(Trial(case, "skipped"))
         try:
             return self.run(case)
@@ -178,42 +176,6 @@ class Harness:
             self._latest = _Latest(case, self.source.inputs(case))
         return self._latest.inputs
 
-    def allows(self, sizes: Sizes) -> bool:
-        """Whether the inputs have values at these sizes, and no tensor is much over its typical."""
-        specification = self.specification
-        varied = [name for name, size in sizes.items() if size != specification.typical[name]]
-        chosen = all(name in specification.listed for name in varied)
-        growths = []
-        for drawn in specification.drawn.values():
-            shape = drawn.shape(sizes)
-            if min(shape, default=1) < (0 if chosen else 1):
-                return False
-            growths.append(math.prod(shape) / math.prod(drawn.shape(specification.typical)))
-        free = [name for name in varied if name not in specification.listed]
-        if not any(sizes[name] > specification.typical[name] for name in free):
-            return True
-        return max([*growths, *(self._growth(name, sizes[name]) for name in free)]) <= _MOST_GROWTH
-
-    def _growth(self, name: str, size: int) -> float:
-        """How much the fastest-growing tensor grows at this size, going by the nearest tried."""
-        typical = self.specification.typical
-        ratio = size / typical[name]
-        along = [
-            (sizes[name] / typical[name], shapes)
-            for sizes, shapes in self._shapes
-            if sizes[name] not in (0, typical[name]) and {**sizes, name: typical[name]} == typical
-        ]
-        if ratio <= 1 or not along or self._shapes[0][0] != typical:
-            return ratio
-        # Rounding up to whole blocks would make a near size look steep, so take the farthest.
-        known, shapes = max(along, key=lambda each: abs(math.log(each[0])))
-        powers = [
-            math.log(math.prod(shape) / math.prod(usual)) / math.log(known)
-            for path, usual in self._shapes[0][1].items()
-            if 0 not in (*usual, *(shape := shapes.get(path, usual)))
-        ]
-        return float(ratio ** max([1, *map(round, powers)]))
-
     def _truth(self, case: Case, inputs: Inputs) -> Truth:
         assert self._latest is not None
         if self._latest.truth is None or self._latest.truth.is_random:
@@ -233,10 +195,9 @@ class Harness:
         trial.wrong, trial.margin, trial.biased = verdict.wrong, verdict.margin, verdict.biased
         if not (trial.wrong or trial.mutated or trial.overruns):
             trial.status = "passed"
-        if all(sizes != case.sizes for sizes, _ in self._shapes):
-            tensors = {f"input {path}": array for path, array in inputs.arrays.items()}
-            views = {p: numeric_view(x) for p, x in (tensors | verdict.sides.baseline).items()}
-            self._shapes.append((case.sizes, {p: view.shape for p, view in views.items() if view}))
+        tensors = {f"input {path}": array for path, array in inputs.arrays.items()}
+        views = {p: numeric_view(x) for p, x in (tensors | verdict.sides.baseline).items()}
+        self.growth.note(case.sizes, {path: view.size for path, view in views.items() if view})
         return Evidence(trial, verdict, outputs=outputs, truth=truth)
 
     def _repeats(self, outputs: Outputs, former: Outputs) -> bool:

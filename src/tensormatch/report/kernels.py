@@ -1,6 +1,6 @@
 """The report on a kernel, and its text."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -49,8 +49,10 @@ class CaseResult:
 
     sizes: dict[str, int]
     dtype: str
-    variation: str | None
-    """What is unusual about the inputs' values or strides."""
+    values: str | None
+    """How the drawn values differ from standard normal ones."""
+    strides: dict[str, str]
+    """How an input is stored, by its label, if it is not contiguous."""
     status: Status
     margin: float | None
     """The largest error as a share of its limit, under the automatic criterion."""
@@ -58,8 +60,7 @@ class CaseResult:
     """What was wrong, or why the case was refused or skipped."""
 
     def __str__(self) -> str:
-        sizes = " ".join(f"{name}={size}" for name, size in self.sizes.items())
-        return ", ".join(filter(None, [sizes, self.dtype, self.variation]))
+        return case_in_words(self.sizes, self.dtype, self.values, self.strides)
 
 
 @dataclass(repr=False, eq=False)
@@ -112,6 +113,16 @@ class KernelReport(Report):
         return Overview(conclusion(self), lines, _table(self.cases))
 
 
+def case_in_words(
+    sizes: Mapping[str, int], dtype: str, values: str | None, strides: Mapping[str, str]
+) -> str:
+    """``R=16 N=129, bfloat16, x transposed``."""
+    parts = [" ".join(f"{name}={size}" for name, size in sizes.items()), dtype]
+    parts += [f"values {values}"] if values else []
+    parts += [f"{path} {striding}" for path, striding in strides.items()]
+    return ", ".join(filter(None, parts))
+
+
 def conclusion(report: KernelReport) -> str:
     judged = [case for case in report.cases if case.status in ("passed", "failed")]
     if not report.ok:
@@ -157,17 +168,13 @@ def _tried(cases: list[CaseResult]) -> Iterator[tuple[str, str]]:
     yield "dtypes", _joined(case.dtype for case in cases)
     if sizes:
         yield "sizes", "; ".join(sizes)
-    by_subject: dict[str, list[str]] = {}
-    for case in cases:
-        if case.variation is not None and case.variation.startswith("values "):
-            by_subject.setdefault("", []).append(case.variation.removeprefix("values "))
-        elif case.variation is not None:
-            path, _, striding = case.variation.rpartition(" ")
-            by_subject.setdefault(path, []).append(striding)
-    if values := by_subject.pop("", None):
+    if values := [case.values for case in cases if case.values]:
         yield "values", _joined(["standard normal", *values])
-    if by_subject:
-        yield "strides", "; ".join(f"{path} {_joined(ways)}" for path, ways in by_subject.items())
+    stridings: dict[str, list[str]] = {}
+    for path, striding in (item for case in cases for item in case.strides.items()):
+        stridings.setdefault(path, []).append(striding)
+    if stridings:
+        yield "strides", "; ".join(f"{path} {_joined(ways)}" for path, ways in stridings.items())
 
 
 def _joined(words: Iterable[str]) -> str:
@@ -176,8 +183,8 @@ def _joined(words: Iterable[str]) -> str:
 
 def _difference(case: CaseResult, typical: CaseResult) -> str:
     """What sets a case apart from the typical one."""
-    sizes = [f"{name}={size}" for name, size in case.sizes.items() if size != typical.sizes[name]]
-    return case.variation or " ".join(sizes) or "a rerun"
+    sizes = {name: size for name, size in case.sizes.items() if size != typical.sizes[name]}
+    return case_in_words(sizes, "", case.values, case.strides) or "a rerun"
 
 
 def _row(case: CaseResult) -> str:
