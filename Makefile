@@ -20,7 +20,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/core.py
 
 bench-all: bench
-	for part in width first_calls explain files shipped formats maps layouts named plugin; do $(BIN)/python benchmarks/$$part.py || exit; done
+	for part in width first_calls explain files shipped formats maps layouts named plugin kernels_cost; do $(BIN)/python benchmarks/$$part.py || exit; done
 
 # These two use $(PYTHON) as it is, since a GPU needs its own build of PyTorch.
 test-gpu:

@@ -1,4 +1,4 @@
-"""For kernels.py: PyTorch's fused operations, compiled functions and a Pallas kernel."""
+"""For kernels_scores.py: PyTorch's fused operations, compiled functions and a Pallas kernel."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping

@@ -194,7 +194,7 @@ def argmax(x, bug=None):
 @kernel(
     lambda x: tuple(x.sort(stable=True)),
     {"x": "R N"},
-    {"R": 3, "N": 400},
+    {"R": [3], "N": [400]},
     {"repeats_tied_indices": None},
     dtype="bfloat16",
 )

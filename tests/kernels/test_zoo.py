@@ -1,3 +1,6 @@
+"""Verdicts and clues on the zoo. WHOLE_ZOO=1 adds the bugs that repeat a kind, in two minutes."""
+
+import os
 from functools import partial
 
 import pytest
@@ -6,7 +9,18 @@ from kernel_zoo import KERNELS
 
 import tensormatch as tm
 
-BUGS = [(kernel, bug) for kernel in KERNELS for bug in kernel.bugs]
+ONE_OF_A_KIND = {
+    *("one_pass_variance", "narrow_partial_sums", "peak_starts_at_zero", "passes_through"),
+    *("exclusive", "circular", "resets_each_chunk", "skips_last_rows", "ignores_upstream_strides"),
+    *("index_ignores_strides", "reads_past_the_end", "writes_past_the_end", "clears"),
+    *("short_grid", "widens", "rounds_up_early", "repeats_tied_indices", "detached_total"),
+}
+BUGS = [
+    (kernel, bug)
+    for kernel in KERNELS
+    for bug in kernel.bugs
+    if bug in ONE_OF_A_KIND or os.environ.get("WHOLE_ZOO")
+]
 
 
 def check(kernel, bug, seed=0):

@@ -94,6 +94,7 @@ def test_a_jax_reference_that_cannot_be_traced():
 
 
 def test_jax_loops_branches_and_custom_gradients_are_widened():
+    @jax.jit
     def function(x):
         total = jax.lax.fori_loop(0, 3, lambda _, t: t + jax.nn.relu(x), jnp.zeros(4, jnp.float32))
         return jax.lax.cond(x[0] > 0, jnp.sin, jnp.cos, total.at[1].add(x[2]))

@@ -1,7 +1,7 @@
 """Scores `check_kernel` on kernels that others wrote, beside `torch.testing.assert_close`.
 
     pip install --no-deps liger-kernel==0.8.7
-    python benchmarks/kernels.py [-v] [NAME...]
+    python benchmarks/kernels_scores.py [-v] [NAME...]
 
 Without a GPU, Triton's kernels run in its interpreter. A NAME selects the kernels whose names
 contain it, and -v prints every report. benchmarks/README.md describes the method.
