@@ -1,4 +1,4 @@
-"""For kernels_scores.py: Liger-Kernel's Triton kernels, and mutants that differ from them in one line.
+"""For kernels_scores.py: Liger-Kernel's Triton kernels, and one-line mutants of them.
 
 A mutant is made as the benchmark runs, by one replacement in the source of the installed module.
 """
