@@ -232,3 +232,50 @@ def test_a_terminal_shows_progress(monkeypatch, capsys):
     monkeypatch.setenv("TERM", "xterm")
     assert tm.compare_models(*decoder.models()).ok
     assert "replaying" in capsys.readouterr().err
+
+
+def test_a_recording_may_have_chosen_other_experts():
+    port, model, x = with_experts(0)
+    recording = tm.record(model, x)
+    assert tm.compare_models(port, recording, x).ok
+    port[2].kept = [0, 2]
+    assert not tm.compare_models(port, recording, x).ok
+
+
+def test_a_dump_need_not_show_its_choices():
+    port, model, x = with_experts(0)
+    port[0].router.data *= 10
+    model[0].router.data *= 10
+
+    def dump():
+        return {"y": port[:2](x.bfloat16()).detach().float().numpy()}
+
+    assert tm.compare_models(dump(), model, x).ok
+    port[0].kept = [0, 2]
+    assert not tm.compare_models(dump(), model, x).ok
+
+
+X = torch.randn(4, 8, 16, generator=torch.Generator().manual_seed(0))
+MASK = torch.arange(8) < torch.tensor([[8], [5], [3], [6]])
+
+
+def zeroed(x):
+    return x * MASK[..., None]
+
+
+def test_padding_that_leaks_into_real_tokens_is_a_fault():
+    port, model = (
+        nets.chain(f, lambda x: x.flip(1).cumsum(1).flip(1)) for f in (torch.clone, zeroed)
+    )
+    assert not tm.compare_models(port, model, X, mask=MASK).ok
+
+
+def test_padding_may_differ_where_tokens_are_regrouped():
+    def model(first, function):
+        mixture = nets.Function(lambda x: torch.cat([mixture.expert(part) for part in x.split(3)]))
+        mixture.expert = nets.Function(function)
+        return nn.Sequential(nets.Function(first), mixture)
+
+    reference = model(zeroed, torch.cos)
+    assert tm.compare_models(model(torch.clone, torch.cos), reference, X, mask=MASK).ok
+    assert not tm.compare_models(model(torch.clone, torch.sin), reference, X, mask=MASK).ok

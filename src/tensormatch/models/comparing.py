@@ -1,34 +1,24 @@
 """The functions that users call. `docs/models.md` describes them."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from itertools import count
-from typing import Any, Literal, NamedTuple, Unpack
+from typing import Any, Unpack
 
 from tensormatch.check.options import Keywords, parse
 from tensormatch.core.errors import Error
-from tensormatch.core.progress import progress_bar
 from tensormatch.models.matching import recorded
 from tensormatch.models.matching.findings import Findings
-from tensormatch.models.matching.judging import Judge, is_explicit
+from tensormatch.models.matching.judging import Judge
 from tensormatch.models.reporting import report_on
-from tensormatch.models.runtimes import owner_of, trace_of
+from tensormatch.models.request import NO_MODULES, Recheck, Request, Side
+from tensormatch.models.runtimes import trace_of
 from tensormatch.models.traces.recordings import is_recording
-from tensormatch.models.traces.store import Store, store_in
+from tensormatch.models.traces.store import store_in
+from tensormatch.models.traces.trace import Trace
 from tensormatch.report.layers import ModelReport
 from tensormatch.tensor.tensor_map import TensorMap
 
 _DEFAULTS = {"check_dtype": False, "equal_nan": False}
 """A port often has another type, but NaN is a fault even where the reference has it too."""
-_NO_MODULES = "that takes two PyTorch modules"
-
-Recheck = Literal["auto", "float32"] | None
-
-
-class _Side(NamedTuple):
-    model: Any
-    inputs: Any
 
 
 def compare_models(
@@ -74,21 +64,18 @@ def compare_models(
     judge = Judge(parse({**_DEFAULTS, **options}))
     if recheck not in (None, "auto", "float32"):
         raise Error(f"recheck must be 'auto', 'float32' or None, not {recheck!r}")
-    if owner_of(actual) is None or owner_of(expected) is None:
+    port = Side(actual, inputs if actual_inputs is None else actual_inputs)
+    reference = Side(expected, inputs)
+    if port.root is None or reference.root is None:
         if recheck == "float32":
             raise Error("recheck needs two PyTorch modules, to run in float32")
         if grad:
             raise Error("grad=True needs two PyTorch modules, which may be compiled")
-    port = _Side(actual, inputs if actual_inputs is None else actual_inputs)
-    any_order = actual_inputs is not None
     with store_in(spill) as store:
-        if owner_of(expected) is None:
-            findings = _against_a_record(port, _Side(expected, inputs), judge, store, any_order)
-        else:
-            with _progress(owner_of(expected)) as progress:
-                checks = _checks(port, _Side(expected, inputs), judge, store, any_order, progress)
-                findings = _replayed(checks, grad, recheck)
-        return report_on(findings, judge)
+        request = Request(port, reference, judge, store, actual_inputs is not None, grad, recheck)
+        if reference.root is None:
+            return report_on(_against_a_record(request), judge)
+        return report_on(_replayed(request, request.run_port()), judge)
 
 
 def compare_recordings(
@@ -104,78 +91,33 @@ def compare_recordings(
     return compare_models(actual, expected, None, **options)
 
 
-def _against_a_record(
-    port: _Side, reference: _Side, judge: Judge, store: Store, any_order: bool
-) -> Findings:
-    actual = trace_of(port.model, _in_own_type(port, reference.model), store, "actual")
-    expected = trace_of(*reference, store, "expected")
-    if actual.unobserved is not None:
-        actual.outputs = actual.unobserved.outputs
-    findings = recorded.compare(actual, expected, judge, any_order)
-    findings.unchecked = _NO_MODULES
+def _replayed(request: Request, port: Trace) -> Findings:
+    from tensormatch.models.replay import checks  # It imports PyTorch.
+
+    return checks.compare(request, port)
+
+
+def _against_a_record(request: Request) -> Findings:
+    port, reference = request.run_port(), trace_of(*request.reference, request.store, "expected")
+    if port.unobserved is not None:
+        port.outputs = port.unobserved.outputs
+    findings = recorded.compare(port, reference, request.judge, request.any_order)
+    findings.unchecked = NO_MODULES
+    may_flip = port.choices and port.has_modules and not request.judge.options.has_criterion
+    if findings.faults and may_flip and reference.has_modules:
+        return _excusing_flips(request, reference, findings)
     return findings
 
 
-def _checks(
-    port: _Side,
-    reference: _Side,
-    judge: Judge,
-    store: Store,
-    any_order: bool,
-    progress: Callable[[], None],
-) -> Any:
-    from tensormatch.models.replay.checks import Checks  # It imports PyTorch.
-    from tensormatch.models.replay.running import Reference
-
-    inputs = _in_own_type(port, reference.model)
-    trace = trace_of(port.model, inputs, store, "actual")
-    input_type = _input_type(reference.model, port.model)
-    return Checks(
-        port.model, inputs, trace, Reference(*reference), input_type, judge, any_order, progress
-    )
-
-
-def _replayed(checks: Any, grad: bool, recheck: Recheck) -> Findings:
-    findings: Findings = checks.layers()
-    checks.end_to_end(findings)
-    if grad:
-        checks.gradients(findings)
-    errors = (site.verdict.entry.max_abs for site in findings.sites if site.verdict)
-    is_noisy = findings.precision.is_half and any(errors)
-    if recheck == "float32":
-        checks.in_float32(findings, forced=True)
-    elif checks.port_root is None:
-        findings.unchecked = _NO_MODULES
-    elif recheck is None:
-        findings.unchecked = "recheck=None"
-    elif findings.precision.quantized:
-        findings.unchecked = "the port is quantized"
-    elif is_noisy and not is_explicit(checks.judge.options):
-        checks.in_float32(findings, forced=False)
+def _excusing_flips(request: Request, reference: Trace, findings: Findings) -> Findings:
+    """After one flipped expert, no later value can be compared. But the port can be replayed."""
+    swapped = request._replace(port=request.reference, reference=request.port)
+    try:
+        replayed = _replayed(swapped, reference)
+    except Error:  # The user's patterns are written for the paths of the reference.
+        return findings
+    is_whole = all(site.match for site in replayed.sites if site.place.kind == "result")
+    if is_whole and not replayed.faults:
+        replayed.notes.append("the port was replayed on the recording's values, to follow it")
+        return replayed
     return findings
-
-
-def _input_type(model: Any, other: Any) -> Any:
-    """If the two models have different float types, each gets float inputs in its own."""
-    from tensormatch.models.runtimes.torch_calls import float_type
-
-    own, others = (
-        float_type(root) if root is not None else None for root in map(owner_of, (model, other))
-    )
-    return None if own == others else own
-
-
-def _in_own_type(side: _Side, other: Any) -> Any:
-    if (root := owner_of(side.model)) is None:
-        return side.inputs
-    from tensormatch.models.runtimes.torch_calls import own_inputs
-
-    return own_inputs(side.inputs, root, _input_type(side.model, other))
-
-
-@contextmanager
-def _progress(root: Any) -> Iterator[Callable[[], None]]:
-    """A function to call after each module. The number of runs is not known, so each has a bar."""
-    total, done = sum(1 for _ in root.modules()), count(1)
-    with progress_bar("replaying") as advance:
-        yield (lambda: advance(next(done) % total, total)) if advance else (lambda: None)

@@ -201,6 +201,9 @@ def _advice(report: ModelReport, findings: Findings) -> Iterator[str]:
         (own, expected), place = types[mixed[0]], in_words(mixed[0])
         outputs = counted(len(mixed), "output")
         yield f"types differ in {outputs}, first at {place}: {own}, expected {expected}"
+    if findings.flips:
+        choices = counted(findings.flips, "choice")
+        yield f"the reference followed the port in {choices} of a token or expert at a near tie"
     if not report.ok and not report.faulty:
         yield "if an output is left out on purpose, name it in exclude"
     if report.faulty and not findings.replayed:

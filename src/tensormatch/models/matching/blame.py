@@ -38,16 +38,28 @@ class Blame:
         self.spare = [value for value in port.values if value not in taken]
 
     def faults(self, ignoring: Collection[Site] = ()) -> list[Fault]:
-        """One for each faulty module. A gap that has had its fault gives no second one."""
+        """One for each faulty module.
+
+        Until the port's true values are found again after a fault, errors may be inherited, and
+        name no further module.
+        """
         found: dict[str, Fault] = {}
-        explained: set[Site] = set()
+        unreliable: set[Site] = set()
+        confirmed = {
+            s for site in self.sites if site.passed and not site.follows for s in upstream(site)
+        }
         for site in self.sites:
-            if site.failed and site not in ignoring and not _inherits_nan(site):
-                gap = self._gap(site)
-                if explained.isdisjoint(gap):
-                    fault = self._fault(site, gap)
-                    found.setdefault(fault.module, fault)
-                explained.update(gap)
+            if not site.failed or site in ignoring or _inherits_nan(site):
+                continue
+            is_untraced = site.place.kind == "result" and not site.sources
+            inherits = not unreliable.isdisjoint(upstream(site)) or (is_untraced and bool(found))
+            gap = self._gap(site)
+            if not inherits:
+                fault = self._fault(site, gap)
+                found.setdefault(fault.module, fault)
+            unreliable.update(gap)
+            if not (site.firm or site in confirmed):
+                unreliable.add(site)
         return list(found.values())
 
     def _gap(self, site: Site) -> list[Site]:

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import chain, islice
 
 from tensormatch.core.view import View
 from tensormatch.models.matching.layouts import PLAIN, is_channels_last
@@ -94,7 +94,8 @@ class Counterparts:
             return None
         best = self.pool.nearest(wanted)
         if wanted.kind == "float":
-            for value in (*hints, *self._following(wanted, cursor)):
+            whole = (value for value in hints if not isinstance(value.view, Sample))
+            for value in chain(whole, self._following(wanted, cursor)):
                 if best and best.score < _NEAR:
                     break
                 best = best_of([best, *self.pool.within(wanted, value)])

@@ -22,6 +22,8 @@ class Findings:
     """The objects in the reference's output that hold no tensors."""
     replayed: bool = True
     """Whether each error is a module's own, and not also what it inherits."""
+    flips: int = 0
+    """How many of the port's choices the reference followed against its own."""
     unchecked: str | None = None
     """Why half precision was not rechecked in float32, if it was not."""
     notes: list[str] = field(default_factory=list)

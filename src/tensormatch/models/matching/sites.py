@@ -64,6 +64,8 @@ class Site:
     """Those of its module's own parameters."""
     is_leaf: bool = False
     """Whether its module has no submodules."""
+    has_padding: bool = False
+    """Whether the user's mask applies to it, or to a value that it is made from."""
     step: int = 0
     """For a method such as ``generate``, the call of the model that was running, from 1."""
     rough: list[str] = field(default_factory=list)

@@ -4,10 +4,11 @@ The first compares every layer in the models' own types. The others compare the 
 without hooks, every layer again in float32, and the gradients.
 """
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from itertools import count
 
 import torch
 
@@ -15,9 +16,10 @@ from tensormatch.check.baseline import Rounding
 from tensormatch.core.dtypes import DTYPES, dtype_of
 from tensormatch.core.errors import Error
 from tensormatch.core.plurals import counted
+from tensormatch.core.progress import progress_bar
 from tensormatch.models.matching.blame import Blame, Fault
 from tensormatch.models.matching.findings import Findings, names_of, require_accounted
-from tensormatch.models.matching.judging import Judge, is_explicit
+from tensormatch.models.matching.judging import is_explicit
 from tensormatch.models.matching.precision import Precision, coarsest, precision_of
 from tensormatch.models.matching.sites import Place, Site
 from tensormatch.models.replay import backward, partners, rechecking
@@ -25,7 +27,7 @@ from tensormatch.models.replay.precisions import NUDGE, ways_for
 from tensormatch.models.replay.rounds import Rounds, Ways
 from tensormatch.models.replay.running import Reference, Run
 from tensormatch.models.replay.visitors import Port
-from tensormatch.models.runtimes import owner_of
+from tensormatch.models.request import NO_MODULES, Request
 from tensormatch.models.runtimes.torch_calls import float_type, modules_of
 from tensormatch.models.traces.keys import Key
 from tensormatch.models.traces.trace import Trace
@@ -33,41 +35,71 @@ from tensormatch.report.layers import module_in_words
 from tensormatch.report.words import number
 
 
-@dataclass
-class Checks:
-    actual: Any
-    actual_inputs: Any
-    trace: Trace
-    reference: Reference
-    input_type: torch.dtype | None
-    """What the reference's float inputs are cast to."""
-    judge: Judge
-    any_order: bool
-    progress: Callable[[], None]
+def compare(request: Request, trace: Trace) -> Findings:
+    """``trace`` has what the port computed."""
+    with _progress(request.reference.root) as progress:
+        checks = _Checks(request, trace, progress)
+        findings = checks.layers()
+        checks.end_to_end(findings)
+        if request.grad:
+            checks.gradients(findings)
+        findings.unchecked = _why_no_recheck(request, findings.precision)
+        is_due = findings.precision.is_half and not is_explicit(request.judge.options)
+        if request.recheck == "float32" or (is_due and not findings.unchecked):
+            checks.in_float32(findings, forced=request.recheck == "float32")
+    return findings
 
-    def __post_init__(self) -> None:
+
+def _why_no_recheck(request: Request, precision: Precision) -> str | None:
+    if request.port.root is None:
+        return NO_MODULES
+    if request.recheck is None:
+        return "recheck=None"
+    return "the port is quantized" if precision.quantized and request.recheck == "auto" else None
+
+
+@contextmanager
+def _progress(root: torch.nn.Module) -> Iterator[Callable[[], None]]:
+    """A function to call after each module. How many runs it takes is unknown: each fills a bar."""
+    total, done = sum(1 for _ in root.modules()), count(1)
+    with progress_bar("replaying") as advance:
+        yield (lambda: advance(next(done) % total, total)) if advance else (lambda: None)
+
+
+class _Checks:
+    def __init__(self, request: Request, trace: Trace, progress: Callable[[], None]) -> None:
+        self.trace, self.judge, self.progress = trace, request.judge, progress
+        self.actual, self.port_root = request.port.beside(request.reference), request.port.root
+        self.reference = Reference(*request.reference)
         own = float_type(self.reference.root)
-        precision = precision_of(self.trace, own and dtype_of(own))
-        self.port = Port(self.trace, precision, self.judge, any_order=self.any_order)
-        self.ways = ways_for(self.reference.root, precision, self.input_type, self._buffer_types)
-        self.port_root = owner_of(self.actual)
+        precision = precision_of(trace, own and dtype_of(own))
+        self.port = Port(trace, precision, self.judge, any_order=request.any_order)
+        inputs = request.reference.input_type(request.port)
+        self.ways = ways_for(self.reference.root, precision, inputs, self._buffer_types)
 
     def layers(self) -> Findings:
         """Reading every weight takes long, so a right port is first tried without their help."""
-        self.port.partners = self._partners(self._all_paths(), {})
+        self.port.partners = self._partners(list(modules_of(self.reference.root)), {})
         rounds = self._rounds(self.port, self.ways)
         run = rounds.search()
         if self.port_root is not None and not self._is_right(run, rounds):
-            order = list(dict.fromkeys(site.place.key.module for site in run.sites))
-            by_names, self.port.partners = self.port.partners, self._by_weights(order)
-            if any(by_names.get(path) != self.port.partners.get(path) for path in order):
+            by_names, self.port.partners = self.port.partners, self._by_weights(run.sites)
+            if any(
+                by_names.get(path) != self.port.partners.get(path) for path in _order(run.sites)
+            ):
                 rounds = self._rounds(self.port, self.ways)
                 run = rounds.search()
         run = rounds.settled(run)
         require_accounted(run.sites, self.trace)
-        faults = self._faults(run)
+        faults = self._faults(run, rounds.chooser.parted)
         findings = Findings(run.sites, self.trace, self.port.precision, faults, run.opaque)
-        findings.notes += _remarks(rounds, run)
+        findings.flips = rounds.chooser.imposed
+        if rounds.compensated:
+            values = counted(len(rounds.compensated), "value")
+            findings.notes.append(
+                f"later modules make up for a difference in {values}, such as "
+                f"{rounds.compensated[0].place}, as they do for folded weights"
+            )
         return findings
 
     def end_to_end(self, findings: Findings) -> None:
@@ -77,7 +109,7 @@ class Checks:
         if findings.faults or bare.outputs is None or (not explicit and self._repeats(bare)):
             return
         outputs = Trace(bare.store, outputs=bare.outputs, choices=bare.choices)
-        port = Port(outputs, self.port.precision, self.judge, any_order=self.any_order)
+        port = replace(self.port, trace=outputs, partners={})
         sites = self._rounds(port, self.ways).settled().sites
         remark = "each layer is right by itself, but not the output of the whole run"
         if bare is not self.trace:
@@ -116,11 +148,9 @@ class Checks:
     def gradients(self, findings: Findings) -> None:
         of_port, of_reference = backward.seeds_for(findings.sites, self.port)
         trace = Trace(self.trace.store, choices=self.trace.choices)
-        found = backward.run_backward(self.actual, self.actual_inputs, of_port, trace)
+        found = backward.run_backward(*self.actual, of_port, trace)
         port = replace(self.port, trace=trace)
-        port.partners = self._by_weights(
-            list(dict.fromkeys(s.place.key.module for s in findings.sites))
-        )
+        port.partners = self._by_weights(findings.sites)
         port.weight_gradients = backward.weight_gradients(
             self.port_root, self.reference.root, port.partners, found
         )
@@ -131,11 +161,10 @@ class Checks:
         findings.sites = [*findings.sites, *sites]
         findings.add(Blame(sites, trace).faults())
 
-    def _faults(self, run: Run) -> list[Fault]:
-        blame, step = Blame(run.sites, self.trace), run.chooser.parted
-        if step is None or not any(
-            site.failed and site.place.kind == "result" for site in run.sites
-        ):
+    def _faults(self, run: Run, step: int | None) -> list[Fault]:
+        blame = Blame(run.sites, self.trace)
+        differs = any(site.failed and site.place.kind == "result" for site in run.sites)
+        if step is None or not differs:
             return blame.faults()
         # From there on the two write different texts, unless the port's own tokens were put in.
         later = [site for site in run.sites if site.step > step and not site.firm]
@@ -155,15 +184,13 @@ class Checks:
         rounds.confirm(run)
         return not any(site.failed for site in run.sites)
 
-    def _all_paths(self) -> list[str]:
-        return list(modules_of(self.reference.root))
-
     def _partners(self, order: list[str], known: partners.Partners) -> partners.Partners:
         if self.trace.inferred:
             return {}
         return partners.completed(known, names_of(self.trace, order, self.judge.options), order)
 
-    def _by_weights(self, order: list[str]) -> partners.Partners:
+    def _by_weights(self, sites: Sequence[Site]) -> partners.Partners:
+        order = _order(sites)
         port_order = list(dict.fromkeys(call.module for call in self.trace.calls))
         return self._partners(order, partners.by_weights(*self._weights, port_order, order))
 
@@ -203,7 +230,7 @@ class Checks:
     def _widened(self) -> tuple[Trace, list[Site]]:
         of_port, of_reference = self._alike
         trace = Trace(self.trace.store)
-        rechecking.widened_trace(self.actual, self.actual_inputs, of_port.arithmetic(), trace)
+        rechecking.widened_trace(*self.actual, of_port.arithmetic(), trace)
         port = replace(self.port, trace=trace, precision=Precision(DTYPES["float32"]))
         search = of_reference.arithmetic()
         return trace, self._rounds(
@@ -222,15 +249,6 @@ class Checks:
         return excuses
 
 
-def _remarks(rounds: Rounds, run: Run) -> Iterable[str]:
-    if rounds.compensated:
-        places = counted(len(rounds.compensated), "value")
-        yield (
-            f"later modules make up for a difference in {places}, such as "
-            f"{rounds.compensated[0].place}, as they do for folded weights"
-        )
-    if run.chooser.imposed:
-        yield (
-            f"the reference followed the port in {counted(run.chooser.imposed, 'choice')} of a "
-            "token or expert that rounding can flip"
-        )
+def _order(sites: Sequence[Site]) -> list[str]:
+    """The reference's modules, in the order that they first ran."""
+    return list(dict.fromkeys(site.place.key.module for site in sites))

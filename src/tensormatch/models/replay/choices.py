@@ -4,9 +4,9 @@ A choice that the reference's own scores rule out is not imposed. What follows f
 and is blamed like any other error.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -51,6 +51,16 @@ class Choice:
             offered = offered.where(in_order[:, None], by_score)
         return offered, valid & (ranked.abs() <= slack).all(1)
 
+    def flipped(self, tolerance: float) -> Tensor:
+        """With the last choice of each row replaced by the runner-up, where that scores as well."""
+        count = self.own.shape[1]
+        if count == self.scores.shape[1]:
+            return self.own
+        runner_up = self.scores.scatter(1, self.own, -torch.inf).argmax(1, keepdim=True)
+        last = self.scores.gather(1, self.own).argmin(1, keepdim=True)
+        offered, rows = self.excused(self.own.scatter(1, last, runner_up), tolerance)
+        return offered.where(rows[:, None], self.own)
+
     def result(self, chosen: Tensor, original: Any) -> Any:
         """What the operation returns if it makes this choice."""
         kept = chosen.reshape(self.kept_shape).movedim(-1, self.axis)
@@ -60,33 +70,46 @@ class Choice:
         return self.whole.gather(self.axis, kept).reshape(indices.shape), indices
 
 
-class Chooser:
-    """Makes the choices of one run."""
+class Made(NamedTuple):
+    chosen: Tensor
+    other: Tensor
+    """What the port may have chosen in its place, if the port does not show its choice."""
 
-    def __init__(self, port: Trace, inputs: Any, earlier: Sequence[Tensor] | None = None) -> None:
-        self.made: list[Tensor] = []
+
+class Repeater:
+    """Makes the choices of an earlier run again."""
+
+    def __init__(self, choices: Iterable[Tensor]) -> None:
+        self._choices = iter(choices)
+
+    def choose(self, choice: Choice, tolerance: float, between_steps: bool) -> Tensor:
+        chosen = next(self._choices, choice.own)
+        return chosen if chosen.shape == choice.own.shape else choice.own
+
+
+class Chooser:
+    """Makes the choices of a search."""
+
+    def __init__(self, port: Trace, inputs: Any) -> None:
+        self.made: list[Made] = []
         self.imposed = 0
         """In how many rows the port's choice was not the reference's."""
         self.parted: int | None = None
         """The first step, from 1, at which the port has a token that the scores rule out."""
-        self._earlier = earlier
-        """The choices of an earlier run, to make again."""
         integers = [value for value in port.values if kind_of(value.view) == "int"]
         self._offers = list(port.choices or integers)
         self._text = _generated_text(port, inputs)
         self._tokens = 0
 
     def choose(self, choice: Choice, tolerance: float, between_steps: bool) -> Tensor:
-        if self._earlier is not None:
-            again = self._earlier[len(self.made) : len(self.made) + 1]
-            chosen = again[0] if again and again[0].shape == choice.own.shape else choice.own
-        else:
-            offers = self._token(choice) if between_steps else []
-            chosen = self._best(choice, offers or self._fitting(choice), tolerance)
-            if offers and not self.parted and not torch.equal(chosen[:, 0].cpu(), offers[0][1]):
-                self.parted = self._tokens
-            self.imposed += int((chosen != choice.own).any(1).sum())
-        self.made.append(chosen)
+        tokens = self._token(choice) if between_steps else []
+        found = self._best(choice, tokens or self._fitting(choice), tolerance)
+        chosen = choice.own if found is None else found
+        if tokens and not self.parted and not torch.equal(chosen[:, 0].cpu(), tokens[0][1]):
+            self.parted = self._tokens
+        self.imposed += int((chosen != choice.own).any(1).sum())
+        is_unknown = found is None and not between_steps
+        self.made.append(Made(chosen, choice.flipped(tolerance) if is_unknown else chosen))
         return chosen
 
     def _token(self, choice: Choice) -> list[tuple[Value | None, Tensor]]:
@@ -111,9 +134,9 @@ class Chooser:
 
     def _best(
         self, choice: Choice, offers: list[tuple[Value | None, Tensor]], tolerance: float
-    ) -> Tensor:
+    ) -> Tensor | None:
         """The earliest offer that the scores excuse in the most rows, if in at least half."""
-        best, chosen, taken = (len(choice.own) - 1) // 2, choice.own, None
+        best, chosen, taken = (len(choice.own) - 1) // 2, None, None
         for value, offered in offers:
             ordered, rows = choice.excused(offered, tolerance)
             if (count := int(rows.sum())) > best:

@@ -47,14 +47,21 @@ class Alike:
         for tensor in _floats(own.root):
             namesake = by_name.get(tensor)
             if namesake is not None and _is_same_weight(tensor, namesake, own, other):
-                self.types[tensor] = namesake.dtype
+                self.types[tensor] = self._type_of(namesake, tensor)
             elif (found := by_value.get(own.fingerprint(tensor))) is not None:
-                self.types[tensor] = found.dtype
+                self.types[tensor] = self._type_of(found, tensor)
 
     def arithmetic(self, nudge: float = 0.0) -> Arithmetic:
         exact = {*self.types, *self._fused()}
         rough = {t: _UNALIKE for t in _floats(self.own.root) if t not in exact and self._rounds(t)}
         return Arithmetic(torch.float32, self._wide, rough, wide=True, nudge=nudge)
+
+    def _type_of(self, partner: Tensor, tensor: Tensor) -> torch.dtype:
+        """A model may widen a weight after it was rounded, as routers do."""
+        narrow = getattr(torch, self.own.dtype.name)
+        if isinstance(tensor, nn.Parameter) and narrow not in (tensor.dtype, partner.dtype):
+            return narrow if torch.equal(partner, partner.to(narrow).to(partner)) else partner.dtype
+        return partner.dtype
 
     def _type_for(self, tensor: Tensor) -> torch.dtype:
         """A buffer that the other model lacks, such as RoPE's frequencies, stays as it is."""

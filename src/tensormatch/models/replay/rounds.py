@@ -16,7 +16,7 @@ from tensormatch.models.matching.counterparts import mutual
 from tensormatch.models.matching.layouts import PLAIN
 from tensormatch.models.matching.sites import Place, Site, healed, upstream
 from tensormatch.models.replay.arithmetic import Arithmetic
-from tensormatch.models.replay.choices import Chooser
+from tensormatch.models.replay.choices import Chooser, Repeater
 from tensormatch.models.replay.running import Reference, Run, Visitor
 from tensormatch.models.replay.visitors import Plan, Port, Repeat, Search
 
@@ -48,11 +48,14 @@ class Rounds:
 
     def __post_init__(self) -> None:
         self.plan = Plan()
+        self.chooser = Chooser(self.port.trace, self.reference.inputs)
+        """That of the latest search."""
         self.compensated: list[Site] = []
         """Paired values that differ, and that later modules make up for."""
 
     def search(self, plan: Plan | None = None) -> Run:
         chooser = Chooser(self.port.trace, self.reference.inputs)
+        self.chooser = self.chooser if plan else chooser
         run = self._prepared(self.ways.search, Search(self.port, plan or self.plan), chooser)
         try:
             run.start()
@@ -208,10 +211,14 @@ class Rounds:
         watch: Callable[[Site, View], None],
         withheld: Collection[Site] = (),
     ) -> None:
-        chooser = Chooser(self.port.trace, self.reference.inputs, run.chooser.made)
+        # A yardstick takes the other side of each tie, which excuses the rows that it changes.
+        is_yardstick = any(way is each for each in self.ways.yardsticks)
+        chooser = Repeater(
+            made.other if is_yardstick else made.chosen for made in self.chooser.made
+        )
         self._prepared(way, Repeat(self.port, run.sites, watch, withheld), chooser).start()
 
-    def _prepared(self, way: Arithmetic, visitor: Visitor, chooser: Chooser) -> Run:
+    def _prepared(self, way: Arithmetic, visitor: Visitor, chooser: Chooser | Repeater) -> Run:
         run = Run(self.reference, way, visitor, chooser, self.port.precision.noise)
         run.progress = self.progress
         return run
@@ -256,4 +263,5 @@ def _is_rearranged(site: Site) -> bool:
     """Whether it passed by value, with all of a value of the port's in another order."""
     if site.match is None or site.firm or not site.passed or site.match.layout == PLAIN:
         return False
-    return site.match.value.view.size == site.size
+    is_whole = site.match.value.view.size == site.size
+    return is_whole and not any(source.failed for source in upstream(site))

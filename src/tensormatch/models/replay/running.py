@@ -15,7 +15,7 @@ from tensormatch.backends import view_of
 from tensormatch.core.view import View
 from tensormatch.models.matching.sites import Kind, Place, Site
 from tensormatch.models.replay.arithmetic import Arithmetic
-from tensormatch.models.replay.choices import Choice, Chooser
+from tensormatch.models.replay.choices import Choice, Chooser, Repeater
 from tensormatch.models.replay.gradients import backward, differentiable
 from tensormatch.models.runtimes import owner_of, require_output
 from tensormatch.models.runtimes.inputs import called
@@ -80,7 +80,7 @@ class Run(Flow):
         reference: Reference,
         arithmetic: Arithmetic,
         visitor: Visitor,
-        chooser: Chooser,
+        chooser: Chooser | Repeater,
         noise: float,
     ) -> None:
         super().__init__()

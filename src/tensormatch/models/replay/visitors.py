@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tensormatch.check.baseline import Rounding
+from tensormatch.core.rounding import encode
 from tensormatch.core.view import ArrayView, View
 from tensormatch.models.matching.counterparts import Counterparts
 from tensormatch.models.matching.judging import Judge, are_identical
@@ -68,19 +69,17 @@ class Port:
         return self.judge.mask(site.place.key, site.shape)
 
     def replacement(self, site: Site, expected: View) -> View | None:
-        """The port's value, but for any NaN in the padding, which would spread."""
+        """The port's value. The padding was not compared, so that stays the reference's own."""
         assert site.match is not None
         actual = site.match.facing(site.shape)
         if isinstance(actual, Sample) or actual.shape != expected.shape:
             return None
         if are_identical(actual, expected):
             return None
-        if (mask := self.mask(site)) is None or actual.dtype.kind != "float":
+        if (mask := self.mask(site)) is None:
             return actual
-        kept = mask.read() | np.isfinite(actual.values())
-        if kept.all():
-            return actual
-        return ArrayView(np.where(kept, actual.read(), actual.dtype.carrier.type(0)), actual.dtype)
+        joined = np.where(mask.read(), encode(actual.values(), expected.dtype), expected.read())
+        return ArrayView(joined, expected.dtype)
 
 
 class Search:
@@ -114,12 +113,9 @@ class Search:
                 site.echo_of = None  # Its partner returns too little, whatever other modules have.
             elif place.kind != "result" or self.port.trace.outputs is None:
                 self._look_up(site, wanted[part], slots)
-            if site.match is not None and self._is_dismissed(site, site.match):
-                site.refused, site.match, site.slot = site.match.value, None, None
-            if site.match is not None:
-                self._judge(site, wanted[part])
-                if place.kind != "result" and (new := self.port.replacement(site, view)):
-                    replacements[part] = new
+            self._judge(site, wanted[part])
+            if site.match and place.kind != "result" and (new := self.port.replacement(site, view)):
+                replacements[part] = new
         return replacements
 
     def _slots(self, place: Place) -> Mapping[str, Slot]:
@@ -184,14 +180,25 @@ class Search:
         return repeats or site.place in self.plan.dismissed
 
     def _judge(self, site: Site, wanted: Wanted) -> None:
-        assert site.match is not None
-        site.verdict = self.port.verdict(site, wanted.view)
-        site.excess = site.verdict.excess
-        if not site.verdict.passed:
+        beside_padding = wanted.mask is None and any(each.has_padding for each in site.sources)
+        site.has_padding = wanted.mask is not None or beside_padding
+        if (match := site.match) is None:
+            return
+        verdict = None if self._is_dismissed(site, match) else self.port.verdict(site, wanted.view)
+        if verdict is None or (beside_padding and self._may_be_padding(site, verdict)):
+            site.refused, site.match, site.slot = match.value, None, None
+            return
+        site.verdict, site.excess = verdict._replace(explanation=None), verdict.excess
+        if not verdict.passed:
             site.view = self.port.trace.store.keep(wanted.view)
-            site.verdict = site.verdict._replace(explanation=None)
             if site.firm and site.place.kind != "result":
-                site.reordered = self.port.counterparts.reordering(wanted, site.match.value)
+                site.reordered = self.port.counterparts.reordering(wanted, match.value)
+
+    def _may_be_padding(self, site: Site, verdict: Verdict) -> bool:
+        """The mask does not fit tokens that were regrouped, as for an expert. Later values tell."""
+        error = verdict.entry.rel_l2
+        is_gross = error is None or error > 4 * self.port.precision.noise
+        return site.place.kind != "result" and not verdict.passed and is_gross
 
 
 class Repeat:
