@@ -42,7 +42,7 @@ def report_on(findings: Findings, judge: Judge) -> ModelReport:
     others = []
     for site in findings.sites:
         if entry := _entry(blamed.get(site.place, site)):
-            nonfinite, path = bool(entry.nonfinite_mismatched), site.place.key.module
+            nonfinite, path = bool(entry.nonfinite_mismatched), site.owner
             report.layers.append(Layer(path, entry.path, entry.rel_l2, nonfinite, not entry.ok))
             others += [entry] * (site.place not in blamed)
     others += _unpaired(findings, judge)
@@ -135,6 +135,9 @@ def _entry(site: Site) -> Entry | None:
     """A module that only hands on a value that was compared adds no error of its own."""
     if site.failed or (site.verdict and site.place.kind in _SHOWN):
         return site.verdict and site.verdict.entry
+    if site.verdict and site.place.kind == "input" and site.place.key.module:
+        # What a parent computes between two children, as attention does, is its own error.
+        return site.verdict.entry if site.verdict.entry.max_abs and site.sources else None
     earlier = site.echo_of and site.echo_of.verdict
     if not (earlier and site.handed_on and site.place.kind in _SHOWN):
         return None

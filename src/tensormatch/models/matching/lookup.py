@@ -18,6 +18,8 @@ RELATED = 1.15
 """The largest score of a value that may be the right one gone wrong: a correlation of 0.6."""
 _RESCALED = 0.25
 """The score of a value that is right but for a factor and an offset."""
+_UNLIKELY = 0.2
+"""What is added to the score of a value that is not near, in any layout but the likeliest."""
 _POINTS, _LINES = 256, 16
 """How many values are sampled from a whole tensor, and from each of its channels."""
 _FEW_LINES = 8
@@ -90,10 +92,13 @@ class Pool:
         for shape, values in self._groups.get((wanted.kind, wanted.view.size), {}).items():
             if (wanted.kind, shape) not in self._tables:
                 self._tables[wanted.kind, shape] = np.stack([self._sample(v) for v in values])
-            for layout in rearrangements(shape, wanted.shape):
+            for rank, layout in enumerate(rearrangements(shape, wanted.shape)):
                 scores = _scores(self._tables[wanted.kind, shape], *self._facing(wanted, layout))
                 best = int(scores.argmin())
-                found.append(Match(values[best], layout, float(scores[best])))
+                # A wrong value resembles the right one in some unlikely layout by chance.
+                doubt = _UNLIKELY if rank and scores[best] >= _RESCALED else 0.0
+                if not (doubt and shape == wanted.shape):
+                    found.append(Match(values[best], layout, float(scores[best]) + doubt))
         return best_of(found)
 
     def rearranged(self, wanted: Wanted, value: Value) -> list[Match]:

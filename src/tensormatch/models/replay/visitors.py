@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -21,6 +22,8 @@ from tensormatch.models.traces.trace import Call, Slot, Trace
 
 _SURELY = 4e-4
 """A value that is nearer than this plus a few layers' noise needs no other evidence."""
+_TAIL = 4.0
+"""The most by which the noise of one slice may exceed that of the whole."""
 
 
 @dataclass
@@ -57,8 +60,18 @@ class Port:
         assert site.match is not None
         actual = site.match.facing(site.shape)
         unit = self.precision.unit(actual.dtype, expected.dtype, norm=site.is_norm)
-        rounding = Rounding(nudged=yardsticks, unit=unit)
-        return self.judge.verdict(site.place, actual, expected, self.mask(site), rounding)
+        judged = partial(self.judge.verdict, site.place, expected=expected, mask=self.mask(site))
+        verdict = judged(actual, rounding=Rounding(nudged=yardsticks, unit=unit))
+        margin = verdict.entry.margin
+        if margin is None or margin.test not in ("slice", "value") or margin.passed:
+            return verdict
+        if not yardsticks or margin.ratio > _TAIL:
+            return verdict
+        # One rounded score moves a token's whole row, so noise has heavy tails, and the port's
+        # fall on other tokens than the yardstick's. Any slice may have twice the worst of those.
+        worst = max(judged(each, rounding=Rounding(unit=unit)).excess for each in yardsticks)
+        unit = min(max(2 * worst * unit, unit), _TAIL * max(unit, margin.noise))
+        return judged(actual, rounding=Rounding(nudged=yardsticks, unit=unit))
 
     def is_near(self, match: Match) -> bool:
         return match.score < _SURELY + 4 * self.precision.noise
