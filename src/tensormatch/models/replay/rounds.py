@@ -187,10 +187,11 @@ class Rounds:
         """
         if not any(site.failed for site in run.sites):
             return False
+        near = {s.place for s in run.sites if s.match and not s.firm and self.port.is_near(s.match)}
         suspects = {
             place: after
             for place, after in _rearranged_before_trouble(run.sites)
-            if self.plan.plain.isdisjoint((place, after))
+            if self.plan.plain.isdisjoint((place, after)) and after not in near
         }
         if not suspects:
             return False
