@@ -3,6 +3,6 @@
 1. `assertions` has the public functions, which parse their `options`.
 2. `comparison.Comparison` pairs the operands' leaves, and runs the one loop over the pairs.
 3. `evaluation.TensorComparison.evaluate` judges one pair: its `attributes`, then its values under
-   the criterion from `tolerances`. It returns an `Outcome`.
+   one of the `criteria`. It returns an `Outcome`.
 4. If a report is wanted, `reporting` turns the outcomes into `entries` and has them explained.
 """

@@ -11,7 +11,7 @@ from tensormatch.check.options import INEXACT, Keywords, Options, parse, parse_e
 from tensormatch.check.signatures import takes_options
 from tensormatch.core.errors import Error
 from tensormatch.core.imported import is_instance
-from tensormatch.core.plurals import counted
+from tensormatch.core.words import counted
 from tensormatch.report.mismatch import MismatchError
 from tensormatch.report.model import Report
 

@@ -5,14 +5,13 @@ from contextlib import closing
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensormatch.backends.containers import Leaf, Leaves, Other, Unreadable, leaves
-from tensormatch.check.baseline import Rounding
+from tensormatch.check.criteria.baseline import Rounding
 from tensormatch.check.evaluation import ObjectComparison, TensorComparison
 from tensormatch.check.options import Options
 from tensormatch.check.outcome import Outcome
-from tensormatch.core import subnormals
 from tensormatch.core.errors import Error
 from tensormatch.core.view import View
-from tensormatch.engine import scan
+from tensormatch.engine import scan, subnormals
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.plan import Plan, plan_for
 from tensormatch.pairing.pairs import pair_up

@@ -8,11 +8,12 @@ from typing import Any, Literal, TypeGuard
 
 from tensormatch.backends.containers import Leaf, Other
 from tensormatch.backends.numbers import Numbers
-from tensormatch.check import attributes, tolerances
+from tensormatch.check import attributes
 from tensormatch.check.comparison import Result
+from tensormatch.check.criteria import tolerances
 from tensormatch.check.evaluation import ObjectComparison, TensorComparison
-from tensormatch.core.plurals import counted
 from tensormatch.core.view import View
+from tensormatch.core.words import counted
 from tensormatch.engine import scan
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair

@@ -8,17 +8,17 @@ import numpy as np
 
 from tensormatch.backends.containers import Leaf, Other
 from tensormatch.backends.numbers import Numbers
-from tensormatch.check import attributes, casts, masks, tolerances, weakness, zeros
-from tensormatch.check.baseline import Rounding, Yardsticks
+from tensormatch.check import attributes, masks
+from tensormatch.check.criteria import casts, tolerances, weakness, zeros
+from tensormatch.check.criteria.baseline import Rounding, Yardsticks
+from tensormatch.check.criteria.tolerances import Tolerance
 from tensormatch.check.options import Options
 from tensormatch.check.outcome import Outcome, scanned
-from tensormatch.check.tolerances import Tolerance
-from tensormatch.core import subnormals
 from tensormatch.core.dtypes import DTYPES, DType
 from tensormatch.core.errors import Error
 from tensormatch.core.margin import Margin
 from tensormatch.core.view import ArrayView, Combined, View
-from tensormatch.engine import scan
+from tensormatch.engine import scan, subnormals
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
 

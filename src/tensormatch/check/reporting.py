@@ -12,10 +12,10 @@ from tensormatch.check.comparison import Comparison, located
 from tensormatch.check.entries import entry_of, side_of
 from tensormatch.check.evaluation import TensorComparison
 from tensormatch.check.options import Options
-from tensormatch.core import subnormals
 from tensormatch.core.dtypes import DType
 from tensormatch.core.errors import Error
 from tensormatch.core.view import View
+from tensormatch.engine import subnormals
 from tensormatch.engine.cpu.jit import policy
 from tensormatch.engine.plan import Traits
 from tensormatch.explain import Failure

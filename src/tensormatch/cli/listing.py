@@ -11,9 +11,9 @@ from tensormatch.check.comparison import located
 from tensormatch.cli import terminal
 from tensormatch.core.boxes import Box, storage_order, tiles
 from tensormatch.core.errors import Error
-from tensormatch.core.plurals import counted
 from tensormatch.core.progress import progress_bar
 from tensormatch.core.view import ArrayView, View
+from tensormatch.core.words import counted
 from tensormatch.engine.cpu import threads
 from tensormatch.report.data import FORMAT, plain
 from tensormatch.report.words import labeled, number, printable

@@ -3,8 +3,8 @@
 from tensormatch.check.inferring import inferred_map
 from tensormatch.check.options import Options
 from tensormatch.cli import terminal
-from tensormatch.core.plurals import counted
 from tensormatch.core.progress import progress_bar
+from tensormatch.core.words import counted
 from tensormatch.formats import load_pair
 
 _SHOWN = 20

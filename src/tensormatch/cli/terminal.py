@@ -11,8 +11,8 @@ from collections.abc import Mapping
 from typing import TextIO
 
 from tensormatch.core.errors import Error
-from tensormatch.core.plurals import counted
 from tensormatch.core.progress import is_terminal
+from tensormatch.core.words import counted
 
 MATCH, DIFFER, TROUBLE = 0, 1, 2
 """The exit codes of a comparison, as ``diff`` and ``cmp`` have them."""

@@ -10,10 +10,9 @@ from concurrent.futures import Executor, Future
 from functools import reduce
 from typing import NamedTuple, Self, TypeVar
 
-from tensormatch.core import subnormals
 from tensormatch.core.boxes import tiles
 from tensormatch.core.errors import Error
-from tensormatch.engine import scan
+from tensormatch.engine import scan, subnormals
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.plan import Plan
 from tensormatch.engine.statistics import Statistics

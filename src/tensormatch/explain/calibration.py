@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from tensormatch.core.plurals import counted
 from tensormatch.core.view import View
+from tensormatch.core.words import counted
 from tensormatch.explain import Failure
 from tensormatch.explain.advice import rounded_up
 from tensormatch.report.words import number

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensormatch.check import attributes
-from tensormatch.check.baseline import Rounding
 from tensormatch.check.comparison import Comparison
+from tensormatch.check.criteria.baseline import Rounding
 from tensormatch.check.options import Options
 from tensormatch.check.reporting import Measurement, measure, severity
 from tensormatch.core.dtypes import DType

@@ -7,7 +7,7 @@ from tensormatch.check.assertions import matches
 from tensormatch.check.comparison import Comparison
 from tensormatch.check.options import Options
 from tensormatch.check.reporting import measure
-from tensormatch.core.plurals import counted
+from tensormatch.core.words import counted
 from tensormatch.kernels.cases import MOST_CASES
 from tensormatch.kernels.inputs import raised
 from tensormatch.kernels.outputs import GRADIENT

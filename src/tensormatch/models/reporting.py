@@ -9,7 +9,7 @@ from tensormatch.check.entries import side_of
 from tensormatch.check.options import Options
 from tensormatch.check.reporting import severity
 from tensormatch.core.errors import Error, WeakCheckWarning
-from tensormatch.core.plurals import counted
+from tensormatch.core.words import counted
 from tensormatch.models.matching.blame import Fault
 from tensormatch.models.matching.findings import Findings
 from tensormatch.models.matching.judging import Judge

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from tensormatch.backends.containers import Leaves
 from tensormatch.core.paths import Glob
-from tensormatch.core.plurals import counted
 from tensormatch.core.view import View
+from tensormatch.core.words import counted
 from tensormatch.engine.fingerprints import FingerprintIndex, IsCast
 from tensormatch.pairing.names import interleaved
 from tensormatch.pairing.pairs import Pairing

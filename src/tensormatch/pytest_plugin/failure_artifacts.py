@@ -12,7 +12,7 @@ import pytest
 from tensormatch.check.assertions import watchers
 from tensormatch.check.comparison import Comparison
 from tensormatch.core.errors import Error
-from tensormatch.core.plurals import counted
+from tensormatch.core.words import counted
 from tensormatch.pytest_plugin.explaining import asserted_reports, chain_of, squeezed
 from tensormatch.pytest_plugin.reproduce import SavedFailure
 from tensormatch.pytest_plugin.snapshot_files import name_in_file, slug

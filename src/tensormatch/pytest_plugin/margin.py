@@ -15,10 +15,9 @@ says ``|a - e| <= fl(rtol) * |e|``, which stays true when both sides are rounded
 
 import numpy as np
 
-from tensormatch.core import subnormals
 from tensormatch.core.dtypes import DType
 from tensormatch.core.view import View
-from tensormatch.engine import scan
+from tensormatch.engine import scan, subnormals
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
 

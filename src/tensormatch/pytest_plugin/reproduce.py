@@ -6,8 +6,8 @@ from pathlib import Path
 
 from tensormatch.backends.containers import Leaf, Leaves, leaves
 from tensormatch.backends.numbers import Numbers
-from tensormatch.check.baseline import Rounding
 from tensormatch.check.comparison import Comparison
+from tensormatch.check.criteria.baseline import Rounding
 from tensormatch.check.options import DEFAULTS, OPTIONS, Options
 from tensormatch.core.errors import Error
 from tensormatch.core.view import ArrayView, View

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from tensormatch.core.plurals import counted
+from tensormatch.core.words import counted
 from tensormatch.pytest_plugin.snapshot_files import SNAPSHOTS, unused
 
 if TYPE_CHECKING:

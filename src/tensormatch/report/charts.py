@@ -7,7 +7,7 @@ from html import escape
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
-from tensormatch.core.plurals import counted
+from tensormatch.core.words import counted
 from tensormatch.report.findings import Picture, PictureAxis
 from tensormatch.report.picture import UNSEEN, title_of
 from tensormatch.report.words import number, printable

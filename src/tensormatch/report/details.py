@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterator
 
-from tensormatch.core.plurals import counted
+from tensormatch.core.words import counted
 from tensormatch.report.entry import Entry, Value
 from tensormatch.report.words import described, distinct, labeled, number, share
 

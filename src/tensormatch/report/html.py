@@ -10,7 +10,7 @@ from html import escape
 from importlib.resources import files
 from typing import Any
 
-from tensormatch.core.plurals import counted
+from tensormatch.core.words import counted
 from tensormatch.report import charts
 from tensormatch.report.charts import safe
 from tensormatch.report.details import details, gist, headline, subject

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from tensormatch.core.plurals import counted
+from tensormatch.core.words import counted
 from tensormatch.report import text
 from tensormatch.report.charts import safe
 from tensormatch.report.entry import Entry, Overview, ReportData

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from tensormatch.core.plurals import counted
+from tensormatch.core.words import counted
 from tensormatch.report import charts
 from tensormatch.report.details import details
 from tensormatch.report.entry import Overview

@@ -6,7 +6,7 @@ from functools import partial
 from statistics import median_low
 
 from tensormatch.core.dtypes import DTYPES
-from tensormatch.core.plurals import counted
+from tensormatch.core.words import counted
 from tensormatch.report.entry import Entry
 
 _NAMED = 3

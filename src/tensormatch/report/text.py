@@ -4,7 +4,7 @@ import shlex
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from tensormatch.core.plurals import counted
+from tensormatch.core.words import counted
 from tensormatch.report.details import details, gist, headline, margin_in_words, subject
 from tensormatch.report.entry import Entry, ReportData
 from tensormatch.report.picture import draw

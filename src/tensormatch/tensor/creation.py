@@ -8,11 +8,11 @@ import numpy as np
 from tensormatch.core.boxes import Shape
 from tensormatch.core.dtypes import dtype_of
 from tensormatch.core.errors import Error
-from tensormatch.core.name_rules import check_destination
 from tensormatch.core.names import Names, NameSpec, parse_names, split_names
 from tensormatch.tensor.base import assemble
 from tensormatch.tensor.frameworks import framework_named
 from tensormatch.tensor.memory import parse_shape
+from tensormatch.tensor.name_rules import check_destination
 from tensormatch.tensor.ops.dispatch import data_of, is_operand, names_of
 from tensormatch.tensor.ops.portable import as_tuple
 from tensormatch.tensor.tensor import Tensor

@@ -4,9 +4,9 @@ from typing import Any
 
 from tensormatch.core.dtypes import dtype_of
 from tensormatch.core.errors import Error
-from tensormatch.core.name_rules import around_ellipsis
 from tensormatch.core.names import ArgumentError, distinct, parse_name
 from tensormatch.tensor.interop import pytrees
+from tensormatch.tensor.name_rules import around_ellipsis
 
 _Term = tuple[str | None, int | None]
 """What one dimension must have: a name, a size, both or neither."""

@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from tensormatch.backends import view_of
-from tensormatch.core import name_rules
 from tensormatch.core.errors import Error
 from tensormatch.core.names import Names, NameSpec, has_names, parse_names, unify
 from tensormatch.core.view import View
-from tensormatch.tensor import blocked, memory, printing
+from tensormatch.tensor import blocked, memory, name_rules, printing
 from tensormatch.tensor.base import TensorBase, assemble
 from tensormatch.tensor.frameworks import LAZY, find_framework, framework_of
 from tensormatch.tensor.interop import with_numpy

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from tensormatch.backends import view_of
 from tensormatch.core.boxes import row_major_strides
 from tensormatch.core.errors import Error
-from tensormatch.core.plurals import counted
 from tensormatch.core.view import View
+from tensormatch.core.words import counted
 
 if TYPE_CHECKING:
     from tensormatch.tensor.tensor import Tensor

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from tensormatch.core.errors import Error
-from tensormatch.core.name_rules import spliced, without
 from tensormatch.tensor.base import TensorBase, assemble
 from tensormatch.tensor.frameworks import framework_named
+from tensormatch.tensor.name_rules import spliced, without
 from tensormatch.tensor.tensor import Tensor
 
 

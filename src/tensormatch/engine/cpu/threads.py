@@ -10,7 +10,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tensormatch.core import subnormals
+from tensormatch.engine import subnormals
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

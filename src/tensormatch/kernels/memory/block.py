@@ -10,8 +10,8 @@ from tensormatch.core.dtypes import DType
 from tensormatch.core.layouts.tiling import Tiling
 from tensormatch.core.names import Names
 from tensormatch.core.packing import pack_bits
-from tensormatch.core.plurals import counted
 from tensormatch.core.view import Array, Points, View
+from tensormatch.core.words import counted
 from tensormatch.kernels.memory.buffers import allocate
 from tensormatch.kernels.memory.poison import CHUNK, Poison, guard_bytes, poison_for, word_of
 

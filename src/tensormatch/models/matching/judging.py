@@ -7,16 +7,16 @@ import numpy as np
 
 from tensormatch.backends.containers import leaves
 from tensormatch.check import masks
-from tensormatch.check.baseline import Rounding
 from tensormatch.check.comparison import Result, located
+from tensormatch.check.criteria.baseline import Rounding
 from tensormatch.check.entries import entry_of, side_of
 from tensormatch.check.evaluation import TensorComparison
 from tensormatch.check.options import Options
 from tensormatch.core.boxes import Shape
 from tensormatch.core.dtypes import DTYPES
 from tensormatch.core.errors import Error
-from tensormatch.core.plurals import counted
 from tensormatch.core.view import ArrayView, View
+from tensormatch.core.words import counted
 from tensormatch.engine.cpu.reductions import same_bytes
 from tensormatch.models.matching.sites import Place, Verdict
 from tensormatch.models.matching.transformers import cache_mask, is_cache

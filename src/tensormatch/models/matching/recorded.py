@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensormatch.check.baseline import Rounding
+from tensormatch.check.criteria.baseline import Rounding
 from tensormatch.core.sampling import sample_points
 from tensormatch.core.view import View
 from tensormatch.models.matching.blame import Fault

@@ -12,11 +12,11 @@ from itertools import count
 
 import torch
 
-from tensormatch.check.baseline import Rounding
+from tensormatch.check.criteria.baseline import Rounding
 from tensormatch.core.dtypes import DTYPES, dtype_of
 from tensormatch.core.errors import Error
-from tensormatch.core.plurals import counted
 from tensormatch.core.progress import progress_bar
+from tensormatch.core.words import counted
 from tensormatch.models.matching.blame import Blame, Fault
 from tensormatch.models.matching.findings import Findings, names_of, require_accounted
 from tensormatch.models.matching.judging import is_explicit

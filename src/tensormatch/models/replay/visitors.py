@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from tensormatch.check.baseline import Rounding
+from tensormatch.check.criteria.baseline import Rounding
 from tensormatch.core.rounding import encode
 from tensormatch.core.view import ArrayView, View
 from tensormatch.models.matching.counterparts import Counterparts

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
 from tensormatch.core.errors import Error
-from tensormatch.core.plurals import counted
 from tensormatch.core.view import View
+from tensormatch.core.words import counted
 from tensormatch.pairing.maps.building import build
 from tensormatch.pairing.maps.rules import Rule
 

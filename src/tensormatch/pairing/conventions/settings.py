@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tensormatch.backends.containers import Leaves, Other, Walk
 from tensormatch.core.errors import Error
 from tensormatch.core.paths import joined
-from tensormatch.core.plurals import counted
+from tensormatch.core.words import counted
 from tensormatch.pairing.conventions.config import Config, Setting
 from tensormatch.pairing.conventions.gguf import metadata
 from tensormatch.pairing.selection import Selection

@@ -2,15 +2,15 @@
 
 from typing import NamedTuple
 
-from tensormatch.pairing.inference.copies import Tensors
-from tensormatch.pairing.inference.duplicates import with_duplicates
-from tensormatch.pairing.inference.folding import fold
-from tensormatch.pairing.inference.majority import Majority
-from tensormatch.pairing.inference.shortening import shortened
-from tensormatch.pairing.inference.solving import Solver
-from tensormatch.pairing.inference.stacks import flaw_in
-from tensormatch.pairing.inference.suspects import suspects
-from tensormatch.pairing.inference.writing import write_draft
+from tensormatch.pairing.inference.drafting.folding import fold
+from tensormatch.pairing.inference.drafting.majority import Majority
+from tensormatch.pairing.inference.drafting.shortening import shortened
+from tensormatch.pairing.inference.drafting.stacks import flaw_in
+from tensormatch.pairing.inference.drafting.suspects import suspects
+from tensormatch.pairing.inference.drafting.writing import write_draft
+from tensormatch.pairing.inference.search.copies import Tensors
+from tensormatch.pairing.inference.search.duplicates import with_duplicates
+from tensormatch.pairing.inference.search.solving import Solver
 from tensormatch.pairing.maps.building import Views
 from tensormatch.pairing.maps.rules import Map
 from tensormatch.pairing.selection import Selection

@@ -9,8 +9,8 @@ import numpy as np
 from tensormatch.backends.containers import Leaves
 from tensormatch.core.assembled import filled
 from tensormatch.core.errors import Error
-from tensormatch.core.plurals import counted
 from tensormatch.core.view import View
+from tensormatch.core.words import counted
 from tensormatch.engine import scan
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from string import ascii_letters
 from typing import Any
 
-from tensormatch.core import name_rules
 from tensormatch.core.errors import Error
 from tensormatch.core.names import Names, distinct, parse_name, position, positions, unify
+from tensormatch.tensor import name_rules
 from tensormatch.tensor.ops.dispatch import Call, names_of
 from tensormatch.tensor.ops.portable import as_tuple
 

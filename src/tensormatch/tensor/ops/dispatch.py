@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from tensormatch.core.errors import Error
-from tensormatch.core.name_rules import check_destination
 from tensormatch.core.names import Names, position, positions
 from tensormatch.tensor.base import TensorBase, assemble
 from tensormatch.tensor.frameworks import NUMPY, Framework, find_framework, framework_of
+from tensormatch.tensor.name_rules import check_destination
 from tensormatch.tensor.ops.portable import Selection
 
 Rule = Callable[["Call"], Names | None]

@@ -10,7 +10,6 @@ from collections.abc import Iterable, Mapping
 from functools import reduce
 from typing import Any
 
-from tensormatch.core import name_rules
 from tensormatch.core.errors import Error
 from tensormatch.core.names import (
     ArgumentError,
@@ -21,6 +20,7 @@ from tensormatch.core.names import (
     positions,
     unify,
 )
+from tensormatch.tensor import name_rules
 from tensormatch.tensor.ops.dispatch import Call, is_operand, names_of
 from tensormatch.tensor.ops.portable import as_tuple
 

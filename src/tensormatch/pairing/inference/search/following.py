@@ -10,9 +10,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from tensormatch.core.boxes import Shape
-from tensormatch.pairing.inference.copies import Copies, Copy, Tensors, fingerprints
-from tensormatch.pairing.inference.locating import SMALL
-from tensormatch.pairing.inference.strides import STILL, Block, Digit, Step, merged
+from tensormatch.pairing.inference.search.copies import Copies, Copy, Tensors, fingerprints
+from tensormatch.pairing.inference.search.locating import SMALL
+from tensormatch.pairing.inference.search.strides import STILL, Block, Digit, Step, merged
 from tensormatch.pairing.maps.rules import Source
 from tensormatch.pairing.names import module_of
 

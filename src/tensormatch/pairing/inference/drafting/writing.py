@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensormatch.pairing.inference.copies import Copies, Copy, Tensors
-from tensormatch.pairing.inference.drafts import Draft, Evidence
-from tensormatch.pairing.inference.folding import keys_reached
-from tensormatch.pairing.inference.stacks import flaw_in
-from tensormatch.pairing.inference.strides import Block, Digit, Moves, Step
+from tensormatch.pairing.inference.drafting.drafts import Draft, Evidence
+from tensormatch.pairing.inference.drafting.folding import keys_reached
+from tensormatch.pairing.inference.drafting.stacks import flaw_in
+from tensormatch.pairing.inference.search.copies import Copies, Copy, Tensors
+from tensormatch.pairing.inference.search.strides import Block, Digit, Moves, Step
 from tensormatch.pairing.maps.keys import Number
 from tensormatch.pairing.maps.rules import Rule, Source, Take, Zeros
 from tensormatch.pairing.names import Name, Stem

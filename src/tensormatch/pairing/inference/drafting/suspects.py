@@ -6,8 +6,8 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 
 import numpy as np
 
-from tensormatch.pairing.inference.copies import Tensors
-from tensormatch.pairing.inference.drafts import Draft, Evidence
+from tensormatch.pairing.inference.drafting.drafts import Draft, Evidence
+from tensormatch.pairing.inference.search.copies import Tensors
 from tensormatch.pairing.maps.applying import in_ranges
 from tensormatch.pairing.maps.rules import Take
 from tensormatch.pairing.maps.steps import axis_names

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
-from tensormatch.pairing.inference.copies import Copies, Copy, Solved, Tensors
-from tensormatch.pairing.inference.strides import STILL, Digit, Index, Moves, Step
+from tensormatch.pairing.inference.search.copies import Copies, Copy, Solved, Tensors
+from tensormatch.pairing.inference.search.strides import STILL, Digit, Index, Moves, Step
 from tensormatch.pairing.names import Name
 
 

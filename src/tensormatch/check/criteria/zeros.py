@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from tensormatch.check.criteria.tolerances import negligible
 from tensormatch.check.outcome import Outcome, scanned
-from tensormatch.check.tolerances import negligible
 from tensormatch.core.boxes import Box, Shape
 from tensormatch.core.sampling import spread
 from tensormatch.core.view import ArrayView, View

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensormatch.check import attributes, masks
+from tensormatch.check.criteria.tolerances import ANY_FINITE, one_rounding
 from tensormatch.check.options import Options
 from tensormatch.check.outcome import Outcome
-from tensormatch.check.tolerances import ANY_FINITE, one_rounding
 from tensormatch.core.dtypes import DTYPES, DType
 from tensormatch.core.errors import Error
 from tensormatch.core.view import Combined, View

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Hashable, Iterator
 
-from tensormatch.pairing.inference.drafts import frozen
+from tensormatch.pairing.inference.drafting.drafts import frozen
 from tensormatch.pairing.maps.building import Views, matches
 from tensormatch.pairing.maps.keys import template
 from tensormatch.pairing.maps.rules import Rule, Source

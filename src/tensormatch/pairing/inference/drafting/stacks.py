@@ -3,9 +3,9 @@
 import itertools
 from collections.abc import Hashable
 
-from tensormatch.pairing.inference.copies import Copies, Copy, Tensors
-from tensormatch.pairing.inference.folding import keys_reached
-from tensormatch.pairing.inference.strides import Step
+from tensormatch.pairing.inference.drafting.folding import keys_reached
+from tensormatch.pairing.inference.search.copies import Copies, Copy, Tensors
+from tensormatch.pairing.inference.search.strides import Step
 from tensormatch.pairing.names import Stem
 
 Numbers = tuple[int, ...]

@@ -8,11 +8,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from tensormatch.core.view import View
-from tensormatch.pairing.inference.arithmetic import guess_arithmetic
-from tensormatch.pairing.inference.copies import Copies, Solved, Tensors, whole_copies
-from tensormatch.pairing.inference.following import follow
-from tensormatch.pairing.inference.locating import NOWHERE, Located, Locator
-from tensormatch.pairing.inference.quantized import along_an_axis
+from tensormatch.pairing.inference.search.arithmetic import guess_arithmetic
+from tensormatch.pairing.inference.search.copies import Copies, Solved, Tensors, whole_copies
+from tensormatch.pairing.inference.search.following import follow
+from tensormatch.pairing.inference.search.locating import NOWHERE, Located, Locator
+from tensormatch.pairing.inference.search.quantized import along_an_axis
 from tensormatch.pairing.maps.lines import SHORTEST, Lines
 from tensormatch.pairing.maps.rules import Source
 from tensormatch.pairing.names import Name, Stem, contradiction, likeness, module_of

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 
 from tensormatch.engine.fingerprints import FingerprintIndex
-from tensormatch.pairing.inference.copies import Copy, Solved, Tensors
+from tensormatch.pairing.inference.search.copies import Copy, Solved, Tensors
 from tensormatch.pairing.names import may_be_tied
 
 Places = set[tuple[str, ...]]

@@ -3,9 +3,9 @@
 import numpy as np
 
 from tensormatch.backends.numbers import Listed
+from tensormatch.check.criteria.tolerances import Tolerance
+from tensormatch.check.criteria.zeros import zeros_like
 from tensormatch.check.outcome import Outcome
-from tensormatch.check.tolerances import Tolerance
-from tensormatch.check.zeros import zeros_like
 from tensormatch.core.view import View
 from tensormatch.engine import scan
 from tensormatch.engine.pair import Pair

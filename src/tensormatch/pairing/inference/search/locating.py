@@ -8,8 +8,8 @@ import numpy as np
 from tensormatch.core.dtypes import DType
 from tensormatch.core.view import View
 from tensormatch.engine.fingerprints import common_type, value_fingerprints
-from tensormatch.pairing.inference.copies import Copies, Copy, Tensors, fingerprints
-from tensormatch.pairing.inference.strides import (
+from tensormatch.pairing.inference.search.copies import Copies, Copy, Tensors, fingerprints
+from tensormatch.pairing.inference.search.strides import (
     TAKEN,
     WILD,
     Block,

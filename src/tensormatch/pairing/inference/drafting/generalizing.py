@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable, Iterable
 
-from tensormatch.pairing.inference.drafts import Draft
+from tensormatch.pairing.inference.drafting.drafts import Draft
 from tensormatch.pairing.maps.keys import Number
 
 Vector = tuple[int, ...]

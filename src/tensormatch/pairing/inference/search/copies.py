@@ -15,7 +15,7 @@ from tensormatch.engine import scan
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.fingerprints import common_type, is_readable, value_fingerprints
 from tensormatch.engine.pair import Pair
-from tensormatch.pairing.inference.strides import Block, Digit, Step, merged
+from tensormatch.pairing.inference.search.strides import Block, Digit, Step, merged
 from tensormatch.pairing.maps import steps
 from tensormatch.pairing.maps.building import Views
 from tensormatch.pairing.maps.rules import Source

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tensormatch as tm
-from tensormatch.check.baseline import Rounding
+from tensormatch.check.criteria.baseline import Rounding
 from tensormatch.engine import cluster
 
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensormatch.check.criteria.tolerances import ANY_FINITE
 from tensormatch.check.options import Options
-from tensormatch.check.tolerances import ANY_FINITE
 from tensormatch.core.dtypes import DTYPES, DType
 from tensormatch.core.view import View
 from tensormatch.engine.criterion import Criterion

@@ -6,10 +6,10 @@ A model may also have layers of several kinds. Their rules are bounded to their 
 from collections.abc import Iterator
 
 from tensormatch.core.errors import Error
-from tensormatch.pairing.inference.copies import Tensors
-from tensormatch.pairing.inference.drafts import Draft, Evidence
-from tensormatch.pairing.inference.generalizing import join, tidied
-from tensormatch.pairing.inference.suspects import out_of_order
+from tensormatch.pairing.inference.drafting.drafts import Draft, Evidence
+from tensormatch.pairing.inference.drafting.generalizing import join, tidied
+from tensormatch.pairing.inference.drafting.suspects import out_of_order
+from tensormatch.pairing.inference.search.copies import Tensors
 from tensormatch.pairing.maps.building import Views, build, matches
 from tensormatch.pairing.maps.keys import template
 from tensormatch.pairing.names import Stem

@@ -7,8 +7,8 @@ each likely source is tried in each likely place.
 from collections.abc import Iterator
 
 from tensormatch.core.boxes import Shape
-from tensormatch.pairing.inference.copies import Copies, Copy, Tensors
-from tensormatch.pairing.inference.strides import Block, Digit, Step, merged
+from tensormatch.pairing.inference.search.copies import Copies, Copy, Tensors
+from tensormatch.pairing.inference.search.strides import Block, Digit, Step, merged
 from tensormatch.pairing.maps.rules import Source
 
 _SOURCES = 24
