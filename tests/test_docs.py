@@ -1,9 +1,15 @@
-"""The examples in the docs and the docstrings run, and the docs' links lead somewhere."""
+"""The examples in the docs and docstrings print what they show, and the links lead somewhere."""
 
 import ast
+import contextlib
 import doctest
 import inspect
+import io
+import itertools
+import os
 import re
+import subprocess
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -11,32 +17,68 @@ import pytest
 import tensormatch as tm
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "benchmarks/README.md"])
 
 
-def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+def blocks(page):
+    """The language and the text of each fenced block."""
+    return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
-def test_examples_run(page, tmp_path, monkeypatch):
+def run_example(code, scope):
+    """What an example prints, followed by its failed assertion, if any."""
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        try:
+            exec(code, scope)
+        except tm.MismatchError as error:
+            print(f"MismatchError: {error}")
+    return output.getvalue()
+
+
+def run_command(command):
+    """What a shell prints for a command, on both streams."""
+    path = f"{sysconfig.get_path('scripts')}{os.pathsep}{os.environ['PATH']}"
+    environment = os.environ | {"PATH": path, "PYTHONUNBUFFERED": "1"}
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    return subprocess.run(command, shell=True, env=environment, text=True, **streams).stdout
+
+
+def assert_shows(shown, printed):
+    """In a page, "..." stands for any text, and a line of it for any lines."""
+    pattern = re.sub(r"^ *\.\.\.\n", "...", shown, flags=re.MULTILINE)
+    if not doctest.OutputChecker().check_output(pattern, printed, doctest.ELLIPSIS):
+        assert shown == printed
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "python" in dict(blocks(page))], ids=lambda page: page.name
+)
+@pytest.mark.filterwarnings("error::tensormatch.WeakCheckWarning")
+def test_examples_print_what_the_page_shows(page, tmp_path, monkeypatch):
+    """A text block is the output of the command in its first line, or of the example before it."""
     monkeypatch.chdir(tmp_path)
     scope = {"__name__": "__main__"}
-    for example in examples(page):
-        exec(compile(example, page.name, "exec"), scope)
+    for (language, text), (following, shown) in itertools.pairwise([*blocks(page), ("", "")]):
+        if language == "python":
+            printed = run_example(compile(text, page.name, "exec"), scope)
+            is_output = following == "text" and not shown.startswith("$ ")
+            assert_shows(shown if is_output else "", printed)
+        elif text.startswith("$ "):
+            command, output = text.removeprefix("$ ").split("\n", 1)
+            assert_shows(output, run_command(command))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!https?:)([\w./-]+)(?:#[\w-]+)?\)", page.read_text("utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/quantized.md"])
-def test_the_first_example_shows_its_real_report(name, capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    exec(examples(ROOT / name)[0], {})
-    assert f"```text\n{capsys.readouterr().out}```" in (ROOT / name).read_text("utf-8")
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_to_files_and_headings(page):
+    for name, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text("utf-8")):
+        target = page.parent / name if name else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
 
 
 def docstrings():

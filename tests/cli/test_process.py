@@ -111,9 +111,10 @@ def test_ctrl_c_is_quiet():
 
 def test_the_demo_finds_its_faults():
     demo = Path(__file__).parents[2] / "examples" / "demo.py"
-    out = subprocess.run([sys.executable, demo], capture_output=True, text=True, check=True).stdout
-    for finding in ("transposed", "scaled", "unwritten", "same values as"):
-        assert finding in out
+    done = subprocess.run([sys.executable, demo], capture_output=True, text=True, check=True)
+    for finding in ("N is a multiple of 32", "the kernel is right", "rank{rank}.blocks.{i}.qkv"):
+        assert finding in done.stdout
+    assert "hold layers.4.v_proj, not layers.4.k_proj" in done.stderr
 
 
 CUT_WHILE_MAPPED = """
