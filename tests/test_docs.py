@@ -44,8 +44,12 @@ def run_command(command):
 
 
 def assert_shows(shown, printed):
-    """In a page, "..." stands for any text, and a line of it for any lines."""
+    """In a page, "..." stands for any text, and a line of it for any lines.
+
+    A multiple of the rounding error, such as "24.1x", may differ: CPUs sum in different orders.
+    """
     pattern = re.sub(r"^ *\.\.\.\n", "...", shown, flags=re.MULTILINE)
+    pattern = re.sub(r"[\d,.]*\dx (?=what|the error)", "...x ", pattern)
     if not doctest.OutputChecker().check_output(pattern, printed, doctest.ELLIPSIS):
         assert shown == printed
 
@@ -55,11 +59,16 @@ def assert_shows(shown, printed):
 )
 @pytest.mark.filterwarnings("error::tensormatch.WeakCheckWarning")
 def test_examples_print_what_the_page_shows(page, tmp_path, monkeypatch):
-    """A text block is the output of the command in its first line, or of the example before it."""
+    """A text block is the output of the command in its first line, or of the example before it.
+
+    An example whose first line is a comment with a file's name is also saved under that name.
+    """
     monkeypatch.chdir(tmp_path)
     scope = {"__name__": "__main__"}
     for (language, text), (following, shown) in itertools.pairwise([*blocks(page), ("", "")]):
         if language == "python":
+            if file_name := re.match(r"# (\w+\.py)\n", text):
+                Path(file_name[1]).write_text(text, "utf-8")
             printed = run_example(compile(text, page.name, "exec"), scope)
             is_output = following == "text" and not shown.startswith("$ ")
             assert_shows(shown if is_output else "", printed)
