@@ -15,6 +15,8 @@ from tensormatch.report.model import Report
 
 __tracebackhide__ = True  # pytest leaves this module's frames out of its tracebacks.
 
+BITWISE = Options(bitwise=True)
+
 watchers: list[Callable[[Report, Comparison], None]] = []
 """Called with each failed assertion while its operands are intact, so that pytest can save them."""
 
@@ -166,6 +168,11 @@ def matches(actual: Any, expected: Any, options: Options, warn: bool = True) -> 
     """Whether the operands match, by the least work. ``warn`` asks to be warned of a weak pass."""
     comparison = Comparison(actual, expected, options)
     return _passes(comparison) if warn else comparison.verdict().passed
+
+
+def same_bits(actual: Any, expected: Any) -> bool:
+    """Whether two tensors, or two containers of them, are equal bit for bit. It never warns."""
+    return matches(actual, expected, BITWISE, warn=False)
 
 
 def full_report(

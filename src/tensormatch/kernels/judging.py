@@ -9,6 +9,7 @@ import numpy as np
 from tensormatch.check import attributes
 from tensormatch.check.comparison import Comparison
 from tensormatch.check.criteria.baseline import Rounding
+from tensormatch.check.criteria.tolerances import sum_rounding
 from tensormatch.check.options import Options
 from tensormatch.check.reporting import Measurement, measure, severity
 from tensormatch.core.dtypes import DType
@@ -24,7 +25,6 @@ from tensormatch.kernels.outputs import (
     on_host,
     results_of,
     root_mean_square,
-    sum_rounding,
     typed_like,
     unit_of,
     with_names_of,

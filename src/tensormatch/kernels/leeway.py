@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tensormatch.check.criteria.tolerances import sum_rounding
 from tensormatch.core.dtypes import DTYPES, DType
 from tensormatch.kernels.cases import Case
 from tensormatch.kernels.choices import Choices, IntegerChoices, explore, unexplained
@@ -22,7 +23,6 @@ from tensormatch.kernels.outputs import (
     results_of,
     root_mean_square,
     rounding_of,
-    sum_rounding,
     typed_like,
     unit_of,
 )

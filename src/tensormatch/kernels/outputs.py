@@ -6,9 +6,9 @@ import numpy as np
 
 from tensormatch.backends import tensor_of
 from tensormatch.backends.numbers import Numbers
-from tensormatch.check.assertions import matches
-from tensormatch.check.options import Options
-from tensormatch.core.dtypes import DTYPES, DType
+from tensormatch.check.assertions import same_bits
+from tensormatch.check.criteria.tolerances import sum_rounding
+from tensormatch.core.dtypes import DType
 from tensormatch.core.paths import joined
 from tensormatch.core.view import ArrayView, View
 from tensormatch.kernels.runners.runner import Outputs
@@ -20,10 +20,6 @@ LONE_OUTPUT = "output"
 """The path of a tensor that is returned by itself, if there are other results."""
 GRADIENT = "grad."
 """What the path of a gradient starts with."""
-
-_SUMMED = 32
-"""How many roundings of its accumulator a right sum in another order may be off by."""
-_BITS = Options(bitwise=True)
 
 
 class Sides(NamedTuple):
@@ -48,7 +44,7 @@ def results_of(outputs: Outputs, in_place: bool) -> Results:
     results = dict(outputs.returned)
     if in_place:
         for path, value in outputs.returned.items():
-            if any(matches(value, each, _BITS, warn=False) for each in outputs.mutated.values()):
+            if any(same_bits(value, each) for each in outputs.mutated.values()):
                 del results[path]
     if "" in results and (outputs.mutated or outputs.gradients):
         results = {LONE_OUTPUT: results[""]}
@@ -64,7 +60,7 @@ def with_names_of(outputs: Outputs, reference: Outputs) -> Outputs:
     for name, weight in outputs.weights.items():
         if name in reference.weights or name not in gradients:
             continue
-        equal = (n for n in spare if matches(weight, reference.weights[n], _BITS, warn=False))
+        equal = (n for n in spare if same_bits(weight, reference.weights[n]))
         if (partner := next(equal, None)) is not None:
             spare.remove(partner)
             gradients[partner] = gradients.pop(name)
@@ -109,11 +105,6 @@ def unit_of(result: Any, dtype: DType) -> float:
     if view is None or view.dtype.grid is None:
         return 0.0
     return max(rounding_of(dtype if isinstance(view, Numbers) else view.dtype), sum_rounding(dtype))
-
-
-def sum_rounding(dtype: DType) -> float:
-    """The relative error of a long sum, which kernels accumulate in float32 at least."""
-    return _SUMMED * min(rounding_of(dtype), rounding_of(DTYPES["float32"]))
 
 
 def rounding_of(dtype: DType) -> float:

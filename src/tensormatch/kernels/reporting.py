@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from tensormatch.check.assertions import matches
+from tensormatch.check.assertions import BITWISE, same_bits
 from tensormatch.check.comparison import Comparison
-from tensormatch.check.options import Options
 from tensormatch.check.reporting import measure
 from tensormatch.core.words import counted
 from tensormatch.kernels.cases import MOST_CASES
@@ -18,8 +17,6 @@ from tensormatch.report.details import headline, margin_in_words
 from tensormatch.report.entry import Entry
 from tensormatch.report.kernels import CaseResult, KernelReport
 from tensormatch.report.words import listed
-
-_BITS = Options(bitwise=True)
 
 
 def report_of(specification: Specification, survey: Survey) -> KernelReport:
@@ -59,14 +56,14 @@ def comparison_of(evidence: Evidence) -> Comparison | None:
     """The tensors of a failure that are worth saving."""
     if evidence.trial.wrong and evidence.verdict is not None:
         return evidence.verdict.comparison
-    return Comparison(*evidence.changed, _BITS) if evidence.trial.mutated else None
+    return Comparison(*evidence.changed, BITWISE) if evidence.trial.mutated else None
 
 
 def _entries(evidence: Evidence) -> tuple[list[Entry], list[str]]:
     """An entry for each result, changed input, stray write or exception; and the notes on them."""
     trial, entries, notes = evidence.trial, [], []
     if trial.mutated:
-        for entry in measure(Comparison(*evidence.changed, _BITS)).explained().entries:
+        for entry in measure(Comparison(*evidence.changed, BITWISE)).explained().entries:
             entry.notes.append("this is an input, after the kernel ran and before")
             entries.append(entry)
     for owner, text in trial.overruns:
@@ -101,7 +98,7 @@ def _notes(specification: Specification, survey: Survey) -> Iterator[str]:
         yield "the reference draws random numbers, which the kernel has to draw in the same way"
     ours, theirs = telling.outputs.weights, telling.truth.baseline.weights
     shared = [name for name in ours if name in theirs]
-    if unequal := [n for n in shared if not matches(ours[n], theirs[n], _BITS, warn=False)]:
+    if unequal := [n for n in shared if not same_bits(ours[n], theirs[n])]:
         yield f"the two modules hold different values in {unequal[0]}; was it meant to be copied?"
     if not set(telling.trial.wrong).isdisjoint(specification.mutates):
         yield "an input in mutates is compared with what the reference leaves in its own copy"

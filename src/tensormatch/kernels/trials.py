@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensormatch.check.assertions import matches
-from tensormatch.check.options import Options
+from tensormatch.check.assertions import same_bits
 from tensormatch.core.boxes import Shape
 from tensormatch.core.errors import Error
 from tensormatch.core.view import Array
@@ -26,7 +25,6 @@ from tensormatch.report.kernels import Status
 
 MOST_RUNS = 200
 REFUSALS = AssertionError, ValueError, NotImplementedError
-_BITS = Options(bitwise=True)
 
 
 class Overrun(NamedTuple):
@@ -206,7 +204,7 @@ class Harness:
         if options.check_stride or options.check_layout or options.overrides:
             return False
         ours, theirs = (results_of(each, in_place=False) for each in (outputs, former))
-        return bool(ours) and matches(ours, theirs, _BITS, warn=False)
+        return bool(ours) and same_bits(ours, theirs)
 
     def _run_kernel(self, trial: Trial, inputs: Inputs) -> tuple[Outputs | None, Arrays]:
         """Note in ``trial`` what the kernel did. Returns its outputs and the inputs it changed."""

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensormatch.check import attributes, masks
-from tensormatch.check.criteria.tolerances import ANY_FINITE, one_rounding
+from tensormatch.check.criteria.tolerances import ANY_FINITE, SUMMED, one_rounding, sum_rounding
 from tensormatch.check.options import Options
 from tensormatch.check.outcome import Outcome
 from tensormatch.core.dtypes import DTYPES, DType
@@ -27,10 +27,8 @@ from tensormatch.engine.slices.locating import value_limits
 from tensormatch.engine.slices.sums import ERRORS, SQUARES, Slicing, slice_bits
 from tensormatch.engine.statistics import Statistics
 
-_SUMMED = 32
-"""How many roundings of the accumulator's type a right sum in another order may be off by."""
 _TRUSTED = 0.05, 0.25
-"""A baseline's relative L2 error may be `_SUMMED` of its own roundings, within these bounds."""
+"""A baseline's relative L2 error may be `SUMMED` of its own roundings, within these bounds."""
 _TRUSTED_SLICE = 0.5
 """The relative L2 error that any one of its slices may have."""
 _FEW = 16
@@ -187,7 +185,7 @@ def _fitted(yardstick: View, pair: Pair, options: Options) -> View:
 def _floors(rounding: Rounding, actual: DType, expected: DType) -> Floors:
     unit, typical, floor = rounding.unit, rounding.typical, rounding.floor
     relative, step = one_rounding(actual, expected)
-    summed = _SUMMED * min(relative, one_rounding(DTYPES["float32"])[0]) if actual.grid else 0.0
+    summed = sum_rounding(actual, expected) if actual.grid else 0.0
     if unit is not None:
         summed = min(summed, unit)
     return Floors(
@@ -215,7 +213,7 @@ def _require_accurate(allowance: Allowance, found: Statistics, *types: DType) ->
 
     least, most = _TRUSTED
     remedy = "so it would excuse a wrong result; check it, and that expected is the precise result"
-    if excess(total, max(min(_SUMMED * rounding, most), least))[0] > 0:
+    if excess(total, max(min(SUMMED * rounding, most), least))[0] > 0:
         raise Error(
             f"the baseline cannot be trusted: its relative L2 error is "
             f"{allowance.noise.relative:.2g}, far more than {types[0]} rounding explains, {remedy}"

@@ -5,7 +5,7 @@ from functools import cache
 from typing import NamedTuple
 
 from tensormatch.check.options import DEFAULTS, Options
-from tensormatch.core.dtypes import DType
+from tensormatch.core.dtypes import DTYPES, DType
 from tensormatch.core.errors import Error
 from tensormatch.core.quantization import MAX_REL_L2
 from tensormatch.core.quantized.terms import times
@@ -23,6 +23,8 @@ _DEFAULTS = {
 """The default ``rtol`` and ``atol`` of each float type."""
 ANY_FINITE = sys.float_info.max
 """The ``atol`` of a criterion that sets no limit of that kind."""
+SUMMED = 32
+"""How many roundings of the accumulator's type a right sum in another order may be off by."""
 _CAP = 0.01
 """The default ``atol`` is at most this share of the RMS of expected."""
 _ENOUGH_TO_COUNT = 256
@@ -161,3 +163,8 @@ def one_rounding(*types: DType) -> tuple[float, float]:
         return 0.0, 0.0
     halves = 2 if any(dtype.kind == "complex" for dtype in types) else 1
     return max(grid.rounding for grid in grids), max(grid.step for grid in grids) * halves / 2
+
+
+def sum_rounding(*types: DType) -> float:
+    """The relative error of a long sum of these types, accumulated in float32 at least."""
+    return SUMMED * min(one_rounding(*types)[0], one_rounding(DTYPES["float32"])[0])

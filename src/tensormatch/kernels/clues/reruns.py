@@ -3,15 +3,13 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from tensormatch.check.assertions import matches
-from tensormatch.check.options import Options
+from tensormatch.check.assertions import same_bits
 from tensormatch.kernels.trials import Evidence, Harness, Trial
 from tensormatch.report.kernels import Clue
 
 _FIRST_ATTEMPT = 100
 """Beyond those of the survey."""
 _STEADY_RERUNS, _UNSTEADY_RERUNS, _PASSING_RERUNS = 6, 20, 3
-_BITS = Options(bitwise=True)
 
 
 class Repeats(NamedTuple):
@@ -41,7 +39,7 @@ def same_results(one: Evidence, other: Evidence) -> bool:
     if one.verdict is None or other.verdict is None:
         return one.verdict is other.verdict
     ours, theirs = one.verdict.sides.actual, other.verdict.sides.actual
-    return not (ours or theirs) or matches(ours, theirs, _BITS, warn=False)
+    return not (ours or theirs) or same_bits(ours, theirs)
 
 
 def _flaky(harness: Harness, trial: Trial) -> Clue | None:

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,6 +24,7 @@ from tensormatch.kernels.runners.runner import (
     weight_types,
     widened_type,
 )
+from tensormatch.kernels.running.callables import module_behind
 from tensormatch.kernels.running.torch_state import restored
 from tensormatch.kernels.running.torch_widening import widened
 from tensormatch.kernels.specification import Given, Specification
@@ -97,7 +97,7 @@ class TorchRunner(Runner):
         with ExitStack() as stack:
             if call.differentiated is not None:
                 stack.enter_context(torch.enable_grad())
-            parameters = self._lend_weights(stack, _module_of(function), call)
+            parameters = self._lend_weights(stack, module_behind(function), call)
             arrays, leaves = _tracked(call)
             if "torch._dynamo" in sys.modules:
                 stack.enter_context(torch._dynamo.config.patch(recompile_limit=_RECOMPILATIONS))
@@ -172,7 +172,7 @@ class TorchRunner(Runner):
 def create(framework: Framework, device: Any, specification: Specification) -> Runner:
     """By default the device is that of the kernel's weights, or of an input that is given."""
     if device is None:
-        module = _module_of(specification.kernel)
+        module = module_behind(specification.kernel)
         given = [each.value for each in specification.inputs.values() if isinstance(each, Given)]
         tensors = filter(_is_plain, [*(module.parameters() if module is not None else ()), *given])
         device = next((t.device for t in tensors if not t.is_cpu), torch.get_default_device())
@@ -184,14 +184,6 @@ def create(framework: Framework, device: Any, specification: Specification) -> R
     if probe.is_meta:
         raise Error("the meta device has no values to check")
     return TorchRunner(framework, probe.device)
-
-
-def _module_of(function: Any) -> nn.Module | None:
-    """The module that a callable is, or whose method it is."""
-    while isinstance(function, partial):
-        function = function.func
-    owner = getattr(function, "__self__", None) if not isinstance(function, nn.Module) else function
-    return owner if isinstance(owner, nn.Module) else None
 
 
 def _is_plain(value: Any) -> bool:

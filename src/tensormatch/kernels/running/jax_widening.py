@@ -10,7 +10,7 @@ import numpy as np
 from jax.extend import core
 
 _FLOATS = np.dtype(jnp.float16), np.dtype(jnp.bfloat16), np.dtype(jnp.float32)
-_CALLS = {
+_CALLING = {
     "jit",
     "pjit",
     "closed_call",
@@ -32,6 +32,13 @@ def widened(traced: core.ClosedJaxpr, dtype: Any) -> Callable[..., list[Any]]:
     return partial(_evaluate, traced.jaxpr, traced.consts, np.dtype(dtype))
 
 
+def called_jaxpr(equation: core.JaxprEqn) -> Any:
+    """The jaxpr that an equation does nothing but call, as ``jit`` does; otherwise ``None``."""
+    if equation.primitive.name not in _CALLING:
+        return None
+    return equation.params.get("call_jaxpr") or equation.params["jaxpr"]
+
+
 def _evaluate(jaxpr: core.Jaxpr, constants: Any, wide: np.dtype, *arguments: Any) -> list[Any]:
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
 
@@ -48,8 +55,7 @@ def _evaluate(jaxpr: core.Jaxpr, constants: Any, wide: np.dtype, *arguments: Any
 
 def _apply(equation: core.JaxprEqn, operands: list[Any], wide: np.dtype) -> list[Any]:
     primitive, parameters = equation.primitive, equation.params
-    if primitive.name in _CALLS:
-        called = parameters.get("call_jaxpr") or parameters["jaxpr"]
+    if (called := called_jaxpr(equation)) is not None:
         return _evaluate(*_opened(called), wide, *operands)
     if primitive.name in _OPAQUE:
         types = [variable.aval.dtype for variable in equation.invars]

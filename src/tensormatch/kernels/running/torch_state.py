@@ -8,11 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tensormatch.check.assertions import matches
-from tensormatch.check.options import Options
+from tensormatch.check.assertions import same_bits
 
 _CONTAINERS = {dict, OrderedDict, defaultdict, set, list, deque}
-_BITS = Options(bitwise=True)
 
 
 @contextmanager
@@ -44,7 +42,7 @@ def restored(modules: Collection[nn.Module]) -> Iterator[None]:
 
 def _same(tensor: Tensor, values: Tensor) -> bool:
     """NaN counts as equal: an expanded view of it could not be written back."""
-    return torch.equal(tensor, values) or matches(tensor, values, _BITS, warn=False)
+    return torch.equal(tensor, values) or same_bits(tensor, values)
 
 
 def _refill(container: Any, content: Any) -> None:

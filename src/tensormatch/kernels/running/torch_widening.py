@@ -30,10 +30,18 @@ def widened(dtype: torch.dtype, half: torch.dtype = torch.bfloat16) -> Iterator[
         torch.set_default_dtype(dtype)
         for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
             stack.enter_context(torch.autocast(device, enabled=False))
-        if "torch._dynamo" in sys.modules:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(uncompiled())
         stack.enter_context(without_tf32())
         stack.enter_context(_Widening(dtype, half))
+        yield
+
+
+@contextmanager
+def uncompiled() -> Iterator[None]:
+    """Run compiled code eagerly. What Dynamo meets under a dispatch mode stays uncompiled."""
+    with ExitStack() as stack:
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield
 
 

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensormatch.check.criteria.tolerances import sum_rounding
 from tensormatch.core.dtypes import DTYPES, DType
 from tensormatch.core.sampling import sample_points
 from tensormatch.core.view import View
@@ -14,7 +15,7 @@ FLOAT32_ROUNDING = 2.0**-24
 _UNITS = {
     "bfloat16": 2.0**-8,
     "float16": 2.0**-11,
-    "float32": 32 * FLOAT32_ROUNDING,  # Sums may be taken in another order.
+    "float32": sum_rounding(DTYPES["float32"]),
     "float64": 2 * FLOAT32_ROUNDING,  # Such models often keep constants in float32.
 }
 _NORM_UNIT = 8 * FLOAT32_ROUNDING

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from tensormatch.backends import view_of
 from tensormatch.core.view import View
+from tensormatch.kernels.running.torch_widening import uncompiled
 from tensormatch.models.matching.sites import Kind, Place, Site
 from tensormatch.models.replay.arithmetic import Arithmetic
 from tensormatch.models.replay.choices import Choice, Chooser, Repeater
@@ -27,7 +28,6 @@ from tensormatch.models.runtimes.torch_calls import (
     running,
     tensors_in,
     to_tensor,
-    uncompiled,
 )
 from tensormatch.models.runtimes.torch_flow import Flow, chosen_by
 from tensormatch.models.traces.keys import Key

@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Callable, Mapping
-from functools import partial
 from importlib import import_module
 from typing import Any, Protocol
 
 from tensormatch.core.errors import Error
 from tensormatch.core.imported import is_instance
+from tensormatch.kernels.running.callables import module_behind
 from tensormatch.models.traces import recordings
 from tensormatch.models.traces.store import Store
 from tensormatch.models.traces.trace import Trace
@@ -21,10 +21,8 @@ class Runtime(Protocol):
 
 def owner_of(model: Any) -> Any:
     """The PyTorch module that ``model`` is, or whose method it is, if hooks can watch it."""
-    while isinstance(model, partial):
-        model = model.func
-    owner = model if is_instance(model, "torch.nn", "Module") else getattr(model, "__self__", None)
-    return owner if is_instance(owner, "torch.nn", "Module") and not _is_graph(owner) else None
+    owner = module_behind(model)
+    return None if _is_graph(owner) else owner
 
 
 def _is_graph(model: Any) -> bool:

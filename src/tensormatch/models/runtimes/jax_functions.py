@@ -10,19 +10,10 @@ from jax.extend import core, source_info_util
 
 from tensormatch.backends import view_of
 from tensormatch.core.imported import is_instance
+from tensormatch.kernels.running.jax_widening import called_jaxpr
 from tensormatch.models.runtimes.inputs import called
 from tensormatch.models.traces.trace import Quantized, Trace
 
-_CALLS = {
-    "jit",
-    "pjit",
-    "closed_call",
-    "checkpoint",
-    "remat2",
-    "custom_jvp_call",
-    "custom_vjp_call",
-}
-"""Primitives that only call a jaxpr."""
 _REARRANGING = {"broadcast_in_dim", "reshape", "squeeze", "transpose", "copy"}
 """Primitives whose results the search for a value can make for itself."""
 _QUANTIZED = {"int8": 8, "uint8": 8, "int4": 4, "uint4": 4, "float8_e4m3fn": 6, "float8_e5m2": 5}
@@ -108,8 +99,8 @@ class _Evaluator:
 
     def _apply(self, equation: Any, operands: list[_Held]) -> list[_Held]:
         name, parameters = equation.primitive.name, equation.params
-        if name in _CALLS:
-            return self.evaluate(parameters.get("call_jaxpr") or parameters["jaxpr"], operands)
+        if (jaxpr := called_jaxpr(equation)) is not None:
+            return self.evaluate(jaxpr, operands)
         if name == "cond":
             return self.evaluate(parameters["branches"][int(operands[0].array)], operands[1:])
         if name == "while":

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager
@@ -44,15 +43,6 @@ def is_compiled(module: nn.Module) -> bool:
         or getattr(module, "_compiled_call_impl", None) is not None
         or hasattr(module.forward, "_torchdynamo_orig_callable")
     )
-
-
-@contextmanager
-def uncompiled() -> Iterator[None]:
-    """Code that Dynamo meets under a dispatch mode would stay uncompiled for good."""
-    with ExitStack() as stack:
-        if "torch._dynamo" in sys.modules:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        yield
 
 
 @contextmanager

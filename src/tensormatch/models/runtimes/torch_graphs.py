@@ -7,13 +7,13 @@ from torch import nn
 
 from tensormatch.backends import view_of
 from tensormatch.core.imported import is_instance
+from tensormatch.kernels.running.torch_widening import uncompiled
 from tensormatch.models.runtimes.inputs import called
 from tensormatch.models.runtimes.torch_calls import (
     float_type,
     own_inputs,
     running,
     tensors_in,
-    uncompiled,
 )
 from tensormatch.models.runtimes.torch_flow import Flow, chosen_by, dense_in
 from tensormatch.models.runtimes.torch_quantized import quantization_of

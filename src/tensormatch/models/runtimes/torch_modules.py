@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from tensormatch.backends import view_of
+from tensormatch.kernels.running.torch_widening import uncompiled
 from tensormatch.models.runtimes import owner_of
 from tensormatch.models.runtimes.inputs import called
 from tensormatch.models.runtimes.torch_calls import (
@@ -20,7 +21,6 @@ from tensormatch.models.runtimes.torch_calls import (
     own_inputs,
     running,
     tensors_in,
-    uncompiled,
 )
 from tensormatch.models.runtimes.torch_flow import Flow, chosen_by
 from tensormatch.models.runtimes.torch_quantized import quantization_of
