@@ -8,6 +8,7 @@ from tensormatch.check.comparison import Comparison
 from tensormatch.check.options import Options, parse
 from tensormatch.check.reporting import Progress, measure
 from tensormatch.core.view import View
+from tensormatch.core.words import IGNORE_DTYPE, first_few
 from tensormatch.pairing.inference.proposing import Proposal, propose
 from tensormatch.pairing.maps.applying import Applied, in_short
 from tensormatch.pairing.maps.inferred import InferredMap
@@ -88,12 +89,11 @@ def _problems(entries: list[Entry], applied: Applied, proposal: Proposal) -> Ite
     failures = [entry for entry in entries if not entry.ok]
     casts = [entry for entry in failures if entry.problems == ["dtype"] or _is_cast(entry)]
     if casts:
-        first, count = casts[0], len(casts)
-        yield (
-            f"{first.path}{f' and {count - 1:,} more' if count > 1 else ''}: "
-            f"{first.differences['dtype']}; to accept casts: --ignore-dtype"
-            "  (in Python, check_dtype=False)"
+        paths, difference = (
+            first_few([entry.path for entry in casts]),
+            casts[0].differences["dtype"],
         )
+        yield f"{paths}: {difference}; to accept casts: {IGNORE_DTYPE}"
     said = {entry.path for entry in casts}
     # The sources of a tensor that has no rule are not worth a line each.
     unruled = [entry.path for entry in failures if entry.status == "unexpected"]

@@ -15,6 +15,7 @@ from tensormatch.check.options import Options
 from tensormatch.core.dtypes import DType
 from tensormatch.core.errors import Error
 from tensormatch.core.view import View
+from tensormatch.core.words import both_spellings
 from tensormatch.engine import subnormals
 from tensormatch.engine.cpu.jit import policy
 from tensormatch.engine.plan import Traits
@@ -24,10 +25,7 @@ from tensormatch.report.model import Report
 
 Progress = Callable[[int, int], None]
 """Called after each tensor with the number of values done, and the number in all."""
-_CLOSE = (
-    "every difference is within its dtype's tolerance; to accept that: --close"
-    "  (in Python, close=True)"
-)
+_CLOSE = both_spellings("--close", "close=True")
 
 
 @dataclass
@@ -50,7 +48,7 @@ class Measurement:
         if self._explained:
             return self.report
         self._explained = True
-        # These modules take long to load, and a pass needs neither.
+        # The modules that are imported below take long to load, and a pass needs none of them.
         unpaired = [e for e in self.report.entries if e.status in ("missing", "unexpected")]
         if not all(entry.ignored for entry in unpaired):
             from tensormatch.pairing.suggestions import suggest
@@ -58,7 +56,8 @@ class Measurement:
             pairing, options = self.comparison.pairing, self.comparison.options
             self.report.notes += suggest(pairing, unpaired, _is_cast, options.check_dtype)
         if self._is_close():
-            self.report.notes.append(_CLOSE)
+            note = f"every difference is within its dtype's tolerance; to accept that: {_CLOSE}"
+            self.report.notes.append(note)
         if self._failures:
             from tensormatch.explain.calibration import calibration_notes
             from tensormatch.explain.failures import explain_all

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensormatch.core.boxes import Box, Shape, extent, moved, whole, within
+from tensormatch.core.boxes import Box, Shape, extent, moved, whole, with_item, within
 from tensormatch.core.dtypes import DType
 from tensormatch.core.errors import Error
 from tensormatch.core.quantization import Quantization
@@ -96,7 +96,7 @@ def concatenate(views: Sequence[View], axis: int) -> View:
             raise Error("a masked array or a DTensor cannot be joined with other tensors")
         pieces.append(Piece(tuple(length * (at == axis) for at in range(len(view.shape))), view))
         length += view.shape[axis]
-    shape = (*first.shape[:axis], length, *first.shape[axis + 1 :])
+    shape = with_item(first.shape, axis, length)
     return Assembled(first.dtype, shape, pieces) if others else first
 
 

@@ -46,6 +46,21 @@ def halves(box: Box, axis: int) -> list[Box]:
     return [with_range(box, axis, start, middle), with_range(box, axis, middle, stop)]
 
 
+def with_item(values: Sequence[int], axis: int, value: int) -> tuple[int, ...]:
+    """A shape or an index, but with ``value`` at ``axis``."""
+    return (*values[:axis], value, *values[axis + 1 :])
+
+
+def permuted(values: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
+    """A shape, or any other number for each axis, with the axes in this order."""
+    return tuple([values[axis] for axis in order])
+
+
+def inverse(order: Sequence[int]) -> tuple[int, ...]:
+    """The order of axes that undoes ``order``."""
+    return tuple(sorted(range(len(order)), key=order.__getitem__))
+
+
 def row_major_strides(shape: Shape) -> tuple[int, ...]:
     strides = [1] * len(shape)
     for axis in range(len(shape) - 1, 0, -1):
@@ -81,7 +96,7 @@ def tiles(
         [slice(at, min(at + sizes[axis], shape[axis])) for at in range(0, shape[axis], sizes[axis])]
         for axis in first
     ]
-    places = [list(first).index(axis) for axis in range(len(shape))]
+    places = inverse(first)
     for parts in itertools.product(*cuts):
         yield tuple([parts[place] for place in places])
 

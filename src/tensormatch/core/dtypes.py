@@ -105,6 +105,15 @@ class DType:
             return np.asarray(np.left_shift(carried, 16, dtype=np.uint32)).view(np.float32)
         return np.asarray(byte_table(self).take(carried))
 
+    def encode(self, values: np.ndarray) -> np.ndarray:
+        """The carriers of ``values`` rounded as by a framework's cast: `decode` undoes it."""
+        with np.errstate(all="ignore"):
+            if self.name == "bfloat16":  # The commonest case does without importing ml_dtypes.
+                return _to_bfloat16(np.asarray(values, np.float32))
+            if values.dtype.kind == "c" and self.kind != "complex":
+                values = values.real
+            return np.asarray(values).astype(self.to_numpy()).view(self.carrier)
+
     @property
     def dtype(self) -> np.dtype:
         """Lets NumPy and JAX take this type wherever they take their own."""
@@ -119,6 +128,12 @@ class DType:
         if not hasattr(ml_dtypes, self.name):
             raise Error(f"ml_dtypes {ml_dtypes.__version__} has no {self.name}")
         return np.dtype(getattr(ml_dtypes, self.name))
+
+
+def _to_bfloat16(values: np.ndarray) -> np.ndarray:
+    bits = values.view(np.uint32)
+    nearest_even = (bits + (0x7FFF + (bits >> 16 & 1))) >> 16
+    return np.where(np.isnan(values), 0x7FC0, nearest_even).astype(np.uint16)
 
 
 def _native(name: str) -> DType:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensormatch.core.boxes import Box, with_range
+from tensormatch.core.boxes import Box, with_item, with_range
 from tensormatch.core.dtypes import DType
 from tensormatch.core.view import Derived, Points, View
 
@@ -95,7 +95,7 @@ class Fields(Derived):
         first, skip = divmod(wanted.start, count)
         words = self.source.read(with_range(box, axis, first, -(-wanted.stop // count)))
         words, before = np.ascontiguousarray(words), (slice(None),) * axis
-        shape = (*words.shape[:axis], words.shape[axis] * count, *words.shape[axis + 1 :])
+        shape = with_item(words.shape, axis, words.shape[axis] * count)
         values = np.empty(shape, np.uint8)
         for at, shift in enumerate(self.shifts):
             values[(*before, slice(at, None, count))] = words >> shift

@@ -10,6 +10,20 @@ def joined(path: str, key: object) -> str:
     return f"{path}.{key}" if path and key != "" else path or str(key)
 
 
+def parent_of(path: str) -> str:
+    """``path`` without its last key."""
+    return path.rpartition(".")[0]
+
+
+def last_key(path: str) -> str:
+    return path.rpartition(".")[2]
+
+
+def path_pattern(path: str) -> str:
+    """``path`` with ``*`` for its numbers, which is the same for like modules of every layer."""
+    return re.sub(r"\d+", "*", path)
+
+
 class Glob:
     """Glob patterns for paths. Each also matches as literal text, and takes in paths below."""
 

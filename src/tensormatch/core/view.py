@@ -16,9 +16,12 @@ from tensormatch.core.boxes import (
     Shape,
     extent,
     halves,
+    inverse,
     moved,
+    permuted,
     row_major_strides,
     whole,
+    with_item,
     with_range,
 )
 from tensormatch.core.dtypes import DType
@@ -262,15 +265,15 @@ class InOrder(Derived):
 
 class Permuted(Derived):
     def __init__(self, source: View, order: tuple[int, ...]) -> None:
-        shape = tuple(source.shape[axis] for axis in order)
-        super().__init__(source, shape, tuple(source.names[axis] for axis in order))
+        names = tuple(source.names[axis] for axis in order)
+        super().__init__(source, permuted(source.shape, order), names)
         self.order = order
-        self.inverse = [order.index(axis) for axis in range(len(order))]
+        self.inverse = inverse(order)
 
     @property
     def strides(self) -> tuple[int, ...]:
         strides = self.source.strides or row_major_strides(self.source.shape)
-        return tuple(strides[axis] for axis in self.order)
+        return permuted(strides, self.order)
 
     def block(self, box: Box) -> Array:
         block = self.source.block(tuple([box[axis] for axis in self.inverse]))
@@ -295,7 +298,7 @@ class Cropped(InOrder):
 
 class Selected(Derived):
     def __init__(self, source: View, axis: int, indices: np.ndarray) -> None:
-        shape = (*source.shape[:axis], len(indices), *source.shape[axis + 1 :])
+        shape = with_item(source.shape, axis, len(indices))
         super().__init__(source, shape, source.names)
         self.axis = axis
         self.indices = indices

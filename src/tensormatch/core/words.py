@@ -1,6 +1,28 @@
-"""Counts in messages."""
+"""Counts, lists and advice, as messages and reports spell them."""
+
+from collections.abc import Iterable, Sequence
 
 
 def counted(count: int, noun: str) -> str:
     """A count with its noun, in the plural unless it is 1: ``"1,024 values"``."""
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def listed(words: Iterable[str], conjunction: str = "and") -> str:
+    """``a``, ``a and b``, or ``a, b and c``."""
+    *first, last = words
+    return f"{', '.join(first)} {conjunction} {last}" if first else last
+
+
+def first_few(names: Sequence[str], most: int = 1) -> str:
+    """Up to ``most`` names, and a count of the others: ``a, b and 7 more``."""
+    shown = ", ".join(names[:most])
+    return f"{shown} and {len(names) - most:,} more" if len(names) > most else shown
+
+
+def both_spellings(flags: str, options: str) -> str:
+    """Advice as the command takes it, and as Python does. The terminal highlights this form."""
+    return f"{flags}  (in Python, {options})"
+
+
+IGNORE_DTYPE = both_spellings("--ignore-dtype", "check_dtype=False")

@@ -13,7 +13,6 @@ import numpy as np
 from tensormatch.core.boxes import Box, Shape, tiles
 from tensormatch.core.dtypes import DType
 from tensormatch.core.errors import Error
-from tensormatch.core.rounding import encode
 from tensormatch.core.sampling import sample_points
 from tensormatch.core.view import View
 from tensormatch.engine import scan
@@ -78,7 +77,7 @@ def line_fingerprints(
 def value_fingerprints(carried: np.ndarray, stored: DType, dtype: DType) -> np.ndarray:
     """The `fingerprint` of each single value in ``carried``, which has the type ``stored``."""
     if stored is not dtype:
-        carried = encode(stored.decode(carried), dtype)
+        carried = dtype.encode(stored.decode(carried))
     if carried.itemsize > 8:  # Wider types may have bytes of padding.
         carried = carried.astype(np.complex64 if dtype.kind == "complex" else np.float64)
     words = carried.view(f"u{carried.itemsize}").astype(np.uint64)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from tensormatch.core.view import View
-from tensormatch.core.words import counted
+from tensormatch.core.words import both_spellings, counted
 from tensormatch.explain import Failure
 from tensormatch.explain.advice import rounded_up
 from tensormatch.report.words import number
@@ -32,10 +32,8 @@ def calibration_notes(
         f"calibration ({', '.join(sorted(methods))}) moves weights on purpose, beyond rounding; "
         f"the relative L2 error of {counted(len(errors), 'such tensor')} is {span}"
     )
-    yield (
-        "if this checkpoint was calibrated, set your own limit: those pass with "
-        f"--max-rel-l2 {limit:g}  (in Python, max_rel_l2={limit:g})"
-    )
+    option = both_spellings(f"--max-rel-l2 {limit:g}", f"max_rel_l2={limit:g}")
+    yield f"if this checkpoint was calibrated, set your own limit: those pass with {option}"
 
 
 def _methods(*sides: object) -> set[str]:
@@ -49,7 +47,7 @@ def _looks_calibrated(failure: Failure) -> bool:
     entry, pair, statistics = failure.entry, failure.pair, failure.statistics
     if pair is None or pair.extra_atol is None or statistics is None:
         return False
-    if entry.nonfinite_mismatched or any(cause.verified for cause in entry.causes):
+    if entry.nonfinite_mismatched or entry.verified_cause:
         return False
     is_spread = all(hits.mean() > 0.5 for hits in statistics.mismatch_indices or ())
     return is_spread and bool(_methods(failure.actual, failure.expected))

@@ -6,7 +6,7 @@ from typing import Any
 from tensormatch.check.assertions import BITWISE, same_bits
 from tensormatch.check.comparison import Comparison
 from tensormatch.check.reporting import measure
-from tensormatch.core.words import counted
+from tensormatch.core.words import counted, listed
 from tensormatch.kernels.cases import MOST_CASES
 from tensormatch.kernels.inputs import raised
 from tensormatch.kernels.outputs import GRADIENT
@@ -16,7 +16,6 @@ from tensormatch.kernels.trials import Evidence, Trial
 from tensormatch.report.details import headline, margin_in_words
 from tensormatch.report.entry import Entry
 from tensormatch.report.kernels import CaseResult, KernelReport
-from tensormatch.report.words import listed
 
 
 def report_of(specification: Specification, survey: Survey) -> KernelReport:

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tensormatch.core.errors import Error
+from tensormatch.core.words import listed
 from tensormatch.kernels.cases import UPSTREAM, Case, planned
 from tensormatch.kernels.outputs import GRADIENT, numeric_view
 from tensormatch.kernels.specification import Given
 from tensormatch.kernels.trials import REFUSALS, Evidence, Harness, Trial
-from tensormatch.report.words import listed
 
 _ENOUGH_VALUES = 256
 """With fewer, few causes can be told from chance."""

@@ -17,7 +17,7 @@ from tensormatch.models.matching.sites import Site
 from tensormatch.models.traces.keys import Key
 from tensormatch.report.entry import Entry, Side
 from tensormatch.report.layers import TOP_LEVEL, Layer, ModelReport, in_words, module_in_words
-from tensormatch.report.words import number
+from tensormatch.report.words import number, times
 
 _SHOWN = "output", "result", "input gradient", "weight gradient"
 """The sites that are layers in the report even if they pass."""
@@ -124,7 +124,7 @@ def _objection(site: Site) -> str:
         return f"has {counted(entry.nonfinite_mismatched, 'value')} NaN or wrongly infinite"
     if entry.margin is not None and not entry.margin.passed:
         error = "" if entry.rel_l2 is None else f" (relative L2 error {number(entry.rel_l2)})"
-        return f"has {float(number(excess)):,g}x the error that rounding explains{error}"
+        return f"has {times(excess)} the error that rounding explains{error}"
     if entry.differences:
         return f"differs: {'; '.join(entry.differences.values())}"
     is_integer = entry.expected is not None and "float" not in entry.expected.dtype
@@ -190,9 +190,9 @@ def _seen_through(sites: Sequence[Site]) -> Iterator[str]:
             for each in filter(None, [words, "returned in another order" * site.moved]):
                 counts[each] += 1
                 examples.setdefault(each, site)
-    for words, times in counts.items():
+    for words, count in counts.items():
         place = in_words(str(examples[words].place))
-        yield f"undone in {counted(times, 'value')}: {words}, first at {place}"
+        yield f"undone in {counted(count, 'value')}: {words}, first at {place}"
 
 
 def _advice(report: ModelReport, findings: Findings) -> Iterator[str]:

@@ -60,6 +60,12 @@ def interleaved(parts: Sequence[str], between: Iterable[str]) -> str:
     return "".join(part + text for part, text in zip(parts, [*between, ""], strict=True))
 
 
+def shared_start(one: Iterable[object], other: Iterable[object]) -> int:
+    """How many items are the same at the start of both."""
+    same = [a == b for a, b in zip(one, other, strict=False)]
+    return same.index(False) if False in same else len(same)
+
+
 def parse_names(keys: Iterable[str]) -> dict[str, Name]:
     """Each key as a stem and numbers. The digits in ``w1`` or ``fc2`` are part of the stem."""
     split = {key: _DIGITS.split(key) for key in keys}

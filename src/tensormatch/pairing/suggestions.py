@@ -14,9 +14,9 @@ from typing import NamedTuple
 from tensormatch.backends.containers import Leaves
 from tensormatch.core.paths import Glob
 from tensormatch.core.view import View
-from tensormatch.core.words import counted
+from tensormatch.core.words import both_spellings, counted
 from tensormatch.engine.fingerprints import FingerprintIndex, IsCast
-from tensormatch.pairing.names import interleaved
+from tensormatch.pairing.names import interleaved, shared_start
 from tensormatch.pairing.pairs import Pairing
 from tensormatch.pairing.selection import Selection
 from tensormatch.pairing.swaps import Renaming, review
@@ -323,7 +323,7 @@ class _Search:
 
     def _tell(self, purpose: str, flags: list[Flag], entry: Entry) -> None:
         command, python = " ".join(f for f, _ in flags), ", ".join(o for _, o in flags)
-        line = f"to {purpose}: {command}  (in Python, {python})"
+        line = f"to {purpose}: {both_spellings(command, python)}"
         if len(self.advice) < _LINES:
             self.advice.append(line)
         else:
@@ -341,8 +341,8 @@ def _difference(old: str, new: str) -> Rename | None:
     olds, news = _SEPARATOR.split(old), _SEPARATOR.split(new)
     # Words and separators alternate. At least one word of each path is left between the ends.
     room = min(len(olds), len(news)) - 1
-    start = min(_shared(olds, news), room) // 2 * 2
-    end = min(_shared(olds[::-1], news[::-1]), room - start) // 2 * 2
+    start = min(shared_start(olds, news), room) // 2 * 2
+    end = min(shared_start(olds[::-1], news[::-1]), room - start) // 2 * 2
     old, new = ("".join(words[start : len(words) - end]) for words in (olds, news))
     if not old:
         return None
@@ -352,13 +352,7 @@ def _difference(old: str, new: str) -> Rename | None:
 def _common_prefix(paths: Collection[str]) -> str:
     """The leading words of all ``paths``. Those of the first and last in order are everyone's."""
     first, last = min(paths).split(".")[:-1], max(paths).split(".")[:-1]
-    return "".join(f"{word}." for word in first[: _shared(first, last)])
-
-
-def _shared(one: list[str], other: list[str]) -> int:
-    """How many items are the same at the start of both."""
-    same = [a == b for a, b in zip(one, other, strict=False)]
-    return [*same, False].index(False)
+    return "".join(f"{word}." for word in first[: shared_start(first, last)])
 
 
 def _flag(option: str, argument: str, value: object) -> Flag:

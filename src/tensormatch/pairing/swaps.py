@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from tensormatch.core.boxes import Shape
+from tensormatch.core.grouping import grouped
 from tensormatch.pairing.names import Name, Stem, contradiction, look_swapped, parse_names
 
 
@@ -53,9 +54,7 @@ def review(equals: Mapping[str, str], shapes: Mapping[str, Shape]) -> Review:
     actual, expected = parse_names(equals), parse_names(shapes)
     ways = {key: Renaming.between(actual[key], expected[equals[key]]) for key in equals}
     misnamed = _misnamed(equals, ways, shapes)
-    weights: dict[Stem, list[str]] = {}
-    for key in sorted(equals, key=actual.__getitem__):
-        weights.setdefault(actual[key].stem, []).append(key)
+    weights = grouped(sorted(equals, key=actual.__getitem__), lambda key: actual[key].stem)
     found = Review(set(), set(), [])
     for keys in weights.values():
         (usual, count), *others = Counter(ways[key] for key in keys).most_common()

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from tensormatch.core.words import counted
 from tensormatch.report.entry import Entry, Value
-from tensormatch.report.words import described, distinct, labeled, number, share
+from tensormatch.report.words import described, distinct, labeled, number, share, times
 
 
 def subject(entry: Entry) -> str:
@@ -48,12 +48,12 @@ def margin_in_words(entry: Entry) -> str:
         measured += f" of {name} {span}" if name else f" at {span} of axis {margin.axis}"
     if margin.ratio == math.inf:
         return f"{measured} is beyond what rounding explains"
-    return f"{measured} is {float(number(margin.ratio)):,g}x what rounding explains"
+    return f"{measured} is {times(margin.ratio)} what rounding explains"
 
 
 def gist(entry: Entry) -> str:
     """The most useful fact about a failure, in one line: its cause, if one was verified."""
-    cause = next((cause for cause in entry.causes if cause.verified), None)
+    cause = entry.verified_cause
     if cause is not None:
         # The text of an unwritten region says "there", so the place has to come first.
         local = cause.kind == "unwritten"
@@ -106,7 +106,7 @@ def _at(entry: Entry, value: Value) -> str:
 def _errors(entry: Entry) -> Iterator[str]:
     yield f"largest {number(entry.max_abs)}"
     if entry.rel_l2 is not None:
-        rounding = f" ({float(number(entry.roundings)):,g}x rounding)" if entry.roundings else ""
+        rounding = f" ({times(entry.roundings)} rounding)" if entry.roundings else ""
         yield f"relative L2 {number(entry.rel_l2)}{rounding}"
     if entry.cosine is not None and entry.count > 1:
         yield f"cosine {entry.cosine:.6f}"

@@ -79,6 +79,11 @@ class Entry:
         return self.status == "match" or self.ignored
 
     @property
+    def verified_cause(self) -> Cause | None:
+        """The first of `causes` that was verified, and is no mere hint."""
+        return next((cause for cause in self.causes if cause.verified), None)
+
+    @property
     def is_setting(self) -> bool:
         return self.expected is not None and self.expected.dtype == SETTING
 

@@ -109,8 +109,7 @@ def _row(entry: Entry, carded: bool) -> list[Any]:
         mismatched = [count, entry.mismatched]
     if entry.status == "differs":
         # Without a cause, the gist would repeat the other columns.
-        caused = any(cause.verified for cause in entry.causes)
-        placed = entry.where_text and not (caused or entry.differences)
+        placed = entry.where_text and not (entry.verified_cause or entry.differences)
         finding = str(entry.where_text) if placed else gist(entry)
     elif entry.status == "match":
         finding = "; ".join(filter(None, [entry.agreement, entry.weak]))

@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from tensormatch.core.words import counted
+from tensormatch.core.words import counted, listed
 from tensormatch.report import text
 from tensormatch.report.charts import safe
 from tensormatch.report.entry import Entry, Overview, ReportData
 from tensormatch.report.model import Report
-from tensormatch.report.words import listed, number, printable
+from tensormatch.report.words import as_text, number
 
 ClueKind = Literal[
     "size",
@@ -99,7 +99,7 @@ class KernelReport(Report):
             lines += [f"at {self.telling}:", *details]
         if everything:
             lines += ["cases:", *(f"  {_row(case)}" for case in self.cases)]
-        return "\n".join([*filter(None, [self.msg]), *map(printable, lines + self.notes)])
+        return as_text(self.msg, lines + self.notes)
 
     def _standalone_entries(self) -> list[Entry]:
         first, *others = self.entries

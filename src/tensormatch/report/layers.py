@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from tensormatch.core.words import counted
+from tensormatch.core.words import counted, first_few
 from tensormatch.report import charts
 from tensormatch.report.details import details
 from tensormatch.report.entry import Overview
 from tensormatch.report.model import Report
-from tensormatch.report.words import number, printable
+from tensormatch.report.words import as_text, number
 
 _BEFORE, _AFTER = 3, 2
 """The layers that are shown on each side of the first that diverges."""
@@ -72,7 +72,7 @@ class ModelReport(Report):
         if everything or not self.replayed:
             lines += _trace(self.layers, everything)
         lines += unpaired(self, everything)
-        return "\n".join([*filter(None, [self.msg]), *map(printable, lines + self.notes)])
+        return as_text(self.msg, lines + self.notes)
 
     def _overview(self) -> Overview:
         lines = [*_reasons(self), *unpaired(self, everything=False), *self.notes]
@@ -92,7 +92,7 @@ class ModelReport(Report):
 def conclusion(report: ModelReport) -> str:
     if report.faulty and report.replayed:
         names = [module_in_words(path) for path in report.faulty]
-        return f"{counted(len(names), 'faulty module')}: {_some(names, _NAMED)}"
+        return f"{counted(len(names), 'faulty module')}: {first_few(names, _NAMED)}"
     if (path := report.first_divergence) is not None:
         return f"first divergence: {module_in_words(path)}"
     outputs = counted(len(report.layers), "paired output")
@@ -128,10 +128,6 @@ def _faults(report: ModelReport, everything: bool, blocks: bool) -> Iterator[str
         yield f"... and {len(reasons) - shown:,} more; to_text(everything=True) has them all"
 
 
-def _some(names: list[str], most: int) -> str:
-    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)
-
-
 def _trace(layers: list[Layer], everything: bool) -> Iterator[str]:
     """The errors around the divergence, and at the end."""
     diverging = [index for index, layer in enumerate(layers) if layer.diverges]
@@ -159,7 +155,7 @@ def unpaired(report: ModelReport, everything: bool) -> Iterator[str]:
         keys.sort(key=lambda key: not _is_final(key))
         if keys:
             names = [in_words(key) for key in keys]
-            yield f"only in {side}: {_some(names, len(names) if everything else _NAMED)}"
+            yield f"only in {side}: {first_few(names, len(names) if everything else _NAMED)}"
     for key, kind in report.not_compared.items():
         yield f"not compared: {in_words(key)}, a {kind}"
 

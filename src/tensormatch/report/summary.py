@@ -1,11 +1,12 @@
 """Counts a report's tensors by how they agree or differ, and names the few that stand out."""
 
-import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from statistics import median_low
 
 from tensormatch.core.dtypes import DTYPES
+from tensormatch.core.grouping import grouped, largest_first
+from tensormatch.core.paths import path_pattern
 from tensormatch.core.words import counted
 from tensormatch.report.entry import Entry
 
@@ -22,11 +23,9 @@ def tally(entries: Sequence[Entry], kind: Callable[[Entry], str], among: int) ->
 
     A kind's tensors are named if they are few ``among`` so many.
     """
-    groups: dict[str, list[Entry]] = {}
-    for entry in entries:
-        groups.setdefault(kind(entry), []).append(entry)
     parts = []
-    for way, group in sorted(groups.items(), key=lambda item: -len(item[1])):
+    for group in largest_first(entries, kind):
+        way = kind(group[0])
         count = counted(len(group), way) if way.endswith("cast") else f"{len(group):,} {way}"
         # Many tensors of one cast, such as all the norms, are a converter's habit and no finding.
         is_habit = group[0].ok and way != "identical" and len(group) > _NAMED
@@ -49,17 +48,10 @@ def names(entries: Sequence[Entry], among: int) -> str:
 
 def _patterns(paths: Sequence[str]) -> list[str]:
     """The paths, with one pattern in place of those that differ only in their numbers."""
-    groups: dict[str, list[str]] = {}
-    for path in paths:
-        groups.setdefault(path_pattern(path), []).append(path)
     return [
         f"{len(group):,} of {pattern}" if len(group) > 1 else group[0]
-        for pattern, group in groups.items()
+        for pattern, group in grouped(paths, path_pattern).items()
     ]
-
-
-def path_pattern(path: str) -> str:
-    return re.sub(r"\d+", "*", path)
 
 
 def agreement(entry: Entry) -> str:

@@ -2,14 +2,16 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-from tensormatch.core.words import counted
+from tensormatch.core.grouping import grouped
+from tensormatch.core.paths import path_pattern
+from tensormatch.core.words import IGNORE_DTYPE, both_spellings, counted, first_few
 from tensormatch.report.details import details, gist, headline, margin_in_words, subject
 from tensormatch.report.entry import Entry, ReportData
 from tensormatch.report.picture import draw
-from tensormatch.report.summary import agreement, differences, names, path_pattern, tally
-from tensormatch.report.words import number, printable
+from tensormatch.report.summary import agreement, differences, names, tally
+from tensormatch.report.words import as_text, number
 
 _DETAILED = 2
 """Up to this many failures are all shown in detail. With more, only the worst is."""
@@ -38,7 +40,7 @@ def render(report: ReportData, *, everything: bool = False, blocks: bool = False
         lines += _matches(report)
     if ending := list(closing(report)):
         lines += gap + ending
-    return "\n".join([*filter(None, [report.msg]), *map(printable, lines)])
+    return as_text(report.msg, lines)
 
 
 def verdict(report: ReportData) -> str:
@@ -86,17 +88,14 @@ def closing(report: ReportData) -> Iterator[str]:
         yield f"NaN matches NaN at {counted(nans, 'place')}{holders}"
     if weak := [entry for entry in matching if entry.weak]:
         yield f"weak check: {weakness([(entry.path, str(entry.weak)) for entry in weak])}"
-    for kind, count in Counter(report.not_compared.values()).items():
-        first = next(path for path, found in report.not_compared.items() if found == kind)
-        place = f" at {first}" if first else ""
-        more = f" and {count - 1:,} more" if count > 1 else ""
-        yield f"not compared: {kind}{place}{more}"
+    for kind, paths in grouped(report.not_compared, report.not_compared.get).items():
+        yield f"not compared: {kind}{' at ' if paths[0] else ''}{first_few(paths)}"
     if setting := next((e for e in report.entries if e.is_setting), None):
-        flag, option = shlex.quote(setting.path), repr(setting.path)
-        yield f"to accept a setting: --exclude {flag}  (in Python, exclude={option})"
+        flag, option = f"--exclude {shlex.quote(setting.path)}", f"exclude={setting.path!r}"
+        yield f"to accept a setting: {both_spellings(flag, option)}"
     retyped = any("dtype" in entry.problems for entry in report.entries)
     if retyped and not any("--ignore-dtype" in note for note in report.notes):
-        yield "to judge the values alone: --ignore-dtype  (in Python, check_dtype=False)"
+        yield f"to judge the values alone: {IGNORE_DTYPE}"
     if any(map(_is_lone_text, report.entries)):
         yield "a string is compared as text; for a file's tensors, pass tensormatch.load(path)"
     yield from report.notes
@@ -159,23 +158,17 @@ def _groups(failures: list[Entry]) -> list[list[Entry]]:
     """
     if len(failures) <= _LISTED:
         return [[entry] for entry in failures]
-    alike = _grouped(failures, lambda entry: (_kind(entry), _similarity_key(entry)))
+    alike = grouped(failures, lambda entry: (_kind(entry), _similarity_key(entry)))
     if len(alike) <= _LISTED:
-        return alike
+        return list(alike.values())
     worst = _LISTED // 2
-    return [[entry] for entry in failures[:worst]] + _grouped(failures[worst:], _kind)
-
-
-def _grouped(entries: list[Entry], key: Callable[[Entry], object]) -> list[list[Entry]]:
-    groups: dict[object, list[Entry]] = {}
-    for entry in entries:
-        groups.setdefault(key(entry), []).append(entry)
-    return list(groups.values())
+    return [*([entry] for entry in failures[:worst]), *grouped(failures[worst:], _kind).values()]
 
 
 def _kind(entry: Entry) -> str:
-    cause = next((cause.kind for cause in entry.causes if cause.verified), None)
-    return cause or " and ".join(entry.problems) or entry.status
+    if entry.verified_cause is not None:
+        return entry.verified_cause.kind
+    return " and ".join(entry.problems) or entry.status
 
 
 def _similarity_key(entry: Entry) -> str:

@@ -17,6 +17,11 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def as_text(message: str | None, lines: Iterable[str]) -> str:
+    """A report's lines, made `printable`, below the user's own ``message`` if there is one."""
+    return "\n".join([*filter(None, [message]), *map(printable, lines)])
+
+
 def share(part: int, total: int) -> str:
     """A percentage that is 0% or 100% only when that is exact."""
     if part in (0, total):
@@ -30,6 +35,11 @@ def number(value: Any, digits: int = 3) -> str:
     if isinstance(value, np.longdouble):
         return np.format_float_scientific(value, digits - 1, trim="-")
     return f"{value:.{digits}g}" if isinstance(value, float | complex) else repr(value)
+
+
+def times(ratio: float) -> str:
+    """A ratio with three digits, written out: ``1,230x``."""
+    return f"{float(number(ratio)):,g}x"
 
 
 def distinct(actual: Any, expected: Any) -> tuple[str, str]:
@@ -50,9 +60,3 @@ def described(side: Side, names: Names | None = None) -> str:
     if not side.shape:
         return side.dtype
     return side.dtype + labeled(side.shape, side.names if names is None else names)
-
-
-def listed(words: Iterable[str], conjunction: str = "and") -> str:
-    """``a``, ``a and b``, or ``a, b and c``."""
-    *first, last = words
-    return f"{', '.join(first)} {conjunction} {last}" if first else last

@@ -5,10 +5,10 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from tensormatch.core.words import listed
 from tensormatch.kernels.cases import Case, next_power_of_two
 from tensormatch.kernels.trials import Harness, Trial
 from tensormatch.report.kernels import Clue
-from tensormatch.report.words import listed
 
 _RESERVE = 70
 """Runs that are left to the other experiments."""

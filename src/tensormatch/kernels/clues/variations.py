@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from tensormatch.core.words import listed
 from tensormatch.kernels.cases import UPSTREAM
 from tensormatch.kernels.outputs import GRADIENT
 from tensormatch.kernels.trials import Harness, Trial
 from tensormatch.report.kernels import Clue
-from tensormatch.report.words import listed
 
 _MOST_INPUTS = 4
 """The most inputs that are tried one by one for the values that break a kernel."""

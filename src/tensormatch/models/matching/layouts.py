@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensormatch.core.boxes import Shape
+from tensormatch.core.boxes import Shape, inverse, permuted
 from tensormatch.core.view import ArrayView, View
 
 _PERMUTED_RANK = 5
@@ -62,13 +62,13 @@ def rearrangements(own: Shape, wanted: Shape) -> tuple[Layout, ...]:
     found = [PLAIN] if _regroups(own, wanted) else []
     if len(own) == len(wanted) <= _PERMUTED_RANK:
         orders = [*_moves(len(own)), *permutations(range(len(own)))]
-        found += [Layout(own, o) for o in orders if _permuted(own, o) == wanted]
+        found += [Layout(own, o) for o in orders if permuted(own, o) == wanted]
     for order in _moves(len(own)):
-        if _regroups(_permuted(own, order), wanted):
+        if _regroups(permuted(own, order), wanted):
             found.append(Layout(own, order))
     for order in _moves(len(wanted)):
-        if _regroups(own, via := _permuted(wanted, order)):
-            found.append(Layout(via, _inverse(order)))
+        if _regroups(own, via := permuted(wanted, order)):
+            found.append(Layout(via, inverse(order)))
     distinct: dict[tuple[tuple[int, int], ...], Layout] = {}
     for layout in [*found, PLAIN]:
         distinct.setdefault(_effect(layout, own), layout)
@@ -81,7 +81,7 @@ def places(layout: Layout, points: np.ndarray) -> np.ndarray:
         return points
     index = np.unravel_index(points, layout.via)
     moved = [index[axis] for axis in layout.order]
-    return np.ravel_multi_index(moved, _permuted(layout.via, layout.order))
+    return np.ravel_multi_index(moved, permuted(layout.via, layout.order))
 
 
 @lru_cache(maxsize=4096)
@@ -117,14 +117,6 @@ def _moves(rank: int) -> Iterator[tuple[int, ...]]:
         for place in (*range(1, rank), 0):
             if place != axis:
                 yield (*rest[:place], axis, *rest[place:])
-
-
-def _permuted(shape: Shape, order: tuple[int, ...]) -> Shape:
-    return tuple(shape[axis] for axis in order)
-
-
-def _inverse(order: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(order.index(axis) for axis in range(len(order)))
 
 
 def _effect(layout: Layout, own: Shape) -> tuple[tuple[int, int], ...]:

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from tensormatch.core.boxes import Shape
+from tensormatch.core.paths import path_pattern
 from tensormatch.core.view import View
 from tensormatch.models.matching.lookup import Match
-from tensormatch.models.traces.keys import Key, role_of
+from tensormatch.models.traces.keys import Key
 from tensormatch.models.traces.trace import Slot, Value
 from tensormatch.report.entry import Entry
 
@@ -24,7 +25,7 @@ class Place(NamedTuple):
 
     @property
     def role(self) -> tuple[str, str, Kind]:
-        return role_of(self.key.module), self.key.part, self.kind
+        return path_pattern(self.key.module), self.key.part, self.kind
 
     def __str__(self) -> str:
         if self.kind in ("output", "result"):

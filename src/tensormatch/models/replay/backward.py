@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from tensormatch.backends import view_of
 from tensormatch.core.dtypes import DTYPES
-from tensormatch.core.rounding import encode
 from tensormatch.core.view import ArrayView, View
 from tensormatch.models.matching.layouts import PLAIN
 from tensormatch.models.matching.lookup import Match, Pool, Wanted, best_of
@@ -45,10 +44,8 @@ def seeds_for(sites: Sequence[Site], port: Port) -> tuple[Seeds, Seeds]:
             continue
         own = match.value.view
         if own.dtype.kind == "float":
-            # Both types hold these exactly.
-            drawn = DTYPES["bfloat16"].decode(
-                encode(random.normal(size=site.shape), DTYPES["bfloat16"])
-            )
+            narrow = DTYPES["bfloat16"]  # Both models' types hold its values exactly.
+            drawn = narrow.decode(narrow.encode(random.normal(size=site.shape)))
             if mask := port.mask(site):
                 drawn = drawn * mask.read()
             places = ArrayView(np.arange(own.size).reshape(own.shape), DTYPES["int64"])

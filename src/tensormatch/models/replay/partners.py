@@ -1,16 +1,18 @@
 """Pairs the modules of two PyTorch models: by their weights, then by names, then by roles."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 
 from torch import Tensor, nn
 
 from tensormatch.backends import view_of
 from tensormatch.core.dtypes import DType
+from tensormatch.core.grouping import grouped
+from tensormatch.core.paths import last_key, parent_of, path_pattern
 from tensormatch.engine.fingerprints import fingerprint, is_readable
 from tensormatch.models.runtimes.torch_calls import is_computable, is_dense, modules_of
-from tensormatch.models.traces.keys import encloses, lineage, role_of
+from tensormatch.models.traces.keys import encloses, lineage
 
 Partners = dict[str, str]
 """For each paired module of the reference, the path of the port's."""
@@ -57,10 +59,9 @@ def by_weights(
 
 def _by_total(weights: Weights, order: Sequence[str]) -> dict[tuple[int, bool], list[str]]:
     """A module that wraps one other has its total. Only the innermost and outermost are listed."""
-    groups: dict[int, list[str]] = defaultdict(list)
-    for path in order:
-        if path and weights.totals[path]:
-            groups[weights.totals[path]].append(path)
+    groups = grouped(
+        (path for path in order if path and weights.totals[path]), weights.totals.__getitem__
+    )
     found: dict[tuple[int, bool], list[str]] = defaultdict(list)
     for total, paths in groups.items():
         members = set(paths)
@@ -86,13 +87,13 @@ def _add_by_name(partners: Partners, names: Mapping[str, str], order: Sequence[s
     """Names count under paired parents, unless weights have shown that they mean other things."""
     renamed = {path: name for name, path in names.items()}
     misleading = {
-        _parent(path)
+        parent_of(path)
         for path, other in partners.items()
-        if _last(path).isdecimal() and _last(path) != _last(renamed.get(other, other))
+        if last_key(path).isdecimal() and last_key(path) != last_key(renamed.get(other, other))
     }
     taken = set(partners.values())
     for path in order:
-        if path in partners or _parent(path) in misleading:
+        if path in partners or parent_of(path) in misleading:
             continue
         above = next(outer for outer in reversed(lineage(path)[:-1]) if outer in partners)
         below = path.removeprefix(f"{above}.") if above else path
@@ -105,8 +106,8 @@ def _add_by_name(partners: Partners, names: Mapping[str, str], order: Sequence[s
 
 def _add_by_role(partners: Partners, port_order: Collection[str], order: Sequence[str]) -> None:
     """A module whose weights changed pairs as the like modules of the other layers do."""
-    offered, taken = _by_role(port_order), set(partners.values())
-    for paths in _by_role(order).values():
+    offered, taken = grouped(port_order, _series), set(partners.values())
+    for paths in grouped(order, _series).values():
         known = {place: partners[path] for place, path in enumerate(paths) if path in partners}
         for others in _alike(known, offered, len(paths)):
             for path, other in zip(paths, others, strict=True):
@@ -129,25 +130,11 @@ def _fits(path: str, other: str, partners: Partners) -> bool:
     return all(encloses(partners[outer], other) for outer in lineage(path) if outer in partners)
 
 
-def _by_role(order: Iterable[str]) -> dict[str, list[str]]:
-    roles: dict[str, list[str]] = defaultdict(list)
-    for path in order:
-        roles[_series(path)].append(path)
-    return roles
-
-
 def _series(path: str) -> str:
     """The role, but with the module's own name whole: w1 and w2 are different things."""
-    return f"{role_of(_parent(path))}.{role_of(_last(path)) if _is_layer(path) else _last(path)}"
+    name = path_pattern(last_key(path)) if _is_layer(path) else last_key(path)
+    return f"{path_pattern(parent_of(path))}.{name}"
 
 
 def _is_layer(path: str) -> bool:
-    return _last(path).isdecimal() and not any(map(str.isdecimal, _parent(path).split(".")))
-
-
-def _parent(path: str) -> str:
-    return path.rpartition(".")[0]
-
-
-def _last(path: str) -> str:
-    return path.rpartition(".")[2]
+    return last_key(path).isdecimal() and not any(map(str.isdecimal, parent_of(path).split(".")))

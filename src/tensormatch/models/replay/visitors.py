@@ -7,7 +7,6 @@ from functools import partial
 import numpy as np
 
 from tensormatch.check.criteria.baseline import Rounding
-from tensormatch.core.rounding import encode
 from tensormatch.core.view import ArrayView, View
 from tensormatch.models.matching.counterparts import Counterparts
 from tensormatch.models.matching.judging import Judge, are_identical
@@ -91,7 +90,7 @@ class Port:
             return None
         if (mask := self.mask(site)) is None:
             return actual
-        joined = np.where(mask.read(), encode(actual.values(), expected.dtype), expected.read())
+        joined = np.where(mask.read(), expected.dtype.encode(actual.values()), expected.read())
         return ArrayView(joined, expected.dtype)
 
 

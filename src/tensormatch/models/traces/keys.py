@@ -1,6 +1,5 @@
 """How a recording names its tensors: ``fc``, ``fc#2`` for a second call, ``attn:0`` for a part."""
 
-import re
 from typing import NamedTuple
 from urllib.parse import unquote
 
@@ -45,8 +44,3 @@ def lineage(module: str) -> list[str]:
 def encloses(outer: str, inner: str, *, strictly: bool = False) -> bool:
     """Whether the module ``inner`` lies within ``outer``."""
     return not strictly if outer == inner else not outer or inner.startswith(f"{outer}.")
-
-
-def role_of(module: str) -> str:
-    """The path without its numbers, which is the same for the like modules of every layer."""
-    return re.sub(r"\d+", "*", module)

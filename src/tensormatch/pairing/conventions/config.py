@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensormatch.core.errors import Error
-from tensormatch.core.paths import joined
+from tensormatch.core.paths import joined, last_key
 
 _SPELLINGS = {
     "hidden_size": "n_embd n_embed d_model dim",
@@ -236,7 +236,7 @@ def _setting(key: str, value: Any) -> Setting:
     name, _ = _name_and_rank(key)
     if name == "model_type" and isinstance(value, str):
         value = value.removesuffix("_text")  # Later versions call a nested language model so.
-    synonyms = _SYNONYMS.get(name.rpartition(".")[2], {})
+    synonyms = _SYNONYMS.get(last_key(name), {})
 
     def respelled(item: Any) -> Any:
         return synonyms.get(item, item) if isinstance(item, str) else item
@@ -247,4 +247,4 @@ def _setting(key: str, value: Any) -> Setting:
 def _is_stated(setting: Setting) -> bool:
     if setting.name.endswith(".model_type"):  # A part's class follows from the whole model's.
         return False
-    return setting.value is not None or setting.name.rpartition(".")[2] not in _DERIVED_IF_NULL
+    return setting.value is not None or last_key(setting.name) not in _DERIVED_IF_NULL

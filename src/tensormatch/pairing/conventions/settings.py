@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensormatch.backends.containers import Leaves, Other, Walk
 from tensormatch.core.errors import Error
-from tensormatch.core.paths import joined
+from tensormatch.core.grouping import grouped
+from tensormatch.core.paths import joined, last_key
 from tensormatch.core.words import counted
 from tensormatch.pairing.conventions.config import Config, Setting
 from tensormatch.pairing.conventions.gguf import metadata
@@ -76,7 +77,7 @@ def _of_models(
     for one, other in _paired(_config(actual, expected), _config(expected, actual)):
         # A config's spelling is better known than GGUF's.
         label = one.spelling if isinstance(expected, metadata.Metadata) else other.spelling
-        keys = one.spelling, other.spelling, label.rpartition(".")[2]
+        keys = one.spelling, other.spelling, last_key(label)
         aliases = [joined(root, prefix + key) for key in keys for prefix in ("config.", "")]
         yield SettingPair(joined(root, f"config.{label}"), one, other, tuple(aliases))
 
@@ -117,9 +118,7 @@ def _paired(actual: Config, expected: Config) -> Iterator[tuple[Setting, Setting
 
     A config may state one setting twice, and which is read depends on the library's version.
     """
-    by_name: dict[str, list[Setting]] = {}
-    for setting in actual.settings:
-        by_name.setdefault(setting.name, []).append(setting)
+    by_name = grouped(actual.settings, lambda setting: setting.name)
     for other in expected.settings:
         for one in by_name.get(other.name, ()):
             if one.spelling == other.spelling or (actual.heeds(one) and expected.heeds(other)):

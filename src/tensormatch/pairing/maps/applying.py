@@ -10,7 +10,7 @@ from tensormatch.backends.containers import Leaves
 from tensormatch.core.assembled import filled
 from tensormatch.core.errors import Error
 from tensormatch.core.view import View
-from tensormatch.core.words import counted
+from tensormatch.core.words import counted, first_few
 from tensormatch.engine import scan
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
@@ -155,4 +155,4 @@ def in_ranges(indices: np.ndarray) -> str:
 def in_short(keys: list[str]) -> str:
     """A few keys as text, or the first of many."""
     keys = list(dict.fromkeys(keys))
-    return ", ".join(keys) if len(keys) <= 3 else f"{keys[0]} and {len(keys) - 1:,} more"
+    return first_few(keys, 3 if len(keys) <= 3 else 1)

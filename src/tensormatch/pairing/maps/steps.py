@@ -11,10 +11,9 @@ from einops import EinopsError
 from einops.array_api import repeat
 
 from tensormatch.core.assembled import Assembled, Piece, concatenate, filled
-from tensormatch.core.boxes import Shape, whole, with_range
+from tensormatch.core.boxes import Shape, whole, with_item, with_range
 from tensormatch.core.dtypes import DTYPES, DType, dtype_of
 from tensormatch.core.errors import Error
-from tensormatch.core.rounding import encode
 from tensormatch.core.view import View
 from tensormatch.pairing.maps.rules import Source, Take, Zeros
 
@@ -101,7 +100,7 @@ def fused(parts: Sequence[View | Zeros], axis: int, groups: int) -> View:
     for part in parts:
         _require_axis(first if isinstance(part, Zeros) else part, axis, "concat")
         if isinstance(part, Zeros):
-            shape = (*first.shape[:axis], part.length, *first.shape[axis + 1 :])
+            shape = with_item(first.shape, axis, part.length)
             part = Assembled(first.dtype, _bounded(shape), [])
         if part.shape[axis] % groups:
             raise Error(f"groups = {groups} does not divide axis {axis} of the shape {part.shape}")
@@ -185,7 +184,7 @@ def compute(source: Source, stored: DType, carried: np.ndarray) -> np.ndarray:
             values = values + working.type(source.add)
         if source.function:
             values = source.function(values)
-    return encode(np.asarray(values), dtype_of(source.dtype or stored))
+    return dtype_of(source.dtype or stored).encode(np.asarray(values))
 
 
 def numbered(shape: Shape, number: int) -> View:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensormatch.core.boxes import with_item
 from tensormatch.core.dtypes import DTYPES
 from tensormatch.core.view import ArrayView, View
 from tensormatch.engine.fingerprints import is_readable
@@ -86,7 +87,7 @@ def _places(applied: Applied, built: Built, point: tuple[int, ...]) -> Iterator[
     points = {int(labels.item(point)): point}
     for axis, line in enumerate(_lines_through(labels, point)):
         for label, first in zip(*np.unique(line, return_index=True), strict=True):
-            points.setdefault(int(label), (*point[:axis], int(first), *point[axis + 1 :]))
+            points.setdefault(int(label), with_item(point, axis, int(first)))
     for label, at in points.items():
         indices = [np.flatnonzero(line == label) for line in _lines_through(labels, at)]
         yield Place(indices, keys[label - 1] if label else None)

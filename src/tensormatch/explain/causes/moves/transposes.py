@@ -1,12 +1,12 @@
 """Moves that involve several axes: transposes, with or without a reshape."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import lru_cache
 
 import numpy as np
 
-from tensormatch.core.boxes import Shape, row_major_strides
+from tensormatch.core.boxes import Shape, inverse, permuted, row_major_strides
 from tensormatch.core.view import View
 from tensormatch.explain.causes.moves.anchors import Moves, likeliest, undone_by
 from tensormatch.explain.causes.moves.layouts import named_order
@@ -15,14 +15,6 @@ from tensormatch.explain.evidence import Evidence
 from tensormatch.explain.where.axes import divisors
 
 Order = tuple[int, ...]
-
-
-def _inverse(order: Sequence[int]) -> Order:
-    return tuple(sorted(range(len(order)), key=order.__getitem__))
-
-
-def _permuted(shape: Shape, order: Order) -> Shape:
-    return tuple([shape[axis] for axis in order])
 
 
 def _all_orders(rank: int) -> Iterator[Order]:
@@ -41,7 +33,7 @@ def _orders(shape: Shape, stored: Shape) -> tuple[list[Order], np.ndarray]:
     """The distinct orders of the axes, simplest first, and each one's strides by original axis."""
 
     def complexity(order: Order) -> tuple[bool, int]:
-        needs_reshape = _permuted(shape, order) != stored
+        needs_reshape = permuted(shape, order) != stored
         return needs_reshape, sum(place != axis for place, axis in enumerate(order))
 
     rank = len(shape)
@@ -50,10 +42,10 @@ def _orders(shape: Shape, stored: Shape) -> tuple[list[Order], np.ndarray]:
     distinct: dict[Order, Order] = {}
     for order in orders:
         moved = tuple(axis for axis in order if shape[axis] > 1)
-        if moved != plain or _permuted(shape, order) == stored != shape:
+        if moved != plain or permuted(shape, order) == stored != shape:
             distinct.setdefault(moved, order)
     orders = list(distinct.values())
-    strides = [_permuted(row_major_strides(_permuted(shape, o)), _inverse(o)) for o in orders]
+    strides = [permuted(row_major_strides(permuted(shape, o)), inverse(o)) for o in orders]
     return orders, np.array(strides, np.int64).reshape(len(orders), rank)
 
 
@@ -64,7 +56,7 @@ def transposes(evidence: Evidence) -> Iterator[Moves]:
     yield Moves(strides @ points, lambda row: [_permuted_first(evidence, orders[row])])
 
     back, strides = _orders(stored, stored)
-    rows = [row for row, order in enumerate(back) if _permuted(stored, order) != shape]
+    rows = [row for row, order in enumerate(back) if permuted(stored, order) != shape]
     if rows:
         flat = np.ravel_multi_index(evidence.anchor_points, shape)
         indices = flat // strides[rows][:, :, None] % np.array(stored)[:, None]
@@ -73,7 +65,7 @@ def transposes(evidence: Evidence) -> Iterator[Moves]:
 
 
 def _permuted_first(evidence: Evidence, order: Order) -> Claim:
-    stored, shape = evidence.stored, _permuted(evidence.shape, order)
+    stored, shape = evidence.stored, permuted(evidence.shape, order)
     moved = [evidence.axes[axis] for place, axis in enumerate(order) if axis != place]
     if len(moved) == 2:
         first, second = sorted(moved)
@@ -83,7 +75,7 @@ def _permuted_first(evidence: Evidence, order: Order) -> Claim:
         text, fix = f"{text} are swapped", f"swapaxes({first.number}, {second.number})"
     else:
         listed = ", ".join(evidence.axes[axis].name or str(axis) for axis in order)
-        text, fix = f"the axes are in the order ({listed})", f"permute{_inverse(order)}"
+        text, fix = f"the axes are in the order ({listed})", f"permute{inverse(order)}"
     reshaped = shape != stored.shape
     if reshaped:
         text += f", and the result reshaped to {stored.shape}"
@@ -91,7 +83,7 @@ def _permuted_first(evidence: Evidence, order: Order) -> Claim:
     cause = guess("transposed", text, f"actual.{fix}", order=list(order), reshaped=reshaped)
 
     def undo(view: View) -> View:
-        return (view.reshape(shape) if reshaped else view).permute(_inverse(order))
+        return (view.reshape(shape) if reshaped else view).permute(inverse(order))
 
     claim = undone_by(evidence, cause, undo)
     if len(order) >= 4:
@@ -100,10 +92,10 @@ def _permuted_first(evidence: Evidence, order: Order) -> Claim:
 
 
 def _reshaped_first(evidence: Evidence, order: Order) -> Claim:
-    shape = _permuted(evidence.stored.shape, order)
-    text = f"the values were reshaped to {shape}, and then permuted by {_inverse(order)}"
+    shape = permuted(evidence.stored.shape, order)
+    text = f"the values were reshaped to {shape}, and then permuted by {inverse(order)}"
     fix = f"actual.permute{order}.reshape{evidence.shape}"
-    cause = guess("transposed", text, fix, order=list(_inverse(order)), reshaped=True)
+    cause = guess("transposed", text, fix, order=list(inverse(order)), reshaped=True)
     return undone_by(evidence, cause, lambda view: view.permute(order))
 
 

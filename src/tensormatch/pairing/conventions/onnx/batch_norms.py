@@ -1,12 +1,13 @@
 """Folds the original's batch norms into their convolutions, where the ONNX model has done so."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from tensormatch.core.dtypes import DTYPES
+from tensormatch.core.grouping import grouped
+from tensormatch.core.paths import last_key, parent_of
 from tensormatch.core.view import ArrayView, Combined, View
 from tensormatch.pairing.conventions.aligned import Aligned
 from tensormatch.pairing.maps.rules import Source
@@ -25,22 +26,15 @@ def fold_batch_norms(aligned: Aligned, convolutions: Sequence[str]) -> None:
     norms = [key.removesuffix(".running_var") for key in original if key.endswith(".running_var")]
     absent = [norm for norm in norms if all(f"{norm}.{part}" not in stored for part in _PARTS)]
     biased = [c for c in convolutions if f"{c}.bias" in stored and f"{c}.weight" in original]
-    siblings = _by_parent(biased)
-    for parent, group in _by_parent(sorted(absent, key=_number)).items():
-        for convolution, norm in _matched(siblings[parent], group):
+    siblings = grouped(biased, parent_of)
+    for parent, group in grouped(sorted(absent, key=_number), parent_of).items():
+        for convolution, norm in _matched(siblings.get(parent, []), group):
             if _fold(original, convolution, norm):
                 words = f"of the original with a batch norm folded in, at epsilon {_EPSILON}"
                 aligned.changes[words] += 2
     for key in original:
         if key.endswith(".num_batches_tracked"):
             aligned.dispensable[key] = "counter that ONNX does not store"
-
-
-def _by_parent(modules: Sequence[str]) -> dict[str, list[str]]:
-    groups: dict[str, list[str]] = defaultdict(list)
-    for module in modules:
-        groups[module.rpartition(".")[0]].append(module)
-    return groups
 
 
 def _number(module: str) -> int:
@@ -54,7 +48,7 @@ def _matched(convolutions: list[str], norms: list[str]) -> Iterator[tuple[str, s
         yield from zip(convolutions, norms, strict=True)
         return
     for norm in norms:
-        is_in_sequential = norm.rpartition(".")[2].isdigit()
+        is_in_sequential = last_key(norm).isdigit()
         number = _number(norm) - 1 if is_in_sequential else _number(norm)
         if len(found := [each for each in convolutions if _number(each) == number]) == 1:
             yield found[0], norm

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
 
+from tensormatch.core.paths import parent_of
 from tensormatch.formats.onnx.weights import Constant, Use
 from tensormatch.pairing.conventions.aligned import Aligned, Views
 from tensormatch.pairing.conventions.onnx.batch_norms import fold_batch_norms
@@ -94,7 +95,7 @@ class _Export:
     def _settled(self, target: str, claimants: list[tuple[str, Use]]) -> Iterator[tuple[str, Use]]:
         """Each constant with the key that it gets. Two that claim one key get none."""
         claimants = list(dict(sorted(claimants, key=lambda claim: claim[1].turn)).items())
-        module = target.rpartition(".")[0]
+        module = parent_of(target)
         separate = [f"{module}.{letter}_proj_weight" for letter in "qkv"]
         keys = []
         if len(claimants) == 1:

@@ -1,8 +1,9 @@
 """Joins the drafts of single layers into one for all, whose keys have placeholders such as {i}."""
 
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 
+from tensormatch.core.grouping import grouped
 from tensormatch.pairing.inference.drafting.drafts import Draft
 from tensormatch.pairing.maps.keys import Number
 
@@ -17,11 +18,8 @@ def join(drafts: Iterable[Draft], *, bounded: bool = False) -> list[Draft]:
 
     A placeholder stands for any number, unless it is ``bounded`` to exactly the drafts given.
     """
-    groups: dict[Hashable, list[Draft]] = {}
-    for draft in drafts:
-        groups.setdefault(draft.form, []).append(draft)
     joined = []
-    for group in groups.values():
+    for group in grouped(drafts, lambda draft: draft.form).values():
         group.sort(key=lambda draft: draft.constants)
         fewer = _join_once(group, bounded)
         joined += join(fewer, bounded=bounded) if len(fewer) < len(group) else group

@@ -2,10 +2,11 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 
 import numpy as np
 
+from tensormatch.core.grouping import grouped, largest_first
 from tensormatch.pairing.inference.drafting.drafts import Draft, Evidence
 from tensormatch.pairing.inference.search.copies import Tensors
 from tensormatch.pairing.maps.applying import in_ranges
@@ -94,8 +95,8 @@ def _crossed(drafts: list[Draft]) -> Iterator[Suspect]:
 
 def _unlike_the_others(tensors: Tensors, singles: list[Draft]) -> Iterator[Suspect]:
     """Layers of one weight that are made in different ways, where none was enough of a majority."""
-    for weight in _grouped(singles, lambda each: (each.stems[0], each.shown.shapes)):
-        usual, *others = _grouped(weight, lambda each: each.shown.way)
+    for weight in largest_first(singles, lambda each: (each.stems[0], each.shown.shapes)):
+        usual, *others = largest_first(weight, lambda each: each.shown.way)
         stem, layers = usual[0].stems[1], _layers(usual)
         # If two ways draw on one layer, actual's number tells two weights or ranks of it apart.
         while sharing := [way for way in others if not layers.isdisjoint(_layers(way))]:
@@ -131,8 +132,10 @@ def _on_fewer_ranks(tensors: Tensors, singles: list[Draft]) -> Iterator[Suspect]
 
 def _transposed(singles: list[Draft]) -> Iterator[Suspect]:
     """A layer with its axes in another order than most, though their order would fit it too."""
-    for weight in _grouped(singles, lambda each: (each.stems, tuple(map(len, each.shown.shapes)))):
-        usual, *others = _grouped(weight, lambda each: each.shown.axes)
+    for weight in largest_first(
+        singles, lambda each: (each.stems, tuple(map(len, each.shown.shapes)))
+    ):
+        usual, *others = largest_first(weight, lambda each: each.shown.axes)
         axes = usual[0].shown.axes
         for single in (single for way in others if len(way) < len(usual) for single in way):
             (shape, source_shape), own = single.shown.shapes, single.shown.axes
@@ -143,8 +146,10 @@ def _transposed(singles: list[Draft]) -> Iterator[Suspect]:
 
 def _mixed_up(tensors: Tensors, singles: list[Draft]) -> Iterator[Suspect]:
     """A module whose tensors changed places, where only their order names them, as in Keras."""
-    for weight in _grouped(singles, lambda each: (each.stems[0], leaf_of(each.shown.actual[0]))):
-        usual, *others = _grouped(weight, lambda each: leaf_of(each.shown.sources[0]))
+    for weight in largest_first(
+        singles, lambda each: (each.stems[0], leaf_of(each.shown.actual[0]))
+    ):
+        usual, *others = largest_first(weight, lambda each: leaf_of(each.shown.sources[0]))
         leaf = leaf_of(usual[0].shown.sources[0])
         for single in (single for way in others if 2 * len(way) < len(usual) for single in way):
             source = single.shown.sources[0]
@@ -153,20 +158,10 @@ def _mixed_up(tensors: Tensors, singles: list[Draft]) -> Iterator[Suspect]:
                 yield single, f"it holds {source}, where the other layers have their {leaf}"
 
 
-def _grouped(singles: list[Draft], key: Callable[[Draft], Hashable]) -> list[list[Draft]]:
-    """The drafts in groups with the same ``key``, the largest first."""
-    groups: dict[Hashable, list[Draft]] = {}
-    for single in singles:
-        groups.setdefault(key(single), []).append(single)
-    return sorted(groups.values(), key=len, reverse=True)
-
-
 def _misnamed(tensors: Tensors, singles: list[Draft]) -> Iterator[Suspect]:
     """Names that contradict the values. A fused tensor may be named after any one of its parts."""
-    takers: dict[str, list[Draft]] = {}
-    for single in sorted(singles, key=lambda single: single.shown.start):
-        takers.setdefault(single.shown.sources[0], []).append(single)
-    for source, sharing in takers.items():
+    in_order = sorted(singles, key=lambda single: single.shown.start)
+    for source, sharing in grouped(in_order, lambda single: single.shown.sources[0]).items():
         keys = [single.shown.actual[0] for single in sharing]
         is_split = all(single.shown.start != sharing[0].shown.start for single in sharing[1:])
         if is_split and (order := _other_order(source, keys)):
@@ -201,7 +196,7 @@ def _swapped(singles: list[Draft]) -> Iterator[Suspect]:
     def kind(single: Draft) -> Hashable:
         return single.shown.shapes, tuple(len(stem.widths) for stem in single.stems[:2])
 
-    for group in _grouped(singles, kind):
+    for group in largest_first(singles, kind):
         for one, other in itertools.combinations(group[:256], 2):
             pairs = [(each.shown.actual[0], each.shown.sources[0]) for each in (one, other)]
             if look_swapped(*pairs):

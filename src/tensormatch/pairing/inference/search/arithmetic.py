@@ -8,7 +8,6 @@ import numpy as np
 
 from tensormatch.core.boxes import Shape
 from tensormatch.core.dtypes import DType
-from tensormatch.core.rounding import encode
 from tensormatch.core.view import View
 from tensormatch.engine.fingerprints import common_type, value_fingerprints
 from tensormatch.pairing.maps.lines import SHORTEST
@@ -64,7 +63,7 @@ def _guesses(source: Source, held: np.ndarray, given: np.ndarray, view: View) ->
     for simple in _simple_numbers(1 / factor, view.shape):
         yield source._replace(divide=simple)
         yield source._replace(multiply=1 / simple)
-    stored = float(view.dtype.decode(encode(np.array([factor]), view.dtype))[0])
+    stored = float(view.dtype.decode(view.dtype.encode(np.array([factor])))[0])
     for near in (stored, *(_rounded(factor, digits) for digits in range(4, 10))):
         yield source._replace(multiply=near or 1)
     slope, offset = np.polyfit(given, held, 1)

@@ -6,7 +6,7 @@ each likely source is tried in each likely place.
 
 from collections.abc import Iterator
 
-from tensormatch.core.boxes import Shape
+from tensormatch.core.boxes import Shape, with_item
 from tensormatch.pairing.inference.search.copies import Copies, Copy, Tensors
 from tensormatch.pairing.inference.search.strides import Block, Digit, Step, merged
 from tensormatch.pairing.maps.rules import Source
@@ -42,7 +42,7 @@ def along_an_axis(tensors: Tensors, key: str, sources: list[Source]) -> Copies:
 
 def _lines_up(source: Shape, shape: Shape, axis: int) -> bool:
     """Whether the shapes differ along ``axis``, and along no other."""
-    return source != shape == _with_length(source, axis, shape[axis]) and len(source) > axis
+    return source != shape == with_item(source, axis, shape[axis]) and len(source) > axis
 
 
 def _blocks(source: Shape, shape: Shape, axis: int, filled: int) -> Iterator[Block]:
@@ -50,14 +50,10 @@ def _blocks(source: Shape, shape: Shape, axis: int, filled: int) -> Iterator[Blo
     length, zeros = min(source[axis], shape[axis]), (0,) * len(shape)
     if filled + length > shape[axis]:
         return
-    sizes = enumerate(_with_length(shape, axis, length))
+    sizes = enumerate(with_item(shape, axis, length))
     digits = merged(Digit(size, Step(at, 1), Step(at, 1)) for at, size in sizes if size > 1)
     # Keys and values are often narrower than the queries before them, so count from both ends.
     last = source[axis] - length
     starts = [*range(0, last + 1, length)[:_PLACES], *range(last, -1, -length)[:_PLACES]]
     for start in dict.fromkeys(starts):
-        yield Block(_with_length(zeros, axis, filled), _with_length(zeros, axis, start), digits)
-
-
-def _with_length(shape: Shape, axis: int, length: int) -> Shape:
-    return (*shape[:axis], length, *shape[axis + 1 :])
+        yield Block(with_item(zeros, axis, filled), with_item(zeros, axis, start), digits)

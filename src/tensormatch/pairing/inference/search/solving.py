@@ -7,6 +7,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
+from tensormatch.core.grouping import grouped
 from tensormatch.core.view import View
 from tensormatch.pairing.inference.search.arithmetic import guess_arithmetic
 from tensormatch.pairing.inference.search.copies import Copies, Solved, Tensors, whole_copies
@@ -15,7 +16,7 @@ from tensormatch.pairing.inference.search.locating import NOWHERE, Located, Loca
 from tensormatch.pairing.inference.search.quantized import along_an_axis
 from tensormatch.pairing.maps.lines import SHORTEST, Lines
 from tensormatch.pairing.maps.rules import Source
-from tensormatch.pairing.names import Name, Stem, contradiction, likeness, module_of
+from tensormatch.pairing.names import Name, Stem, contradiction, likeness, module_of, shared_start
 
 _LIKELY = 24
 """How many of the likeliest sources are tried where each try is a guess."""
@@ -44,9 +45,7 @@ class Solver:
         self._solved_in: dict[str, list[str]] = {}
         """The solved keys below each prefix."""
         self._blank = {key for key, view in tensors.actual.items() if self._is_blank(view)}
-        self._modules: dict[str, list[str]] = {}
-        for key in tensors.expected:
-            self._modules.setdefault(module_of(key), []).append(key)
+        self._modules = grouped(tensors.expected, module_of)
 
     def solve(self) -> None:
         """Fill `solved`. A tensor whose values are nowhere is left out."""
@@ -287,5 +286,6 @@ def _prefixes(key: str) -> Iterator[str]:
 
 def _common_numbers(one: Name, other: Name) -> int:
     """For how many numbers two keys start alike."""
-    starts = [zip(name.stem.parts, name.numbers, strict=False) for name in (one, other)]
-    return [*(a == b for a, b in zip(*starts, strict=False)), False].index(False)
+    return shared_start(
+        *(zip(each.stem.parts, each.numbers, strict=False) for each in (one, other))
+    )
