@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import io
 import random
+from decimal import Decimal
 from functools import cached_property
 from types import SimpleNamespace
 
@@ -274,3 +275,63 @@ def test_an_exception_in_array_names_the_path():
     with pytest.raises(tm.Error, match=r"^a\.0: cannot read this Broken: KeyError"):
         tm.compare({"a": [Broken()]}, {"a": [X]})
     tm.assert_equal({"a": Broken(), "b": 1}, {"a": X, "b": 1}, exclude="a")
+
+
+def test_coordinates_that_no_variable_uses_count():
+    def dataset(last, **variables):
+        return xarray.Dataset(variables, coords={"y": [1, last]})
+
+    assert not failures(dataset(2, a=("x", X[0])), dataset(2, a=("x", X[0])))
+    assert not failures(dataset(2, a=("x", X[0])), {"a": X[0]})
+    assert failures(dataset(2, a=("x", X[0])), dataset(3, a=("x", X[0]))) == ["@coords.y"]
+    assert failures(dataset(2), dataset(3)) and not failures(dataset(2), dataset(2))
+
+
+def test_two_arrays_of_one_class_need_the_same_tensors():
+    codes = type("Codes", (torch.Tensor,), {})
+    scaled, bare = torch.ones(2).as_subclass(codes), torch.ones(2).as_subclass(codes)
+    scaled.scale = torch.ones(1)
+    assert failures(scaled, bare) == failures(bare, scaled) == ["@scale"]
+    assert not failures(scaled, torch.ones(2))
+
+
+def test_a_subclass_in_a_file_has_its_attributes_compared_with_those_in_memory(tmp_path):
+    def scaled(scale):
+        codes = torch.ones(2).as_subclass(Tagged)
+        codes.scale = torch.ones(1) * scale
+        return {"w": codes}
+
+    torch.save(scaled(1), tmp_path / "a.pt")
+    assert not failures(tm.load(tmp_path / "a.pt"), scaled(1))
+    assert failures(tm.load(tmp_path / "a.pt"), scaled(2)) == ["w@scale"]
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def test_private_numbers_that_a_property_shows_count():
+    class Codes:
+        scale = property(lambda self: self._scale)
+
+        def __init__(self, scale, scratch):
+            self._scale, self._scratch = scale, scratch
+
+        def __array__(self, dtype=None, copy=None):
+            return X
+
+    assert not failures(Codes(-X, X), Codes(-X, -X))
+    assert failures(Codes(-X, X), Codes(2 * X, X)) == ["@scale"]
+
+
+def test_unrelated_objects_differ_though_their_attributes_agree():
+    parameters = torch.zeros(2), torch.ones(2)
+    normal = torch.distributions.Normal(*parameters)
+    assert failures(normal, torch.distributions.Laplace(*parameters)) == ["@class"]
+    assert not failures(Scaled(X, 2), Layer(X, 2))
+
+
+def test_a_decimal_attribute_needs_a_partner():
+    priced = SimpleNamespace(x=X, price=Decimal("1.5"))
+    assert not failures(priced, SimpleNamespace(x=X, price=Decimal("1.50")))
+    assert failures(priced, SimpleNamespace(x=X)) == ["price"]

@@ -101,3 +101,11 @@ def test_unsigned_64_bit_integers_stay_exact():
     np.savetxt("hashes.txt", hashes, "%d")
     assert tm.all_close(tm.load("hashes.txt"), hashes)
     assert not tm.all_close(tm.load("hashes.txt"), hashes - np.array([1, 0], np.uint64))
+
+
+def test_long_integers_among_floats_stay_exact():
+    for name, time in (("a", 2**60), ("same", 2**60), ("b", 2**60 + 1)):
+        Path(f"{name}.csv").write_text(f"{time},0.5\n7,nan\n")
+    a, same, b = (tm.load(f"{name}.csv", shape=(4,)) for name in ("a", "same", "b"))
+    assert tm.all_equal(a, same) and not tm.all_equal(a, b) and not tm.all_close(a, b)
+    assert not tm.all_close(tm.load("a.csv"), tm.load("b.csv"), close=False)

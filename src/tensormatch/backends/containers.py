@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from enum import Enum, auto
+from numbers import Number
 from typing import Any, NamedTuple
 
 from tensormatch.backends import contents_of, tensor_of
@@ -62,6 +63,10 @@ class Walk(NamedTuple):
     """The `TensorMap`s."""
     wrappers: dict[str, Any]
     """The wrapper subclasses of PyTorch's tensor, whose inner tensors are among the leaves."""
+    arrays: dict[str, type]
+    """The class of each array."""
+    objects: dict[str, type]
+    """The class of each object that is no container, and is known only by its attributes."""
 
 
 def walk(value: Any, root: str = "", *, bookkeeping: bool = True) -> Walk:
@@ -90,7 +95,7 @@ class _Role(Enum):
 
 class _Walker:
     def __init__(self, bookkeeping: bool) -> None:
-        self.found = Walk({}, {}, {}, {})
+        self.found = Walk({}, {}, {}, {}, {}, {})
         self.bookkeeping = bookkeeping
         self.around: set[tuple[int, bool]] = set()
         """The objects that hold the current one, which it may refer back to."""
@@ -107,6 +112,7 @@ class _Walker:
             return
         if isinstance(array, View | Unreadable):
             self._add(path, array, role)
+            self.found.arrays[path] = type(value)
         else:
             self.visit(array, path, depth + 1, role)
         if not isinstance(array, Unreadable) and (meaning := meaning_of(value)):
@@ -126,13 +132,15 @@ class _Walker:
             found.files[path] = value
         elif is_wrapper(value):
             found.wrappers[path] = value
+        elif held is not None and held.attributes and held.items == ():
+            found.objects[path] = type(value)
         before = len(found.leaves)
         if held is not None:
             self._enter(value, held, path, depth, role)
         if role is _Role.ITEM:
             if len(found.leaves) == before and not _has_details(value, held, depth):
                 self._add(path, _other(value, depth) if held is None else _empty(value), role)
-        elif is_model(value):
+        elif is_model(value) or (held is None and _is_number(value, role)):
             self._add(path, Other(value), role)
         elif held is None:
             found.details[path] = as_text(value)
@@ -147,7 +155,10 @@ class _Walker:
         self.around.add(mark)
         for group, own_role in zip(held, _Role, strict=True):
             inner = own_role if own_role.value > role.value else role
-            for key, item in group:
+            for position, (key, item) in enumerate(group):
+                if type(key) not in (str, int) and is_array(key):  # As in an optimizer's state.
+                    self.visit(key, f"{joined(path, position)}@key", depth + 1, _Role.STATIC)
+                    key = position
                 attached = own_role is _Role.STATIC and key.startswith("@")
                 self.visit(item, path + key if attached else joined(path, key), depth + 1, inner)
         self.around.discard(mark)
@@ -172,6 +183,11 @@ def _as_array(value: Any) -> Any:
     except Error as error:
         return None if is_wrapper(value) else Unreadable(error)
     return None if contents is value else contents
+
+
+def _is_number(value: Any, role: _Role) -> bool:
+    """Whether an attribute is a number that no tensor holds, such as a ``Decimal``."""
+    return role is _Role.ATTRIBUTE and isinstance(value, Number) and not isinstance(value, Enum)
 
 
 def _has_attributes(sequence: Any) -> bool:

@@ -38,12 +38,20 @@ def meaning_of(array: Any) -> dict[str, Any]:
     if _has_no_other_meaning(array):
         return {}
     public = {
-        name: held
+        name.lstrip("_"): held
         for name, held in attributes_of(array).items()
-        if not name.startswith("_") and name not in _NOT_MEANING
+        if name.lstrip("_") not in _NOT_MEANING and _is_public(array, name, held)
     }
     public.pop(next((name for name, held in public.items() if _is_data(held, array)), ""), None)
     return public | {name: held for name in _PROPERTIES if (held := _given(array, name))}
+
+
+def _is_public(array: Any, name: str, held: Any) -> bool:
+    """Numbers in a private attribute are public too if a property of that name shows them."""
+    if not name.startswith("_"):
+        return True
+    is_shown = isinstance(getattr(type(array), name.lstrip("_"), None), property)
+    return is_shown and not is_instance(array, "numpy.ma", "MaskedArray") and is_numeric(held)
 
 
 def _has_no_other_meaning(array: Any) -> bool:
@@ -84,7 +92,8 @@ def _of_xarray(array: Any) -> dict[str, Any]:
         if name not in array.indexes
     }
     units = {f"coords.{name}@units": coords[name].attrs.get("units") for name in coords}
-    stated = {name: array.attrs.get(name) for name in _XARRAY_ATTRS} | units
+    stated = {name: held for name, held in array.attrs.items() if is_array(held)}
+    stated |= {name: array.attrs.get(name) for name in _XARRAY_ATTRS} | units
     given = {name: held for name, held in stated.items() if held is not None}
     return others | given | meaning_of(array.data)
 

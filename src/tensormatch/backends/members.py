@@ -37,7 +37,8 @@ class Members(NamedTuple):
 def members(value: Any) -> Members | None:
     """What ``value`` holds, or ``None`` if it is a leaf that only ``==`` can compare."""
     if (items := children(value)) is not None:
-        return _container_members(value, items)
+        is_xarray = any(is_instance(value, "xarray", kind) for kind in ("Dataset", "DataTree"))
+        return _dataset_members(value) if is_xarray else _container_members(value, items)
     if is_wrapper(value):
         return _wrapper_members(value)
     if is_closed(value):
@@ -221,6 +222,14 @@ def _container_members(container: Any, items: Items) -> Members:
         ):
             settings[name] = value
     return Members(held.items(), arrays.items(), settings.items())
+
+
+def _dataset_members(dataset: Any) -> Members:
+    """xarray's variables, which bring their own coordinates, and those that none of them has."""
+    used = {name for variable in dataset.data_vars.values() for name in variable.coords}
+    unused = [name for name in dataset.coords if name not in used]
+    coords = [(f"@coords.{name}", dataset.coords[name].variable) for name in unused]
+    return Members(dataset.items(), (), coords) if len(dataset) else Members(coords)
 
 
 def _dataclass_members(value: Any, fields: dict[str, Any], attributes: dict[str, Any]) -> Members:

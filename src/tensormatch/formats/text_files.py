@@ -6,7 +6,7 @@ from string import ascii_letters
 import numpy as np
 
 from tensormatch.backends.containers import Other, Unreadable, leaves
-from tensormatch.backends.numbers import Numbers
+from tensormatch.backends.numbers import Numbers, numbers_view
 from tensormatch.core.boxes import Shape
 from tensormatch.core.dtypes import dtype_of
 from tensormatch.core.errors import Error
@@ -20,6 +20,7 @@ _SUFFIXES = (".txt", ".csv", ".tsv", ".json")
 _COMMENT = re.compile(r"(?<!\S)#(?![A-Z/0]+[!?]|N/A).*")
 """A spreadsheet's errors, such as ``#DIV/0!``, are cells, and must not take their row away."""
 _NUMBERS = re.compile(r"(?=.*[\dn])(?:[-+.,;\s\dej()\[\]]|nan|inf|inity)++", re.I | re.S)
+_LONG_INTEGER = re.compile(r"(?<![\d.])\d{16,}(?![\d.eE])")
 _LIST_OF_FLOATS = re.compile(rb"\[\s*(-?\d+\s*,\s*)*+-?(\d+[.eE]|NaN|Infinity)")
 _LIST_OF_INTEGERS = re.compile(rb"(^|:)\s*(\[\s*)+-?\d")
 _WEIGHTS = re.compile(r".*(scale|weight|bias).*")
@@ -136,7 +137,15 @@ def _table(file: Source, text: str) -> View:
             f"not in any known format, and no table of numbers ({cause}); a table has equal rows "
             "of plain numbers between commas or spaces, and a # before any heading"
         ) from error
+    if values.dtype == np.float64 and (abs(values) >= 2**53).any() and _LONG_INTEGER.search(body):
+        cells = np.loadtxt(lines, object, None, delimiter, _number, quotechar='"')
+        return numbers_view(cells.tolist()) or _numbers(values)
     return _numbers(values)
+
+
+def _number(cell: str) -> int | float:
+    """Float64 would round a long integer, such as a time in nanoseconds."""
+    return int(cell) if _LONG_INTEGER.search(cell) else float(cell)
 
 
 def _type_of(table: str) -> type[np.number]:
@@ -162,4 +171,6 @@ def _shaped(view: View, location: Location, counterpart: View | None) -> View:
 
 
 def _numbers(values: np.ndarray, like: Numbers | None = None) -> Numbers:
-    return Numbers(values, values, like.nominal if like else dtype_of(values.dtype))
+    if like is None:
+        return Numbers(values, values, dtype_of(values.dtype))
+    return Numbers(values, values, like.nominal, like.mixed)

@@ -10,7 +10,7 @@ from pickle import PicklingError
 from typing import Any, NamedTuple
 
 from tensormatch.backends.containers import Leaves, Other, Walk, leaves
-from tensormatch.backends.members import is_model
+from tensormatch.backends.members import is_model, is_numeric
 from tensormatch.core.paths import joined
 from tensormatch.core.view import View
 from tensormatch.pairing.maps.keys import template
@@ -38,6 +38,9 @@ def add_auxiliary(actual: Walk, expected: Walk, selection: Selection) -> dict[st
     _open_like_files(expected, actual)
     _require_attributes(actual, expected)
     _require_attributes(expected, actual)
+    _require_details(actual, expected)
+    _require_details(expected, actual)
+    _compare_classes(actual, expected)
     settled = {path for path, held in actual.details.items() if _is_equal(held, expected, path)}
     groups = _groups(actual, settled), _groups(expected, settled)
     if not any(groups):
@@ -93,6 +96,30 @@ def _require_attributes(side: Walk, other: Walk) -> None:
             for key, value in file.auxiliary.items():
                 if file.skipped[key] == "attribute" and "@_" not in key and type(value) is not str:
                     side.leaves.update(leaves(value, joined(root, key)))
+
+
+def _require_details(side: Walk, other: Walk) -> None:
+    """Between two arrays of one class, no conversion has dropped a public number or tensor.
+
+    xarray is the exception, since most of its operations drop or add coordinates.
+    """
+    for path, detail in side.details.items():
+        owner, _, name = path.partition("@")
+        kind = side.arrays.get(owner)
+        if kind is None or kind is not other.arrays.get(owner) or path in other.details:
+            continue
+        is_kept = name and _is_public(name) and not kind.__module__.startswith("xarray.")
+        if is_kept and (isinstance(detail, View) or is_numeric(detail)):
+            side.leaves.update(leaves(detail, path))
+
+
+def _compare_classes(actual: Walk, expected: Walk) -> None:
+    """Unrelated objects differ though their attributes agree, as ``Normal`` and ``Laplace`` do."""
+    for path, kind in expected.objects.items():
+        own = actual.objects.get(path, kind)
+        if not (own.__name__ == kind.__name__ or issubclass(own, kind) or issubclass(kind, own)):
+            actual.leaves[f"{path}@class"] = Other(own.__name__)
+            expected.leaves[f"{path}@class"] = Other(kind.__name__)
 
 
 def _is_equal(detail: Any, other: Walk, path: str) -> bool:

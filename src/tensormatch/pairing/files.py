@@ -32,7 +32,7 @@ def reconcile(
     Returns both sides' leaves, notes on what was undone, and the type of each thing that is
     listed but not compared. No path is renamed yet.
     """
-    if not (actual.files or expected.files or actual.details or expected.details):
+    if not any(side.files or side.details or side.objects for side in (actual, expected)):
         return actual.leaves, expected.leaves, [], {}
     sides = {"actual": actual, "expected": expected}
     notes: list[str] = []

@@ -170,3 +170,11 @@ def test_a_plain_folder_compares_what_it_cannot_parse():
         Path(folder, "scales.json").write_text(json.dumps({"k": [0.5, value]}))
         Path(folder, "notes.txt").write_text(f"run {value}")
     assert not_matching("a", "b") == {"w", "net.engine", "loss", "log.csv", "scales.k"}
+
+
+@pytest.mark.parametrize("name", ["original/head.safetensors", "onnx/head.onnx"])
+def test_a_folder_that_is_too_small_to_hold_the_model_is_no_copy(name):
+    model("a")
+    save_file({"w": normal(100)}, "a/model.safetensors")
+    add(f"a/{name}", 1, "w")
+    assert not_matching("a", "a/model.safetensors") == {name.partition("/")[0] + ".head.w"}

@@ -98,6 +98,7 @@ AS_IN_MEMORY = {
     "bytes": lambda v: bytes([255, v]),
     "words": lambda v: ["a"] * v,
     "decimal": lambda v: decimal.Decimal(v),
+    "tensor keys": lambda v: {torch.ones(2000).index_fill(0, torch.tensor(999), v): 1},
     "day": lambda v: datetime.date(2020, 1, v),
 }
 ONLY_IN_FILES = {
@@ -164,3 +165,8 @@ def test_entries_are_limited_while_the_pickle_is_read(item, monkeypatch):
     monkeypatch.setattr("tensormatch.formats.limits.PICKLE_MEMORY", 1 << 20)
     Path("a.pkl").write_bytes(b"\x80\4](" + item * 100_000 + b"this is never reached")
     refused("a.pkl", "more than the limit of 1 MiB")
+
+
+def test_a_decimal_on_one_side_only_fails():
+    torch.save({"step": 1, "price": decimal.Decimal("1.5")}, "a.pt")
+    assert not_matching("a.pt", {"step": 1}) == {"price.value"}

@@ -66,8 +66,10 @@ def _main_file(folder: Location) -> str:
 
 def _is_dispensable(name: str, part: Contents, main: str, views: dict[str, View]) -> bool:
     """Whether a conversion may drop this entry: it is training state, or the same model again."""
-    if TRAINING_STATE.fullmatch(name) or COPY_FOLDER.fullmatch(name):
+    if TRAINING_STATE.fullmatch(name):
         return True
+    if COPY_FOLDER.fullmatch(name):
+        return part.format == "bytes" or not part.views or _is_as_large(part, views)
     file, model = weights_file(name), weights_file(main)
     if not COPY.fullmatch(name) or (file and model and file.checkpoint == model.checkpoint):
         return False
@@ -77,7 +79,11 @@ def _is_dispensable(name: str, part: Contents, main: str, views: dict[str, View]
         return True
     if part.format in _SHARED_KEYS and not name.startswith("consolidated"):
         return 2 * len(views.keys() & part.views.keys()) >= len(part.views)
-    return 4 * _count(part.views) >= _count(views)  # Packed codes can halve the count.
+    return _is_as_large(part, views)
+
+
+def _is_as_large(part: Contents, model: dict[str, View]) -> bool:
+    return 4 * _count(part.views) >= _count(model)  # Packed codes can halve the count.
 
 
 def _count(views: dict[str, View]) -> int:

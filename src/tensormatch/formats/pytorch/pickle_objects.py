@@ -78,6 +78,8 @@ def parts_of(value: Any) -> Parts | None:
         return _module_parts(value, state)
     if value.maker.startswith("__torch__.") and isinstance(value.state, dict):
         return _script_module_parts(value, state)
+    if value.maker == "decimal.Decimal":  # Its argument is text, which one side may lack.
+        state["value"] = float(value.args[0].replace("sNaN", "NaN"))
     if entries:  # A dict of some other class, which may repeat its entries in arguments or state.
         repeated = {id(None), *map(id, value.entries.values())}
         passed = [(f"@{at}", arg) for at, arg in enumerate(value.args) if id(arg) not in repeated]
@@ -89,12 +91,15 @@ def parts_of(value: Any) -> Parts | None:
 def tensor_attributes(call: Call) -> Named:
     """The attributes that were set on a tensor or parameter."""
     has_state = call.maker.endswith("_with_state") or "_rebuild_from_type" in call.maker
-    return _attributes(call.args[3]).items() if has_state else ()
+    attributes = _attributes(call.args[3]) if has_state else {}
+    if "_rebuild_from_type" in call.maker and name_of(call.args[1]) != "torch.Tensor":
+        return [(f"@{name}", held) for name, held in attributes.items()]  # As they are in memory.
+    return attributes.items()
 
 
 def key_text(name: Any, position: int) -> str:
     """A dict's key as part of a path."""
-    if _is_tensor(name):
+    if is_tensor(name):
         return str(position)  # An optimizer's state has tensors as keys.
     scalar = scalar_of(name) if isinstance(name, Call) else None
     return str(scalar) if scalar is not None else name if type(name) is str else _spelled(name)
@@ -147,8 +152,8 @@ def _wrapper_parts(call: Call) -> Parts:
         return Parts([*enumerate(args), *_attributes(state).items()], own.items())
     own |= {"@dtype": args[1], "@shape": args[2]}
     held = _attributes(state).items()
-    tensors = [pair for pair in held if _is_tensor(pair[1])]
-    others = [pair for pair in held if not _is_tensor(pair[1])]
+    tensors = [pair for pair in held if is_tensor(pair[1])]
+    others = [pair for pair in held if not is_tensor(pair[1])]
     return Parts(tensors, [*own.items(), *others]) if tensors else Parts(others, own.items())
 
 
@@ -184,8 +189,8 @@ def _script_module_parts(call: Call, state: dict[Any, Any]) -> Parts:
 
 
 def _holds_tensors(value: Any) -> bool:
-    parts = None if _is_tensor(value) else parts_of(simplified(value))
-    return _is_tensor(value) or any(_is_tensor(held) for _, held in (parts or Parts()).members)
+    parts = None if is_tensor(value) else parts_of(simplified(value))
+    return is_tensor(value) or any(is_tensor(held) for _, held in (parts or Parts()).members)
 
 
 def _without_machinery(state: dict[Any, Any]) -> list[tuple[Any, Any]]:
@@ -197,7 +202,7 @@ def _without_machinery(state: dict[Any, Any]) -> list[tuple[Any, Any]]:
     ]
 
 
-def _is_tensor(value: Any) -> bool:
+def is_tensor(value: Any) -> bool:
     makers = ("torch._utils._rebuild", "torch._tensor._rebuild")
     return isinstance(value, Call) and value.maker.startswith(makers)
 

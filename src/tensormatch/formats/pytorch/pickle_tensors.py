@@ -19,6 +19,7 @@ from tensormatch.formats.pytorch.pickle_objects import (
     Named,
     Parts,
     enum_text,
+    is_tensor,
     key_text,
     parts_of,
     simplified,
@@ -161,7 +162,10 @@ class _Walk:
 
     def _visit_members(self, path: str, members: Named, depth: int) -> None:
         for position, (name, member) in enumerate(members):
-            self.visit(joined(path, key_text(name, position)), member, depth + 1)
+            below = joined(path, key_text(name, position))
+            if is_tensor(name):
+                self.attributes.append((f"{below}@key", name))
+            self.visit(below, member, depth + 1)
 
     def _add(self, path: str, view: View) -> None:
         if self.in_attributes:
