@@ -243,10 +243,11 @@ def test_only_what_the_converter_drops_may_be_absent():
 
 
 def test_an_embedding_may_lose_its_padding_but_no_more():
-    table = normal(400, 4)
-    for rows, is_right in ((400, True), (390, True), (200, False)):
+    table = normal(262_208, 2)
+    cuts = {(262_208, 262_208): True, (262_144, 262_208): True, (262_143, 262_208): False}
+    for (rows, whole), is_right in (cuts | {(262_144, 262_150): False, (390, 400): False}).items():
         write_model("a.gguf", "gemma3", {"token_embd.weight": table[:rows]})
-        assert diff("a.gguf", {"model.embed_tokens.weight": table}).ok == is_right
+        assert diff("a.gguf", {"model.embed_tokens.weight": table[:whole]}).ok == is_right
 
 
 def test_parameters_that_become_settings():

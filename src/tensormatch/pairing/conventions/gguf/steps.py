@@ -210,13 +210,13 @@ def _shared_or_dense(tensor: Original) -> Iterable[Rule]:
 
 SHARED_EXPERT = gate_and_up(r"shared_mlp\.input_linear\.weight")._replace(rules=_shared_or_dense)
 
-_PADDING = 128
-"""An embedding has fewer rows than this beyond its tokenizer's vocabulary."""
+_TOKENS, _PADDED = (262_144, 262_145), 262_208
+"""Gemma's vocabulary without and with its image token, and the rows of its padded embedding."""
 
 
 def _without_padding(tensor: Original) -> Iterator[Rule]:
     rows = tensor.stored_shape[0]
-    if 0 < tensor.shape[0] - rows < _PADDING:
+    if rows in _TOKENS and tensor.shape[0] == _PADDED:
         yield tensor.rule(tensor.source(take=Take(0, 0, rows)))
 
 
