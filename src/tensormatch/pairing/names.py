@@ -9,6 +9,7 @@ _DIGITS = re.compile(r"([0-9]+)")
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+")
 _SEPARATOR = re.compile(r"[./]")
 _COUNTED = re.compile(r"(layer|block|blk|stage|expert|rank|shard)s?[_-]?$", re.IGNORECASE)
+_SERIAL = re.compile(r"_([0-9]{1,9})(?=[./]|$)")
 _FUSED = re.compile(r"(?:w|to)?(q|k|v|qk|kv|qkv)")
 _MODULE_ROLES = {
     "query": "query queries",
@@ -99,6 +100,17 @@ def _width(parts: tuple[str, ...], position: int, texts: Collection[str]) -> int
     width = max((len(text) for text in texts if text[0] == "0" and text != "0"), default=0)
     fit = all(len(text) <= 9 and f"{int(text):0{width}}" == text for text in texts)
     return width if fit else None
+
+
+def serial_name(key: str) -> tuple[str, tuple[int, ...]]:
+    """A key without the counters that Keras and Flax append, as in ``conv2d_7``, and those."""
+    return _SERIAL.sub("", key), tuple(map(int, _SERIAL.findall(key)))
+
+
+def numbered_name(key: str) -> tuple[tuple[str, ...], tuple[int, ...]]:
+    """The text of a key, and all its numbers, also those in words such as ``conv2``."""
+    pieces = _DIGITS.split(key)
+    return tuple(pieces[::2]), tuple(int(digits[:9]) for digits in pieces[1::2])
 
 
 def module_of(key: str) -> str:

@@ -1,5 +1,6 @@
 """Inference explains many layouts in a few rules, and doubts every fault that it can see."""
 
+import re
 from functools import partial
 
 import numpy as np
@@ -395,3 +396,17 @@ def test_a_buffer_that_every_layer_repeats(convert):
     table = np.geomspace(1, 1e-4, 16, dtype=np.float32)
     weights = FOUR | {f"model.layers.{i}.norm.inv_freq": table for i in range(4)}
     assert_explained(convert(weights), weights)
+
+
+@pytest.mark.parametrize("pair", [(0, 1), (1, 2), (0, 2), (1, 3)])
+def test_modules_under_automatic_names_must_keep_their_order(pair):
+    weights = {key: value for key, value in convnet().items() if re.match(r"layer1.*conv", key)}
+    keys = list(weights)
+
+    def convert(tensors):
+        names = ["conv2d", "conv2d_1", "conv2d_2", "conv2d_3"]
+        return {f"{name}/kernel": tensors[key] for name, key in zip(names, keys, strict=True)}
+
+    faulty = convert(swapped(weights, *(keys[at] for at in pair)))
+    assert tm.infer_map(convert(weights), weights) and tm.infer_map(weights, convert(weights))
+    assert not tm.infer_map(faulty, weights) and not tm.infer_map(weights, faulty)

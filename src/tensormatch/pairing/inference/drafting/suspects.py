@@ -21,6 +21,8 @@ from tensormatch.pairing.names import (
     may_be_tied,
     module_of,
     module_roles,
+    numbered_name,
+    serial_name,
 )
 
 Suspect = tuple[Draft, str]
@@ -40,6 +42,7 @@ def suspects(tensors: Tensors, drafts: list[Draft]) -> dict[Evidence, str]:
         _crossed(drafts),
         _misnamed(tensors, firsts),
         _swapped(firsts),
+        _miscounted(singles),
         _used_twice(tensors, singles),
         _on_fewer_ranks(tensors, firsts),
     )
@@ -77,6 +80,24 @@ def _reordered(singles: list[Draft]) -> Iterator[Suspect]:
         if source == earlier:
             source, earlier = f"a later part of {source}", "an earlier one"
         yield one, f"out of order: it holds {source}, and {other.shown.actual[0]} holds {earlier}"
+
+
+def _miscounted(singles: list[Draft]) -> Iterator[Suspect]:
+    """Modules of one shape that one side names by a counter, in another order than the other's."""
+    for step in (1, -1):
+        rows: dict[Hashable, list[tuple[tuple[int, ...], tuple[int, ...], Draft]]] = {}
+        for single in singles:
+            counted, other = (single.shown.actual[0], single.shown.sources[0])[::step]
+            (name, counters), (text, numbers) = serial_name(counted), numbered_name(other)
+            rows.setdefault((name, text, single.shown.shapes), []).append(
+                (counters, numbers, single)
+            )
+        for row in rows.values():
+            row.sort(key=lambda entry: entry[:2])
+            for (_, earlier, one), (_, later, other_one) in itertools.pairwise(row):
+                if earlier > later:
+                    held = f"{other_one.shown.actual[0]} holds {other_one.shown.sources[0]}"
+                    yield one, f"out of order: it holds {one.shown.sources[0]}, and {held}"
 
 
 def _crossed(drafts: list[Draft]) -> Iterator[Suspect]:
