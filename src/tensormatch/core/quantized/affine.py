@@ -5,6 +5,7 @@ these parts.
 """
 
 import math
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from tensormatch.core.quantization import Quantization
 from tensormatch.core.quantized.groups import Groups
 from tensormatch.core.quantized.levels import Levels
 from tensormatch.core.quantized.reading import AtPoints, InBox
+from tensormatch.core.quantized.wiped import Wiped, wiped_groups
 from tensormatch.core.view import ArrayView, InOrder, Points, View
 
 _FLOAT32 = DTYPES["float32"]
@@ -176,7 +178,10 @@ class _MaxError(_Values):
     def _compute(self, stored: InBox | AtPoints) -> np.ndarray:
         parts, levels = self.parts, self.levels
         factor = np.float32(1) if parts.factor is None else abs(stored.term(parts.factor))
-        step = self._step(abs(stored.term(parts.scale))) * factor
+        scale = abs(stored.term(parts.scale))
+        if (wiped := self._wiped) is not None:  # Their own scale would excuse the loss.
+            scale = np.where(stored.term(wiped.groups), wiped.typical_scale, scale)
+        step = self._step(scale) * factor
         middle, slack = 0, np.zeros((), np.float32)
         if parts.zero is not None:  # The distance to the zero point is at most that by the middle.
             middle = levels.middle
@@ -190,6 +195,10 @@ class _MaxError(_Values):
         if slack.any():
             errors += stored.spread(_finite(slack))
         return errors
+
+    @cached_property
+    def _wiped(self) -> Wiped | None:
+        return wiped_groups(_Values(self.parts), self.parts.scale, self.parts.groups)
 
     def _step(self, scale: np.ndarray) -> np.ndarray:
         """The scale, raised where it was too small for its type to hold it well."""
