@@ -60,11 +60,22 @@ def test_the_fill_of_a_mask_hides_nothing(fill):
     assert not judged(torch.where(future, out * 0.9, out), exact, baseline).ok
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("padding", [0, 3, 20])
+def test_masks_that_are_added_up_and_scaled_hide_nothing(dtype, padding):
+    future = torch.ones(64, 64).triu(1)
+    fills = -1e4 * (future + (torch.arange(64) >= 64 - padding))
+    out, exact, baseline = ((x / 16 + fills.to(x.dtype)) * 0.7 for x in product(dtype))
+    assert judged(out, exact, baseline).ok
+    assert not judged(torch.where(fills < 0, out, out * 1.05), exact, baseline).ok
+    assert not judged(torch.where(fills < 0, out * 1.05, out), exact, baseline).ok
+
+
 def test_right_kernels_pass_on_every_seed():
     def softmax(a, b, order):
         return ((a[:, order] @ b[order]) * 4).softmax(-1)
 
-    for seed in range(60):
+    for seed in [*range(56), 74, 289, 782, 1080]:  # In the last, the baseline is lucky.
         a, b = randn(48, 128, seed=seed), randn(128, 40, seed=seed + 1000)
         a[3] *= 1 + 300 * (seed % 2)
         forward, backward = torch.arange(128), torch.arange(128).flip(0)

@@ -16,6 +16,7 @@ from tensormatch.check.options import Options
 from tensormatch.check.outcome import Outcome
 from tensormatch.core.dtypes import DTYPES, DType
 from tensormatch.core.errors import Error
+from tensormatch.core.sampling import sample_points
 from tensormatch.core.view import Combined, View
 from tensormatch.engine import scan
 from tensormatch.engine.criterion import Criterion
@@ -27,6 +28,10 @@ from tensormatch.engine.slices.locating import value_limits
 from tensormatch.engine.slices.sums import ERRORS, SQUARES, Slicing, slice_bits
 from tensormatch.engine.statistics import Statistics
 
+_ILL_CONDITIONED = 2
+"""A lone baseline gets this many times as much, since only nudged inputs show conditioning."""
+_SAMPLE = 256
+"""How many values are read to tell whether some are the fill values of a mask."""
 _TRUSTED = 0.05, 0.25
 """A baseline's relative L2 error may be `SUMMED` of its own roundings, within these bounds."""
 _TRUSTED_SLICE = 0.5
@@ -126,7 +131,7 @@ class Yardsticks:
         if baseline and self._is_finer(baseline):
             actual = baseline.dtype  # A coarser actual may not loosen what the baseline shows.
         floors = _floors(self.rounding, actual, expected)
-        allowance, found = calibrate(pair.shape, scans, floors, self.rounding.bias)
+        allowance, found = calibrate(pair.shape, scans, _sample(pair), floors, self.rounding.bias)
         if baseline and self.rounding.trusted:
             self._require_finite(baseline, found[0])
             _require_accurate(allowance, found[0], baseline.dtype, expected)
@@ -182,10 +187,22 @@ def _fitted(yardstick: View, pair: Pair, options: Options) -> View:
     return yardstick
 
 
+def _sample(pair: Pair) -> np.ndarray:
+    """The sizes of a few of the expected values that are compared, unless that takes a scan."""
+    expected, mask = pair.expected, pair.mask
+    if not pair.shape or any(view.sharded or view.sequential for view in (expected, mask) if view):
+        return np.zeros(0)
+    points = sample_points(pair.shape, _SAMPLE)
+    sizes = abs(expected.dtype.decode(expected.take(points)) * np.float64(1))
+    return sizes[mask.take(points)] if mask else sizes
+
+
 def _floors(rounding: Rounding, actual: DType, expected: DType) -> Floors:
     unit, typical, floor = rounding.unit, rounding.typical, rounding.floor
     relative, step = one_rounding(actual, expected)
     summed = sum_rounding(actual, expected) if actual.grid else 0.0
+    if rounding.trusted:
+        summed *= _ILL_CONDITIONED
     if unit is not None:
         summed = min(summed, unit)
     return Floors(

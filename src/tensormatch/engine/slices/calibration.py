@@ -14,7 +14,7 @@ import numpy as np
 
 from tensormatch.core.boxes import Shape
 from tensormatch.engine.slices import groups
-from tensormatch.engine.slices.allowance import Allowance, Noise
+from tensormatch.engine.slices.allowance import VALUE_FACTOR, Allowance, Noise
 from tensormatch.engine.slices.sums import (
     CHANNELS,
     COUNT,
@@ -32,8 +32,10 @@ Scans = Callable[[Slicing, float], list[Statistics]]
 
 _POWERABLE = 2.0**160
 """Between this and its inverse, sums of fourth powers neither overflow nor underflow."""
-_AT_THE_PEAK, _GAP = 0.75, 256
-"""Fill values hold this share of the sum of squares, and are this many times any other value."""
+_FILLS, _GAP = 16, 256
+"""Fill values lie within the first factor of the peak, and all others beyond the second."""
+_AT_THE_PEAK = 0.75
+"""The share of the sum of squares that fill values hold, if they are all alike."""
 _LOUD = 4.0, 16.0, 16.0
 """A slice is loud at this many times the median noise. Quieting some may bring others to light."""
 _QUIETED, _FAINTEST = 2.0, 1e-60
@@ -60,14 +62,19 @@ class Calibration(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def calibrate(shape: Shape, scans: Scans, floors: Floors, bias: bool) -> Calibration:
-    """The allowance for a tensor of this shape. ``bias`` asks it to refuse biased rounding."""
+def calibrate(
+    shape: Shape, scans: Scans, sample: np.ndarray, floors: Floors, bias: bool
+) -> Calibration:
+    """The allowance for a tensor of this shape, of whose values ``sample`` has a few sizes.
+
+    ``bias`` asks it to refuse biased rounding.
+    """
     slicing, unit = Slicing(), 1.0
     found = scans(slicing, unit)
     if (scaled := _unit_for(found)) != unit:
         found = scans(slicing, unit := scaled)
-    if _may_have_fills(found[0]):
-        without = Slicing(cutoffs=Cutoffs(found[0].peak / 4, floors.relative))
+    if _may_have_fills(found[0], sample):
+        without = Slicing(cutoffs=Cutoffs(found[0].peak / _FILLS, VALUE_FACTOR * floors.relative))
         rest = scans(without, unit)
         if 0 < rest[0].peak < found[0].peak / _GAP:
             slicing, found = without, rest
@@ -123,8 +130,11 @@ def _unit_for(found: list[Statistics]) -> float:
     return math.ldexp(1.0, min(-math.frexp(top)[1], 1000))
 
 
-def _may_have_fills(found: Statistics) -> bool:
-    """Whether the values that dominate are all near the peak, as the -1e9 of a causal mask are."""
+def _may_have_fills(found: Statistics, sample: np.ndarray) -> bool:
+    """Whether the values that dominate stand apart from the rest, as the -1e9 of a mask do."""
+    large = sample[(sample >= found.peak / _GAP) & (sample <= found.peak)]
+    if len(large):  # They need not be alike: a causal and a padding mask add up.
+        return bool(large.min() >= found.peak / _FILLS)
     totals, top = _totals(found), (found.peak * found.unit) ** 2
     if totals[SQUARES] < 1.5 * top and sum(size > 1 for size in found.shape) > 1:
         return False  # One value may be where a loud row meets a loud column: weights suit that.
