@@ -3,26 +3,28 @@
 import sys
 import warnings
 from collections.abc import Callable
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 from tensormatch.check.comparison import Comparison, Weak
 from tensormatch.check.options import INEXACT, Keywords, Options, parse, parse_exact
-from tensormatch.check.reporting import Progress, measure
 from tensormatch.check.signatures import takes_options
 from tensormatch.core.errors import Error, WeakCheckWarning
 from tensormatch.report.mismatch import MismatchError
-from tensormatch.report.model import Report
+
+if TYPE_CHECKING:
+    from tensormatch.check.reporting import Progress
+    from tensormatch.report.model import Report
 
 __tracebackhide__ = True  # pytest leaves this module's frames out of its tracebacks.
 
 BITWISE = Options(bitwise=True)
 
-watchers: list[Callable[[Report, Comparison], None]] = []
+watchers: list[Callable[["Report", Comparison], None]] = []
 """Called with each failed assertion while its operands are intact, so that pytest can save them."""
 
 
 @takes_options()
-def compare(actual: Any, expected: Any, **options: Unpack[Keywords]) -> Report:
+def compare(actual: Any, expected: Any, **options: Unpack[Keywords]) -> "Report":
     """Compare two tensors, or two containers of them, and report where and why they differ.
 
     Args:
@@ -176,18 +178,18 @@ def same_bits(actual: Any, expected: Any) -> bool:
 
 
 def full_report(
-    actual: Any, expected: Any, options: Options, progress: Progress | None = None
-) -> Report:
+    actual: Any, expected: Any, options: Options, progress: "Progress | None" = None
+) -> "Report":
     """The report with statistics and explanations: what `compare` and the command give."""
-    return measure(Comparison(actual, expected, options), progress).explained()
+    return _explained(Comparison(actual, expected, options), progress)
 
 
-def failure(actual: Any, expected: Any, options: Options) -> Report | None:
+def failure(actual: Any, expected: Any, options: Options) -> "Report | None":
     """The report if the operands differ, which `watchers` see too. A pass costs only a verdict."""
     comparison = Comparison(actual, expected, options)
     if _passes(comparison):
         return None
-    report = measure(comparison).explained()
+    report = _explained(comparison)
     if report.ok:
         raise Error("the values changed while they were being compared")
     for watcher in watchers:
@@ -203,9 +205,15 @@ def _assert_match(actual: Any, expected: Any, options: Options) -> None:
 def _assert_mismatch(actual: Any, expected: Any, options: Options) -> None:
     comparison = Comparison(actual, expected, options)
     if comparison.verdict().passed:
-        report = measure(comparison).explained()
+        report = _explained(comparison)
         report.notes.append("a difference was expected")
         raise MismatchError(report)
+
+
+def _explained(comparison: Comparison, progress: "Progress | None" = None) -> "Report":
+    from tensormatch.check.reporting import measure  # A pass does not wait for these imports.
+
+    return measure(comparison, progress).explained()
 
 
 def _passes(comparison: Comparison) -> bool:

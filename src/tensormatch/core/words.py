@@ -1,5 +1,6 @@
-"""Counts, lists and advice, as messages and reports spell them."""
+"""Counts, shares, lists and advice, as messages and reports spell them."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 
@@ -26,3 +27,12 @@ def both_spellings(flags: str, options: str) -> str:
 
 
 IGNORE_DTYPE = both_spellings("--ignore-dtype", "check_dtype=False")
+
+
+def share(part: int, total: int) -> str:
+    """A percentage that is 0% or 100% only when that is exact."""
+    if part in (0, total):
+        return "100%" if part else "0%"
+    nearest_end = 100 * min(part, total - part) / total
+    decimals = max(1, -math.floor(math.log10(nearest_end)))
+    return f"{100 * part / total:.{decimals}f}%"

@@ -4,9 +4,9 @@ import math
 import re
 from collections.abc import Iterator
 
-from tensormatch.core.words import counted
+from tensormatch.core.words import counted, share
 from tensormatch.report.entry import Entry, Value
-from tensormatch.report.words import described, distinct, labeled, number, share, times
+from tensormatch.report.words import described, distinct, labeled, number, times
 
 
 def subject(entry: Entry) -> str:

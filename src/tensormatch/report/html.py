@@ -10,12 +10,12 @@ from html import escape
 from importlib.resources import files
 from typing import Any
 
-from tensormatch.core.words import counted
+from tensormatch.core.words import counted, share
 from tensormatch.report import charts
 from tensormatch.report.charts import safe
 from tensormatch.report.details import details, gist, headline, subject
 from tensormatch.report.entry import Entry, Overview, ReportData
-from tensormatch.report.words import number, printable, share
+from tensormatch.report.words import number, printable
 
 _NOTEBOOK_CARDS, _NOTEBOOK_ROWS = 20, 1000
 """The most sections and table rows in a notebook, which stores its outputs in its file."""

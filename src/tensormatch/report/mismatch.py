@@ -1,8 +1,9 @@
 """What a failed assertion raises."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tensormatch.report.model import Report
+if TYPE_CHECKING:
+    from tensormatch.report.model import Report
 
 
 class MismatchError(AssertionError):
@@ -22,7 +23,7 @@ class MismatchError(AssertionError):
 
     __module__ = "tensormatch"
 
-    def __init__(self, report: Report, text: str | None = None) -> None:
+    def __init__(self, report: "Report", text: str | None = None) -> None:
         super().__init__(str(report) if text is None else text)
         self.report = report
 

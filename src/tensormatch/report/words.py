@@ -1,6 +1,5 @@
 """How numbers, shapes and paths are spelled, in every kind of report."""
 
-import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -20,15 +19,6 @@ def printable(text: str) -> str:
 def as_text(message: str | None, lines: Iterable[str]) -> str:
     """A report's lines, made `printable`, below the user's own ``message`` if there is one."""
     return "\n".join([*filter(None, [message]), *map(printable, lines)])
-
-
-def share(part: int, total: int) -> str:
-    """A percentage that is 0% or 100% only when that is exact."""
-    if part in (0, total):
-        return "100%" if part else "0%"
-    nearest_end = 100 * min(part, total - part) / total
-    decimals = max(1, -math.floor(math.log10(nearest_end)))
-    return f"{100 * part / total:.{decimals}f}%"
 
 
 def number(value: Any, digits: int = 3) -> str:

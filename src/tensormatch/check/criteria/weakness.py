@@ -7,9 +7,9 @@ from tensormatch.check.criteria.tolerances import Tolerance
 from tensormatch.check.criteria.zeros import zeros_like
 from tensormatch.check.outcome import Outcome
 from tensormatch.core.view import View
+from tensormatch.core.words import share
 from tensormatch.engine import scan
 from tensormatch.engine.pair import Pair
-from tensormatch.report.words import share
 
 OWN_MEMORY = "the tensor was compared with its own memory; clone the reference first"
 NO_VALUES = "the tensors are empty, so no values were compared"

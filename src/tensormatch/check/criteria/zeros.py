@@ -7,10 +7,10 @@ from tensormatch.check.outcome import Outcome, scanned
 from tensormatch.core.boxes import Box, Shape
 from tensormatch.core.sampling import spread
 from tensormatch.core.view import ArrayView, View
+from tensormatch.core.words import share
 from tensormatch.engine import scan
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
-from tensormatch.report.words import share
 
 _LOST_IN_A_CAST, _LOST_IN_CODES = 0.85, 0.95
 """The share of the values that may become zero, of those that are not negligible. Ternary codes

@@ -8,6 +8,7 @@ import numpy as np
 from tensormatch.core.boxes import Box, extent
 from tensormatch.core.dtypes import DTYPES
 from tensormatch.core.view import ArrayView
+from tensormatch.core.words import share
 from tensormatch.engine.cpu.reductions import all_true
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
@@ -18,7 +19,7 @@ from tensormatch.explain.evidence import Check, Evidence
 from tensormatch.explain.sample import smallest, spread_of
 from tensormatch.explain.where.describe import tile_of
 from tensormatch.report.findings import Cause
-from tensormatch.report.words import number, share
+from tensormatch.report.words import number
 
 _BOXES = 16
 """The most boxes in a region that is checked box by box."""
