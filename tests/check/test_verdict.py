@@ -202,3 +202,11 @@ def test_pytorch_hands_only_equality_to_a_matcher():
         x + tm.close_to(x)
     with pytest.raises(TypeError):
         x.eq_(tm.close_to(x))
+
+
+def test_a_baseline_that_underflowed_too_does_not_excuse_zeros():
+    exact = np.random.default_rng(0).normal(size=(32, 32))
+    zeros, rounded = np.zeros((32, 32), "f2"), exact.astype("f2")
+    assert tm.all_close(rounded, exact, baseline=rounded.copy())
+    assert not tm.all_close(zeros, exact * 1e-9, baseline=zeros.copy())
+    assert "became zero" in str(tm.compare(zeros, exact * 1e-9, baseline=zeros.copy()))

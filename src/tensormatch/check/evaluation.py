@@ -85,6 +85,13 @@ class TensorComparison:
         return self.types[0] is not self.types[1] or self.quantized
 
     @property
+    def _refuses_zeros(self) -> bool:
+        """Limits that the user has set apply as given. A baseline may have underflowed too."""
+        return (
+            self.yardsticks.rounding.trusted if self.yardsticks else not self.options.has_criterion
+        )
+
+    @property
     def wants_copy(self) -> bool:
         """Whether the values must be equal or a correct cast."""
         return self.options.wants_copies and not self.quantized
@@ -105,7 +112,7 @@ class TensorComparison:
         else:
             outcome = self._compare_slices(self.yardsticks, statistics, scanner)
             tolerance = Tolerance(outcome.criterion or tolerance.criterion)
-        if outcome.passed and self._is_lossy and not self.options.has_criterion:
+        if outcome.passed and self._is_lossy and self._refuses_zeros:
             outcome = zeros.failure(self.pair, outcome, scanner) or outcome
         if self.extra_checks:
             outcome = self._with_extra_checks(outcome, statistics)

@@ -64,6 +64,11 @@ class Format:
             contents.configs[""] = error
         else:
             join_weights(contents, location)
+        try:
+            if settings := location.adapter_settings():
+                contents.configs["adapter"] = settings
+        except Error as error:
+            contents.configs["adapter"] = error
         return contents
 
     def write(self, target: Path, views: Mapping[str, View], metadata: Mapping[str, str]) -> None:

@@ -17,7 +17,8 @@ _NOT_NUMBERS = re.compile(
 """Pictures, logs and tokenizers, which are known by name to be no tensors."""
 _BINARY = re.compile(r".*\.(bin|raw|dat|weights)", re.IGNORECASE)
 """Small integers can look like text."""
-_FLOAT = re.compile(rb"[-+]?\d*\.\d+(e[-+]?\d+)?", re.IGNORECASE)
+_FLOAT = re.compile(rb"[-+]?\d*\.\d+(e[-+]?\d+)?f?", re.IGNORECASE)
+_WHOLE = re.compile(rb"[-+]?\d+|(0x)?[\da-f]{2,16}", re.IGNORECASE)
 _CONTROL = re.compile(rb"[\0-\x08\x0e-\x1a\x1c-\x1f]")
 
 
@@ -30,7 +31,7 @@ def add_unparsed(contents: Contents, name: str, source: Source, *, key: str) -> 
 
 
 def _is_document(name: str, source: Source) -> bool:
-    """Whether a file is text, and no list of values such as word vectors.
+    """Whether a file is text, and no list of values such as word vectors or a hex dump.
 
     Binary values can follow a long heading, so its end counts too.
     """
@@ -38,8 +39,10 @@ def _is_document(name: str, source: Source) -> bool:
         return False
     tail = source.fetch(max(source.size - 4096, 0), source.size, "its end")
     words = re.findall(rb"[-+.\w]+", tail)
-    floats = list(filter(_FLOAT.fullmatch, words))
-    is_values = 3 * len(floats) > 2 * len(words)
+    numbers = list(filter(_FLOAT.fullmatch, words))
+    if not name.lower().endswith(".json"):  # A config may list the ids of many tokens.
+        numbers += filter(_WHOLE.fullmatch, words)
+    is_values = 3 * len(numbers) > 2 * len(words)
     return not (is_values or _CONTROL.search(tail))
 
 

@@ -28,6 +28,7 @@ class Operator(NamedTuple):
     """A node in a file's graph."""
 
     kind: str
+    inputs: tuple[str, ...]
     attributes: dict[str, Any]
 
 

@@ -83,6 +83,8 @@ def test_training_state_and_copies_are_compared_only_if_both_sides_have_them(nam
         ("headed.w", lambda v: b"a heading\n" * 500 + bytes([v])),
         ("words.vec", lambda v: f"the {v}.5 0.2 0.1\nof 0.1 0.2 0.3\n".encode()),
         ("kv_cache_scales.json", lambda v: json.dumps({"type": "llama", "0": v / 4}).encode()),
+        ("golden.hex", lambda v: f"3f80\n4a0{v}\n".encode()),
+        ("weights.h", lambda v: f"float w[] = {{{'0.5f, ' * 9}{v}.0f}};".encode()),
         ("logits.json", lambda v: json.dumps({"x": [np.nan, v]}).encode()),
     ],
 )

@@ -173,6 +173,12 @@ def test_attributes_are_compared(op, domain, actual, expected, paths):
     assert failures("a.onnx", "e.onnx") == paths
 
 
+def test_another_operator_on_the_same_inputs_differs():
+    for name, op in (("a.onnx", "Add"), ("e.onnx", "Sub")):
+        write_onnx(name, {"w": normal(2, 2)}, [make_node(op, ["x", "w"], ["y"])])
+    assert failures("a.onnx", "e.onnx") == {"y@op_type"}
+
+
 def test_prepacked_weights_are_not_decoded_as_plain_ones():
     parts = {"fc.weight_Q4": np.full((2, 1, 8), 0x99, np.uint8), "s": np.ones(2, np.float32)}
     for name, more in (("plain.onnx", {}), ("packed.onnx", {"weight_prepacked": 1})):

@@ -70,6 +70,7 @@ def test_other_spellings_and_bookkeeping_pass(actual, expected):
             {"vision_config": {"layer_norm_eps": 1e-6}, "layer_norm_eps": 1e-6},
             {"vision_config.layer_norm_eps"},
         ),
+        ({"rope_scaling": None}, {"rope_scaling": {"type": "linear"}}, {"rope_scaling.type"}),
         ({"sliding_window": None}, {"sliding_window": 4096}, {"sliding_window"}),
         (
             {"sliding_window_pattern": 2, "num_hidden_layers": 2},
@@ -276,3 +277,12 @@ def test_modern_berts_period_starts_with_full_attention():
     kinds = ["full_attention", "sliding_attention"]
     assert not differing(old, {"layer_types": kinds})
     assert differing(old, {"layer_types": kinds[::-1]}) == {"layer_types"}
+
+
+def test_an_adapters_strength_is_a_setting():
+    for name, alpha in (("a", 8), ("same", 8), ("b", 16)):
+        tm.save({"lora_A": np.ones(2)}, f"{name}/adapter_model.safetensors")
+        config = {"lora_alpha": alpha, "base_model_name_or_path": name}
+        Path(name, "adapter_config.json").write_text(json.dumps(config))
+    assert not failures("a", "same")
+    assert failures("a", "b") == {"adapter.config.lora_alpha"}

@@ -47,7 +47,9 @@ def interpret(contents: Contents, nodes: list[Any], values: list[Any]) -> None:
             is_decoder = "Quantize" in node.op_type or node.op_type == "MatMulNBits"
             decodes = is_decoder and any(name in joins and joins[name].terms for name in node.input)
             attributes = _attributes(node, _IN_VALUES if decodes else set())
-            contents.operators[str(node.output[0])] = Operator(node.op_type, attributes)
+            contents.operators[str(node.output[0])] = Operator(
+                node.op_type, (*node.input,), attributes
+            )
 
 
 def _attributes(node: Any, left_out: set[str]) -> dict[str, Any]:

@@ -139,7 +139,9 @@ class Config:
             wrapper = []
         settings = [_setting(key, stated[key]) for key in sorted(stated, key=_precedence)]
         config = cls(each for each in [*wrapper, *settings] if _is_stated(each))
-        return cls([*config._overruled(), *config._implied()])
+        unscaled = [Setting("rope.rope_type", "rope_scaling", "default")]
+        is_unscaled = stated.get("rope_scaling", True) is None and not config.get("rope.rope_theta")
+        return cls([*config._overruled(), *config._implied(), *(unscaled if is_unscaled else ())])
 
     def heeds(self, setting: Setting) -> bool:
         """Whether one of these settings takes effect."""

@@ -85,9 +85,17 @@ def _of_models(
 def _of_operators(
     root: str, actual: Mapping[str, "Operator"], expected: Mapping[str, "Operator"]
 ) -> Iterator[SettingPair]:
-    """The attributes of the nodes that compute a value of one name in one way."""
+    """The attributes of the nodes that compute a value of one name in one way.
+
+    An optimizer may put another operator in a node's place, but that one takes other inputs.
+    """
     for output, operator in expected.items():
-        if (partner := actual.get(output)) is not None and partner.kind == operator.kind:
+        partner = actual.get(output)
+        if partner is not None and partner.kind != operator.kind:
+            if partner.inputs == operator.inputs:
+                one, other = (Setting("op_type", "op_type", o.kind) for o in (partner, operator))
+                yield SettingPair(joined(root, f"{output}@op_type"), one, other)
+        elif partner is not None:
             for name in operator.attributes | partner.attributes:
                 one, other = (
                     Setting(name, name, o.attributes.get(name)) for o in (partner, operator)
