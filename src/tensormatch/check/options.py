@@ -104,7 +104,7 @@ class Options(NamedTuple):
             read.amount,
             "The relative tolerance. By default it follows the dtype. Given alone, atol is 0.",
             "assert tm.all_close(105.0, 100.0, rtol=0.1)",
-            Flag("--rtol", "X", MATCHING, "Relative tolerance. Alone, atol is 0."),
+            Flag("--rtol", "X", MATCHING, "Allow an error of atol + rtol * |expected|."),
             criterion=True,
             allows_error=True,
         ),
@@ -115,7 +115,7 @@ class Options(NamedTuple):
             read.amount,
             "The absolute tolerance. By default it follows the dtype. Given alone, rtol is 0.",
             "assert tm.all_close(1.05, 1.0, atol=0.1)",
-            Flag("--atol", "X", MATCHING, "Absolute tolerance. Alone, rtol is 0."),
+            Flag("--atol", "X", MATCHING, "If you give only one of the two, the other is 0."),
             criterion=True,
             allows_error=True,
         ),
@@ -126,7 +126,7 @@ class Options(NamedTuple):
             read.switch,
             "Compare bits, so that -0 differs from +0.",
             "assert not tm.all_equal(-0.0, 0.0, bitwise=True)",
-            Flag("--bitwise", None, MATCHING, "Equal bits: -0 differs from +0."),
+            Flag("--bitwise", None, MATCHING, "Require equal bits: -0 differs from +0."),
             criterion=True,
             alone=True,
         ),
@@ -183,7 +183,7 @@ class Options(NamedTuple):
             read.amount,
             "The largest error that an outlier may have.",
             "assert not tm.all_close([1.0, 9.0], [1.0, 2.0], outliers=0.5, outlier_atol=0.2)",
-            Flag("--outlier-atol", "X", MATCHING, "By how much. Needed with --outliers."),
+            Flag("--outlier-atol", "X", MATCHING, "The largest error that an outlier may have."),
             allows_error=True,
         ),
     ] = None
@@ -229,7 +229,7 @@ class Options(NamedTuple):
             read.switch,
             "Require the same dtype. The values are compared either way.",
             "assert tm.all_equal(np.float16(1), np.float32(1), check_dtype=False)",
-            Flag("--ignore-dtype", None, ATTRIBUTES, "Accept a cast or a quantization."),
+            Flag("--ignore-dtype", None, ATTRIBUTES, "Accept a correct cast or quantization."),
         ),
     ] = True
     flatten: Annotated[
@@ -238,7 +238,7 @@ class Options(NamedTuple):
             read.switch,
             "Ignore shapes and names, and pair equally many values in row-major order.",
             "assert tm.all_equal([[1, 2], [3, 4]], [1, 2, 3, 4], flatten=True)",
-            Flag("--flatten", None, ATTRIBUTES, "Ignore shapes: row-major order."),
+            Flag("--flatten", None, ATTRIBUTES, "Ignore shapes; pair in row-major order."),
         ),
     ] = False
     names: Annotated[
@@ -314,7 +314,7 @@ class Options(NamedTuple):
             "Renames as {regex: replacement}. They apply in order to actual's paths, and to those "
             "of expected that then find a partner.",
             'assert tm.all_equal({"gamma": 1}, {"weight": 1}, rename_keys={"gamma": "weight"})',
-            Flag("--rename-keys", "REGEX=NEW", PATHS, r"Rename first: '^module\.='. Repeatable."),
+            Flag("--rename-keys", "REGEX=NEW", PATHS, r"Rename paths: '^module\.='. Repeatable."),
             whole_call=True,
         ),
     ] = None

@@ -44,7 +44,8 @@ _VERSION = typer.Option(
 def tensormatch(version: Annotated[bool, _VERSION] = False) -> None:
     """Do these tensors match, and if not, where and why?
 
-    Reads safetensors, npy, npz, PyTorch, GGUF, ONNX, HDF5, raw dumps, and folders of them.
+    Reads safetensors, PyTorch, GGUF, ONNX, HDF5, NumPy, Orbax, Zarr, Flax and
+    text files, raw dumps, model folders (quantized too), and hf://owner/model.
     """
 
 
@@ -74,8 +75,11 @@ def diff(
 ) -> int:
     """Compare every value in two files or folders.
 
-    Values must be equal. For computed values, --close accepts each dtype's tolerances:
-    |actual - expected| <= atol + rtol * |expected|.
+    By default the values must be equal, as copied weights are. Add
+    --ignore-dtype after a cast or a quantization, and --close for computed
+    values. If tensors were renamed, fused or sharded, run tensormatch map.
+
+    Two models' settings, such as those in config.json, are compared too.
     A raw dump takes any dtype or shape that is not given from the other side.
 
     Exits 0 if all match, 1 if any differ, and 2 if they could not be compared.
@@ -101,11 +105,13 @@ def diff(
 @app.command("map", epilog="Example: tensormatch map ranks/ original/ > map.toml")
 @flags.with_options("check_dtype", "include", "exclude")
 def map_(actual: flags.Actual, expected: flags.Expected, **given: Any) -> int:
-    """Infer from the values how ACTUAL was made from EXPECTED, and print that as a map.
+    """Infer how EXPECTED was renamed, fused or sharded to make ACTUAL.
 
-    The map says what a converter did. Review it, and then give it to diff with --map.
+    Prints a map in TOML, inferred from the values. It says what the converter
+    did, not what it should have done, so review it. Then give it to diff --map.
 
-    Exits 0 if it accounts for every value of both and nothing is suspect, and 1 if not.
+    Exits 0 if the map accounts for every value and nothing is suspect, 1 if not
+    (with the reasons on standard error), and 2 if a file could not be read.
     """
     from tensormatch.cli.mapping import print_map
 

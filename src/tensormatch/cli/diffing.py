@@ -90,7 +90,8 @@ def _executor(scheduler: str | None) -> Iterator[Any]:
     try:
         from distributed import Client
     except ImportError as error:
-        raise Error("--scheduler needs Dask: pip install 'tensormatch[cluster]'") from error
+        advice = "pip install 'dask[distributed]' (the extra tensormatch[cluster])"
+        raise Error(f"--scheduler needs Dask: {advice}") from error
     try:
         client = Client(scheduler, set_as_default=False)
     except (OSError, ValueError, TypeError) as error:

@@ -28,15 +28,15 @@ def _file(name: str, help: str) -> Any:
 Text = str | None
 
 Actual = Annotated[str, _file("ACTUAL", "The file or folder under test.")]
-Expected = Annotated[str, _file("EXPECTED", "The reference. Relative errors are relative to it.")]
+Expected = Annotated[str, _file("EXPECTED", "The original, or the reference.")]
 File = Annotated[str, _file("FILE", "A file or folder of tensors.")]
 
 Close = Annotated[bool, _flag(MATCHING, "--close", "Accept each dtype's usual tolerances.")]
 Exact = Annotated[bool, _flag(MATCHING, "--exact", "With --ignore-dtype, allow no rounding.")]
 
-Dtype = Annotated[Text, _flag(_DUMPS, "--dtype TYPE", "A dump's type: float16, bf16...")]
+Dtype = Annotated[Text, _flag(_DUMPS, "--dtype TYPE", "A dump's type, such as float16 or bf16.")]
 Shape = Annotated[Text, _flag(_DUMPS, "--shape SIZES", "A dump's logical shape: 1,3,224,224.")]
-Layout = Annotated[Text, _flag(_DUMPS, "--layout NAME", "A dump's layout: NC1HWC0, NCHW16c...")]
+Layout = Annotated[Text, _flag(_DUMPS, "--layout NAME", "A dump's layout, such as NC1HWC0.")]
 ActualDtype = Annotated[Text, _flag(_DUMPS, "--actual-dtype TYPE", "For ACTUAL alone.")]
 ActualShape = Annotated[Text, _flag(_DUMPS, "--actual-shape SIZES", "For ACTUAL alone.")]
 ActualLayout = Annotated[Text, _flag(_DUMPS, "--actual-layout NAME", "For ACTUAL alone.")]
@@ -45,7 +45,7 @@ ExpectedShape = Annotated[Text, _flag(_DUMPS, "--expected-shape SIZES", "For EXP
 ExpectedLayout = Annotated[Text, _flag(_DUMPS, "--expected-layout NAME", "For EXPECTED alone.")]
 
 FirstDivergence = Annotated[
-    bool, _flag(None, "--first-divergence", "Name the layer where two recordings part.")
+    bool, _flag(None, "--first-divergence", "Name the first faulty layer in two recordings.")
 ]
 Scheduler = Annotated[Text, _flag(None, "--scheduler ADDRESS", "Scan on this Dask cluster.")]
 Everything = Annotated[
@@ -53,7 +53,9 @@ Everything = Annotated[
 ]
 Json = Annotated[bool, _flag(_OUTPUT, "--json", "Print JSON instead of text.")]
 Html = Annotated[Text, _flag(_OUTPUT, "--html FILE", "Also write a self-contained page.")]
-Stats = Annotated[bool, _flag(_OUTPUT, "--stats", "Read the values: range, NaN and infinities.")]
+Stats = Annotated[
+    bool, _flag(_OUTPUT, "--stats", "Also show ranges, and count NaN and infinities.")
+]
 
 _FLAGS = {name: option.flag for name, option in OPTIONS.items() if option.flag}
 FILES = [name for name, flag in _FLAGS.items() if flag.metavar == "FILE"]

@@ -102,5 +102,5 @@ def library(source: Labeled, module: str, extra: str) -> Any:
     try:
         return import_module(module)
     except ImportError as error:
-        advice = f"pip install 'tensormatch[{extra}]'"
+        advice = f"pip install {module} (the extra tensormatch[{extra}])"
         raise source.error(f"reading it needs the {module} package: {advice}") from error

@@ -123,7 +123,7 @@ def test_a_type_that_cannot_be_decoded_never_passes():
 def test_a_missing_extra_gives_the_install_command(monkeypatch):
     write_gguf("a.gguf", {"w": normal(2)})
     monkeypatch.setitem(sys.modules, "gguf", None)
-    refused("a.gguf", r"pip install 'tensormatch\[gguf\]'")
+    refused("a.gguf", r"pip install gguf .*\[gguf\]")
 
 
 def test_quantized_values_are_not_saved_as_floats_in_silence():
