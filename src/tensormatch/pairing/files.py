@@ -16,10 +16,8 @@ from tensormatch.pairing.selection import Selection
 
 if TYPE_CHECKING:
     from tensormatch.pairing.conventions.aligned import Aligned
-    from tensormatch.tensor.tensor_map import TensorMap
 
-Files = Mapping[str, "TensorMap"]
-"""The loaded files in one side of a comparison, by the path at which each sits."""
+
 _CONVERTED = ("gguf", "onnx")
 """The formats that have conventions."""
 

@@ -65,11 +65,11 @@ def suggest(
     ``check_dtype`` is the comparison's option: if it is set, the advice may have to lift it.
     """
     search = _Search(pairing, entries, is_cast, check_dtype)
-    search.by_prefix()
-    search.by_wrapper()
-    search.by_content()
-    search.lone()
-    search.tied()
+    search.pair_by_prefix()
+    search.pair_by_wrapper()
+    search.pair_by_content()
+    search.pair_lone_tensor()
+    search.find_tied_weights()
     if search.untold:
         search.advice.append(f"{search.untold:,} more such flags stand with their tensors")
     return search.advice
@@ -90,7 +90,7 @@ class _Search:
         self.untold = 0
         """How many lines of advice went into entries' notes for lack of room."""
 
-    def by_prefix(self) -> None:
+    def pair_by_prefix(self) -> None:
         """Pair the paths that differ only by a prefix, such as ``module.``."""
         for old, new, side in self._prefixes():
             rename = Rename.literal(old, new)
@@ -135,7 +135,7 @@ class _Search:
             for actual, expected in pairs[:: len(pairs) // _SAMPLED + 1]
         )
 
-    def by_wrapper(self) -> None:
+    def pair_by_wrapper(self) -> None:
         """Pair the paths that differ by a wrapper's name inside them, such as ``_orig_mod``."""
         for side in ("actual", "expected"):
             words = self._wrappers(side)
@@ -162,16 +162,15 @@ class _Search:
                 found |= foreign
         return sorted(found)
 
-    def by_content(self) -> None:
+    def pair_by_content(self) -> None:
         """Pair the paths whose tensors hold the same values."""
         unexpected = {entry.path: entry for entry in self.unexpected.values()}
         candidates = self._index(self.pairing.actual, unexpected)
         rivals = self._index(self.pairing.expected, self.missing)
         equals = []
         for expected in self.missing.values():
-            if (
-                path := candidates.find(self.pairing.expected[expected.path], rivals)
-            ) in unexpected:
+            path = candidates.find(self.pairing.expected[expected.path], rivals)
+            if path in unexpected:
                 equals.append((unexpected.pop(path), expected))
                 self._note(*equals[-1], "same values as")
         sides = self.pairing.expected.items()
@@ -215,19 +214,18 @@ class _Search:
                 purpose = f"pair {counted(len(pairs), 'renamed path')}"
                 self._advise(purpose, pairs, rename.as_flag())
 
-    def lone(self) -> None:
+    def pair_lone_tensor(self) -> None:
         """Pair a lone, unnamed tensor with the other side's only tensor."""
         if "" not in self.missing and "" not in self.unexpected:
             return
         leaves = [*self.pairing.actual.values(), *self.pairing.expected.values()]
-        if len(leaves) == 2 * len(self.missing) == 2 and all(
-            isinstance(leaf, View) for leaf in leaves
-        ):
+        are_tensors = all(isinstance(leaf, View) for leaf in leaves)
+        if are_tensors and len(leaves) == 2 and len(self.missing) == 1:
             (actual,), (expected,) = self.unexpected.values(), self.missing.values()
             self._note(actual, expected, "the only tensor, like")
             self._pair_one(actual, expected)
 
-    def tied(self) -> None:
+    def find_tied_weights(self) -> None:
         """Find tied weights: unpaired tensors that equal a paired one on their own side."""
         sides = (self.missing, self.pairing.expected), (self.unexpected, self.pairing.actual)
         for left, leaves in sides:
@@ -291,11 +289,8 @@ class _Search:
         self._settle(old, expected)
         flags = [Rename.literal(old, expected.path, after="$").as_flag()]
         purpose = f"pair {_named(actual.path)} with {_named(expected.path)}"
-        if (
-            "" in (old, expected.path)
-            and (self.missing or self.unexpected)
-            and self._has_lone_side()
-        ):
+        is_unnamed = "" in (old, expected.path)
+        if is_unnamed and (self.missing or self.unexpected) and self._has_lone_side():
             pattern = glob.escape(expected.path)
             flags.append(_flag("include", pattern, pattern))
             others = counted(len(self.missing) + len(self.unexpected), "other path")

@@ -1,15 +1,13 @@
 """`Aligned`: a converted file and its original, as a convention's rules bring them into line."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 
 from tensormatch.core.errors import Error
 from tensormatch.core.view import View
 from tensormatch.core.words import counted
-from tensormatch.pairing.maps.building import build
+from tensormatch.pairing.maps.building import Views, build
 from tensormatch.pairing.maps.rules import Rule
-
-Views = Mapping[str, View]
 
 
 class Aligned:

@@ -1,10 +1,11 @@
 """`align`: chooses the convention for a converted file."""
 
-from tensormatch.pairing.conventions.aligned import Aligned, Views
+from tensormatch.pairing.conventions.aligned import Aligned
 from tensormatch.pairing.conventions.config import Config
 from tensormatch.pairing.conventions.gguf import conversion
 from tensormatch.pairing.conventions.gguf.metadata import Metadata
 from tensormatch.pairing.conventions.onnx import export
+from tensormatch.pairing.maps.building import Views
 from tensormatch.tensor.tensor_map import TensorMap
 
 

@@ -41,11 +41,13 @@ def propose(actual: Views, expected: Views, selection: Selection) -> Proposal:
             flaws[key] = flaw_in(tensors, sorted(copies, key=lambda copy: copy.block.origin))
     drafts = list(Majority(tensors, expected, singles).drafts())
     place = {key: number for number, key in enumerate(expected)}
-    drafts.sort(key=lambda draft: place[draft.shown.sources[0]])
+    drafts.sort(key=lambda draft: place[draft.evidence.sources[0]])
     reasons = suspects(tensors, drafts)
     rules = []
     for draft in drafts:
-        doubts = (reasons[single.shown] for single in draft.singles if single.shown in reasons)
+        doubts = (
+            reasons[single.evidence] for single in draft.singles if single.evidence in reasons
+        )
         rules.append(draft.rule()._replace(suspect=next(doubts, None)))
     found_in = {
         key: list(dict.fromkeys(copy.source.key for copy in copies))

@@ -6,9 +6,10 @@ from itertools import accumulate, pairwise
 
 from tensormatch.core.paths import parent_of
 from tensormatch.formats.onnx.weights import Constant, Use
-from tensormatch.pairing.conventions.aligned import Aligned, Views
+from tensormatch.pairing.conventions.aligned import Aligned
 from tensormatch.pairing.conventions.onnx.batch_norms import fold_batch_norms
 from tensormatch.pairing.conventions.onnx.calls import by_order_of_calls
+from tensormatch.pairing.maps.building import Views
 from tensormatch.pairing.maps.keys import literal
 from tensormatch.pairing.maps.rules import Rule, Source, Take
 
@@ -132,9 +133,8 @@ class _Export:
         self.aligned.rebuild_stored(rules)
         changes = self.aligned.changes
         changes["named after the ONNX node that uses it"] += sum(use.key != key for use in own)
-        changes["transposed, as ONNX stores a MatMul's weight"] += sum(
-            map(self._is_transposed, own)
-        )
+        transposed = sum(map(self._is_transposed, own))
+        changes["transposed, as ONNX stores a MatMul's weight"] += transposed
         changes["stored in ONNX once with an equal one"] += len(borrowed)
 
     def _is_transposed(self, use: Use) -> bool:

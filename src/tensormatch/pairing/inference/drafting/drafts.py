@@ -1,6 +1,7 @@
 """`Draft`: a rule whose keys are still stems and numbers, so that those of layers can be joined."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from tensormatch.core.boxes import Shape
@@ -40,7 +41,7 @@ class Draft(NamedTuple):
     """Of actual's key, and then of each source's."""
     numbers: tuple[Number, ...]
     """The numbers of all those keys in a row."""
-    evidence: Evidence | None = None
+    own_evidence: Evidence | None = None
     """Only a draft for a single layer has it."""
     members: tuple["Draft", ...] = ()
     """The drafts for single layers that were joined into this one."""
@@ -50,9 +51,9 @@ class Draft(NamedTuple):
         return self.members or (self,)
 
     @property
-    def shown(self) -> Evidence:
+    def evidence(self) -> Evidence:
         """The evidence of the first layer."""
-        evidence = self.singles[0].evidence
+        evidence = self.singles[0].own_evidence
         assert evidence is not None
         return evidence
 
@@ -71,19 +72,19 @@ class Draft(NamedTuple):
         return self.stems, tuple(number.terms for number in self.numbers), frozen(self.body)
 
     def rule(self) -> Rule:
-        texts = map(str, self.numbers)
-        keys = iter(
-            [
-                interleaved([literal(part) for part in parts], [next(texts) for _ in widths])
-                for parts, widths in self.stems
-            ]
-        )
+        keys = self._keys()
         actual = next(keys)
         sources = [
             each._replace(key=next(keys)) if isinstance(each, Source) else each
             for each in self.body.sources
         ]
         return self.body._replace(actual=actual, sources=tuple(sources))
+
+    def _keys(self) -> Iterator[str]:
+        """The template of actual's key, and then of each source's."""
+        numbers = map(str, self.numbers)
+        for parts, widths in self.stems:
+            yield interleaved([literal(part) for part in parts], islice(numbers, len(widths)))
 
 
 def frozen(rule: Rule) -> Hashable:

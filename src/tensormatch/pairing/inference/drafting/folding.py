@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
 from tensormatch.pairing.inference.search.copies import Copies, Copy, Solved, Tensors
-from tensormatch.pairing.inference.search.strides import STILL, Digit, Index, Moves, Step
+from tensormatch.pairing.inference.search.strides import STILL, Digit, Index, Moves, Step, on_key
 from tensormatch.pairing.names import Name
 
 
@@ -47,8 +47,8 @@ def fold(tensors: Tensors, solved: Solved) -> Iterator[tuple[str, Copies]]:
     left = dict(single)
     for key, copies in _by_key(_fold_all(placed, from_actual, Digit)).items():
         copies = _with_common_digits(_with_empty_ranks(tensors, key, copies, solved))
-        keys = keys_reached(tensors.actual_names[key], _key_moves(copies[0]))
-        is_even = len({frozenset(_key_moves(copy)) for copy in copies}) == 1
+        keys = keys_reached(tensors.actual_names[key], on_key(copies[0].block.moves))
+        is_even = len({frozenset(on_key(copy.block.moves)) for copy in copies}) == 1
         if is_even and all(len(single.get(each, copies)) == len(copies) for each in keys):
             yield key, copies
             for each in keys:
@@ -65,10 +65,6 @@ def keys_reached(name: Name, moves: Moves) -> list[str]:
             numbers[~step.axis] += count * step.by
         keys.append(name.stem.key(numbers))
     return keys
-
-
-def _key_moves(copy: Copy) -> Moves:
-    return [(length, step) for length, step in copy.block.moves if step.axis < 0]
 
 
 def _by_key(placed: list[Placed]) -> Solved:
@@ -172,7 +168,7 @@ def _rank_digits(tensors: Tensors, name: Name, copy: Copy) -> Iterator[Digit]:
     for length, step, (axis, by) in copy.block.digits:
         if step.axis < 0 and by:
             yield Digit(length, step, Step(axis, by))
-        elif by == 1 and axis >= 0 and length > shape[axis] and not _key_moves(copy):
+        elif by == 1 and axis >= 0 and length > shape[axis] and not on_key(copy.block.moves):
             numbers = range(len(name.numbers))
             yield from (Digit(1, Step(~at, 1), Step(axis, length)) for at in numbers)
 
@@ -182,7 +178,7 @@ def _with_common_digits(copies: Copies) -> Copies:
 
     Where every rank has its own queries but two share a key head, a rank's number is two digits.
     """
-    cuts = {step for copy in copies for _, step in _key_moves(copy)}
+    cuts = {step for copy in copies for _, step in on_key(copy.block.moves)}
     return [
         _with_digits(copy, tuple(part for digit in copy.block.digits for part in _cut(digit, cuts)))
         for copy in copies

@@ -20,9 +20,9 @@ class Majority:
 
     def __init__(self, tensors: Tensors, expected: Views, singles: list[Draft]) -> None:
         self.tensors, self.expected, self.singles = tensors, expected, singles
-        self._makers = {key: each for each in singles for key in each.shown.actual}
-        self._takers = {key: each for each in singles for key in each.shown.sources}
-        self._disordered = {each.shown for pair in out_of_order(singles) for each in pair}
+        self._makers = {key: each for each in singles for key in each.evidence.actual}
+        self._takers = {key: each for each in singles for key in each.evidence.sources}
+        self._disordered = {each.evidence for pair in out_of_order(singles) for each in pair}
         self._overruled: set[Evidence] = set()
         self._settled: set[Evidence] = set()
         self._support: dict[Evidence, int] = {}
@@ -36,14 +36,14 @@ class Majority:
 
     def drafts(self) -> Iterator[Draft]:
         joined = sorted(join(self.singles), key=lambda each: -len(each.singles))
-        self._support = {one.shown: len(each.singles) for each in joined for one in each.singles}
+        self._support = {one.evidence: len(each.singles) for each in joined for one in each.singles}
         for draft in (each for each in reversed(joined) if len(each.singles) > 1):
             self._wanted |= {
                 key: source for source, key in self._applications(tidied(draft)).items()
             }
         for draft in joined:
-            members = [each for each in draft.singles if each.shown not in self._overruled]
-            self._settled |= {each.shown for each in members}
+            members = [each for each in draft.singles if each.evidence not in self._overruled]
+            self._settled |= {each.evidence for each in members}
             if len(members) == len(draft.singles) and (general := self._general(tidied(draft))):
                 yield general
                 continue
@@ -52,23 +52,20 @@ class Majority:
 
     def _general(self, draft: Draft) -> Draft | None:
         """``draft``, if it should apply wherever it can. It overrules the layers in its way."""
-        own = {each.shown.actual[0] for each in draft.singles}
-        shapes = {each.shown.shapes for each in draft.singles}
+        own = {each.evidence.actual[0] for each in draft.singles}
+        shapes = {each.evidence.shapes for each in draft.singles}
         agreeing, breaking = [], []
         for source, key in self._applications(draft).items():
             is_there = key in self.tensors.actual_names
             rival = self._makers.get(key) if is_there else self._takers.get(source)
-            if key in own or rival is None or rival.shown in self._overruled:
+            if key in own or rival is None or rival.evidence in self._overruled:
                 continue
-            if rival.shown in self._settled:
+            if rival.evidence in self._settled:
                 return None
-            is_alike = (rival.shown.shapes[0], self.expected[source].shape) in shapes
+            is_alike = (rival.evidence.shapes[0], self.expected[source].shape) in shapes
             breaks = (self._breaks if is_there else self._is_odd)(draft, rival, source)
-            if (
-                is_there
-                and rival.form == draft.singles[0].form
-                and rival.shown.sources[0] == source
-            ):
+            has_the_form = rival.form == draft.singles[0].form
+            if is_there and has_the_form and rival.evidence.sources[0] == source:
                 agreeing.append(rival)
             elif is_alike and breaks:
                 breaking.append(rival)
@@ -77,7 +74,7 @@ class Majority:
         general = draft._replace(members=(*draft.singles, *agreeing))
         if not self._fits(general):
             return None
-        self._overruled.update(rival.shown for rival in (*agreeing, *breaking))
+        self._overruled.update(rival.evidence for rival in (*agreeing, *breaking))
         return general
 
     def _applications(self, draft: Draft) -> dict[str, str]:
@@ -90,15 +87,15 @@ class Majority:
 
     def _breaks(self, draft: Draft, rival: Draft, source: str) -> bool:
         """Whether a layer is made otherwise than by ``draft``. Gaps in the numbers are no fault."""
-        if rival.form != draft.singles[0].form or rival.shown in self._disordered:
+        if rival.form != draft.singles[0].form or rival.evidence in self._disordered:
             return True
         taker = self._takers.get(source, rival)  # If each has the other's source, it is a swap.
-        return self._wanted.get(taker.shown.actual[0]) == rival.shown.sources[0]
+        return self._wanted.get(taker.evidence.actual[0]) == rival.evidence.sources[0]
 
     def _is_odd(self, draft: Draft, rival: Draft, source: str) -> bool:
         """Whether one layer alone has another name in actual, though it is like the others."""
-        is_alone = self._support[rival.shown] == 1 < len(draft.singles)
-        return is_alone and self._layer(source) == self._layer(draft.shown.sources[0])
+        is_alone = self._support[rival.evidence] == 1 < len(draft.singles)
+        return is_alone and self._layer(source) == self._layer(draft.evidence.sources[0])
 
     def _layer(self, key: str) -> set[Stem] | None:
         """The weights that expected has in the layer of ``key``."""
@@ -112,4 +109,6 @@ class Majority:
         except Error:
             return False
         made = {(each.key, each.uses[0].key) for each in built}
-        return all((each.shown.actual[0], each.shown.sources[0]) in made for each in draft.singles)
+        return all(
+            (each.evidence.actual[0], each.evidence.sources[0]) in made for each in draft.singles
+        )

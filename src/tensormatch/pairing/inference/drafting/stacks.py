@@ -5,7 +5,7 @@ from collections.abc import Hashable
 
 from tensormatch.pairing.inference.drafting.folding import keys_reached
 from tensormatch.pairing.inference.search.copies import Copies, Copy, Tensors
-from tensormatch.pairing.inference.search.strides import Step
+from tensormatch.pairing.inference.search.strides import Step, on_key
 from tensormatch.pairing.names import Stem
 
 Numbers = tuple[int, ...]
@@ -54,7 +54,7 @@ def _is_outer(one: Step, other: Step) -> bool:
 
 
 def _keys(tensors: Tensors, copy: Copy) -> list[str]:
-    moves = [(length, step) for length, step in copy.block.source_moves if step.axis < 0]
+    moves = on_key(copy.block.source_moves)
     return keys_reached(tensors.expected_names[copy.source.key], moves)
 
 

@@ -35,7 +35,7 @@ def suspects(tensors: Tensors, drafts: list[Draft]) -> dict[Evidence, str]:
     firsts = [draft.singles[0] for draft in drafts]
     found = itertools.chain(
         _reordered(singles),
-        ((single, single.shown.flaw) for single in singles if single.shown.flaw),
+        ((single, single.evidence.flaw) for single in singles if single.evidence.flaw),
         _unlike_the_others(tensors, singles),
         _transposed(singles),
         _mixed_up(tensors, singles),
@@ -48,7 +48,7 @@ def suspects(tensors: Tensors, drafts: list[Draft]) -> dict[Evidence, str]:
     )
     reasons: dict[Evidence, str] = {}
     for single, reason in found:
-        reasons.setdefault(single.shown, f"{single.shown.actual[0]}: {reason}")
+        reasons.setdefault(single.evidence, f"{single.evidence.actual[0]}: {reason}")
     return reasons
 
 
@@ -64,22 +64,27 @@ def out_of_order(singles: Iterable[Draft]) -> Iterator[tuple[Draft, Draft]]:
     for (count, _), row in rows.items():
         if count == 1 or _count_together(row):
             pairs = itertools.pairwise(sorted(row, key=lambda single: single.constants))
-            yield from ((one, other) for one, other in pairs if one.shown.start > other.shown.start)
+            yield from (
+                (one, other) for one, other in pairs if one.evidence.start > other.evidence.start
+            )
 
 
 def _count_together(row: list[Draft]) -> bool:
     """Whether two of actual's numbers count one thing, as a stage and a layer within it do."""
-    starts = {single.shown.start for single in row}
+    starts = {single.evidence.start for single in row}
     varying = sum(len(set(column)) > 1 for column in zip(*starts, strict=False))
     return len(starts) == len(row) and varying == 1
 
 
 def _reordered(singles: list[Draft]) -> Iterator[Suspect]:
     for one, other in out_of_order(singles):
-        source, earlier = one.shown.sources[0], other.shown.sources[0]
+        source, earlier = one.evidence.sources[0], other.evidence.sources[0]
         if source == earlier:
             source, earlier = f"a later part of {source}", "an earlier one"
-        yield one, f"out of order: it holds {source}, and {other.shown.actual[0]} holds {earlier}"
+        yield (
+            one,
+            f"out of order: it holds {source}, and {other.evidence.actual[0]} holds {earlier}",
+        )
 
 
 def _miscounted(singles: list[Draft]) -> Iterator[Suspect]:
@@ -87,17 +92,17 @@ def _miscounted(singles: list[Draft]) -> Iterator[Suspect]:
     for step in (1, -1):
         rows: dict[Hashable, list[tuple[tuple[int, ...], tuple[int, ...], Draft]]] = {}
         for single in singles:
-            counted, other = (single.shown.actual[0], single.shown.sources[0])[::step]
+            counted, other = (single.evidence.actual[0], single.evidence.sources[0])[::step]
             (name, counters), (text, numbers) = serial_name(counted), numbered_name(other)
-            rows.setdefault((name, text, single.shown.shapes), []).append(
+            rows.setdefault((name, text, single.evidence.shapes), []).append(
                 (counters, numbers, single)
             )
         for row in rows.values():
             row.sort(key=lambda entry: entry[:2])
             for (_, earlier, one), (_, later, other_one) in itertools.pairwise(row):
                 if earlier > later:
-                    held = f"{other_one.shown.actual[0]} holds {other_one.shown.sources[0]}"
-                    yield one, f"out of order: it holds {one.shown.sources[0]}, and {held}"
+                    held = f"{other_one.evidence.actual[0]} holds {other_one.evidence.sources[0]}"
+                    yield one, f"out of order: it holds {one.evidence.sources[0]}, and {held}"
 
 
 def _crossed(drafts: list[Draft]) -> Iterator[Suspect]:
@@ -116,30 +121,30 @@ def _crossed(drafts: list[Draft]) -> Iterator[Suspect]:
 
 def _unlike_the_others(tensors: Tensors, singles: list[Draft]) -> Iterator[Suspect]:
     """Layers of one weight that are made in different ways, where none was enough of a majority."""
-    for weight in largest_first(singles, lambda each: (each.stems[0], each.shown.shapes)):
-        usual, *others = largest_first(weight, lambda each: each.shown.way)
+    for weight in largest_first(singles, lambda each: (each.stems[0], each.evidence.shapes)):
+        usual, *others = largest_first(weight, lambda each: each.evidence.way)
         stem, layers = usual[0].stems[1], _layers(usual)
         # If two ways draw on one layer, actual's number tells two weights or ranks of it apart.
         while sharing := [way for way in others if not layers.isdisjoint(_layers(way))]:
             others = [way for way in others if layers.isdisjoint(_layers(way))]
             layers.update(*map(_layers, sharing))
         for way in others:
-            numbers = min(tensors.expected_names[each.shown.sources[0]].numbers for each in way)
+            numbers = min(tensors.expected_names[each.evidence.sources[0]].numbers for each in way)
             if len(numbers) == len(stem.widths) and stem.key(numbers) in tensors.expected:
-                yield way[0], f"it is not made in the same way as {usual[0].shown.actual[0]}"
+                yield way[0], f"it is not made in the same way as {usual[0].evidence.actual[0]}"
 
 
 def _layers(singles: list[Draft]) -> set[tuple[int, ...]]:
-    return {layer for single in singles for layer in single.shown.layers}
+    return {layer for single in singles for layer in single.evidence.layers}
 
 
 def _on_fewer_ranks(tensors: Tensors, singles: list[Draft]) -> Iterator[Suspect]:
     """A tensor that only some ranks have, while others are replicated on more of them."""
     most: Counter[tuple[str, ...]] = Counter()
     for single in singles:
-        if not may_be_tied(single.shown.sources):  # Two stages of a pipeline may share those.
+        if not may_be_tied(single.evidence.sources):  # Two stages of a pipeline may share those.
             parts = single.stems[0].parts
-            most |= Counter({parts[: at + 1]: count for at, count in single.shown.replicas})
+            most |= Counter({parts[: at + 1]: count for at, count in single.evidence.replicas})
     ranks: dict[tuple[Stem, int], set[int]] = {}
     for stem, numbers in tensors.actual_names.values():
         for at, number in enumerate(numbers):
@@ -154,41 +159,44 @@ def _on_fewer_ranks(tensors: Tensors, singles: list[Draft]) -> Iterator[Suspect]
 def _transposed(singles: list[Draft]) -> Iterator[Suspect]:
     """A layer with its axes in another order than most, though their order would fit it too."""
     for weight in largest_first(
-        singles, lambda each: (each.stems, tuple(map(len, each.shown.shapes)))
+        singles, lambda each: (each.stems, tuple(map(len, each.evidence.shapes)))
     ):
-        usual, *others = largest_first(weight, lambda each: each.shown.axes)
-        axes = usual[0].shown.axes
+        usual, *others = largest_first(weight, lambda each: each.evidence.axes)
+        axes = usual[0].evidence.axes
         for single in (single for way in others if len(way) < len(usual) for single in way):
-            (shape, source_shape), own = single.shown.shapes, single.shown.axes
+            (shape, source_shape), own = single.evidence.shapes, single.evidence.axes
             is_whole = len(own) == len(axes) == len(shape) == len(source_shape)
             if is_whole and all(at >= 0 and source_shape[at] == shape[to] for at, to in axes):
-                yield single, f"its axes are not in the same order as in {usual[0].shown.actual[0]}"
+                yield (
+                    single,
+                    f"its axes are not in the same order as in {usual[0].evidence.actual[0]}",
+                )
 
 
 def _mixed_up(tensors: Tensors, singles: list[Draft]) -> Iterator[Suspect]:
     """A module whose tensors changed places, where only their order names them, as in Keras."""
     for weight in largest_first(
-        singles, lambda each: (each.stems[0], leaf_of(each.shown.actual[0]))
+        singles, lambda each: (each.stems[0], leaf_of(each.evidence.actual[0]))
     ):
-        usual, *others = largest_first(weight, lambda each: leaf_of(each.shown.sources[0]))
-        leaf = leaf_of(usual[0].shown.sources[0])
+        usual, *others = largest_first(weight, lambda each: leaf_of(each.evidence.sources[0]))
+        leaf = leaf_of(usual[0].evidence.sources[0])
         for single in (single for way in others if 2 * len(way) < len(usual) for single in way):
-            source = single.shown.sources[0]
+            source = single.evidence.sources[0]
             sibling = tensors.expected.get(module_of(source) + leaf)
-            if sibling and sibling.shape == single.shown.shapes[1]:
+            if sibling and sibling.shape == single.evidence.shapes[1]:
                 yield single, f"it holds {source}, where the other layers have their {leaf}"
 
 
 def _misnamed(tensors: Tensors, singles: list[Draft]) -> Iterator[Suspect]:
     """Names that contradict the values. A fused tensor may be named after any one of its parts."""
-    in_order = sorted(singles, key=lambda single: single.shown.start)
-    for source, sharing in grouped(in_order, lambda single: single.shown.sources[0]).items():
-        keys = [single.shown.actual[0] for single in sharing]
-        is_split = all(single.shown.start != sharing[0].shown.start for single in sharing[1:])
+    in_order = sorted(singles, key=lambda single: single.evidence.start)
+    for source, sharing in grouped(in_order, lambda single: single.evidence.sources[0]).items():
+        keys = [single.evidence.actual[0] for single in sharing]
+        is_split = all(single.evidence.start != sharing[0].evidence.start for single in sharing[1:])
         if is_split and (order := _other_order(source, keys)):
             yield sharing[0], f"{order[0]} comes before {order[1]} in {source}, against its name"
         for single, key in zip(sharing, keys, strict=True):
-            sources = list(dict.fromkeys(single.shown.sources))
+            sources = list(dict.fromkeys(single.evidence.sources))
             pairs = itertools.product(keys if is_split else [key], sources)
             is_vague = is_vague_gate(key, tensors.actual) or is_vague_gate(source, tensors.expected)
             if not is_vague and all(itertools.starmap(contradiction, pairs)):
@@ -215,11 +223,11 @@ def _swapped(singles: list[Draft]) -> Iterator[Suspect]:
     """Two weights of one shape and depth whose names each fit the other's source better."""
 
     def kind(single: Draft) -> Hashable:
-        return single.shown.shapes, tuple(len(stem.widths) for stem in single.stems[:2])
+        return single.evidence.shapes, tuple(len(stem.widths) for stem in single.stems[:2])
 
     for group in largest_first(singles, kind):
         for one, other in itertools.combinations(group[:256], 2):
-            pairs = [(each.shown.actual[0], each.shown.sources[0]) for each in (one, other)]
+            pairs = [(each.evidence.actual[0], each.evidence.sources[0]) for each in (one, other)]
             if look_swapped(*pairs):
                 swap = f"it holds {pairs[0][1]}, and {pairs[1][0]} holds {pairs[1][1]}"
                 yield one, f"the names say the opposite: {swap}"
@@ -229,12 +237,12 @@ def _used_twice(tensors: Tensors, singles: list[Draft]) -> Iterator[Suspect]:
     """Values with two places, other than replicas on ranks and tied embeddings."""
     uses: dict[str, list[tuple[Draft, Take | None]]] = {}
     for single in singles:
-        for key, take in zip(single.shown.sources, single.shown.takes, strict=True):
+        for key, take in zip(single.evidence.sources, single.evidence.takes, strict=True):
             uses.setdefault(key, []).append((single, take))
     for source, users in uses.items():
         shape = tensors.expected[source].shape
         for (one, take), (other, other_take) in itertools.combinations(users[:256], 2):
-            keys = one.shown.actual[0], other.shown.actual[0]
+            keys = one.evidence.actual[0], other.evidence.actual[0]
             if one.stems[0] != other.stems[0] and may_be_tied([source, *keys]):
                 continue
             if _share_key_heads(source, one, other):
@@ -246,7 +254,7 @@ def _used_twice(tensors: Tensors, singles: list[Draft]) -> Iterator[Suspect]:
 
 def _share_key_heads(source: str, one: Draft, other: Draft) -> bool:
     """Whether two ranks take their own queries of a fused tensor, and so may share its keys."""
-    are_shards = one.stems[0] == other.stems[0] and one.shown.start != other.shown.start
+    are_shards = one.stems[0] == other.stems[0] and one.evidence.start != other.evidence.start
     return are_shards and {"query", "key"} <= set(module_roles(source))
 
 

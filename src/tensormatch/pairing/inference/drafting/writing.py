@@ -12,7 +12,7 @@ from tensormatch.pairing.inference.drafting.drafts import Draft, Evidence
 from tensormatch.pairing.inference.drafting.folding import keys_reached
 from tensormatch.pairing.inference.drafting.stacks import flaw_in
 from tensormatch.pairing.inference.search.copies import Copies, Copy, Tensors
-from tensormatch.pairing.inference.search.strides import Block, Digit, Moves, Step
+from tensormatch.pairing.inference.search.strides import Block, Digit, Moves, Step, on_key
 from tensormatch.pairing.maps.keys import Number
 from tensormatch.pairing.maps.rules import Rule, Source, Take, Zeros
 from tensormatch.pairing.names import Name, Stem
@@ -61,7 +61,7 @@ def _draft(tensors: Tensors, key: str, copies: Copies) -> Draft:
         raise Irregular
     copies = sorted(copies, key=lambda copy: copy.block.origin)
     name, shape = tensors.actual_names[key], tensors.actual[key].shape
-    key_moves = _on_key(copies[0].block.moves)
+    key_moves = on_key(copies[0].block.moves)
     placeholders = _placeholders(name.stem, key_moves, "rank", taken=())
     sizes: dict[str, int | None] = {placeholders[step]: length for length, step in key_moves}
     parts = [_Part(tensors, copy, len(shape), placeholders, sizes) for copy in copies]
@@ -114,10 +114,6 @@ def _source_origin(block: Block, *, in_stack: bool) -> tuple[int, ...]:
     """The origin along the source's axes of which a tensor takes one slice, or along the others."""
     kept = {digit.source.axis for digit in _inner_digits(block) if digit.source.by}
     return tuple(at for axis, at in enumerate(block.source_origin) if (axis in kept) != in_stack)
-
-
-def _on_key(moves: Moves) -> Moves:
-    return [(length, step) for length, step in moves if step.axis < 0]
 
 
 def _runs(start: int, moves: Moves, axis: int) -> _Runs:
@@ -203,7 +199,7 @@ class _Part:
         digits = copy.block.digits
         self.names = {d: placeholders[d.actual] for d in digits if d.actual in placeholders}
         self.lengths = {digit: digit.length for digit in digits}
-        key_moves = _on_key(copy.block.source_moves)
+        key_moves = on_key(copy.block.source_moves)
         self.keys = keys_reached(self.name, key_moves)
         self.numbers = _numbers(self.name, self._name_stack(tensors, key_moves))
         sources, places = {d: d.source for d in digits}, {d: d.actual for d in digits}

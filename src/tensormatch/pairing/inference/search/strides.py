@@ -81,6 +81,11 @@ class Block(NamedTuple):
         return actual, source
 
 
+def on_key(moves: Moves) -> Moves:
+    """The moves that count in a number of the tensor's key, and not along one of its axes."""
+    return [(length, step) for length, step in moves if step.axis < 0]
+
+
 def _strided(array: np.ndarray, origin: Index, moves: Moves) -> np.ndarray:
     rest: Any = (*(slice(at, None) for at in origin), ...)
     strides = [step.by and step.by * array.strides[step.axis] for _, step in moves]
