@@ -1,7 +1,7 @@
 """One small adapter for each kind of array, behind `view_of`.
 
 No framework is imported to recognize its arrays: if the program has not imported it, the value
-cannot be one of them.
+cannot be one of them. An adapter that imports its framework is itself imported on first use.
 """
 
 import sys

@@ -86,7 +86,7 @@ def through_torch(value: Any) -> View | None:
         return None
     import torch
 
-    from tensormatch.backends.torch_tensors import tensor_view
+    from tensormatch.backends.torch_tensors import tensor_view  # It imports PyTorch.
 
     try:
         tensor = torch.from_dlpack(value)

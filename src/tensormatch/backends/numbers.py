@@ -92,6 +92,11 @@ def numbers_view(value: Any) -> View | None:
         if len(shape) > 1 and (floats := _floats(items)) is not None:
             return Numbers(floats.reshape(shape), value, _FLOAT64)
         kinds = set(map(type, items))
+    return _view_of_items(value, items, kinds, shape)
+
+
+def _view_of_items(value: Any, items: Any, kinds: set[type], shape: list[int]) -> View | None:
+    """A view of ``value``, whose innermost ``items`` have these types and fill ``shape``."""
     if not kinds <= _NUMBERS:
         if len(kinds) == 1 and isinstance(items[0], np.generic):  # These do have a dtype.
             typed = array_view(np.array(items).reshape(shape))

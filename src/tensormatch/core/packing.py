@@ -9,6 +9,9 @@ from tensormatch.core.boxes import Box, with_item, with_range
 from tensormatch.core.dtypes import DType
 from tensormatch.core.view import Derived, Points, View
 
+AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)
+"""The field of a 32-bit word in which AWQ stores each of eight codes."""
+
 
 def unpack_bits(packed: np.ndarray, bits: int) -> np.ndarray:
     """One byte for each value packed along the last axis."""

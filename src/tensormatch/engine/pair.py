@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from tensormatch.core.boxes import Box, Shape, corner, moved
-from tensormatch.core.view import View
+from tensormatch.core.view import Combined, View
 
 
 class Pair(NamedTuple):
@@ -38,3 +40,9 @@ class Pair(NamedTuple):
         shape, origin = self.placed()
         frame = shape, corner(moved(box, origin))
         return self.rearranged(lambda view: view.crop(box))._replace(frame=frame)
+
+
+def quantization_error(one: View, other: View) -> View | None:
+    """How far correct quantization can move each value, or ``None`` if neither side has any."""
+    own, others = (side.quantization and side.quantization.max_error for side in (one, other))
+    return Combined.of(own, others, np.add)

@@ -113,6 +113,6 @@ def _device_engine() -> ModuleType | None:
         import triton  # noqa: F401
     except ImportError:
         return None
-    from tensormatch.engine.gpu import device
+    from tensormatch.engine.gpu import device  # It imports Triton.
 
     return device

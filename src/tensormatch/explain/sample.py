@@ -148,11 +148,8 @@ class Sample:
             self.expected = widened(expected, self.carried[1])
         self.error = abs_error(self.actual, self.expected)
         self.magnitude = finite(abs(self.expected))
-        rtol, atol = tolerances(criterion, rounding_of(actual, expected))
-        self.limit = self.magnitude * rtol + atol
+        self.limit = self._limits(criterion, rounding_of(actual, expected))
         """The error that the criterion allows at each point."""
-        if self.extra_atol is not None:
-            self.limit += self.extra_atol
         self.bad = self._mismatches(criterion)
         """Whether each value is a mismatch."""
 
@@ -193,6 +190,11 @@ class Sample:
         both = self._kept[pairs.first] & self._kept[pairs.second]
         position = self._kept.cumsum() - 1
         return Neighbors(position[pairs.first[both]], position[pairs.second[both]])
+
+    def _limits(self, criterion: Criterion, rounding: Rounding) -> np.ndarray:
+        rtol, atol = tolerances(criterion, rounding)
+        limits = self.magnitude * rtol + atol
+        return limits if self.extra_atol is None else limits + self.extra_atol
 
     def _mismatches(self, criterion: Criterion) -> np.ndarray:
         plain = criterion.equal_nan and not criterion.bitwise and criterion.max_ulp is None

@@ -22,6 +22,8 @@ _GRADED, _SHADES = ("bad", "ok"), 6
 _LEFT, _TOP, _HEIGHT = 68, 10, 190
 """Where a chart's plot lies in its drawing."""
 _WIDTH, _WIDE = 400, 900
+_FLOOR, _CEILING = _HEIGHT - 8, 8
+"""Where the chart of layers puts the exact ones, and those with NaN or infinity."""
 
 
 def safe(text: str) -> str:
@@ -164,27 +166,25 @@ def layer_errors(layers: Sequence[LayerPoint], conclusion: str, own: bool = Fals
     """
     logs = [math.log10(x.rel_l2) for x in layers if x.rel_l2 and x.rel_l2 < math.inf]
     low, high = math.floor(min(logs, default=-7)), math.floor(max(logs, default=-1)) + 1
-    floor, ceiling = _HEIGHT - 8, 8
 
     def y_of(power: float) -> float:
-        return floor - 18 - (power - low) / (high - low) * (floor - ceiling - 36)
+        return _FLOOR - 18 - (power - low) / (high - low) * (_FLOOR - _CEILING - 36)
 
     step = _WIDE / len(layers)
     radius = min(max(step / 2, 1.5), 4)
-    diverged = next((i for i, layer in enumerate(layers) if layer.diverges), len(layers))
     ticks = [(y_of(p), _power(p)) for p in _powers(low, high)]
     marks = [f'<path class="grid" d="M0 {y:.1f}h{_WIDE}"/>' for y, _ in ticks]
     line, dots, lanes = [], [], {}
     for i, layer in enumerate(layers):
         shade, error = "bad4" if layer.diverges else "ok5", layer.rel_l2
         if layer.nonfinite:
-            y, shade, lanes[ceiling], said = float(ceiling), "nan", "NaN/inf", "NaN or inf"
+            y, shade, lanes[_CEILING], said = float(_CEILING), "nan", "NaN/inf", "NaN or inf"
         elif error is None or not error < math.inf:
             continue
         elif error:
             y, said = y_of(math.log10(error)), number(error)
         else:
-            y, lanes[floor], said = floor, "exact", "exact"
+            y, lanes[_FLOOR], said = _FLOOR, "exact", "exact"
         x = (i + 0.5) * step
         line.append(f"{x:.1f},{y:.1f}")
         dots.append(
@@ -192,20 +192,23 @@ def layer_errors(layers: Sequence[LayerPoint], conclusion: str, own: bool = Fals
             f"<title>{safe(layer.label)}: {said}</title></circle>"
         )
     marks += [f'<polyline points="{" ".join(line)}"/>', *dots]
-    if diverged < len(layers):
-        x = (diverged + 0.5) * step
-        anchor, dx = ("start", 8) if x < _WIDE / 2 else ("end", -8)
-        y = floor - 8 if anchor == "start" else ceiling + 12  # Errors rise, so these are empty.
-        marks.append(
-            f'<path class="first" d="M{x:.1f} 0v{_HEIGHT}"/><text class="first" x="{x + dx:.1f}" '
-            f'y="{y}" text-anchor="{anchor}">{safe(conclusion)}</text>'
-        )
+    if (diverged := next((i for i, x in enumerate(layers) if x.diverges), None)) is not None:
+        marks.append(_first_divergence((diverged + 0.5) * step, conclusion))
     places = sorted({(len(layers) - 1) * part // 8 for part in range(9)})
     marks += [
         _x_axis([((i + 0.5) * step, str(i)) for i in places], "layer, in order of running", _WIDE),
         _y_axis([*ticks, *lanes.items()], "relative L2 error"),
     ]
     return _figure("Each layer's own error" if own else "Error, layer by layer", marks, [], _WIDE)
+
+
+def _first_divergence(x: float, conclusion: str) -> str:
+    """A vertical line, with the conclusion in the corner that rising errors leave free."""
+    anchor, dx, y = ("start", 8, _FLOOR - 8) if x < _WIDE / 2 else ("end", -8, _CEILING + 12)
+    return (
+        f'<path class="first" d="M{x:.1f} 0v{_HEIGHT}"/><text class="first" x="{x + dx:.1f}" '
+        f'y="{y}" text-anchor="{anchor}">{safe(conclusion)}</text>'
+    )
 
 
 def _powers(low: float, high: float) -> Iterator[int]:

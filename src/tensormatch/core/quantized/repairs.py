@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tensormatch.core.assembled import concatenate
-from tensormatch.core.boxes import whole, with_range
+from tensormatch.core.boxes import inverse, whole, with_range
+from tensormatch.core.packing import AWQ_PLACES
 from tensormatch.core.quantized import terms
 from tensormatch.core.quantized.affine import Affine, Dequantized, constant
 from tensormatch.core.view import View
@@ -19,8 +20,8 @@ _ORDERS = {
     "the two nibbles of each byte are swapped, in AWQ's order": (2, 3, 0, 1, 6, 7, 4, 5),
     "the nibbles of each word are reversed": (7, 6, 5, 4, 3, 2, 1, 0),
     "the bytes of each word are reversed": (6, 7, 4, 5, 2, 3, 0, 1),
-    "the nibbles are in plain order where AWQ's is needed": (0, 2, 4, 6, 1, 3, 5, 7),
-    "the nibbles are in AWQ's order where plain order is needed": (0, 4, 1, 5, 2, 6, 3, 7),
+    "the nibbles are in plain order where AWQ's is needed": inverse(AWQ_PLACES),
+    "the nibbles are in AWQ's order where plain order is needed": AWQ_PLACES,
 }
 """Where each of a run of codes is found, after each mistake in packing them."""
 
@@ -49,14 +50,14 @@ def rescaled(parts: Affine, factor: float) -> Affine:
 
 def _inverted(parts: Affine) -> Iterator[Repair]:
     levels = parts.levels  # They depend on the scale's type, which the reciprocal does not keep.
-    inverse = parts._replace(
+    inverted = parts._replace(
         scale=terms.reciprocal(parts.scale), rounding=2 * levels.rounding, clipping=levels.clipping
     )
-    yield Repair("inverted_scale", "each scale is the reciprocal of the right one", inverse)
+    yield Repair("inverted_scale", "each scale is the reciprocal of the right one", inverted)
     if parts.factor is not None:
-        inverse = parts._replace(factor=terms.reciprocal(parts.factor))
+        inverted = parts._replace(factor=terms.reciprocal(parts.factor))
         yield Repair(
-            "inverted_scale", "the global scale is the reciprocal of the right one", inverse
+            "inverted_scale", "the global scale is the reciprocal of the right one", inverted
         )
 
 

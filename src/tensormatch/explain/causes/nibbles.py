@@ -5,12 +5,13 @@ from functools import partial
 
 import numpy as np
 
+from tensormatch.core.boxes import inverse
+from tensormatch.core.packing import AWQ_PLACES
 from tensormatch.explain.claims import EVIDENCE_BITS, Claim, guess
 from tensormatch.explain.evidence import Evidence
 from tensormatch.explain.sample import widened
 
-_AWQ_ORDERS = ([0, 4, 1, 5, 2, 6, 3, 7], [0, 2, 4, 6, 1, 3, 5, 7])
-"""AWQ's order of the eight values in a word, and its inverse."""
+_AWQ_ORDERS = list(AWQ_PLACES), list(inverse(AWQ_PLACES))
 
 
 def swapped_nibbles(evidence: Evidence) -> Iterator[Claim]:

@@ -8,7 +8,8 @@ import numpy as np
 from tensormatch.core.quantized import terms
 from tensormatch.core.quantized.affine import Affine, Dequantized
 from tensormatch.core.quantized.repairs import Repair, repairs, rescaled
-from tensormatch.core.view import Combined, View
+from tensormatch.core.view import View
+from tensormatch.engine.pair import quantization_error
 from tensormatch.explain.claims import Claim, guess
 from tensormatch.explain.evidence import Evidence
 from tensormatch.explain.sample import Rounding, abs_error, finite, values_at
@@ -88,8 +89,7 @@ def _claim(
     repaired, pair = repair.parts.view(), evidence.pair
     pair = pair._replace(actual=repaired) if role == "actual" else pair._replace(expected=repaired)
     if pair.extra_atol is not None:
-        own, others = (v.quantization and v.quantization.max_error for v in (repaired, other))
-        pair = pair._replace(extra_atol=Combined.of(own, others, np.add))
+        pair = pair._replace(extra_atol=quantization_error(repaired, other))
     text = repair.text if role == "actual" else f"in expected, {repair.text}"
     sample = evidence.sample
     return Claim(

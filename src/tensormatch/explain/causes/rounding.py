@@ -113,11 +113,7 @@ def _claim(evidence: Evidence, side: str, steps: _Steps) -> Iterator[Claim]:
         return
     step, wide_step = steps.around(narrow), steps.around(wide)
     multiples = np.rint(narrow / step)
-    if 16 * np.count_nonzero(multiples[bad]) < np.count_nonzero(wide[bad]):
-        return  # Zero is on every grid.
-    if not np.ptp(narrow[bad] if evidence.statistics.mismatched >= 16 else narrow):
-        return  # A single value, everywhere or at many mismatches, comes from a clamp or a fill.
-    if side == "expected" and not _uses_every_digit(multiples):
+    if _lies_on_steps_anyway(evidence, side, narrow, wide, multiples):
         return
     changed = (wide != np.rint(wide / wide_step) * wide_step)[bad]
     if 2 * np.count_nonzero(changed) <= len(changed):
@@ -131,21 +127,37 @@ def _claim(evidence: Evidence, side: str, steps: _Steps) -> Iterator[Claim]:
     if len(changed) < 16 and (truncated_to_own or not all_true(abs(off) <= step / 16)):
         return
 
-    reach = 0.5 if verb == "rounded" else 1.0
-    relative = 0.0 if steps.mantissa is None else reach * 2.0**-steps.mantissa
-    criterion = evidence.loosened(relative * (1 + relative), reach * steps.least)
     text = _text(side, verb, steps, dtype)
     # Being on the narrow grid is the evidence. What the whole must show is that no error is larger.
     yield Claim(
         evidence,
         guess("rounded", text, side=side, to=steps.name, truncated=verb == "truncated"),
-        [Check(evidence.pair, criterion)],
+        [Check(evidence.pair, _criterion_for(evidence, steps, verb))],
         actual=np.where(sample.error <= 1.25 * step, sample.expected + off, sample.actual),
         rounding=Rounding(2.0**-23),  # Decimal steps have no exact floats.
         # Values that were rounded to the same one lie on the steps by the same chance.
         needed=EVIDENCE_BITS * len(changed) / len(np.unique(narrow[bad])),
         conclusion=EVERY_MISMATCH,
     )
+
+
+def _lies_on_steps_anyway(
+    evidence: Evidence, side: str, narrow: np.ndarray, wide: np.ndarray, multiples: np.ndarray
+) -> bool:
+    """Whether something other than rounding makes ``narrow`` whole ``multiples`` of the steps."""
+    bad = evidence.sample.bad
+    if 16 * np.count_nonzero(multiples[bad]) < np.count_nonzero(wide[bad]):
+        return True  # Zero is on every grid.
+    if not np.ptp(narrow[bad] if evidence.statistics.mismatched >= 16 else narrow):
+        return True  # One value, everywhere or at many mismatches, comes from a clamp or a fill.
+    return side == "expected" and not _uses_every_digit(multiples)
+
+
+def _criterion_for(evidence: Evidence, steps: _Steps, verb: str) -> Criterion:
+    """The criterion that failed, with room for a rounding or a truncation to ``steps``."""
+    reach = 0.5 if verb == "rounded" else 1.0
+    relative = 0.0 if steps.mantissa is None else reach * 2.0**-steps.mantissa
+    return evidence.loosened(relative * (1 + relative), reach * steps.least)
 
 
 def _loses_digits(steps: _Steps, dtype: DType, other: DType) -> bool:

@@ -19,6 +19,14 @@ from tensormatch.explain.where.offsets import from_a_power_of_two
 from tensormatch.explain.where.region import Extent, Region
 from tensormatch.report.words import labeled
 
+_DIAGONALS = {
+    "on the diagonal": np.equal,
+    "above the diagonal": np.greater,
+    "below the diagonal": np.less,
+    "on and above the diagonal": np.greater_equal,
+    "on and below the diagonal": np.less_equal,
+}
+"""The words for each pattern, and how ``column - row`` compares with zero within it."""
 _FEW = 4
 _SEEN = 1 << 22
 """On a device, a larger tensor's diagonal is judged by the sample alone."""
@@ -54,15 +62,10 @@ def _few(evidence: Evidence) -> Pattern | None:
 
 def _diagonal(evidence: Evidence) -> Pattern | None:
     """Mismatches on one side of the diagonal of the last two axes."""
-    shape, counts = evidence.shape, evidence.region.shape
-    if len(shape) < 2 or min(shape[-2:]) < 3 or evidence.statistics.mismatched < 3:
+    if not _may_be_diagonal(evidence):
         return None
+    shape, sample = evidence.shape, evidence.sample
     rows, columns = shape[-2:]
-    if 2 * min(counts[-2:]) < min(rows, columns) or rows + columns > 1 << 22:
-        return None
-    if 3 * evidence.statistics.mismatched > 2 * evidence.statistics.count and rows == columns:
-        return None
-    sample = evidence.sample
     distance = sample.points[-1] - sample.points[-2]
     wrong = distance[sample.bad]
     if not len(wrong):
@@ -70,14 +73,8 @@ def _diagonal(evidence: Evidence) -> Pattern | None:
     low, high = int(smallest(wrong)), int(largest(wrong))
     if low < 0 < high and np.count_nonzero(wrong) < len(wrong):
         return None
-    everywhere = np.arange(1 - rows, columns)
-    for words, allowed in (
-        ("on the diagonal", everywhere == 0),
-        ("above the diagonal", everywhere > 0),
-        ("below the diagonal", everywhere < 0),
-        ("on and above the diagonal", everywhere >= 0),
-        ("on and below the diagonal", everywhere <= 0),
-    ):
+    for words, holds in _DIAGONALS.items():
+        allowed = holds(np.arange(1 - rows, columns), 0)
         if not (allowed[low + rows - 1] and allowed[high + rows - 1]):
             continue
         share = np.count_nonzero(allowed[distance[: sample.even] + rows - 1]) / sample.even
@@ -93,6 +90,17 @@ def _diagonal(evidence: Evidence) -> Pattern | None:
             words += ", in a sample"
         return Pattern(words, len(shape) - 2, allowed if proved else None, low < high)
     return None
+
+
+def _may_be_diagonal(evidence: Evidence) -> bool:
+    """Whether mismatches reach along most of a diagonal, and leave room for a clean triangle."""
+    shape, statistics = evidence.shape, evidence.statistics
+    if len(shape) < 2 or min(shape[-2:]) < 3 or statistics.mismatched < 3:
+        return False
+    rows, columns = shape[-2:]
+    if 2 * min(evidence.region.shape[-2:]) < min(rows, columns) or rows + columns > 1 << 22:
+        return False
+    return rows != columns or 3 * statistics.mismatched <= 2 * statistics.count
 
 
 def _none_outside(evidence: Evidence, allowed: np.ndarray) -> bool | None:

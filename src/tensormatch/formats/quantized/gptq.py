@@ -6,14 +6,12 @@ from functools import partial
 from tensormatch.core.boxes import whole
 from tensormatch.core.dtypes import DTYPES
 from tensormatch.core.errors import Error
-from tensormatch.core.packing import Fields
+from tensormatch.core.packing import AWQ_PLACES, Fields
 from tensormatch.core.quantized import terms
 from tensormatch.core.quantized.affine import Affine, constant
 from tensormatch.core.view import View
 from tensormatch.formats.quantized.weights import Settings, Weight, first_fitting, width
 
-_AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)
-"""The field of a word that holds each of eight outputs."""
 _WORDS = ("int32", "int16", "int8")
 _ROUNDING = 2.0**-7
 """Packers get the rounded weight in the model's type, often bfloat16, and round it again."""
@@ -75,7 +73,7 @@ def _awq_gemm(stored: Weight, settings: Settings) -> Affine:
     dtype = DTYPES[f"uint{width(settings, 'bits', (4,))}"]
 
     def unpacked(suffix: str) -> View:
-        return Fields(terms.transposed(stored.matrix(suffix, "int32")), dtype, -2, _AWQ_PLACES)
+        return Fields(terms.transposed(stored.matrix(suffix, "int32")), dtype, -2, AWQ_PLACES)
 
     symmetric = not settings.get("zero_point", True) and stored.get("qzeros") is None
     zero = constant(8) if symmetric else unpacked("qzeros")
