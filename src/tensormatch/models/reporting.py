@@ -44,7 +44,8 @@ def report_on(findings: Findings, judge: Judge) -> ModelReport:
         if entry := _entry(blamed.get(site.place, site)):
             nonfinite, path = bool(entry.nonfinite_mismatched), site.owner
             report.layers.append(Layer(path, entry.path, entry.rel_l2, nonfinite, not entry.ok))
-            others += [entry] * (site.place not in blamed)
+            if site.place not in blamed:
+                others.append(entry)
     others += _unpaired(findings, judge)
     report.entries += sorted(others, key=severity, reverse=True)
     report.noise = _noise(report.layers, findings.replayed)
@@ -96,11 +97,8 @@ def _reason(fault: Fault) -> str:
         parts[-1] += f", at step {site.step}"
     if site.match and not site.firm and site.match.value.origin:
         parts.append(f"the port computes it at {site.match.value.origin}")
-    unseen = [each for each in fault.gap if each.has_weights]
-    if unseen:
-        names = ", ".join(each.place.key.module for each in unseen[:3]) + ", ..." * (
-            len(unseen) > 3
-        )
+    if unseen := [each.place.key.module for each in fault.gap if each.has_weights]:
+        names = ", ".join(unseen if len(unseen) <= 3 else [*unseen[:3], "..."])
         parts.append(f"the fault may lie in {names}, whose output the port does not show")
     return "; ".join(filter(None, [*parts, fault.remark]))
 
@@ -165,7 +163,8 @@ def _unpaired(findings: Findings, judge: Judge) -> Iterator[Entry]:
     slots = {Key(c.module, c.number, p): s for c in calls if c.module for p, s in c.outputs.items()}
     paired = {site.slot for site in results}
     for part, slot in (findings.port.outputs or {}).items():
-        slots |= {Key("", 1, part): slot} if slot not in paired else {}
+        if slot not in paired:
+            slots[Key("", 1, part)] = slot
     for key, slot in slots.items():
         if judge.selects(key) and (slot.value not in taken or not key.module):
             yield Entry(str(key), "unexpected", ignored=True, actual=side_of(slot.value.view))
@@ -187,7 +186,7 @@ def _seen_through(sites: Sequence[Site]) -> Iterator[str]:
     for site in sites:
         if site.match and site.match.layout and not site.follows:
             words = site.match.layout.in_words(site.match.value.view.shape, site.shape)
-            for each in filter(None, [words, "returned in another order" * site.moved]):
+            for each in filter(None, [words, "returned in another order" if site.moved else None]):
                 counts[each] += 1
                 examples.setdefault(each, site)
     for words, count in counts.items():

@@ -31,7 +31,7 @@ class Side(NamedTuple):
         """With its inputs in the type that it takes."""
         if self.root is None:
             return self
-        from tensormatch.models.runtimes.torch_calls import own_inputs
+        from tensormatch.models.runtimes.torch_calls import own_inputs  # It imports PyTorch.
 
         return self._replace(inputs=own_inputs(self.inputs, self.root, self.input_type(other)))
 

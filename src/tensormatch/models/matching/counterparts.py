@@ -45,11 +45,11 @@ class Counterparts:
         own = {part: each for part, each in wanted.items() if part not in paired}
         offered = {part: slot for part, slot in slots.items() if part not in paired}
         for of_size, slots_of_size in _by_size(own, offered):
-            flat = [[p for p in parts if "." not in p] for parts in (of_size, slots_of_size)]
-            if len(flat[0]) == len(flat[1]) or len(slots_of_size) == len(flat[1]) == 1 == len(
-                slots
-            ):
-                for part, other in zip(*flat, strict=False):
+            outer = [part for part in of_size if "." not in part]
+            port_outer = [part for part in slots_of_size if "." not in part]
+            is_only_output = len(slots) == len(port_outer) == 1
+            if len(outer) == len(port_outer) or is_only_output:
+                for part, other in zip(outer, port_outer, strict=False):
                     paired[part] = slots_of_size.pop(other)
                     del of_size[part]
             paired |= self._nearest_first(of_size, slots_of_size)

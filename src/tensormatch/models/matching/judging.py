@@ -76,9 +76,8 @@ class Judge:
             mask = mask if mask and mask.read().any() else None
             rounding = rounding._replace(nudged=list(map(few, rounding.nudged)))
         try:
-            if are_identical(actual, expected) and (
-                same := _identical(place, expected, mask, options)
-            ):
+            is_copy = are_identical(actual, expected)
+            if is_copy and (same := _identical(place, expected, mask, options)):
                 return same
             rounded = not is_explicit(options) and actual.dtype.grid and expected.dtype.grid
             comparison = TensorComparison(

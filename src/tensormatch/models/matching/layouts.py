@@ -41,8 +41,11 @@ class Layout(NamedTuple):
     def in_words(self, own: Shape, wanted: Shape) -> str | None:
         """What the port did to a value of the shape ``own``, or ``None`` if it did nothing."""
         if self.picked is not None:
-            words = ["fused or padded"] * (math.prod(own) > math.prod(wanted))
-            return ", ".join(words + ["channels reordered"] * isinstance(self.picked, tuple))
+            changes = {
+                "fused or padded": math.prod(own) > math.prod(wanted),
+                "channels reordered": isinstance(self.picked, tuple),
+            }
+            return ", ".join(words for words, applies in changes.items() if applies)
         if self.order is not None:
             return "channels last" if is_channels_last(self, own, wanted) else "axes transposed"
         return None if own == wanted else "flattened or reshaped"

@@ -64,9 +64,8 @@ def _crossings(reference: Trace) -> Iterator[_Crossing]:
     for call, returning in events(reference):
         if call.module:
             slots = call.outputs if returning else call.inputs
-            yield _Crossing(
-                Key(call.module, call.number), "output" if returning else "input", slots
-            )
+            kind: Kind = "output" if returning else "input"
+            yield _Crossing(Key(call.module, call.number), kind, slots)
     yield _Crossing(Key(""), "result", reference.outputs or {})
 
 
@@ -77,7 +76,7 @@ def _matched(port: Trace, reference: Trace, judge: Judge, any_order: bool) -> di
     calls = {(call.module, call.number): call for call in port.finished}
     counterparts, views, cursor = Counterparts(port), {}, -1
     for key, kind, own in _crossings(reference):
-        call = calls.get((names.get(key.module, "\0"), key.call))
+        call = calls.get((names[key.module], key.call)) if key.module in names else None
         slots = port.outputs or {} if kind == "result" else getattr(call, f"{kind}s", {})
         keys = {part: key._replace(part=part) for part in own}
         wanted = {

@@ -84,9 +84,8 @@ class _Checks:
         run = rounds.search()
         if self.port_root is not None and not self._is_right(run, rounds):
             by_names, self.port.partners = self.port.partners, self._by_weights(run.sites)
-            if any(
-                by_names.get(path) != self.port.partners.get(path) for path in _order(run.sites)
-            ):
+            paths = _order(run.sites)
+            if any(by_names.get(path) != self.port.partners.get(path) for path in paths):
                 rounds = self._rounds(self.port, self.ways)
                 run = rounds.search()
         run = rounds.settled(run)
@@ -207,9 +206,8 @@ class _Checks:
             path: other for path, other in self.port.partners.items() if path in reference.modules
         }
         backwards = {other: path for path, other in paired.items()}
-        return rechecking.Alike(port, reference, backwards), rechecking.Alike(
-            reference, port, paired
-        )
+        of_port = rechecking.Alike(port, reference, backwards)
+        return of_port, rechecking.Alike(reference, port, paired)
 
     def _buffer_types(self) -> dict[torch.Tensor, torch.dtype]:
         return {} if self.port_root is None else self._alike[1].types
@@ -233,9 +231,8 @@ class _Checks:
         rechecking.widened_trace(*self.actual, of_port.arithmetic(), trace)
         port = replace(self.port, trace=trace, precision=Precision(DTYPES["float32"]))
         search = of_reference.arithmetic()
-        return trace, self._rounds(
-            port, Ways(search, [replace(search, nudge=NUDGE)])
-        ).settled().sites
+        ways = Ways(search, [replace(search, nudge=NUDGE)])
+        return trace, self._rounds(port, ways).settled().sites
 
     def _excuses(self, sites: list[Site], findings: Findings) -> dict[Site, str]:
         matched = {site.match.value for site in sites if site.match}

@@ -134,7 +134,8 @@ class _Roughness(Choices):
         self._narrow = partial(_narrowed, dtype if dtype in HALF else torch.bfloat16)
 
     def compute(self, func: Any, args: Any, kwargs: Any, sources: frozenset[Any]) -> Any:
-        remarks = [_KEPT] * any(t.dtype in HALF for t in dense_in((*args, *kwargs.values())))
+        reads_half = any(t.dtype in HALF for t in dense_in((*args, *kwargs.values())))
+        remarks = [_KEPT] if reads_half else []
         if getattr(func, "namespace", "aten") in ("aten", "prim"):
             result = super().compute(func, args, kwargs, sources)
         else:

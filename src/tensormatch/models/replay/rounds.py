@@ -150,7 +150,8 @@ class Rounds:
                 continue  # Its own error is not known yet.
             if is_compensated(site):
                 dropped.add(site)
-                self.compensated += [site] * (site.firm and not site.reordered)
+                if site.firm and not site.reordered:
+                    self.compensated.append(site)
             elif not (self._is_certain(site, bool(later[site])) or is_confirmed(site)):
                 dropped.add(site)
         for site in dropped:

@@ -128,9 +128,15 @@ class Run(Flow):
         chosen = self.chooser.choose(choice, tolerance, between_steps=not self._stack)
         return result if torch.equal(chosen, choice.own) else choice.result(chosen, result)
 
+    @property
+    def _caller(self) -> str:
+        """The path of the module that is running."""
+        return self._stack[-1].module if self._stack else ""
+
     def _entering(self, path: str, arguments: Any) -> Any:
-        caller = self._stack[-1].module if self._stack else ""
-        self._steps += self._is_method and not self._stack
+        caller = self._caller
+        if self._is_method and not self._stack:
+            self._steps += 1
         self._counts[path] += 1
         self._stack.append(frame := _Frame(path, self._counts[path], []))
         return self._crossing(frame, "input", caller, arguments)
@@ -144,9 +150,7 @@ class Run(Flow):
         self.progress()
         if not path and not self._is_method:
             return output
-        return self._crossing(
-            frame, "output", self._stack[-1].module if self._stack else "", output
-        )
+        return self._crossing(frame, "output", self._caller, output)
 
     def _crossing(self, frame: _Frame, kind: Kind, caller: str, held: Any) -> Any:
         """Visit the tensors that go into a call or come out of it."""

@@ -1,6 +1,6 @@
 """What happens at each site: a search for its counterpart, or a repeat of an earlier search."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -119,9 +119,7 @@ class Search:
             elif part in paired:
                 self._take(site, wanted[part], paired[part])
                 site.moved = place.kind != "input" and slots.get(part, site.slot) is not site.slot
-            elif site.expected_in_port and all(
-                s.value.view.size < site.size for s in slots.values()
-            ):
+            elif site.expected_in_port and _are_smaller(slots.values(), site):
                 site.echo_of = None  # Its partner returns too little, whatever other modules have.
             elif place.kind != "result" or self.port.trace.outputs is None:
                 self._look_up(site, wanted[part], slots)
@@ -239,3 +237,7 @@ class Repeat:
             if not earlier.follows and (new := self.port.replacement(earlier, view)):
                 replacements[part] = new
         return replacements
+
+
+def _are_smaller(slots: Iterable[Slot], site: Site) -> bool:
+    return all(slot.value.view.size < site.size for slot in slots)

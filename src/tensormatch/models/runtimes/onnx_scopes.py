@@ -29,29 +29,16 @@ class Call:
 
 def calls_in(graph: Any) -> list[Call]:
     """The calls in the order that they finish, without the whole model's."""
-    weights = {weight.name for weight in graph.initializer}
-    owners = {path for name in weights for path in lineage(name)}
-    variable = {value.name for value in graph.input} - weights
-    sizes: set[str] = set()
+    owners = {path for weight in graph.initializer for path in lineage(weight.name)}
     calls: list[Call] = []
     stack: list[Call] = []
     known: set[str] = set()
     makers: dict[str, list[Call]] = {}
     used: dict[Call, set[str]] = defaultdict(set)
-    for index, node in enumerate(graph.node):
-        sources = [name for name in sources_of(node) if name in variable]
-        if not sources:  # Constants are moved and shared freely, so their names mislead.
-            continue
-        variable.update(node.output)
-        weighted = any(name.endswith("weight") for name in node.input)  # As a table of positions.
-        if node.op_type in ("Shape", "Size") or (sizes.issuperset(sources) and not weighted):
-            sizes.update(node.output)  # Arithmetic on shapes is shared like constants.
-            continue
+    for index, node, sources, sizes in _computing_nodes(graph):
         scopes = _scopes(node, known, owners)
         known.update(module for module, _ in scopes)
-        kept = 0
-        while kept < min(len(stack), len(scopes)) and _continues(stack[kept], *scopes[kept]):
-            kept += 1
+        kept = _continued(stack, scopes)
         stack = stack[:kept] + [Call(*scope) for scope in scopes[kept:]]
         calls += stack[kept:]
         for name in sources:
@@ -71,6 +58,34 @@ def calls_in(graph: Any) -> list[Call]:
             if name in final or name in used[call]:
                 call.outputs.append(name)
     return sorted(calls, key=lambda call: (call.last, -len(call.module)))
+
+
+def _computing_nodes(graph: Any) -> Iterator[tuple[int, Any, list[str], set[str]]]:
+    """The nodes that work on the inputs' values, whose names tell their modules.
+
+    Each comes with its index, its sources that depend on the inputs, and the values so far that
+    are only sizes.
+    """
+    variable = {value.name for value in graph.input} - {each.name for each in graph.initializer}
+    sizes: set[str] = set()
+    for index, node in enumerate(graph.node):
+        sources = [name for name in sources_of(node) if name in variable]
+        if not sources:  # Constants are moved and shared freely, so their names mislead.
+            continue
+        variable.update(node.output)
+        weighted = any(name.endswith("weight") for name in node.input)  # As a table of positions.
+        if node.op_type in ("Shape", "Size") or (sizes.issuperset(sources) and not weighted):
+            sizes.update(node.output)  # Arithmetic on shapes is shared like constants.
+        else:
+            yield index, node, sources, sizes
+
+
+def _continued(stack: list[Call], scopes: list[tuple[str, str | None]]) -> int:
+    """How many of the open calls, from the outermost, a node with these ``scopes`` lies in."""
+    kept = 0
+    while kept < min(len(stack), len(scopes)) and _continues(stack[kept], *scopes[kept]):
+        kept += 1
+    return kept
 
 
 def _continues(call: Call, module: str, spelling: str | None) -> bool:
