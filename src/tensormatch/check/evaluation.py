@@ -4,8 +4,6 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from tensormatch.backends.containers import Leaf, Other
 from tensormatch.backends.numbers import Numbers
 from tensormatch.check import attributes, masks
@@ -17,10 +15,10 @@ from tensormatch.check.outcome import Outcome, scanned
 from tensormatch.core.dtypes import DTYPES, DType
 from tensormatch.core.errors import Error
 from tensormatch.core.margin import Margin
-from tensormatch.core.view import ArrayView, Combined, View
+from tensormatch.core.view import ArrayView, View
 from tensormatch.engine import scan, subnormals
 from tensormatch.engine.criterion import Criterion
-from tensormatch.engine.pair import Pair
+from tensormatch.engine.pair import Pair, quantization_error
 
 
 class TensorComparison:
@@ -206,7 +204,7 @@ class TensorComparison:
             self.extra_checks["ints"] = pair._replace(mask=masks.both(pair.mask, ints)), Criterion()
         if actual.type_name == expected.type_name:
             return pair
-        pair = pair._replace(extra_atol=_quantization_error(actual, expected))
+        pair = pair._replace(extra_atol=quantization_error(actual, expected))
         if within_a_step := tolerances.for_two_grids(pair):
             self.extra_checks["integer codes"] = within_a_step
         return pair
@@ -254,12 +252,6 @@ def _both_ints(actual: View, expected: View) -> View | None:
     if not (actual.mixed and expected.mixed):
         return None
     return ArrayView(actual.ints().reshape(expected.shape) & expected.ints(), DTYPES["bool"])
-
-
-def _quantization_error(actual: View, expected: View) -> View | None:
-    """How far correct quantization can move each value, or ``None`` if neither side has any."""
-    one, other = (side.quantization and side.quantization.max_error for side in (actual, expected))
-    return Combined.of(one, other, np.add)
 
 
 def _as_object(leaf: Leaf) -> Any:

@@ -59,6 +59,11 @@ def parse_json(source: Source, text: bytes | str, what: str) -> dict[str, Any]:
     return parsed
 
 
+def read_json(source: Source, what: str) -> dict[str, Any]:
+    """Read a file that holds a JSON object. Errors call it ``what``."""
+    return parse_json(source, read_whole(source, what), what)
+
+
 def parse_any_json(source: Source, text: bytes | str, what: str) -> Any:
     """Parse JSON. A repeated name is refused, since parsers disagree on its meaning."""
 

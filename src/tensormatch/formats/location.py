@@ -12,7 +12,7 @@ from tensormatch.core.dtypes import DType, dtype_of
 from tensormatch.core.errors import Error
 from tensormatch.core.layouts.layout import Layout
 from tensormatch.core.view import View
-from tensormatch.formats.contents import parse_json, read_whole, refuse_pointer
+from tensormatch.formats.contents import read_json, refuse_pointer
 from tensormatch.formats.io.source import File, Labeled, label_of
 from tensormatch.formats.io.zips import Archive
 
@@ -137,7 +137,7 @@ class Location(Labeled):
         if name not in self.names:
             return {}
         file = self.child(name).file
-        return parse_json(file, read_whole(file, "the config"), "the config")
+        return read_json(file, "the config")
 
     @cached_property
     def file(self) -> File:

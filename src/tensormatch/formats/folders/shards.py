@@ -3,7 +3,7 @@
 from typing import Any
 
 from tensormatch.formats import manifest
-from tensormatch.formats.contents import Contents, parse_json, read_whole
+from tensormatch.formats.contents import Contents, read_json
 from tensormatch.formats.io.companions import companion, numbered_names
 from tensormatch.formats.io.source import File
 from tensormatch.formats.location import Location
@@ -41,7 +41,7 @@ def lists_only(index: File, name: str) -> bool:
 
 
 def _weight_map(index: File) -> Any:
-    return parse_json(index, read_whole(index, "the index"), "the index").get("weight_map")
+    return read_json(index, "the index").get("weight_map")
 
 
 def read_numbered(shard: File) -> Contents:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from tensormatch.formats.contents import Contents, parse_json, read_whole
+from tensormatch.formats.contents import Contents, read_json
 from tensormatch.formats.folders.tree import read_subfolder
 from tensormatch.formats.jax.zarr_arrays import array_in, array_in_database, names_in_database
 from tensormatch.formats.location import Location
@@ -67,7 +67,7 @@ def _json(folder: Location, name: str) -> dict[str, Any]:
     if name not in folder.names:
         return {}
     file = folder.child(name).file
-    return parse_json(file, read_whole(file, name), name)
+    return read_json(file, name)
 
 
 def _aggregated(folder: Location) -> Contents:

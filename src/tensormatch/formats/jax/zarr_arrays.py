@@ -13,7 +13,7 @@ import tensorstore
 from tensormatch.core.boxes import Box, Shape, extent, holds, with_range, within
 from tensormatch.core.dtypes import dtype_of
 from tensormatch.core.view import View
-from tensormatch.formats.contents import Contents, parse_json, read_whole
+from tensormatch.formats.contents import Contents, read_json
 from tensormatch.formats.folders.tree import read_subfolder
 from tensormatch.formats.io.source import File, Labeled, Recent
 from tensormatch.formats.io.tars import Member
@@ -41,7 +41,7 @@ def _is_array(folder: Location) -> bool:
     if "zarr.json" not in folder.listing:
         return ".zarray" in folder.listing
     file = folder.child("zarr.json").file
-    return parse_json(file, read_whole(file, "zarr.json"), "zarr.json").get("node_type") == "array"
+    return read_json(file, "zarr.json").get("node_type") == "array"
 
 
 def array_in(folder: Location, complete: bool = False) -> View:

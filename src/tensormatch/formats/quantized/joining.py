@@ -12,7 +12,7 @@ from tensormatch.core.dtypes import DTYPES, DType
 from tensormatch.core.errors import Error
 from tensormatch.core.quantized.affine import Affine
 from tensormatch.core.view import View
-from tensormatch.formats.contents import Contents, parse_json, read_whole
+from tensormatch.formats.contents import Contents, read_json
 from tensormatch.formats.location import Location
 from tensormatch.formats.quantized import bitsandbytes, compressed_tensors, floats, gptq, mlx
 from tensormatch.formats.quantized.torchao import join_flattened
@@ -86,7 +86,7 @@ def _settings(folder: Location) -> Settings:
     for name, method in _OLD_CONFIGS.items():
         if name in folder.names:
             file = folder.child(name).file
-            found = parse_json(file, read_whole(file, "the config"), "the config")
+            found = read_json(file, "the config")
             found = {_OLD_NAMES.get(key, key): value for key, value in found.items()}
             return {"quant_method": method, **found} if "bits" in found else {}
     return {}
