@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 
 import tensormatch as tm
+from tensormatch.kernels.runners.torch_runner import TorchRunner
 
 ROWS = {"x": "R N"}, {"R": 6, "N": 20}
 
@@ -238,6 +239,48 @@ def test_a_criterion_replaces_the_automatic_one():
     nearly = lambda x: x * 2 * (1 + 2**-22)  # noqa: E731
     assert tm.check_kernel(nearly, double, *ROWS).ok
     assert not failure(nearly, double, *ROWS, max_ulp=1).report.ok
+
+
+def test_close_false_asks_for_equal_values():
+    assert tm.check_kernel(lambda x: x / 3, lambda x: x / 3, *ROWS, close=False)
+    failure(lambda x: x / 3, lambda x: x * (1 / 3), *ROWS, close=False)
+
+
+def test_a_map_is_refused():
+    rules = {"format": 1, "rule": [{"actual": "a", "expected": "b"}]}
+    with pytest.raises(tm.Error, match="takes no map"):
+        tm.check_kernel(lambda x: {"a": x}, lambda x: {"b": x}, *ROWS, map=rules)
+
+
+def test_a_kernel_that_forgets_to_return_is_told_so():
+    assert failure(lambda x: None, double, *ROWS).report.smallest.detail.startswith(
+        "None, expected float32"
+    )
+
+
+def test_a_kernel_without_a_backward_pass_is_told_so():
+    error = failure(lambda x: x.detach() * 2, double, *ROWS, grad=True)
+    assert "no output of the kernel requires grad" in str(error)
+
+
+def test_dropout_is_not_blamed_for_drawing_in_the_order_of_memory():
+    assert tm.check_kernel(F.dropout, F.dropout, *ROWS)
+
+
+def test_a_broken_device_ends_the_check(monkeypatch):
+    runs = []
+
+    def kernel(x):
+        runs.append(x.shape)
+        if len(runs) == 3:
+            monkeypatch.setattr(TorchRunner, "wait", lambda self: 1 / 0)
+            raise RuntimeError("an illegal memory access")
+        return x * 3
+
+    error = failure(kernel, double, *ROWS)
+    assert len(runs) == 3 and isinstance(error.__cause__, RuntimeError)
+    assert [entry.path for entry in error.report.entries] == ["kernel"]
+    assert "an illegal memory access" in error.report.smallest.detail
 
 
 def test_a_kernel_in_place_may_return_nothing():

@@ -25,10 +25,6 @@ class Values(NamedTuple):
     only: str | None = None
     """The one input that changes, if not all do."""
 
-    @property
-    def is_large(self) -> bool:
-        return self.scale > 1 or self.shift != 0
-
 
 class Strides(NamedTuple):
     """How one input is stored, if not in row-major order."""
@@ -73,6 +69,10 @@ class Case:
     @property
     def is_plain(self) -> bool:
         return self.values is None and self.strides is None
+
+    @property
+    def has_large_values(self) -> bool:
+        return self.values is not None and (self.values.scale > 1 or self.values.shift != 0)
 
     @property
     def variation(self) -> tuple[str | None, dict[str, str]]:

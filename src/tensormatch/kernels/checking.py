@@ -16,14 +16,14 @@ from tensormatch.kernels.runners import runner_for
 from tensormatch.kernels.shrinking import smallest
 from tensormatch.kernels.specification import specify
 from tensormatch.kernels.surveying import Survey, survey
-from tensormatch.kernels.trials import MOST_RUNS, Harness
+from tensormatch.kernels.trials import MOST_RUNS, Evidence, Harness
 from tensormatch.report.kernels import KernelReport
 from tensormatch.report.mismatch import MismatchError
 
 __tracebackhide__ = True  # pytest leaves this module's frames out of its tracebacks.
 
 
-@takes_options(without=["baseline"])
+@takes_options(without=["baseline", "map"])
 def check_kernel(
     kernel: Callable[..., Any],
     reference: Callable[..., Any],
@@ -110,7 +110,7 @@ def check_kernel(
         if weak := [(entry.path, entry.weak) for entry in outputs if entry.weak]:
             warn_of(weak)
         return report
-    if (comparison := reporting.comparison_of(found.telling)) is not None:
+    if not harness.broken and (comparison := reporting.comparison_of(found.telling)) is not None:
         for watcher in watchers:
             watcher(report, comparison)
     crashes = (trial.error for trial in found.trials if trial.failed)
@@ -120,9 +120,15 @@ def check_kernel(
 def _investigate(harness: Harness, found: Survey, report: KernelReport) -> None:
     """Add the clues and the smallest failing case to the report."""
     shown = found.telling
-    if len(found.trials) > 1:  # Otherwise the kernel refused the typical case, or broke the device.
-        with np.errstate(all="ignore"):
-            report.clues = investigate(harness, found.trials, found.telling)
-        if not any(clue.kind == "flaky" for clue in report.clues):
-            shown = smallest(harness, found.telling)
+    try:
+        if len(found.trials) > 1 and not harness.broken:  # A refused typical case is the only one.
+            with np.errstate(all="ignore"):
+                clues = investigate(harness, found.trials, found.telling)
+            reporting.add_clues(report, clues)
+            if not any(clue.kind == "flaky" for clue in clues):
+                shown = smallest(harness, found.telling)
+    except Exception:
+        if not harness.broken:  # Otherwise an experiment broke it, and no tensor can be read.
+            raise
+    shown = Evidence(harness.broken) if harness.broken else shown
     reporting.add_smallest(report, harness.specification, shown)

@@ -151,8 +151,6 @@ class Source:
         if probe.path in self._specification.drawn:
             shape = tuple(n for axis, n in enumerate(array.shape) if axis != probe.axis)
             fresh = self._normal("probe", shape, case.dtype, keep=False) * _PROBE_SCALE
-            if case.values is not None:
-                fresh = fresh * case.values.scale + case.values.shift
             values = self._runner.cast(fresh, dtype)
         else:
             length = array.shape[probe.axis]

@@ -41,6 +41,8 @@ _NO_ATTRIBUTES: dict[str, Any] = dict.fromkeys(
 )
 """These are checked against the reference's own results, and not those in float64."""
 _SAMPLE = 1 << 16
+_NOT_TRUNCATED = 0.02
+"""The share of a truncated result that the error of its float32 sums moves to another value."""
 
 
 class _Typical(NamedTuple):
@@ -117,7 +119,9 @@ class Judge:
     def _compare(self, case: Case, sides: Sides) -> Verdict:
         verdict = self._verdict(case, sides, self._comparison(case, sides, bias=True))
         # One rounded statistic, saved for the backward pass, rightly leans many gradients one way.
-        if verdict.biased and all(path.startswith(GRADIENT) for path in verdict.wrong):
+        if verdict.biased and all(
+            path.startswith(GRADIENT) and not _is_truncated(sides, path) for path in verdict.wrong
+        ):
             return self._verdict(case, sides, self._comparison(case, sides, bias=False))
         return verdict
 
@@ -153,7 +157,9 @@ class Judge:
         """The comparison under the user's options, with the automatic criterion where none is."""
         options, expected = self._options, dict(sides.expected)
         for path in expected:
-            if options.at(path).has_criterion:
+            if path in sides.actual and not numeric_view(sides.actual[path]):
+                expected[path] = sides.baseline.get(path)  # Name the type that was due.
+            elif options.at(path).has_criterion:
                 expected[path] = _target(sides, path, options.at(path))
         overrides = options.overrides and tuple(
             each._replace(changes=each.changes | _NO_ATTRIBUTES) for each in options.overrides
@@ -194,11 +200,25 @@ def _sides(outputs: Outputs, truth: Truth) -> Sides:
             "the reference returns nothing to compare; if it works in place, name the inputs "
             "that it overwrites in mutates"
         )
+    if not actual and "" in baseline:  # As None, and not as an empty container.
+        actual = {"": None}
     if bool(outputs.weights) != bool(truth.exact.weights):  # A function has none to compare.
         for results in (actual, exact, baseline):
             for name in (*outputs.weights, *truth.exact.weights):
                 results.pop(GRADIENT + name, None)
     return Sides(actual, exact, baseline, {}, in_place)
+
+
+def _is_truncated(sides: Sides, path: str) -> bool:
+    """Whether nearly every value is the exact one rounded toward zero, which no lean explains."""
+    view, exact = numeric_view(sides.actual.get(path)), on_host(sides.expected[path])
+    if view is None or view.dtype.grid is None or exact is None:
+        return False
+    size, grid = np.abs(np.asarray(view.values()).astype(exact.dtype)), view.dtype.grid
+    steps = np.maximum(np.ldexp(grid.rounding, np.frexp(size)[1]), grid.step)
+    with np.errstate(invalid="ignore"):
+        lost = np.abs(exact) - size
+        return bool(np.mean((lost < 0) | (lost >= steps)) < _NOT_TRUNCATED)
 
 
 def _target(sides: Sides, path: str, options: Options) -> Any:

@@ -4,7 +4,7 @@ Finding it costs many runs of the reference, so only a failure pays for it.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,8 @@ _NEAR_MISS = 4
 _GROSS = 1 / 16
 """The relative error that a gradient may have at large values. Attention's scores reach 1e5 there,
 and even a float32 log-sum-exp of those is off by several percent."""
+_ILL_CONDITIONED = 4
+"""Gradients get that room only if one of them magnifies a change of the inputs this many times."""
 _VANISHED = 2**-10
 """A gradient this far below its typical size is what remains of terms that cancel."""
 
@@ -107,7 +109,8 @@ class Room:
 
     def steps(self) -> list[Callable[[float], bool]]:
         """Each takes how many times its limit the error is, and returns whether it applied."""
-        return [self._nudge, self._round_inputs, self._round_steps] if self._choices else []
+        steps = [self._nudge, self._round_inputs, self._round_scores, self._round_steps]
+        return steps if self._choices else []
 
     def sides(self) -> Sides:
         """The sides with the nearest right choices. The baseline keeps the errors that it had."""
@@ -134,26 +137,39 @@ class Room:
         round an operand that it has scaled. Large values magnify that in a right kernel, as
         they do in flash attention, where the reference may cancel exactly.
         """
-        case, reference = self._case, self._leeway.reference
-        is_large = case.values is not None and case.values.is_large
-        gradients = [path for path in self._choices if path.startswith(GRADIENT)]
+        case, gradients = self._case, self._gradients()
+        paths = list(self._choices) if case.has_large_values and case.dtype.bits < 32 else gradients
+        if not paths:
+            return False
         amount = 2 * max(rounding_of(case.dtype), sum_rounding(case.dtype))
-        amounts = {amount: list(self._choices) if is_large and case.dtype.bits < 32 else gradients}
-        if is_large and gradients:
-            amounts[4 * rounding_of(DTYPES["bfloat16"])] = gradients
-        for share, paths in amounts.items():
-            exact = {path: self._choices[path].exact for path in paths}
-            draws = range((_MOST_DRAWS if is_large else _FEWEST_DRAWS) * bool(paths))
-            outputs = (reference.rounded(case, self._inputs, share, draw) for draw in draws)
-            results = (results_of(each, self._sides.in_place) for each in outputs)
-            self._allow(pair for each in results for pair in _paired(each, exact))
-        for path in gradients:
+        draws = _MOST_DRAWS if case.has_large_values or excess < _NEAR_MISS else _FEWEST_DRAWS
+        self._allow(self._errors(self._rounded(amount, draws, paths)))
+        for path in gradients if case.values is None else ():
             choices, tiny = self._choices[path], _VANISHED * self._sizes.get(path, 0)
-            if is_large:
-                choices.allow(_GROSS * np.abs(choices.exact))
-            elif case.values is None and root_mean_square(choices.exact) < tiny:
+            if root_mean_square(choices.exact) < tiny:
                 choices.allow(tiny)
-        return any(amounts.values())
+        return True
+
+    def _round_scores(self, excess: float) -> bool:
+        """Allow much more to gradients that large values make ill-conditioned.
+
+        A saturated softmax hides from the reference how little a recomputed one can be trusted.
+        """
+        if not (self._case.has_large_values and self._gradients()):
+            return False
+        amount, exact = 4 * rounding_of(DTYPES["bfloat16"]), self._sides.expected
+        every = [path for path in exact if path.startswith(GRADIENT)]
+        errors = self._errors(self._rounded(amount, _MOST_DRAWS, every))
+        if not any(
+            np.linalg.norm(moves)
+            > _ILL_CONDITIONED * amount * np.linalg.norm(np.nan_to_num(values))
+            for _, moves, values in _paired(errors, exact)
+        ):
+            return False
+        self._allow(errors)
+        for path in self._gradients():
+            self._choices[path].allow(_GROSS * np.abs(self._choices[path].exact))
+        return True
 
     def _round_steps(self, excess: float) -> bool:
         """Allow the reference's own errors close to these inputs, since one baseline may be lucky.
@@ -173,7 +189,7 @@ class Room:
                 flips = flips or _flips(narrow, single, case.dtype)
                 yield path, narrow, single
 
-        self._allow(watched())
+        self._allow(self._errors(watched()))
         if flips:
             explore(self._choices, self._nudged(_COARSE * rounding_of(case.dtype)), coarse=True)
         return True
@@ -182,17 +198,31 @@ class Room:
         nudged, in_place = self._leeway.reference.nudged, self._sides.in_place
         return lambda draw: results_of(nudged(self._case, self._inputs, amount, draw), in_place)
 
-    def _allow(self, pairs: Iterable[tuple[str, np.ndarray, np.ndarray]]) -> None:
-        """Allow each value the root mean square of its errors in some draws."""
+    def _rounded(self, amount: float, draws: int, paths: list[str]) -> Pairs:
+        """The results for inputs and saved activations that are off by ``amount``."""
+        exact = {path: self._sides.expected[path] for path in paths}
+        for draw in range(draws):
+            outputs = self._leeway.reference.rounded(self._case, self._inputs, amount, draw)
+            yield from _paired(results_of(outputs, self._sides.in_place), exact)
+
+    def _gradients(self) -> list[str]:
+        return [path for path in self._choices if path.startswith(GRADIENT)]
+
+    def _errors(self, pairs: Pairs) -> dict[str, np.ndarray]:
+        """For each value, the root mean square of its errors in some draws."""
         squares: dict[str, Any] = defaultdict(float)
         counts: Counter[str] = Counter()
         for path, one, other in pairs:
-            if path in self._choices and one.shape == self._choices[path].exact.shape:
+            view = numeric_view(self._sides.expected.get(path))
+            if view is not None and one.shape == view.shape:
                 error = np.abs(one - other).astype(np.float64)
                 squares[path] = squares[path] + np.where(np.isfinite(error), error, 0) ** 2
                 counts[path] += 1
-        for path, count in counts.items():
-            self._choices[path].allow(np.sqrt(squares[path] / count))
+        return {path: np.sqrt(squares[path] / count) for path, count in counts.items()}
+
+    def _allow(self, errors: Mapping[str, np.ndarray]) -> None:
+        for path in errors.keys() & self._choices.keys():
+            self._choices[path].allow(errors[path])
 
 
 def _moved(baseline: Any, choices: Choices) -> Any:

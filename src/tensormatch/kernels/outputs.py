@@ -67,6 +67,13 @@ def with_names_of(outputs: Outputs, reference: Outputs) -> Outputs:
     return outputs._replace(gradients=gradients)
 
 
+def in_words(path: str) -> str:
+    """A result's path for a sentence. That of a tuple's item is a bare number."""
+    if path in ("", LONE_OUTPUT):
+        return "the output"
+    return f"output {path}" if path[0].isdigit() else path
+
+
 def numeric_view(value: Any) -> View | None:
     """A view of a result, if it is a dense tensor of numbers."""
     view = tensor_of(value)

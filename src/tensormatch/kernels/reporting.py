@@ -1,5 +1,8 @@
 """Turns trials into a `KernelReport`. Only the most telling case is explained."""
 
+import cmath
+import os
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,12 +13,18 @@ from tensormatch.core.words import counted, listed
 from tensormatch.kernels.cases import MOST_CASES
 from tensormatch.kernels.inputs import raised
 from tensormatch.kernels.outputs import GRADIENT
+from tensormatch.kernels.reference import Truth
+from tensormatch.kernels.runners.runner import Outputs
 from tensormatch.kernels.specification import Specification
 from tensormatch.kernels.surveying import Survey
 from tensormatch.kernels.trials import Evidence, Trial
 from tensormatch.report.details import headline, margin_in_words
 from tensormatch.report.entry import Entry
-from tensormatch.report.kernels import CaseResult, KernelReport
+from tensormatch.report.findings import Cause
+from tensormatch.report.kernels import CaseResult, Clue, KernelReport
+
+_TRUNCATED = 8
+"""Truncation puts an error, or its bias, at less than this many times the limit."""
 
 
 def report_of(specification: Specification, survey: Survey) -> KernelReport:
@@ -32,6 +41,22 @@ def report_of(specification: Specification, survey: Survey) -> KernelReport:
         telling=_result(telling.trial, _symptoms(telling.trial)),
         gradients=[e.path.removeprefix(GRADIENT) for e in entries if e.path.startswith(GRADIENT)],
     )
+
+
+def add_clues(report: KernelReport, clues: list[Clue]) -> None:
+    """Add the clues, and withdraw a guess that the experiments refute.
+
+    NaN in a result looks unwritten, also where it comes from an overflow or from a guard.
+    """
+    report.clues = clues
+    kinds = {clue.kind for clue in clues}
+    if "unwritten" not in kinds and kinds & {"values", "layout", "out_of_bounds"}:
+        for entry in report.entries:
+            entry.causes = [cause for cause in entry.causes if not _is_unwritten_nan(cause)]
+
+
+def _is_unwritten_nan(cause: Cause) -> bool:
+    return cause.kind == "unwritten" and not cmath.isfinite(cause.parameters.get("value", 0))
 
 
 def add_smallest(report: KernelReport, specification: Specification, smallest: Evidence) -> None:
@@ -91,16 +116,30 @@ def _notes(specification: Specification, survey: Survey) -> Iterator[str]:
     ran = dict.fromkeys(trial.case.dtype.name for trial in trials)
     if right := [name for name in ran if name not in wrong]:
         yield f"the kernel is wrong in {listed(wrong)}, and right in {listed(right)}"
-    if telling.truth is None or telling.outputs is None or not telling.trial.wrong:
-        return
-    if telling.truth.is_random:
+    if telling.truth is not None and telling.outputs is not None and telling.trial.wrong:
+        yield from _setup_notes(specification, telling.trial, telling.outputs, telling.truth)
+
+
+def _setup_notes(
+    specification: Specification, trial: Trial, outputs: Outputs, truth: Truth
+) -> Iterator[str]:
+    """What may explain wrong results without a fault in the kernel's arithmetic."""
+    if truth.is_random:
         yield "the reference draws random numbers, which the kernel has to draw in the same way"
-    ours, theirs = telling.outputs.weights, telling.truth.baseline.weights
+    if trial.case.dtype.name == "bfloat16" and trial.excess < _TRUNCATED and _interprets_triton():
+        yield "Triton's interpreter truncates to bfloat16 where a GPU rounds; check float16 in it"
+    if outputs.detached and any(path.startswith(GRADIENT) for path in trial.wrong):
+        yield "no output of the kernel requires grad; does it lack a torch.autograd.Function?"
+    ours, theirs = outputs.weights, truth.baseline.weights
     shared = [name for name in ours if name in theirs]
     if unequal := [n for n in shared if not same_bits(ours[n], theirs[n])]:
         yield f"the two modules hold different values in {unequal[0]}; was it meant to be copied?"
-    if not set(telling.trial.wrong).isdisjoint(specification.mutates):
+    if not set(trial.wrong).isdisjoint(specification.mutates):
         yield "an input in mutates is compared with what the reference leaves in its own copy"
+
+
+def _interprets_triton() -> bool:
+    return "triton" in sys.modules and os.environ.get("TRITON_INTERPRET") == "1"
 
 
 def _symptoms(trial: Trial) -> str | None:

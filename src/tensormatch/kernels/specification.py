@@ -137,6 +137,10 @@ def specify(
         raise Error(f"the seed must be a whole number of 0 or more, not {seed!r}")
     if options.baseline is not None:
         raise Error("check_kernel takes no baseline: the reference is run in each dtype for that")
+    if options.map is not None:
+        raise Error("check_kernel takes no map: let the reference return what the kernel should")
+    if options.wants_copies:  # As it does in `compare`, close=False asks for equal values.
+        options = options._replace(rtol=0.0, atol=0.0)
     typical, listed = _read_sizes({} if sizes is None else sizes)
     parsed = _read_inputs(inputs, typical)
     return Specification(

@@ -32,13 +32,19 @@ def survey(harness: Harness, advance: Callable[[int, int], None]) -> Survey:
     trials = [telling.trial]
     if isinstance(telling.trial.error, REFUSALS):
         return Survey(trials, telling, 0)
+    draws_numbers = telling.truth is not None and telling.truth.is_random
     for case in cases[1:]:
-        if harness.broken or not harness.growth.allows(case.sizes):
+        if harness.broken:
+            break
+        if not harness.growth.allows(case.sizes):
+            continue
+        if draws_numbers and case.strides is not None:  # Dropout draws in the order of memory.
             continue
         # The user cannot rule out values as they can sizes, so a reference may refuse those.
         found = harness.run(case) if case.values is None else harness.experiment(case)
         trials.append(found.trial)
-        if found.trial.failed and _interest(harness, found) > _interest(harness, telling):
+        # On a broken device, the tensors of an earlier failure cannot be read any more.
+        if harness.broken or _interest(harness, found) > _interest(harness, telling):
             telling = found
         del found  # Its tensors go before the next case makes its own.
     return Survey(trials, telling, left_out)

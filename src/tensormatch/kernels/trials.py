@@ -110,8 +110,8 @@ class Harness:
         self.trials: list[Trial] = []
         self.runs = 0
         self.on_run: Callable[[int], None] = lambda runs: None
-        self.broken = False
-        """Whether the kernel has left the device unusable, as an illegal address does."""
+        self.broken: Trial | None = None
+        """The run that left the device unusable, as an illegal address does."""
         self._judge = Judge(specification, self.source, self.reference)
         self._latest: _Latest | None = None
         self.growth = Growth(specification)
@@ -224,7 +224,7 @@ class Harness:
                 outputs = runner.call(self.specification.kernel, call)
         except Exception as error:
             trial.error = error
-            self._test_device()
+            self._test_device(trial)
             return None, {}
         finally:
             self.on_run(self.runs)
@@ -232,7 +232,7 @@ class Harness:
         kept = [{p: runner.snapshot(x) for p, x in each.items()} for each in outputs[:3]]
         trial.overruns = [Overrun(None, text) for text in strays]
         changed = self._inspect(trial, inputs, copies, guards, call.mutable)
-        return Outputs(kept[0], kept[1], kept[2], outputs.weights), changed
+        return outputs._replace(returned=kept[0], mutated=kept[1], gradients=kept[2]), changed
 
     def _copies(self, case: Case, inputs: Inputs, guards: dict[str, Guarded]) -> Arrays:
         """The kernel's own copies of the inputs. Adds those that are guarded to ``guards``."""
@@ -286,8 +286,8 @@ class Harness:
                     trial.overruns.append(Overrun(label, f"the kernel writes {where} of {path}"))
         return changed
 
-    def _test_device(self) -> None:
+    def _test_device(self, trial: Trial) -> None:
         try:
             self.runner.wait()
         except Exception:
-            self.broken = True
+            self.broken = trial

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from tensormatch.core.dtypes import DTYPES, DType
-from tensormatch.kernels.outputs import Results, numeric_view, on_host
+from tensormatch.kernels.outputs import Results, in_words, numeric_view, on_host
 from tensormatch.kernels.trials import Evidence, Harness
 from tensormatch.report.kernels import Clue
 from tensormatch.report.words import number
@@ -34,7 +34,7 @@ def clues(harness: Harness, telling: Evidence) -> Iterator[Clue]:
     exact, rounding = np.where(np.isfinite(exact), exact, 0), view.dtype.grid.rounding
     if not exact.any():
         return
-    name, relative = path or "the output", float(np.linalg.norm(errors) / np.linalg.norm(exact))
+    name, relative = in_words(path), float(np.linalg.norm(errors) / np.linalg.norm(exact))
     if trial.biased:
         yield Clue("precision", None, None, _bias(name, errors, exact, rounding))
         return
@@ -89,7 +89,8 @@ def _is_erratic(harness: Harness, telling: Evidence, path: str, errors: np.ndarr
 def _suspect(relative: float, dtype: DType) -> str:
     """The narrowest type whose rounding could leave an error of this size."""
     assert dtype.grid is not None
-    for name, words in _NARROW_TYPES.items():
+    # A sum in a 16-bit type is as far off as one step in a narrower type, and more common.
+    for name, words in _NARROW_TYPES.items() if dtype.bits > 16 else ():
         grid = DTYPES[name].grid
         if grid and dtype.grid.rounding < grid.rounding <= 8 * relative <= 64 * grid.rounding:
             return f"is a step computed in {words}?"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensormatch.kernels.cases import Case, Probe
-from tensormatch.kernels.outputs import Results, numeric_view, on_host, root_mean_square
+from tensormatch.kernels.outputs import Results, in_words, numeric_view, on_host, root_mean_square
 from tensormatch.kernels.runners.runner import is_computable
 from tensormatch.kernels.specification import Drawn
 from tensormatch.kernels.trials import Evidence, Harness
@@ -43,8 +43,8 @@ class _Finding(NamedTuple):
 
 def clues(harness: Harness, telling: Evidence) -> list[Clue]:
     trial = telling.trial
-    if not trial.wrong or trial.biased or trial.case.strides is not None:
-        return []
+    if not trial.wrong or trial.biased or not trial.case.is_plain:
+        return []  # What an overflow or a wrong stride reaches is a side effect.
     if (before := harness.observe(trial.case)) is None:
         return []
     found: defaultdict[tuple[str, str, str | None], dict[Probe, _Finding]] = defaultdict(dict)
@@ -119,7 +119,7 @@ def _response(
 
 def _effects(response: _Response, path: str) -> Iterator[tuple[ClueKind, float, str]]:
     """Each kind of fault that a response shows, with its share of the effect, and its words."""
-    name, due = path or "the output", int(response.due.sum())
+    name, due = in_words(path), int(response.due.sum())
     ignored = _in_slices(response.ignored, response.due & ~response.ignored)
     if due >= min(_LEAST_VALUES, response.due.size) and response.ignored.sum() == due > 0:
         yield "ignored", 1, f"has no effect on {name}, but has in the reference"

@@ -66,6 +66,13 @@ class _Line:
                 self._add(self._harness.outcome(case))
         return size in self.right
 
+    def always_fails(self, size: int) -> bool:
+        """Whether a wrong size is so for other random values too. More values fail more often."""
+        case = self._base.resized(self.name, size)
+        redrawn = (replace(case, redraw=redraw) for redraw in range(1, _REDRAWS + 1))
+        affordable = (each for each in redrawn if self._harness.runs_left > _RESERVE)
+        return not any(self._harness.outcome(each).passed for each in affordable)
+
     def _add(self, trial: Trial) -> None:
         size = trial.case.sizes[self.name]
         if trial.passed and size not in self.wrong:
@@ -95,8 +102,10 @@ def rules(harness: Harness, survey: list[Trial], telling: Trial) -> list[Rule]:
         if not (line.right and line.wrong) or line.excess < _CLEAR_FAILURE:
             continue
         text = _enumerated(line) if name in specification.listed else _fitted(line, typical)
-        if text is not None:
-            strong = max(line.right) > min(_FEW, min(line.wrong))
+        if text is None:
+            continue
+        strong = max(line.right) > min(_FEW, min(line.wrong))
+        if strong or line.always_fails(min(line.wrong)):
             found.append((Rule(Clue("size", None, name, text), strong), line.excess))
     return [rule for rule, _ in sorted(found, key=lambda pair: pair[1] < 4 * _CLEAR_FAILURE)]
 
@@ -165,9 +174,10 @@ def _periodic(line: _Line) -> str | None:
             if line.obeys(is_right := partial(rule, tile)):
                 line.attempt([3 * tile, 3 * tile // 2, 2 * tile - 1])
                 if line.obeys(is_right):
-                    return text.format(name=line.name, tile=tile).replace(
-                        "a multiple of 2:", "even:"
-                    )
+                    if tile == 2:
+                        parity = "odd" if is_right(2) else "even"
+                        return f"wrong only when {line.name} is {parity}"
+                    return text.format(name=line.name, tile=tile)
     if len(line.right) > 2 and line.obeys(lambda size: size.bit_count() == 1):
         return f"right only when {line.name} is a power of two: does the padding up to one count?"
     return None
@@ -181,7 +191,9 @@ def _trend(line: _Line) -> str | None:
         others = [size for size in line.right if size % tile and size < max(line.wrong)]
         if len(multiples) < 2 or any(size % tile == 0 for size in line.wrong):
             continue
-        if min(multiples) < max(line.wrong) and len(line.wrong) >= max(3, 2 * len(others)):
+        beyond = [size for size in line.wrong if size > min(multiples)]
+        is_usual = len(line.wrong) >= max(3, 2 * len(others))
+        if beyond and is_usual and line.always_fails(min(beyond)):
             return (
                 f"right whenever {name} is a multiple of {tile}, "
                 f"wrong at {name} = {_some(line.wrong)}"

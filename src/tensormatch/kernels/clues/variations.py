@@ -9,6 +9,8 @@ from tensormatch.kernels.outputs import GRADIENT
 from tensormatch.kernels.trials import Harness, Trial
 from tensormatch.report.kernels import Clue
 
+_CONTRAST = 2
+"""An error that is near its limit in every case passes some by chance, whatever was varied."""
 _MOST_INPUTS = 4
 """The most inputs that are tried one by one for the values that break a kernel."""
 
@@ -52,8 +54,9 @@ def gradients(telling: Trial) -> Iterator[Clue]:
 
 
 def _against_a_right_typical_case(survey: list[Trial]) -> Iterator[Trial]:
-    """The failures in the types whose typical case passes."""
-    typical: dict[str, Trial] = {}
+    """The failures that are clearly worse than a passing typical case of their type."""
+    by_type: dict[str, Trial] = {}
     for trial in survey:
-        if typical.setdefault(trial.case.dtype.name, trial).passed and trial.failed:
+        typical = by_type.setdefault(trial.case.dtype.name, trial)
+        if typical.passed and trial.failed and trial.excess > _CONTRAST * (typical.margin or 0):
             yield trial

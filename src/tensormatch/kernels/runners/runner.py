@@ -53,6 +53,8 @@ class Outputs(NamedTuple):
     gradients: Arrays
     weights: Arrays
     """A module's parameters, under the paths that their gradients have."""
+    detached: bool = False
+    """Whether gradients were wanted, and autograd could reach no output."""
 
 
 class Runner(ABC):

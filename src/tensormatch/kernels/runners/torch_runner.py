@@ -114,7 +114,9 @@ class TorchRunner(Runner):
             kept = [_detached(outputs, copy=True) for outputs in (returned, mutated)]
             leaves |= {path: each for path, each in parameters.items() if each.requires_grad}
             gradients = self._gradients(returned or mutated, leaves, call)
-            return Outputs(kept[0], kept[1], gradients, _detached(parameters))
+            ends = (returned or mutated).values()
+            detached = not any(getattr(end, "requires_grad", False) for end in ends)
+            return Outputs(kept[0], kept[1], gradients, _detached(parameters), detached)
 
     def _computing(self, call: Call) -> Any:
         """The context of the user's code alone: in a wide type, or with guarded allocations."""

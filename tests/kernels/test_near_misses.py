@@ -1,0 +1,65 @@
+"""Faults that lie close to what rounding explains, and clues that chance would suggest."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tensormatch as tm
+
+ROWS = {"x": "R N"}, {"R": [16], "N": [100]}
+
+
+def failure(*arguments, **options):
+    with pytest.raises(tm.MismatchError) as caught:
+        tm.check_kernel(*arguments, **options)
+    return caught.value.report
+
+
+def silu_with(spoil):
+    """SiLU, whose float32 gradient goes through ``spoil`` before it is rounded."""
+
+    def kernel(x):
+        wide = x.float().clone()
+        wide.register_hook(lambda gradient: spoil(gradient, x.detach()))
+        return F.silu(wide).to(x.dtype)
+
+    return kernel
+
+
+def test_a_truncated_gradient_is_caught():
+    def truncated(gradient, x):
+        return (gradient.view(torch.int32) & -(2**16)).view(torch.float32)
+
+    report = failure(silu_with(truncated), F.silu, *ROWS, dtype="bfloat16", grad=True)
+    assert [clue.kind for clue in report.clues[:2]] == ["gradient", "precision"]
+
+
+@pytest.mark.parametrize(("dtype", "factor"), [("bfloat16", 1.1), ("float32", 1.001)])
+def test_large_values_give_a_well_conditioned_gradient_no_more_room(dtype, factor):
+    kernel = silu_with(lambda gradient, x: torch.where(x > 20, gradient * factor, gradient))
+    report = failure(kernel, F.silu, *ROWS, dtype=dtype, grad=True)
+    assert [clue.kind for clue in report.clues[:2]] == ["gradient", "values"]
+
+
+def test_a_backward_pass_may_read_a_rounded_logsumexp():
+    def reference(x):
+        return x.float().logsumexp(-1).to(x.dtype)
+
+    sizes = {"R": [16], "N": [200]}
+    assert tm.check_kernel(
+        lambda x: x.logsumexp(-1), reference, ROWS[0], sizes, dtype="float16", grad=True
+    )
+
+
+def test_an_overflow_is_not_called_unwritten_or_ignored():
+    report = failure(lambda x: x.exp() / x.exp().sum(-1, True), lambda x: x.softmax(-1), *ROWS)
+    assert [clue.kind for clue in report.clues] == ["values"]
+    assert "unwritten" not in [cause.kind for cause in report.entries[0].causes]
+
+
+def test_a_rare_fault_gets_no_rule_of_sizes_from_luck():
+    def kernel(x):
+        return x[:, : max(x.shape[1] - 1, 1)].argmax(-1)
+
+    report = failure(kernel, lambda x: x.argmax(-1), ROWS[0], {"R": [32], "N": 300})
+    assert not any("multiple" in clue.text for clue in report.clues)
