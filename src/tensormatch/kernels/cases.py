@@ -150,6 +150,7 @@ def _other_sizes(typical: Case, specification: Specification) -> Iterator[tuple[
         if name in specification.listed:
             ranks = {n: 1 + at // 8 for at, n in enumerate(specification.listed[name])}
         else:
+            # One beside a boundary shows the most. Of equal sizes, the later rank holds.
             ranks = {3: 3, power: 2, 2 * power + 1: 2, 1: 2, power + 1: 1, size - 1: 1}
             ranks.pop(0, None)
         for other in sorted(ranks.keys() - {size}):

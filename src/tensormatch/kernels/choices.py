@@ -120,6 +120,7 @@ def explore(
 ) -> None:
     """Add pairs of nudged results to ``choices``, for as long as they may explain more."""
     fewest, last_gain = unexplained(choices), 0
+    least_pairs = 2 * _SMOOTH_PAIRS if coarse else _SMOOTH_PAIRS
     for pair in range(1, _MOST_PAIRS + 1):
         results = draw(2 * pair - 2), draw(2 * pair - 1)
         for path, each in choices.items():
@@ -131,7 +132,7 @@ def explore(
             fewest, last_gain = left, pair
         hopeful = any(each.jumps and each.unexplained() for each in choices.values())
         patience = _PATIENCE * (4 if left <= _FEW else 1)
-        if pair >= _SMOOTH_PAIRS * (1 + coarse) and (not hopeful or pair >= last_gain + patience):
+        if pair >= least_pairs and (not hopeful or pair >= last_gain + patience):
             return
 
 

@@ -100,9 +100,8 @@ class Judge:
         """Judge a failure again with each kind of leeway in turn, until it passes."""
         typical = self._typical[case.dtype]
         usual = sum(each.nonfinite for each in typical.values())
-        if case.values is not None and (
-            sides := without_overflows(first.sides, first.wrong, usual)
-        ):
+        sides = without_overflows(first.sides, first.wrong, usual) if case.values else None
+        if sides is not None:
             first = self._compare(case, sides)
         verdict = first
         room = self._leeway.room(case, inputs, first.sides, first.wrong, self._sizes(case))
@@ -127,15 +126,11 @@ class Judge:
 
     def _verdict(self, case: Case, sides: Sides, comparison: Comparison) -> Verdict:
         pairing, at = comparison.pairing, self._options.at
-        differences = {
-            path: found
-            for path in comparison.paths
-            if (
-                found := _differences(
-                    case, pairing.actual[path], sides.baseline.get(path), at(path)
-                )
-            )
-        }
+        differences = {}
+        for path in comparison.paths:
+            actual, baseline = pairing.actual[path], sides.baseline.get(path)
+            if found := _differences(case, actual, baseline, at(path)):
+                differences[path] = found
         wrong = [path for path in pairing.missing() if not at(path).ignore_missing]
         wrong += [path for path in pairing.unexpected() if not at(path).ignore_unexpected]
         wrong += differences

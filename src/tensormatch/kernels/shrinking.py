@@ -11,14 +11,11 @@ _CLEAR = 2
 
 def smallest(harness: Harness, telling: Evidence) -> Evidence:
     """Shrink one axis after another, for as long as the kernel fails in the same way."""
-    best = telling
+    best, least_excess = telling, min(_CLEAR, telling.trial.excess)
     for name in telling.trial.case.sizes:
         for size in _smaller(harness, best.trial, name):
             found = harness.experiment(replace(best.trial.case.resized(name, size), attempt=0))
-            trial = found.trial
-            if trial.fails_like(telling.trial) and trial.excess >= min(
-                _CLEAR, telling.trial.excess
-            ):
+            if found.trial.fails_like(telling.trial) and found.trial.excess >= least_excess:
                 best = found
                 break
     return best

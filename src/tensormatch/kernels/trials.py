@@ -229,10 +229,17 @@ class Harness:
         finally:
             self.on_run(self.runs)
         # A later run may reuse a buffer of the kernel's, and `_inspect` overwrites inputs.
-        kept = [{p: runner.snapshot(x) for p, x in each.items()} for each in outputs[:3]]
+        kept = outputs._replace(
+            returned=self._snapshots(outputs.returned),
+            mutated=self._snapshots(outputs.mutated),
+            gradients=self._snapshots(outputs.gradients),
+        )
         trial.overruns = [Overrun(None, text) for text in strays]
         changed = self._inspect(trial, inputs, copies, guards, call.mutable)
-        return outputs._replace(returned=kept[0], mutated=kept[1], gradients=kept[2]), changed
+        return kept, changed
+
+    def _snapshots(self, arrays: Arrays) -> Arrays:
+        return {path: self.runner.snapshot(array) for path, array in arrays.items()}
 
     def _copies(self, case: Case, inputs: Inputs, guards: dict[str, Guarded]) -> Arrays:
         """The kernel's own copies of the inputs. Adds those that are guarded to ``guards``."""
@@ -279,7 +286,8 @@ class Harness:
             label = inputs.labels[path]
             if path not in mutable and not runner.same_bits(copy, inputs.arrays[path]):
                 changed[path] = runner.snapshot(copy)
-                trial.mutated += [label] * (label not in trial.mutated)
+                if label not in trial.mutated:
+                    trial.mutated.append(label)
             if (guarded := guards.get(path)) is not None:
                 where = guarded.stray_writes() or (guarded.gaps_changed() and "between the values")
                 if where:

@@ -152,5 +152,8 @@ def _box(mask: np.ndarray) -> str:
     parts = []
     for size, indices in zip(mask.shape, np.nonzero(np.atleast_1d(mask)), strict=False):
         start, stop = int(indices.min()), int(indices.max()) + 1
-        parts.append(":" if stop - start == size else str(start) + f":{stop}" * (stop > start + 1))
+        if stop - start == size:
+            parts.append(":")
+        else:
+            parts.append(f"{start}:{stop}" if stop > start + 1 else str(start))
     return f" within [{', '.join(parts)}]" if set(parts) - {":"} else " in places"

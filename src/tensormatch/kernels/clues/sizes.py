@@ -48,9 +48,8 @@ class _Line:
         self.wrong: set[int] = set()
         self.excess = 0.0
         for trial in harness.trials:
-            if replace(trial.case, filler=base.filler) == base.resized(
-                name, trial.case.sizes[name]
-            ):
+            on_line = base.resized(name, trial.case.sizes[name])
+            if replace(trial.case, filler=base.filler) == on_line:
                 self._add(trial)
 
     def attempt(self, sizes: Iterable[int]) -> None:
@@ -187,6 +186,8 @@ def _trend(line: _Line) -> str | None:
     """A rule that holds one way only, as when a fault fades into rounding at large sizes."""
     name = line.name
     for tile in (1 << bits for bits in range(1, max(line.right).bit_length())):
+        if not any(size % tile == 0 for size in line.wrong):
+            line.attempt([tile, 3 * tile])
         multiples = [size for size in line.right if size % tile == 0]
         others = [size for size in line.right if size % tile and size < max(line.wrong)]
         if len(multiples) < 2 or any(size % tile == 0 for size in line.wrong):

@@ -85,8 +85,8 @@ class Guarded:
 
     def poison(self, filler: Filler) -> None:
         """Fill the storage as that of a new tensor, which the kernel has to write."""
-        word = poison_for(self._dtype).words(0, 1)[0] * (filler != "zero")
-        self.memory.fill(self._start, self._stop, np.array(word))
+        word = np.array(poison_for(self._dtype).words(0, 1)[0])
+        self.memory.fill(self._start, self._stop, np.zeros_like(word) if filler == "zero" else word)
 
     def stray_writes(self) -> str | None:
         """Where the guards have changed, if they have."""

@@ -111,12 +111,12 @@ class TorchRunner(Runner):
                 return Outputs(_detached(returned), _detached(mutated), {}, _detached(parameters))
 
             # A backward pass may reuse the memory of the inputs and outputs that it has saved.
-            kept = [_detached(outputs, copy=True) for outputs in (returned, mutated)]
+            kept, kept_inputs = _detached(returned, copy=True), _detached(mutated, copy=True)
             leaves |= {path: each for path, each in parameters.items() if each.requires_grad}
             gradients = self._gradients(returned or mutated, leaves, call)
             ends = (returned or mutated).values()
             detached = not any(getattr(end, "requires_grad", False) for end in ends)
-            return Outputs(kept[0], kept[1], gradients, _detached(parameters), detached)
+            return Outputs(kept, kept_inputs, gradients, _detached(parameters), detached)
 
     def _computing(self, call: Call) -> Any:
         """The context of the user's code alone: in a wide type, or with guarded allocations."""
