@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from tensormatch.check.attributes import merged
-from tensormatch.core.boxes import Shape, tiles
+from tensormatch.core.boxes import Shape, inverse, tiles
 from tensormatch.core.dtypes import DTYPES, DType
 from tensormatch.core.errors import Error
 from tensormatch.core.names import Names
@@ -60,7 +60,7 @@ def fitted(mask: View, shape: Shape, names: Names) -> View:
         raise Error(f"a mask of shape {given} does not broadcast to the shape {shape}")
     if 0 not in shape:
         _require_some(mask, "the mask is false everywhere")
-    ordered = mask.permute(sorted(range(len(places)), key=places.__getitem__))
+    ordered = mask.permute(inverse(places))
     return ordered.reshape(tuple(sizes.get(at, 1) for at in range(len(shape)))).broadcast(shape)
 
 

@@ -58,7 +58,7 @@ class Request(NamedTuple):
         with _executor(self.scheduler) as executor:
             options |= {"executor": executor} if executor else {}
             if self.first_divergence:
-                from tensormatch.models import compare_recordings
+                from tensormatch.models import compare_recordings  # Other diffs need none of it.
 
                 return compare_recordings(actual, expected, **options)
             return full_report(actual, expected, parse(options), progress)

@@ -40,6 +40,12 @@ def with_range(box: Box, axis: int, start: int, stop: int) -> Box:
     return (*box[:axis], slice(start, stop), *box[axis + 1 :])
 
 
+def blocks_touched(box: Box, block: Shape) -> Box:
+    """Which blocks of this size ``box`` touches, counted in blocks."""
+    pairs = zip(box, block, strict=True)
+    return tuple([slice(part.start // size, -(-part.stop // size)) for part, size in pairs])
+
+
 def halves(box: Box, axis: int) -> list[Box]:
     start, stop = box[axis].start, box[axis].stop
     middle = (start + stop) // 2

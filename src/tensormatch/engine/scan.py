@@ -3,7 +3,6 @@
 Both send the pair to where its values are: the host, a GPU, sparse storage or several ranks.
 """
 
-import math
 from collections.abc import Callable
 from functools import cache
 from types import ModuleType
@@ -17,7 +16,7 @@ from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.plan import Plan, plan_for
 from tensormatch.engine.slices.sums import Slicing
-from tensormatch.engine.statistics import SQUARABLE, Screening, Statistics
+from tensormatch.engine.statistics import SQUARABLE, Screening, Statistics, unit_for
 
 Scanner = Callable[[Pair, Plan], Statistics]
 """Runs one pass of `measure`: `measure_here`, or `Cluster.measure` on an executor's workers."""
@@ -71,8 +70,7 @@ def measure(pair: Pair, criterion: Criterion, scanner: Scanner = measure_here) -
     found = scanner(pair, plan_for(*types, criterion))
     top = max(found.peak, float(found.max_abs))
     if top and not 1 / SQUARABLE < top < SQUARABLE:  # The squares were out of range, so rescale.
-        unit = math.ldexp(1.0, min(-math.frexp(top)[1], 1000))
-        found = scanner(pair, plan_for(*types, criterion, unit))
+        found = scanner(pair, plan_for(*types, criterion, unit_for(top)))
     return found
 
 

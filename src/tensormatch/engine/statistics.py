@@ -29,6 +29,11 @@ def bin_count(size: int) -> int:
     return ((size - 1) >> bin_bits(size)) + 1
 
 
+def unit_for(size: float) -> float:
+    """The power of two that brings values of this size near 1, so that their squares fit."""
+    return math.ldexp(1.0, min(-math.frexp(size)[1], 1000))
+
+
 class Screening(NamedTuple):
     """The result of a screen, which is a scan for the verdict alone."""
 

@@ -37,6 +37,10 @@ class Contents(Labeled):
         if key not in self.views:
             self.skipped[key], self.auxiliary[key] = kind, value
 
+    def set_aside(self, key: str, kind: str) -> None:
+        """Make one of the tensors auxiliary."""
+        self.add_auxiliary(key, kind, self.views.pop(key))
+
     def merge(self, other: "Contents", prefix: str = "") -> None:
         """Add everything in ``other``, with its keys below ``prefix``."""
         for key, view in other.views.items():

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from tensormatch.core.boxes import Box, Shape
+from tensormatch.core.boxes import Box, Shape, blocks_touched
 from tensormatch.core.errors import Error
 from tensormatch.core.view import Points, View
 
@@ -37,14 +37,11 @@ class Groups(NamedTuple):
 
     def covering(self, box: Box) -> Box:
         """The groups that the values in ``box`` belong to."""
-        found = [
-            slice(part.start // size, -(-part.stop // size))
-            for part, size in zip(box, self.block, strict=True)
-        ]
-        if self.of_column is not None:
-            columns = self.of_column.read(box[-1:])
-            found[-1] = slice(int(columns.min()), int(columns.max()) + 1)
-        return tuple(found)
+        found = blocks_touched(box, self.block)
+        if self.of_column is None:
+            return found
+        columns = self.of_column.read(box[-1:])
+        return *found[:-1], slice(int(columns.min()), int(columns.max()) + 1)
 
     def spread(self, term: np.ndarray, box: Box) -> np.ndarray:
         """``term``, which has a value for each group `covering` the box, for each value in it."""
@@ -55,9 +52,8 @@ class Groups(NamedTuple):
                 columns = self.of_column.read(box[-1:])
                 term = term.take(columns - columns.min(), axis)
             elif part.start % size or part.stop % size:
-                term = term.take(
-                    np.arange(part.start, part.stop) // size - part.start // size, axis
-                )
+                groups = np.arange(part.start, part.stop) // size
+                term = term.take(groups - part.start // size, axis)
             elif size > 1:
                 term = term.repeat(size, axis)
         return term

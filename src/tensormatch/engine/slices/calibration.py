@@ -25,7 +25,7 @@ from tensormatch.engine.slices.sums import (
     Cutoffs,
     Slicing,
 )
-from tensormatch.engine.statistics import Statistics
+from tensormatch.engine.statistics import Statistics, unit_for
 
 Scans = Callable[[Slicing, float], list[Statistics]]
 """Scans each yardstick against expected, with this slicing and unit. There is at least one."""
@@ -71,14 +71,14 @@ def calibrate(
     """
     slicing, unit = Slicing(), 1.0
     found = scans(slicing, unit)
-    if (scaled := _unit_for(found)) != unit:
+    if (scaled := _unit_of_scans(found)) != unit:
         found = scans(slicing, unit := scaled)
     if _may_have_fills(found[0], sample):
         without = Slicing(cutoffs=Cutoffs(found[0].peak / _FILLS, VALUE_FACTOR * floors.relative))
         rest = scans(without, unit)
         if 0 < rest[0].peak < found[0].peak / _GAP:
             slicing, found = without, rest
-            if (scaled := _unit_for(found)) != unit:
+            if (scaled := _unit_of_scans(found)) != unit:
                 found = scans(slicing, unit := scaled)
     largest = max(each.max_excess for each in found)
     norm = max(math.sqrt(_totals(each)[ERRORS]) for each in found)
@@ -123,11 +123,11 @@ def _totals(found: Statistics) -> np.ndarray:
     return found.slices[0].sum(1)
 
 
-def _unit_for(found: list[Statistics]) -> float:
+def _unit_of_scans(found: list[Statistics]) -> float:
     top = found[0].peak or max(each.max_excess for each in found)
     if not top or 1 / _POWERABLE < top < _POWERABLE:
         return 1.0
-    return math.ldexp(1.0, min(-math.frexp(top)[1], 1000))
+    return unit_for(top)
 
 
 def _may_have_fills(found: Statistics, sample: np.ndarray) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorstore
 
-from tensormatch.core.boxes import Box, Shape, extent, holds, with_range, within
+from tensormatch.core.boxes import Box, Shape, blocks_touched, extent, holds, with_range, within
 from tensormatch.core.dtypes import dtype_of
 from tensormatch.core.view import View
 from tensormatch.formats.contents import Contents, read_json
@@ -161,7 +161,7 @@ class _Chunked(View):
 
     def _around(self, box: Box) -> Box:
         """The chunks that ``box`` touches or, if that is too much, their part from ``box`` on."""
-        touched = zip(_chunks_of(box, self.chunk), self.chunk, self.shape, strict=True)
+        touched = zip(blocks_touched(box, self.chunk), self.chunk, self.shape, strict=True)
         band = tuple(slice(at.start * size, min(at.stop * size, end)) for at, size, end in touched)
         room = max(_BAND_BYTES // self.dtype.carrier.itemsize, math.prod(self.chunk))
         for axis, wanted in enumerate(box):
@@ -173,13 +173,9 @@ class _Chunked(View):
 
     def _read(self, band: Box) -> tuple[Box, np.ndarray]:
         with _reading(self.store):
-            array = self.store.opened(_chunks_of(band, self.file_chunk))
+            array = self.store.opened(blocks_touched(band, self.file_chunk))
             values = array[band].read().result()
         return band, values.view(self.dtype.carrier)
-
-
-def _chunks_of(box: Box, chunk: Shape) -> Box:
-    return tuple(slice(p.start // n, -(-p.stop // n)) for p, n in zip(box, chunk, strict=True))
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
+from tensormatch.core.paths import last_key
 from tensormatch.formats.pytorch.pickle_arrays import scalar_of
 from tensormatch.formats.pytorch.unpickler import Call, bytes_of, name_of
 
@@ -214,4 +215,4 @@ def _class_of(call: Call) -> str:
 
 def _bare(name: str) -> str:
     """A class's name without its module, which moves between versions of a library."""
-    return name.rpartition(".")[2]
+    return last_key(name)

@@ -74,7 +74,7 @@ def join_weights(contents: Contents, folder: Location) -> None:
         _join_all(contents, layout, settings, _model_types(folder.config))
     for key in list(contents.views):
         if _OF_ACTIVATIONS.fullmatch(key):
-            contents.add_auxiliary(key, "scale for run time", contents.views.pop(key))
+            contents.set_aside(key, "scale for run time")
 
 
 def _settings(folder: Location) -> Settings:
@@ -144,4 +144,4 @@ def _set_aside_zeros(contents: Contents, key: str, shape: Shape) -> None:
     """AutoGPTQ gave every quantized layer a bias, with zeros where the original has none."""
     bias = contents.views.get(key)
     if bias is not None and bias.shape == shape and not bias.values().any():
-        contents.add_auxiliary(key, "bias of zeros", contents.views.pop(key))
+        contents.set_aside(key, "bias of zeros")

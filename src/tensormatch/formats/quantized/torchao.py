@@ -40,7 +40,7 @@ def join_flattened(contents: Contents, required: bool = False) -> None:
                     raise contents.error(f"the quantized weight {key!r}: {error}") from error
     replace_parts(contents, joined)
     for key in list(filter(_OF_ACTIVATIONS.fullmatch, contents.views)):
-        contents.add_auxiliary(key, "scale for run time", contents.views.pop(key))
+        contents.set_aside(key, "scale for run time")
 
 
 def _view(stored: Weight, described: dict[str, Any]) -> View:

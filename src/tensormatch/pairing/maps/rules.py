@@ -1,6 +1,7 @@
 """The rules of a map, as plain data. `building` applies them, and `toml_files` stores them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from itertools import accumulate, pairwise
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -19,6 +20,12 @@ class Take(NamedTuple):
         """The slices that are taken from an axis of this length."""
         runs = np.arange(0, length, self.every or max(length, 1))
         return (runs[:, None] + np.arange(self.start, self.stop)).ravel()
+
+
+def consecutive(axis: int, lengths: Iterable[int], *, repeating: bool = False) -> list[Take]:
+    """Runs of these lengths, one after another along an axis. They may repeat until it ends."""
+    edges = [0, *accumulate(lengths)]
+    return [Take(axis, *run, edges[-1] if repeating else None) for run in pairwise(edges)]
 
 
 class Source(NamedTuple):

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from itertools import accumulate, filterfalse, pairwise
+from itertools import filterfalse
 
 from tensormatch.core.errors import Error
 from tensormatch.core.view import View
@@ -15,7 +15,7 @@ from tensormatch.pairing.conventions.gguf.names import Names, parts_of
 from tensormatch.pairing.conventions.gguf.steps import Original, Step
 from tensormatch.pairing.maps.building import Views
 from tensormatch.pairing.maps.keys import literal
-from tensormatch.pairing.maps.rules import Rule, Source, Take
+from tensormatch.pairing.maps.rules import Rule, Source, consecutive
 
 _STACKED = re.compile(r"(.*\.(?:experts|moe|norms|altup_\w+))\.(\d+)(\..*)")
 """The keys of tensors that the converter stacks by their number."""
@@ -161,10 +161,10 @@ class _Conversion:
         fused = self.stored[name].shape
         if not parts or min(map(len, [fused, *shapes])) < -axis:
             return
-        edges = [0, *accumulate(shape[axis] for shape in shapes)]
-        if edges[-1] != fused[axis] or self.stored.keys() & parts:
+        lengths = [shape[axis] for shape in shapes]
+        if sum(lengths) != fused[axis] or self.stored.keys() & parts:
             return
-        takes = [Take(axis % len(fused), *run) for run in pairwise(edges)]
+        takes = consecutive(axis % len(fused), lengths)
         rules = [
             Rule(literal(part), (Source(literal(name), take),))
             for part, take in zip(parts, takes, strict=True)
@@ -186,10 +186,8 @@ class _Conversion:
 
     def _predictor(self, key: str) -> str | None:
         """DeepSeek numbers the layers that predict further tokens on from the others."""
-        layer, layers = (
-            re.match(r"model\.layers\.(\d+)\.", key),
-            self.config.get("num_hidden_layers"),
-        )
+        layer = re.match(r"model\.layers\.(\d+)\.", key)
+        layers = self.config.get("num_hidden_layers")
         extra = self.config.get("num_nextn_predict_layers")
         is_extra = layer and extra and isinstance(layers, int) and int(layer[1]) >= layers
         if is_extra and not any(name.startswith(f"blk.{layers}.") for name in self.stored):

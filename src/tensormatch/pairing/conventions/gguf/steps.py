@@ -5,7 +5,6 @@ A step that cuts a tensor into several names each part below its key, with GGUF'
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +13,7 @@ from tensormatch.core.boxes import Shape
 from tensormatch.core.errors import Error
 from tensormatch.pairing.conventions.config import Config
 from tensormatch.pairing.maps.keys import literal
-from tensormatch.pairing.maps.rules import Rule, Source, Take
+from tensormatch.pairing.maps.rules import Rule, Source, Take, consecutive
 
 _INTERLEAVE = "(heads half d) ... -> (heads d half) ..."
 _TRANSPOSE = "... rows columns -> ... columns rows"
@@ -61,17 +60,11 @@ class Step(NamedTuple):
     """How far the converter's arithmetic may lie from NumPy's."""
 
 
-def _runs(axis: int, lengths: Sequence[int], *, repeating: bool = False) -> list[Take]:
-    """Consecutive runs of slices along an axis, which may repeat until it ends."""
-    edges = [0, *accumulate(lengths)]
-    return [Take(axis, *run, edges[-1] if repeating else None) for run in pairwise(edges)]
-
-
 def _covering(tensor: Original, lengths: Sequence[int]) -> list[Take]:
     """Runs of rows that leave none out."""
     if min(lengths) < 0 or sum(lengths) != tensor.shape[0]:
         raise Error(f"the config gives it {sum(lengths)} rows, not {tensor.shape[0]}")
-    return _runs(0, lengths)
+    return consecutive(0, lengths)
 
 
 def rearranged(keys: str, pattern: str, words: str = "reshaped", **sizes: int | str) -> Step:
@@ -102,7 +95,7 @@ def gate_and_up(keys: str, kind: str = "", *, axis: int = -2, alternating: bool 
         fused = axis % len(tensor.shape)
         length = 1 if alternating else tensor.shape[fused] // 2
         pattern = _TRANSPOSE if axis == -1 and not tensor.key.endswith("bias") else None
-        takes = _runs(fused, [length, length], repeating=True)
+        takes = consecutive(fused, [length, length], repeating=True)
         for part, take in zip(("gate", "up"), takes, strict=True):
             yield tensor.rule(tensor.source(take=take, rearrange=pattern), part=f"ffn_{part}{kind}")
 
@@ -135,7 +128,7 @@ def _rotary_halves(tensor: Original) -> Iterator[Rule]:
     if not config.get("rope.mrope_section"):
         return
     rotary = int(config.head_dim * config.number("rope.partial_rotary_factor", 0.5))
-    first, rest = _runs(0, [rotary, config.head_dim - rotary], repeating=True)
+    first, rest = consecutive(0, [rotary, config.head_dim - rotary], repeating=True)
     turned = tensor.source(take=first, rearrange="(heads d half) ... -> (heads half d) ...")
     heads = tensor.shape[0] // config.head_dim
     sources = [turned, tensor.source(take=rest)] if rotary < config.head_dim else [turned]
@@ -145,7 +138,7 @@ def _rotary_halves(tensor: Original) -> Iterator[Rule]:
 def _grouped_runs(config: Config, key_heads: int) -> list[Take]:
     """The rows of a fused projection in which each key and value head follows its query heads."""
     size = config.head_dim
-    return _runs(0, [config.heads // key_heads * size, size, size], repeating=True)
+    return consecutive(0, [config.heads // key_heads * size, size, size], repeating=True)
 
 
 def _ungrouped(tensor: Original) -> Iterator[Rule]:
@@ -176,7 +169,7 @@ def _separated_rows(pattern: str | None, tensor: Original) -> Iterator[Rule]:
 def _latent_halves(tensor: Original) -> Iterator[Rule]:
     config = tensor.config
     lengths = config.size("qk_nope_head_dim"), config.size("v_head_dim")
-    key, value = _runs(0, lengths, repeating=True)
+    key, value = consecutive(0, lengths, repeating=True)
     for part, take, order in (("attn_k_b", key, "rank d"), ("attn_v_b", value, "d rank")):
         source = tensor.source(take=take, rearrange=f"(heads d) rank -> heads {order}")
         yield tensor.rule(source, part=part, heads=config.heads)
@@ -268,7 +261,7 @@ def _delta_sizes(config: Config) -> tuple[int, int, int]:
 
 def _delta_projections(tensor: Original) -> Iterator[Rule]:
     _, keys, values = _delta_sizes(tensor.config)
-    *inputs, gate = _runs(0, [keys, keys, values, values], repeating=True)
+    *inputs, gate = consecutive(0, [keys, keys, values, values], repeating=True)
     yield tensor.rule(*(tensor.source(take=take) for take in inputs), part="attn_qkv")
     yield tensor.rule(tensor.source(take=gate), part="attn_gate")
 

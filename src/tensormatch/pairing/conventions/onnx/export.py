@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from itertools import accumulate, pairwise
 
 from tensormatch.core.paths import parent_of
 from tensormatch.formats.onnx.weights import Constant, Use
@@ -11,7 +10,7 @@ from tensormatch.pairing.conventions.onnx.batch_norms import fold_batch_norms
 from tensormatch.pairing.conventions.onnx.calls import by_order_of_calls
 from tensormatch.pairing.maps.building import Views
 from tensormatch.pairing.maps.keys import literal
-from tensormatch.pairing.maps.rules import Rule, Source, Take
+from tensormatch.pairing.maps.rules import Rule, Source, Take, consecutive
 
 _TRANSPOSE = "inputs outputs -> outputs inputs"
 _CONV1D = re.compile(r"(.*\.)?(c_attn|q_attn|c_fc|c_proj)\.weight")
@@ -112,10 +111,10 @@ class _Export:
         shape = self.original[key].shape
         if not shape or shape[0] % 3 or key in self.aligned.stored:
             return []
-        edges = [0, *accumulate(len(part) * shape[0] // 3 for part in parts)]
+        takes = consecutive(0, (len(part) * shape[0] // 3 for part in parts))
         rules = [
-            Rule(literal(f"{key}.{part}"), (Source(literal(key), Take(0, *run)),))
-            for part, run in zip(parts, pairwise(edges), strict=True)
+            Rule(literal(f"{key}.{part}"), (Source(literal(key), take),))
+            for part, take in zip(parts, takes, strict=True)
         ]
         return self.aligned.rebuild_original(rules, "cut into its query, key and value parts")
 
@@ -154,9 +153,8 @@ class _Export:
         if {len(shape), *(len(self.original[target].shape) for target in targets)} != {rank}:
             return
         lengths = [self.original[u.key].shape[0 if self._is_transposed(u) else -1] for u in uses]
-        edges = [0, *accumulate(lengths)]
-        if edges[-1] == shape[-1] and stored.keys().isdisjoint(targets):
-            takes = [Take(rank - 1, *run) for run in pairwise(edges)]
+        if sum(lengths) == shape[-1] and stored.keys().isdisjoint(targets):
+            takes = consecutive(rank - 1, lengths)
             rules = [self._rule(key, each, take) for each, take in zip(uses, takes, strict=True)]
             self.aligned.rebuild_stored(rules, "cut out of ONNX Runtime's fused attention")
 
