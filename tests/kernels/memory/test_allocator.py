@@ -245,7 +245,7 @@ def test_a_refused_request_leaves_nothing_behind(options):
 
 
 def test_the_example_finds_both_faults(capsys):
-    runpy.run_path(Path(__file__).parents[2] / "examples/faulty_kernel.py", run_name="__main__")
+    runpy.run_path(Path(__file__).parents[3] / "examples/faulty_kernel.py", run_name="__main__")
     rounds_up, rounds_down, correct = capsys.readouterr().out.strip().split("\n\n")
     assert "3 values written past the end, at flat offsets 148:151" in rounds_up
     assert "20 of 148 values never written, all of [row=0:4, col=32:37]" in rounds_down
