@@ -109,8 +109,9 @@ class Room:
 
     def steps(self) -> list[Callable[[float], bool]]:
         """Each takes how many times its limit the error is, and returns whether it applied."""
-        steps = [self._nudge, self._round_inputs, self._round_scores, self._round_steps]
-        return steps if self._choices else []
+        if not self._choices:
+            return []
+        return [self._nudge, self._round_inputs, self._round_scores, self._round_steps]
 
     def sides(self) -> Sides:
         """The sides with the nearest right choices. The baseline keeps the errors that it had."""
