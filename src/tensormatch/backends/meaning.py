@@ -1,5 +1,6 @@
 """What an array's values mean, where ``__array__`` drops it: a unit, a palette, coordinates."""
 
+from functools import lru_cache
 from inspect import ismethod
 from typing import Any
 
@@ -24,10 +25,7 @@ _NOT_MEANING = {"name", "label", "path", "filename", "device", "dtype", "shape",
 
 def meaning_of(array: Any) -> dict[str, Any]:
     """The things besides its values that make ``array`` what it is, by name."""
-    kind = type(array)
-    if kind is np.ndarray or kind.__module__ == "torch":
-        return {}
-    if not any(hasattr(kind, name) for name in _PROTOCOLS):
+    if _is_only_values(type(array)):
         return {}
     if is_instance(array, "torch", "Tensor"):
         return _of_tensor(array)
@@ -44,6 +42,13 @@ def meaning_of(array: Any) -> dict[str, Any]:
     }
     public.pop(next((name for name, held in public.items() if _is_data(held, array)), ""), None)
     return public | {name: held for name in _PROPERTIES if (held := _given(array, name))}
+
+
+@lru_cache
+def _is_only_values(kind: type) -> bool:
+    if kind is np.ndarray or kind.__module__ == "torch":
+        return True
+    return not any(hasattr(kind, name) for name in _PROTOCOLS)
 
 
 def _is_public(array: Any, name: str, held: Any) -> bool:

@@ -48,7 +48,7 @@ class Pairing(NamedTuple):
 
 def pair_up(actual_operand: Any, expected_operand: Any, selection: Selection) -> Pairing:
     """Flatten both operands, apply their files' conventions, then the renames, map and filters."""
-    walks = walk(actual_operand), walk(expected_operand)
+    walks = actual_walk, expected_walk = walk(actual_operand), walk(expected_operand)
     actual, expected, notes, not_compared = reconcile(*walks, selection)
     if selection.renames:
         actual = _renamed(actual, selection.renamed)
@@ -65,7 +65,7 @@ def pair_up(actual_operand: Any, expected_operand: Any, selection: Selection) ->
     known_paths = [*actual, *expected, *not_compared, *(applied.sources if applied else ())]
     if selection.include or selection.exclude:
         actual, expected = _filtered(actual, expected, partial(_selects, selection, applied))
-    if all(side.files for side in walks):
+    if actual_walk.files and expected_walk.files:
         # Imported here, so that comparing values in memory does not load GGUF's tables.
         from tensormatch.pairing.conventions.settings import add_settings, pair_settings
 

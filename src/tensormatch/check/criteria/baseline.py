@@ -30,7 +30,7 @@ from tensormatch.engine.statistics import Statistics
 
 _ILL_CONDITIONED = 2
 """A lone baseline gets this many times as much, since only nudged inputs show conditioning."""
-_SAMPLE = 256
+_SAMPLE = 64
 """How many values are read to tell whether some are the fill values of a mask."""
 _TRUSTED = 0.05, 0.25
 """A baseline's relative L2 error may be `SUMMED` of its own roundings, within these bounds."""
@@ -187,13 +187,14 @@ def _fitted(yardstick: View, pair: Pair, options: Options) -> View:
     return yardstick
 
 
+@np.errstate(all="ignore")
 def _sample(pair: Pair) -> np.ndarray:
     """The sizes of a few of the expected values that are compared, unless that takes a scan."""
     expected, mask = pair.expected, pair.mask
     if not pair.shape or any(view.sharded or view.sequential for view in (expected, mask) if view):
         return np.zeros(0)
     points = sample_points(pair.shape, _SAMPLE)
-    sizes = abs(expected.dtype.decode(expected.take(points)) * np.float64(1))
+    sizes = abs(expected.dtype.decode(expected.take(points))).astype(np.float64)
     return sizes[mask.take(points)] if mask else sizes
 
 

@@ -1,7 +1,7 @@
 """Scans on the host: feeds the flat blocks of a pair to a loop, and merges what it finds."""
 
 from collections.abc import Callable, Iterator
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 
@@ -31,18 +31,20 @@ def screen(pair: Pair, plan: Plan) -> Screening:
     loop = _loop(plan, "same" if plan.bytewise else "screen", size)
     if size > SMALL:
         pair = blocks.in_storage_order(pair)
-
-    def screen_box(box: Box | None) -> Screening:
-        block = blocks.read_block(pair, box)
-        return _screen_block(block.actual, block.expected, _widened(plan, pair, box), loop)
+    limit = max(loop.block, 1 << 20) if plan.bytewise else loop.block
+    if size <= SMALL or blocks.is_one_block(pair, limit):
+        return _screen_box(pair, plan, loop, None)
+    screen_box = partial(_screen_box, pair, plan, loop)
 
     def work(boxes: Iterator[Box]) -> Screening:
         return Screening.of_all(map(screen_box, boxes))
 
-    limit = max(loop.block, 1 << 20) if plan.bytewise else loop.block
-    if size <= SMALL or blocks.is_one_block(pair, limit):
-        return screen_box(None)
     return Screening.of_all(threads.share(work, *blocks.cut(pair, limit)))
+
+
+def _screen_box(pair: Pair, plan: Plan, loop: Loop, box: Box | None) -> Screening:
+    actual, expected, _ = blocks.read_block(pair, box)
+    return _screen_block(actual, expected, _widened(plan, pair, box), loop)
 
 
 def _screen_block(actual: np.ndarray, expected: np.ndarray, plan: Plan, loop: Loop) -> Screening:

@@ -47,8 +47,8 @@ MATCHING, FINITE, ANY = np.arange(3)
 # What `find` can look for: a given error, a mismatch with that error, or one of NaN or infinity.
 ERROR, MISMATCH, NONFINITE = np.arange(3)
 
-LEAST_SQUARABLE = 2.0**-40
-"""Beside a value this large, the squares that underflow in float32 do not matter."""
+LEAST_SQUARABLE = 2.0**-56
+"""Beside a value this large, a chunk's subnormal squares in float32 lose no digit that counts."""
 PATIENCE = 8
 """After two glances in a row have been in vain, this many chunks go straight to a survey."""
 
