@@ -43,6 +43,17 @@ def test_large_lines_hide_no_unwritten_rows(dtype, rows, columns):
     assert [(w.axis, w.ranges) for w in entry.where if w.axis == 0] == [(0, [(56, 64)])]
 
 
+@pytest.mark.parametrize("unwritten", [(0, 2, 63), (0, 3, 5), (1, 2, 5), (1, 3, 5), (1, 3, 63)])
+def test_a_large_row_hides_no_row_of_its_batch_head_or_token(unwritten):
+    exact = randn(4, 8, 64, 32).double()
+    exact[0, 2, 5] *= 1e3
+    out = exact.bfloat16()
+    assert judged(out, exact, exact.bfloat16()).ok
+    out[unwritten] = 0
+    entry = judged(out, exact, exact.bfloat16())
+    assert not entry.ok and entry.worst.at[:3] == unwritten and entry.mismatched <= 32
+
+
 def test_the_failing_slice_is_named():
     out, exact, baseline = product(torch.bfloat16, rows=1e3)
     out[20:22] *= 1.05

@@ -6,6 +6,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -87,7 +88,7 @@ class Yardsticks:
         self.baseline = rounding.baseline and _fitted(rounding.baseline, pair, options)
         self.views = [_fitted(view, pair, options) for view in rounding.nudged]
         self.views[:0] = [self.baseline] if self.baseline else []
-        self._allowance: Allowance | None = None
+        self._allowances: list[Allowance] = []
         self._scans: dict[tuple[Slicing, float], Statistics] = {}
 
     def judge(self, criterion: Criterion, scanner: scan.Scanner) -> Outcome:
@@ -95,7 +96,18 @@ class Yardsticks:
 
         The outcome has the margin, and limits on each value that show where a failure lies.
         """
-        allowance = self._allowance = self._allowance or self._calibrated(criterion, scanner)
+        self._allowances = self._allowances or self._calibrated(criterion, scanner)
+        outcomes = []
+        for allowance in self._allowances:
+            outcome = self._judged_by(allowance, criterion, scanner)
+            if not outcome.passed:
+                return outcome
+            outcomes.append(outcome)
+        return max(outcomes, key=attrgetter("margin.ratio"))
+
+    def _judged_by(
+        self, allowance: Allowance, criterion: Criterion, scanner: scan.Scanner
+    ) -> Outcome:
         pair, criterion = self.pair, criterion._replace(allowance=allowance)
         found = self._scan_of_actual(criterion, allowance.slicing, allowance.unit, scanner)
         if found.nonfinite_mismatched and (mask := self._without_overflows(pair.actual)):
@@ -118,7 +130,7 @@ class Yardsticks:
             )
         return self._scans[slicing, unit]
 
-    def _calibrated(self, criterion: Criterion, scanner: scan.Scanner) -> Allowance:
+    def _calibrated(self, criterion: Criterion, scanner: scan.Scanner) -> list[Allowance]:
         pair, baseline = self.pair, self.baseline
 
         def scans(slicing: Slicing, unit: float) -> list[Statistics]:
@@ -131,13 +143,16 @@ class Yardsticks:
         if baseline and self._is_finer(baseline):
             actual = baseline.dtype  # A coarser actual may not loosen what the baseline shows.
         floors = _floors(self.rounding, actual, expected)
-        allowance, found = calibrate(pair.shape, scans, _sample(pair), floors, self.rounding.bias)
+        allowance, unweighted, found = calibrate(
+            pair.shape, scans, _sample(pair), floors, self.rounding.bias
+        )
         if baseline and self.rounding.trusted:
             self._require_finite(baseline, found[0])
             _require_accurate(allowance, found[0], baseline.dtype, expected)
+        allowances = [allowance, unweighted] if unweighted else [allowance]
         if criterion.outliers:
-            return allowance.sparing_outliers(found[0].peak)
-        return allowance
+            return [each.sparing_outliers(found[0].peak) for each in allowances]
+        return allowances
 
     def _is_finer(self, baseline: View) -> bool:
         """Whether the baseline is finer than actual, and yet not simply the expected result."""

@@ -57,6 +57,9 @@ class Floors(NamedTuple):
 
 class Calibration(NamedTuple):
     allowance: Allowance
+    unweighted: Allowance | None
+    """If that has weights, one without. They also quiet a fault that shares a loud row's batch and
+    head, so a result must meet both."""
     found: list[Statistics]
     """Each yardstick's scan under the allowance's slicing."""
 
@@ -80,17 +83,27 @@ def calibrate(
             slicing, found = without, rest
             if (scaled := _unit_of_scans(found)) != unit:
                 found = scans(slicing, unit := scaled)
-    largest = max(each.max_excess for each in found)
-    norm = max(math.sqrt(_totals(each)[ERRORS]) for each in found)
+    plain = allowance = _allowance(shape, slicing, unit, found, floors)
     for loud in _LOUD:
         if not (weights := _weights(found, floors.relative, loud)):
             break
         if slicing.weights:
             weights = tuple(map(np.multiply, weights, slicing.weights))
         found = scans(slicing := replace(slicing, weights=weights), unit)
+    if slicing.weights:
+        allowance = _allowance(shape, slicing, unit, found, floors)
+    noise = allowance.noise._replace(
+        concentration=plain.noise.concentration, bias=_bias(found) if bias else None
+    )
+    return Calibration(replace(allowance, noise=noise), plain if slicing.weights else None, found)
 
-    totals = np.array([_totals(each) for each in found])
-    squares, count = totals[0, SQUARES], totals[0, COUNT]
+
+def _allowance(
+    shape: Shape, slicing: Slicing, unit: float, found: list[Statistics], floors: Floors
+) -> Allowance:
+    largest = max(each.max_excess for each in found)
+    norm = max(math.sqrt(_totals(each)[ERRORS]) for each in found)
+    squares, count = _totals(found[0])[[SQUARES, COUNT]]
     typical = math.sqrt(squares / max(count, 1)) / unit
     noise = Noise(
         rounding=floors.relative,
@@ -98,11 +111,17 @@ def calibrate(
         largest=largest,
         spike=min(largest / (found[0].peak or 1), _SPIKE * floors.relative),
         concentration=min(largest * unit / norm, 1.0) if norm else 0.0,
-        relative=math.sqrt(totals[:, ERRORS].max() / squares) if squares else 0.0,
-        bias=float(abs(totals[:, GROWTH]).max() / (squares or 1)) if bias else None,
+        relative=norm / math.sqrt(squares) if squares else 0.0,
+        bias=None,
     )
     errors = [np.array([sums[ERRORS] for sums in axis]) for axis in _by_axis(found)]
-    return Calibration(Allowance(shape, slicing, unit, errors, noise), found)
+    return Allowance(shape, slicing, unit, errors, noise)
+
+
+def _bias(found: list[Statistics]) -> float:
+    """The largest mean signed relative error of any yardstick."""
+    growth = max(abs(_totals(each)[GROWTH]) for each in found)
+    return float(growth / (_totals(found[0])[SQUARES] or 1))
 
 
 def without_errors(found: Statistics) -> Statistics:
