@@ -231,10 +231,12 @@ class ObjectComparison(NamedTuple):
 
 
 def _typed(view: View, other: View, options: Options) -> View:
-    """Give Python's numbers, which have no dtype, the type of the other side."""
+    """Give Python's numbers, which have no dtype, the other side's type if it can hold them."""
     if not isinstance(view, Numbers):
         return view
     rounded = view.rounded_to(_nominal(other))
+    if rounded is not view and zeros.lost_in_rounding(view, rounded):
+        return view
     if options.bitwise and not isinstance(other, Numbers):
         return rounded.stored_as(other.dtype) or rounded
     return rounded

@@ -147,3 +147,14 @@ if platform.machine() == "x86_64":
     assert not (tiny > 0).any()
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.filterwarnings("ignore:zeros would have passed")
+@pytest.mark.parametrize("options", [{}, {"close": False}, {"bitwise": True}, {"rtol": 0.1}])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float8_e4m3fn])
+def test_numbers_without_a_dtype_are_not_rounded_to_zeros(dtype, options):
+    for tiny in (1e-9, [1e-9, -2e-9, 0.0]):
+        zeros = torch.tensor(tiny).to(dtype)
+        assert not passes(zeros, tiny, **options) and not passes(tiny, zeros, **options)
+        assert passes(zeros, tiny, atol=1e-8)
+    assert passes(torch.tensor([0.3, 1e-9, 0]).to(dtype), [0.3, 1e-9, 0], **options)

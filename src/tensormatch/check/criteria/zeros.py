@@ -46,6 +46,18 @@ def failure(pair: Pair, outcome: Outcome, scanner: scan.Scanner | None) -> Outco
     return None
 
 
+@np.errstate(over="ignore")
+def lost_in_rounding(numbers: View, rounded: View) -> bool:
+    """Whether Python's numbers lose as much in the other side's type as no cast may."""
+    if numbers.dtype.grid is None or not (is_zero := rounded.values() == 0).any():
+        return False
+    sizes = abs(numbers.values())
+    finite = np.isfinite(sizes)
+    rms = np.sqrt(np.mean(sizes[finite] ** 2))
+    held = finite & (sizes > negligible(rms))
+    return bool((held & is_zero).sum() > held.sum() * _LOST_IN_A_CAST)
+
+
 def _may_lose_values(coarse: View, fine: View, rms: float, mask: View | None) -> bool:
     if not coarse.size or coarse.dtype.name == "float8_e8m0fnu":
         return False
