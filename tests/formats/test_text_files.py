@@ -109,3 +109,16 @@ def test_long_integers_among_floats_stay_exact():
     a, same, b = (tm.load(f"{name}.csv", shape=(4,)) for name in ("a", "same", "b"))
     assert tm.all_equal(a, same) and not tm.all_equal(a, b) and not tm.all_close(a, b)
     assert not tm.all_close(tm.load("a.csv"), tm.load("b.csv"), close=False)
+
+
+@pytest.mark.parametrize("name", ["golden.txt", "golden.out", "golden"])
+@pytest.mark.parametrize(
+    "printed", ["tensor([{}], dtype=torch.float16)", "logits: array([[{}]])", "tensor({})"]
+)
+def test_a_printed_tensor_in_a_folder_counts(name, printed):
+    for folder, value in (("a", 1.5), ("same", 1.5), ("b", 2.5)):
+        tm.save({"w": np.ones(2)}, folder)
+        Path(folder, name).write_text(printed.format(value))
+        Path(folder, "make.py").write_text(f"print(tensor([{value}]), {folder!r})")
+    assert tm.all_close(tm.load("a"), tm.load("same"))
+    assert not tm.all_close(tm.load("a"), tm.load("b"))

@@ -19,6 +19,11 @@ _BINARY = re.compile(r".*\.(bin|raw|dat|weights)", re.IGNORECASE)
 """Small integers can look like text."""
 _FLOAT = re.compile(rb"[-+]?\d*\.\d+(e[-+]?\d+)?f?", re.IGNORECASE)
 _WHOLE = re.compile(rb"[-+]?\d+|(0x)?[\da-f]{2,16}", re.IGNORECASE)
+_PRINTED = re.compile(rb"(?<![.\w])(\w*tensor|(masked_)?array)\((data=)?[\[\d-]", re.IGNORECASE)
+"""An array as PyTorch, NumPy or JAX prints it."""
+_CODE = re.compile(
+    r".*\.(py[ix]?|ipynb|[cm]?js|html?|rst|c|cc|cpp|cuh?|h|hpp|jinja)", re.IGNORECASE
+)
 _CONTROL = re.compile(rb"[\0-\x08\x0e-\x1a\x1c-\x1f]")
 
 
@@ -31,11 +36,13 @@ def add_unparsed(contents: Contents, name: str, source: Source, *, key: str) -> 
 
 
 def _is_document(name: str, source: Source) -> bool:
-    """Whether a file is text, and no list of values such as word vectors or a hex dump.
+    """Whether a file is text, and no list of values such as a printed tensor or a hex dump.
 
     Binary values can follow a long heading, so its end counts too.
     """
     if _BINARY.fullmatch(name) or not is_text(source):
+        return False
+    if _PRINTED.search(source.head(4096)) and not _CODE.fullmatch(name):
         return False
     tail = source.fetch(max(source.size - 4096, 0), source.size, "its end")
     words = re.findall(rb"[-+.\w]+", tail)
