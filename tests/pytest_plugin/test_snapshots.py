@@ -176,7 +176,22 @@ AS_IN_MEMORY = """
     def image(mode):
         return Image.frombytes(mode, (1, 1), bytes(3))
 
+    class Normal(SimpleNamespace): pass
+    class Laplace(SimpleNamespace): pass
+    class Codes(np.ndarray): pass
+
+    def codes(**attributes):
+        array = np.ones(1).view(Codes)
+        vars(array).update(attributes)
+        return array
+
     PAIRS = [
+        (Normal(loc=np.ones(1)), Laplace(loc=np.ones(1))),
+        (Normal(loc=np.ones(1)), SimpleNamespace(loc=np.ones(1))),
+        (SimpleNamespace(loc=np.ones(1)), Normal(loc=np.ones(1))),
+        (codes(scale=2.0), codes()),
+        (codes(), codes(scale=2.0)),
+        (codes(scale=2.0), codes(scale=2.0)),
         ((0.5, 10**8), (0.5, 10**8 + 1)),
         ({"loss": 0.1}, {"loss": np.float32(0.1)}),
         ([1, 2], np.array([1, 2], "i1")),
@@ -203,6 +218,6 @@ AS_IN_MEMORY = """
 
 def test_a_snapshot_judges_as_its_values_would_in_memory(pytester, monkeypatch):
     pytester.makepyfile(AS_IN_MEMORY)
-    pytester.runpytest_subprocess("--tensormatch-update").assert_outcomes(passed=9)
+    pytester.runpytest_subprocess("--tensormatch-update").assert_outcomes(passed=15)
     monkeypatch.setenv("CHANGED", "1")
-    pytester.runpytest_subprocess().assert_outcomes(passed=9)
+    pytester.runpytest_subprocess().assert_outcomes(passed=15)

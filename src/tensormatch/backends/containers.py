@@ -74,7 +74,10 @@ def walk(value: Any, root: str = "", *, bookkeeping: bool = True) -> Walk:
 
     Paths are ``root`` and the keys, joined with dots. Without ``bookkeeping``, an object's
     attributes give only their arrays, and not their plain numbers or the models they refer to.
+    A `Walk` stands for the operand that it was made from.
     """
+    if isinstance(value, Walk):
+        return Walk._make(map(dict, value))
     walker = _Walker(bookkeeping)
     walker.visit(value, root, 0, _Role.ITEM)
     return walker.found
@@ -142,6 +145,8 @@ class _Walker:
                 self._add(path, _other(value, depth) if held is None else _empty(value), role)
         elif is_model(value) or (held is None and _is_number(value, role)):
             self._add(path, Other(value), role)
+        elif role is _Role.ATTRIBUTE and isinstance(value, set | frozenset) and _has_number(value):
+            self._add(path, Other(as_text(value)), role)
         elif held is None:
             found.details[path] = as_text(value)
             captured = captured_by(value).items()
@@ -188,6 +193,13 @@ def _as_array(value: Any) -> Any:
 def _is_number(value: Any, role: _Role) -> bool:
     """Whether an attribute is a number that no tensor holds, such as a ``Decimal``."""
     return role is _Role.ATTRIBUTE and isinstance(value, Number) and not isinstance(value, Enum)
+
+
+def _has_number(item: Any) -> bool:
+    """Whether a set, or one of its items, holds a number or an array."""
+    if isinstance(item, set | frozenset | tuple):
+        return any(map(_has_number, item))
+    return _is_number(item, _Role.ATTRIBUTE) or is_array(item)
 
 
 def _has_attributes(sequence: Any) -> bool:

@@ -190,6 +190,11 @@ def as_text(value: Any) -> str | None:
     return repr(value)
 
 
+def lineage(kind: type) -> list[str]:
+    """The names of a class and of those it inherits from, which is all that a snapshot keeps."""
+    return [base.__name__ for base in kind.__mro__[:-1]]
+
+
 def _is_dataclass(value: Any) -> bool:
     return dataclasses.is_dataclass(value) and not isinstance(value, type)
 

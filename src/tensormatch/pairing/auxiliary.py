@@ -10,7 +10,7 @@ from pickle import PicklingError
 from typing import Any, NamedTuple
 
 from tensormatch.backends.containers import Leaves, Other, Walk, leaves
-from tensormatch.backends.members import is_model, is_numeric
+from tensormatch.backends.members import is_model, is_numeric, lineage
 from tensormatch.core.paths import joined
 from tensormatch.core.view import View
 from tensormatch.pairing.maps.keys import template
@@ -36,6 +36,8 @@ def add_auxiliary(actual: Walk, expected: Walk, selection: Selection) -> dict[st
     """
     _open_like_files(actual, expected)
     _open_like_files(expected, actual)
+    _require_integers(actual)
+    _require_integers(expected)
     _require_attributes(actual, expected)
     _require_attributes(expected, actual)
     _require_details(actual, expected)
@@ -88,6 +90,14 @@ def _open_like_files(side: Walk, other: Walk) -> None:
         side.details.update({joined(path, key): held for key, held in contents.auxiliary.items()})
 
 
+def _require_integers(side: Walk) -> None:
+    """A file keeps an integer beside its text if no tensor can hold it, but none may drop it."""
+    for root, file in side.files.items():
+        for key, value in file.auxiliary.items():
+            if file.skipped.get(key) == "int":
+                side.leaves[joined(root, key)] = Other(value)
+
+
 def _require_attributes(side: Walk, other: Walk) -> None:
     """Other formats drop HDF5's attributes, but between two HDF5 files the numbers must stay."""
     for root, file in side.files.items():
@@ -105,8 +115,8 @@ def _require_details(side: Walk, other: Walk) -> None:
     """
     for path, detail in side.details.items():
         owner, _, name = path.partition("@")
-        kind = side.arrays.get(owner)
-        if kind is None or kind is not other.arrays.get(owner) or path in other.details:
+        kind, partner = side.arrays.get(owner), other.arrays.get(owner)
+        if not (kind and partner) or kind.__name__ != partner.__name__ or path in other.details:
             continue
         is_kept = name and _is_public(name) and not kind.__module__.startswith("xarray.")
         if is_kept and (isinstance(detail, View) or is_numeric(detail)):
@@ -117,7 +127,7 @@ def _compare_classes(actual: Walk, expected: Walk) -> None:
     """Unrelated objects differ though their attributes agree, as ``Normal`` and ``Laplace`` do."""
     for path, kind in expected.objects.items():
         own = actual.objects.get(path, kind)
-        if not (own.__name__ == kind.__name__ or issubclass(own, kind) or issubclass(kind, own)):
+        if not (own.__name__ in lineage(kind) or kind.__name__ in lineage(own)):
             actual.leaves[f"{path}@class"] = Other(own.__name__)
             expected.leaves[f"{path}@class"] = Other(kind.__name__)
 

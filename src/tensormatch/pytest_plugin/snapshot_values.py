@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tensormatch.backends.containers import Leaves, Other, Unreadable, Walk, leaves, walk
+from tensormatch.backends.members import lineage
 from tensormatch.backends.numbers import Numbers, numbers_view
 from tensormatch.core.errors import Error
 from tensormatch.core.paths import joined
@@ -24,6 +25,10 @@ _NUMBERS = "snapshot_numbers"
 _AUXILIARY = "snapshot_auxiliary"
 """The paths that are compared only if the new value has them too."""
 _LABELS = "snapshot_labels"
+_OBJECTS, _ARRAYS = "snapshot_objects", "snapshot_arrays"
+"""The class of each object and of each array: its module, and its `lineage`."""
+_PLAIN_ARRAYS = ("numpy", "torch", "builtins")
+"""The modules whose arrays have no attributes that count, so that their class is not needed."""
 
 
 def write(value: Any, path: Path, test: str) -> None:
@@ -34,6 +39,12 @@ def write(value: Any, path: Path, test: str) -> None:
         _OTHERS: others,
         _NUMBERS: {key: _ints(view) for key, view in tensors.items() if isinstance(view, Numbers)},
         _AUXILIARY: list(auxiliary),
+        _OBJECTS: {key: _described(kind) for key, kind in found.objects.items()},
+        _ARRAYS: {
+            key: _described(kind)
+            for key, kind in found.arrays.items()
+            if kind.__module__ not in _PLAIN_ARRAYS
+        },
         _LABELS: {
             key: {axis: _Labels.of(index) for axis, index in view.labels.items()}
             for key, view in tensors.items()
@@ -44,8 +55,8 @@ def write(value: Any, path: Path, test: str) -> None:
     save(tensors, path, metadata={_VERSION_KEY: VERSION, "test": test, **metadata})
 
 
-def rebuilt(stored: TensorMap) -> dict[str, Any]:
-    """The operand that a loaded snapshot stands for."""
+def rebuilt(stored: TensorMap) -> Walk:
+    """What `walk` found in the value that a loaded snapshot stands for."""
     metadata = stored.metadata
     if (version := metadata.get(_VERSION_KEY, VERSION)) != VERSION:
         raise Error(
@@ -53,8 +64,13 @@ def rebuilt(stored: TensorMap) -> dict[str, Any]:
             f"tensormatch reads version {VERSION}; upgrade tensormatch"
         )
     try:
-        notes = (_OTHERS, _NUMBERS, _AUXILIARY, _LABELS)
-        return _joined(stored.views(), *(json.loads(metadata.get(name, "{}")) for name in notes))
+        names = (_OTHERS, _NUMBERS, _AUXILIARY, _LABELS, _OBJECTS, _ARRAYS)
+        notes = {name: json.loads(metadata.get(name, "{}")) for name in names}
+        values = _restored(stored.views(), notes[_NUMBERS], notes[_LABELS]) | notes[_OTHERS]
+        details = {key: values.pop(key) for key in notes[_AUXILIARY]}
+        return walk(values)._replace(
+            details=details, objects=_stand_ins(notes[_OBJECTS]), arrays=_stand_ins(notes[_ARRAYS])
+        )
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise Error(f"{metadata['path']}: the snapshot's metadata is damaged") from error
 
@@ -90,19 +106,30 @@ def _ints(numbers: Numbers) -> list[int]:
     return numbers.ints().reshape(-1).nonzero()[0].tolist() if numbers.mixed else []
 
 
-def _joined(views: dict[str, Any], others: Any, numbers: Any, auxiliary: Any, labels: Any) -> Any:
+def _restored(views: dict[str, Any], numbers: Any, labels: Any) -> dict[str, Any]:
+    """The tensors, as Python's numbers or with labels if they were so."""
     for key, ints in numbers.items():
         items = views[key].values().astype(object)
         items.flat[ints] = [int(items.flat[at].real) for at in ints]
         views[key] = numbers_view(items.tolist()) if items.size else views[key]
     for key, axes in labels.items():
         views[key] = views[key].replace(labels={axis: _Labels(axes[axis]) for axis in axes})
-    optional = {key: (views if key in views else others).pop(key) for key in auxiliary}
-    if not (optional and views):
-        return {**views, **others}
-    tensors = TensorMap(views)
-    tensors.auxiliary, tensors.skipped = optional, dict.fromkeys(optional, "attribute")
-    return {"": tensors, **others}
+    return views
+
+
+def _described(kind: type) -> list[str]:
+    return [kind.__module__, *lineage(kind)]
+
+
+def _stand_ins(described: dict[str, list[str]]) -> dict[str, type]:
+    """Empty classes with the stored names and ancestors. Nothing is imported for them."""
+    classes = {}
+    for key, (module, *names) in described.items():
+        kind: type = object
+        for name in reversed(names):
+            kind = type(name, (kind,), {"__module__": module})
+        classes[key] = kind
+    return classes
 
 
 class _Labels(list[Any]):

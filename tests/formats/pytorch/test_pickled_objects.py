@@ -170,3 +170,22 @@ def test_entries_are_limited_while_the_pickle_is_read(item, monkeypatch):
 def test_a_decimal_on_one_side_only_fails():
     torch.save({"step": 1, "price": decimal.Decimal("1.5")}, "a.pt")
     assert not_matching("a.pt", {"step": 1}) == {"price.value"}
+
+
+@pytest.mark.parametrize("protocol", [2, 5])
+@pytest.mark.parametrize("held", [1 << 1100, [1, -1 << 1100], {1, 2}], ids=["int", "list", "set"])
+def test_numbers_that_no_tensor_holds_may_not_be_lost(held, protocol):
+    kept = {"w": torch.ones(2), "state": held}
+    torch.save(kept, "kept.pt", pickle_protocol=protocol)
+    torch.save({"w": torch.ones(2)}, "lost.pt")
+    assert tm.all_close(tm.load("kept.pt"), kept)
+    assert tm.all_close(tm.load("kept.pt"), tm.load("kept.pt"))
+    assert not tm.all_close(tm.load("lost.pt"), tm.load("kept.pt"))
+    assert not tm.all_close(tm.load("kept.pt"), tm.load("lost.pt"))
+
+
+@pytest.mark.parametrize("held", [{1, 2}, frozenset([(0.5, "a")])])
+def test_a_set_of_numbers_in_an_attribute_may_not_be_lost(held):
+    kept, lost = argparse.Namespace(w=np.ones(2), pruned=held), argparse.Namespace(w=np.ones(2))
+    assert tm.all_close(kept, argparse.Namespace(**vars(kept)))
+    assert not tm.all_close(lost, kept) and not tm.all_close(kept, lost)
