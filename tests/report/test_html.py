@@ -17,7 +17,7 @@ from tensormatch.report.model import Report
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 FLAGS = """--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking
-    --disable-component-update --disable-sync --window-size=1200,900 --dump-dom""".split()  # noqa: SIM905
+    --disable-component-update --disable-sync --dump-dom""".split()  # noqa: SIM905
 HELPERS = """
 const all = (selector) => [...document.querySelectorAll(selector)];
 const texts = (selector) => all(selector).map((node) => node.textContent);
@@ -32,7 +32,7 @@ def browse(tmp_path):
     if CHROMIUM is None:
         pytest.skip("needs Chromium")
 
-    def browse(page, script=None):
+    def browse(page, script=None, width=1200):
         if script:  # The page's policy would stop our script, as it should.
             page = re.sub("<meta http-equiv.*?>", "", page, count=1)
             answer = f"JSON.stringify((() => {{{HELPERS}{script}}})())"
@@ -40,7 +40,8 @@ def browse(tmp_path):
         path = tmp_path / "page.html"
         path.write_text(page, "ascii")
         as_root = ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
-        command = [CHROMIUM, *FLAGS, *as_root, f"--user-data-dir={tmp_path}/user", path.as_uri()]
+        own = [f"--window-size={width},900", f"--user-data-dir={tmp_path}/user"]
+        command = [CHROMIUM, *FLAGS, *as_root, *own, path.as_uri()]
         dom = subprocess.run(command, capture_output=True, check=True, timeout=120).stdout.decode()
         return (
             json.loads(html.unescape(re.search('data-answer="(.*?)"', dom)[1])) if script else dom
@@ -167,3 +168,16 @@ def test_odd_failures_have_finite_coordinates(actual, expected):
     page = tm.compare(actual, expected, bitwise=bitwise).to_html()
     assert '<section class="failure"' in page
     assert not re.search(r'\b(d|x|y|width|height)="[^"]*\b(nan|inf)', page)
+
+
+def test_a_narrow_screen_shows_each_finding_without_scrolling(browse):
+    page = last_tile("model.layers.10.self_attn.q_proj.weight").to_html()
+    script = """
+        const box = all("#tensors .scroll")[0];
+        return {
+            hidden: box.scrollWidth - box.clientWidth,
+            breaks: all("td a wbr").length,
+            pagers: all("nav button").filter((button) => button.offsetWidth).length,
+        };
+    """
+    assert browse(page, script, width=500) == {"hidden": 0, "breaks": 4, "pagers": 0}

@@ -132,7 +132,7 @@ def _add_values(entry: Entry, comparison: TensorComparison, result: Result) -> F
     pair, entry.margin = outcome.pair or comparison.pair, outcome.margin
     criterion, statistics = outcome.criterion, outcome.statistics
     assert pair is not None and criterion is not None and statistics is not None
-    entry.rtol = criterion.rtol
+    entry.rtol, entry.quantized = criterion.rtol, comparison.quantized
     entry.atol = None if criterion.atol == tolerances.ANY_FINITE else criterion.atol
     accepted = entry.margin.passed if entry.margin else criterion.accepts(statistics)
     if outcome.difference:
@@ -185,7 +185,7 @@ def _add_reasons(
         return
     if criterion.exceeds_rel_l2(statistics) and not (comparison.wants_copy and statistics.worst):
         error, limit = number(statistics.rel_l2), number(criterion.max_rel_l2)
-        entry.differences["values"] = f"relative L2 error {error}, over {limit}"
+        entry.differences["values"] = f"relative L2 error {error}, over the limit of {limit}"
     if scale := criterion.wrong_scale(statistics):
         factor, low, high = scale
         entry.differences["values"] = (

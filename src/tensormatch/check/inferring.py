@@ -93,7 +93,7 @@ def _problems(entries: list[Entry], applied: Applied, proposal: Proposal) -> Ite
             first_few([entry.path for entry in casts]),
             casts[0].differences["dtype"],
         )
-        yield f"{paths}: {difference}; to accept casts: {IGNORE_DTYPE}"
+        yield f"{paths}: {difference}; to accept a cast or quantization: {IGNORE_DTYPE}"
     said = {entry.path for entry in casts}
     # The sources of a tensor that has no rule are not worth a line each.
     unruled = [entry.path for entry in failures if entry.status == "unexpected"]

@@ -54,6 +54,10 @@ class Measurement:
             from tensormatch.pairing.suggestions import suggest
 
             pairing, options = self.comparison.pairing, self.comparison.options
+            if pairing.applied:
+                from tensormatch.pairing.maps.tracing import misnamed_rules
+
+                self.report.notes += misnamed_rules(pairing.applied, unpaired)
             self.report.notes += suggest(pairing, unpaired, _is_cast, options.check_dtype)
         if self._is_close():
             note = f"every difference is within its dtype's tolerance; to accept that: {_CLOSE}"

@@ -4,13 +4,32 @@ from collections.abc import Sequence
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 from tensormatch import __version__
 from tensormatch.check.options import parse
 from tensormatch.cli import flags, terminal
 from tensormatch.core.errors import Error
 
+
+class _Command(TyperCommand):
+    def get_help_option(self, ctx: Any) -> Any:
+        return _as_switch(super().get_help_option(ctx))
+
+
+class _Group(TyperGroup):
+    def get_help_option(self, ctx: Any) -> Any:
+        return _as_switch(super().get_help_option(ctx))
+
+
+def _as_switch(option: Any) -> Any:
+    """Typer would list its own ``--help`` as taking a ``<bool>``."""
+    option.metavar = " "
+    return option
+
+
 app = typer.Typer(
+    cls=_Group,
     add_completion=False,
     rich_markup_mode="rich",
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -49,7 +68,9 @@ def tensormatch(version: Annotated[bool, _VERSION] = False) -> None:
     """
 
 
-@app.command(epilog="Example: tensormatch diff port.safetensors original/ --ignore-dtype")
+@app.command(
+    cls=_Command, epilog="Example: tensormatch diff port.safetensors original/ --ignore-dtype"
+)
 @flags.with_options()
 def diff(
     actual: flags.Actual,
@@ -102,7 +123,7 @@ def diff(
     return request.answer(everything=everything, as_json=json, html=html)
 
 
-@app.command("map", epilog="Example: tensormatch map ranks/ original/ > map.toml")
+@app.command("map", cls=_Command, epilog="Example: tensormatch map ranks/ original/ > map.toml")
 @flags.with_options("check_dtype", "include", "exclude")
 def map_(actual: flags.Actual, expected: flags.Expected, **given: Any) -> int:
     """Infer how EXPECTED was renamed, fused or sharded to make ACTUAL.
@@ -118,7 +139,9 @@ def map_(actual: flags.Actual, expected: flags.Expected, **given: Any) -> int:
     return print_map(actual, expected, parse(flags.to_options(given)))
 
 
-@app.command(epilog="Example: tensormatch show model.safetensors --stats --include 'h.0.*'")
+@app.command(
+    cls=_Command, epilog="Example: tensormatch show model.safetensors --stats --include 'h.0.*'"
+)
 @flags.with_options("include", "exclude")
 def show(
     file: flags.File,

@@ -13,7 +13,7 @@ from tensormatch.check.reporting import Progress
 from tensormatch.cli import flags, pages, terminal
 from tensormatch.core.errors import Error
 from tensormatch.core.progress import progress_bar
-from tensormatch.formats import is_raw_dump, load, load_pair
+from tensormatch.formats import is_raw_dump, load, load_pair, quantized_folder
 from tensormatch.formats.io.source import watching_files
 from tensormatch.report.model import Report
 
@@ -44,7 +44,7 @@ class Request(NamedTuple):
         if as_json:
             terminal.write(json.dumps(report.to_dict(), allow_nan=False))
         else:
-            report.notes += self._pointer_to_map(report)
+            report.notes += self._pointer_to_folders(report) or self._pointer_to_map(report)
             text = report.to_text(everything=everything, blocks=terminal.draws_blocks())
             terminal.write(f"{text}\n{_closing(report, started)}", terminal.REPORT)
         if html is not None:
@@ -62,6 +62,17 @@ class Request(NamedTuple):
 
                 return compare_recordings(actual, expected, **options)
             return full_report(actual, expected, parse(options), progress)
+
+    def _pointer_to_folders(self, report: Report) -> list[str]:
+        """A quantized model's file has codes and scales, which only its folder's config joins."""
+        paths = []
+        for path, status in zip(self.paths, ("unexpected", "missing"), strict=True):
+            keys = (e.path for e in report.entries if e.status == status and not e.ok)
+            paths.append(quantized_folder(path, keys) or path)
+        if tuple(paths) == self.paths:
+            return []
+        command = shlex.join(["tensormatch", "diff", *paths, "--ignore-dtype"])
+        return [f"to join the codes and scales of quantized weights, give their folder: {command}"]
 
     def _pointer_to_map(self, report: Report) -> list[str]:
         """Tensors without a partner may have been fused, split or renamed."""

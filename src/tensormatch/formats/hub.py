@@ -15,6 +15,7 @@ _SCHEME = re.compile("hf:/+")  # A `Path` drops the second slash.
 _ADDRESS = re.compile(
     r"(?P<repository>[^/@]+(/[^/@]+)?)(@(?P<revision>refs/\w+/[^/]+|[^/]+))?(/(?P<path>.*))?"
 )
+_MODEL = re.compile(r"\w[\w.-]*/[\w.-]+")
 _EXPORTS = [
     *(f"{folder}/*" for folder in ("original", "onnx", "openvino", "coreml", "metal")),
     *(f"*.{suffix}" for suffix in ("gguf", "onnx", "onnx_data", "tflite", "ot", "h5", "msgpack")),
@@ -29,6 +30,14 @@ def local_path(path: str) -> str:
     """``path`` itself or, for an ``hf://`` address, where the cache has it after a download."""
     scheme = _SCHEME.match(path)
     return path if scheme is None else _Address(path, path[scheme.end() :]).downloaded()
+
+
+def as_address(path: str) -> str:
+    """Advice for a missing ``path`` that reads like ``owner/model``, and otherwise nothing."""
+    if not _MODEL.fullmatch(path) or os.path.lexists(os.path.dirname(path)):
+        return ""
+    has_suffix = os.path.splitext(path)[1][1:2].isalpha()  # That of Llama-3.2-1B is no suffix.
+    return "" if has_suffix else f"; for a model on the Hugging Face Hub, write hf://{path}"
 
 
 class _Address(Labeled):

@@ -4,8 +4,9 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from tensormatch.core.typos import nearest_file
 from tensormatch.formats import limits
-from tensormatch.formats.hub import local_path
+from tensormatch.formats.hub import as_address, local_path
 from tensormatch.formats.io.source import label_of
 from tensormatch.formats.location import Hints, Location
 from tensormatch.formats.raw import apply_hints, hints_in_name
@@ -85,6 +86,8 @@ def _locate(path: PathLike, hints: Hints) -> Location:
     given = os.fsdecode(path)
     location = Location(local_path(given), hints)
     location.given, location.label = given, label_of(given)
+    if not os.path.lexists(location.path) and (hint := nearest_file(given) or as_address(given)):
+        raise location.error(f"No such file or directory{hint}")
     return location
 
 

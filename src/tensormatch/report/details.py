@@ -29,9 +29,15 @@ def headline(entry: Entry) -> str:
         values = f"{entry.mismatched:,} of {counted(entry.count, 'value')}"
         parts.append(f"{values} ({share(entry.mismatched, entry.count)}) {entry.criterion}")
     elif entry.agreement and entry.count:
-        agreements = {"identical": "identical", "cast": "an exact cast", "close": "close"}
-        parts.append(f"the values are {agreements[entry.agreement]}")
+        parts.append(f"the values are {closeness(entry)}")
     return "; ".join(parts)
+
+
+def closeness(entry: Entry) -> str:
+    """How an entry's values agree, in words that can follow "they are"."""
+    if entry.agreement == "close" and entry.quantized:
+        return "within quantization error"
+    return "an exact cast" if entry.agreement == "cast" else entry.agreement or ""
 
 
 def margin_in_words(entry: Entry) -> str:
@@ -106,7 +112,9 @@ def _at(entry: Entry, value: Value) -> str:
 def _errors(entry: Entry) -> Iterator[str]:
     yield f"largest {number(entry.max_abs)}"
     if entry.rel_l2 is not None:
-        rounding = f" ({times(entry.roundings)} rounding)" if entry.roundings else ""
+        # A quantized tensor is not held to its type's rounding, so that is no yardstick for it.
+        roundings = None if entry.quantized else entry.roundings
+        rounding = f" ({times(roundings)} rounding)" if roundings else ""
         yield f"relative L2 {number(entry.rel_l2)}{rounding}"
     if entry.cosine is not None and entry.count > 1:
         yield f"cosine {entry.cosine:.6f}"

@@ -57,6 +57,7 @@ class Entry:
     roundings: float | None = None
 
     criterion: str | None = None
+    quantized: bool = False
     rtol: float | None = None
     atol: float | None = None
     margin: Margin | None = None

@@ -13,7 +13,7 @@ from typing import Any
 from tensormatch.core.words import counted, share
 from tensormatch.report import charts
 from tensormatch.report.charts import safe
-from tensormatch.report.details import details, gist, headline, subject
+from tensormatch.report.details import closeness, details, gist, headline, subject
 from tensormatch.report.entry import Entry, Overview, ReportData
 from tensormatch.report.words import number, printable
 
@@ -104,7 +104,7 @@ def _table(entries: list[Entry], most: int, carded: dict[int, Entry]) -> str:
 def _row(entry: Entry, carded: bool) -> list[Any]:
     """One row of the table: a cell for each column, then whether it has a section to link to."""
     mismatched = None
-    if entry.mismatched:
+    if entry.mismatched and not entry.is_setting:
         count = f"{entry.mismatched:,} ({share(entry.mismatched, entry.count)})"
         mismatched = [count, entry.mismatched]
     if entry.status == "differs":
@@ -112,7 +112,7 @@ def _row(entry: Entry, carded: bool) -> list[Any]:
         placed = entry.where_text and not (entry.verified_cause or entry.differences)
         finding = str(entry.where_text) if placed else gist(entry)
     elif entry.status == "match":
-        finding = "; ".join(filter(None, [entry.agreement, entry.weak]))
+        finding = "; ".join(filter(None, [closeness(entry), entry.weak]))
     else:
         finding = "; ".join([headline(entry), *entry.notes])
     return [

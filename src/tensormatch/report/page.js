@@ -1,5 +1,5 @@
 "use strict";
-// Sorts, filters and pages the table. Every text goes in through textContent, so stays text.
+// Sorts, filters and pages the table. Every text goes in as a text node, so stays text.
 const section = document.getElementById("tensors");
 if (section) {
   const PAGE = 100;
@@ -10,16 +10,24 @@ if (section) {
   let shown = rows;
   let start = 0;
 
+  // A long key wraps after a dot, and not in the middle of a word.
+  const breakable = (text) =>
+    text
+      .split(/(?<=\.|::|\/)(?=[a-z_])/i)
+      .flatMap((part, place) => (place ? [document.createElement("wbr"), part] : [part]));
+
   const rowOf = ({ cells, index }) => {
     const row = document.createElement("tr");
-    heads.forEach((_, column) => {
+    heads.forEach((head, column) => {
       const value = cells[column];
-      row.insertCell().textContent = Array.isArray(value) ? value[0] : value;
+      const cell = row.insertCell();
+      cell.append(...breakable((Array.isArray(value) ? value[0] : value) ?? ""));
+      if (NUMERIC.includes(column)) cell.dataset.title = head.textContent;
     });
     row.className = cells[1];
     if (cells[heads.length]) {
       const link = Object.assign(document.createElement("a"), { href: `#t${index}` });
-      link.textContent = cells[0];
+      link.append(...breakable(cells[0]));
       link.onclick = (event) => {
         event.preventDefault(); // In a notebook's frame, the link would load the notebook.
         document.getElementById(`t${index}`).scrollIntoView();
@@ -37,6 +45,7 @@ if (section) {
     find("output").textContent = stop ? `${first} to ${last} of ${all}` : "no tensor";
     find("#back").disabled = start === 0;
     find("#on").disabled = stop === shown.length;
+    find("#back").hidden = find("#on").hidden = shown.length <= PAGE;
     find(".scroll").scrollTop = 0;
   };
 

@@ -8,6 +8,7 @@ from tensormatch.core.dtypes import DTYPES
 from tensormatch.core.grouping import grouped, largest_first
 from tensormatch.core.paths import path_pattern
 from tensormatch.core.words import counted
+from tensormatch.report.details import closeness
 from tensormatch.report.entry import Entry
 
 _NAMED = 3
@@ -57,7 +58,7 @@ def _patterns(paths: Sequence[str]) -> list[str]:
 def agreement(entry: Entry) -> str:
     """How a matching entry agrees, in words that can follow a count."""
     if entry.agreement != "cast" or entry.actual is None or entry.expected is None:
-        return entry.agreement or "without values"
+        return closeness(entry) or "without values"
     source, target = entry.expected.dtype, entry.actual.dtype
     if entry.max_abs and _holds_all_of(target, source):  # Only the other way could round.
         source, target = target, source

@@ -17,6 +17,8 @@ _DETAILED = 2
 """Up to this many failures are all shown in detail. With more, only the worst is."""
 _LISTED = 24
 """The most lines in the list of failures. With more failures, similar ones share a line."""
+_REPEATED = 3
+"""The most lines in that list that name the same difference of attributes."""
 _WIDEST = 48
 """The widest column of paths."""
 
@@ -153,16 +155,28 @@ def _listed(failures: list[Entry]) -> Iterator[str]:
 def _groups(failures: list[Entry]) -> list[list[Entry]]:
     """The failures in groups, each of which gets a line.
 
-    A few failures get a line each. More are grouped by similarity. If that still takes too many
-    lines, the worst get a line each and the rest are grouped by their kind.
+    A few failures get a line each, but for a much repeated difference of attributes. More are
+    grouped by similarity. If that still takes too many lines, the worst get a line each and the
+    rest are grouped by their kind.
     """
     if len(failures) <= _LISTED:
-        return [[entry] for entry in failures]
+        return _repeats_together(failures)
     alike = grouped(failures, lambda entry: (_kind(entry), _similarity_key(entry)))
     if len(alike) <= _LISTED:
         return list(alike.values())
     worst = _LISTED // 2
     return [*([entry] for entry in failures[:worst]), *grouped(failures[worst:], _kind).values()]
+
+
+def _repeats_together(failures: list[Entry]) -> list[list[Entry]]:
+    """A group for each failure, or for many whose values agree and whose lines would be alike."""
+    counts = Counter(headline(entry) for entry in failures if entry.agreement)
+
+    def line(entry: Entry) -> str | int:
+        is_repeated = entry.agreement and counts[headline(entry)] > _REPEATED
+        return headline(entry) if is_repeated else id(entry)
+
+    return list(grouped(failures, line).values())
 
 
 def _kind(entry: Entry) -> str:

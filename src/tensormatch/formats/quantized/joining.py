@@ -3,8 +3,9 @@
 To add a library, write a function from a `Weight` to an `Affine`, and give it a row in `METHODS`.
 """
 
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from tensormatch.core.boxes import Shape
@@ -13,7 +14,7 @@ from tensormatch.core.errors import Error
 from tensormatch.core.quantized.affine import Affine
 from tensormatch.core.view import View
 from tensormatch.formats.contents import Contents, read_json
-from tensormatch.formats.location import Location
+from tensormatch.formats.location import Hints, Location
 from tensormatch.formats.quantized import bitsandbytes, compressed_tensors, floats, gptq, mlx
 from tensormatch.formats.quantized.torchao import join_flattened
 from tensormatch.formats.quantized.weights import Settings, Weight, replace_parts
@@ -75,6 +76,23 @@ def join_weights(contents: Contents, folder: Location) -> None:
     for key in list(contents.views):
         if _OF_ACTIVATIONS.fullmatch(key):
             contents.set_aside(key, "scale for run time")
+
+
+def quantized_folder(path: str, keys: Iterable[str]) -> str | None:
+    """The folder of the file ``path``, if loading that would join some of the file's ``keys``."""
+    if not os.path.isfile(path):
+        return None
+    folder = Location(os.path.dirname(path) or os.curdir, Hints())
+    try:
+        with folder.parsing("the quantization config"):
+            settings = _settings(folder)
+            if not settings or _unknown_scheme(settings):
+                return None
+    except Error:  # A damaged config is no concern of one who asked for the file alone.
+        return None
+    markers = [layout.marker for layout in METHODS[_method(settings)]]
+    is_part = any(re.search(f"(?:{marker})$", key) for key in keys for marker in markers)
+    return folder.path if is_part else None
 
 
 def _settings(folder: Location) -> Settings:

@@ -1,7 +1,6 @@
 """`apply_map`: replaces expected's tensors by those that a map builds, and loses no value."""
 
 from collections.abc import Iterable, Iterator
-from difflib import get_close_matches
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 from tensormatch.backends.containers import Leaves
 from tensormatch.core.assembled import filled
 from tensormatch.core.errors import Error
+from tensormatch.core.typos import nearest_key
 from tensormatch.core.view import View
 from tensormatch.core.words import counted, first_few
 from tensormatch.engine import scan
@@ -47,10 +47,17 @@ def apply_map(found: Map, actual: Leaves, expected: Leaves) -> Applied:
     own, and so is missing, unless it is padding of zeros. A key that is built twice, as from the
     replicas on several ranks, is compared with both.
     """
-    sources = {key: leaf for key, leaf in expected.items() if isinstance(leaf, View)}
+    sources = _views(expected)
     applied = Applied(dict(actual), {}, sources, {}, {}, [])
     takes: dict[str, set[Take | None]] = {}
-    for built in _build_all(found, sources):
+    try:
+        tensors = list(_build_all(found, sources))
+    except Error as error:
+        if _fits_swapped(found, actual, expected):
+            advice = "the map fits with the two sides swapped, so put the original second"
+            raise Error(f"{error}; {advice}") from None
+        raise
+    for built in tensors:
         path = _free_path(applied, built.key, built.uses[0].key)
         applied.expected[path], applied.built[path] = built.view, built
         for use in built.uses:
@@ -73,6 +80,18 @@ def apply_map(found: Map, actual: Leaves, expected: Leaves) -> Applied:
     return applied
 
 
+def _views(side: Leaves) -> Views:
+    return {key: leaf for key, leaf in side.items() if isinstance(leaf, View)}
+
+
+def _fits_swapped(found: Map, actual: Leaves, expected: Leaves) -> bool:
+    """Whether every rule builds tensors of expected from those of actual."""
+    try:
+        return all(built.key in expected for built in _build_all(found, _views(actual)))
+    except Error:
+        return False
+
+
 def _build_all(found: Map, sources: Views) -> Iterator[Built]:
     for number, rule in enumerate(found.rules, 1):
         try:
@@ -87,9 +106,7 @@ def _build_all(found: Map, sources: Views) -> Iterator[Built]:
 
 def _idle(rule: Rule, sources: Views) -> Error:
     key = rule.tensors[0].key
-    close = get_close_matches(key, sources, 1)
-    hint = f"; the nearest is {close[0]!r}" if close else ""
-    return Error(f"no tensor of expected has a key like {key!r}{hint}")
+    return Error(f"no tensor of expected has a key like {key!r}{nearest_key(key, sources)}")
 
 
 def _free_path(applied: Applied, key: str, origin: str) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tensormatch.core.errors import Error
+from tensormatch.core.typos import nearest_key
 from tensormatch.core.view import View
 from tensormatch.pairing.maps import steps
 from tensormatch.pairing.maps.keys import ANY, Binding, template
@@ -99,7 +100,7 @@ class _Input:
         counts = tuple(self.rule.sizes.get(name, found.get(name, 1)) for name in self.stacked)
         keys = [self.template.key(binding | at) for at in _indices(self.stacked, counts)]
         if absent := [key for key in keys if key not in self.views]:
-            raise Error(f"expected has no tensor {absent[0]!r}")
+            raise Error(f"expected has no tensor {absent[0]!r}{nearest_key(absent[0], self.views)}")
         split = [name for name in split if name in self.axes]
         try:
             views = [steps.prepared(self.views[key], self.source) for key in keys]

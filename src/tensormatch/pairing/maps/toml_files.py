@@ -12,6 +12,7 @@ from typing import Any
 
 from tensormatch.core.dtypes import dtype_of
 from tensormatch.core.errors import Error
+from tensormatch.core.typos import nearest_file
 from tensormatch.pairing.maps.keys import ANY, template
 from tensormatch.pairing.maps.rules import Map, Rule, Source, Take, Zeros
 from tensormatch.pairing.maps.steps import axis_names
@@ -31,7 +32,7 @@ def read_map(path: str | os.PathLike[str]) -> Map:
             raise Error(f"{label}: a map is a TOML file of at most {MAX_BYTES >> 20} MiB")
         table = tomllib.loads(data.decode(json.detect_encoding(data)))
     except OSError as error:
-        raise Error(f"{label}: {error.strerror}") from error
+        raise Error(f"{label}: {error.strerror}{nearest_file(label)}") from error
     except UnicodeError as error:
         raise Error(f"{label}: a map is a TOML file in UTF-8, and this is not") from error
     except (ValueError, RecursionError) as error:

@@ -8,6 +8,8 @@ import numpy as np
 
 from tensormatch.core.boxes import with_item
 from tensormatch.core.dtypes import DTYPES
+from tensormatch.core.grouping import grouped
+from tensormatch.core.typos import nearest_key
 from tensormatch.core.view import ArrayView, View
 from tensormatch.engine.fingerprints import is_readable
 from tensormatch.pairing.maps import steps
@@ -25,6 +27,8 @@ _ENTRIES = 24
 """The most failures that are traced."""
 _PLACES = 3
 """The most places that are described in one tensor."""
+_RULES = 3
+"""The most rules that are said to be misnamed."""
 _BUDGET = 1 << 28
 """The most values of expected that are searched in one report."""
 
@@ -63,6 +67,19 @@ def trace(applied: Applied, entries: list[Entry], differs: Differs) -> None:
                 break
         if held:
             entry.causes.insert(0, Cause("source", True, "; ".join(held)))
+
+
+def misnamed_rules(applied: Applied, unpaired: list[Entry]) -> Iterator[str]:
+    """A line for each rule that builds only missing tensors, under keys like unexpected ones."""
+    missing = {entry.path for entry in unpaired if entry.status == "missing" and not entry.ok}
+    unexpected = [entry.path for entry in unpaired if entry.status == "unexpected"]
+    rules = grouped(applied.built.values(), lambda built: built.rule.actual)
+    unmatched = [
+        group[0] for group in rules.values() if all(built.key in missing for built in group)
+    ]
+    for built in unmatched[:_RULES]:
+        if hint := nearest_key(built.key, unexpected):
+            yield f"actual has no key like the map's {built.rule.actual!r}{hint}"
 
 
 def _rebuilt(built: Built, stand_ins: dict[str, View]) -> View:
