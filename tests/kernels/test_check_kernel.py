@@ -402,6 +402,11 @@ def test_every_form_of_a_report():
     assert "row=" in str(report) and "cases:" in report.to_text(everything=True)
 
 
+def test_the_page_of_a_pass_shows_its_cases_and_names_the_output():
+    page = tm.check_kernel(double, double, *ROWS).to_html()
+    assert "<details open>" in page and '[["output",' in page
+
+
 def test_a_terminal_gets_a_progress_bar(monkeypatch, capsys):
     tm.check_kernel(double, double, *ROWS)
     assert capsys.readouterr().err == ""

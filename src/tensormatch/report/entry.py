@@ -131,3 +131,5 @@ class Overview(NamedTuple):
     """HTML that goes between the header and the table."""
     cards: int = 1000
     """The most failures that get a section. The table has all the others."""
+    unnamed: str = '""'
+    """What the table calls a tensor whose path is empty."""

@@ -46,7 +46,7 @@ def _document(report: ReportData, overview: Overview, cards: int, rows: int) -> 
     carded = dict(failures[:cards])
     parts = [_header(report, overview), overview.chart]
     if len(report.entries) > min(len(failures), 1):
-        parts.append(_table(report.entries, rows, carded))
+        parts.append(_table(report.entries, rows, carded, overview.unnamed))
     parts += [_card(i, entry) for i, entry in carded.items()]
     if len(failures) > cards:
         parts.append(f"<p>The table has {counted(len(failures) - cards, 'more failure')}.</p>")
@@ -79,13 +79,13 @@ def _header(report: ReportData, overview: Overview) -> str:
     )
 
 
-def _table(entries: list[Entry], most: int, carded: dict[int, Entry]) -> str:
+def _table(entries: list[Entry], most: int, carded: dict[int, Entry], unnamed: str) -> str:
     """The table of all entries.
 
     Its rows are JSON, of which the script shows one screenful, since browsers stall on large
     tables.
     """
-    rows = [_row(entry, i in carded) for i, entry in enumerate(entries[:most])]
+    rows = [_row(entry, i in carded, unnamed) for i, entry in enumerate(entries[:most])]
     data = json.dumps(rows, separators=(",", ":")).replace("<", "\\u003c")
     heads = "".join(f"<th><button>{title}</button></th>" for title in _COLUMNS)
     cut = ""
@@ -101,7 +101,7 @@ def _table(entries: list[Entry], most: int, carded: dict[int, Entry]) -> str:
     )
 
 
-def _row(entry: Entry, carded: bool) -> list[Any]:
+def _row(entry: Entry, carded: bool, unnamed: str) -> list[Any]:
     """One row of the table: a cell for each column, then whether it has a section to link to."""
     mismatched = None
     if entry.mismatched and not entry.is_setting:
@@ -116,7 +116,7 @@ def _row(entry: Entry, carded: bool) -> list[Any]:
     else:
         finding = "; ".join([headline(entry), *entry.notes])
     return [
-        printable(entry.path or '""'),
+        printable(entry.path or unnamed),
         "ignored" if entry.ignored else entry.status,
         printable(subject(entry)),
         mismatched,

@@ -110,7 +110,7 @@ class KernelReport(Report):
     def _overview(self) -> Overview:
         lines = [f"{label}: {line}" for label, line in findings(self, everything=True)]
         lines += [*self.notes, f"The tensors below are those at {self.telling}."]
-        return Overview(conclusion(self), lines, _table(self.cases))
+        return Overview(conclusion(self), lines, _table(self.cases, self.ok), unnamed="output")
 
 
 def case_in_words(
@@ -169,7 +169,7 @@ def _tried(cases: list[CaseResult]) -> Iterator[tuple[str, str]]:
     if sizes:
         yield "sizes", "; ".join(sizes)
     if values := [case.values for case in cases if case.values]:
-        yield "values", _joined(["standard normal", *values])
+        yield "values", "; ".join(dict.fromkeys(["standard normal", *values]))
     stridings: dict[str, list[str]] = {}
     for path, striding in (item for case in cases for item in case.strides.items()):
         stridings.setdefault(path, []).append(striding)
@@ -192,7 +192,7 @@ def _row(case: CaseResult) -> str:
     return f"{case.status:<8} {margin:<8} {case}" + (f": {case.detail}" if case.detail else "")
 
 
-def _table(cases: list[CaseResult]) -> str:
+def _table(cases: list[CaseResult], unfolded: bool) -> str:
     rows = []
     for case in cases:
         margin = "" if case.margin is None else number(case.margin, 2)
@@ -202,7 +202,8 @@ def _table(cases: list[CaseResult]) -> str:
         rows.append(f'<tr class="{_ROW_CLASSES.get(case.status, "missing")}">{cells}</tr>')
     heads = "".join(f"<th>{x}</th>" for x in ("Case", "Status", "Error / limit", "Finding"))
     return (
-        f'<section id="cases"><details><summary>{counted(len(cases), "case")}</summary>'
+        f'<section id="cases"><details{" open" if unfolded else ""}>'
+        f"<summary>{counted(len(cases), 'case')}</summary>"
         f'<div class="scroll"><table><thead><tr>{heads}</tr></thead>'
         f"<tbody>{''.join(rows)}</tbody></table></div></details></section>"
     )
