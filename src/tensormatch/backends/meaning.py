@@ -25,7 +25,8 @@ _NOT_MEANING = {"name", "label", "path", "filename", "device", "dtype", "shape",
 
 def meaning_of(array: Any) -> dict[str, Any]:
     """The things besides its values that make ``array`` what it is, by name."""
-    if _is_only_values(type(array)):
+    kind: type = type(array)
+    if _is_only_values(kind):
         return {}
     if is_instance(array, "torch", "Tensor"):
         return _of_tensor(array)
