@@ -66,6 +66,15 @@ def test_a_pass_says_whether_quantization_was_the_limit(run):
     assert "6 close" in run("diff fp8 original --ignore-dtype --max-rel-l2 0.5").out
 
 
+def test_a_wrong_scale_is_listed_once(run):
+    doubled = {key: 2 * np.asarray(value) for key, value in tm.load("original").items()}
+    tm.save(doubled, "doubled.safetensors")
+    code, out, _ = run("diff fp8 doubled.safetensors --ignore-dtype")
+    listed = out.splitlines()[1]
+    assert code == 1 and "wrong_scale: " in listed and "wrong scale: " not in listed
+    assert "x rounding" not in out
+
+
 @pytest.mark.parametrize("sides", ["{} original", "original {}"])
 def test_a_quantized_models_file_points_to_its_folder(run, sides):
     code, out, _ = run(f"diff {sides.format('fp8/model.safetensors')}")

@@ -64,7 +64,10 @@ def gist(entry: Entry) -> str:
         # The text of an unwritten region says "there", so the place has to come first.
         local = cause.kind == "unwritten"
         place = [re.split(r"; | \(", entry.where_text)[0]] if local and entry.where_text else []
-        return "; ".join([*entry.differences.values(), *place, f"{cause.kind}: {cause.text}"])
+        # The limit that a quantized tensor missed, such as on its scale, only repeats its cause.
+        repeated = "values" if entry.quantized else None
+        facts = [text for problem, text in entry.differences.items() if problem != repeated]
+        return "; ".join([*facts, *place, f"{cause.kind}: {cause.text}"])
     if entry.status != "differs":
         return "; ".join([subject(entry), *entry.notes])
     parts = [headline(entry)]
