@@ -212,3 +212,16 @@ def test_integers_get_only_the_baselines_error():
     exact = np.arange(4000).reshape(40, 100)
     assert judged(exact + 1, exact, exact - 1).ok
     assert not judged(exact + (exact == 7), exact, exact.copy()).ok
+
+
+@pytest.mark.parametrize(
+    ("dtype", "large"), [(torch.float32, 300), (torch.float16, 300), (torch.bfloat16, 60)]
+)
+def test_a_large_row_does_not_excuse_a_baseline_that_is_half_unwritten(dtype, large):
+    exact = torch.randn(2, 48, 40, generator=torch.Generator().manual_seed(0)).double()
+    exact[0, 0] *= large
+    baseline = exact.to(dtype)
+    tm.assert_close(baseline.clone(), exact, baseline=baseline)
+    baseline[1] = 0
+    with pytest.raises(tm.Error, match="cannot be trusted"):
+        tm.assert_close(baseline.clone(), exact, baseline=baseline)

@@ -158,3 +158,8 @@ def test_numbers_without_a_dtype_are_not_rounded_to_zeros(dtype, options):
         assert not passes(zeros, tiny, **options) and not passes(tiny, zeros, **options)
         assert passes(zeros, tiny, atol=1e-8)
     assert passes(torch.tensor([0.3, 1e-9, 0]).to(dtype), [0.3, 1e-9, 0], **options)
+
+
+def test_zeros_within_one_subnormal_step_are_a_weak_check():
+    smallest = torch.full((9,), 6e-8).half()
+    assert "zeros would have passed" in weakness(smallest * 0, smallest)

@@ -37,6 +37,8 @@ _TRUSTED = 0.05, 0.25
 """A baseline's relative L2 error may be `SUMMED` of its own roundings, within these bounds."""
 _TRUSTED_SLICE = 0.5
 """The relative L2 error that any one of its slices may have."""
+_CANCELED = 0.01
+"""A slice that cancels to zero may be off by this share of the whole tensor's RMS, at least."""
 _FEW = 16
 """Fewer values than this may all be near zero by cancellation, with a large relative error."""
 
@@ -238,9 +240,11 @@ def _require_accurate(allowance: Allowance, found: Statistics, *types: DType) ->
     if not total.sums[SQUARES, 0]:
         return
 
+    axes = [allowance.groups(found, axis) for axis in range(len(allowance.shape))]
+    typical = _typical_square(total, axes, rounding)
+
     def excess(of: Groups, share: float) -> np.ndarray:
-        typical = of.counts * total.sums[SQUARES] / total.counts  # A slice may cancel to zero.
-        limit = np.sqrt(np.maximum(of.sums[SQUARES], typical)) * share
+        limit = np.sqrt(np.maximum(of.sums[SQUARES], of.counts * typical)) * share
         limit *= 1 + _FEW / np.maximum(groups.effective_counts(of.sums), 1)
         return np.sqrt(of.sums[ERRORS]) - limit - np.sqrt(of.counts) * step * allowance.unit
 
@@ -251,14 +255,25 @@ def _require_accurate(allowance: Allowance, found: Statistics, *types: DType) ->
             f"the baseline cannot be trusted: its relative L2 error is "
             f"{allowance.noise.relative:.2g}, far more than {types[0]} rounding explains, {remedy}"
         )
-    for axis, size in enumerate(allowance.shape):
-        of = allowance.groups(found, axis)
+    for axis, (size, of) in enumerate(zip(allowance.shape, axes, strict=True)):
         if len(wrong := np.flatnonzero(excess(of, _TRUSTED_SLICE) > 0)):
             index = int(of.starts[wrong[0]]) << slice_bits(size)
             raise Error(
                 f"the baseline cannot be trusted: near index {index} of axis {axis}, its error is "
                 f"about as large as the values, {remedy}"
             )
+
+
+def _typical_square(total: Groups, axes: Sequence[Groups], rounding: float) -> float:
+    """The mean square to assume for a slice that cancels to zero.
+
+    It is that of an ordinary slice, so that one large row excuses no more than its rounding does.
+    """
+    mean = float(total.sums[SQUARES, 0] / total.counts[0])
+    slices = [(of.sums[SQUARES] / of.counts)[of.counts > 0] for of in axes]
+    ordinary = min((float(np.median(each)) for each in slices if each.size), default=mean)
+    least = mean * (max(SUMMED * rounding, _CANCELED) / _TRUSTED_SLICE) ** 2
+    return min(mean, max(ordinary, least))
 
 
 def _signs_beyond(view: View, size: float) -> View:

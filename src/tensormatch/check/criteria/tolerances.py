@@ -52,8 +52,9 @@ class Tolerance(NamedTuple):
     def may_pass_zeros(self, peak: float) -> bool:
         """Whether zeros might pass for a tensor whose largest ``|expected|`` is ``peak``."""
         limits = self.criterion
-        if self.floor is not None:  # The cap rules that out, unless outliers are allowed.
-            return bool(limits.outliers) and peak <= max(limits.atol / _CAP, limits.outlier_atol)
+        if self.floor is not None:  # The cap rules that out, but for its floor and for outliers.
+            reach = max(limits.atol / _CAP, limits.outlier_atol) if limits.outliers else self.floor
+            return peak <= reach
         if limits.max_ulp is not None or (limits.max_rel_l2 is not None and limits.max_rel_l2 < 1):
             return False
         return limits.rtol >= 1 or peak <= max(limits.atol / (1 - limits.rtol), limits.outlier_atol)
