@@ -111,9 +111,15 @@ def test_long_integers_among_floats_stay_exact():
     assert not tm.all_close(tm.load("a.csv"), tm.load("b.csv"), close=False)
 
 
-@pytest.mark.parametrize("name", ["golden.txt", "golden.out", "golden"])
 @pytest.mark.parametrize(
-    "printed", ["tensor([{}], dtype=torch.float16)", "logits: array([[{}]])", "tensor({})"]
+    ("name", "printed"),
+    [
+        ("golden.txt", "tensor([{}], dtype=torch.float16)"),
+        ("golden.out", "logits: array([[{}]])"),
+        ("golden", "tensor({})"),
+        ("golden.jsonl", '{{"prompt": "one of the cases", "logits": [{}, 2.0]}}\n'),
+        ("weights.h", "static const float bias[] = {{{}f, 2.0f}};"),
+    ],
 )
 def test_a_printed_tensor_in_a_folder_counts(name, printed):
     for folder, value in (("a", 1.5), ("same", 1.5), ("b", 2.5)):

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from datetime import timedelta
 from enum import Enum, auto
 from numbers import Number
 from typing import Any, NamedTuple
@@ -145,7 +146,7 @@ class _Walker:
                 self._add(path, _other(value, depth) if held is None else _empty(value), role)
         elif is_model(value) or (held is None and _is_number(value, role)):
             self._add(path, Other(value), role)
-        elif role is _Role.ATTRIBUTE and isinstance(value, set | frozenset) and _has_number(value):
+        elif role is _Role.ATTRIBUTE and held is None and _has_number(value):
             self._add(path, Other(as_text(value)), role)
         elif held is None:
             found.details[path] = as_text(value)
@@ -196,7 +197,9 @@ def _is_number(value: Any, role: _Role) -> bool:
 
 
 def _has_number(item: Any) -> bool:
-    """Whether a set, or one of its items, holds a number or an array."""
+    """Whether an attribute that is compared as text, such as a set, holds numbers."""
+    if isinstance(item, bytes | slice | timedelta):
+        return True
     if isinstance(item, set | frozenset | tuple):
         return any(map(_has_number, item))
     return _is_number(item, _Role.ATTRIBUTE) or is_array(item)

@@ -15,15 +15,16 @@ _NOT_NUMBERS = re.compile(
     re.IGNORECASE,
 )
 """Pictures, logs and tokenizers, which are known by name to be no tensors."""
-_BINARY = re.compile(r".*\.(bin|raw|dat|weights)", re.IGNORECASE)
+_BINARY = re.compile(r".*\.(bin|raw|dat|weights|mtx)", re.IGNORECASE)
 """Small integers can look like text."""
 _FLOAT = re.compile(rb"[-+]?\d*\.\d+(e[-+]?\d+)?f?", re.IGNORECASE)
 _WHOLE = re.compile(rb"[-+]?\d+|(0x)?[\da-f]{2,16}", re.IGNORECASE)
 _PRINTED = re.compile(rb"(?<![.\w])(\w*tensor|(masked_)?array)\((data=)?[\[\d-]", re.IGNORECASE)
 """An array as PyTorch, NumPy or JAX prints it."""
-_CODE = re.compile(
-    r".*\.(py[ix]?|ipynb|[cm]?js|html?|rst|c|cc|cpp|cuh?|h|hpp|jinja)", re.IGNORECASE
-)
+_CODE = re.compile(r".*\.(py[ix]?|ipynb|[cm]?js|html?|rst|cc?|cpp|cuh?|h|hpp|jinja)", re.I)
+_RECORDS = re.compile(r".*\.(jsonl|ndjson|h|hpp|inc)", re.IGNORECASE)
+"""Text in which a list of floats is data, however many words surround it."""
+_FLOATS = re.compile(rb"[\[{]\s*-?\d+\.\d[-+\w]*\s*,\s*-?\d")
 _CONTROL = re.compile(rb"[\0-\x08\x0e-\x1a\x1c-\x1f]")
 
 
@@ -42,7 +43,7 @@ def _is_document(name: str, source: Source) -> bool:
     """
     if _BINARY.fullmatch(name) or not is_text(source):
         return False
-    if _PRINTED.search(source.head(4096)) and not _CODE.fullmatch(name):
+    if _holds_array(name, source.head(1 << 16)):
         return False
     tail = source.fetch(max(source.size - 4096, 0), source.size, "its end")
     words = re.findall(rb"[-+.\w]+", tail)
@@ -51,6 +52,12 @@ def _is_document(name: str, source: Source) -> bool:
         numbers += filter(_WHOLE.fullmatch, words)
     is_values = 3 * len(numbers) > 2 * len(words)
     return not (is_values or _CONTROL.search(tail))
+
+
+def _holds_array(name: str, head: bytes) -> bool:
+    if _RECORDS.fullmatch(name):
+        return _FLOATS.search(head) is not None
+    return not _CODE.fullmatch(name) and _PRINTED.search(head) is not None
 
 
 def as_bytes(source: Source) -> View:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from tensormatch.backends.containers import Leaves, Other, Walk, leaves
 from tensormatch.backends.members import is_model, is_numeric, lineage
-from tensormatch.core.paths import joined
+from tensormatch.core.paths import joined, last_key
 from tensormatch.core.view import View
 from tensormatch.pairing.maps.keys import template
 from tensormatch.pairing.selection import Selection
@@ -43,6 +43,8 @@ def add_auxiliary(actual: Walk, expected: Walk, selection: Selection) -> dict[st
     _require_details(actual, expected)
     _require_details(expected, actual)
     _compare_classes(actual, expected)
+    _compare_pickled_classes(actual, expected)
+    _compare_pickled_classes(expected, actual)
     settled = {path for path, held in actual.details.items() if _is_equal(held, expected, path)}
     groups = _groups(actual, settled), _groups(expected, settled)
     if not any(groups):
@@ -130,6 +132,18 @@ def _compare_classes(actual: Walk, expected: Walk) -> None:
         if not (own.__name__ in lineage(kind) or kind.__name__ in lineage(own)):
             actual.leaves[f"{path}@class"] = Other(own.__name__)
             expected.leaves[f"{path}@class"] = Other(kind.__name__)
+
+
+def _compare_pickled_classes(side: Walk, other: Walk) -> None:
+    """A pickle keeps an object's class as the text at the object's own path."""
+    for root, file in other.files.items():
+        for key, held in file.auxiliary.items():
+            path = joined(root, key)
+            if path not in side.objects or not (type(held) is str and file.skipped[key] == held):
+                continue
+            if last_key(held) not in lineage(side.objects[path]):
+                side.leaves[f"{path}@class"] = Other(side.objects[path].__name__)
+                other.leaves[f"{path}@class"] = Other(last_key(held))
 
 
 def _is_equal(detail: Any, other: Walk, path: str) -> bool:

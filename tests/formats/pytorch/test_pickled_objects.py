@@ -184,8 +184,17 @@ def test_numbers_that_no_tensor_holds_may_not_be_lost(held, protocol):
     assert not tm.all_close(tm.load("kept.pt"), tm.load("lost.pt"))
 
 
-@pytest.mark.parametrize("held", [{1, 2}, frozenset([(0.5, "a")])])
-def test_a_set_of_numbers_in_an_attribute_may_not_be_lost(held):
+@pytest.mark.parametrize("held", [{1, 2}, frozenset([(0.5, "a")]), b"\0\1", slice(3)])
+def test_numbers_in_an_attribute_may_not_be_lost(held):
     kept, lost = argparse.Namespace(w=np.ones(2), pruned=held), argparse.Namespace(w=np.ones(2))
     assert tm.all_close(kept, argparse.Namespace(**vars(kept)))
     assert not tm.all_close(lost, kept) and not tm.all_close(kept, lost)
+
+
+def test_a_pickled_object_differs_from_one_of_another_class():
+    kinds = torch.distributions.Normal, torch.distributions.Laplace
+    normal, laplace = ({"prior": kind(torch.zeros(2), 1.0)} for kind in kinds)
+    torch.save(normal, "normal.pt")
+    assert tm.all_close(normal, tm.load("normal.pt"))
+    assert not tm.all_close(laplace, tm.load("normal.pt"))
+    assert not tm.all_close(tm.load("normal.pt"), laplace)
