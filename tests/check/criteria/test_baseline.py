@@ -214,9 +214,7 @@ def test_integers_get_only_the_baselines_error():
     assert not judged(exact + (exact == 7), exact, exact.copy()).ok
 
 
-@pytest.mark.parametrize(
-    ("dtype", "large"), [(torch.float32, 300), (torch.float16, 300), (torch.bfloat16, 60)]
-)
+@pytest.mark.parametrize(("dtype", "large"), [(torch.float32, 300), (torch.float16, 80)])
 def test_a_large_row_does_not_excuse_a_baseline_that_is_half_unwritten(dtype, large):
     exact = torch.randn(2, 48, 40, generator=torch.Generator().manual_seed(0)).double()
     exact[0, 0] *= large

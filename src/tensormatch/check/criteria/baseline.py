@@ -37,8 +37,9 @@ _TRUSTED = 0.05, 0.25
 """A baseline's relative L2 error may be `SUMMED` of its own roundings, within these bounds."""
 _TRUSTED_SLICE = 0.5
 """The relative L2 error that any one of its slices may have."""
-_CANCELED = 0.01
-"""A slice that cancels to zero may be off by this share of the whole tensor's RMS, at least."""
+_CANCELED_ROUNDINGS, _CANCELED_SHARE = 128, 0.01
+"""A slice that cancels may be off by this many roundings of the whole tensor's RMS, and by this
+share of it at least. The gradients of a saturated softmax need more than `SUMMED` roundings."""
 _FEW = 16
 """Fewer values than this may all be near zero by cancellation, with a large relative error."""
 
@@ -272,7 +273,7 @@ def _typical_square(total: Groups, axes: Sequence[Groups], rounding: float) -> f
     mean = float(total.sums[SQUARES, 0] / total.counts[0])
     slices = [(of.sums[SQUARES] / of.counts)[of.counts > 0] for of in axes]
     ordinary = min((float(np.median(each)) for each in slices if each.size), default=mean)
-    least = mean * (max(SUMMED * rounding, _CANCELED) / _TRUSTED_SLICE) ** 2
+    least = mean * (max(_CANCELED_ROUNDINGS * rounding, _CANCELED_SHARE) / _TRUSTED_SLICE) ** 2
     return min(mean, max(ordinary, least))
 
 
