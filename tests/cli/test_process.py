@@ -121,13 +121,12 @@ CUT_WHILE_MAPPED = """
 import mmap, os, sys
 from tensormatch.cli import main
 
-def cutting(*arguments, real=mmap.mmap, **options):
-    mapping = real(*arguments, **options)
-    os.truncate("large.npy", 0)
-    return mapping
+class Cutting(mmap.mmap):
+    def __init__(self, *arguments, **options):
+        os.truncate("large.npy", 0)
 
 import numpy
-mmap.mmap = cutting
+mmap.mmap = Cutting
 sys.exit(main(["diff", "large.npy", "other.npy"]))
 """
 
