@@ -8,9 +8,11 @@ right port fails, or if the planted faults are not exactly the modules that are 
 
 import argparse
 import inspect
+import multiprocessing
+import re
 import sys
 import tempfile
-import tracemalloc
+from pathlib import Path
 
 import torch
 import transformers
@@ -63,46 +65,65 @@ def time(reference, lengths):
     port = FastLlama(reference)
     for length in lengths:
         tokens = tokens_of(length)
-        with torch.no_grad():
-            both = best(lambda tokens=tokens: (port(tokens), reference(tokens)))
+        both = best(lambda tokens=tokens: run_both(port, reference, tokens))
         ours = best(lambda tokens=tokens: str(tm.compare_models(port, reference, tokens)))
         row([length, duration(both), duration(ours), f"{ours / both:.1f}x"])
     return True
 
 
-def peak_of(function, *arguments, **options):
-    """The most memory that it holds in NumPy and Python, where every kept value lies."""
-    tracemalloc.start()
-    function(*arguments, **options)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return peak
+def run_both(port, reference, tokens):
+    with torch.no_grad():
+        port(tokens)
+        reference(tokens)
+
+
+def compare_with_spill(port, reference, tokens):
+    with tempfile.TemporaryDirectory() as folder:
+        tm.compare_models(port, reference, tokens, spill=folder)
+
+
+def peak_here(task, length):
+    """This process's peak resident bytes during ``task``, as Linux counts them."""
+    reference = load_reference()
+    port = FastLlama(reference)
+    tm.compare_models(port, reference, tokens_of(16))  # Loads what it needs.
+    tokens = tokens_of(length)
+    Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak of loading.
+    task(port, reference, tokens)
+    status = Path("/proc/self/status").read_text()
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])
+
+
+def peak_of(task, length):
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(peak_here, (task, length))
 
 
 def memory(reference, lengths):
-    header("Tokens", "The reference's recording", "compare_models", "With spill")
-    port = FastLlama(reference)
-    tm.compare_models(port, reference, tokens_of(16))  # Loads what it needs.
+    """What `compare_models` adds to the peak of just running both models."""
+    header("Tokens", "Running both", "The reference's recording", "compare_models", "With spill")
     for length in lengths:
-        tokens = tokens_of(length)
-        recording = peak_of(tm.record, reference, tokens)
-        with tempfile.TemporaryDirectory() as folder:
-            peaks = [
-                peak_of(tm.compare_models, port, reference, tokens, spill=spill)
-                for spill in (None, folder)
-            ]
-        cells = [f"{peak / 1e6:,.0f} MB ({peak / recording:.2f}x)" for peak in peaks]
-        row([length, f"{recording / 1e6:,.0f} MB", *cells])
+        views = tm.record(reference, tokens_of(length)).views().values()
+        recording = sum(view.read().nbytes for view in set(views))
+        del views
+        both = peak_of(run_both, length)
+        added = [peak_of(task, length) - both for task in (tm.compare_models, compare_with_spill)]
+        cells = [f"+{extra / 1e6:,.0f} MB ({extra / recording:.2f}x)" for extra in added]
+        row([length, f"{both / 1e6:,.0f} MB", f"{recording / 1e6:,.0f} MB", *cells])
     return True
+
+
+def load_reference():
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32).eval()
 
 
 def main(arguments):
     parts = {"verdicts": verdicts, "time": time, "memory": memory}
     chosen = [parts[word] for word in arguments if not word.isdecimal()] or parts.values()
     lengths = [int(word) for word in arguments if word.isdecimal()] or [128, 1280]
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    reference = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32).eval()
+    reference = load_reference()
     results = []
     for part in chosen:
         results.append(part(reference, lengths))
