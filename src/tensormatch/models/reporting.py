@@ -95,8 +95,10 @@ def _reason(fault: Fault) -> str:
     parts.append(f"{_subject(shown, fault.module)} {_objection(site)}")
     if site.step and site.place.key.module:
         parts[-1] += f", at step {site.step}"
-    if site.match and not site.firm and site.match.value.origin:
-        parts.append(f"the port computes it at {site.match.value.origin}")
+    value = site.match and site.match.value
+    is_a_graphs_result = site.place.kind == "result" and value and value.slot is None
+    if value and value.origin and (is_a_graphs_result or not site.firm):
+        parts.append(f"the port computes it at {value.origin}")
     if unseen := [each.place.key.module for each in fault.gap if each.has_weights]:
         names = ", ".join(unseen if len(unseen) <= 3 else [*unseen[:3], "..."])
         parts.append(f"the fault may lie in {names}, whose output the port does not show")
@@ -106,7 +108,7 @@ def _reason(fault: Fault) -> str:
 def _subject(site: Site, blamed: str) -> str:
     module, _, part = site.place.key
     if site.place.kind == "result":
-        return in_words(str(site.place))
+        return in_words(str(site.place)) if part or not blamed else "the model's output"
     if site.place.kind == "input" and not module:
         return "the model's input"
     text = _SUBJECTS[site.place.kind].format(module=module_in_words(module), part=part)
@@ -209,7 +211,9 @@ def _advice(report: ModelReport, findings: Findings) -> Iterator[str]:
     if not report.ok and not report.faulty:
         yield "if an output is left out on purpose, name it in exclude"
     if report.faulty and not findings.replayed:
-        yield "later layers inherit this error; to name every fault, give expected as a module"
+        has_layers = any(layer.path for layer in report.layers)
+        why = "later layers inherit this error" if has_layers else "only the outputs were compared"
+        yield f"{why}; to name every fault, give expected as a PyTorch module"
     if report.ok and report.noise and findings.precision.is_half and findings.unchecked:
         yield (
             f"{report.precision} noise of {number(report.noise)} can hide a fault, and was not "

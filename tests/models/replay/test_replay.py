@@ -279,3 +279,10 @@ def test_padding_may_differ_where_tokens_are_regrouped():
     reference = model(zeroed, torch.cos)
     assert tm.compare_models(model(torch.clone, torch.cos), reference, X, mask=MASK).ok
     assert not tm.compare_models(model(torch.clone, torch.sin), reference, X, mask=MASK).ok
+
+
+def test_the_gradient_of_a_weight_that_only_the_reference_fuses():
+    model, port, tokens = decoder.models()
+    assert tm.compare_models(port, model, tokens, grad=True).ok
+    port.blocks[1].attn.k.weight.register_hook(lambda gradient: gradient / 2)
+    assert tm.compare_models(port, model, tokens, grad=True).faulty == ["layers.1.qkv"]

@@ -181,3 +181,38 @@ def test_int8_weights_may_have_their_own_noise():
     assert tm.compare_models(port, model, X).ok
     port[2].scale = port[2].scale * 1.1
     assert tm.compare_models(port, model, X).faulty == ["2"]
+
+
+def test_inputs_may_be_jax_arrays_and_the_line_is_the_ports_own():
+    model, norm = nn.Sequential(nn.LayerNorm(16)), nnx.LayerNorm(16, epsilon=1e-3, rngs=nnx.Rngs(0))
+    report = tm.compare_models(lambda x: norm(x), model, to_jax(X))
+    assert report.faulty == ["0"] and "test_runtimes.py:" in report.reason
+
+
+def test_a_quantized_channel_has_the_noise_of_the_whole_whatever_its_size():
+    def port(codes, step):
+        return lambda x: x @ (jnp.asarray(codes.numpy()).astype("float32") * step).T
+
+    for seed in range(4):
+        torch.manual_seed(seed)
+        model = nn.Sequential(nn.Linear(64, 512, bias=False))
+        x = 1 + torch.randn(96, 64) / 20  # Tokens that have much in common.
+        step = model[0].weight.abs().max().item() / 120
+        codes = (model[0].weight / step).round().to(torch.int8)
+        assert tm.compare_models(port(codes, step), model, x).ok
+    codes[7] = -codes[7]
+    assert tm.compare_models(port(codes, step), model, x).faulty == ["0"]
+
+
+def test_the_gradients_of_a_compiled_model():
+    def halving(graph, examples):
+        return lambda *inputs: [y / 2 + y.detach() / 2 for y in graph(*inputs)]
+
+    model = perceptron()
+    port = copy.deepcopy(model)
+    assert tm.compare_models(torch.compile(port, backend="eager"), model, X, grad=True).ok
+    report = tm.compare_models(torch.compile(port, backend=halving), model, X, grad=True)
+    assert report.faulty == [""] and "right uncompiled" in report.reason
+    port[1].forward = lambda x: F.gelu(x) / 2 + F.gelu(x).detach() / 2
+    report = tm.compare_models(torch.compile(port, backend="eager"), model, X, grad=True)
+    assert report.faulty == ["1"]

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from tensormatch.backends import view_of
+from tensormatch.core.boxes import Shape
 from tensormatch.core.dtypes import DTYPES
 from tensormatch.core.view import ArrayView, View
+from tensormatch.kernels.running.torch_widening import uncompiled
 from tensormatch.models.matching.layouts import PLAIN
 from tensormatch.models.matching.lookup import Match, Pool, Wanted, best_of
 from tensormatch.models.matching.sites import Place, Site
@@ -25,7 +28,7 @@ from tensormatch.models.runtimes.torch_calls import (
     running,
     to_tensor,
 )
-from tensormatch.models.runtimes.torch_modules import Recorder, recompiled
+from tensormatch.models.runtimes.torch_modules import Recorder
 from tensormatch.models.traces.keys import Key, lineage
 from tensormatch.models.traces.trace import Trace, Value
 
@@ -48,23 +51,38 @@ def seeds_for(sites: Sequence[Site], port: Port) -> tuple[Seeds, Seeds]:
             drawn = narrow.decode(narrow.encode(random.normal(size=site.shape)))
             if mask := port.mask(site):
                 drawn = drawn * mask.read()
-            places = ArrayView(np.arange(own.size).reshape(own.shape), DTYPES["int64"])
             laid_out = np.zeros(own.size, np.float32)
-            laid_out[match.layout.apply(places, site.shape).read()] = drawn
+            laid_out[_places(match, site.shape)] = drawn
             of_port[parts[site.slot]] = torch.from_numpy(laid_out.reshape(own.shape))
             of_reference[site.place.key.part] = torch.as_tensor(drawn)
     return of_port, of_reference
 
 
-def run_backward(model: Any, inputs: Any, seeds: Seeds, trace: Trace) -> dict[Tensor, Tensor]:
-    """Fill ``trace`` with values and their gradients, and return the parameters' gradients."""
+def run_backward(
+    model: Any, inputs: Any, seeds: Seeds, trace: Trace, watched: bool
+) -> dict[Tensor, Tensor]:
+    """Fill ``trace`` with values and their gradients, and return the parameters' gradients.
+
+    No hook sees the gradients inside compiled code. So a ``watched`` model runs uncompiled, and
+    any other runs as it is and shows only its arguments and its result.
+    """
     root = owner_of(model)
-    with running(root, grad=True), recompiled(model):
-        result = Recorder(trace, None, grad=True).watch(
-            model, differentiable(own_inputs(inputs, root))
+    with running(root, grad=True), uncompiled() if watched else nullcontext():
+        recorder, inputs = (
+            Recorder(trace, None, grad=True),
+            differentiable(own_inputs(inputs, root)),
         )
+        result = recorder.watch(model if watched else _Closed(model), inputs)
         trace.finish(result)
         return backward(result, seeds, list(root.parameters()), nullcontext())
+
+
+class _Closed(nn.Module):  # type: ignore[misc]
+    """Calls a model without having its submodules, so that none of them gets a hook."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.forward = partial(model)
 
 
 def weight_gradients(
@@ -80,21 +98,62 @@ def weight_gradients(
     modules = modules_of(port_root)
     uses: dict[Tensor, dict[Tensor, Match]] = {}
     places: dict[Tensor, list[Place]] = {}
+    holders: dict[Tensor, nn.Module] = {}
     for path, module in modules_of(root).items():
         outer = next(each for each in reversed(lineage(path)) if each in partners)
         for name, weight in module.named_parameters(recurse=False):
             places.setdefault(weight, []).append(Place(Key(path, 1, name), "weight gradient"))
-            other = _counterpart(weight, name if outer == path else None, modules[partners[outer]])
+            holder = holders[weight] = modules[partners[outer]]
+            other = _counterpart(weight, name if outer == path else None, holder)
             uses.setdefault(weight, {}).update(other)
     claims = Counter((other, m.part[1]) for held in uses.values() for other, m in held.items())
+    claimed = {other for other, _ in claims}
     matches: dict[Place, Match] = {}
     for weight, held in uses.items():
-        # Where only the port ties them, its gradient is a sum that has no counterpart.
-        if held and all(claims[other, match.part[1]] == 1 for other, match in held.items()):
+        if not held:
+            spare = [other for other in holders[weight].parameters() if other not in claimed]
+            total = _assembled(weight, spare, found)
+        elif all(claims[other, match.part[1]] == 1 for other, match in held.items()):
             total = sum(_laid_out(found.get(other), other, m, weight) for other, m in held.items())
+        else:  # Only the port ties it, so the port's gradient is a sum that has no counterpart.
+            total = None
+        if total is not None:
             match = Match(Value(_view(total), -1, "its gradient"), PLAIN, 0.0)
             matches |= dict.fromkeys(places[weight], match)
     return matches
+
+
+def _assembled(
+    weight: Tensor, offered: Sequence[Tensor], found: Mapping[Tensor, Tensor]
+) -> Tensor | None:
+    """The gradient of a fused weight, if the port has all of it in pieces."""
+    pieces = [
+        o for o in offered if is_dense(o) and o.ndim == weight.ndim and o.numel() < weight.numel()
+    ]
+    if not (pieces and is_dense(weight)):
+        return None
+    whole, count = Value(_view(weight), -1), weight.numel()
+    total, uses = pieces[0].new_zeros(count, device="cpu"), np.zeros(count, np.uint8)
+    for piece in pieces:
+        gradient = found.get(piece, torch.zeros_like(piece))
+        forms = (
+            [(piece, gradient), (piece.T, gradient.T)] if piece.ndim == 2 else [(piece, gradient)]
+        )
+        for values, gradient in forms:
+            match = best_of(Pool([whole]).within(Wanted(_view(values), None), whole))
+            if match and match.score < _SAME_WEIGHT:
+                places = _places(match, tuple(values.shape)).reshape(-1)
+                total[torch.from_numpy(places)] = gradient.reshape(-1).to(total)
+                uses[places] += 1
+                break
+    return total.reshape(weight.shape) if (uses == 1).all() else None
+
+
+def _places(match: Match, shape: Shape) -> np.ndarray:
+    """For each value that the match shows in this shape, its row-major index in the whole."""
+    own = match.value.view
+    indices = ArrayView(np.arange(own.size).reshape(own.shape), DTYPES["int64"])
+    return match._replace(value=Value(indices, -1)).facing(shape).read()
 
 
 def _counterpart(weight: Tensor, name: str | None, module: nn.Module) -> dict[Tensor, Match]:

@@ -29,6 +29,7 @@ from tensormatch.models.replay.running import Reference, Run
 from tensormatch.models.replay.visitors import Port
 from tensormatch.models.request import NO_MODULES, Request
 from tensormatch.models.runtimes.torch_calls import float_type, modules_of
+from tensormatch.models.runtimes.torch_modules import has_compiled_parts
 from tensormatch.models.traces.keys import Key
 from tensormatch.models.traces.trace import Trace
 from tensormatch.report.layers import module_in_words
@@ -145,20 +146,28 @@ class _Checks:
             findings.notes.append(f"rechecked in float32, where the largest error is {largest}")
 
     def gradients(self, findings: Findings) -> None:
-        of_port, of_reference = backward.seeds_for(findings.sites, self.port)
+        """Those of every layer, and then those of a compiled port as it really runs."""
+        forward = findings.sites
+        sites, trace = self._backward(forward, watched=True)
+        findings.sites = [*forward, *sites]
+        findings.add(Blame(sites, trace).faults())
+        if not findings.faults and has_compiled_parts(self.actual.model):
+            sites, _ = self._backward(forward, watched=False)
+            remark = "its gradients are right uncompiled, but not as you run it"
+            findings.add([Fault("", site, remark=remark) for site in sites if site.failed][:1])
+
+    def _backward(self, forward: Sequence[Site], watched: bool) -> tuple[list[Site], Trace]:
+        of_port, of_reference = backward.seeds_for(forward, self.port)
         trace = Trace(self.trace.store, choices=self.trace.choices)
-        found = backward.run_backward(*self.actual, of_port, trace)
-        port = replace(self.port, trace=trace)
-        port.partners = self._by_weights(findings.sites)
-        port.weight_gradients = backward.weight_gradients(
-            self.port_root, self.reference.root, port.partners, found
-        )
+        found = backward.run_backward(*self.actual, of_port, trace, watched)
+        paired = self._by_weights(forward)
+        weights = backward.weight_gradients(self.port_root, self.reference.root, paired, found)
+        port = replace(self.port, trace=trace, partners=paired, weight_gradients=weights)
         rounds = self._rounds(port, self.ways, self.reference._replace(seeds=of_reference))
         sites = [site for site in rounds.settled().sites if site.place.kind.endswith("gradient")]
         if not any(site.match for site in sites):
             raise Error("no weight or float input is in both models, so grad=True compares nothing")
-        findings.sites = [*findings.sites, *sites]
-        findings.add(Blame(sites, trace).faults())
+        return sites, trace
 
     def _faults(self, run: Run, step: int | None) -> list[Fault]:
         blame = Blame(run.sites, self.trace)

@@ -8,6 +8,7 @@ import numpy as np
 
 from tensormatch.check.criteria.baseline import Rounding
 from tensormatch.core.view import ArrayView, View
+from tensormatch.engine.slices.allowance import L2_FACTOR
 from tensormatch.models.matching.counterparts import Counterparts
 from tensormatch.models.matching.judging import Judge, are_identical
 from tensormatch.models.matching.layouts import PLAIN
@@ -62,15 +63,19 @@ class Port:
         judged = partial(self.judge.verdict, site.place, expected=expected, mask=self.mask(site))
         verdict = judged(actual, rounding=Rounding(nudged=yardsticks, unit=unit))
         margin = verdict.entry.margin
-        if margin is None or margin.test not in ("slice", "value") or margin.passed:
+        if margin is None or margin.passed or margin.test not in ("slice", "value"):
             return verdict
-        if not yardsticks or margin.ratio > _TAIL:
+        # If the tokens have much in common, a channel's quantization error is much the same for
+        # all of them. It is then a single draw from the whole's noise, whatever the channel's size.
+        is_drawn = self.precision.quantized is not None and site.has_weights
+        if not yardsticks or (margin.ratio > _TAIL and not is_drawn):
             return verdict
+        floor = _TAIL / L2_FACTOR * margin.noise * _typical(expected) if is_drawn else None
         # One rounded score moves a token's whole row, so noise has heavy tails, and the port's
         # fall on other tokens than the yardstick's. Any slice may have twice the worst of those.
         worst = max(judged(each, rounding=Rounding(unit=unit)).excess for each in yardsticks)
         unit = min(max(2 * worst * unit, unit), _TAIL * max(unit, margin.noise))
-        return judged(actual, rounding=Rounding(nudged=yardsticks, unit=unit))
+        return judged(actual, rounding=Rounding(nudged=yardsticks, unit=unit, floor=floor))
 
     def is_near(self, match: Match) -> bool:
         return match.score < _SURELY + 4 * self.precision.noise
@@ -92,6 +97,11 @@ class Port:
             return actual
         joined = np.where(mask.read(), expected.dtype.encode(actual.values()), expected.read())
         return ArrayView(joined, expected.dtype)
+
+
+def _typical(view: View) -> float:
+    """About the RMS of the values, leaving out a few huge ones."""
+    return 1.5 * float(np.median(abs(view.values().astype(np.float32))))
 
 
 class Search:

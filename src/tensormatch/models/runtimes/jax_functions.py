@@ -1,5 +1,6 @@
 """Collects the intermediate values of a JAX function, by evaluating its jaxpr step by step."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,9 @@ from tensormatch.models.traces.trace import Quantized, Trace
 _REARRANGING = {"broadcast_in_dim", "reshape", "squeeze", "transpose", "copy"}
 """Primitives whose results the search for a value can make for itself."""
 _QUANTIZED = {"int8": 8, "uint8": 8, "int4": 4, "uint4": 4, "float8_e4m3fn": 6, "float8_e5m2": 5}
+_LIBRARIES = re.compile(r"[/\\](flax|equinox|haiku|tensormatch[/\\]models)[/\\]")
+_FRAMES = 12
+"""How far out from an operation the port's own line is sought."""
 
 
 class _Held(NamedTuple):
@@ -79,6 +83,13 @@ def _keep(array: Any, origin: str, trace: Trace) -> None:
         trace.add(view, origin)
 
 
+def _line_of(equation: Any) -> str:
+    """The innermost line of the port's own source: one inside a library of layers says little."""
+    frames = source_info_util.summarize(equation.source_info, _FRAMES).splitlines()
+    own = [frame for frame in frames if not _LIBRARIES.search(frame)]
+    return str((own or frames or [equation.primitive.name])[-1])
+
+
 class _Evaluator:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
@@ -119,7 +130,7 @@ class _Evaluator:
         variable = any(held.variable for held in operands)
         if variable and primitive.name not in _REARRANGING:
             for result in results:
-                _keep(result, source_info_util.summarize(equation.source_info), self.trace)
+                _keep(result, _line_of(equation), self.trace)
         return [_Held(result, variable) for result in results]
 
     def _note_quantization(self, operands: list[_Held]) -> None:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
+from tensormatch.backends import view_of
 from tensormatch.core.errors import Error
 from tensormatch.core.imported import is_instance
 from tensormatch.core.paths import joined
@@ -152,7 +153,7 @@ def is_dense(tensor: Tensor) -> bool:
 def to_tensor(view: View) -> Tensor:
     """The values on the host. The result may share the view's memory, and must not be written."""
     values = view.read()
-    if not values.flags.writeable:
+    if not values.flags.writeable or min(values.strides, default=0) < 0:
         values = values.copy()
     return torch.from_numpy(values).view(getattr(torch, view.dtype.name))
 
@@ -170,8 +171,9 @@ def own_inputs(inputs: Any, root: nn.Module | None, dtype: torch.dtype | None = 
     device = device_of(root)
 
     def own(value: Any) -> Any:
-        if isinstance(value, np.ndarray) and root is not None:
-            value = torch.as_tensor(value.copy())
+        is_foreign = isinstance(value, np.ndarray) or is_instance(value, "jax", "Array")
+        if is_foreign and root is not None and (view := view_of(value)):
+            value = to_tensor(view)
         if isinstance(value, Tensor):
             cast = dtype if is_computable(value.dtype) else None
             return value.detach().to(device, cast, copy=True)

@@ -33,7 +33,7 @@ _RECOMPILES = 1 << 16
 def run(model: Any, inputs: Any, trace: Trace) -> None:
     root = owner_of(model)
     trace.quantized = quantization_of(root)
-    compiled = _has_compiled_parts(model)
+    compiled = has_compiled_parts(model)
     # Only coarse arithmetic flips choices, and watching for them makes compiled code run eagerly.
     coarse = trace.quantized is not None or float_type(root) in (torch.float16, torch.bfloat16)
     recorder = Recorder(trace, Choices(trace) if coarse and not compiled else None)
@@ -41,18 +41,18 @@ def run(model: Any, inputs: Any, trace: Trace) -> None:
         trace.unobserved = Trace(trace.store, choices=trace.choices, quantized=trace.quantized)
         with running(root):
             trace.unobserved.finish(called(model, own_inputs(inputs, root)))
-    with running(root), recompiled(model):
+    with running(root), _recompiled(model):
         trace.finish(recorder.watch(model, own_inputs(inputs, root)))
 
 
-def _has_compiled_parts(model: Any) -> bool:
+def has_compiled_parts(model: Any) -> bool:
     return any(map(is_compiled, owner_of(model).modules()))
 
 
 @contextmanager
-def recompiled(model: Any) -> Iterator[None]:
+def _recompiled(model: Any) -> Iterator[None]:
     """Code that was compiled before would skip new hooks, and ours must not outlive the run."""
-    if not _has_compiled_parts(model):
+    if not has_compiled_parts(model):
         yield
         return
     limits = dict.fromkeys(["recompile_limit", "accumulated_recompile_limit"], _RECOMPILES)

@@ -130,7 +130,7 @@ class Trace:
         self.outputs = {}
         for part, leaf in opened(result):
             if isinstance(leaf, View):
-                self.outputs[part] = Slot(self.add(leaf, "the output"))
+                self.outputs[part] = Slot(self.add(leaf))
             elif leaf.value is not None:
                 self.opaque[f":{part}" if part else ""] = type(leaf.value).__name__
 
