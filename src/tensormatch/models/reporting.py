@@ -127,8 +127,11 @@ def _objection(site: Site) -> str:
         return f"has {times(excess)} the error that rounding explains{error}"
     if entry.differences:
         return f"differs: {'; '.join(entry.differences.values())}"
-    is_integer = entry.expected is not None and "float" not in entry.expected.dtype
-    return "has other integers" if is_integer else "misses the given tolerance"
+    return "has other integers" if _has_integers(entry) else "misses the given tolerance"
+
+
+def _has_integers(entry: Entry) -> bool:
+    return entry.expected is not None and "float" not in entry.expected.dtype
 
 
 def _entry(site: Site) -> Entry | None:
@@ -214,6 +217,8 @@ def _advice(report: ModelReport, findings: Findings) -> Iterator[str]:
         has_layers = any(layer.path for layer in report.layers)
         why = "later layers inherit this error" if has_layers else "only the outputs were compared"
         yield f"{why}; to name every fault, give expected as a PyTorch module"
+        if findings.precision.is_half and _has_integers(report.entries[0]):
+            yield "rounding may have flipped a close choice of expert, which only a module can tell"
     if report.ok and report.noise and findings.precision.is_half and findings.unchecked:
         yield (
             f"{report.precision} noise of {number(report.noise)} can hide a fault, and was not "

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -5,7 +7,7 @@ import pytest
 import torch
 from models import nets
 from onnx import helper
-from onnxruntime.quantization import quantize_dynamic
+from onnxruntime.quantization import quantize_dynamic, quantize_static
 from torch import nn
 
 import tensormatch as tm
@@ -154,3 +156,49 @@ def test_bad_input(exported, tmp_path):
             tm.record(file, given)
     with pytest.raises(tm.Error, match="recheck needs two PyTorch modules"):
         tm.compare_models(path, model, inputs, recheck="float32")
+
+
+def pooled_resnet():
+    torch.manual_seed(0)
+    blocks = [nets.Residual() for _ in range(3)]
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.MaxPool2d(2), *blocks, nn.AvgPool2d(3))
+    return model.eval(), torch.randn(2, 3, 16, 16)
+
+
+def fused(path):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(path.with_name("fused.onnx"))
+    onnxruntime.InferenceSession(path, options)
+    return options.optimized_model_filepath
+
+
+def without_pooling_or_skip(fault):
+    model, _ = pooled_resnet()
+    if fault == "1":
+        model[1] = nn.AvgPool2d(2)
+    else:
+        own = model[3]
+        model[3] = nn.Sequential(own.conv1, own.bn1, nn.ReLU(), own.conv2, own.bn2, nn.ReLU())
+    return model.eval()
+
+
+@pytest.mark.parametrize("fault", ["1", "3"])
+def test_a_gross_fault_among_fused_activations_blames_no_other_layer(tmp_path, fault):
+    model, x = pooled_resnet()
+    path = fused(nets.export(without_pooling_or_skip(fault), x, tmp_path / "port.onnx"))
+    assert tm.compare_models(path, model, x).faulty == [fault]
+
+
+def test_static_quantization(tmp_path):
+    model, x = pooled_resnet()
+
+    def quantized(port):
+        path = nets.export(port, x, tmp_path / "port.onnx")
+        batches = iter([{onnx.load(path).graph.input[0].name: x.numpy()}])
+        reader = SimpleNamespace(get_next=lambda: next(batches, None))
+        quantize_static(path, tmp_path / "int8.onnx", reader, op_types_to_quantize=["Conv"])
+        return tmp_path / "int8.onnx"
+
+    assert tm.compare_models(quantized(model), model, x).ok
+    assert tm.compare_models(quantized(without_pooling_or_skip("1")), model, x).faulty == ["1"]

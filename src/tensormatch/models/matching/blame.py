@@ -5,7 +5,7 @@ the gap between the last values that matched and the site that fails.
 """
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
 from tensormatch.models.matching.sites import Site, healed, upstream
@@ -32,10 +32,14 @@ class Blame:
         self.sites, self.port = sites, port
         self.order = {site: place for place, site in enumerate(sites)}
         self.healed = healed(sites)
-        self.present = {site.place.role for site in sites if site.match}
-        self.absent = {site.place.role for site in self.healed} - self.present
+        self.shown: dict[Hashable, bool] = {}
+        """Whether the port shows values of a kind, as far as the other layers tell."""
+        for site in sites:
+            for kind in _kinds(site) if site.match or site in self.healed else ():
+                self.shown[kind] = self.shown.get(kind, False) or site.match is not None
         taken = {site.match.value for site in sites if site.match}
         self.spare = [value for value in port.values if value not in taken]
+        """The port's values that are the counterpart of no site."""
 
     def faults(self, ignoring: Collection[Site] = ()) -> list[Fault]:
         """One for each faulty module.
@@ -63,6 +67,7 @@ class Blame:
         return list(found.values())
 
     def _gap(self, site: Site) -> list[Site]:
+        """The values that ``site`` is made from, and that nothing has shown to be right."""
         unjudged = (s for s in upstream(site) if s.verdict is None and s not in self.healed)
         return sorted((s for s in unjudged if s.variable), key=self.order.__getitem__)
 
@@ -70,15 +75,26 @@ class Blame:
         lost = next((each for each in gap if self._is_lost(each, site)), None)
         last = lost or site
         gap = self._gap(last)
-        owners = [each.owner for each in gap]
-        if all(encloses(last.owner, owner) for owner in owners):
-            return Fault(last.owner, site, lost, gap)
-        products = [s.owner for s in (*gap, last) if _is_a_product(s)]
-        if len(products) == 1 and gap[0].cursor >= 0 and self.port.outputs is not None:
-            # The port made one layer of these, as of a convolution and its batch norm.
-            return Fault(products[0], site, lost, gap)
-        around = [path for path in lineage(last.owner) if all(encloses(path, o) for o in owners)]
-        return Fault(around[-1], site, lost, gap)
+        return Fault(self._culprit(last, gap), site, lost, gap)
+
+    def _culprit(self, last: Site, gap: list[Site]) -> str:
+        """The innermost module that holds all the unchecked code on the way to ``last``."""
+        around = last.owner
+        while not all(encloses(around, each.owner) for each in gap):
+            around = lineage(around)[-2]
+        if around != last.owner and (product := self._fused_product([*gap, last])):
+            return product.owner
+        return around
+
+    def _fused_product(self, chain: list[Site]) -> Site | None:
+        """The layer that the port folded the others into, as a convolution takes in a batch norm.
+
+        There is none if the caller computes something between them, such as a residual sum.
+        """
+        products = [site for site in chain if site.has_weights and not site.is_norm]
+        is_direct = all(site.echo_of for site in chain if site.place.kind == "input")
+        is_anchored = chain[0].cursor >= 0 and self.port.outputs is not None
+        return products[0] if len(products) == 1 and is_direct and is_anchored else None
 
     def _is_handed_on(self, site: Site) -> bool:
         """Whether the port, like the reference, may have made the value before it got here."""
@@ -91,20 +107,25 @@ class Blame:
         """Whether the port has this value, but so wrong that it could not be recognized."""
         if site is failing.echo_of and self._is_handed_on(failing):
             return True
-        role = site.place.role
-        if role in self.present or role in self.absent:
-            return role in self.present
-        if site.expected_in_port:
-            return True
+        spare = self._spare_sizes(site, failing)
+        if spare is not None and not self.port.has_modules and max(spare, default=0) < site.size:
+            return False  # A graph has every value, so this one was fused away.
+        for kind in _kinds(site):
+            if kind in self.shown:
+                return self.shown[kind]
+        return site.expected_in_port or site.size in (spare or ())
+
+    def _spare_sizes(self, site: Site, failing: Site) -> set[int] | None:
+        """Those of the port's unmatched values between the two, if its values have an order."""
         if self.port.outputs is None or site.place.kind not in ("input", "output"):
-            return False
-        until = failing.match and failing.match.value.position
-        between = (v for v in self.spare if site.cursor < v.position < (until or math.inf))
-        return any(value.view.size == site.size for value in between)
+            return None
+        until = failing.match.value.position if failing.match else math.inf
+        return {value.view.size for value in self.spare if site.cursor < value.position < until}
 
 
-def _is_a_product(site: Site) -> bool:
-    return site.has_weights and not site.is_norm
+def _kinds(site: Site) -> tuple[Hashable, Hashable]:
+    """What it shares with its like in other layers: the same call of a module, or else any."""
+    return (site.place.role, site.place.key.call), site.place.role
 
 
 def _inherits_nan(site: Site) -> bool:

@@ -59,6 +59,18 @@ def precision_of(trace: Trace, *others: DType | None) -> Precision:
     return Precision(coarsest(*types, *others), trace.quantized)
 
 
+def typical_size(view: View) -> float:
+    """The size of most of the values, whatever a few large ones are."""
+    if not (view.dtype.grid and view.size):
+        return 0.0
+    carriers = (
+        view.carriers if isinstance(view, Sample) else view.take(sample_points(view.shape, 256))
+    )
+    sizes = abs(view.dtype.decode(carriers)).astype(np.float64)
+    sizes = sizes[(sizes > 0) & (sizes < 9e3)]  # Larger values may be a mask's.
+    return float(np.median(sizes)) if len(sizes) else 0.0
+
+
 def _type_before_dumping(trace: Trace) -> DType:
     """NumPy has no bfloat16, so its values are mostly saved as float32."""
     found = [_narrowest(v.view) for v in trace.values if v.view.dtype.kind == "float"]

@@ -8,17 +8,14 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-import numpy as np
-
 from tensormatch.check.criteria.baseline import Rounding
-from tensormatch.core.sampling import sample_points
 from tensormatch.core.view import View
 from tensormatch.models.matching.blame import Fault
 from tensormatch.models.matching.counterparts import Counterparts, mutual
 from tensormatch.models.matching.findings import Findings, names_of, require_accounted
 from tensormatch.models.matching.judging import Judge
 from tensormatch.models.matching.lookup import Wanted
-from tensormatch.models.matching.precision import Precision, precision_of
+from tensormatch.models.matching.precision import Precision, precision_of, typical_size
 from tensormatch.models.matching.sites import Kind, Place, Site, Verdict
 from tensormatch.models.traces.keys import Key, lineage
 from tensormatch.models.traces.recordings import events
@@ -150,7 +147,7 @@ def _verdict(
     site: Site, expected: View, judge: Judge, precision: Precision, unit: float
 ) -> Verdict:
     assert site.match is not None
-    rounding = Rounding(unit=unit, floor=unit * _typical(expected))
+    rounding = Rounding(unit=unit, floor=unit * typical_size(expected))
     mask = judge.mask(site.place.key, site.shape)
     verdict = judge.verdict(site.place, site.match.facing(site.shape), expected, mask, rounding)
     limit = _DRIFT["bfloat16" if precision.quantized else precision.dtype.name]
@@ -160,18 +157,6 @@ def _verdict(
         verdict.entry.agreement = None
         verdict.entry.fail("values", f"its relative L2 error has drifted to {number(error)}")
     return verdict
-
-
-def _typical(view: View) -> float:
-    """The size of most of the values, whatever a few large ones are."""
-    if not (view.dtype.grid and view.size):
-        return 0.0
-    carriers = (
-        view.carriers if isinstance(view, Sample) else view.take(sample_points(view.shape, 256))
-    )
-    sizes = abs(view.dtype.decode(carriers)).astype(np.float64)
-    sizes = sizes[(sizes > 0) & (sizes < 9e3)]  # Larger values may be a mask's.
-    return float(np.median(sizes)) if len(sizes) else 0.0
 
 
 def _first_fault(sites: list[Site]) -> Iterator[Fault]:

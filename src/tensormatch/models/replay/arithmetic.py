@@ -22,6 +22,8 @@ _PRODUCTS = {"mm": 0, "addmm": 1, "convolution": 0, "linear": 0, "conv1d": 0, "c
 _BATCHED_PRODUCTS = {"bmm", "matmul"}
 _PERIODIC = {"sin": 0, "cos": 0, "polar": 1}
 """An angle's rounding grows with its size, and the angles of rotary embeddings pass no module."""
+_STATIC_STEPS = 127
+"""Static quantization rounds inside modules too, and a symmetric range may be half unused."""
 _GROUP = 128
 """Weights of fewer than six bits get a scale for each group of this many."""
 
@@ -68,7 +70,7 @@ class Arithmetic:
         if not is_computable(tensor.dtype) or not self.disturbs:
             return tensor
         if self.quantized and self.quantized.everything:
-            return _coded_input(tensor)
+            return _coded_input(tensor, _STATIC_STEPS)
         return self._nudged(tensor, self.nudge)
 
     def operands(self, func: Any, args: Any) -> Any:
@@ -105,12 +107,12 @@ def coded_weight(weight: Tensor, bits: int) -> Tensor:
     return ((groups / step).round() * step).reshape(weight.shape).to(weight.dtype)
 
 
-def _coded_input(tensor: Tensor) -> Tensor:
-    """Rounded to eight bits over its range. Huge values are a mask's, and stay as they are."""
+def _coded_input(tensor: Tensor, steps: int = 255) -> Tensor:
+    """Rounded to equal steps over its range. Huge values are a mask's, and stay as they are."""
     if not (tensor.is_floating_point() and tensor.numel()):
         return tensor
     ordinary = tensor.where(tensor.abs() < 1e9, 0)
-    step = (ordinary.max().clamp(min=0) - ordinary.min().clamp(max=0)).clamp(min=1e-30) / 255
+    step = (ordinary.max().clamp(min=0) - ordinary.min().clamp(max=0)).clamp(min=1e-30) / steps
     return tensor + ((ordinary / step).round() * step - ordinary).detach()
 
 

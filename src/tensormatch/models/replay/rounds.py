@@ -7,7 +7,7 @@ So each run puts in only values that pass or that are reported, and no error goe
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -54,8 +54,10 @@ class Rounds:
         """Paired values that differ, and that later modules make up for."""
 
     def search(self, plan: Plan | None = None) -> Run:
+        """One run that looks for every site's counterpart. With ``plan``, it is only a trial."""
         chooser = Chooser(self.port.trace, self.reference.inputs)
-        self.chooser = self.chooser if plan else chooser
+        if plan is None:
+            self.chooser = chooser
         run = self._prepared(self.ways.search, Search(self.port, plan or self.plan), chooser)
         try:
             run.start()
@@ -87,7 +89,7 @@ class Rounds:
         sound = set() if any(site.failed for site in run.sites) else healed(run.sites)
         diluted = _DILUTION * self.port.precision.noise
         new = {
-            site.place
+            (site.place, site.candidate.value)
             for site in run.sites
             if site.candidate and site.place in winners
             if site not in sound or site.candidate.score < diluted
@@ -134,25 +136,16 @@ class Rounds:
         later = _later(run.sites, failing)
         watched = {site for sites in later.values() for site in sites}
         without = self._excess_without(run, [*failing, *filter(_is_carrier, watched)], watched)
-
-        def is_compensated(site: Site) -> bool:
-            if site.reordered and any(each.failed for each in later[site]):
-                return True
-            return any(s.failed and without[s] < _BETTER * s.excess for s in later[site])
-
-        def is_confirmed(site: Site) -> bool:
-            telling = (s for s in later[site] if not s.follows or s.place.kind != "input")
-            return any(without[s] > max(_WORSE * s.excess, _NOTICEABLE) for s in telling)
-
         dropped: set[Site] = set()
         for site in failing:
             if not dropped.isdisjoint(upstream(site)):
                 continue  # Its own error is not known yet.
-            if is_compensated(site):
+            effects = {each: without[each] for each in later[site]}
+            if _is_compensated(site, effects):
                 dropped.add(site)
                 if site.firm and not site.reordered:
                     self.compensated.append(site)
-            elif not (self._is_certain(site, bool(later[site])) or is_confirmed(site)):
+            elif not (self._is_certain(site, bool(effects)) or _is_confirmed(site, effects)):
                 dropped.add(site)
         for site in dropped:
             reordering = site.reordered and site.place not in self.plan.reordered
@@ -226,6 +219,24 @@ class Rounds:
         return run
 
 
+def _is_compensated(site: Site, without: Mapping[Site, float]) -> bool:
+    """Whether a later value fails only because the port's value of ``site`` was put in.
+
+    ``without`` has the excess of each later site in a run that leaves that value out.
+    """
+    failing = [each for each in without if each.failed]
+    if site.reordered:
+        return bool(failing)
+    return any(without[each] < _BETTER * each.excess for each in failing)
+
+
+def _is_confirmed(site: Site, without: Mapping[Site, float]) -> bool:
+    """Whether a later value is worse without the port's value, by as much as its error implies."""
+    least = min(max(site.excess / _DILUTION, _NOTICEABLE), 1.0)
+    telling = (each for each in without if not each.follows or each.place.kind != "input")
+    return any(without[each] > max(_WORSE * each.excess, least) for each in telling)
+
+
 def _later(sites: Sequence[Site], failing: Collection[Site]) -> dict[Site, list[Site]]:
     """For each failing site, the nearest judged sites that are computed from it."""
     later: dict[Site, list[Site]] = defaultdict(list)
@@ -242,8 +253,13 @@ def _later(sites: Sequence[Site], failing: Collection[Site]) -> dict[Site, list[
 
 
 def _is_carrier(site: Site) -> bool:
-    """An activation hands on a folded scale or an order of channels, for a later layer to undo."""
-    return site.passed and site.is_leaf and site.place.kind == "output" and not site.has_weights
+    """An activation hands on a folded scale or an order of channels, for a later layer to undo.
+
+    One that the port has fused with the layer before it is that layer's output.
+    """
+    is_activation = site.is_leaf and site.place.kind == "output" and not site.has_weights
+    fused = (each.has_weights and each.verdict is None for each in upstream(site))
+    return site.passed and is_activation and not any(fused)
 
 
 def _rearranged_before_trouble(sites: Sequence[Site]) -> Iterator[tuple[Place, Place]]:

@@ -8,30 +8,31 @@ import numpy as np
 
 from tensormatch.check.criteria.baseline import Rounding
 from tensormatch.core.view import ArrayView, View
-from tensormatch.engine.slices.allowance import L2_FACTOR
 from tensormatch.models.matching.counterparts import Counterparts
 from tensormatch.models.matching.judging import Judge, are_identical
 from tensormatch.models.matching.layouts import PLAIN
 from tensormatch.models.matching.lookup import Match, Wanted
-from tensormatch.models.matching.precision import Precision
+from tensormatch.models.matching.precision import Precision, typical_size
 from tensormatch.models.matching.sites import Place, Site, Verdict
 from tensormatch.models.replay.partners import Partners
 from tensormatch.models.replay.running import Arrival
 from tensormatch.models.traces.samples import Sample
-from tensormatch.models.traces.trace import Call, Slot, Trace
+from tensormatch.models.traces.trace import Call, Slot, Trace, Value
 
 _SURELY = 4e-4
 """A value that is nearer than this plus a few layers' noise needs no other evidence."""
 _TAIL = 4.0
 """The most by which the noise of one slice may exceed that of the whole."""
+_DRAW = 3.0
+"""The noise of one quantized channel, as a multiple of the whole's error on a typical value."""
 
 
 @dataclass
 class Plan:
     """What earlier runs have shown about the counterparts of sites."""
 
-    trusted: set[Place] = field(default_factory=set)
-    """These take their nearest value even if it is not near, since no other site is nearer."""
+    trusted: set[tuple[Place, Value]] = field(default_factory=set)
+    """These take that value even if it is not near, since no other site is nearer to it."""
     dismissed: set[Place] = field(default_factory=set)
     """These have none, though the port has a value that looks like it."""
     reordered: set[Place] = field(default_factory=set)
@@ -70,7 +71,7 @@ class Port:
         is_drawn = self.precision.quantized is not None and site.has_weights
         if not yardsticks or (margin.ratio > _TAIL and not is_drawn):
             return verdict
-        floor = _TAIL / L2_FACTOR * margin.noise * _typical(expected) if is_drawn else None
+        floor = _DRAW * margin.noise * typical_size(expected) if is_drawn else None
         # One rounded score moves a token's whole row, so noise has heavy tails, and the port's
         # fall on other tokens than the yardstick's. Any slice may have twice the worst of those.
         worst = max(judged(each, rounding=Rounding(unit=unit)).excess for each in yardsticks)
@@ -97,11 +98,6 @@ class Port:
             return actual
         joined = np.where(mask.read(), expected.dtype.encode(actual.values()), expected.read())
         return ArrayView(joined, expected.dtype)
-
-
-def _typical(view: View) -> float:
-    """About the RMS of the values, leaving out a few huge ones."""
-    return 1.5 * float(np.median(abs(view.values().astype(np.float32))))
 
 
 class Search:
@@ -177,10 +173,10 @@ class Search:
             site.handed_on = True
             return
         hints = [slot.value for slot in slots.values()]
-        match = self.port.counterparts.by_value(wanted, site.cursor, hints)
+        match = self.port.counterparts.by_value(wanted, site.cursor, hints, causal=True)
         if match is None:
             return
-        if self.port.is_near(match) or site.place in self.plan.trusted:
+        if self.port.is_near(match) or (site.place, match.value) in self.plan.trusted:
             site.match = match._replace(layout=PLAIN) if site.straightened else match
             site.slot = match.value.slot if site.place.kind == "output" else None
         elif site.variable and site.place not in self.plan.dismissed and wanted.kind == "float":
