@@ -187,7 +187,8 @@ def without_pooling_or_skip(fault):
 def test_a_gross_fault_among_fused_activations_blames_no_other_layer(tmp_path, fault):
     model, x = pooled_resnet()
     path = fused(nets.export(without_pooling_or_skip(fault), x, tmp_path / "port.onnx"))
-    assert tm.compare_models(path, model, x).faulty == [fault]
+    (blamed,) = tm.compare_models(path, model, x).faulty
+    assert blamed.partition(".")[0] == fault  # One node holds a convolution and all that follows.
 
 
 def test_static_quantization(tmp_path):

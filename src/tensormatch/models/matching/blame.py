@@ -89,12 +89,14 @@ class Blame:
     def _fused_product(self, chain: list[Site]) -> Site | None:
         """The layer that the port folded the others into, as a convolution takes in a batch norm.
 
-        There is none if the caller computes something between them, such as a residual sum.
+        There is none if the caller computes something after it, such as a residual sum.
         """
         products = [site for site in chain if site.has_weights and not site.is_norm]
-        is_direct = all(site.echo_of for site in chain if site.place.kind == "input")
-        is_anchored = chain[0].cursor >= 0 and self.port.outputs is not None
-        return products[0] if len(products) == 1 and is_direct and is_anchored else None
+        if len(products) != 1 or chain[0].cursor < 0 or self.port.outputs is None:
+            return None
+        folded = chain[chain.index(products[0]) :]
+        is_direct = all(site.echo_of for site in folded if site.place.kind == "input")
+        return products[0] if is_direct else None
 
     def _is_handed_on(self, site: Site) -> bool:
         """Whether the port, like the reference, may have made the value before it got here."""
