@@ -101,6 +101,12 @@ def test_a_skip_does_not_swallow_collected_failures():
         raise unittest.SkipTest("no GPU")
 
 
+def test_a_skip_in_a_group_does_not_swallow_collected_failures():
+    with pytest.raises(tm.MismatchError), tm.collect() as check:
+        check.close(1.0, 2.0)
+        raise ExceptionGroup("tasks", [ExceptionGroup("task", [unittest.SkipTest("no GPU")])])
+
+
 def test_collect_keeps_failures_beside_another_exception():
     with pytest.raises(KeyError) as caught, tm.collect() as check:
         check.close(1.0, 2.0)

@@ -38,8 +38,7 @@ class Collector:
         self._checks, self._failures = 0, []
         if error is None:
             return
-        skips = is_instance(raised, "unittest", "SkipTest")  # pytest's own is no `Exception`.
-        if isinstance(raised, Exception | KeyboardInterrupt) and not skips:
+        if isinstance(raised, Exception | KeyboardInterrupt) and not _skips(raised):
             raised.add_note(f"Before that, {error}")
         else:  # A skip or a clean exit must not hide the failures.
             raise error
@@ -86,6 +85,13 @@ class Collector:
         title = f"{len(self._failures):,} of {counted(self._checks, 'check')} failed"
         texts = [f"{label}: {report}" for label, report in self._failures]
         return MismatchError(Report(entries, msg=title), "\n\n".join([title, *texts]))
+
+
+def _skips(raised: BaseException) -> bool:
+    """Whether this is, or holds, unittest's skip. pytest's own is no `Exception`."""
+    if isinstance(raised, BaseExceptionGroup):
+        return any(map(_skips, raised.exceptions))
+    return is_instance(raised, "unittest", "SkipTest")
 
 
 def collect() -> Collector:
