@@ -128,3 +128,13 @@ def test_a_printed_tensor_in_a_folder_counts(name, printed):
         Path(folder, "make.py").write_text(f"print(tensor([{value}]), {folder!r})")
     assert tm.all_close(tm.load("a"), tm.load("same"))
     assert not tm.all_close(tm.load("a"), tm.load("b"))
+
+
+def test_a_config_against_weights_points_to_its_folder():
+    Path("model").mkdir()
+    Path("model/config.json").write_text('{"hidden_size": 2}')
+    np.savez("w.npz", w=np.ones(2))
+    for sides in (("model/config.json", "w.npz"), ("w.npz", "model/config.json")):
+        with pytest.raises(tm.Error, match="give its folder, model"):
+            load_pair(*sides)
+    assert list(load_pair("model/config.json", "model/config.json")[0]) == ["hidden_size"]

@@ -8,7 +8,7 @@ from tensormatch.core.typos import nearest_file
 from tensormatch.formats import limits
 from tensormatch.formats.hub import as_address, local_path
 from tensormatch.formats.io.source import label_of
-from tensormatch.formats.location import Hints, Location
+from tensormatch.formats.location import CONFIG, Hints, Location
 from tensormatch.formats.raw import apply_hints, hints_in_name
 from tensormatch.formats.table import RAW, SAVED_FOLDER, TEXT, recognize
 from tensormatch.tensor.tensor_map import TensorMap
@@ -66,6 +66,8 @@ def load_pair(
         _locate(path, Hints.of(**(hints or {})))
         for path, hints in ((actual, actual_hints), (expected, expected_hints))
     ]
+    _refuse_lone_config(*sides)
+    _refuse_lone_config(*reversed(sides))
     first, second = sorted(sides, key=_dependence)
     first_hints, second_hints = (
         side.hints.filled(hints_in_name(side.path)) for side in (first, second)
@@ -89,6 +91,13 @@ def _locate(path: PathLike, hints: Hints) -> Location:
     if not os.path.lexists(location.path) and (hint := nearest_file(given) or as_address(given)):
         raise location.error(f"No such file or directory{hint}")
     return location
+
+
+def _refuse_lone_config(side: Location, other: Location) -> None:
+    """A model's settings can be compared with other settings, but not with weights."""
+    if side.name == CONFIG and not side.is_folder and recognize(other) is not TEXT:
+        folder = label_of(os.path.dirname(side.given) or os.curdir)
+        raise side.error(f"it holds a model's settings, not its tensors; give its folder, {folder}")
 
 
 def _dependence(side: Location) -> tuple[bool, ...]:
