@@ -2,6 +2,8 @@
 
 import collections
 import dataclasses
+import datetime
+import enum
 import io
 import random
 from decimal import Decimal
@@ -20,6 +22,8 @@ from torch.utils import _pytree
 
 import tensormatch as tm
 
+# The two sides share whichever arrays a test is not about.
+pytestmark = pytest.mark.filterwarnings("ignore:.*its own memory:tensormatch.WeakCheckWarning")
 X = np.arange(1.0, 7).reshape(2, 3)
 
 
@@ -335,3 +339,43 @@ def test_a_decimal_attribute_needs_a_partner():
     priced = SimpleNamespace(x=X, price=Decimal("1.5"))
     assert not failures(priced, SimpleNamespace(x=X, price=Decimal("1.50")))
     assert failures(priced, SimpleNamespace(x=X)) == ["price"]
+
+
+Mode = enum.Enum("Mode", {"A": "a"})
+NEITHER_TEXT_NOR_CODE = {
+    "random": lambda: random.Random(0),
+    "numpy": lambda: np.random.default_rng(0),
+    "torch": torch.Generator,
+    "date": lambda: datetime.date(2020, 1, 2),
+    "enum": lambda: Mode.A,
+    "storage": lambda: torch.ones(2).untyped_storage(),
+    "exception": lambda: ValueError("lost"),
+    "polynomial": lambda: np.polynomial.Polynomial([1, 2]),
+}
+
+
+@pytest.mark.parametrize("kind", NEITHER_TEXT_NOR_CODE)
+def test_any_attribute_but_text_and_code_needs_a_partner(kind):
+    kept, same = (SimpleNamespace(x=X, held=NEITHER_TEXT_NOR_CODE[kind]()) for _ in range(2))
+    assert not failures(kept, same)
+    assert failures(kept, SimpleNamespace(x=X)) and failures(SimpleNamespace(x=X), kept)
+
+
+@pytest.mark.parametrize("held", ["a", None, {"a"}, ["a"], len, Scaled, torch.float16])
+def test_text_and_code_are_only_listed(held):
+    assert not failures(SimpleNamespace(x=X, held=held), SimpleNamespace(x=X))
+
+
+@pytest.mark.parametrize("base", [int, float])
+def test_attributes_of_a_numbers_subclass_count(base):
+    one, same, other = (type("Sub", (base,), {})(3) for _ in range(3))
+    one.scale, same.scale, other.scale = 1, 1, 2
+    assert not failures(one, same) and not failures(one, 3)
+    assert failures(one, other) == ["@scale"]
+    assert failures([one, one], [same, other]) == ["1@scale"]
+
+
+@pytest.mark.parametrize("hold", [lambda held: held, lambda held: [held], lambda v: Scaled(X, v)])
+def test_a_huge_range_is_refused(hold):
+    with pytest.raises(tm.Error, match="limit of 16,777,216 values"):
+        tm.compare(hold(range(2**24 + 1)), hold(range(2**24 + 1)))

@@ -10,6 +10,8 @@ from pairing import layouts
 import tensormatch as tm
 from tensormatch.engine import fingerprints
 
+# The two sides share whichever arrays a test is not about.
+pytestmark = pytest.mark.filterwarnings("ignore:.*its own memory:tensormatch.WeakCheckWarning")
 ADVICE = re.compile(r"to .*?: (--.*)  \(in Python, (.*)\)")
 
 

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from datetime import timedelta
 from enum import Enum, auto
 from numbers import Number
 from typing import Any, NamedTuple
@@ -20,6 +19,7 @@ from tensormatch.backends.members import (
     is_closed,
     is_model,
     is_tensor_map,
+    is_text_or_code,
     is_wrapper,
     members,
 )
@@ -43,6 +43,10 @@ class Other(NamedTuple):
     """A leaf that is not a tensor, such as a string or an empty dict. ``==`` compares it."""
 
     value: Any
+
+
+class RequiredKind(str):
+    """The class of a file's object that holds no tensor but is no text, and so needs a partner."""
 
 
 Leaf = View | Other | Unreadable
@@ -146,13 +150,15 @@ class _Walker:
                 self._add(path, _other(value, depth) if held is None else _empty(value), role)
         elif is_model(value) or (held is None and _is_number(value, role)):
             self._add(path, Other(value), role)
-        elif role is _Role.ATTRIBUTE and held is None and _has_number(value):
+        elif role is _Role.ATTRIBUTE and held is None and not is_text_or_code(value):
             self._add(path, Other(as_text(value)), role)
         elif held is None:
             found.details[path] = as_text(value)
             captured = captured_by(value).items()
             others = [pair for pair in captured if (id(pair[1]), False) not in self.around]
             self._enter(value, Members(static=others), path, depth, role)
+        elif len(found.leaves) == before and role is _Role.ATTRIBUTE and held.static:
+            self._add(path, Other(type(value).__name__), role)  # Its state alone needs no partner.
         elif len(found.leaves) == before:  # Or a member on one side only would go unnoticed.
             found.details[path] = str(sorted(str(key) for key, _ in held.items))
 
@@ -194,15 +200,6 @@ def _as_array(value: Any) -> Any:
 def _is_number(value: Any, role: _Role) -> bool:
     """Whether an attribute is a number that no tensor holds, such as a ``Decimal``."""
     return role is _Role.ATTRIBUTE and isinstance(value, Number) and not isinstance(value, Enum)
-
-
-def _has_number(item: Any) -> bool:
-    """Whether an attribute that is compared as text, such as a set, holds numbers."""
-    if isinstance(item, bytes | slice | timedelta):
-        return True
-    if isinstance(item, set | frozenset | tuple):
-        return any(map(_has_number, item))
-    return _is_number(item, _Role.ATTRIBUTE) or is_array(item)
 
 
 def _has_attributes(sequence: Any) -> bool:

@@ -12,6 +12,7 @@ from tensormatch.backends.members import (
     is_array,
     is_numeric,
     is_wrapper,
+    number_attributes,
 )
 from tensormatch.core.imported import is_instance
 from tensormatch.core.quantized.torchao import OF_ACTIVATIONS
@@ -27,7 +28,7 @@ def meaning_of(array: Any) -> dict[str, Any]:
     """The things besides its values that make ``array`` what it is, by name."""
     kind: type = type(array)
     if _is_only_values(kind):
-        return {}
+        return number_attributes(array)
     if is_instance(array, "torch", "Tensor"):
         return _of_tensor(array)
     if is_instance(array, "PIL.Image", "Image"):

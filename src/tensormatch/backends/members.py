@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, ValuesView
 from contextlib import suppress
 from enum import Enum
 from functools import cached_property, partial
+from pathlib import PurePath
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -115,6 +116,24 @@ def _is_code(value: Any) -> bool:
     return all(isinstance(item, FunctionType | MethodType) for item in items)
 
 
+def is_text_or_code(value: Any) -> bool:
+    """Whether ``value`` is ``None``, text, a path, a function, a type, or a set of those."""
+    if isinstance(value, set | frozenset | tuple):
+        return all(map(is_text_or_code, value))
+    return not isinstance(value, Enum) and (
+        isinstance(value, (type(None), str, PurePath, np.dtype, np.ufunc, *_KNOWN_BY_NAME))
+        or is_instance(value, "torch", "dtype")
+        or is_instance(value, "logging", "Logger")
+    )
+
+
+def number_attributes(value: Any) -> dict[str, Any]:
+    """The public attributes of a subclass of one of Python's numbers, such as its unit."""
+    if type(value) in _NUMBERS or not isinstance(value, _NUMBERS) or isinstance(value, Enum):
+        return {}
+    return {name: held for name, held in attributes_of(value).items() if not name.startswith("_")}
+
+
 def is_tensor_map(value: Any) -> Any:
     """Whether ``value`` is a `TensorMap`, whose class lies in a higher package."""
     return hasattr(type(value), "views") and hasattr(value, "skipped")
@@ -171,7 +190,7 @@ def _arrays_in(value: Any) -> Iterator[Any]:
         held = pending.pop()
         if is_array(held):
             yield held
-        elif id(held) not in seen and not is_closed(held):
+        elif id(held) not in seen and not is_closed(held) and type(held) is not range:
             seen[id(held)] = held
             pending += [item for _, item in children(held) or ()]
             pending += attributes_of(held).values()

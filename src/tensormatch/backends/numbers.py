@@ -7,13 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from tensormatch.backends.members import number_attributes
 from tensormatch.backends.numpy_arrays import array_view
 from tensormatch.core.dtypes import DTYPES, DType, dtype_of
+from tensormatch.core.errors import Error
 from tensormatch.core.view import ArrayView, View
 
 _LISTS = {list, tuple}
 _NUMBERS = {bool, int, float, complex}
 _FLOAT64, _COMPLEX128 = DTYPES["float64"], DTYPES["complex128"]
+_LONGEST_RANGE = 1 << 24
 
 
 class Listed(ArrayView):
@@ -79,6 +82,8 @@ def numbers_view(value: Any) -> View | None:
             return None
         if (floats := _floats(value)) is not None:
             return Numbers(floats, value, _FLOAT64)
+    elif isinstance(value, range) and value[_LONGEST_RANGE:]:
+        raise Error(f"{value} has more than the limit of {_LONGEST_RANGE:,} values; pass an array")
     elif isinstance(value, Sequence) and not isinstance(value, str | bytes):
         value = value if hasattr(value, "_fields") else list(value)  # A range or a torch.Size.
     shape: list[int] = []
@@ -104,6 +109,8 @@ def _view_of_items(value: Any, items: Any, kinds: set[type], shape: list[int]) -
                 return Listed(typed.data, typed.dtype).replace(listed=value)
         if not all(issubclass(kind, (*_NUMBERS, np.int64, np.bool_)) for kind in kinds):
             return None
+        if shape and any(map(number_attributes, items)):
+            return None  # As one tensor, they would lose their attributes.
         items = [np.asarray(item).item() for item in items]
         kinds = set(map(type, items))
     whole = kinds <= {bool, int} and bool(kinds)

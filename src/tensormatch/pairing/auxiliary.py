@@ -9,7 +9,7 @@ from itertools import product, takewhile
 from pickle import PicklingError
 from typing import Any, NamedTuple
 
-from tensormatch.backends.containers import Leaves, Other, Walk, leaves
+from tensormatch.backends.containers import Leaves, Other, RequiredKind, Walk, leaves
 from tensormatch.backends.members import is_model, is_numeric, lineage
 from tensormatch.core.paths import joined, last_key
 from tensormatch.core.view import View
@@ -36,8 +36,8 @@ def add_auxiliary(actual: Walk, expected: Walk, selection: Selection) -> dict[st
     """
     _open_like_files(actual, expected)
     _open_like_files(expected, actual)
-    _require_integers(actual)
-    _require_integers(expected)
+    _require_values(actual)
+    _require_values(expected)
     _require_attributes(actual, expected)
     _require_attributes(expected, actual)
     _require_details(actual, expected)
@@ -92,12 +92,16 @@ def _open_like_files(side: Walk, other: Walk) -> None:
         side.details.update({joined(path, key): held for key, held in contents.auxiliary.items()})
 
 
-def _require_integers(side: Walk) -> None:
-    """A file keeps an integer beside its text if no tensor can hold it, but none may drop it."""
+def _require_values(side: Walk) -> None:
+    """A file keeps beside its text the integers and objects that no tensor holds. They count."""
     for root, file in side.files.items():
         for key, value in file.auxiliary.items():
-            if file.skipped.get(key) == "int":
+            if _is_required(file.skipped.get(key, "")):
                 side.leaves[joined(root, key)] = Other(value)
+
+
+def _is_required(kind: str) -> bool:
+    return kind == "int" or isinstance(kind, RequiredKind)
 
 
 def _require_attributes(side: Walk, other: Walk) -> None:
@@ -159,6 +163,8 @@ def _groups(side: Walk, settled: set[str]) -> dict[str, _Group]:
     }
     for root, file in side.files.items():
         for key, kind in file.skipped.items():
+            if _is_required(kind):
+                continue
             path = joined(root, key)
             held = leaves(file.auxiliary[key], path) if key in file.auxiliary else {}
             groups[path] = _Group(kind, held)
@@ -188,12 +194,13 @@ def _mapped_paths(
 def _claims(root: str, group: _Group) -> list[str]:
     """The paths at which anything on the other side means that ``group`` must be there too.
 
-    Where both sides are whole objects, neither has dropped the numbers in public attributes.
+    Where both sides are whole objects, neither has dropped a public attribute that is no text.
     """
     if not group.leaves:
         return []
     claims, steps = [root, *group.leaves], root.split(".")
-    if isinstance(group.leaves.get(root), View) and group.kind.endswith("attribute"):
+    is_value = isinstance(group.leaves.get(root), View) or group.kind.startswith("object ")
+    if is_value and group.kind.endswith("attribute"):
         public = list(takewhile(_is_public, reversed(steps)))
         owners = range(len(steps) - len(public), len(steps))
         claims += [f"{'.'.join(steps[:length])}@class" for length in owners]

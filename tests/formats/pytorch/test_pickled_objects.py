@@ -96,6 +96,9 @@ AS_IN_MEMORY = {
     "NumPy keys": lambda v: {np.int64(0): 1, np.int64(v): 2, np.str_("a"): 3},
     "tuple keys": lambda v: {(np.int64(v), "a"): 1, (2,): 1},
     "bytes": lambda v: bytes([255, v]),
+    "labels": lambda v: {0: "cat", v: "dog"},
+    "ordered labels": lambda v: collections.OrderedDict({v / 2: ["cat"]}),
+    "enum": lambda v: Mode(str(v)),
     "words": lambda v: ["a"] * v,
     "decimal": lambda v: decimal.Decimal(v),
     "tensor keys": lambda v: {torch.ones(2000).index_fill(0, torch.tensor(999), v): 1},
@@ -198,3 +201,19 @@ def test_a_pickled_object_differs_from_one_of_another_class():
     assert tm.all_close(normal, tm.load("normal.pt"))
     assert not tm.all_close(laplace, tm.load("normal.pt"))
     assert not tm.all_close(tm.load("normal.pt"), laplace)
+
+
+@pytest.mark.parametrize("holder", [argparse.Namespace, module])
+@pytest.mark.parametrize(
+    "held",
+    [Mode.A, ValueError("a"), datetime.date(2020, 1, 2), np.random.default_rng(0)],
+    ids=lambda held: type(held).__name__,
+)
+def test_a_pickled_attribute_that_is_no_text_may_not_be_lost(holder, held):
+    torch.save(holder(step=1, held=held), "kept.pt")
+    torch.save(holder(step=1, name="run", folder=Path("runs")), "lost.pt")
+    torch.save(holder(step=1), "bare.pt")
+    assert not not_matching("kept.pt", "kept.pt") and not not_matching("lost.pt", "bare.pt")
+    assert not_matching("kept.pt", "lost.pt") and not_matching("lost.pt", "kept.pt")
+    if holder is module:
+        tm.assert_equal(tm.load("kept.pt"), module().state_dict())

@@ -18,6 +18,7 @@ _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 _MODULE_MACHINERY = re.compile(
     r"_\w*(forward|backward|state_dict|hf)_\w*hooks?\w*|_non_persistent_buffers_set"
 )
+_TEXT_OR_CODE = re.compile(r"set|pathlib\..*|torch\.device|functools\.partial|logging\.getLogger")
 _LONGEST_RANGE = 1 << 20
 
 Named = Collection[tuple[Any, Any]]
@@ -87,6 +88,13 @@ def parts_of(value: Any) -> Parts | None:
         others = [pair for pair in state.items() if pair[0] not in value.entries]
         return Parts(entries, [*passed, *others])
     return Parts([*enumerate([*value.args, *value.items]), *state.items()], (), _class_of(value))
+
+
+def is_opaque(value: Any, parts: Parts) -> bool:
+    """Whether an object is more than its named attributes, as an enum or an exception is."""
+    if parts.kind is None or _TEXT_OR_CODE.fullmatch(parts.kind):
+        return False
+    return not value.state or any(not name_of(arg) and arg is not None for arg in value.args)
 
 
 def tensor_attributes(call: Call) -> Named:

@@ -6,6 +6,7 @@ attributes that a state dict leaves out, become auxiliary. Nothing is only liste
 
 from typing import Any
 
+from tensormatch.backends.containers import RequiredKind
 from tensormatch.backends.numbers import numbers_view
 from tensormatch.core.errors import Error
 from tensormatch.core.paths import joined
@@ -19,6 +20,7 @@ from tensormatch.formats.pytorch.pickle_objects import (
     Named,
     Parts,
     enum_text,
+    is_opaque,
     is_tensor,
     key_text,
     parts_of,
@@ -71,12 +73,15 @@ class _Walk:
             self.contents.add_auxiliary(path, "reference", _relative(earlier, path))
         elif self.in_attributes and (text := enum_text(value)):
             self.contents.add_auxiliary(path, "attribute", text)
+            self._mark_object(path, value, parts_of(value) or Parts())
         elif not self.in_attributes and self._is_list_of_text(value, depth):
             self.contents.add_auxiliary(path, "str", value)  # As one, so that its length counts.
-        elif (parts := self._parts(value, depth)) is not None:
-            self._open(path, value, parts, depth)
-        else:
+        elif (parts := self._parts(value, depth)) is None:
             self._add_text(path, value)
+        elif not self.in_attributes and (labels := self._labels(value, parts, depth)):
+            self.contents.add_auxiliary(path, "str", labels)  # As one, so that its keys count.
+        else:
+            self._open(path, value, parts, depth)
 
     def add_attributes(self) -> None:
         """Add what only attributes lead to, as auxiliary: no state dict holds it."""
@@ -133,6 +138,21 @@ class _Walk:
         self._spend(len(value) / 2, depth)
         return all(type(item) is str or self._is_list_of_text(item, depth + 1) for item in value)
 
+    def _labels(self, value: Any, parts: Parts, depth: int) -> dict[str, Any] | None:
+        """The entries of a dict that holds only text, under keys that are not all text."""
+        if isinstance(value, list | tuple) or parts.kind or parts.attributes:
+            return None
+        if all(type(name) is str for name, _ in parts.members):
+            return None
+        labels = {}
+        for position, (name, held) in enumerate(parts.members):
+            is_label = isinstance(held, str | None) or self._is_list_of_text(held, depth + 1)
+            if is_tensor(name) or not is_label:
+                return None
+            self._spend(1, depth)
+            labels[key_text(name, position)] = held
+        return labels
+
     def _earlier_path(self, value: Any) -> str | None:
         """Where ``value`` was met, if it holds itself or if an attribute only refers to it."""
         if self.in_attributes and id(value) in self.seen:
@@ -156,9 +176,18 @@ class _Walk:
         elif path and not (parts.members or parts.attributes):
             self.contents.skipped[path] = "dict"
         self.around[id(value)] = path
+        before = len(self.contents.views)
         self._visit_members(path, parts.members, depth)
         del self.around[id(value)]
+        if len(self.contents.views) == before:
+            self._mark_object(path, value, parts)
         self.attributes += _by_path(path, parts.attributes)
+
+    def _mark_object(self, path: str, value: Any, parts: Parts) -> None:
+        """Tell the text that stands for an object from real text, which may lack a partner."""
+        if is_opaque(value, parts):
+            kind = "object in an attribute" if self.in_attributes else RequiredKind(parts.kind)
+            self.contents.skipped[path] = kind
 
     def _visit_members(self, path: str, members: Named, depth: int) -> None:
         for position, (name, member) in enumerate(members):
