@@ -379,3 +379,53 @@ def test_attributes_of_a_numbers_subclass_count(base):
 def test_a_huge_range_is_refused(hold):
     with pytest.raises(tm.Error, match="limit of 16,777,216 values"):
         tm.compare(hold(range(2**24 + 1)), hold(range(2**24 + 1)))
+
+
+SETTINGS = {
+    "float": float,
+    "decimal": Decimal,
+    "date": lambda v: datetime.date(2020, 1, v),
+    "set": lambda v: {v},
+    "range": lambda v: range(v, 5, v),
+}
+
+
+class Bag(dict):
+    scale = property(lambda self: self._scale)
+
+
+class Coded(torch.Tensor):
+    pass
+
+
+def with_attributes(holder, **attributes):
+    vars(holder).update(attributes)
+    return holder
+
+
+@pytest.mark.parametrize("make", [lambda: Bag(x=X), lambda: torch.ones(2).as_subclass(Coded)])
+@pytest.mark.parametrize("kind", SETTINGS)
+def test_a_subclasses_setting_needs_an_equal_partner(make, kind):
+    one, same, other = (with_attributes(make(), held=SETTINGS[kind](v)) for v in (1, 1, 2))
+    assert not failures(one, same) and not failures(with_attributes(make(), held="a"), make())
+    assert failures(one, other) and failures(one, make()) and failures({"a": make()}, {"a": one})
+
+
+def test_a_plain_dict_has_no_place_for_a_setting():
+    assert not failures(with_attributes(Bag(x=X), held=2.0), {"x": X})
+
+
+def test_a_dict_of_numbers_on_a_tensor_subclass_counts():
+    one, other = (torch.ones(2).as_subclass(Coded) for _ in range(2))
+    one.qparams, other.qparams = {"scale": 0.5}, {"scale": 0.25}
+    assert failures(one, other) == ["@qparams.scale"]
+
+
+def test_a_containers_private_number_counts_if_a_property_shows_it():
+    one, other = (with_attributes(Bag(x=X), _scale=v) for v in (1.0, 2.0))
+    assert failures(one, other) == ["scale"]
+
+
+def test_save_names_the_class_of_an_attribute_that_it_refuses(tmp_path):
+    with pytest.raises(tm.Error, match="'day' is of type date"):
+        tm.save(SimpleNamespace(x=X, day=datetime.date(2020, 1, 2)), tmp_path / "a.npz")

@@ -1,7 +1,7 @@
 """The one walk over containers: `walk` flattens any operand into its leaves, by path."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 from numbers import Number
 from typing import Any, NamedTuple
@@ -49,6 +49,13 @@ class RequiredKind(str):
     """The class of a file's object that holds no tensor but is no text, and so needs a partner."""
 
 
+class Printed(str):
+    """The text that stands for a value which is neither text nor code, such as a date."""
+
+    kind: str
+    """The name of that value's class."""
+
+
 Leaf = View | Other | Unreadable
 Leaves = dict[str, Leaf]
 
@@ -69,7 +76,7 @@ class Walk(NamedTuple):
     wrappers: dict[str, Any]
     """The wrapper subclasses of PyTorch's tensor, whose inner tensors are among the leaves."""
     arrays: dict[str, type]
-    """The class of each array."""
+    """The class of each array, and of each mapping or sequence that can be given attributes."""
     objects: dict[str, type]
     """The class of each object that is no container, and is known only by its attributes."""
 
@@ -142,6 +149,8 @@ class _Walker:
             found.wrappers[path] = value
         elif held is not None and held.attributes and held.items == ():
             found.objects[path] = type(value)
+        elif isinstance(value, Mapping | Sequence) and hasattr(value, "__dict__"):
+            found.arrays[path] = type(value)
         before = len(found.leaves)
         if held is not None:
             self._enter(value, held, path, depth, role)
@@ -151,9 +160,9 @@ class _Walker:
         elif is_model(value) or (held is None and _is_number(value, role)):
             self._add(path, Other(value), role)
         elif role is _Role.ATTRIBUTE and held is None and not is_text_or_code(value):
-            self._add(path, Other(as_text(value)), role)
+            self._add(path, Other(_printed(value)), role)
         elif held is None:
-            found.details[path] = as_text(value)
+            found.details[path] = as_text(value) if is_text_or_code(value) else _printed(value)
             captured = captured_by(value).items()
             others = [pair for pair in captured if (id(pair[1]), False) not in self.around]
             self._enter(value, Members(static=others), path, depth, role)
@@ -195,6 +204,12 @@ def _as_array(value: Any) -> Any:
     except Error as error:
         return None if is_wrapper(value) else Unreadable(error)
     return None if contents is value else contents
+
+
+def _printed(value: Any) -> Printed:
+    text = Printed(as_text(value))
+    text.kind = type(value).__name__
+    return text
 
 
 def _is_number(value: Any, role: _Role) -> bool:

@@ -1,13 +1,16 @@
 """What an array's values mean, where ``__array__`` drops it: a unit, a palette, coordinates."""
 
+from datetime import date, timedelta
 from functools import lru_cache
 from inspect import ismethod
+from numbers import Number
 from typing import Any
 
 import numpy as np
 
 from tensormatch.backends.members import (
     attributes_of,
+    children,
     holds_arrays,
     is_array,
     is_numeric,
@@ -81,8 +84,16 @@ def _of_tensor(tensor: Any) -> dict[str, Any]:
     return {
         name: held
         for name, held in attributes_of(tensor).items()
-        if (holds_arrays(held) if name.startswith("_") else is_numeric(held))
+        if (holds_arrays(held) if name.startswith("_") else _holds_numbers(held))
     }
+
+
+def _holds_numbers(held: Any, depth: int = 4) -> bool:
+    """Whether ``held`` is a number, date or array, or a container with one in its top levels."""
+    if isinstance(held, Number | date | timedelta | range | slice | bytes) or is_numeric(held):
+        return True
+    items = enumerate(held) if isinstance(held, set | frozenset) else children(held)
+    return depth > 0 and any(_holds_numbers(item, depth - 1) for _, item in items or ())
 
 
 def _of_image(image: Any) -> dict[str, Any]:

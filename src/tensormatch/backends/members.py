@@ -239,6 +239,9 @@ def _container_members(container: Any, items: Items) -> Members:
             continue
         inside = {id(array) for array in _arrays_in(value)}
         is_beside = bool(inside - in_items)
+        is_shown = isinstance(getattr(type(container), name.lstrip("_"), None), property)
+        if is_shown and type(value) in _NUMBERS:
+            name = name.lstrip("_")
         if is_beside and (is_standard or is_array(value)):
             arrays[name] = value
         elif not (name.startswith("_") or name in held) and (

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tensormatch.backends.containers import Leaves, Other, Unreadable, Walk, walk
+from tensormatch.backends.containers import Leaves, Other, Printed, Unreadable, Walk, walk
 from tensormatch.core.errors import Error
 from tensormatch.core.view import View
 from tensormatch.formats.io.source import File, label_of
@@ -92,7 +92,8 @@ def _storable_views(found: Leaves) -> dict[str, View]:
         if isinstance(leaf, Other):
             if isinstance(leaf.value, Mapping):  # It is empty, or the walk would have entered it.
                 continue
-            raise Error(f"{key!r} is of type {type(leaf.value).__name__}, not a tensor")
+            kind = leaf.value.kind if isinstance(leaf.value, Printed) else type(leaf.value).__name__
+            raise Error(f"{key!r} is of type {kind}, not a tensor")
         if leaf.quantization:
             raise Error(f"{key!r} would lose its {leaf.type_name} dtype; dequantize it first")
         if leaf.present is not None:

@@ -9,7 +9,7 @@ from itertools import product, takewhile
 from pickle import PicklingError
 from typing import Any, NamedTuple
 
-from tensormatch.backends.containers import Leaves, Other, RequiredKind, Walk, leaves
+from tensormatch.backends.containers import Leaves, Other, Printed, RequiredKind, Walk, leaves
 from tensormatch.backends.members import is_model, is_numeric, lineage
 from tensormatch.core.paths import joined, last_key
 from tensormatch.core.view import View
@@ -115,18 +115,18 @@ def _require_attributes(side: Walk, other: Walk) -> None:
 
 
 def _require_details(side: Walk, other: Walk) -> None:
-    """Between two arrays of one class, no conversion has dropped a public number or tensor.
+    """Between two arrays or containers of one class, each public value but text needs a partner.
 
     xarray is the exception, since most of its operations drop or add coordinates.
     """
-    for path, detail in side.details.items():
-        owner, _, name = path.partition("@")
+    for path, detail in list(side.details.items()):
+        owner, _, name = path.partition("@") if "@" in path else path.rpartition(".")
         kind, partner = side.arrays.get(owner), other.arrays.get(owner)
         if not (kind and partner) or kind.__name__ != partner.__name__ or path in other.details:
             continue
         is_kept = name and _is_public(name) and not kind.__module__.startswith("xarray.")
-        if is_kept and (isinstance(detail, View) or is_numeric(detail)):
-            side.leaves.update(leaves(detail, path))
+        if is_kept and (isinstance(detail, View | Printed) or is_numeric(detail)):
+            side.leaves.update(leaves(side.details.pop(path), path))
 
 
 def _compare_classes(actual: Walk, expected: Walk) -> None:
