@@ -105,10 +105,11 @@ def _is_required(kind: str) -> bool:
 
 
 def _require_attributes(side: Walk, other: Walk) -> None:
-    """Other formats drop HDF5's attributes, but between two HDF5 files the numbers must stay."""
+    """Other formats drop HDF5's and Zarr's attributes, but within one the numbers must stay."""
     for root, file in side.files.items():
-        pair = file, other.files.get(root)
-        if all(each is not None and each.metadata.get("format") == "hdf5" for each in pair):
+        kind, partner = file.metadata.get("format"), other.files.get(root)
+        is_alike = partner is not None and partner.metadata.get("format") == kind
+        if is_alike and kind in ("hdf5", "zarr"):
             for key, value in file.auxiliary.items():
                 if file.skipped[key] == "attribute" and "@_" not in key and type(value) is not str:
                     side.leaves.update(leaves(value, joined(root, key)))

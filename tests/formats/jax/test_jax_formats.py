@@ -153,3 +153,19 @@ def test_a_missing_extra_gives_its_command(module, path, extra, monkeypatch):
     Path("a.msgpack").write_bytes(flax.serialization.to_bytes(tree()))
     monkeypatch.setitem(sys.modules, module, None)
     refused(path, rf"pip install .*\[{extra}\]")
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_numbers_in_zarrs_attributes_count(tmp_path, version):
+    codes = np.arange(3, dtype="i2")
+
+    def stored(name, **attributes):
+        group = zarr.open_group(tmp_path / name, mode="w", zarr_format=version)
+        group.create_array("w", data=codes, attributes=attributes)
+        return tm.load(tmp_path / name)
+
+    one = stored("one", scale_factor=0.5, note="first")
+    tm.assert_equal(one, stored("same", scale_factor=0.5, note="second"))
+    tm.assert_equal(one, {"w": codes})
+    assert not tm.all_close(one, stored("other", scale_factor=0.25))
+    assert not tm.all_close(stored("lost"), one)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import tensorstore
 
+from tensormatch.backends.containers import leaves
 from tensormatch.core.boxes import Box, Shape, blocks_touched, extent, holds, with_range, within
 from tensormatch.core.dtypes import dtype_of
 from tensormatch.core.view import View
@@ -28,6 +29,9 @@ _held_bands = Recent(2)
 
 def read(folder: Location) -> Contents:
     contents = Contents("zarr", folder.label)
+    for key, leaf in leaves(_attributes(folder)).items():
+        if isinstance(leaf, View):
+            contents.add_auxiliary(f"@{key}", "attribute", leaf)
     if _is_array(folder):
         contents.add("", array_in(folder))
         return contents
@@ -35,6 +39,13 @@ def read(folder: Location) -> Contents:
         if (entry := folder.child(name)).is_folder:
             contents.merge(read_subfolder(entry), name)
     return contents
+
+
+def _attributes(folder: Location) -> Any:
+    """What the user has set on an array or group, such as the ``scale_factor`` of its codes."""
+    if "zarr.json" in folder.listing:
+        return read_json(folder.child("zarr.json").file, "zarr.json").get("attributes", {})
+    return read_json(folder.child(".zattrs").file, ".zattrs") if ".zattrs" in folder.listing else {}
 
 
 def _is_array(folder: Location) -> bool:
