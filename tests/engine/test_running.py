@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 
 import tensormatch as tm
 from tensormatch.backends import view_of
-from tensormatch.check import evaluation
+from tensormatch.check import outcome
 from tensormatch.core.boxes import tiles
 from tensormatch.core.dtypes import dtype_of
 from tensormatch.engine.cpu import threads
@@ -183,7 +183,7 @@ from tensormatch.engine.cpu.jit import recipe
 recipe._compiler_code()
 open({str(source)!r}, "w").write({right!r})
 """
-    differs = "print(tm.all_close(x, np.broadcast_to(x[0] * 2, x.shape)))"
+    differs = "print(tm.all_close(x, np.broadcast_to(np.r_[2 * x[0, :1], x[0, 1:]], x.shape)))"
     assert python(pull + LARGE + differs, **settings) == "True"
     assert python(MEDIUM + differs + LOADED, **settings).split() == ["False", "0", "False"]
 
@@ -281,5 +281,5 @@ def test_identical_tensors_get_the_report_of_a_full_scan(dtype, last, monkeypatc
     other = np.r_[values[:-1], dtype(1)]
     with warnings.catch_warnings(action="ignore"):
         quick = [tm.compare(side, values, atol=9).to_dict() for side in (values, other)]
-        monkeypatch.setattr(evaluation, "measure_if_identical", lambda pair: None)
+        monkeypatch.setattr(outcome, "measure_if_identical", lambda pair: None)
         assert quick == [tm.compare(side, values, atol=9).to_dict() for side in (values, other)]

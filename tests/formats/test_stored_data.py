@@ -53,4 +53,7 @@ def test_a_stored_file_opens_whole(name):
 def test_json_keeps_every_field_of_a_stored_report():
     stored, today = json.loads((DATA / "report-1.json").read_text()), report()
     assert today["format"] == stored["format"]
+    # Only an error that looks like noise gets the field ``passes_with``.
+    noise = np.random.default_rng(0).normal(1, 1e-4, 1000)
+    today["entries"] += tm.compare(noise, np.ones(1000), rtol=1e-5, atol=0).to_dict()["entries"]
     assert set(fields(stored)) - set(fields(today)) == set()

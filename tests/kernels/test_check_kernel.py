@@ -441,4 +441,4 @@ def test_the_triton_example():
     pytest.importorskip("triton")
     example = Path(__file__).parents[2] / "examples/triton_kernel.py"
     printed = subprocess.check_output([sys.executable, example], text=True)
-    assert "right only when N is even" in printed and "the kernel is right in all" in printed
+    assert "wrong only when N is odd" in printed and "the kernel is right in all" in printed
