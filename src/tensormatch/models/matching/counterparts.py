@@ -88,17 +88,11 @@ class Counterparts:
         best = best_of([*self.pool.rearranged(wanted, value), *self.pool.within(wanted, value)])
         return best if best and best.score < _NEAR and best.layout != PLAIN else None
 
-    def by_value(
-        self, wanted: Wanted, cursor: int, hints: Iterable[Value] = (), causal: bool = False
-    ) -> Match | None:
-        """The port's nearest value, if it is related. ``hints`` may hold it as a part.
-
-        With ``causal``, it is computed from the value at ``cursor``, and so cannot be older.
-        """
+    def by_value(self, wanted: Wanted, cursor: int, hints: Iterable[Value] = ()) -> Match | None:
+        """The port's nearest value, if it is related. ``hints`` may hold it as a part."""
         if wanted.view.size < FEW or wanted.kind == "other":
             return None
-        is_ordered = causal and self.trace.outputs is not None
-        best = self.pool.nearest(wanted, cursor if is_ordered else 0)
+        best = self.pool.nearest(wanted)
         if wanted.kind == "float":
             whole = (value for value in hints if not isinstance(value.view, Sample))
             for value in chain(whole, self._following(wanted, cursor)):

@@ -86,19 +86,14 @@ class Pool:
         for values in self._groups.get((kind, size), {}).values():
             yield from values
 
-    def nearest(self, wanted: Wanted, start: int) -> Match | None:
-        """Of all the values with its size, under any rearrangement.
-
-        Those before the position ``start`` count only if they are near.
-        """
+    def nearest(self, wanted: Wanted) -> Match | None:
+        """Of all the values with its size, under any rearrangement."""
         found = []
         for shape, values in self._groups.get((wanted.kind, wanted.view.size), {}).items():
             if (wanted.kind, shape) not in self._tables:
                 self._tables[wanted.kind, shape] = np.stack([self._sample(v) for v in values])
             for rank, layout in enumerate(rearrangements(shape, wanted.shape)):
                 scores = _scores(self._tables[wanted.kind, shape], *self._facing(wanted, layout))
-                if scores.min() >= _RESCALED:
-                    scores[[value.position < start for value in values]] = math.inf
                 best = int(scores.argmin())
                 # A wrong value resembles the right one in some unlikely layout by chance.
                 doubt = _UNLIKELY if rank and scores[best] >= _RESCALED else 0.0

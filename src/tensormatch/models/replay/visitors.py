@@ -173,7 +173,7 @@ class Search:
             site.handed_on = True
             return
         hints = [slot.value for slot in slots.values()]
-        match = self.port.counterparts.by_value(wanted, site.cursor, hints, causal=True)
+        match = self.port.counterparts.by_value(wanted, site.cursor, hints)
         if match is None:
             return
         if self.port.is_near(match) or (site.place, match.value) in self.plan.trusted:
