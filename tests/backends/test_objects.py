@@ -429,3 +429,32 @@ def test_a_containers_private_number_counts_if_a_property_shows_it():
 def test_save_names_the_class_of_an_attribute_that_it_refuses(tmp_path):
     with pytest.raises(tm.Error, match="'day' is of type date"):
         tm.save(SimpleNamespace(x=X, day=datetime.date(2020, 1, 2)), tmp_path / "a.npz")
+
+
+@pytest.mark.parametrize("wrap", [torch.clone, torch.nn.Parameter])
+def test_an_array_on_a_plain_tensor_counts_where_both_have_it(wrap, tmp_path):
+    one, same, other = (
+        {"w": with_attributes(wrap(torch.ones(2)), scale=torch.tensor([v]))} for v in (1, 1, 2)
+    )
+    assert not failures(one, same) and failures(one, other) == ["w@scale"]
+    assert not failures(one, {"w": wrap(torch.ones(2))})
+    tm.save(one, tmp_path / "a.npz")
+    assert not failures(one, tm.load(tmp_path / "a.npz"))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.ones(2),
+        lambda: torch.nn.Parameter(torch.ones(2)),
+        lambda: torch.ones(2).as_subclass(Coded),
+        lambda: Bag(x=torch.ones(2)),
+        lambda: collections.OrderedDict(x=torch.ones(2)),
+    ],
+)
+def test_an_array_in_a_pickled_attribute_needs_a_partner(make, tmp_path):
+    torch.save({"w": with_attributes(make(), held=torch.ones(3))}, tmp_path / "a.pt")
+    torch.save({"w": make()}, tmp_path / "b.pt")
+    one, same, without = (tm.load(tmp_path / name) for name in ("a.pt", "a.pt", "b.pt"))
+    assert failures(one, without) and failures(without, one) and not failures(one, same)
+    assert not failures(one, without, exclude="*held")

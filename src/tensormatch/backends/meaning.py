@@ -51,7 +51,7 @@ def meaning_of(array: Any) -> dict[str, Any]:
 
 @lru_cache
 def _is_only_values(kind: type) -> bool:
-    if kind is np.ndarray or kind.__module__ == "torch":
+    if kind is np.ndarray:
         return True
     return not any(hasattr(kind, name) for name in _PROTOCOLS)
 
@@ -75,7 +75,10 @@ def _has_no_other_meaning(array: Any) -> bool:
 
 
 def _of_tensor(tensor: Any) -> dict[str, Any]:
-    """A subclass's own tensors and public numbers, such as the scale of its codes."""
+    """A subclass's own tensors and public numbers, or the public arrays set on a plain tensor."""
+    if type(tensor).__module__ in ("torch", "torch.nn.parameter"):
+        given = vars(tensor).items()
+        return {name: held for name, held in given if not name.startswith("_") and is_array(held)}
     if type(tensor).__module__.startswith("torchao."):
         attributes = vars(tensor).items()
         return {name: held for name, held in attributes if name.startswith(OF_ACTIVATIONS)}

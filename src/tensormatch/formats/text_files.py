@@ -25,6 +25,7 @@ _LIST_OF_FLOATS = re.compile(rb"\[\s*(-?\d+\s*,\s*)*+-?(\d+[.eE]|NaN|Infinity)")
 _LIST_OF_INTEGERS = re.compile(rb"(^|:)\s*(\[\s*)+-?\d")
 _WEIGHTS = re.compile(r".*(scale|weight|bias).*")
 _SETTINGS = re.compile(r".*(config|tokenizer|trainer_state|vocab).*|params")
+_LOG = re.compile(r"(?<![a-z])(log|loss|metric|history|result|progress)(e?s)?(?![a-z])")
 
 
 def is_text_array(location: Location) -> bool:
@@ -47,8 +48,8 @@ def read(location: Location) -> Contents:
 def read_in_folder(location: Location) -> Contents | None:
     """Read a file that may as well be a document or a config, for which this gives ``None``.
 
-    Numbers that cannot be parsed are compared as bytes. Under a heading they are probably a log,
-    and JSON's lists of integers may be settings, so those are auxiliary.
+    Numbers that cannot be parsed are compared as bytes. Logs, tables with words in their rows, and
+    JSON's lists of integers, which may be settings, are auxiliary.
     """
     file, (stem, _, suffix) = location.file, location.name.lower().rpartition(".")
     if suffix == "json" and _SETTINGS.fullmatch(stem):
@@ -63,7 +64,7 @@ def read_in_folder(location: Location) -> Contents | None:
         contents = _read(location)
     except Error:
         contents = Contents("bytes", file.label)
-        if is_numbers:
+        if is_numbers or (is_table and not _LOG.search(stem) and _has_numbers_below(file)):
             contents.add("", as_bytes(file))
         else:
             contents.add_auxiliary("", "file", as_bytes(file))
@@ -74,6 +75,12 @@ def read_in_folder(location: Location) -> Contents | None:
         counterpart = location.hints.other_views.get(location.name.rpartition(".")[0])
         contents.views[""] = _shaped(contents.views[""], location, counterpart)
     return contents
+
+
+def _has_numbers_below(file: Source) -> bool:
+    """Whether the first line is a heading over nothing but numbers."""
+    rows = file.head(1 << 20).decode("utf-8-sig", "replace").strip().splitlines()[1:20]
+    return _NUMBERS.fullmatch(" ".join(rows).replace('"', "")) is not None
 
 
 def _is_mostly_digits(file: Source) -> bool:

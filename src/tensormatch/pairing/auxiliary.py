@@ -17,6 +17,8 @@ from tensormatch.pairing.maps.keys import template
 from tensormatch.pairing.selection import Selection
 
 _PLAIN = (str, dict, type(None))
+_PICKLES = ("pytorch", "pickle")
+_NOT_REQUIRING = ("xarray.", "torch.Tensor", "torch.nn.parameter.")
 
 Spellings = Callable[[str], set[str]]
 """The paths that one path of a side can have after the renames."""
@@ -40,6 +42,8 @@ def add_auxiliary(actual: Walk, expected: Walk, selection: Selection) -> dict[st
     _require_values(expected)
     _require_attributes(actual, expected)
     _require_attributes(expected, actual)
+    _require_pickled_arrays(actual, expected)
+    _require_pickled_arrays(expected, actual)
     _require_details(actual, expected)
     _require_details(expected, actual)
     _compare_classes(actual, expected)
@@ -115,17 +119,37 @@ def _require_attributes(side: Walk, other: Walk) -> None:
                     side.leaves.update(leaves(value, joined(root, key)))
 
 
+def _require_pickled_arrays(side: Walk, other: Walk) -> None:
+    """A pickle keeps the arrays that are set on a tensor or a dict, so another must have them."""
+    for root, file in side.files.items():
+        partner = other.files.get(root)
+        if partner is None or partner.metadata.get("format") not in _PICKLES:
+            continue
+        for key, value in file.auxiliary.items():
+            if file.skipped[key] == "tensor in an attribute" and not _is_in_module(key, file):
+                side.leaves.update(leaves(value, joined(root, key)))
+
+
+def _is_in_module(key: str, file: Any) -> bool:
+    """Whether ``key`` lies in a whole module, whose state dict would leave its attributes out."""
+    steps = key.partition("@")[0].split(".")
+    owners = (".".join(steps[:length]) for length in range(len(steps) + 1))
+    return any(f"{owner}@class" in file.auxiliary for owner in owners)
+
+
 def _require_details(side: Walk, other: Walk) -> None:
     """Between two arrays or containers of one class, each public value but text needs a partner.
 
-    xarray is the exception, since most of its operations drop or add coordinates.
+    The exceptions are xarray and PyTorch's plain tensors, since most operations drop or add
+    the former's coordinates, and drop what is set on the latter.
     """
     for path, detail in list(side.details.items()):
         owner, _, name = path.partition("@") if "@" in path else path.rpartition(".")
         kind, partner = side.arrays.get(owner), other.arrays.get(owner)
         if not (kind and partner) or kind.__name__ != partner.__name__ or path in other.details:
             continue
-        is_kept = name and _is_public(name) and not kind.__module__.startswith("xarray.")
+        may_drop = f"{kind.__module__}.{kind.__name__}".startswith(_NOT_REQUIRING)
+        is_kept = name and _is_public(name) and not may_drop
         if is_kept and (isinstance(detail, View | Printed) or is_numeric(detail)):
             side.leaves.update(leaves(side.details.pop(path), path))
 

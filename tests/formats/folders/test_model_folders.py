@@ -180,3 +180,12 @@ def test_a_folder_that_is_too_small_to_hold_the_model_is_no_copy(name):
     save_file({"w": normal(100)}, "a/model.safetensors")
     add(f"a/{name}", 1, "w")
     assert not_matching("a", "a/model.safetensors") == {name.partition("/")[0] + ".head.w"}
+
+
+@pytest.mark.parametrize("text", ["k,v\n0.5,2\n", '\ufeff"k","v"\r\n"0.5","2"\r\n'])
+def test_numbers_under_a_heading_must_be_on_both_sides_unless_they_are_a_log(text):
+    model("a")
+    model("b")
+    for name in ("logit_scales.csv", "train_log.csv"):
+        Path("a", name).write_bytes(text.encode())
+    assert not_matching("a", "b") == not_matching("b", "a") == {"logit_scales.csv"}
