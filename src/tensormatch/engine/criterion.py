@@ -59,9 +59,8 @@ class Criterion(NamedTuple):
 
     @property
     def needs_statistics(self) -> bool:
-        """Whether a pair can fail though each value matches."""
-        limits_scale = self.max_scale_error < math.inf
-        return limits_scale or self.max_rel_l2 is not None or self.allowance is not None
+        """Whether a pair can fail though each value matches. That holds for any new field."""
+        return self != self.per_value()
 
     def accepts(self, statistics: Statistics) -> bool:
         """Whether a pair with these statistics matches."""
