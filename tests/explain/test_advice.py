@@ -131,3 +131,27 @@ def test_off_by_one_is_rounding_in_quantized_values_but_not_in_indices(dtype, ad
     expected = torch.randint(40, 100, (32, 32), generator=torch.manual_seed(0), dtype=dtype)
     actual = changed(expected, (3, 4), expected[3, 4] + 1)
     assert bool(tm.compare(actual, expected).entries[0].passes_with) == advised
+
+
+BIASES = {
+    "a factor": lambda x: x * 1.01,
+    "an offset": lambda x: x + 0.009,
+    "a curve": lambda x: x * (1 - 0.01 * x.tanh()),
+    "one head": lambda x: changed(x, 2, x[2] * 1.012),
+}
+
+
+@pytest.mark.parametrize("bias", BIASES)
+def test_no_advice_for_a_bias_of_two_roundings_under_noise(expected, bias):
+    actual = noisy(BIASES[bias](expected), 2e-3).bfloat16()
+    (entry,) = tm.compare(actual, expected.bfloat16()).entries
+    assert not entry.ok and entry.passes_with is None
+    assert "rounded" not in [cause.kind for cause in entry.causes]
+
+
+def test_the_roundings_of_a_formula_in_bfloat16_get_a_tolerance(expected):
+    def gelu(x):
+        return 0.5 * x * (1 + (x * 0.5**0.5).erf())
+
+    x = expected.bfloat16()
+    assert tm.compare(gelu(x), gelu(x.double()).bfloat16()).entries[0].passes_with

@@ -267,3 +267,76 @@ def test_small_values_that_were_flushed_to_zero_were_not_left_unwritten(size):
     assert report.entries[0].causes[0].parameters["below"] == pytest.approx(2.0**-14, rel=0.1)
     dropped = weights * (torch.rand(size, size) < 0.7)
     assert first_cause(tm.compare(dropped, weights, rtol=0.01, atol=1e-9)) == "unwritten"
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("spread", [1e-3, 3e-3, 1e-2])
+@pytest.mark.parametrize(
+    "curve", [lambda x: 1.5 * x**1.2, lambda x: x * (1.7 * x).sigmoid(), torch.log1p, torch.tanh]
+)
+def test_a_line_needs_a_clear_slope_where_rounding_blurs_a_narrow_range(curve, spread, dtype):
+    generator = torch.manual_seed(0)
+    for shape in ((20,), (12, 9), (96, 128)):
+        gains = 1 + spread * torch.randn(shape, generator=generator)
+        report = tm.compare(curve(gains).to(dtype), gains.to(dtype), rtol=0.03)
+        assert not report.ok and first_cause(report) is None, report
+
+
+def test_a_curve_of_gains_among_zeros_is_no_factor():
+    gains = 1 + 0.004 * torch.randn(64, 64, generator=torch.manual_seed(0))
+    gains[torch.rand(64, 64) < 0.8] = 0
+    assert first_cause(tm.compare(gains.tanh().half(), gains.half())) is None
+
+
+def test_a_tangent_is_no_factor_if_the_type_shows_the_bend():
+    gains = 1 + 0.01 * torch.randn(64, 64, generator=torch.manual_seed(0))
+    assert first_cause(tm.compare(gains.exp(), gains, rtol=0.01)) is None
+    assert first_cause(tm.compare(gains * 2.7183, gains, rtol=0.01)) == "scaled"
+
+
+def test_a_fill_over_zeros_is_no_offset():
+    expected = torch.randn(50, 11, generator=torch.manual_seed(0)).half()
+    expected[47:49] = 0
+    actual = expected.clone()
+    actual[47:49] = 7.5
+    assert first_cause(tm.compare(actual, expected)) in ("unwritten", None)
+
+
+def test_a_factor_for_each_column_needs_values_that_vary_within_it():
+    waves = torch.arange(40.0).sin().expand(37, 40)
+    noisy = waves * (1 + 1e-3 * torch.randn(37, 40, generator=torch.manual_seed(0)))
+    report = tm.compare((noisy.sign() * noisy.abs().sqrt()).bfloat16(), waves.bfloat16())
+    assert first_cause(report) is None
+
+
+def test_unrelated_one_hot_rows_are_no_order_of_the_columns():
+    rng = np.random.default_rng(8)
+    for rows in range(5, 25):
+        actual, expected = np.eye(400, dtype=np.float32)[rng.permutation(400)[: 2 * rows]].reshape(
+            2, rows, 400
+        )
+        assert first_cause(tm.compare(actual, expected)) is None
+
+
+def test_a_slope_below_zero_is_no_clamp_on_a_few_levels():
+    levels = torch.randint(-3, 10, (18, 49), generator=torch.manual_seed(0)).float()
+    leaky = torch.nn.functional.leaky_relu(levels, 0.1)
+    assert first_cause(tm.compare(leaky, levels, atol=0.4)) is None
+
+
+def test_signs_are_no_clamp():
+    values = torch.randn(40, 40, generator=torch.manual_seed(0))
+    values = (values + values.sign()) * (torch.rand(40, 40) < 0.1)
+    assert first_cause(tm.compare(0.5 * values.sign(), values)) is None
+    assert first_cause(tm.compare(values.clamp(-1.5, 1.5), values)) == "saturated"
+
+
+def test_values_near_one_step_were_not_truncated_to_it():
+    gains = 1 + 0.03 * torch.randn(1285, generator=torch.manual_seed(0))
+    assert first_cause(tm.compare(gains.sigmoid(), gains, atol=0.1)) is None
+
+
+def test_zeros_among_nearly_equal_values_are_no_threshold():
+    gains = 1 + 1e-3 * torch.randn(51, 77, generator=torch.manual_seed(0), dtype=torch.float64)
+    actual = (gains * (torch.rand(51, 77) < 0.7)).bfloat16()
+    assert first_cause(tm.compare(actual, gains, check_dtype=False)) in ("unwritten", None)

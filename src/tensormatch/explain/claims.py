@@ -5,6 +5,7 @@ Finders only make claims. `verification.verify` alone decides whether one is ver
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,6 +21,17 @@ FEW_EVIDENCE_BITS = 6.0
 """The same for a guess without free numbers, such as a flip, which noise can hardly imitate."""
 EVERY_MISMATCH = "that accounts for every mismatch"
 """The conclusion of a fault that loses information, and so cannot be undone."""
+
+
+class Line(NamedTuple):
+    """What a claim of a factor or an offset has fitted."""
+
+    factor: bool
+    offset: bool
+    round: bool = False
+    """Whether the number is a power of two, or a whole offset."""
+    slices: np.ndarray | None = None
+    """If there are several numbers: which one applies at each of the sample's points, or -1."""
 
 
 @dataclass
@@ -44,6 +56,8 @@ class Claim:
     """The rounding that the fault, or undoing it, adds."""
     fitted: int = 0
     """How many numbers were chosen to suit the sample."""
+    line: Line | None = None
+    """What those numbers are."""
     needed: float = EVIDENCE_BITS
     """The bits of evidence that rule out chance. Zero if the finder has ruled it out itself."""
     conclusion: str | None = None

@@ -98,7 +98,9 @@ class Evidence:
         wrong = sample.bad.nonzero()[0]
         if len(wrong) > _ANCHORS:
             errors = sample.error[wrong]
-            wrong = wrong[errors >= median(errors)]
+            # Where the error is unknown, a large value says more than a zero.
+            errors = np.where(errors == np.inf, sample.magnitude[wrong], errors)
+            wrong = wrong[errors >= median(errors[errors > 0])]
         if len(wrong) > _ANCHORS:  # An even step could follow one column.
             wrong = wrong[spread(wrong.shape, _ANCHORS)]
         return wrong

@@ -1,6 +1,7 @@
 """Tells rounding noise from gross errors, by each error's share of its value's size."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -18,6 +19,12 @@ _LOUDEST = 0.3
 """No noise is taken to reach beyond this share of a value."""
 _MAX_REL_L2 = 0.02
 """The relative L2 error that a long computation in bfloat16 may leave."""
+_FINE = 2.0**-20
+"""A type whose rounding error is below this is fine, as float32 is."""
+_GROUPS = 8
+"""A bias is looked for in this many ranges of values, and of each axis."""
+_BIAS = 0.55
+"""Errors are biased if their mean is this share of their RMS."""
 GROSS = 0.1
 """An error of this share of its value is gross, unless the type itself is that coarse."""
 
@@ -94,7 +101,7 @@ def _worst_share(statistics: Statistics) -> float:
 
 def _is_slight(share: float, rounding: float) -> bool:
     """Whether arithmetic in the tensors' own type could leave a relative error of ``share``."""
-    return share <= (1024 if rounding < 2.0**-20 else 8) * rounding
+    return share <= (1024 if rounding < _FINE else 8) * rounding
 
 
 def has_only_noise(evidence: Evidence) -> bool:
@@ -106,25 +113,54 @@ def has_only_noise(evidence: Evidence) -> bool:
         return False
     if distinct(sample.actual, 2) == 1 and distinct(sample.expected, 4) == 4:
         return False  # Noise does not level values.
-    if not evidence.rounding or _is_slight(_worst_share(evidence.statistics), evidence.rounding):
-        return True
-    return _errors_are_random(sample)
+    rounding = evidence.rounding
+    is_slight = not rounding or _is_slight(_worst_share(evidence.statistics), rounding)
+    if is_slight and rounding < _FINE:
+        return True  # Long sums drift one way, and so small an error is hardly a fault.
+    return (is_slight or _errors_are_random(sample)) and not _is_biased(sample, rounding)
+
+
+def _is_biased(sample: Sample, rounding: float) -> bool:
+    """Whether values of like size or place are mostly off in one direction, by over a rounding.
+
+    One rounding can be common to all, as that of a constant is.
+    """
+    expected, errors = sample.expected.real, (sample.actual - sample.expected).real
+    shown = np.isfinite(errors) & ((expected != 0) | (errors != 0))
+    expected, sizes = expected[shown], np.maximum(sample.magnitude[shown], sample.typical)
+    upward = errors[shown] / np.maximum(sizes, 5e-324)
+    outward, squares = upward * np.sign(expected), upward * upward
+    for groups in _groupings(sample, shown):
+        counts, norms = np.bincount(groups), np.sqrt(np.bincount(groups, squares))
+        most = np.maximum(counts * rounding, norms * np.maximum(_BIAS * np.sqrt(counts), 4))
+        for signed in (upward, outward):
+            if np.count_nonzero(abs(np.bincount(groups, signed)) > most):
+                return True
+    return False
+
+
+def _groupings(sample: Sample, shown: np.ndarray) -> Iterator[np.ndarray]:
+    """A group's number for each ``shown`` point: all in one, by value, and along each axis."""
+    expected = sample.expected.real[shown]
+    count = len(expected)
+    yield np.zeros(count, np.intp)
+    if (groups := min(count // 32, _GROUPS)) < 2:
+        return
+    by_value = np.empty(count, np.intp)
+    by_value[expected.argsort()] = np.arange(count) * groups // count
+    yield by_value
+    for indices, size in zip(sample.points, sample.shape, strict=True):
+        yield indices[shown] * groups // size
 
 
 def _errors_are_random(sample: Sample) -> bool:
     """Whether the errors are like those of a step that was computed in a narrower type.
 
-    Such errors touch most values, go both ways, and do not drown the differences between values.
+    Such errors touch most values, and do not drown the differences between values.
     """
     shown = np.isfinite(sample.expected) & ((sample.expected != 0) | (sample.actual != 0))
-    actual, expected = sample.actual[shown].real, sample.expected[shown].real
-    sizes = _relative_errors(sample)[shown]
+    expected, sizes = sample.expected[shown].real, _relative_errors(sample)[shown]
     if not len(sizes) or 64 * median(sizes) < largest(sizes):
-        return False
-    larger = sizes >= median(sizes)
-    signs = np.sign(actual - expected)[larger]
-    lean = max(abs(signs.sum()), abs(signs @ np.sign(expected[larger])))  # Up, or outward.
-    if lean > max(0.75 * len(signs), 4 * math.sqrt(len(signs))):
         return False
     # Errors far above the spread are noise on what is in effect a constant.
     spread = median(abs(expected - median(expected)))

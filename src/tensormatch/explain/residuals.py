@@ -12,6 +12,7 @@ import numpy as np
 from tensormatch.engine.cpu.reductions import all_true, largest, sum_of_squares
 from tensormatch.explain.claims import Claim
 from tensormatch.explain.sample import Neighbors, Rounding, abs_error, finite, median, spread_of
+from tensormatch.explain.slopes import Slope
 
 _SHRINKS = 4
 """A cause leaves relative errors at least this many times smaller than those that it explains."""
@@ -25,8 +26,8 @@ _SHARED, _SHARED_IF_ALIKE = 0.1, 0.3
 """Their least mean product, in roundings. Values that are alike are also rounded alike."""
 _TO_SEE_A_PATTERN = 64
 """Among fewer values than this, the lack of a pattern proves nothing."""
-_SLOPE = 0.02
-"""The steepest slope of the errors against the values that a fitted line may leave."""
+_AMPLE = 64
+"""This many times the needed evidence is enough, however often the values repeat."""
 _CANCELLATION = 32 * 2.0**-24
 """A float32 sum that cancels is off by up to this share of the tensor's mean magnitude."""
 
@@ -73,7 +74,10 @@ class Residuals:
         grids = [dtype.grid for dtype in self.sample.types if dtype.grid]
         floor = self.sample.magnitude * max(grids).rounding + max(grids).step if grids else 0.25
         ratio = np.maximum(self.before, floor) / np.maximum(self.after, floor)
-        bits = np.minimum(np.maximum(np.log2(ratio[ratio == ratio]), -4), 24)
+        known = ratio == ratio
+        bits = np.minimum(np.maximum(np.log2(ratio[known]), -4), 24)
+        if not self.claim.fitted and bits.sum() < _AMPLE * self.claim.needed:
+            bits = np.minimum(bits, _surprise(self.expected)[known])
         kept = max(len(bits) - self.claim.fitted, 0)
         if 0 < kept < len(bits):
             bits.partition(kept)
@@ -111,29 +115,29 @@ class Residuals:
 
         Any function that takes that size to the right one then fits.
         """
-        nonzero = self.sample.magnitude > 0
-        if spread_of(self.sample.magnitude[nonzero], 2 * self.claim.evidence.rounding):
-            return False
-        return all_true(self.before[nonzero] > 0)
+        return self._have_one_size and all_true(self.before[self.sample.magnitude > 0] > 0)
 
-    def have_a_slope(self) -> bool:
-        """Whether the errors that are left rise or fall with the value.
+    @cached_property
+    def _have_one_size(self) -> bool:
+        sizes = self.sample.magnitude
+        return not spread_of(sizes[sizes > 0], 2 * self.claim.evidence.rounding)
 
-        Over a narrow range of values, a factor or an offset fits any curve to within a rounding.
-        Only the slope gives the curve away.
-        """
-        known = np.isfinite(self.actual - self.expected)
-        values = self.expected[known].real / self._unit
-        errors = self.actual[known].real / self._unit - values
-        values -= values.mean()
-        squares = sum_of_squares(values)
-        rise = abs(float(values @ errors))
-        by_chance = 4 * _norm(values * errors)
-        # Expected's own rounding errors spread its values, and are missing from actual.
-        own = self.claim.evidence.one_rounding
+    @cached_property
+    def slope(self) -> Slope:
+        """How the errors that the claim's line leaves rise or fall with the value."""
+        line, own = self.claim.line, self.claim.evidence.one_rounding
+        assert line is not None
+        values, errors = self.expected, self.actual - self.expected
+        among = np.isfinite(errors)
+        if line.slices is not None:
+            among &= line.slices >= 0
+        if not line.offset and not self._have_one_size:
+            # Many a curve keeps zeros and signs as a factor does, so only the sizes tell.
+            among &= self.magnitude > 0
+            values, errors = self.magnitude, errors * np.conj(values / self.magnitude)
         blur = own.relative * self.magnitude + own.absolute + self._lost + self._quantization
-        by_rounding = sum_of_squares(blur[known] / self._unit) / 3
-        return rise > _SLOPE * squares + by_chance + by_rounding
+        values, errors, blur = (x[among].real / self._unit for x in (values, errors, blur))
+        return Slope.of(values, errors, blur, None if line.slices is None else line.slices[among])
 
     def are_noise(self) -> bool:
         """Whether the errors that are left are negligible, or independent of value and place.
@@ -150,6 +154,8 @@ class Residuals:
         one_size = self.map_one_size()
         is_rigid = claim.needed and not (claim.fitted or one_size)
         share = _NEGLIGIBLE if is_rigid else _NEGLIGIBLE_IF_FITTED
+        if claim.line:  # The level of values that lie close together says little about a fault.
+            share *= self.slope.width**2
         negligible = share * self._relative(self.before, changed)
         # Fitted numbers can hide a second fault within the rounding of a coarse type.
         beyond_rounding = self._left(changed)
@@ -157,7 +163,21 @@ class Residuals:
             return True
         if one_size or np.count_nonzero(changed) < _TO_SEE_A_PATTERN:
             return bool(is_rigid or beyond_rounding <= negligible)
+        if beyond_rounding > negligible and self._follow_the_value(changed):
+            return False
         return not self._have_a_pattern(changed)
+
+    def _follow_the_value(self, among: np.ndarray) -> bool:
+        """Whether equal values are left with like errors, beyond what their rounding explains."""
+        if not self.sample.types[0].grid:
+            return False  # Integers were rounded by up to a half.
+        expected = finite(self.sample.expected[among]).real
+        errors = finite(self.actual - self.expected).real
+        errors = (errors - errors.clip(-2 * self._rounding, 2 * self._rounding))[among] / self._unit
+        order = expected.argsort()
+        equal = expected[order[:-1]] == expected[order[1:]]
+        first, second = errors[order[:-1][equal]], errors[order[1:][equal]]
+        return _correlated(first, second, sum_of_squares(errors) / 2)
 
     def _have_a_pattern(self, among: np.ndarray) -> bool:
         """Whether neighbors, in value or in place, are left with like errors."""
@@ -228,6 +248,15 @@ class Residuals:
         """The mean of some errors, each as a share of its value's size, and at most 1."""
         sizes = np.maximum(self.sample.magnitude[among], max(self.sample.typical, 5e-324))
         return float(np.minimum(errors[among] / sizes, 1).sum()) / max(len(sizes), 1)
+
+
+def _surprise(values: np.ndarray) -> np.ndarray:
+    """The bits of evidence in finding each value in its place: few, if many others equal it.
+
+    One bit more stands for the values that matched before, and still do.
+    """
+    _, which, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return np.asarray(1 + np.log2(len(values) / (counts - 1)))[which]
 
 
 def _norm(values: np.ndarray) -> float:

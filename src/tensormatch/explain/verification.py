@@ -98,8 +98,10 @@ def _doubt(residuals: Residuals) -> str | None:
         return "many faults would do that to so few values among zeros"
     if claim.cause.parameters.get("factor", -1) != -1 and residuals.map_one_size():
         return "but a clamp or a curve would do the same, as the nonzero values all have one size"
-    if claim.fitted and residuals.have_a_slope():
+    if claim.line and residuals.slope.shows_a_curve():
         return "but actual rises with expected at another rate, so the fault may be a curve"
+    if claim.line and residuals.slope.could_hide_a_curve(claim.line):
+        return "the values vary too little to tell that from a curve or a fill"
     if not residuals.explain_the_rest():
         return "but the values within the tolerance are about as far off, for their size"
     if not residuals.are_noise():

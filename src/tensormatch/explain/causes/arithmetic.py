@@ -8,7 +8,7 @@ import numpy as np
 from tensormatch.engine.statistics import Statistics
 from tensormatch.explain.causes import fitting
 from tensormatch.explain.causes.fitting import Fit, Values, plus
-from tensormatch.explain.claims import Claim, guess
+from tensormatch.explain.claims import Claim, Line, guess
 from tensormatch.explain.computed import Computed
 from tensormatch.explain.evidence import Check, Evidence
 from tensormatch.explain.sample import finite
@@ -89,6 +89,7 @@ def _linear(
 ) -> Claim:
     """The claim that actual is ``factor * expected + offset``."""
     added = offset.value if offset else 0.0
+    is_round = added.is_integer() and abs(math.frexp(factor)[0]) == 0.5
     claim = Claim(
         evidence,
         cause,
@@ -96,6 +97,7 @@ def _linear(
         actual=(evidence.sample.actual - added) / factor,
         rounding=fitting.rounding_once_undone(evidence, factor, offset),
         fitted=(factor != 1) + (added != 0),
+        line=Line(factor != 1, added != 0, is_round),
         caveat=fitting.AMBIGUOUS if ambiguous else None,
     )
     pair, criterion = evidence.pair, claim.criterion

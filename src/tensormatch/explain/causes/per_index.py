@@ -12,7 +12,7 @@ from tensormatch.engine.cpu.reductions import all_true, largest
 from tensormatch.engine.pair import Pair
 from tensormatch.explain.causes import fitting
 from tensormatch.explain.causes.fitting import Fit, Values
-from tensormatch.explain.claims import EVIDENCE_BITS, Claim, guess
+from tensormatch.explain.claims import EVIDENCE_BITS, Claim, Line, guess
 from tensormatch.explain.computed import Computed, like, working_type
 from tensormatch.explain.evidence import Evidence
 from tensormatch.explain.sample import Rounding, finite, smallest
@@ -36,11 +36,18 @@ class _Numbers(NamedTuple):
     indices: np.ndarray
     values: np.ndarray
     uncertainty: float
+    blur: float
+    """A difference between the numbers that rounding explains, and that their effect dwarfs."""
+
+    def slots(self, indices: np.ndarray) -> np.ndarray:
+        """The position of each index's number, or -1 for one that was not fitted."""
+        slots = np.minimum(self.indices.searchsorted(indices), len(self.indices) - 1)
+        return np.where(self.indices[slots] == indices, slots, -1)
 
     def at(self, indices: np.ndarray) -> np.ndarray:
         """The number of each index. One that was not fitted gets a number that changes nothing."""
-        slot = np.minimum(self.indices.searchsorted(indices), len(self.indices) - 1)
-        return np.where(self.indices[slot] == indices, self.values[slot], float(self.are_factors))
+        slots = self.slots(indices)
+        return np.where(slots >= 0, self.values[slots], float(self.are_factors))
 
     def along(self, box: Box) -> np.ndarray:
         """The numbers of a box, in a shape that broadcasts against it."""
@@ -61,7 +68,7 @@ class _Numbers(NamedTuple):
     def alike(self) -> bool:
         """Whether the numbers may all be the same one."""
         low, high = smallest(self.values), largest(self.values)
-        return high - low <= 6 * self.uncertainty + abs(high) * 2.0**-22 and low * high > 0
+        return high - low <= 6 * self.uncertainty + self.blur and low * high > 0
 
     @property
     def erases(self) -> bool:
@@ -141,12 +148,17 @@ def _fitted(
     clear = all_true(abs(values) >= 3 * uncertainties)
     if are_factors and (not clear or 8 * np.count_nonzero(values == 0) > len(values)):
         return None
-    return _Numbers(axis, are_factors, indices, values, largest(uncertainties))
+    size, effect = largest(abs(values)), largest(abs(values - are_factors))
+    blur = max(min(4 * evidence.rounding * size, effect / 16), 2.0**-22 * size)
+    return _Numbers(axis, are_factors, indices, values, largest(uncertainties), blur)
 
 
 def _claim(evidence: Evidence, numbers: _Numbers, caveat: str | None) -> Claim:
     sample = evidence.sample
-    sampled = numbers.at(sample.points[numbers.axis.number])
+    indices = sample.points[numbers.axis.number]
+    sampled = numbers.at(indices)
+    # One number for all the slices has to suit the differences between them too.
+    slices = np.minimum(numbers.slots(indices), 0 if numbers.alike else len(numbers.indices))
     if numbers.are_factors:
         undone = sample.actual / _invertible(sampled)
         rounding = fitting.rounding_once_undone(
@@ -168,6 +180,7 @@ def _claim(evidence: Evidence, numbers: _Numbers, caveat: str | None) -> Claim:
         expected=sample.expected * (sampled != 0) if numbers.erases else None,
         rounding=Rounding(rounding.relative + working.rounding, rounding.absolute),
         fitted=fitted,
+        line=Line(numbers.are_factors, not numbers.are_factors, slices=slices),
         needed=EVIDENCE_BITS + 2 * fitted,
         caveat=caveat,
     )

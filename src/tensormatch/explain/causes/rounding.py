@@ -113,12 +113,13 @@ def _claim(evidence: Evidence, side: str, steps: _Steps) -> Iterator[Claim]:
         return
     step, wide_step = steps.around(narrow), steps.around(wide)
     multiples = np.rint(narrow / step)
-    if _lies_on_steps_anyway(evidence, side, narrow, wide, multiples):
+    nearest = multiples * step
+    if _lies_on_steps_anyway(evidence, side, nearest, wide, multiples):
         return
     changed = (wide != np.rint(wide / wide_step) * wide_step)[bad]
     if 2 * np.count_nonzero(changed) <= len(changed):
         return  # Rounding would have left these values as they were.
-    off, step = narrow - multiples * step, np.maximum(step, wide_step)
+    off, step = narrow - nearest, np.maximum(step, wide_step)
     verb = _verb(sample, narrow, wide, step, abs(off))
     if verb is None:
         return
@@ -136,7 +137,7 @@ def _claim(evidence: Evidence, side: str, steps: _Steps) -> Iterator[Claim]:
         actual=np.where(sample.error <= 1.25 * step, sample.expected + off, sample.actual),
         rounding=Rounding(2.0**-23),  # Decimal steps have no exact floats.
         # Values that were rounded to the same one lie on the steps by the same chance.
-        needed=EVIDENCE_BITS * len(changed) / len(np.unique(narrow[bad])),
+        needed=EVIDENCE_BITS * len(changed) / len(np.unique(nearest[bad])),
         conclusion=EVERY_MISMATCH,
     )
 

@@ -91,13 +91,17 @@ def _clamp(evidence: Evidence, low: float, high: float, mirrored: bool = False) 
     least, most = (bound if math.isfinite(bound) else None for bound in (low, high))
     clamped = Computed(evidence.expected, lambda values, _: values.clip(low, high))
     values = evidence.sample.expected.clip(low, high)
-    soft = "but values near the bound are off too, as under a soft cap such as tanh"
+    caveat = None
+    if _is_soft(evidence, values, low, high):
+        caveat = "but values near the bound are off too, as under a soft cap such as tanh"
+    elif not name and not np.count_nonzero((low < values) & (values < high) & (values != 0)):
+        caveat = "but it kept no value other than zero, so a sign or a step would do the same"
     yield Claim(
         evidence,
         guess("saturated", text, min=least, max=most),
         [evidence.pair._replace(expected=clamped)],
         expected=values,
-        caveat=soft if _is_soft(evidence, values, low, high) else None,
+        caveat=caveat,
         rounding=Rounding(evidence.rounding / 3),
         needed=0,
         conclusion=EVERY_MISMATCH,

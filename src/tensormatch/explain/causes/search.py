@@ -82,8 +82,13 @@ def causes_of(
                 if cause.verified:
                     others = [replace(other, verified=True) for other in found.equivalents]
                     return Found([cause, *others], finder)
-                hints.setdefault(cause.kind, cause)
+                if _fits_far_better(cause, hints.setdefault(cause.kind, cause)):
+                    hints[cause.kind] = cause
     return Found(list(hints.values())[:_HINTS] if finders and known is None else None)
+
+
+def _fits_far_better(cause: Cause, earlier: Cause) -> bool:
+    return 4 * (cause.error_left or 0) < (earlier.error_left or 0)
 
 
 def finders_for(evidence: Evidence) -> list[Finder]:

@@ -16,7 +16,7 @@ from tensormatch.engine.statistics import ErrorLocation
 from tensormatch.explain.claims import Claim, guess
 from tensormatch.explain.computed import Computed
 from tensormatch.explain.evidence import Check, Evidence
-from tensormatch.explain.sample import smallest, spread_of
+from tensormatch.explain.sample import median, smallest, spread_of
 from tensormatch.explain.where.describe import tile_of
 from tensormatch.report.findings import Cause
 from tensormatch.report.words import number
@@ -159,7 +159,11 @@ def _threshold(evidence: Evidence) -> float | None:
     lost = sample.magnitude[sample.bad]
     if evidence.statistics.nonfinite or min(len(np.unique(kept)), len(np.unique(lost))) < 8:
         return None
-    return below if below <= smallest(kept) * (1 + 4 * evidence.rounding) else None
+    # Both sides were rounded, which blurs the threshold. It must not blur all the lost values.
+    room = 1 + 4 * evidence.rounding
+    return (
+        below if median(lost) * room < smallest(kept) and below <= smallest(kept) * room else None
+    )
 
 
 def _is_blank(evidence: Evidence, fill: ErrorLocation) -> bool:

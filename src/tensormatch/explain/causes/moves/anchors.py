@@ -4,7 +4,9 @@ Those few are the evidence's anchors. All their places are read at once, and onl
 its values there is tested further.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -49,7 +51,9 @@ def likeliest(evidence: Evidence, source: View, families: Iterable[Moves]) -> It
             return
         place = int(ends.searchsorted(row, "right"))
         family = found[place]
-        yield from family.claims(row - int(ends[place]) + len(family.offsets))
+        for claim in family.claims(row - int(ends[place]) + len(family.offsets)):
+            # The more moves there were to choose from, the sooner one fits by chance.
+            yield replace(claim, needed=claim.needed + math.log2(len(family.offsets)))
 
 
 def undone_by(evidence: Evidence, cause: Cause, undo: Callable[[View], View]) -> Claim:

@@ -57,7 +57,9 @@ def _reordered(evidence: Evidence, axis: Axis) -> Iterator[Claim]:
     if count < 8 or not _far_beyond_chance(a, e, partners):
         # Noise can be sorted too, so the sample must outweigh the choice among all orders.
         seen = min(1.0, evidence.sample.size / evidence.region.size)
-        claim.needed += seen * math.lgamma(count + 1) / math.log(2)
+        choices = axis.size if count >= 8 else count  # Then which slices moved is a choice too.
+        orders = math.lgamma(choices + 1) - math.lgamma(choices - count + 1)
+        claim.needed += seen * orders / math.log(2)
     yield claim
 
 
