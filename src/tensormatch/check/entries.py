@@ -26,6 +26,7 @@ from tensormatch.report.words import described, labeled, number
 
 _SHOWN = 12
 """A failing tensor of up to this many values shows them all."""
+_BEFORE_A_SETTING = ("config.", "@", ".json.", ".yaml.", ".yml.")
 
 
 def side_of(leaf: Leaf) -> Side:
@@ -88,7 +89,7 @@ def _add_objects(entry: Entry, comparison: ObjectComparison, equal: bool) -> Non
 def _stated(setting: Setting, path: str) -> str:
     """A setting's value, with the file's own key for it if the path has another."""
     value = textwrap.shorten(json.dumps(setting.value), 200, placeholder=" ...")
-    is_in_path = path.endswith((f"config.{setting.spelling}", f"@{setting.spelling}"))
+    is_in_path = path.removesuffix(setting.spelling).endswith(_BEFORE_A_SETTING)
     return value if is_in_path else f"{value} (from {setting.spelling})"
 
 

@@ -23,7 +23,7 @@ class Contents(Labeled):
         self.auxiliary: dict[str, Any] = {}
         self.metadata: dict[str, str] = {}
         self.configs: dict[str, dict[str, Any] | Error] = {}
-        self.operators: dict[str, Operator] = {}
+        self.graphs: dict[str, dict[str, Operator]] = {}
         self.companions: set[str] = set()
         """The paths of the other files that were read for this one, such as its shards."""
 
@@ -49,10 +49,14 @@ class Contents(Labeled):
             self.skipped[joined(prefix, key)] = kind
         for key, value in other.auxiliary.items():
             self.auxiliary[joined(prefix, key)] = value
+        self.merge_settings(other, prefix)
+
+    def merge_settings(self, other: "Contents", prefix: str) -> None:
+        """Add the settings and graphs of ``other``, which count only where both sides have them."""
         for key, config in other.configs.items():
             self.configs[joined(prefix, key)] = config
-        for key, operator in other.operators.items():
-            self.operators[joined(prefix, key)] = operator
+        for key, graph in other.graphs.items():
+            self.graphs[joined(prefix, key)] = graph
 
 
 def parse_json(source: Source, text: bytes | str, what: str) -> dict[str, Any]:

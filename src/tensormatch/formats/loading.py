@@ -123,5 +123,5 @@ def _load(location: Location) -> TensorMap:
         contents.views, contents.metadata, format=contents.format, path=location.given
     )
     loaded.skipped, loaded.auxiliary = contents.skipped, contents.auxiliary
-    loaded.configs, loaded.operators = contents.configs, contents.operators
+    loaded.configs, loaded.graphs = contents.configs, contents.graphs
     return loaded

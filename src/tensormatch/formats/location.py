@@ -17,7 +17,6 @@ from tensormatch.formats.io.source import File, Labeled, label_of
 from tensormatch.formats.io.zips import Archive
 
 CONFIG = "config.json"
-_OF_ADAPTERS = ("peft_type", "lora_alpha", "alpha_pattern", "use_rslora", "fan_in_fan_out")
 
 
 class Hints(NamedTuple):
@@ -126,18 +125,7 @@ class Location(Labeled):
     @cached_property
     def config(self) -> dict[str, Any]:
         """A folder's ``config.json``, parsed. It is empty if there is none."""
-        return self._parsed(CONFIG)
-
-    def adapter_settings(self) -> dict[str, Any]:
-        """What a folder's ``adapter_config.json`` says of how strongly its weights apply."""
-        stated = self._parsed("adapter_config.json")
-        return {name: stated[name] for name in _OF_ADAPTERS if name in stated}
-
-    def _parsed(self, name: str) -> dict[str, Any]:
-        if name not in self.names:
-            return {}
-        file = self.child(name).file
-        return read_json(file, "the config")
+        return read_json(self.child(CONFIG).file, "the config") if CONFIG in self.names else {}
 
     @cached_property
     def file(self) -> File:

@@ -19,7 +19,7 @@ from tensormatch.formats.folders.weights_files import is_model_folder
 from tensormatch.formats.location import Location
 from tensormatch.formats.onnx.wire import looks_like_onnx
 from tensormatch.formats.quantized.joining import join_weights
-from tensormatch.formats.text_files import is_text_array
+from tensormatch.formats.text.arrays import is_text_array
 from tensormatch.formats.unreadable import is_unreadable
 
 Test = Callable[[Location], bool]
@@ -64,11 +64,6 @@ class Format:
             contents.configs[""] = error
         else:
             join_weights(contents, location)
-        try:
-            if settings := location.adapter_settings():
-                contents.configs["adapter"] = settings
-        except Error as error:
-            contents.configs["adapter"] = error
         return contents
 
     def write(self, target: Path, views: Mapping[str, View], metadata: Mapping[str, str]) -> None:
@@ -153,7 +148,7 @@ SAVED_FOLDER = Format(
     writer="folders.saved:write",
 )
 UNREADABLE = Format("unreadable", is_unreadable, reader="unreadable:refuse")
-TEXT = Format("text", is_text_array, reader="text_files:read")
+TEXT = Format("text", is_text_array, reader="text.arrays:read")
 """It has no signature, so it is tried only for a file whose suffix promises no other format."""
 RAW = Format("raw", lambda location: False, reader="raw:read")
 """What remains: a file that no row claims can only be read as bare values, given hints."""

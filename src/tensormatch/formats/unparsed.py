@@ -1,67 +1,88 @@
-"""Files in no known format, inside a folder or archive. Any that may hold numbers is compared."""
+"""Files in no known format, inside a folder or archive. Only its name can leave one out."""
 
 import re
+from codecs import BOM_UTF8
 
 from tensormatch.core.dtypes import DTYPES
 from tensormatch.core.view import View
+from tensormatch.formats import limits
 from tensormatch.formats.contents import Contents
-from tensormatch.formats.io.source import Source
+from tensormatch.formats.io.source import Held, Part, Source
 from tensormatch.formats.io.views import Stored
+from tensormatch.formats.text.settings import add_settings, is_settings
 
-_NOT_NUMBERS = re.compile(
-    r".*\.(png|jpe?g|gif|webp|svg|ico|pdf|mp4|webm|pyc|log|md|wandb)"
-    r"|events\.out\.tfevents.*|Thumbs\.db|.*\.spm"
-    r"|([0-9a-f]+_)?(tokenizer|spiece|sentencepiece).*\.model.*",
-    re.IGNORECASE,
+_LEFT_OUT = re.compile(
+    r"""
+    # Documents.
+    .*\.(md|rst|pdf|html?|tex|bib|cff|docx?)
+    | (readme|.*licen[cs]e|notice|copying|changelog|authors|notes|.*use_policy)([-_]\w+)*(\.txt)?
+    # Code. A C header is not here, since weights are often written as one.
+    | .*\.(py[cix]?|ipynb|sh|bat|[cm]?js|css|cc?|cpp|cuh?|jinja|patch)
+    | (make|docker|model)file | requirements.*\.txt | cmakelists\.txt | pyproject\.toml
+    # Pictures.
+    | .*\.(png|jpe?g|gif|webp|svg|ico|mp4|webm)
+    # Logs.
+    | .*\.(log(\.\d+)?|wandb) | (.*[-_])?log\.(txt|jsonl) | (nohup|slurm-.*)\.(out|err)
+    | std(out|err)(\.txt)? | events\.out\.tfevents.* | trainer_state\.json
+    # Tokenizers. NeMo puts a hash before their names.
+    | .*\.(spm|tiktoken|vocab|bpe) | bpe\.codes
+    | ([0-9a-f]+_)?(tokenizer|spiece|spm|sentencepiece).*\.model.*
+    | ([0-9a-f]+_)?(tokenizer(_config)?|vocab(ulary|-src|-tgt)?|merges|tekken)\.(json|txt)
+    | (added_tokens|special_tokens_map|normalizer|chat_template)\.json
+    # What tools keep for themselves.
+    | thumbs\.db | desktop\.ini | .*\.(md5|sha\d+|chk|lock) | (md5|sha\d+)sums(\.txt)?
+    | latest(_checkpointed_iteration\.txt)? | commit_success\.txt
+    """,
+    re.IGNORECASE | re.VERBOSE,
 )
-"""Pictures, logs and tokenizers, which are known by name to be no tensors."""
-_BINARY = re.compile(r".*\.(bin|raw|dat|weights|mtx)", re.IGNORECASE)
+_BINARY = re.compile(r".*\.(bin|raw|dat|weights)", re.IGNORECASE)
 """Small integers can look like text."""
-_FLOAT = re.compile(rb"[-+]?\d*\.\d+(e[-+]?\d+)?f?", re.IGNORECASE)
-_WHOLE = re.compile(rb"[-+]?\d+|(0x)?[\da-f]{2,16}", re.IGNORECASE)
-_PRINTED = re.compile(rb"(?<![.\w])(\w*tensor|(masked_)?array)\((data=)?[\[\d-]", re.IGNORECASE)
-"""An array as PyTorch, NumPy or JAX prints it."""
-_CODE = re.compile(r".*\.(py[ix]?|ipynb|[cm]?js|html?|rst|cc?|cpp|cuh?|h|hpp|jinja)", re.I)
-_RECORDS = re.compile(r".*\.(jsonl|ndjson|h|hpp|inc)", re.IGNORECASE)
-"""Text in which a list of floats is data, however many words surround it."""
-_FLOATS = re.compile(rb"[\[{]\s*-?\d+\.\d[-+\w]*\s*,\s*-?\d")
 _CONTROL = re.compile(rb"[\0-\x08\x0e-\x1a\x1c-\x1f]")
 
 
+class Bytes(Stored):
+    """All of a file, as it stands for values that cannot be parsed."""
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source, 0, DTYPES["uint8"], (source.size,))
+
+
+def is_left_out(name: str) -> bool:
+    """Whether a file's name says that it is none of a model's values or settings."""
+    return _LEFT_OUT.fullmatch(name) is not None
+
+
 def add_unparsed(contents: Contents, name: str, source: Source, *, key: str) -> None:
-    """List the file called ``name`` if it is text or a picture, or else add its bytes."""
-    if _NOT_NUMBERS.fullmatch(name) or _is_document(name, source):
+    """Add the file called ``name`` as settings or as bytes. Text without a digit is auxiliary."""
+    name = name.rpartition("/")[2]
+    if is_left_out(name):
         contents.skipped[key] = "file"
+    elif is_settings(name):
+        add_settings(contents, name, source, key=key)
+    elif _BINARY.fullmatch(name) or source.size > limits.HEADER_BYTES or not is_text(source):
+        contents.add(key, Bytes(source))
     else:
-        contents.add(key, as_bytes(source))
+        _add_text(contents, source, key)
 
 
-def _is_document(name: str, source: Source) -> bool:
-    """Whether a file is text, and no list of values such as a printed tensor or a hex dump.
-
-    Binary values can follow a long heading, so its end counts too.
-    """
-    if _BINARY.fullmatch(name) or not is_text(source):
-        return False
-    if _holds_array(name, source.head(1 << 16)):
-        return False
-    tail = source.fetch(max(source.size - 4096, 0), source.size, "its end")
-    words = re.findall(rb"[-+.\w]+", tail)
-    numbers = list(filter(_FLOAT.fullmatch, words))
-    if not name.lower().endswith(".json"):  # A config may list the ids of many tokens.
-        numbers += filter(_WHOLE.fullmatch, words)
-    is_values = 3 * len(numbers) > 2 * len(words)
-    return not (is_values or _CONTROL.search(tail))
-
-
-def _holds_array(name: str, head: bytes) -> bool:
-    if _RECORDS.fullmatch(name):
-        return _FLOATS.search(head) is not None
-    return not _CODE.fullmatch(name) and _PRINTED.search(head) is not None
+def _add_text(contents: Contents, source: Source, key: str) -> None:
+    """Add a file that starts as text, without regard to its BOM and line ends."""
+    content = source.head(source.size)
+    if _CONTROL.search(content):  # Binary values can follow a long heading.
+        contents.add(key, Bytes(source))
+        return
+    start = len(BOM_UTF8) if content.startswith(BOM_UTF8) else 0
+    text = content[start:].replace(b"\r\n", b"\n").rstrip(b"\n")
+    is_on_disk = content.startswith(text, start)
+    plain = Part(source, start, len(text), source.label) if is_on_disk else Held(text, source.label)
+    if re.search(rb"\d", text):
+        contents.add(key, Bytes(plain))
+    elif text:
+        contents.add_auxiliary(key, "file", Bytes(plain))
 
 
 def as_bytes(source: Source) -> View:
-    return Stored(source, 0, DTYPES["uint8"], (source.size,))
+    return Bytes(source)
 
 
 def is_text(source: Source) -> bool:

@@ -67,11 +67,16 @@ def pair_up(actual_operand: Any, expected_operand: Any, selection: Selection) ->
         actual, expected = _filtered(actual, expected, partial(_selects, selection, applied))
     if actual_walk.files and expected_walk.files:
         # Imported here, so that comparing values in memory does not load GGUF's tables.
-        from tensormatch.pairing.conventions.settings import add_settings, pair_settings
+        from tensormatch.pairing.conventions.settings import (
+            add_settings,
+            lone_settings,
+            pair_settings,
+        )
 
         settings = pair_settings(*walks, selection)
         known_paths += [path for setting in settings for path in setting.paths]
         notes += add_settings(settings, actual, expected, selection)
+        not_compared |= lone_settings(*walks, selection)
     if selection.include and (pattern := selection.include.idle(known_paths)) is not None:
         raise Error(f"the pattern {pattern!r} of include matches no path")
     return Pairing(actual, expected, selection, known_paths, notes, not_compared, applied)

@@ -25,11 +25,13 @@ class MissingKeyError(Error, KeyError):
 
 
 class Operator(NamedTuple):
-    """A node in a file's graph."""
+    """A node in a file's graph, as what makes one value."""
 
     kind: str
     inputs: tuple[str, ...]
     attributes: dict[str, Any]
+    position: int
+    """Which of the node's results is meant."""
 
 
 class TensorMap(Mapping[str, "Tensor"]):
@@ -74,9 +76,10 @@ class TensorMap(Mapping[str, "Tensor"]):
         Each is a plain value, an array, a `View`, or a dict of another file's views by key.
         """
         self.configs: dict[str, dict[str, Any] | Error] = {}
-        """Each ``config.json`` in a folder, or why it cannot be read, by its subfolder's path."""
-        self.operators: dict[str, Operator] = {}
-        """The nodes of an ONNX graph, by the name of each one's first output."""
+        """Each file of settings, or why it cannot be read. A ``config.json`` is under its
+        subfolder's path, and any other under its own."""
+        self.graphs: dict[str, dict[str, Operator]] = {}
+        """Each ONNX graph by its file's path, with its nodes by the names of their results."""
         self._shadowed: dict[str, str | None] = {}
         """The file's own ``format`` and ``path`` entries, which `load` has overwritten."""
         for key, value in tensors.items() if isinstance(tensors, Mapping) else tensors:

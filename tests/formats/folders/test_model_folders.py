@@ -86,6 +86,17 @@ def test_training_state_and_copies_are_compared_only_if_both_sides_have_them(nam
         ("golden.hex", lambda v: f"3f80\n4a0{v}\n".encode()),
         ("weights.h", lambda v: f"float w[] = {{{'0.5f, ' * 9}{v}.0f}};".encode()),
         ("logits.json", lambda v: json.dumps({"x": [np.nan, v]}).encode()),
+        ("ids.json", lambda v: json.dumps({"ids": [v, 2]}).encode()),
+        ("calibration.json", lambda v: json.dumps({"method": "max", "amax": v}).encode()),
+        ("calibration.yaml", lambda v: f"method: max\namax: {v}e-3\n".encode()),
+        ("head_config.json", lambda v: json.dumps({"temperature": v}).encode()),
+        ("scales.csv", lambda v: f"layer,scale\nfirst,{v}\n".encode()),
+        ("loss.csv", lambda v: f"step,loss\n1,{v}\n".encode()),
+        ("log.txt", lambda v: f"0.5\n{v}\n".encode()),
+        ("threshold.txt", lambda v: f"Reject what scores below {v} in all.".encode()),
+        ("head.toml", lambda v: f"[head]\nscale = {v}\n".encode()),
+        ("calibration.cache", lambda v: f"TRT-EntropyCalibration\ninput: 3c0{v}\n".encode()),
+        ("broken.json", lambda v: f'{{"scale": {v},}}'.encode()),
     ],
 )
 def test_numbers_that_look_like_text_count(name, content):
@@ -95,13 +106,6 @@ def test_numbers_that_look_like_text_count(name, content):
             Path(folder, name).write_bytes(content(value))
     assert not not_matching("a", "same")
     assert not_matching("a", "b") and not_matching("a", "without")
-
-
-def test_lists_of_integers_in_json_are_compared_if_both_sides_have_them():
-    for folder, value in (("a", 1), ("b", 2)):
-        model(folder)
-        Path(folder, "ids.json").write_text(json.dumps({"ids": [value, 2]}))
-    assert not_matching("a", "b") == {"ids.json.ids"} and not not_matching("a", WEIGHTS)
 
 
 def test_a_file_that_is_too_small_to_be_the_model_is_no_copy():
@@ -182,10 +186,61 @@ def test_a_folder_that_is_too_small_to_hold_the_model_is_no_copy(name):
     assert not_matching("a", "a/model.safetensors") == {name.partition("/")[0] + ".head.w"}
 
 
-@pytest.mark.parametrize("text", ["k,v\n0.5,2\n", '\ufeff"k","v"\r\n"0.5","2"\r\n'])
-def test_numbers_under_a_heading_must_be_on_both_sides_unless_they_are_a_log(text):
+def test_text_is_compared_without_its_bom_and_line_ends():
+    texts = {"a": "k,v\n0.5,2\n", "b": "\ufeffk,v\r\n0.5,2\r\n", "c": "\ufeffk,v\n0.5,2"}
+    for folder, text in texts.items():
+        model(folder)
+        Path(folder, "scales.csv").write_bytes(text.encode())
+    assert not not_matching("a", "b") | not_matching("a", "c")
+
+
+def test_text_without_a_digit_is_compared_if_both_sides_have_it():
+    for folder, labels in (("a", "cat\ndog\n"), ("b", "dog\ncat\n")):
+        model(folder)
+        Path(folder, "labels.txt").write_text(labels)
+    assert not_matching("a", "b") == {"labels.txt"} and not not_matching("a", WEIGHTS)
+
+
+def test_what_a_name_leaves_out_may_differ_or_be_absent():
+    names = ["README.md", "LICENSE", "Notice.txt", "modeling.py", "run.sh", "requirements.txt"]
+    names += ["train.log", "trainer_state.json", "eval_results.json", "wandb/run/files/a.json"]
+    names += ["tokenizer.json", "vocab.txt", "merges.txt", "added_tokens.json", "qwen.tiktoken"]
+    names += [".gitattributes", ".github/ci.yml", "checklist.chk", "latest"]
+    for folder, value in (("a", 1), ("b", 2)):
+        model(folder)
+        for name in names:
+            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(folder, name).write_text(json.dumps({"value": value}))
+    assert not not_matching("a", "b") | not_matching("a", WEIGHTS)
+
+
+def test_a_file_of_values_loses_none_but_may_be_written_at_another_time():
+    for folder, stated in (("a", {"k": 1, "v": 2}), ("same", {"v": 2.0, "k": 1}), ("b", {"k": 1})):
+        model(folder)
+        stamps = {"timestamp": len(folder), "torch_version": folder, "source_path": folder}
+        Path(folder, "scales.json").write_text(json.dumps(stated | stamps))
+    assert not not_matching("a", "same")
+    assert not_matching("a", "b") == {"scales.json.v"}
+
+
+@pytest.mark.parametrize("name", ["model.pte", "model.data", "model.onnx", "onnx/model.onnx"])
+def test_an_unreadable_copy_must_be_large_enough_to_hold_the_model(name):
     model("a")
-    model("b")
-    for name in ("logit_scales.csv", "train_log.csv"):
-        Path("a", name).write_bytes(text.encode())
-    assert not_matching("a", "b") == not_matching("b", "a") == {"logit_scales.csv"}
+    save_file({"w": normal(4000)}, "a/model.safetensors")
+    Path("a", name).parent.mkdir(exist_ok=True)
+    for size, is_copy in ((100, False), (4000, True)):
+        pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize {size}\n"
+        for content in (bytes(size), pointer.encode()):
+            Path("a", name).write_bytes(content)
+            assert bool(not_matching("a", "a/model.safetensors")) != is_copy
+
+
+def test_the_files_of_one_copy_count_together():
+    model("a")
+    save_file({"w": normal(4000)}, "a/model.safetensors")
+    Path("a/openvino_model.xml").write_text('<?xml version="1.0"?>\n<net version="11"></net>')
+    Path("a/openvino_model.bin").write_bytes(bytes(4000))
+    Path("a/pytorch_model.bin.index.json").write_text('{"weight_map": {"w": "absent.bin"}}')
+    for rank in range(8):
+        torch.save({"w": torch.ones(500)}, f"a/consolidated.0{rank}.pth")
+    assert not not_matching("a", "a/model.safetensors")

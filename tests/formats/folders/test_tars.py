@@ -40,6 +40,10 @@ def test_nemo(distributed, format):
     views = tm.load(tar("a.nemo", format=format)).views()
     assert list(views) == list(WEIGHTS)
     check_view(views["a.w"], WEIGHTS["a.w"])
+    Path("model/model_config.yaml").write_text("hidden_size: 30\n")
+    Path("model/mean.txt").write_text("0.5\n")
+    differing = not_matching("a.nemo", tar("b.nemo", format=format))
+    assert differing == {"model_config.yaml.hidden_size", "mean"}
 
 
 @pytest.mark.parametrize("arcname", [".", "GGUF", "deep/" + "n" * 120])

@@ -179,6 +179,50 @@ def test_another_operator_on_the_same_inputs_differs():
     assert failures("a.onnx", "e.onnx") == {"y@op_type"}
 
 
+def rewired(actual, expected):
+    """What differs between two graphs, in which each node is written ``outputs=Op inputs``."""
+    for name, graph in (("a.onnx", actual), ("e.onnx", expected)):
+        nodes = []
+        for line in graph.split("; "):
+            outputs, call = line.split("=")
+            op, *inputs = call.split()
+            nodes.append(make_node(op, inputs, outputs.split()))
+        write_onnx(name, {"u": normal(2, 2), "w": normal(2, 2, seed=1)}, nodes)
+    assert failures("a.onnx", "e.onnx") == failures("e.onnx", "a.onnx")
+    return failures("a.onnx", "e.onnx")
+
+
+@pytest.mark.parametrize("rest", ["", "; i=Identity x"])
+@pytest.mark.parametrize(
+    ("actual", "expected", "paths"),
+    [
+        ("y=Sub x w", "y=Sub w x", {"y@inputs"}),
+        ("h=MatMul x u; y=MatMul h w", "h=MatMul x w; y=MatMul h u", {"h@inputs", "y@inputs"}),
+        ("h=Cos x; g=Sin h; y=Add g h", "h=Cos x; g=Sin h; y=Add x g", {"y@inputs"}),
+        ("h=Cos x; y=MatMul h w", "h=Cos x; r=Relu h; y=MatMul r w", {"y@inputs"}),
+        ("a b=Split x; y=Sub a b", "b a=Split x; y=Sub a b", {"a@output", "b@output"}),
+        ("a=Mul x u; b=Mul x w", "a=Mul x w; b=Mul x u", {"a@inputs", "b@inputs"}),
+        ("y=Add x w", "y=Add w x", set()),
+        ("y=Sub input w", "y=Sub x w", set()),
+        ("r=FusedConv x w; y=Cos r", "h=Conv x w; r=Relu h; y=Cos r", set()),
+        ("a=Cos x; y=Sub a a", "a=Cos x; b=Cos x; y=Sub a b", set()),
+        ("c=Cast x; y=Sub x c", "c=Cast x; d=Cast c; y=Sub d c", set()),
+        ("a=Mul x u; b=Mul x w; y=Sub a b", "a=Mul x w; b=Mul x u; y=Sub b a", set()),
+    ],
+)
+def test_wiring_is_compared_unless_an_optimizer_explains_it(actual, expected, paths, rest):
+    assert rewired(actual + rest, expected) == paths
+
+
+def test_the_order_of_a_graphs_outputs_counts():
+    rewired("a=Cos x; b=Sin x", "a=Cos x; b=Sin x")
+    for path, order in (("a.onnx", "ab"), ("e.onnx", "ba")):
+        model = onnx.load(path)
+        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in order)
+        onnx.save(model, path)
+    assert failures("a.onnx", "e.onnx") == {"graph.output@inputs"}
+
+
 def test_prepacked_weights_are_not_decoded_as_plain_ones():
     parts = {"fc.weight_Q4": np.full((2, 1, 8), 0x99, np.uint8), "s": np.ones(2, np.float32)}
     for name, more in (("plain.onnx", {}), ("packed.onnx", {"weight_prepacked": 1})):

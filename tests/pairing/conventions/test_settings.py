@@ -279,10 +279,78 @@ def test_modern_berts_period_starts_with_full_attention():
     assert differing(old, {"layer_types": kinds[::-1]}) == {"layer_types"}
 
 
-def test_an_adapters_strength_is_a_setting():
-    for name, alpha in (("a", 8), ("same", 8), ("b", 16)):
-        tm.save({"lora_A": np.ones(2)}, f"{name}/adapter_model.safetensors")
-        config = {"lora_alpha": alpha, "base_model_name_or_path": name}
-        Path(name, "adapter_config.json").write_text(json.dumps(config))
-    assert not failures("a", "same")
-    assert failures("a", "b") == {"adapter.config.lora_alpha"}
+def beside_weights(name, actual, expected, config=True):
+    """The settings that differ in two files called ``name``, given as text or as JSON's values."""
+    for folder, stated in (("a", actual), ("e", expected)):
+        tm.save({"w": np.ones(2)}, f"{folder}/model.safetensors")
+        if config:
+            Path(folder, "config.json").write_text("{}")
+        Path(folder, name).parent.mkdir(exist_ok=True)
+        text = stated if isinstance(stated, str) else json.dumps(stated)
+        Path(folder, name).write_bytes(text.encode())
+    return {path.rpartition(Path(name).suffix + ".")[2] for path in failures("a", "e")}
+
+
+PREPROCESSOR = "preprocessor_config.json"
+SQUARE = {"height": 224, "width": 224}
+
+
+@pytest.mark.parametrize("config", [True, False])
+@pytest.mark.parametrize(
+    ("name", "actual", "expected", "key"),
+    [
+        (PREPROCESSOR, {"image_mean": [0.5, 0.4]}, {"image_mean": [0.5, 0.5]}, "image_mean"),
+        (PREPROCESSOR, {"do_normalize": True}, {"do_normalize": False}, "do_normalize"),
+        (PREPROCESSOR, {"size": 256}, {"size": {"shortest_edge": 224}}, "size.shortest_edge"),
+        (PREPROCESSOR, {"size": SQUARE}, {"size": {"shortest_edge": 224}}, "size.sides"),
+        ("adapter_config.json", {"lora_alpha": 8}, {"lora_alpha": 16}, "lora_alpha"),
+        ("generation_config.json", {"eos_token_id": 2}, {"eos_token_id": [2, 7]}, "eos_token_id"),
+        ("scheduler/scheduler_config.json", {"beta_end": 0.1}, {"beta_end": 0.2}, "beta_end"),
+        ("modules.json", [{"type": "a.Pooling"}], [{"type": "a.Normalize"}], "items"),
+        ("original/params.json", {"norm_eps": 1e-5}, {"norm_eps": 1e-6}, "norm_eps"),
+        ("model_config.yaml", "norm:\n  eps: 1e-5\n", "norm: {eps: 1e-6}", "norm.eps"),
+        ("hparams.yaml", "size: !!python/tuple [1, 2]", "size: !!python/tuple [1, 3]", "size"),
+    ],
+)
+def test_other_files_of_settings(name, actual, expected, key, config):
+    assert not beside_weights(name, actual, actual, config)
+    assert beside_weights(name, actual, expected, config) == {key}
+    assert diff("a", "e", exclude="config").ok and diff("a", "e", exclude=name.split("/")[0]).ok
+    Path("a", name).unlink()
+    assert diff("a", "e").ok and name.replace("/", ".") in diff("a", "e").not_compared
+
+
+@pytest.mark.parametrize(
+    ("name", "actual", "expected"),
+    [
+        (PREPROCESSOR, {"size": 224, "device": "cpu"}, {"size": SQUARE, "device": "cuda"}),
+        (PREPROCESSOR, '\ufeff{"a": 1,\r\n"b": 0.5}', {"b": 0.5, "a": 1.0, "new": 3}),
+        ("head_config.json", {"a": 1, "created_at": 5}, {"a": 1, "created_at": 6, "new": 3}),
+        ("generation_config.json", {"eos_token_id": 2}, {"eos_token_id": [2]}),
+        (
+            "adapter_config.json",
+            {"target_modules": ["q", "v"], "base_model_name_or_path": "a", "peft_version": "0.1"},
+            {"target_modules": ["v", "q"], "base_model_name_or_path": "e", "peft_version": "0.2"},
+        ),
+        ("modules.json", [{"type": "models.Pooling"}], [{"type": "modules.pooling.Pooling"}]),
+        ("model_index.json", {"a": ["CLIPFeatureExtractor"]}, {"a": ["CLIPImageProcessorFast"]}),
+        ("model_config.yaml", "\ufeffa: &x 1e-5  # Small.\r\nb: *x\r\n", "b: 1.0e-05\na: 0.00001"),
+    ],
+)
+def test_other_files_may_be_saved_differently(name, actual, expected):
+    assert not beside_weights(name, actual, expected)
+
+
+def test_a_processor_that_holds_its_preprocessors_settings():
+    beside_weights(PREPROCESSOR, {}, {"resample": 2})
+    Path("a", PREPROCESSOR).unlink()
+    Path("a/processor_config.json").write_text('{"image_processor": {"resample": 3}}')
+    assert failures("a", "e") == {f"{PREPROCESSOR}.resample"}
+
+
+def test_yaml_that_cannot_be_read_is_an_error_until_it_is_excluded():
+    lines = [f"k{n + 1}: &k{n + 1} [{f'*k{n}, ' * 9}]" for n in range(12)]
+    for text in ("a: [1", "a: &a [*a]", "\n".join([f"k0: &k0 {'a' * 9999}", *lines])):
+        with pytest.raises(tm.Error, match=r"hparams\.yaml"):
+            beside_weights("hparams.yaml", text, "a: 1")
+        assert diff("a", "e", exclude="hparams.yaml").ok

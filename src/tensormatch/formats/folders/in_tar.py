@@ -5,6 +5,7 @@ import posixpath
 from functools import cached_property
 
 from tensormatch.formats.contents import Contents, refuse_pointer
+from tensormatch.formats.folders.tree import add_entries
 from tensormatch.formats.io.source import File
 from tensormatch.formats.io.tars import Tar
 from tensormatch.formats.location import Hints, Location
@@ -18,12 +19,16 @@ def read(location: Location) -> Contents:
     tar, root = Tar(location.file), ""
     while True:  # Most tars wrap their content in one folder.
         names = {name for name in tar.folders[root] if not name.startswith("._")}
-        name = _NEMO_WEIGHTS if _NEMO_WEIGHTS in names or len(names) != 1 else names.pop()
-        if posixpath.join(root, name) not in tar.folders:
+        if len(names) != 1 or posixpath.join(root, *names) not in tar.folders:
             break
-        root = posixpath.join(root, name)
+        root = posixpath.join(root, *names)
     folder = _Inside(tar, root, location.hints)
-    contents = recognize(folder).read(folder)
+    if posixpath.join(root, _NEMO_WEIGHTS) in tar.folders:
+        weights = _Inside(tar, posixpath.join(root, _NEMO_WEIGHTS), location.hints)
+        others = [name for name in folder.names if name != _NEMO_WEIGHTS]
+        contents = add_entries(recognize(weights).read(weights), folder, others)
+    else:
+        contents = recognize(folder).read(folder)
     if not contents.views and not location.ancestors:
         raise location.error("the tar holds no tensors in any known format")
     return contents

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 
 from tensormatch.core.errors import Error
 from tensormatch.core.view import View
@@ -24,8 +25,9 @@ from tensormatch.formats.unparsed import as_bytes
 
 _SHARED_KEYS = ("safetensors", "pytorch", "npz", "pickle")
 """Formats in which a copy of a model keeps its keys."""
-_RANK = re.compile(r"consolidated\.\d\d\..*")
-"""One rank's share of a model, as Meta's checkpoints are split."""
+_INDEX = re.compile(r".*\.index(\.\w+)?\.json")
+_RESULTS = re.compile(r"(all|train|eval|test|predict)_results\.json")
+"""The logs that Transformers' ``Trainer`` saves beside a model."""
 
 
 def read(folder: Location) -> Contents:
@@ -38,13 +40,20 @@ def read(folder: Location) -> Contents:
         raise weights.error("not in any known format")
     contents = read_checkpoint(weights, format)
     model = dict(contents.views)
-    others = [name for name in folder.names if name != weights.name]
-    for name, part in read_entries(folder, others, on_error=_deferred).items():
-        if not _is_dispensable(name, part.contents, weights.name, model):
+    others = [n for n in folder.names if n != weights.name and not _RESULTS.fullmatch(n)]
+    entries = read_entries(folder, others, on_error=_deferred)
+    sizes: Counter[str] = Counter()
+    for name, part in entries.items():
+        sizes[_whole_of(name)] += _size(folder.child(name), part.contents)
+    is_large = {name: 4 * sizes[_whole_of(name)] >= _count(model) for name in entries}
+    for name, part in entries.items():
+        if not _is_dispensable(name, part.contents, weights.name, model, is_large[name]):
             contents.merge(part.contents, name)
-        elif part.contents.views:
+            continue
+        contents.merge_settings(part.contents, name)
+        if part.contents.views:
             contents.add_auxiliary(name, part.kind, part.contents.views)
-        else:
+        elif not part.contents.configs:
             contents.skipped[name] = part.kind
     return contents
 
@@ -64,26 +73,51 @@ def _main_file(folder: Location) -> str:
     )
 
 
-def _is_dispensable(name: str, part: Contents, main: str, views: dict[str, View]) -> bool:
-    """Whether a conversion may drop this entry: it is training state, or the same model again."""
+def _is_dispensable(
+    name: str, part: Contents, main: str, views: dict[str, View], is_large: bool
+) -> bool:
+    """Whether a conversion may drop this entry: it is training state, or the same model again.
+
+    It ``is_large`` if it has a quarter as many values as the model, since codes can be packed.
+    """
     if TRAINING_STATE.fullmatch(name):
         return True
     if COPY_FOLDER.fullmatch(name):
-        return part.format == "bytes" or not part.views or _is_as_large(part, views)
+        return not part.views or is_large
     file, model = weights_file(name), weights_file(main)
     if not COPY.fullmatch(name) or (file and model and file.checkpoint == model.checkpoint):
         return False
     if name.startswith("adapter_") != main.startswith("adapter_"):
         return False
-    if part.format == "bytes" or _RANK.fullmatch(name):  # Its name is all that tells.
+    if part.format == "bytes" and _INDEX.fullmatch(name):  # Its shards were not downloaded.
         return True
     if part.format in _SHARED_KEYS and not name.startswith("consolidated"):
         return 2 * len(views.keys() & part.views.keys()) >= len(part.views)
-    return _is_as_large(part, views)
+    return is_large
 
 
-def _is_as_large(part: Contents, model: dict[str, View]) -> bool:
-    return 4 * _count(part.views) >= _count(model)  # Packed codes can halve the count.
+def _whole_of(name: str) -> str:
+    """What the files of one copy have in common: its shards or ranks, or its graph and data."""
+    return re.sub(r"-\d+-of-\d+|\.\d\d(?=\.)|[._]data$|\.(xml|bin)$", "", name)
+
+
+def _size(entry: Location, part: Contents) -> int:
+    """How many values an entry has. For a copy that cannot be read, each byte counts as one."""
+    is_copy = COPY.fullmatch(entry.name) or COPY_FOLDER.fullmatch(entry.name)
+    return _bytes_in(entry) if is_copy and part.format == "bytes" else _count(part.views)
+
+
+def _bytes_in(entry: Location) -> int:
+    """The size of a file or folder, once Git LFS has fetched what it points to."""
+    if entry.is_folder:
+        inside = map(entry.child, entry.names)
+        return sum(_bytes_in(e) for e in inside if not (e.is_folder and os.path.islink(e.path)))
+    try:
+        return entry.file.size
+    except Error:
+        head = File(entry.path).head(1024) if os.path.isfile(entry.path) else b""
+        stated = re.search(rb"^size (\d+)", head, re.MULTILINE)
+        return int(stated[1]) if stated else 0
 
 
 def _count(views: dict[str, View]) -> int:

@@ -5,23 +5,24 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
+from tensormatch.backends.numbers import Listed
 from tensormatch.core.errors import Error
 from tensormatch.formats.contents import Contents
 from tensormatch.formats.folders.shards import read_numbered
 from tensormatch.formats.folders.weights_files import is_model_folder
 from tensormatch.formats.io.companions import NUMBERED
 from tensormatch.formats.limits import require_shallow
-from tensormatch.formats.location import Location
+from tensormatch.formats.location import CONFIG, Location
 from tensormatch.formats.raw import read_dump, trtexec_name
 from tensormatch.formats.table import FORMATS, RAW, TEXT, UNREADABLE, Format, recognize
-from tensormatch.formats.text_files import read_in_folder
-from tensormatch.formats.unparsed import add_unparsed, as_bytes, is_text
+from tensormatch.formats.text.arrays import read_in_folder
+from tensormatch.formats.unparsed import Bytes, add_unparsed, is_left_out, is_text
 
 _DOCUMENTS = re.compile(r".*\.(json|jinja|md|txt|ya?ml|py|model)|LICENSE", re.IGNORECASE)
-"""Configs, documents, code and tokenizers. If they hold no tensors, they are not even listed."""
+"""If these are left out, they are not even listed."""
 _OF_TOOLS = re.compile(
     r"\.(git|hg|svn|dvc|venv|\w*cache|ipynb_checkpoints|DS_Store|_.*|nfs.*|tensormatch-.*|.*\.swp)"
-    r"|__pycache__|__MACOSX"
+    r"|\.(github|idea|vscode|hydra|huggingface|eval_results)|__pycache__|__MACOSX|wandb"
 )
 _DUMP = re.compile(r".*\.(raw|bin|dat)", re.IGNORECASE)
 _HAS_COMPANIONS = re.compile(r".*(\.index(\.\w+)?\.json|\.weights\.json|\.onnx)")
@@ -66,11 +67,7 @@ def add_entries(contents: Contents, folder: Location, names: list[str]) -> Conte
     If the folder that was loaded holds just one checkpoint, the result has that checkpoint's keys.
     """
     entries = read_entries(folder, names)
-    rivals = [
-        name
-        for name, entry in entries.items()
-        if entry.contents.views and (entry.is_checkpoint or entry.kind == "folder")
-    ]
+    rivals = [name for name, entry in entries.items() if _holds_checkpoint(entry)]
     if len(rivals) == 1 and not folder.ancestors and not contents.views:
         only = entries[rivals[0]]
         if only.is_checkpoint and "" not in only.contents.views:
@@ -82,6 +79,13 @@ def add_entries(contents: Contents, folder: Location, names: list[str]) -> Conte
         contents.merge(entry.contents, _stem(name) if by_stem else name)
         taken |= {_stem(name)} if by_stem else set()
     return contents
+
+
+def _holds_checkpoint(entry: Entry) -> bool:
+    views = entry.contents.views.values()
+    if entry.kind == "folder":
+        return not all(isinstance(view, Listed | Bytes) for view in views)
+    return entry.is_checkpoint and bool(views)
 
 
 def read_entries(
@@ -129,6 +133,8 @@ def _read_entry(entry: Location, kind: str, needs_hints: bool) -> Entry:
     if entry.is_folder:
         return Entry(read_subfolder(entry), kind)
     format, contents = recognize(entry), Contents("bytes", entry.label)
+    if entry.name == CONFIG:  # The folder's own reader takes it.
+        return Entry(contents, kind)
     if format is TEXT and (table := read_in_folder(entry)) is not None:
         return Entry(table, kind)
     if format not in (RAW, TEXT, UNREADABLE):
@@ -137,10 +143,10 @@ def _read_entry(entry: Location, kind: str, needs_hints: bool) -> Entry:
         counterpart = entry.hints.other_views.get(_stem(entry.name))
         return Entry(read_dump(entry.file, entry.hints, counterpart), kind, is_checkpoint=True)
     if format is UNREADABLE and not is_text(entry.file):
-        contents.add("", as_bytes(entry.file))
+        contents.add("", Bytes(entry.file))
     else:
         add_unparsed(contents, entry.name, entry.file, key="")
-    if _DOCUMENTS.fullmatch(entry.name):
+    if is_left_out(entry.name) and _DOCUMENTS.fullmatch(entry.name):
         contents.skipped.clear()
     return Entry(contents, kind)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tensormatch.formats.contents import Contents, read_json
-from tensormatch.formats.folders.tree import read_subfolder
+from tensormatch.formats.folders.tree import add_entries, read_subfolder
 from tensormatch.formats.jax.zarr_arrays import array_in, array_in_database, names_in_database
 from tensormatch.formats.location import Location
 from tensormatch.formats.table import RAW, recognize
@@ -18,6 +18,13 @@ _UNNAMED = ("default", "pytree")
 
 
 def read(folder: Location) -> Contents:
+    """Read the checkpoint, and any file that was put into its folder."""
+    files = [name for name in folder.names if not folder.child(name).is_folder]
+    others = [name for name in files if name[0] != "_" and name not in (_DATABASE, _AGGREGATE)]
+    return add_entries(_read_checkpoint(folder), folder, others)
+
+
+def _read_checkpoint(folder: Location) -> Contents:
     if _TREE in folder.names:
         return _read_tree(folder)
     contents = Contents("orbax", folder.label)

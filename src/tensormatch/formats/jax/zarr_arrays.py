@@ -15,7 +15,7 @@ from tensormatch.core.boxes import Box, Shape, blocks_touched, extent, holds, wi
 from tensormatch.core.dtypes import dtype_of
 from tensormatch.core.view import View
 from tensormatch.formats.contents import Contents, read_json
-from tensormatch.formats.folders.tree import read_subfolder
+from tensormatch.formats.folders.tree import read_entries
 from tensormatch.formats.io.source import File, Labeled, Recent
 from tensormatch.formats.io.tars import Member
 from tensormatch.formats.io.views import checked_shape
@@ -35,9 +35,9 @@ def read(folder: Location) -> Contents:
     if _is_array(folder):
         contents.add("", array_in(folder))
         return contents
-    for name in folder.names:
-        if (entry := folder.child(name)).is_folder:
-            contents.merge(read_subfolder(entry), name)
+    names = [name for name in folder.names if name != "zarr.json"]
+    for name, entry in read_entries(folder, names).items():
+        contents.merge(entry.contents, name)
     return contents
 
 

@@ -20,10 +20,10 @@ _KIND = onnx.AttributeProto
 _PLAIN = (_KIND.INT, _KIND.INTS, _KIND.FLOAT, _KIND.STRING, _KIND.STRINGS)
 
 
-def interpret(contents: Contents, nodes: list[Any], values: list[Any]) -> None:
+def interpret(contents: Contents, nodes: list[Any], values: list[Any], outputs: list[str]) -> None:
     """Join each quantized tensor to its scales, and mark the weights that have lost their names.
 
-    ``values`` are the graph's notes on its values.
+    ``values`` are the graph's notes on its values, and ``outputs`` the names of its results.
     """
     views, graph = dict(contents.views), Graph(nodes)
     for node in nodes:
@@ -42,14 +42,18 @@ def interpret(contents: Contents, nodes: list[Any], values: list[Any]) -> None:
         elif name in absorbed:
             continue
         contents.add(key, origins.described(name, key, view))
+    operators = contents.graphs[""] = {}
     for node in nodes:
-        if node.output and node.op_type != "Constant":
+        if node.op_type != "Constant":
             is_decoder = "Quantize" in node.op_type or node.op_type == "MatMulNBits"
             decodes = is_decoder and any(name in joins and joins[name].terms for name in node.input)
             attributes = _attributes(node, _IN_VALUES if decodes else set())
-            contents.operators[str(node.output[0])] = Operator(
-                node.op_type, (*node.input,), attributes
-            )
+            for position, output in enumerate(node.output):
+                operators[str(output)] = Operator(
+                    node.op_type, (*node.input,), attributes, position
+                )
+    operators.pop("", None)  # An optional output that is not asked for.
+    operators["graph.output"] = Operator("Outputs", (*outputs,), {}, 0)
 
 
 def _attributes(node: Any, left_out: set[str]) -> dict[str, Any]:

@@ -46,7 +46,8 @@ def read(location: Location) -> Contents:
             nodes = list(reader.add_graph(message.graph, ""))
             for function in message.functions:
                 nodes += reader.add_nodes(function.node, function.name)
-            interpret(reader.contents, nodes, message.graph.value_info)
+            outputs = [output.name for output in message.graph.output]
+            interpret(reader.contents, nodes, message.graph.value_info, outputs)
     for name, ranges in reader.ranges.items():
         refuse_overlap(reader.external[name], [(*at, key) for at, key in ranges.items()])
     return reader.contents

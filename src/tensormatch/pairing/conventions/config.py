@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from tensormatch.core.errors import Error
 from tensormatch.core.paths import joined, last_key
+from tensormatch.formats.text.settings import PLACE, STAMP
 
 _SPELLINGS = {
     "hidden_size": "n_embd n_embed d_model dim",
@@ -74,14 +75,29 @@ _BOOKKEEPING = re.compile(
     # How it is run.
     | use_(cache|flash.*|mambapy|mamba_kernels|associative_scan|bfloat16) | .*_implementation
     | output_(attentions|hidden_states|router_logits|scores|past) | return_dict.* | torchscript
-    | chunk_size_feed_forward | num_logits_to_keep | (forced_)?(bos|eos|pad)_token_id
-    | task_specific_params | (max|min)_length | do_sample | top_p | num_beams | .*_penalty
-    | typical_p | early_stopping | (encoder_)?no_repeat_ngram_size | num_beam_groups
-    | num_return_sequences | remove_invalid_values | bad_words_ids | (begin_)?suppress_tokens
-    | forced_decoder_ids
+    | chunk_size_feed_forward | num_logits_to_keep | pad_token_id
     """,
     re.VERBOSE,
 )
+_OF_GENERATING = re.compile(
+    r"""
+    (forced_)?(bos|eos)_token_id | task_specific_params | (max|min)_length | do_sample | top_p
+    | num_beams | .*_penalty | typical_p | early_stopping | (encoder_)?no_repeat_ngram_size
+    | num_beam_groups | num_return_sequences | remove_invalid_values | bad_words_ids
+    | (begin_)?suppress_tokens | forced_decoder_ids
+    """,
+    re.VERBOSE,
+)
+"""These have a file of their own. What ``config.json`` has of them is left from old versions."""
+_OF_OTHER_FILES = re.compile(
+    r"""
+    .*(processor|extractor)_(type|class) | device | inference_mode | revision | auto_mapping
+    # Which tool quantized the weights, and how it packed them, as against what they stand for.
+    | meta | producer | quant_method | (checkpoint_)?format | model_file_base_name
+    """,
+    re.VERBOSE,
+)
+_CLASS = re.compile(r"(\w+\.)*(?P<name>[A-Z]\w+?)(Fast)?")
 _DEEPEST = 6
 """Below this many sections, an object is one setting."""
 
@@ -132,7 +148,7 @@ class Config:
     @classmethod
     def of_json(cls, parsed: Mapping[str, Any]) -> "Config":
         """The settings in a ``config.json`` of any version of Transformers."""
-        stated = dict(_flattened(parsed, ""))
+        stated = dict(_flattened(parsed, "", _is_bookkeeping))
         if any(map(_TEXT_MODEL.match, stated)) and "model_type" in stated:
             wrapper = [Setting("wrapper_type", "model_type", stated.pop("model_type"))]
         else:
@@ -142,6 +158,12 @@ class Config:
         unscaled = [Setting("rope.rope_type", "rope_scaling", "default")]
         is_unscaled = stated.get("rope_scaling", True) is None and not config.get("rope.rope_theta")
         return cls([*config._overruled(), *config._implied(), *(unscaled if is_unscaled else ())])
+
+    @classmethod
+    def of_other_file(cls, parsed: Mapping[str, Any]) -> "Config":
+        """The settings in another JSON or YAML file, such as a preprocessor's or a scheduler's."""
+        stated = _flattened(_with_sizes(parsed), "", _is_bookkeeping_elsewhere)
+        return cls(Setting(key, key, _plainly(last_key(key), value)) for key, value in stated)
 
     def heeds(self, setting: Setting) -> bool:
         """Whether one of these settings takes effect."""
@@ -210,15 +232,54 @@ class Config:
             yield Setting("layer_types", "layer_types", [f"{kind}_attention" for kind in kinds])
 
 
-def _flattened(section: Mapping[str, Any], path: str) -> Iterator[tuple[str, Any]]:
+def _is_bookkeeping(key: str) -> bool:
+    return bool(_BOOKKEEPING.fullmatch(key) or _OF_GENERATING.fullmatch(key))
+
+
+def _is_bookkeeping_elsewhere(key: str) -> bool:
+    is_listed = any(kind.fullmatch(key) for kind in (_BOOKKEEPING, _OF_OTHER_FILES, STAMP, PLACE))
+    return is_listed and key not in ("_class_name", "_target_")
+
+
+def _flattened(
+    section: Mapping[str, Any], path: str, is_left_out: Callable[[str], bool]
+) -> Iterator[tuple[str, Any]]:
     for key, value in section.items():
-        if _BOOKKEEPING.fullmatch(key.partition(".")[0]):
+        if is_left_out(key.partition(".")[0]):
             continue
         is_section = isinstance(value, dict) and key != "id2label" and "__float__" not in value
         if is_section and path.count(".") < _DEEPEST:
-            yield from _flattened(value, joined(path, key))
+            yield from _flattened(value, joined(path, key), is_left_out)
         else:
             yield joined(path, key), value
+
+
+def _with_sizes(parsed: Mapping[str, Any]) -> Mapping[str, Any]:
+    """``parsed``, where an image's size that is one number can face one that names its sides."""
+    sizes = {}
+    for key in ("size", "crop_size"):
+        size = parsed.get(key)
+        if isinstance(size, int):
+            sizes[key] = dict.fromkeys(("height", "width", "shortest_edge"), size)
+        elif isinstance(size, dict):
+            sizes[key] = size | {"sides": sorted(side for side in size if size[side])}
+    return {**parsed, **sizes}
+
+
+def _plainly(key: str, value: Any, depth: int = 0) -> Any:
+    """``value`` without what varies from one save to the next, or with a library's version."""
+    if depth > _DEEPEST:
+        return value
+    if isinstance(value, str) and (named := _CLASS.fullmatch(value)):  # Classes move.
+        return named["name"].replace("FeatureExtractor", "ImageProcessor")
+    if isinstance(value, dict):
+        return {name: _plainly(name, item, depth + 1) for name, item in value.items()}
+    if not isinstance(value, list):
+        return value
+    items = [_plainly("", item, depth + 1) for item in value]
+    if key.endswith("_token_id") and len(items) == 1:
+        return items[0]
+    return sorted(items, key=str) if "modules" in key else items  # PEFT saves a set.
 
 
 def _name_and_rank(key: str) -> tuple[str, int]:

@@ -1,5 +1,6 @@
 """Pairs the settings that two models both state."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -8,8 +9,10 @@ from tensormatch.core.errors import Error
 from tensormatch.core.grouping import grouped
 from tensormatch.core.paths import joined, last_key
 from tensormatch.core.words import counted
+from tensormatch.formats.text.settings import SUFFIXES
 from tensormatch.pairing.conventions.config import Config, Setting
 from tensormatch.pairing.conventions.gguf import metadata
+from tensormatch.pairing.conventions.onnx.nodes import paired_nodes
 from tensormatch.pairing.selection import Selection
 
 if TYPE_CHECKING:
@@ -17,6 +20,13 @@ if TYPE_CHECKING:
 
 Model = metadata.Metadata | dict[str, Any] | Error
 """Where a model states its settings: in GGUF's metadata, or in a config that may be unreadable."""
+_PROCESSOR = re.compile(r"(.*\.)?processor_config\.json")
+_IN_PROCESSOR = {
+    "image_processor": "preprocessor_config.json",
+    "feature_extractor": "preprocessor_config.json",
+    "video_processor": "video_preprocessor_config.json",
+}
+"""The sections of a processor's settings that were files of their own before Transformers 5."""
 
 
 class SettingPair(NamedTuple):
@@ -60,18 +70,44 @@ def pair_settings(actual: Walk, expected: Walk, selection: Selection) -> list[Se
     actual_models = _models(actual.files)
     for root, expected_model in _models(expected.files).items():
         if root in actual_models:
-            pairs += _of_models(root, actual_models[root], expected_model, selection)
-    for root, file in expected.files.items():
-        if root in actual.files:
-            pairs += _of_operators(root, actual.files[root].operators, file.operators)
+            compare = _of_other_files if _is_file(root) else _of_models
+            pairs += compare(root, actual_models[root], expected_model, selection)
+    actual_graphs = _graphs(actual.files)
+    for root, graph in _graphs(expected.files).items():
+        for path, one, other in paired_nodes(actual_graphs.get(root, {}), graph):
+            pairs.append(SettingPair(joined(root, path), one, other))
     return pairs
+
+
+def lone_settings(actual: Walk, expected: Walk, selection: Selection) -> dict[str, str]:
+    """The files of settings that only one side has, as things that are not compared."""
+    own, others = _stated(actual.files), _stated(expected.files)
+    lone = (own.keys() - _models(expected.files)) | (others.keys() - _models(actual.files))
+    paths = filter(selection.selects, sorted(lone))
+    return {path: "settings" for path in paths if _is_file(path)}
+
+
+def _is_file(path: str) -> bool:
+    """Whether settings are under their file's name, as all but a ``config.json`` are."""
+    return path.lower().endswith(SUFFIXES)
+
+
+def _of_other_files(
+    path: str, actual: Model, expected: Model, selection: Selection
+) -> Iterator[SettingPair]:
+    if isinstance(actual, dict) and isinstance(expected, dict):
+        for one, other in _paired(Config.of_other_file(actual), Config.of_other_file(expected)):
+            yield SettingPair(joined(path, other.spelling), one, other, ("config",))
+    for model in (actual, expected):
+        if isinstance(model, Error) and selection.selects(path, "config"):
+            raise model
 
 
 def _of_models(
     root: str, actual: Model, expected: Model, selection: Selection
 ) -> Iterator[SettingPair]:
     if unreadable := [model for model in (actual, expected) if isinstance(model, Error)]:
-        if selection.selects(joined(root, "config")):
+        if selection.selects(joined(root, "config"), "config"):
             raise unreadable[0]
         return
     for one, other in _paired(_config(actual, expected), _config(expected, actual)):
@@ -79,36 +115,36 @@ def _of_models(
         label = one.spelling if isinstance(expected, metadata.Metadata) else other.spelling
         keys = one.spelling, other.spelling, last_key(label)
         aliases = [joined(root, prefix + key) for key in keys for prefix in ("config.", "")]
-        yield SettingPair(joined(root, f"config.{label}"), one, other, tuple(aliases))
+        yield SettingPair(joined(root, f"config.{label}"), one, other, (*aliases, "config"))
 
 
-def _of_operators(
-    root: str, actual: Mapping[str, "Operator"], expected: Mapping[str, "Operator"]
-) -> Iterator[SettingPair]:
-    """The attributes of the nodes that compute a value of one name in one way.
+def _graphs(files: Mapping[str, "TensorMap"]) -> dict[str, Mapping[str, "Operator"]]:
+    return {
+        joined(root, key): graph
+        for root, file in files.items()
+        for key, graph in file.graphs.items()
+    }
 
-    An optimizer may put another operator in a node's place, but that one takes other inputs.
-    """
-    for output, operator in expected.items():
-        partner = actual.get(output)
-        if partner is not None and partner.kind != operator.kind:
-            if partner.inputs == operator.inputs:
-                one, other = (Setting("op_type", "op_type", o.kind) for o in (partner, operator))
-                yield SettingPair(joined(root, f"{output}@op_type"), one, other)
-        elif partner is not None:
-            for name in operator.attributes | partner.attributes:
-                one, other = (
-                    Setting(name, name, o.attributes.get(name)) for o in (partner, operator)
-                )
-                yield SettingPair(joined(root, f"{output}@{name}"), one, other)
+
+def _stated(files: Mapping[str, "TensorMap"]) -> dict[str, Model]:
+    return {
+        joined(root, key): config
+        for root, file in files.items()
+        for key, config in file.configs.items()
+    }
 
 
 def _models(files: Mapping[str, "TensorMap"]) -> dict[str, Model]:
-    models: dict[str, Model] = {}
+    models = _stated(files)
     for root, file in files.items():
-        models |= {joined(root, key): config for key, config in file.configs.items()}
         if file.metadata.get("format") == "gguf":  # It overrules a config that lies beside it.
             models[root] = metadata.Metadata(file.metadata)
+    for path, model in list(models.items()):
+        if isinstance(model, dict) and _PROCESSOR.fullmatch(path):
+            folder = path.removesuffix("processor_config.json")
+            for section, name in _IN_PROCESSOR.items():
+                if isinstance(model.get(section), dict):
+                    models.setdefault(folder + name, model[section])
     return models
 
 

@@ -1,4 +1,4 @@
-"""Numbers printed as text: tables, CSV and JSON. Like Python's numbers, they have no dtype."""
+"""Numbers printed as text: tables, JSON and YAML. Like Python's numbers, they have no dtype."""
 
 import re
 from string import ascii_letters
@@ -10,22 +10,19 @@ from tensormatch.backends.numbers import Numbers, numbers_view
 from tensormatch.core.boxes import Shape
 from tensormatch.core.dtypes import dtype_of
 from tensormatch.core.errors import Error
+from tensormatch.core.paths import last_key
 from tensormatch.core.view import View
 from tensormatch.formats.contents import Contents, parse_any_json, read_whole
 from tensormatch.formats.io.source import Source
 from tensormatch.formats.location import Location
-from tensormatch.formats.unparsed import as_bytes, is_text
+from tensormatch.formats.text import settings
+from tensormatch.formats.unparsed import is_left_out, is_text
 
-_SUFFIXES = (".txt", ".csv", ".tsv", ".json")
+_SUFFIXES = (".txt", ".csv", ".tsv", *settings.SUFFIXES)
 _COMMENT = re.compile(r"(?<!\S)#(?![A-Z/0]+[!?]|N/A).*")
 """A spreadsheet's errors, such as ``#DIV/0!``, are cells, and must not take their row away."""
 _NUMBERS = re.compile(r"(?=.*[\dn])(?:[-+.,;\s\dej()\[\]]|nan|inf|inity)++", re.I | re.S)
 _LONG_INTEGER = re.compile(r"(?<![\d.])\d{16,}(?![\d.eE])")
-_LIST_OF_FLOATS = re.compile(rb"\[\s*(-?\d+\s*,\s*)*+-?(\d+[.eE]|NaN|Infinity)")
-_LIST_OF_INTEGERS = re.compile(rb"(^|:)\s*(\[\s*)+-?\d")
-_WEIGHTS = re.compile(r".*(scale|weight|bias).*")
-_SETTINGS = re.compile(r".*(config|tokenizer|trainer_state|vocab).*|params")
-_LOG = re.compile(r"(?<![a-z])(log|loss|metric|history|result|progress)(e?s)?(?![a-z])")
 
 
 def is_text_array(location: Location) -> bool:
@@ -46,46 +43,35 @@ def read(location: Location) -> Contents:
 
 
 def read_in_folder(location: Location) -> Contents | None:
-    """Read a file that may as well be a document or a config, for which this gives ``None``.
+    """Read a file of a folder as arrays, or give ``None`` if it is not to be read so.
 
-    Numbers that cannot be parsed are compared as bytes. Logs, tables with words in their rows, and
-    JSON's lists of integers, which may be settings, are auxiliary.
+    A table counts whatever its name says: ``log.txt`` may hold logarithms.
     """
-    file, (stem, _, suffix) = location.file, location.name.lower().rpartition(".")
-    if suffix == "json" and _SETTINGS.fullmatch(stem):
-        return None
-    head = file.head(1 << 20) if suffix == "json" else b""
-    holds_arrays = _LIST_OF_FLOATS.search(head) or (head and _WEIGHTS.fullmatch(stem))
-    is_numbers = holds_arrays or _starts_with_numbers(file)
-    is_table = suffix in ("csv", "tsv") or (suffix == "txt" and _is_mostly_digits(file))
-    if not (is_numbers or is_table or _LIST_OF_INTEGERS.search(head)):
+    name = location.name
+    has_other_role = is_left_out(name) or settings.is_settings(name)
+    if has_other_role and not _starts_with_numbers(location.file):
         return None
     try:
         contents = _read(location)
     except Error:
-        contents = Contents("bytes", file.label)
-        if is_numbers or (is_table and not _LOG.search(stem) and _has_numbers_below(file)):
-            contents.add("", as_bytes(file))
-        else:
-            contents.add_auxiliary("", "file", as_bytes(file))
-    if head and not is_numbers and contents.format == "text":
-        parsed, contents = contents, Contents("bytes", file.label)
-        contents.add_auxiliary("", "file", parsed.views)
-    if contents.format == "text" and list(contents.views) == [""]:
-        counterpart = location.hints.other_views.get(location.name.rpartition(".")[0])
+        return None
+    _drop_bookkeeping(contents)
+    if list(contents.views) == [""]:
+        counterpart = location.hints.other_views.get(name.rpartition(".")[0])
         contents.views[""] = _shaped(contents.views[""], location, counterpart)
     return contents
 
 
-def _has_numbers_below(file: Source) -> bool:
-    """Whether the first line is a heading over nothing but numbers."""
-    rows = file.head(1 << 20).decode("utf-8-sig", "replace").strip().splitlines()[1:20]
-    return _NUMBERS.fullmatch(" ".join(rows).replace('"', "")) is not None
-
-
-def _is_mostly_digits(file: Source) -> bool:
-    letters = b"".join(file.head(4096).split())
-    return 3 * sum(map(letters.count, b"0123456789")) > len(letters)
+def _drop_bookkeeping(contents: Contents) -> None:
+    """Leave out when and where a file was written. A flag, like text, needs no partner."""
+    for key, view in list(contents.views.items()):
+        if not view.shape and settings.STAMP.fullmatch(last_key(key)):
+            del contents.views[key]
+        elif not view.shape and view.dtype.name == "bool":
+            contents.set_aside(key, "bool")
+    for key in list(contents.auxiliary):
+        if any(kind.fullmatch(last_key(key)) for kind in (settings.STAMP, settings.PLACE)):
+            del contents.auxiliary[key], contents.skipped[key]
 
 
 def _starts_with_numbers(file: Source) -> bool:
@@ -95,14 +81,16 @@ def _starts_with_numbers(file: Source) -> bool:
 
 
 def _read(location: Location) -> Contents:
-    file = location.file
+    file, contents = location.file, Contents("text", location.file.label)
+    if location.name.lower().endswith(settings.YAML):
+        _add_json(contents, settings.parse(location.name, file))
+        return contents
     try:
         text = read_whole(file, "the text").decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise file.error(
             f"byte {error.start:,} is not UTF-8 text; save the file as UTF-8"
         ) from None
-    contents = Contents("text", file.label)
     if location.name.lower().endswith(".json") or text.lstrip().startswith("["):
         _add_json(contents, parse_any_json(file, text, "the JSON"))
     else:
@@ -165,7 +153,7 @@ def _type_of(table: str) -> type[np.number]:
 
 def _shaped(view: View, location: Location, counterpart: View | None) -> View:
     """A table has two axes at most, so it takes a shape in which it would print as it does."""
-    if not isinstance(view, Numbers) or location.name.lower().endswith(".json"):
+    if not isinstance(view, Numbers) or location.name.lower().endswith(settings.SUFFIXES):
         return view
     wanted: Shape | None = location.hints.shape
     if wanted is None and counterpart is not None:

@@ -1,0 +1,1 @@
+"""Files of text: arrays that are printed, and settings as JSON or YAML."""

@@ -1,0 +1,174 @@
+"""Pairs the nodes of two ONNX graphs by the names of their results.
+
+Optimizers rename, fuse and bypass nodes, and exporters number them in the order of their calls. So
+only a difference that none of these explains is reported.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
+
+from tensormatch.pairing.conventions.config import Setting
+
+if TYPE_CHECKING:
+    from tensormatch.tensor.tensor_map import Operator
+
+Operators = Mapping[str, "Operator"]
+
+_COMMUTATIVE = {
+    *("Add", "Mul", "Sum", "Mean", "Max", "Min", "Equal", "And", "Or", "Xor"),
+    *("BitwiseAnd", "BitwiseOr", "BitwiseXor"),
+}
+_ACTIVATIONS = {
+    *("Relu", "LeakyRelu", "Elu", "Selu", "Gelu", "Mish", "Sigmoid", "HardSigmoid", "HardSwish"),
+    *("Tanh", "Softplus", "Softmax", "LogSoftmax", "Erf", "Exp", "Log", "Sqrt", "Abs", "Neg"),
+}
+_ABSORBING = {"Clip", "Relu", "QuantizeLinear", "ArgMax", "ArgMin"}
+"""The operators before which an optimizer may drop an activation."""
+_MOVING = {
+    *("Identity", "Dropout", "Cast", "CastLike", "QuantizeLinear", "DequantizeLinear", "Pad"),
+    *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Expand", "Transpose", "Slice", "Concat"),
+}
+"""The operators that an optimizer may bypass, when they do nothing or undo each other."""
+_SERIAL = re.compile(r".*/Constant(_\d+)?_output_0|(val|onnx::\w+)_\d+")
+"""The names that exporters count out, and that two exports can give to different constants."""
+
+
+def paired_nodes(actual: Operators, expected: Operators) -> Iterator[tuple[str, Setting, Setting]]:
+    """The settings of the nodes that compute a value of one name, each with its path."""
+    wiring = _Wiring(actual, expected)
+    for output, operator in expected.items():
+        partner = actual.get(output)
+        if partner is None:
+            continue
+        stated: dict[str, tuple[object, object]] = {}
+        if partner.kind != operator.kind:  # A fused operator takes other inputs.
+            if sorted(partner.inputs) == sorted(operator.inputs):
+                stated["op_type"] = partner.kind, operator.kind
+        elif partner.position != operator.position:
+            if partner.inputs == operator.inputs and output in wiring.suspects:
+                stated["output"] = partner.position, operator.position
+        elif operator.position == 0:
+            for name in operator.attributes | partner.attributes:
+                stated[name] = partner.attributes.get(name), operator.attributes.get(name)
+            if output in wiring.suspects and wiring.differs(partner, operator):
+                stated["inputs"] = partner.inputs, operator.inputs
+        for name, (one, other) in stated.items():
+            yield f"{output}@{name}", Setting(name, name, one), Setting(name, name, other)
+
+
+class _Graph:
+    """What one graph's nodes tell of its values."""
+
+    def __init__(self, operators: Operators, formulas: dict[object, int]) -> None:
+        """``formulas`` numbers the distinct computations of the graphs that share it."""
+        self.operators = operators
+        self.calls = {(node.kind, _operands(node)) for node in operators.values()}
+        read = {name for node in operators.values() for name in node.inputs}
+        self.names = read | operators.keys()
+        self.origins: dict[str, str] = {}
+        """For a value that was only moved, the one that it was moved from."""
+        self.shapes: set[str] = set()
+        """The values that come from a shape. An optimizer may take any equal one instead."""
+        numbers: dict[str, int] = {}
+        for name, node in operators.items():
+            first = node.inputs[0] if node.inputs else ""
+            if node.kind in _MOVING:
+                self.origins[name] = self.origin(first)
+            if node.kind in ("Shape", "Size") or first in self.shapes:
+                self.shapes.add(name)
+            inputs = tuple(str(numbers.get(each, repr(each))) for each in node.inputs)
+            operands = _operands(node._replace(inputs=inputs))
+            formula = node.kind, operands, repr(sorted(node.attributes.items())), node.position
+            numbers[name] = formulas.setdefault(formula, len(formulas))
+        self.results = {name: number for name, number in numbers.items() if name not in read}
+
+    def behind(self, other: "_Graph") -> set[str]:
+        """The results that ``other`` does not compute in this way, and all that they come from."""
+        found = {name for name, number in self.results.items() if other.results.get(name) != number}
+        pending = list(found)
+        while pending:
+            node = self.operators.get(pending.pop())
+            new = set(node.inputs if node else ()) - found
+            found |= new
+            pending += new
+        return found
+
+    def origin(self, name: str) -> str:
+        return self.origins.get(name, name)
+
+    def kind_of(self, name: str) -> str | None:
+        return self.operators[name].kind if name in self.operators else None
+
+    def activates(self, result: str, name: str) -> bool:
+        """Whether ``result`` is an activation function of the value called ``name``."""
+        return self.kind_of(result) in _ACTIVATIONS and self.operators[result].inputs == (name,)
+
+
+class _Wiring:
+    """Judges whether a node takes other inputs in one graph than in the other."""
+
+    def __init__(self, actual: Operators, expected: Operators) -> None:
+        formulas: dict[object, int] = {}
+        self.actual, self.expected = _Graph(actual, formulas), _Graph(expected, formulas)
+        self.suspects = self.actual.behind(self.expected) & self.expected.behind(self.actual)
+        """The values that lead to a result which differs. Any others are at most renamed."""
+        self.has_same_nodes = actual.keys() == expected.keys() and all(
+            node.kind == expected[name].kind for name, node in actual.items()
+        )
+        """If so, no optimizer has been at work."""
+
+    def differs(self, one: "Operator", other: "Operator") -> bool:
+        if _operands(one) == _operands(other):
+            return False
+        if len(one.inputs) != len(other.inputs):
+            return self.has_same_nodes
+        own = one.inputs
+        if one.kind in _COMMUTATIVE and len(own) == 2 and set(own) & set(other.inputs):
+            is_aligned = own[0] == other.inputs[0] or own[1] == other.inputs[1]
+            own = own if is_aligned else own[::-1]
+        changes = [pair for pair in zip(own, other.inputs, strict=True) if pair[0] != pair[1]]
+        if self.has_same_nodes:
+            return any(self._is_rewired(*change) for change in changes)
+        is_computed = any(name in self.actual.operators for name, _ in changes)
+        if one.kind in ("Shape", "Size") or (is_computed and self._is_renumbered(one, other)):
+            return False
+        taken, wanted = ({change[side] for change in changes} for side in (0, 1))
+        if any(name in self.actual.operators for name in taken & wanted):
+            return True  # A value has moved to another input, whatever became of the rest.
+        return all(self._is_unexplained(*change, one.kind) for change in changes)
+
+    def _is_renumbered(self, one: "Operator", other: "Operator") -> bool:
+        """Whether either graph makes the other's call too, under another name."""
+        sides = (one, self.expected), (other, self.actual)
+        return any((node.kind, _operands(node)) in graph.calls for node, graph in sides)
+
+    def _is_rewired(self, name: str, other: str) -> bool:
+        """Whether the names are of two values, rather than two names for one constant or input."""
+        return name in self.expected.names or other in self.actual.names
+
+    def _is_unexplained(self, name: str, other: str, reader: str) -> bool:
+        """Whether no optimizer would give a node of the kind ``reader`` one value for the other."""
+        if name in self.actual.shapes or other in self.expected.shapes:
+            return False
+        if self._is_shared(name) and self._is_shared(other):
+            graphs = self.actual, self.expected
+            return all(graph.origin(name) != graph.origin(other) for graph in graphs)
+        is_dropped = self._is_shared(name) and self.expected.activates(other, name)
+        is_added = self._is_shared(other) and self.actual.activates(name, other)
+        return (is_dropped or is_added) and reader not in _ABSORBING
+
+    def _is_shared(self, name: str) -> bool:
+        """Whether both graphs have a value of this name, and make it with one operator."""
+        if name not in self.actual.names or name not in self.expected.names:
+            return False
+        kind = self.actual.kind_of(name)
+        return kind == self.expected.kind_of(name) and bool(kind or not _SERIAL.fullmatch(name))
+
+
+def _operands(node: "Operator") -> tuple[str, ...]:
+    """A node's inputs, without their order if it makes no difference, or absent last ones."""
+    inputs = list(node.inputs)
+    while inputs and not inputs[-1]:
+        inputs.pop()
+    return tuple(sorted(inputs) if node.kind in _COMMUTATIVE else inputs)
