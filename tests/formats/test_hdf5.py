@@ -128,6 +128,28 @@ def test_no_number_beside_the_datasets_may_change_or_be_lost(write):
     assert not not_matching("b.h5", {"w": np.ones(2)}, exclude="e")
 
 
+def test_a_keras_files_layers_are_settings():
+    with h5py.File("w.h5", "w") as file:
+        file["w"] = np.ones(2)
+    models = {
+        "a": [("Dense", "relu")],
+        "same": [("Dropout", None), ("Dense", "relu")],
+        "tanh": [("Dense", "tanh")],
+        "longer": [("Dense", "relu"), ("Activation", "relu")],
+    }
+    for name, layers in models.items():
+        listed = [
+            {"class_name": kind, "config": {"name": name, "activation": activation}}
+            for kind, activation in layers
+        ]
+        with zipfile.ZipFile(f"{name}.keras", "w") as archive:
+            archive.write("w.h5", "model.weights.h5")
+            archive.writestr("config.json", json.dumps({"config": {"layers": listed}}))
+    assert not not_matching("a.keras", "same.keras")
+    assert not_matching("a.keras", "tanh.keras") == {"config.json.Dense_0.activation"}
+    assert not_matching("a.keras", "longer.keras") == {"config.json.layers"}
+
+
 def test_a_keras_files_binary_assets_count():
     with h5py.File("w.h5", "w") as file:
         file["w"] = np.ones(2)

@@ -16,8 +16,9 @@ from tensormatch.formats import limits
 from tensormatch.formats.contents import Contents
 from tensormatch.formats.io.source import Source
 from tensormatch.formats.io.views import Stored, Unreadable, checked_shape
-from tensormatch.formats.location import Location
+from tensormatch.formats.location import CONFIG, Location
 from tensormatch.formats.npy.storage import element_type
+from tensormatch.formats.text.keras_layers import read_layers
 from tensormatch.formats.unparsed import add_unparsed
 
 _STRINGS = dtype_of(np.dtypes.StringDType())
@@ -34,12 +35,14 @@ def read(location: Location) -> Contents:
 
 
 def read_keras(location: Location) -> Contents:
-    """A ``.keras`` file is a zip archive with the weights in an HDF5 member, and layers' assets."""
+    """A ``.keras`` file is a zip archive with the weights in an HDF5 member, beside its layers."""
     archive = location.archive
     contents = _read(archive.open("model.weights.h5"), location.hints.lost_dtype)
     for name in archive.members:
         if name.startswith("assets/") and not name.endswith("/"):
             add_unparsed(contents, name, archive.open(name), key=name)
+    if CONFIG in archive.members:
+        contents.configs[CONFIG] = read_layers(archive.open(CONFIG))
     return contents
 
 

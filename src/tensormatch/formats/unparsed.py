@@ -15,15 +15,17 @@ _LEFT_OUT = re.compile(
     r"""
     # Documents.
     .*\.(md|rst|pdf|html?|tex|bib|cff|docx?)
-    | (readme|.*licen[cs]e|notice|copying|changelog|authors|notes|.*use_policy)([-_]\w+)*(\.txt)?
-    # Code. A C header is not here, since weights are often written as one.
-    | .*\.(py[cix]?|ipynb|sh|bat|[cm]?js|css|cc?|cpp|cuh?|jinja|patch)
+    | (readme|.*licen[cs]e|notice|copying|changelog|authors|notes|.*use_policy)
+      (?-i:[-_][A-Z\d.]+)*(\.txt)?
+    # Code. Weights are often written as a C header, or as a C file that is named after them.
+    | .*\.(py[cix]?|ipynb|sh|bat|[cm]?js|css|cuh?|jinja|patch)
+    | (?!.*(model|weight|bias|data)).*\.(cc?|cpp)
     | (make|docker|model)file | requirements.*\.txt | cmakelists\.txt | pyproject\.toml
     # Pictures.
     | .*\.(png|jpe?g|gif|webp|svg|ico|mp4|webm)
     # Logs.
     | .*\.(log(\.\d+)?|wandb) | (.*[-_])?log\.(txt|jsonl) | (nohup|slurm-.*)\.(out|err)
-    | std(out|err)(\.txt)? | events\.out\.tfevents.* | trainer_state\.json
+    | stderr(\.txt)? | events\.out\.tfevents.* | trainer_state\.json
     # Tokenizers. NeMo puts a hash before their names.
     | .*\.(spm|tiktoken|vocab|bpe) | bpe\.codes
     | ([0-9a-f]+_)?(tokenizer|spiece|spm|sentencepiece).*\.model.*
@@ -77,8 +79,8 @@ def _add_text(contents: Contents, source: Source, key: str) -> None:
     plain = Part(source, start, len(text), source.label) if is_on_disk else Held(text, source.label)
     if re.search(rb"\d", text):
         contents.add(key, Bytes(plain))
-    elif text:
-        contents.add_auxiliary(key, "file", Bytes(plain))
+    else:
+        contents.add_auxiliary(key, "file", text.decode(errors="backslashreplace"))
 
 
 def as_bytes(source: Source) -> View:

@@ -223,6 +223,12 @@ def test_the_order_of_a_graphs_outputs_counts():
     assert failures("a.onnx", "e.onnx") == {"graph.output@inputs"}
 
 
+def test_strings_are_compared_if_both_graphs_have_them():
+    for name, labels in (("a.onnx", ["cat", "dog"]), ("e.onnx", ["dog", "cat"])):
+        write_onnx(name, {"w": normal(2), "labels": np.array(labels, object)})
+    assert failures("a.onnx", "e.onnx") == {"labels"} and diff("a.onnx", {"w": normal(2)}).ok
+
+
 def test_prepacked_weights_are_not_decoded_as_plain_ones():
     parts = {"fc.weight_Q4": np.full((2, 1, 8), 0x99, np.uint8), "s": np.ones(2, np.float32)}
     for name, more in (("plain.onnx", {}), ("packed.onnx", {"weight_prepacked": 1})):

@@ -354,3 +354,17 @@ def test_yaml_that_cannot_be_read_is_an_error_until_it_is_excluded():
         with pytest.raises(tm.Error, match=r"hparams\.yaml"):
             beside_weights("hparams.yaml", text, "a: 1")
         assert diff("a", "e", exclude="hparams.yaml").ok
+
+
+def test_settings_follow_a_rename_of_their_folder():
+    write_folder("a/unet", {"act_fn": "gelu"}), write_folder("e", {"act_fn": "silu"})
+    for sides in ("ae", "ea"):
+        assert failures(*sides, rename_keys={r"^unet\.": ""}) == {"config.act_fn"}
+
+
+def test_an_adapters_settings_in_its_weights_file():
+    for name, alpha in (("a", 8), ("e", 16)):
+        metadata = {"lora_adapter_metadata": json.dumps({"unet.lora_alpha": alpha}), "config": name}
+        tm.save({"w": np.ones(2)}, f"{name}.safetensors", metadata=metadata)
+    differing = failures("a.safetensors", "e.safetensors")
+    assert differing == {"lora_adapter_metadata.json.unet.lora_alpha"}

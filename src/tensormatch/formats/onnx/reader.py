@@ -53,6 +53,10 @@ def read(location: Location) -> Contents:
     return reader.contents
 
 
+def _text(strings: Any) -> str:
+    return repr([string.decode(errors="backslashreplace") for string in strings])
+
+
 class _Reader:
     """Collects the constants of one ONNX file."""
 
@@ -101,7 +105,7 @@ class _Reader:
             assert view is not None
             self.contents.add(key, view)
         else:
-            self.contents.skipped[key] = "str"
+            self.contents.add_auxiliary(key, "str", _text(attribute.strings or [attribute.s]))
 
     def _add_attributes(self, node: Any) -> None:
         """Add the attributes that are arrays. For a classical model, they are its weights."""
@@ -136,7 +140,7 @@ class _Reader:
 
     def add_tensor(self, key: str, tensor: Any) -> None:
         if tensor.data_type == onnx.TensorProto.STRING:
-            self.contents.skipped[key] = "tensor of strings"
+            self.contents.add_auxiliary(key, "tensor of strings", _text(tensor.string_data))
         else:
             self.contents.add(key, self._view(key, tensor))
 

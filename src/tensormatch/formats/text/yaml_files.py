@@ -10,7 +10,7 @@ from tensormatch.formats import limits
 from tensormatch.formats.io.source import Source
 
 
-class _Loader(yaml.SafeLoader):
+class _Loader(yaml.SafeLoader):  # type: ignore[misc]
     """Reads ``1e-5`` as a number, as OmegaConf does, and a tagged value as a plain one."""
 
     def tagged(self, tag: str, node: yaml.Node) -> Any:

@@ -92,11 +92,15 @@ _OF_GENERATING = re.compile(
 _OF_OTHER_FILES = re.compile(
     r"""
     .*(processor|extractor)_(type|class) | device | inference_mode | revision | auto_mapping
+    | (train|validation|test)_ds | optim
     # Which tool quantized the weights, and how it packed them, as against what they stand for.
     | meta | producer | quant_method | (checkpoint_)?format | model_file_base_name
     """,
     re.VERBOSE,
 )
+_COUNTS_ELSEWHERE = re.compile(r"_class_name|_target_|quantization(_config)?|compression_config")
+_NEMO_FILE = re.compile(r"^nemo:[0-9a-f]+_")
+"""NeMo gives each file in its archive a new prefix at every save."""
 _CLASS = re.compile(r"(\w+\.)*(?P<name>[A-Z]\w+?)(Fast)?")
 _DEEPEST = 6
 """Below this many sections, an object is one setting."""
@@ -238,7 +242,7 @@ def _is_bookkeeping(key: str) -> bool:
 
 def _is_bookkeeping_elsewhere(key: str) -> bool:
     is_listed = any(kind.fullmatch(key) for kind in (_BOOKKEEPING, _OF_OTHER_FILES, STAMP, PLACE))
-    return is_listed and key not in ("_class_name", "_target_")
+    return is_listed and not _COUNTS_ELSEWHERE.fullmatch(key)
 
 
 def _flattened(
@@ -256,7 +260,7 @@ def _flattened(
 
 def _with_sizes(parsed: Mapping[str, Any]) -> Mapping[str, Any]:
     """``parsed``, where an image's size that is one number can face one that names its sides."""
-    sizes = {}
+    sizes: dict[str, dict[str, Any]] = {}
     for key in ("size", "crop_size"):
         size = parsed.get(key)
         if isinstance(size, int):
@@ -272,6 +276,8 @@ def _plainly(key: str, value: Any, depth: int = 0) -> Any:
         return value
     if isinstance(value, str) and (named := _CLASS.fullmatch(value)):  # Classes move.
         return named["name"].replace("FeatureExtractor", "ImageProcessor")
+    if isinstance(value, str):
+        return _NEMO_FILE.sub("", value)
     if isinstance(value, dict):
         return {name: _plainly(name, item, depth + 1) for name, item in value.items()}
     if not isinstance(value, list):

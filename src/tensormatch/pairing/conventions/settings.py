@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from tensormatch.backends.containers import Leaves, Other, Walk
 from tensormatch.core.errors import Error
 from tensormatch.core.grouping import grouped
-from tensormatch.core.paths import joined, last_key
+from tensormatch.core.paths import joined, last_key, parent_of
 from tensormatch.core.words import counted
 from tensormatch.formats.text.settings import SUFFIXES
 from tensormatch.pairing.conventions.config import Config, Setting
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 Model = metadata.Metadata | dict[str, Any] | Error
 """Where a model states its settings: in GGUF's metadata, or in a config that may be unreadable."""
+_T = TypeVar("_T")
 _PROCESSOR = re.compile(r"(.*\.)?processor_config\.json")
 _IN_PROCESSOR = {
     "image_processor": "preprocessor_config.json",
@@ -67,24 +68,42 @@ def add_settings(
 def pair_settings(actual: Walk, expected: Walk, selection: Selection) -> list[SettingPair]:
     """The settings of the models that face each other among two sides' files."""
     pairs: list[SettingPair] = []
-    actual_models = _models(actual.files)
-    for root, expected_model in _models(expected.files).items():
-        if root in actual_models:
-            compare = _of_other_files if _is_file(root) else _of_models
-            pairs += compare(root, actual_models[root], expected_model, selection)
-    actual_graphs = _graphs(actual.files)
-    for root, graph in _graphs(expected.files).items():
-        for path, one, other in paired_nodes(actual_graphs.get(root, {}), graph):
-            pairs.append(SettingPair(joined(root, path), one, other))
+    for root, one, other in _facing(_models(actual.files), _models(expected.files), selection):
+        compare = _of_other_files if _is_file(root) else _of_models
+        pairs += compare(root, one, other, selection)
+    for root, graph, partner in _facing(_graphs(actual.files), _graphs(expected.files), selection):
+        for path, own, wanted in paired_nodes(graph, partner):
+            pairs.append(SettingPair(joined(root, path), own, wanted))
     return pairs
+
+
+def _facing(
+    actual: Mapping[str, _T], expected: Mapping[str, _T], selection: Selection
+) -> Iterator[tuple[str, _T, _T]]:
+    """What both sides have at one path. It follows a rename of the tensors below that path."""
+
+    def moved(root: str) -> str:
+        path = selection.renamed(joined(root, "config"))
+        return parent_of(path) if last_key(path) == "config" else root
+
+    offered = {**actual, **{moved(root): actual[root] for root in actual if moved(root) != root}}
+    for root, held in expected.items():
+        if (path := root if root in offered else moved(root)) in offered:
+            yield path, offered[path], held
 
 
 def lone_settings(actual: Walk, expected: Walk, selection: Selection) -> dict[str, str]:
     """The files of settings that only one side has, as things that are not compared."""
     own, others = _stated(actual.files), _stated(expected.files)
     lone = (own.keys() - _models(expected.files)) | (others.keys() - _models(actual.files))
-    paths = filter(selection.selects, sorted(lone))
-    return {path: "settings" for path in paths if _is_file(path)}
+    listed = tuple(
+        f"{joined(root, key)}."
+        for root, file in (*actual.files.items(), *expected.files.items())
+        for key, kind in file.skipped.items()
+        if kind == "folder"
+    )
+    paths = (path for path in sorted(lone) if _is_file(path) and not path.startswith(listed))
+    return {path: "settings" for path in paths if selection.selects(path)}
 
 
 def _is_file(path: str) -> bool:
