@@ -12,7 +12,7 @@ PICKLE_MEMORY = 1 << 29
 """Bytes of Python objects that a pickle builds: about 200,000 tensors, or 16M plain numbers."""
 JSON_VALUES = 3_000_000
 """Values in a header or index, counted before it is parsed. A tensor's entry has about eight."""
-YAML_BYTES = 1_000_000
+YAML_BYTES = 1 << 20
 """A YAML file, which takes far longer to parse than JSON."""
 KEY_PARTS = 256
 """Dotted parts of a key."""

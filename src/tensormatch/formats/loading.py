@@ -21,9 +21,9 @@ def load(path: PathLike, dtype: Any = None, shape: Any = None, layout: Any = Non
 
     The format is recognized by content: safetensors, npy, npz, PyTorch, GGUF, ONNX, HDF5, Keras, a
     pickle, a model's folder (quantized or not), PyTorch's distributed checkpoints, Orbax, Zarr,
-    Flax's msgpack, numbers as text, CSV or JSON, or a folder or tar of any of these. Anything else
-    is read as a raw dump. Only headers are read now, and values when they are used. No code in a
-    file is ever run.
+    Flax's msgpack, numbers as text, CSV, JSON or YAML, or a folder or tar of any of these.
+    Anything else is read as a raw dump. Only headers are read now, and values when they are used.
+    No code in a file is ever run.
 
     Args:
         path: The file or folder, or ``hf://owner/model[@revision][/path]`` to download a model.

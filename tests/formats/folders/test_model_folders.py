@@ -96,6 +96,8 @@ def test_training_state_and_copies_are_compared_only_if_both_sides_have_them(nam
         ("threshold.txt", lambda v: f"Reject what scores below {v} in all.".encode()),
         ("head.toml", lambda v: f"[head]\nscale = {v}\n".encode()),
         ("calibration.cache", lambda v: f"TRT-EntropyCalibration\ninput: 3c0{v}\n".encode()),
+        ("model_data.cc", lambda v: f"unsigned char model[] = {{0x1c, 0x0{v}}};".encode()),
+        ("words.json", lambda v: json.dumps([{"word": "a", "timestamp": v}]).encode()),
         ("broken.json", lambda v: f'{{"scale": {v},}}'.encode()),
     ],
 )

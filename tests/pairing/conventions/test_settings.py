@@ -40,6 +40,7 @@ def differing(actual, expected, **options):
         ({"head_dim": None, "use_bias": None}, {"head_dim": 8, "use_bias": False}),
         ({"rms_norm_eps": float(np.float32(1e-6))}, LLAMA),
         ({"limit": [0, {"__float__": "Infinity"}]}, {"limit": [0.0, float("inf")]}),
+        ({"pooling_mode_mean_tokens": True}, {"pooling_mode": "mean"}),
         ({"no_repeat_ngram_size": 3}, {"no_repeat_ngram_size": 0}),
         ({"quantization": {"bits": 4}}, {"quantization": {"bits": 8}}),
         *[
@@ -77,6 +78,7 @@ def test_other_spellings_and_bookkeeping_pass(actual, expected):
             {"layer_types": ["sliding_attention"] * 2},
             {"layer_types"},
         ),
+        ({"pooling_mode_cls_token": True}, {"pooling_mode": "mean"}, {"pooling_mode"}),
         ({"_out_indices": [1]}, {"_out_indices": [2]}, {"_out_indices"}),
         ({"ps_version": "v1"}, {"ps_version": "v2"}, {"ps_version"}),
         ({"a_new_setting": [1, 2]}, {"a_new_setting": [1, 3]}, {"a_new_setting"}),
@@ -317,7 +319,8 @@ def test_other_files_of_settings(name, actual, expected, key, config):
     assert beside_weights(name, actual, expected, config) == {key}
     assert diff("a", "e", exclude="config").ok and diff("a", "e", exclude=name.split("/")[0]).ok
     Path("a", name).unlink()
-    assert diff("a", "e").ok and name.replace("/", ".") in diff("a", "e").not_compared
+    report = diff("a", "e")
+    assert report.ok and name.replace("/", ".").startswith(tuple(report.not_compared))
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,6 @@ from tensormatch.backends.numbers import Numbers, numbers_view
 from tensormatch.core.boxes import Shape
 from tensormatch.core.dtypes import dtype_of
 from tensormatch.core.errors import Error
-from tensormatch.core.paths import last_key
 from tensormatch.core.view import View
 from tensormatch.formats.contents import Contents, parse_any_json, read_whole
 from tensormatch.formats.io.source import Source
@@ -65,13 +64,19 @@ def read_in_folder(location: Location) -> Contents | None:
 def _drop_bookkeeping(contents: Contents) -> None:
     """Leave out when and where a file was written. A flag, like text, needs no partner."""
     for key, view in list(contents.views.items()):
-        if not view.shape and settings.STAMP.fullmatch(last_key(key)):
+        if not view.shape and _is_about_file(key, settings.STAMP):
             del contents.views[key]
         elif not view.shape and view.dtype.name == "bool":
             contents.set_aside(key, "bool")
     for key in list(contents.auxiliary):
-        if any(kind.fullmatch(last_key(key)) for kind in (settings.STAMP, settings.PLACE)):
+        if _is_about_file(key, settings.STAMP) or _is_about_file(key, settings.PLACE):
             del contents.auxiliary[key], contents.skipped[key]
+
+
+def _is_about_file(key: str, names: re.Pattern[str]) -> bool:
+    """Inside a list, a name such as ``timestamp`` is a field of the data."""
+    *parents, name = key.split(".")
+    return names.fullmatch(name) is not None and not any(map(str.isdigit, parents))
 
 
 def _starts_with_numbers(file: Source) -> bool:

@@ -102,6 +102,15 @@ _COUNTS_ELSEWHERE = re.compile(r"_class_name|_target_|quantization(_config)?|com
 _NEMO_FILE = re.compile(r"^nemo:[0-9a-f]+_")
 """NeMo gives each file in its archive a new prefix at every save."""
 _CLASS = re.compile(r"(\w+\.)*(?P<name>[A-Z]\w+?)(Fast)?")
+_POOLING = {
+    "cls_token": "cls",
+    "max_tokens": "max",
+    "mean_tokens": "mean",
+    "mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+    "weightedmean_tokens": "weightedmean",
+    "lasttoken": "lasttoken",
+}
+"""Sentence Transformers had a flag for each kind of pooling, and now names those in use."""
 _DEEPEST = 6
 """Below this many sections, an object is one setting."""
 
@@ -225,6 +234,8 @@ class Config:
             section = name.removesuffix("rope.rope_theta")
             if section != name and f"{section}rope.rope_type" not in self.in_effect:
                 yield Setting(f"{section}rope.rope_type", f"{section}rope_type", "default")
+        if modes := [mode for flag, mode in _POOLING.items() if self.get(f"pooling_mode_{flag}")]:
+            yield Setting("pooling_mode", "pooling_mode", modes if modes[1:] else modes[0])
         if "layer_types" in self.in_effect:
             return
         period, layers = self.get("sliding_window_pattern"), self.get("num_hidden_layers")
