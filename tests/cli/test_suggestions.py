@@ -237,3 +237,19 @@ def test_advice_for_random_renames_always_leads_to_a_match(run, seed):
         for path, tensor in expected.items()
     }
     assert follow(run, *((actual, expected) if seed % 2 else (expected, actual)))
+
+
+def test_layers_that_are_numbered_in_another_style_take_one_rule(run):
+    assert len(follow(run, {k.replace("h.", "h_"): v for k, v in MODEL.items()}, MODEL)) == 1
+
+
+@pytest.mark.parametrize("layer", ["blocks.0.", "h_0."])
+def test_a_layer_is_not_dropped_to_pair_its_norm_with_the_models(layer):
+    inner = weights("norm.weight", "q.weight", "k.weight", "v.weight")
+    expected = renamed(inner, "^", "layers.0.") | weights("norm.weight", seed=1)
+    actual = renamed(inner, "^", layer)
+    rules = {}
+    for _, python in advice(tm.compare(actual, expected)):
+        rules |= eval(f"dict({python})")["rename_keys"]
+    report = tm.compare(actual, expected, rename_keys=rules)
+    assert [(e.path, e.status) for e in report.entries if not e.ok] == [("norm.weight", "missing")]

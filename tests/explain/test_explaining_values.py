@@ -340,3 +340,15 @@ def test_zeros_among_nearly_equal_values_are_no_threshold():
     gains = 1 + 1e-3 * torch.randn(51, 77, generator=torch.manual_seed(0), dtype=torch.float64)
     actual = (gains * (torch.rand(51, 77) < 0.7)).bfloat16()
     assert first_cause(tm.compare(actual, gains, check_dtype=False)) in ("unwritten", None)
+
+
+@pytest.mark.filterwarnings("ignore:.*quantize_per_tensor")
+def test_a_curve_of_a_quantized_tensor_is_no_wrong_scale():
+    def cause(actual, expected):
+        codes = torch.quantize_per_tensor(actual, actual.abs().max().item() / 127, 0, torch.qint8)
+        return first_cause(tm.compare(codes, expected, check_dtype=False))
+
+    weight = torch.randn(32, 64, generator=torch.manual_seed(0))
+    assert cause(0.76 * weight, weight) == "wrong_scale"
+    for values in (torch.eye(64), 1 + 0.003 * weight):
+        assert cause(values.tanh(), values) is None

@@ -3,6 +3,7 @@
 Finders only make claims. `verification.verify` alone decides whether one is verified.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -32,6 +33,12 @@ class Line(NamedTuple):
     """Whether the number is a power of two, or a whole offset."""
     slices: np.ndarray | None = None
     """If there are several numbers: which one applies at each of the sample's points, or -1."""
+
+    @classmethod
+    def of(cls, factor: float, offset: float) -> "Line":
+        """The line of one factor and one offset for all values."""
+        is_round = offset.is_integer() and abs(math.frexp(factor)[0]) == 0.5
+        return cls(factor != 1, offset != 0, is_round)
 
 
 @dataclass

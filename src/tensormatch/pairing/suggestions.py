@@ -8,7 +8,7 @@ import glob
 import re
 import shlex
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from tensormatch.backends.containers import Leaves
@@ -26,6 +26,7 @@ Flag = tuple[str, str]
 """An option as the command takes it, and as Python does."""
 
 _SEPARATOR = re.compile(r"([./])")
+_NUMBER = re.compile(r"\d+")
 _RULES = 8
 """The most renames of each kind that are tried. Each try goes through every path."""
 _SAMPLED = 8
@@ -45,13 +46,19 @@ class Rename(NamedTuple):
         return cls(before + re.escape(old) + after, _replacement(new))
 
     @classmethod
+    def around_numbers(
+        cls, olds: Sequence[str], news: Sequence[str], before: str = "^", after: str = "$"
+    ) -> "Rename":
+        """The rename of the parts between a path's numbers, which stay whatever they are."""
+        count = len(olds) - 1
+        old = interleaved([re.escape(part) for part in olds], [r"(\d+)"] * count)
+        groups = [rf"\g<{group + 1}>" for group in range(count)]
+        return cls(before + old + after, interleaved([_replacement(part) for part in news], groups))
+
+    @classmethod
     def of_layers(cls, renaming: Renaming) -> "Rename":
         """The rename of one weight in every layer, which keeps the numbers."""
-        count = len(renaming.actual.widths)
-        old = interleaved([re.escape(part) for part in renaming.actual.parts], [r"(\d+)"] * count)
-        groups = [rf"\g<{group + 1}>" for group in range(count)]
-        new = interleaved([_replacement(part) for part in renaming.expected.parts], groups)
-        return cls(f"^{old}$", new)
+        return cls.around_numbers(renaming.actual.parts, renaming.expected.parts)
 
     def as_flag(self) -> Flag:
         return _flag("rename_keys", "=".join(self), dict([self]))
@@ -129,6 +136,10 @@ class _Search:
         if side == "expected":
             paths = [(path, prefix + path) for path in self.unexpected]
         pairs = [(a, e) for a, e in paths if a in self.unexpected and e in self.missing]
+        return self._equal_among(pairs)
+
+    def _equal_among(self, pairs: list[tuple[str, str]]) -> int:
+        """How many of a few pairs of actual's and expected's paths have equal values."""
         return sum(
             self._index(self.pairing.actual, [actual]).find(self.pairing.expected[expected])
             is not None
@@ -275,13 +286,25 @@ class _Search:
                 return []
             if new in unexpected:
                 pairs[new] = unexpected[new], expected
-        if not pairs or (agrees and not all(agrees(a.path, e.path) for a, e in pairs.values())):
+        paths = [(actual.path, expected.path) for actual, expected in pairs.values()]
+        if agrees is None and self._pairs_by_chance(pattern, paths):
+            return []
+        if not pairs or (agrees and not all(agrees(*pair) for pair in paths)):
             return []
         self.renames.append(rule)
         self.unexpected = unexpected
         for new, (_, expected) in pairs.items():
             self._settle(new, expected)
         return list(pairs.values())
+
+    def _pairs_by_chance(self, pattern: re.Pattern[str], pairs: list[tuple[str, str]]) -> bool:
+        """Whether a rename pairs few of the paths that it changes, and their values do not agree.
+
+        Dropping ``layers.0.`` does that, if it pairs that layer's norm with the model's own.
+        """
+        changed = sum(bool(pattern.search(path)) for path in (*self.unexpected, *self.missing))
+        possible = min(changed, len(self.unexpected), len(self.missing))
+        return 2 * len(pairs) < possible and self._equal_among(pairs) < 2
 
     def _pair_one(self, actual: Entry, expected: Entry) -> None:
         if expected.path not in self.missing or (old := self._now(actual)) not in self.unexpected:
@@ -341,7 +364,10 @@ def _difference(old: str, new: str) -> Rename | None:
     old, new = ("".join(words[start : len(words) - end]) for words in (olds, news))
     if not old:
         return None
-    return Rename.literal(old, new, r"\b" if start else "^", r"\b" if end else "$")
+    ends = r"\b" if start else "^", r"\b" if end else "$"
+    if _NUMBER.findall(old) == _NUMBER.findall(new):  # Such as "layers.0" for "layers_0".
+        return Rename.around_numbers(_NUMBER.split(old), _NUMBER.split(new), *ends)
+    return Rename.literal(old, new, *ends)
 
 
 def _common_prefix(paths: Collection[str]) -> str:

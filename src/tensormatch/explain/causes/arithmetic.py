@@ -89,7 +89,6 @@ def _linear(
 ) -> Claim:
     """The claim that actual is ``factor * expected + offset``."""
     added = offset.value if offset else 0.0
-    is_round = added.is_integer() and abs(math.frexp(factor)[0]) == 0.5
     claim = Claim(
         evidence,
         cause,
@@ -97,7 +96,7 @@ def _linear(
         actual=(evidence.sample.actual - added) / factor,
         rounding=fitting.rounding_once_undone(evidence, factor, offset),
         fitted=(factor != 1) + (added != 0),
-        line=Line(factor != 1, added != 0, is_round),
+        line=Line.of(factor, added),
         caveat=fitting.AMBIGUOUS if ambiguous else None,
     )
     pair, criterion = evidence.pair, claim.criterion

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from tensormatch.core.quantized.affine import Affine, Dequantized
 from tensormatch.core.quantized.repairs import Repair, repairs, rescaled
 from tensormatch.core.view import View
 from tensormatch.engine.pair import quantization_error
-from tensormatch.explain.claims import Claim, guess
+from tensormatch.explain.claims import Claim, Line, guess
 from tensormatch.explain.evidence import Evidence
 from tensormatch.explain.sample import Rounding, abs_error, finite, values_at
 
@@ -31,8 +32,12 @@ def faulty_parts(evidence: Evidence) -> Iterator[Claim]:
             continue
         for repair in _likeliest(evidence, side.parts, other):
             yield _claim(evidence, role, repair, other)
-        for repair in _wrong_scales(evidence, side, other):
-            yield _claim(evidence, role, repair, other, Rounding(_FIT_ERROR / 3))
+        for factor, repaired in _wrong_scales(evidence, side, other):
+            text = f"the scales are about {factor:.3g} x the right ones"
+            claim = _claim(evidence, role, Repair("wrong_scale", text, repaired), other)
+            claim.cause.parameters["factor"] = factor
+            line = Line.of(factor, 0.0)
+            yield replace(claim, rounding=Rounding(_FIT_ERROR / 3), line=line)
 
 
 def _likeliest(evidence: Evidence, parts: Affine, other: View) -> list[Repair]:
@@ -49,19 +54,21 @@ def _likeliest(evidence: Evidence, parts: Affine, other: View) -> list[Repair]:
     return [repair for error, repair in scored[:_TESTED] if error < 0.75 * before]
 
 
-def _wrong_scales(evidence: Evidence, side: Dequantized, other: View) -> Iterator[Repair]:
-    """Scales that are all off by one factor, which any offsets may or may not share."""
+def _wrong_scales(
+    evidence: Evidence, side: Dequantized, other: View
+) -> Iterator[tuple[float, Affine]]:
+    """Factors by which all scales may be off, with the repairs. Any offsets may share a factor."""
     parts, sample = side.parts, evidence.sample
     found, wanted = sample.of(side), sample.of(other)
     if parts.bias is not None:  # A small value is then the sum of two large ones, each a bit off.
         parts = parts._replace(rounding=2 * parts.levels.rounding + _FIT_ERROR / 2)
     for factor in _factors(found, wanted):
         bias = parts.bias and terms.times(parts.bias, 1 / factor)
-        yield _wrong_scale(factor, rescaled(parts, 1 / factor)._replace(bias=bias))
+        yield factor, rescaled(parts, 1 / factor)._replace(bias=bias)
     if parts.bias is not None:
         offsets = sample.of(rescaled(parts, 0.0).view())
         for factor in _factors(found - offsets, wanted - offsets):
-            yield _wrong_scale(factor, rescaled(parts, 1 / factor))
+            yield factor, rescaled(parts, 1 / factor)
 
 
 def _factors(found: np.ndarray, wanted: np.ndarray) -> Iterator[float]:
@@ -79,13 +86,7 @@ def _factors(found: np.ndarray, wanted: np.ndarray) -> Iterator[float]:
             yield math.copysign(2.0**exponent, factor)
 
 
-def _wrong_scale(factor: float, repaired: Affine) -> Repair:
-    return Repair("wrong_scale", f"the scales are about {factor:.3g} x the right ones", repaired)
-
-
-def _claim(
-    evidence: Evidence, role: str, repair: Repair, other: View, rounding: Rounding | None = None
-) -> Claim:
+def _claim(evidence: Evidence, role: str, repair: Repair, other: View) -> Claim:
     repaired, pair = repair.parts.view(), evidence.pair
     pair = pair._replace(actual=repaired) if role == "actual" else pair._replace(expected=repaired)
     if pair.extra_atol is not None:
@@ -99,7 +100,6 @@ def _claim(
         actual=sample.of(repaired) if role == "actual" else None,
         expected=sample.of(repaired) if role == "expected" else None,
         extra_atol=finite(sample.of(pair.extra_atol)) if pair.extra_atol else None,
-        rounding=rounding,
         needed=0,
         conclusion="undone, it matches",
         worth_a_hint=False,
