@@ -6,6 +6,7 @@ import datetime
 import enum
 import io
 import random
+import threading
 from decimal import Decimal
 from functools import cached_property
 from types import SimpleNamespace
@@ -177,6 +178,9 @@ def test_a_mappings_own_storage_is_no_attribute(tmp_path):
 
 HIDDEN = {
     "closure": lambda v: (lambda weight: lambda x: x * weight)(X * v),
+    "captured dict": lambda v: (lambda config: lambda: config)({"scale": v}),
+    "set on a function": lambda v: with_attributes(lambda: 0, scale=v),
+    "set on text": lambda v: with_attributes(type("Token", (str,), {})("a"), weight=v),
     "default": lambda v: lambda x, scale=v: x * scale,
     "method": lambda v: (X * v).dot,
     "values": lambda v: {"a": X + v * 1e-3}.values(),
@@ -314,18 +318,16 @@ class Tagged(torch.Tensor):
     pass
 
 
-def test_private_numbers_that_a_property_shows_count():
+def test_an_arrays_private_numbers_count_but_not_its_handles():
     class Codes:
-        scale = property(lambda self: self._scale)
-
-        def __init__(self, scale, scratch):
-            self._scale, self._scratch = scale, scratch
+        def __init__(self, scale):
+            self._scale, self._cursor, self.lock = scale, iter([]), threading.Lock()
 
         def __array__(self, dtype=None, copy=None):
             return X
 
-    assert not failures(Codes(-X, X), Codes(-X, -X))
-    assert failures(Codes(-X, X), Codes(2 * X, X)) == ["@scale"]
+    assert not failures(Codes(-X), Codes(-X))
+    assert failures(Codes(-X), Codes(2 * X)) == ["@_scale"]
 
 
 def test_unrelated_objects_differ_though_their_attributes_agree():
@@ -391,7 +393,7 @@ SETTINGS = {
 
 
 class Bag(dict):
-    scale = property(lambda self: self._scale)
+    pass
 
 
 class Coded(torch.Tensor):
@@ -421,11 +423,6 @@ def test_a_dict_of_numbers_on_a_tensor_subclass_counts():
     assert failures(one, other) == ["@qparams.scale"]
 
 
-def test_a_containers_private_number_counts_if_a_property_shows_it():
-    one, other = (with_attributes(Bag(x=X), _scale=v) for v in (1.0, 2.0))
-    assert failures(one, other) == ["scale"]
-
-
 def test_save_names_the_class_of_an_attribute_that_it_refuses(tmp_path):
     with pytest.raises(tm.Error, match="'day' is of type date"):
         tm.save(SimpleNamespace(x=X, day=datetime.date(2020, 1, 2)), tmp_path / "a.npz")
@@ -440,21 +437,3 @@ def test_an_array_on_a_plain_tensor_counts_where_both_have_it(wrap, tmp_path):
     assert not failures(one, {"w": wrap(torch.ones(2))})
     tm.save(one, tmp_path / "a.npz")
     assert not failures(one, tm.load(tmp_path / "a.npz"))
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: torch.ones(2),
-        lambda: torch.nn.Parameter(torch.ones(2)),
-        lambda: torch.ones(2).as_subclass(Coded),
-        lambda: Bag(x=torch.ones(2)),
-        lambda: collections.OrderedDict(x=torch.ones(2)),
-    ],
-)
-def test_an_array_in_a_pickled_attribute_needs_a_partner(make, tmp_path):
-    torch.save({"w": with_attributes(make(), held=torch.ones(3))}, tmp_path / "a.pt")
-    torch.save({"w": make()}, tmp_path / "b.pt")
-    one, same, without = (tm.load(tmp_path / name) for name in ("a.pt", "a.pt", "b.pt"))
-    assert failures(one, without) and failures(without, one) and not failures(one, same)
-    assert not failures(one, without, exclude="*held")

@@ -17,10 +17,10 @@ def test_text_and_attributes():
         weight = torch.ones(2)
         weight.scale = torch.tensor(scale)
         torch.save({"w": weight, "act": name, "same": "x", "bias": None}, f"{name}.pt")
-    assert not_matching("a.pt", "b.pt") == {"act", "w.scale"}
+    assert not_matching("a.pt", "b.pt") == {"act", "w@scale"}
     assert not_matching("a.pt", WEIGHTS | {"act": "b", "same": "x", "bias": 1}) == {"act", "bias"}
     report = tm.compare(tm.load("a.pt"), WEIGHTS)
-    assert report.ok and set(report.not_compared) == {"act", "same", "bias", "w.scale"}
+    assert report.ok and set(report.not_compared) == {"act", "same", "bias", "w@scale"}
 
 
 def test_the_other_checkpoints_in_two_model_folders():

@@ -1,31 +1,37 @@
 """The one walk over containers: `walk` flattens any operand into its leaves, by path."""
 
 import os
-from collections.abc import Mapping, Sequence
-from enum import Enum, auto
-from numbers import Number
+from collections.abc import Sequence
+from enum import IntEnum, auto
+from itertools import islice
 from typing import Any, NamedTuple
 
-from tensormatch.backends import contents_of, tensor_of
+import numpy as np
+
+from tensormatch.backends import contents_of, tensor_of, view_of
 from tensormatch.backends.meaning import meaning_of
 from tensormatch.backends.members import (
+    MODULE_PARTS,
     Members,
-    as_text,
     attributes_of,
     captured_by,
     children,
-    hidden_state,
+    container_members,
+    extras_of,
     is_array,
     is_closed,
     is_model,
     is_tensor_map,
-    is_text_or_code,
     is_wrapper,
     members,
+    module_members,
+    object_members,
 )
-from tensormatch.backends.numbers import Numbers, numbers_view
+from tensormatch.backends.numbers import Listed, Numbers, numbers_view
+from tensormatch.backends.text import Printed, as_text, is_printed, is_text_or_code
 from tensormatch.core.errors import Error
-from tensormatch.core.paths import joined
+from tensormatch.core.imported import is_instance
+from tensormatch.core.paths import attached, joined
 from tensormatch.core.view import View
 
 MAX_DEPTH = 100
@@ -46,14 +52,15 @@ class Other(NamedTuple):
 
 
 class RequiredKind(str):
-    """The class of a file's object that holds no tensor but is no text, and so needs a partner."""
+    """The type of a file's value that no tensor holds, such as a date, but that needs a partner."""
 
 
-class Printed(str):
-    """The text that stands for a value which is neither text nor code, such as a date."""
+class Holder(NamedTuple):
+    """A container, array or object that is more than a plain one. `Members` explains the fields."""
 
-    kind: str
-    """The name of that value's class."""
+    form: str = ""
+    lineage: tuple[str, ...] = ()
+    has_extras: bool = False
 
 
 Leaf = View | Other | Unreadable
@@ -64,21 +71,36 @@ class Walk(NamedTuple):
     """Everything in one operand, by path. The operand itself has the path ``""``."""
 
     leaves: Leaves
-    """What must have a partner on the other side."""
+    """What must have a partner, whatever the other side is."""
     details: dict[str, Any]
-    """What is compared where both sides have it, since a dict or file has no place for it.
+    """The holders' extras, and the text in attributes, each as its plain value or its array's leaf.
 
-    These are the text in objects' attributes, static data, and what `meaning_of` an array finds.
-    Each is text, ``None``, Python's numbers or a `View`.
+    Whether one needs a partner depends on the other side, so `pairing.auxiliary` decides it.
     """
+    holders: dict[str, Holder]
     files: dict[str, Any]
     """The `TensorMap`s."""
-    wrappers: dict[str, Any]
-    """The wrapper subclasses of PyTorch's tensor, whose inner tensors are among the leaves."""
-    arrays: dict[str, type]
-    """The class of each array, and of each mapping or sequence that can be given attributes."""
-    objects: dict[str, type]
-    """The class of each object that is no container, and is known only by its attributes."""
+
+    def stored(self) -> Leaves:
+        """What is saved or recorded: the leaves, and the arrays that are set on containers."""
+        extras = {
+            path: held
+            for path, held in self.details.items()
+            if isinstance(held, View) and not isinstance(held, Listed) and "@" not in path
+        }
+        return self.leaves | extras if extras else self.leaves
+
+    def with_files(self) -> "Walk":
+        """The same, with each file's auxiliary values and holders among its own."""
+        found = Walk._make(map(dict, self))
+        for root, file in self.files.items():
+            found.holders.update({attached(root, key): held for key, held in file._holders.items()})
+            for key, value in file.auxiliary.items():
+                if isinstance(file.skipped.get(key), RequiredKind):
+                    found.leaves[attached(root, key)] = Other(value)
+                else:
+                    found.details[attached(root, key)] = value
+        return found
 
 
 def walk(value: Any, root: str = "", *, bookkeeping: bool = True) -> Walk:
@@ -90,113 +112,173 @@ def walk(value: Any, root: str = "", *, bookkeeping: bool = True) -> Walk:
     """
     if isinstance(value, Walk):
         return Walk._make(map(dict, value))
-    walker = _Walker(bookkeeping)
-    walker.visit(value, root, 0, _Role.ITEM)
+    walker = Walker(bookkeeping)
+    walker.visit(value, root, 0, Role.ITEM)
     return walker.found
 
 
 def leaves(value: Any, root: str = "", *, bookkeeping: bool = True) -> Leaves:
-    """The leaves that `walk` finds."""
-    return walk(value, root, bookkeeping=bookkeeping).leaves
+    """What `walk` finds to be `Walk.stored`."""
+    return walk(value, root, bookkeeping=bookkeeping).stored()
 
 
-class _Role(Enum):
+class Role(IntEnum):
     """How a value was reached, in the order of `Members`' fields. It passes down to its members."""
 
     ITEM = auto()
     ATTRIBUTE = auto()
-    STATIC = auto()
+    EXTRA = auto()
 
 
-class _Walker:
-    def __init__(self, bookkeeping: bool) -> None:
-        self.found = Walk({}, {}, {}, {}, {}, {})
+class Seen(NamedTuple):
+    """What one value is: a leaf, something with members, or both, as an array with a scale is."""
+
+    leaf: Leaf | None = None
+    members: Members | None = None
+
+
+class Walker:
+    """Walks values in memory. A subclass that overrides `look_at` walks a pickle's objects."""
+
+    def __init__(self, bookkeeping: bool = True) -> None:
+        self.found = Walk({}, {}, {}, {})
         self.bookkeeping = bookkeeping
-        self.around: set[tuple[int, bool]] = set()
+        self.around: set[int] = set()
         """The objects that hold the current one, which it may refer back to."""
         self.attributes = 0
 
-    def visit(self, value: Any, path: str, depth: int, role: _Role) -> None:
-        if depth > MAX_DEPTH:
-            raise Error(f"containers nest over {MAX_DEPTH} deep, or hold themselves: {path[:60]}")
-        if role is not _Role.ITEM and self._leads_back(value, path, role):
+    def visit(self, value: Any, path: str, depth: int, role: Role) -> None:
+        self.check_limits(path, depth, role)
+        if role is not Role.ITEM and id(value) in self.around:
             return
-        array = _as_array(value)
-        if array is None:
-            self._open(value, path, depth, role)
-            return
-        if isinstance(array, View | Unreadable):
-            self._add(path, array, role)
-            self.found.arrays[path] = type(value)
-        else:
-            self.visit(array, path, depth + 1, role)
-        if not isinstance(array, Unreadable) and (meaning := meaning_of(value)):
-            static = [(f"@{name}", held) for name, held in meaning.items()]
-            self._enter(value, Members(static=static), path, depth, role)
-
-    def _leads_back(self, value: Any, path: str, role: _Role) -> bool:
-        self.attributes += 1
-        if self.attributes > MAX_ATTRIBUTES:
-            raise Error(f"objects lead to over {MAX_ATTRIBUTES:,} attributes, as at {path[:60]}")
-        return (id(value), role is _Role.STATIC) in self.around
-
-    def _open(self, value: Any, path: str, depth: int, role: _Role) -> None:
-        """Add the members of ``value`` or, if it has none, ``value`` itself."""
-        found, held = self.found, _members(value, role)
-        if is_tensor_map(value):
-            found.files[path] = value
-        elif is_wrapper(value):
-            found.wrappers[path] = value
-        elif held is not None and held.attributes and held.items == ():
-            found.objects[path] = type(value)
-        elif isinstance(value, Mapping | Sequence) and hasattr(value, "__dict__"):
-            found.arrays[path] = type(value)
-        before = len(found.leaves)
+        leaf, held = self.look_at(value, path, role)
+        found = self.found
+        counts = len(found.leaves), len(found.details)
+        if leaf is not None:
+            self._add(path, leaf, role)
         if held is not None:
             self._enter(value, held, path, depth, role)
-        if role is _Role.ITEM:
-            if len(found.leaves) == before and not _has_details(value, held, depth):
-                self._add(path, _other(value, depth) if held is None else _empty(value), role)
-        elif is_model(value) or (held is None and _is_number(value, role)):
-            self._add(path, Other(value), role)
-        elif role is _Role.ATTRIBUTE and held is None and not is_text_or_code(value):
-            self._add(path, Other(_printed(value)), role)
-        elif held is None:
-            found.details[path] = as_text(value) if is_text_or_code(value) else _printed(value)
-            captured = captured_by(value).items()
-            others = [pair for pair in captured if (id(pair[1]), False) not in self.around]
-            self._enter(value, Members(static=others), path, depth, role)
-        elif len(found.leaves) == before and role is _Role.ATTRIBUTE and held.static:
-            self._add(path, Other(type(value).__name__), role)  # Its state alone needs no partner.
-        elif len(found.leaves) == before:  # Or a member on one side only would go unnoticed.
-            found.details[path] = str(sorted(str(key) for key, _ in held.items))
+        if len(found.leaves) > counts[0]:
+            if depth == 0 and isinstance(value, os.PathLike) and isinstance(leaf, Other):
+                advice = "to compare the file's tensors, pass tensormatch.load(path)"
+                raise Error(f"{value} is a path; {advice}")
+        elif held is not None and role is Role.ITEM:
+            if not (value.auxiliary if is_tensor_map(value) else depth and held.extras):
+                self._add(path, _empty(value), role)
+        elif held is not None and len(found.details) == counts[1]:
+            self._add(path, Other(held.lineage[0] if held.lineage else {}), role)
 
-    def _enter(self, value: Any, held: Members, path: str, depth: int, role: _Role) -> None:
-        mark = id(value), role is _Role.STATIC
-        self.around.add(mark)
-        for group, own_role in zip(held, _Role, strict=True):
-            inner = own_role if own_role.value > role.value else role
-            for position, (key, item) in enumerate(group):
-                if type(key) not in (str, int) and is_array(key):  # As in an optimizer's state.
-                    self.visit(key, f"{joined(path, position)}@key", depth + 1, _Role.STATIC)
-                    key = position
-                attached = own_role is _Role.STATIC and key.startswith("@")
-                self.visit(item, path + key if attached else joined(path, key), depth + 1, inner)
-        self.around.discard(mark)
+    def check_limits(self, path: str, depth: int, role: Role) -> None:
+        if depth > MAX_DEPTH:
+            raise Error(f"containers nest over {MAX_DEPTH} deep, or hold themselves: {path[:60]}")
+        self.attributes += role is not Role.ITEM
+        if self.attributes > MAX_ATTRIBUTES:
+            raise Error(f"objects lead to over {MAX_ATTRIBUTES:,} attributes, as at {path[:60]}")
 
-    def _add(self, path: str, leaf: Leaf, role: _Role) -> None:
-        if role is _Role.STATIC and isinstance(leaf, View):
-            self.found.details[path] = leaf.listed if isinstance(leaf, Numbers) else leaf
-        elif role is _Role.ITEM or self.bookkeeping or not isinstance(leaf, Numbers | Other):
-            if path in self.found.leaves:
-                raise Error(f"two values have the path {path!r}")
-            self.found.leaves[path] = leaf
+    def look_at(self, value: Any, path: str, role: Role) -> Seen:
+        array = _as_array(value)
+        if isinstance(array, Unreadable):
+            return Seen(array)
+        if isinstance(array, View):
+            return Seen(array, meaning_of(value))
+        if array is not None:
+            return Seen(None, (meaning_of(value) or Members())._replace(items=[("", array)]))
+        if is_tensor_map(value):
+            self.found.files[path] = value
+        if role is not Role.ITEM:
+            return self.look_at_attribute(value, role)
+        if type(value) in (dict, list, tuple):
+            return Seen(None, Members(value.items() if type(value) is dict else enumerate(value)))
+        return Seen(_other(value)) if (held := members(value)) is None else Seen(None, held)
+
+    def look_at_attribute(self, value: Any, role: Role) -> Seen:
+        """An attribute is opened even if it holds no array, since it may hold numbers."""
+        if (held := container_members(value)) is not None:
+            return Seen(None, held)
+        if is_text_or_code(value):
+            text = value if isinstance(value, bytes) else as_text(value)
+            return Seen(Other(text), captured_by(value) or extras_of(value))
+        if isinstance(value, bytes) and self.bookkeeping:
+            return Seen(view_of(np.frombuffer(value, np.uint8)))
+        if is_model(value):
+            is_opened = role is Role.EXTRA and self.bookkeeping
+            return self._look_at_model(value) if is_opened else Seen(Other(value))
+        if not (is_closed(value) or is_printed(value)):
+            held = members(value) if role is Role.ATTRIBUTE else None
+            held = held or object_members(value)
+        return Seen(None, held) if held else Seen(Other(Printed.of(value)), extras_of(value))
+
+    def key_of(self, key: Any, position: int) -> Any:
+        """What a path has for a key that is no string or int, or ``None`` if it is an array."""
+        return None if is_array(key) else str(key)
+
+    def refusal(self, cause: str) -> Error:
+        return Error(cause)
+
+    def _look_at_model(self, model: Any) -> Seen:
+        """A module is opened as its pickle would be, unless a parameter only refers back to it."""
+        attributes = attributes_of(model)
+        if not is_instance(model, "torch.nn", "Module"):
+            return Seen(None, object_members(model))
+        held = [pair for part in MODULE_PARTS for pair in attributes[part].items()]
+        if any(id(each) in self.around for _, each in held):
+            return Seen()
+        transient = model._non_persistent_buffers_set
+        return Seen(None, module_members(type(model).__name__, attributes, held, transient))
+
+    def _enter(self, value: Any, held: Members, path: str, depth: int, role: Role) -> None:
+        found = self.found
+        if held.form or held.extras:
+            found.holders[path] = Holder(held.form, held.lineage, bool(held.extras))
+        self.around.add(id(value))
+        counts = len(found.leaves), len(found.details)
+        for position, (key, item) in enumerate(held.items):
+            name = key if type(key) in (str, int) else self.key_of(key, position)
+            below = joined(path, position if name is None else name)
+            self.visit(item, below, depth + 1, role)
+            if name is None:  # As in an optimizer's state.
+                found.holders.setdefault(below, Holder(has_extras=True))
+                self.visit(key, f"{below}@key", depth + 1, Role.EXTRA)
+        if held.numbered and role is not Role.ITEM and len(found.leaves) == counts[0]:
+            self._require_labels(len(found.details) - counts[1], role)
+        for name, item in held.attributes:
+            self.visit(item, joined(path, name), depth + 1, max(role, Role.ATTRIBUTE))
+        for name, item in held.extras:
+            self.visit(item, attached(path, name), depth + 1, Role.EXTRA)
+        self.around.discard(id(value))
+
+    def _require_labels(self, count: int, role: Role) -> None:
+        """The last ``count`` details lie under numeric keys. If all are text, they keep those."""
+        details = self.found.details
+        added = list(islice(reversed(details), count))[::-1]
+        if all(isinstance(details[path], str | dict | None) for path in added):
+            for path in added:
+                self._add(path, Other(Printed.of(details.pop(path))), role)
+
+    def _add(self, path: str, leaf: Leaf, role: Role) -> None:
+        table: dict[str, Any] = self.found.leaves
+        held: Any = leaf
+        if role is not Role.ITEM:
+            is_text = isinstance(leaf, Other) and not may_hold_numbers(leaf.value)
+            if role is Role.EXTRA or is_text:
+                table, held = self.found.details, leaf.value if isinstance(leaf, Other) else leaf
+            elif not self.bookkeeping and isinstance(leaf, Numbers | Other):
+                return
+        if path in table:
+            raise self.refusal(f"two values have the path {path!r}")
+        table[path] = held
+
+
+def may_hold_numbers(detail: Any) -> bool:
+    """Whether a value without members is more than text, code or an empty container."""
+    if isinstance(detail, View):
+        is_text = detail.dtype.carrier.kind in "OSU" and not isinstance(detail, Listed)
+        return detail.size > 0 and not is_text
+    return isinstance(detail, Printed) or not isinstance(detail, str | bytes | list | dict | None)
 
 
 def _as_array(value: Any) -> Any:
     """The leaf for an array or numbers, the container that an array stands for, or ``None``."""
-    if isinstance(value, Sequence) and _has_attributes(value):
-        return None  # As one tensor of numbers, it would lose them.
     try:
         if (view := tensor_of(value)) is not None:
             return view
@@ -204,44 +286,6 @@ def _as_array(value: Any) -> Any:
     except Error as error:
         return None if is_wrapper(value) else Unreadable(error)
     return None if contents is value else contents
-
-
-def _printed(value: Any) -> Printed:
-    text = Printed(as_text(value))
-    text.kind = type(value).__name__
-    return text
-
-
-def _is_number(value: Any, role: _Role) -> bool:
-    """Whether an attribute is a number that no tensor holds, such as a ``Decimal``."""
-    return role is _Role.ATTRIBUTE and isinstance(value, Number) and not isinstance(value, Enum)
-
-
-def _has_attributes(sequence: Any) -> bool:
-    is_plain = not getattr(sequence, "__dict__", None) or is_array(sequence)
-    held = None if is_plain else members(sequence)
-    return held is not None and bool(held.attributes or held.static)
-
-
-def _members(value: Any, role: _Role) -> Members | None:
-    """An attribute is opened even if it holds no array, since it may hold numbers."""
-    if type(value) in (dict, list, tuple) and role is _Role.ITEM:
-        return Members(value.items() if type(value) is dict else enumerate(value))
-    if role is not _Role.ITEM and not is_closed(value) and (state := hidden_state(value)):
-        return Members(static=[("@state", state)])
-    if role is not _Role.STATIC and (held := members(value)) is not None:
-        return held
-    if role is _Role.ITEM or is_closed(value):
-        return None
-    items = [*(children(value) or attributes_of(value).items())]
-    return Members(items) if items else None
-
-
-def _has_details(value: Any, held: Members | None, depth: int) -> bool:
-    """Whether a container without leaves still has something that can be compared."""
-    if is_tensor_map(value):
-        return bool(value.auxiliary)
-    return held is not None and bool(held.static) and depth > 0
 
 
 def _empty(value: Any) -> Leaf:
@@ -253,12 +297,8 @@ def _empty(value: Any) -> Leaf:
     return Other(value if children(value) == [] else {})
 
 
-def _other(value: Any, depth: int) -> Leaf:
+def _other(value: Any) -> Leaf:
     """The leaf for a value that is neither a tensor nor a container."""
-    if depth == 0 and isinstance(value, os.PathLike):
-        raise Error(
-            f"{value} is a path; to compare the file's tensors, pass tensormatch.load(path)"
-        )
     if hasattr(value, "shape") and hasattr(value, "dtype") and not isinstance(value, type):
         return Unreadable(Error(f"cannot read the values of a {type(value).__name__}; convert it"))
     return Other(value)

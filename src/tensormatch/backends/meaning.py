@@ -1,102 +1,102 @@
-"""What an array's values mean, where ``__array__`` drops it: a unit, a palette, coordinates."""
+"""What an array's values mean, where ``__array__`` drops it: a unit, a palette, a scale."""
 
-from datetime import date, timedelta
+from collections.abc import Sequence
+from enum import Enum
 from functools import lru_cache
-from inspect import ismethod
-from numbers import Number
+from inspect import ismethod, isroutine
 from typing import Any
 
 import numpy as np
 
 from tensormatch.backends.members import (
+    OBJECT,
+    Members,
     attributes_of,
-    children,
-    holds_arrays,
+    container_members,
+    extras_in,
     is_array,
-    is_numeric,
-    is_wrapper,
-    number_attributes,
+    is_self_contained,
+    stated_in,
 )
 from tensormatch.core.imported import is_instance
 from tensormatch.core.quantized.torchao import OF_ACTIVATIONS
 
 _PROTOCOLS = ("__array__", "__array_interface__")
-_XARRAY_ATTRS = ("units", "calendar", "scale_factor", "add_offset")
 _PROPERTIES = ("unit", "units", "schema", "columns")
-_NOT_MEANING = {"name", "label", "path", "filename", "device", "dtype", "shape", "requires_grad"}
-"""Attributes that say where an array came from, or that the options of a comparison govern."""
+_GOVERNED = {"device", "dtype", "shape", "requires_grad", "persistent"}
+"""What the options of a comparison govern, or the module that holds a tensor."""
+_ORIGINS = {"name", "label", "path", "filename"}
+"""As text, these only say where an array came from."""
 
 
-def meaning_of(array: Any) -> dict[str, Any]:
-    """The things besides its values that make ``array`` what it is, by name."""
+def meaning_of(array: Any) -> Members | None:
+    """The things besides its values that make ``array`` what it is, as extras."""
     kind: type = type(array)
-    if _is_only_values(kind):
-        return number_attributes(array)
+    if _is_only_values(kind) or hasattr(kind, "__tensormatch_view__"):
+        return None
     if is_instance(array, "torch", "Tensor"):
         return _of_tensor(array)
+    if isinstance(array, Sequence) and not is_array(array):  # A list of numbers, with attributes.
+        held = container_members(array)
+        return held and held._replace(items=())
     if is_instance(array, "PIL.Image", "Image"):
-        return _of_image(array)
+        return array_extras(_of_image(array), "image")
     if is_instance(array, "xarray", "DataArray") or is_instance(array, "xarray", "Variable"):
         return _of_xarray(array)
-    if _has_no_other_meaning(array):
-        return {}
-    public = {
-        name.lstrip("_"): held
-        for name, held in attributes_of(array).items()
-        if name.lstrip("_") not in _NOT_MEANING and _is_public(array, name, held)
-    }
-    public.pop(next((name for name, held in public.items() if _is_data(held, array)), ""), None)
-    return public | {name: held for name in _PROPERTIES if (held := _given(array, name))}
+    if kind.__module__.startswith("pandas"):
+        return array_extras(stated_in(getattr(array, "attrs", {})), "")
+    if is_self_contained(array) or hasattr(kind, "chunks") or isinstance(array, np.memmap):
+        return None
+    return _of_other(array)
+
+
+def array_extras(attributes: dict[str, Any], form: str) -> Members | None:
+    """The members of an array of this ``form``, on which ``attributes`` are set."""
+    extras = [
+        (f"@{name}", held)
+        for name, held in extras_in(attributes).items()
+        if (bare := str(name).lstrip("_")) not in _GOVERNED
+        and not (bare in _ORIGINS and isinstance(held, str | None))
+    ]
+    return Members(extras=extras, form=form) if extras or form else None
 
 
 @lru_cache
 def _is_only_values(kind: type) -> bool:
-    if kind is np.ndarray:
-        return True
-    return not any(hasattr(kind, name) for name in _PROTOCOLS)
-
-
-def _is_public(array: Any, name: str, held: Any) -> bool:
-    """Numbers in a private attribute are public too if a property of that name shows them."""
-    if not name.startswith("_"):
-        return True
-    is_shown = isinstance(getattr(type(array), name.lstrip("_"), None), property)
-    return is_shown and not is_instance(array, "numpy.ma", "MaskedArray") and is_numeric(held)
-
-
-def _has_no_other_meaning(array: Any) -> bool:
-    """Whether an adapter has taken all there is, or the attributes only say where values lie."""
+    has_attributes = kind.__dictoffset__ or hasattr(kind, "__slots__")
+    is_foreign = any(hasattr(kind, name) for name in _PROTOCOLS)
     return (
-        hasattr(type(array), "__tensormatch_view__")
-        or hasattr(type(array), "chunks")
-        or isinstance(array, np.memmap)
-        or type(array).__module__.partition(".")[0] in ("jax", "jaxlib", "pandas", "scipy")
+        issubclass(kind, np.generic | Enum)
+        or kind is np.ndarray
+        or not (has_attributes or is_foreign)
     )
 
 
-def _of_tensor(tensor: Any) -> dict[str, Any]:
-    """A subclass's own tensors and public numbers, or the public arrays set on a plain tensor."""
-    if type(tensor).__module__ in ("torch", "torch.nn.parameter"):
-        given = vars(tensor).items()
-        return {name: held for name, held in given if not name.startswith("_") and is_array(held)}
-    if type(tensor).__module__.startswith("torchao."):
-        attributes = vars(tensor).items()
-        return {name: held for name, held in attributes if name.startswith(OF_ACTIVATIONS)}
-    if type(tensor).__module__.partition(".")[0] == "torch" or is_wrapper(tensor):
-        return {}
-    return {
-        name: held
-        for name, held in attributes_of(tensor).items()
-        if (holds_arrays(held) if name.startswith("_") else _holds_numbers(held))
+def _of_tensor(tensor: Any) -> Members | None:
+    """A plain tensor has no form, since every operation drops what is set on it."""
+    module, attributes = type(tensor).__module__, vars(tensor)
+    if module in ("torch", "torch.nn.parameter"):
+        given = {name: held for name, held in attributes.items() if not isroutine(held)}
+        return array_extras(given, "") if given else None
+    if module.startswith("torchao."):  # Its view has taken in all that concerns the weight.
+        names = [name for name in attributes if name.startswith(OF_ACTIVATIONS)]
+        return array_extras({name: attributes[name] for name in names}, "torchao")
+    if module.startswith("torch."):
+        return None
+    return array_extras(attributes_of(tensor), OBJECT)
+
+
+def _of_other(array: Any) -> Members | None:
+    """Its attributes, without the one that holds its values, and its unit or schema."""
+    given = {name: held for name in _PROPERTIES if (held := _given(array, name))}
+    own = {
+        name: held for name, held in attributes_of(array).items() if name.lstrip("_") not in given
     }
-
-
-def _holds_numbers(held: Any, depth: int = 4) -> bool:
-    """Whether ``held`` is a number, date or array, or a container with one in its top levels."""
-    if isinstance(held, Number | date | timedelta | range | slice | bytes) or is_numeric(held):
-        return True
-    items = enumerate(held) if isinstance(held, set | frozenset) else children(held)
-    return depth > 0 and any(_holds_numbers(item, depth - 1) for _, item in items or ())
+    if isinstance(array, np.ma.MaskedArray):
+        own = {name: own[name] for name in own.keys() - vars(np.ma.array(0))}
+    elif not isinstance(array, np.ndarray) and is_array(array):
+        own.pop(next((name for name, held in own.items() if _is_data(held, array)), ""), None)
+    return array_extras(own | given, OBJECT if hasattr(array, "__dict__") or own else "")
 
 
 def _of_image(image: Any) -> dict[str, Any]:
@@ -104,19 +104,17 @@ def _of_image(image: Any) -> dict[str, Any]:
     return {"mode": image.mode, "palette": palette, "transparency": image.info.get("transparency")}
 
 
-def _of_xarray(array: Any) -> dict[str, Any]:
-    """The coordinates that are no index, and units. `View.labels` has the indexes."""
+def _of_xarray(array: Any) -> Members | None:
+    """The coordinates that are no index, and units. Most operations drop or add some."""
     coords = getattr(array, "coords", {})
-    others = {
-        f"coords.{name}": coord.variable
-        for name, coord in coords.items()
-        if name not in array.indexes
-    }
-    units = {f"coords.{name}@units": coords[name].attrs.get("units") for name in coords}
-    stated = {name: held for name, held in array.attrs.items() if is_array(held)}
-    stated |= {name: array.attrs.get(name) for name in _XARRAY_ATTRS} | units
-    given = {name: held for name, held in stated.items() if held is not None}
-    return others | given | meaning_of(array.data)
+    stated = stated_in(array.attrs)
+    for name, coord in coords.items():
+        if name not in array.indexes:  # `View.labels` has the indexes.
+            stated[f"coords.{name}"] = coord.variable
+        elif "units" in coord.attrs:
+            stated[f"coords.{name}@units"] = coord.attrs["units"]
+    of_data = meaning_of(array.data) or Members()
+    return array_extras(stated | {name[1:]: held for name, held in of_data.extras}, "")
 
 
 def _is_data(held: Any, array: Any) -> bool:
@@ -124,8 +122,9 @@ def _is_data(held: Any, array: Any) -> bool:
     if not (is_array(held) or isinstance(held, list | tuple)):
         return False
     try:
-        one, other = np.asarray(held), np.asarray(array)
-    except (TypeError, ValueError, RuntimeError):  # Ragged, or on a GPU.
+        as_numpy = np.asarray if hasattr(array, "__array__") else np.from_dlpack
+        one, other = np.asarray(held), as_numpy(array)
+    except (BufferError, TypeError, ValueError, RuntimeError):  # Ragged, or on a GPU.
         return getattr(held, "shape", None) == getattr(array, "shape", ())
     return np.may_share_memory(one, other) or np.array_equal(one, other, one.dtype.kind in "fc")
 

@@ -1,52 +1,154 @@
 """What a container or object holds, one level deep. `containers.walk` follows these to the end."""
 
 import dataclasses
+import re
 import sys
-from collections import UserDict, UserList, deque
+from collections import UserDict, UserList
 from collections.abc import Iterable, Iterator, Mapping, Sequence, ValuesView
 from contextlib import suppress
 from enum import Enum
 from functools import cached_property, partial
-from pathlib import PurePath
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensormatch.backends.text import CODE, VALUES, is_handle, is_printed, is_text_or_code
 from tensormatch.core.imported import is_instance
 
 Items = Iterable[tuple[Any, Any]]
 
+OBJECT = "object"
+"""The `Members.form` of any class of a user or library, which has a place for every attribute."""
+FUNCTION = "function"
+MODULE_PARTS = ("_parameters", "_buffers", "_modules")
+
 _NUMBERS = (int, float, complex)
-_KNOWN_BY_NAME = (type, ModuleType, FunctionType, BuiltinFunctionType, MethodType, Enum)
-_STANDARD = (dict, list, tuple, deque, UserDict, UserList)
-"""Containers whose subclasses keep their items in a known place, and so in no other attribute."""
 _ARRAY_METHODS = ("__array__", "__dlpack__", "__tensormatch_view__")
+_BOOKKEEPING = re.compile(
+    r"_(hash|_orig_class__|is_param|is_buffer|non_persistent_buffers_set|specialize_on)"
+    r"|_encodings|_n_sequences"
+    r"|_\w*(forward|backward|state_dict|hf)_\w*hooks?\w*|_is_hf_\w+"
+    r"|_(dynamo|fsdp|ddp|optimizer|in_backward)_\w+|ds_(id|status|\w*tensor|active_sub_modules)"
+    r"|ds_(numel|shape|persist|process_group\w*)|main_(grad|param)|grad_added_to_main_grad"
+    r"|(tensor_model|sequence)_parallel|partition_(dim|stride)|_?weight_loader"
+)
+"""What Python, PyTorch, Transformers, DeepSpeed, Megatron and vLLM note on what they run."""
+_SELF_CONTAINED = re.compile(
+    r"(jax|jaxlib|flax|numpy|pandas|scipy|h5py|zarr|tensorflow|keras|sympy|tensordict|omegaconf"
+    r"|ml_collections|sortedcontainers|shelve|os)(\..*)?"
+)
+"""Libraries whose arrays and containers use attributes only to keep or find their values."""
 
 
 class Members(NamedTuple):
-    """The contents of one container or object, each with its key."""
+    """The contents of one container, object or array, each with its key."""
 
     items: Items = ()
     """What it exists to hold: entries, fields, a pytree's children or a wrapper's tensors."""
     attributes: Items = ()
-    """Its other attributes. The arrays and numbers in them count as items do."""
-    static: Items = ()
-    """What describes the items and is never saved with them, such as a pytree's static data."""
+    """What an object holds besides. The numbers in them count as items do."""
+    extras: Items = ()
+    """What its plain form would drop, such as a scale that is set on a dict or a tensor."""
+    form: str = ""
+    """Two holders of one form have a place for each other's extras. A plain one has none."""
+    lineage: tuple[str, ...] = ()
+    """The names of an object's class and its ancestors, if only they tell what it is."""
+    numbered: bool = False
+    """Whether the items' keys are data themselves, as those of ``{0: "cat"}`` are."""
 
 
 def members(value: Any) -> Members | None:
     """What ``value`` holds, or ``None`` if it is a leaf that only ``==`` can compare."""
-    if (items := children(value)) is not None:
-        is_xarray = any(is_instance(value, "xarray", kind) for kind in ("Dataset", "DataTree"))
-        return _dataset_members(value) if is_xarray else _container_members(value, items)
-    if is_wrapper(value):
-        return _wrapper_members(value)
-    if is_closed(value):
+    if (held := container_members(value)) is not None or is_closed(value):
+        return held
+    return _pytree_members(value) or (object_members(value) if holds_arrays(value) else None)
+
+
+def container_members(value: Any) -> Members | None:
+    """The members of a mapping, sequence, dataclass or wrapper subclass; else ``None``."""
+    if (items := children(value)) is None:
+        return _wrapper_members(value) if is_wrapper(value) else None
+    if any(is_instance(value, "xarray", kind) for kind in ("Dataset", "DataTree")):
+        return _dataset_members(value)
+    if is_tensor_map(value) or isinstance(value, ValuesView):
+        return Members(items)
+    if not isinstance(value, Mapping | Sequence):
+        return _dataclass_members(value, dict(items))
+    held = keyed_members(items) if isinstance(value, Mapping) else Members(list(items))
+    has_place = hasattr(value, "__dict__") or attributes_of(value)
+    if not has_place or is_self_contained(value):
+        return held
+    attributes = attributes_of(value)
+    if isinstance(value, UserDict | UserList):
+        attributes.pop("data", None)
+    elif not isinstance(value, dict | list | tuple):
+        attributes = {name: each for name, each in attributes.items() if not _stores(each, held)}
+    return with_extras(held, attributes, f"{type(value).__module__}.{type(value).__name__}")
+
+
+def keyed_members(entries: Items) -> Members:
+    listed = list(entries)
+    return Members(listed, numbered=not all(isinstance(key, str) for key, _ in listed))
+
+
+def with_extras(held: Members, attributes: dict[str, Any], kind: str) -> Members:
+    """A container's members, with those attributes that do not just repeat its items.
+
+    ``kind`` is the full name of its class.
+    """
+    items = dict(held.items)
+    is_standard = kind.startswith("collections.")
+    extras = [
+        (f"@{name}" if name in items else name, each)
+        for name, each in extras_in(attributes).items()
+        if not (name in items and _is_same(each, items[name]))
+        and not (is_standard and name == "_metadata")  # The versions of a state dict's modules.
+    ]
+    if kind == "collections.ChainMap":
+        extras = []
+    return held._replace(extras=extras, form=kind if is_standard else OBJECT)
+
+
+def extras_in(attributes: dict[Any, Any]) -> dict[Any, Any]:
+    """The attributes that are neither a library's bookkeeping nor a private pointer."""
+    return {
+        name: held
+        for name, held in attributes.items()
+        if not (_BOOKKEEPING.fullmatch(str(name)) or (str(name)[:1] == "_" and _is_opaque(held)))
+    }
+
+
+def object_members(value: Any) -> Members | None:
+    """An object's attributes or, if they do not show its state, what a pickle would keep."""
+    attributes = attributes_of(value)
+    lineage = tuple(base.__name__ for base in type(value).__mro__[:-1] or [object])
+    is_generator = any(hasattr(value, name) for name in ("getstate", "get_state", "spawn"))
+    has_own_way = any("__reduce__" in vars(base) for base in type(value).__mro__[:-1])
+    if not attributes or (has_own_way and (is_generator or isinstance(value, BaseException))):
+        with suppress(Exception):  # Another library's way to refuse pickling can be anything.
+            return _reduced_members(value, lineage)
+    return Members((), attributes.items(), (), OBJECT, lineage) if attributes else None
+
+
+def _reduced_members(value: Any, lineage: tuple[str, ...]) -> Members | None:
+    recipe: tuple[Any, ...] = (*value.__reduce_ex__(2), None)
+    maker, arguments, state, *contents = recipe
+    if maker.__name__ == "__newobj__":
+        arguments = arguments[1:]
+    elif maker is not type(value):
+        lineage = (maker.__name__, *lineage)
+    if any(contents):
         return None
-    if (node := _pytree_members(value)) is not None:
-        return node
-    return Members((), attributes_of(value).items()) if holds_arrays(value) else None
+    return Members(enumerate(arguments), named(state).items(), (), OBJECT, lineage)
+
+
+def module_members(kind: str, attributes: dict[str, Any], held: Items, transient: Any) -> Members:
+    """A PyTorch module's items are those of its state dict. ``held`` has its `MODULE_PARTS`."""
+    items = [(name, each) for name, each in held if each is not None and name not in transient]
+    buffers = [pair for pair in held if pair[0] in transient]
+    others = [pair for pair in extras_in(attributes).items() if pair[0] not in MODULE_PARTS]
+    return Members(items, (), [("@class", kind), *others, *buffers], "module")
 
 
 def children(value: Any) -> Items | None:
@@ -70,44 +172,52 @@ def attributes_of(value: Any) -> dict[str, Any]:
     if isinstance(value, partial):
         return {"func": value.func, "args": value.args, "keywords": value.keywords}
     try:
-        state: Any = object.__getstate__(value)  # A pair, if the class has slots.
+        state: Any = object.__getstate__(value)
     except TypeError:  # A class written in C, whose state cannot be seen.
         state = getattr(value, "__dict__", None)
-    tables = state if isinstance(state, tuple) else (state,)
     return {
         name: held
-        for table in tables
-        for name, held in (table or {}).items()
+        for name, held in named(state).items()
         if not isinstance(getattr(type(value), name, None), cached_property)
         and not is_instance(held, "torch", "device")
     }
 
 
-def hidden_state(value: Any) -> list[Any] | None:
-    """What a pickle would keep of a random generator or an exception, which no attribute shows."""
-    is_generator = any(hasattr(value, name) for name in ("getstate", "get_state", "spawn"))
-    has_own_way = any("__reduce__" in vars(base) for base in type(value).__mro__[:-1])
-    if not (has_own_way and (is_generator or isinstance(value, BaseException))):
-        return None
-    try:
-        return list(value.__reduce_ex__(2)[1:3])
-    except (NotImplementedError, TypeError):  # `SystemRandom` has no state, say.
-        return None
+def named(state: Any) -> dict[Any, Any]:
+    """What ``__getstate__`` gave, by name. For a class with slots it is a pair of dicts."""
+    tables = state if isinstance(state, tuple) and len(state) == 2 else (state,)
+    if not all(isinstance(table, dict | None) for table in tables):
+        return {"state": state}
+    return {name: held for table in tables for name, held in (table or {}).items()}
 
 
-def captured_by(function: Any) -> dict[str, Any]:
-    """What two functions of one name can differ in: the numbers, arrays and functions they keep."""
+def extras_of(value: Any) -> Members | None:
+    """What is set on a subclass of a value that is compared whole, such as a string or a date."""
+    if not isinstance(value, (str, *VALUES)) or isinstance(value, Enum):
+        return None
+    extras = extras_in(getattr(value, "__dict__", {}))
+    return (
+        Members(extras=[(f"@{name}", each) for name, each in extras.items()], form=OBJECT)
+        if extras
+        else None
+    )
+
+
+def captured_by(function: Any) -> Members | None:
+    """What two functions of one name can differ in: the data and the functions that they keep."""
     if isinstance(function, MethodType | BuiltinFunctionType):
-        owner = function.__self__
-        return {"@self": owner} if _is_dataclass(owner) or holds_arrays(owner) else {}
-    if not isinstance(function, FunctionType):
-        return {}
-    held = {f"default.{at}": default for at, default in enumerate(function.__defaults__ or ())}
-    held |= function.__kwdefaults__ or {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # The variable is not set yet.
-            held[name] = cell.cell_contents
-    return {f"@{name}": each for name, each in held.items() if _is_code(each) or is_numeric(each)}
+        held = {"self": function.__self__}
+    elif isinstance(function, FunctionType):
+        held = {f"default.{at}": each for at, each in enumerate(function.__defaults__ or ())}
+        held |= (function.__kwdefaults__ or {}) | vars(function)
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        for name, cell in cells:
+            with suppress(ValueError):  # The variable is not set yet.
+                held[name] = cell.cell_contents
+    else:
+        return None
+    kept = [(f"@{name}", each) for name, each in held.items() if _is_code(each) or _is_data(each)]
+    return Members(extras=kept, form=FUNCTION)
 
 
 def _is_code(value: Any) -> bool:
@@ -116,22 +226,10 @@ def _is_code(value: Any) -> bool:
     return all(isinstance(item, FunctionType | MethodType) for item in items)
 
 
-def is_text_or_code(value: Any) -> bool:
-    """Whether ``value`` is ``None``, text, a path, a function, a type, or a set of those."""
-    if isinstance(value, set | frozenset | tuple):
-        return all(map(is_text_or_code, value))
-    return not isinstance(value, Enum) and (
-        isinstance(value, (type(None), str, PurePath, np.dtype, np.ufunc, *_KNOWN_BY_NAME))
-        or is_instance(value, "torch", "dtype")
-        or is_instance(value, "logging", "Logger")
-    )
-
-
-def number_attributes(value: Any) -> dict[str, Any]:
-    """The public attributes of a subclass of one of Python's numbers, such as its unit."""
-    if type(value) in _NUMBERS or not isinstance(value, _NUMBERS) or isinstance(value, Enum):
-        return {}
-    return {name: held for name, held in attributes_of(value).items() if not name.startswith("_")}
+def _is_data(value: Any) -> bool:
+    """Whether ``value`` is known by what it holds, unlike a session or a model that code uses."""
+    has_equality = any("__eq__" in vars(base) for base in type(value).__mro__[:-1])
+    return has_equality or holds_arrays(value)
 
 
 def is_tensor_map(value: Any) -> Any:
@@ -159,6 +257,11 @@ def is_model(value: Any) -> bool:
     return hasattr(type(value), "state_dict")
 
 
+def is_self_contained(value: Any) -> bool:
+    """Whether the attributes of an array or container are its library's own machinery."""
+    return _SELF_CONTAINED.fullmatch(type(value).__module__) is not None
+
+
 def is_closed(value: Any) -> bool:
     """Whether the attributes of ``value`` say nothing of its values.
 
@@ -166,89 +269,51 @@ def is_closed(value: Any) -> bool:
     """
     return (
         value is None
-        or isinstance(value, (str, bytes, Iterator, *_NUMBERS, *_KNOWN_BY_NAME))
+        or isinstance(value, (str, bytes, Iterator, Enum, *_NUMBERS, *CODE))
         or is_model(value)
-        or is_instance(value, "logging", "Logger")
+        or is_handle(value)
         or getattr(type(value), "__array_ufunc__", True) is None
     )
 
 
+def _is_opaque(value: Any) -> bool:
+    """Whether nothing shows what ``value`` holds, as with an extension's pointer to its data."""
+    if isinstance(value, Mapping | Sequence) or is_array(value) or is_printed(value):
+        return False
+    if isinstance(value, Iterator):
+        return True
+    return not is_text_or_code(value) and object_members(value) is None
+
+
 def holds_arrays(value: Any) -> bool:
     """Whether items or attributes lead from ``value`` to an array."""
-    return any(True for _ in _arrays_in(value))
-
-
-def is_numeric(value: Any) -> bool:
-    """Whether ``value`` is a number, a list of them, or something that holds arrays."""
-    items = value if type(value) in (list, tuple) and value else [value]
-    return all(isinstance(item, (*_NUMBERS, np.number)) for item in items) or holds_arrays(value)
-
-
-def _arrays_in(value: Any) -> Iterator[Any]:
     pending, seen = [value], {}
     while pending:
         held = pending.pop()
         if is_array(held):
-            yield held
-        elif id(held) not in seen and not is_closed(held) and type(held) is not range:
+            return True
+        if id(held) not in seen and not is_closed(held) and type(held) is not range:
             seen[id(held)] = held
             pending += [item for _, item in children(held) or ()]
             pending += attributes_of(held).values()
-
-
-def as_text(value: Any) -> str | None:
-    """Text that is equal for equal values of a kind that has no members. ``None`` stays."""
-    if value is None or type(value) is str:
-        return value
-    if isinstance(value, Enum):
-        return f"{type(value).__name__}({value.value})"
-    if isinstance(value, set | frozenset):
-        return str(sorted(repr(item.tolist() if is_array(item) else item) for item in value))
-    if isinstance(value, _KNOWN_BY_NAME) and hasattr(value, "__qualname__"):
-        return f"{value.__module__}.{value.__qualname__}"
-    return repr(value)
-
-
-def lineage(kind: type) -> list[str]:
-    """The names of a class and of those it inherits from, which is all that a snapshot keeps."""
-    return [base.__name__ for base in kind.__mro__[:-1]]
+    return False
 
 
 def _is_dataclass(value: Any) -> bool:
     return dataclasses.is_dataclass(value) and not isinstance(value, type)
 
 
-def _container_members(container: Any, items: Items) -> Members:
-    """The items of a container, and what else is set on it.
+def _is_same(one: Any, other: Any) -> bool:
+    """Whether two values are one. A pickle writes a number again each time that it meets it."""
+    return one is other or (type(one) is type(other) and type(one) in _NUMBERS and one == other)
 
-    Arrays there need a partner, as items do. Public settings, such as a scale, are static.
-    """
-    if is_tensor_map(container) or not (attributes := attributes_of(container)):
-        return Members(items)
-    held = dict(items)
-    if not isinstance(container, Mapping | Sequence):
-        return _dataclass_members(container, held, attributes)
-    if isinstance(container, UserDict | UserList):
-        attributes.pop("data", None)
-    in_items = {id(array) for array in _arrays_in(list(held.values()))}
-    is_standard = isinstance(container, _STANDARD)
-    arrays, settings = {}, {}
-    for name, value in attributes.items():
-        # Another class may keep an open file here, or the data that it makes its items from.
-        if not (is_standard or type(value) in (*_NUMBERS, list, tuple) or is_array(value)):
-            continue
-        inside = {id(array) for array in _arrays_in(value)}
-        is_beside = bool(inside - in_items)
-        is_shown = isinstance(getattr(type(container), name.lstrip("_"), None), property)
-        if is_shown and type(value) in _NUMBERS:
-            name = name.lstrip("_")
-        if is_beside and (is_standard or is_array(value)):
-            arrays[name] = value
-        elif not (name.startswith("_") or name in held) and (
-            is_beside or (not inside and (is_standard or is_numeric(value)))
-        ):
-            settings[name] = value
-    return Members(held.items(), arrays.items(), settings.items())
+
+def _stores(attribute: Any, held: Members) -> bool:
+    """Whether an attribute is just where a container keeps its items."""
+    if not isinstance(attribute, Mapping | list | tuple):
+        return False
+    stored, items = dict(children(attribute) or ()), dict(held.items)
+    return stored.keys() == items.keys() and all(stored[key] is items[key] for key in items)
 
 
 def _dataset_members(dataset: Any) -> Members:
@@ -256,27 +321,38 @@ def _dataset_members(dataset: Any) -> Members:
     used = {name for variable in dataset.data_vars.values() for name in variable.coords}
     unused = [name for name in dataset.coords if name not in used]
     coords = [(f"@coords.{name}", dataset.coords[name].variable) for name in unused]
-    return Members(dataset.items(), (), coords) if len(dataset) else Members(coords)
+    stated = [(f"@{name}", held) for name, held in stated_in(dataset.attrs).items()]
+    return Members(dataset.items(), (), coords + stated) if len(dataset) else Members(coords)
 
 
-def _dataclass_members(value: Any, fields: dict[str, Any], attributes: dict[str, Any]) -> Members:
+def stated_in(attrs: Mapping[Any, Any]) -> dict[Any, Any]:
+    """The ``attrs`` of xarray or pandas that bear on the values: numbers, units and a calendar."""
+    return {
+        name: held
+        for name, held in attrs.items()
+        if name in ("units", "calendar") or not is_text_or_code(held)
+    }
+
+
+def _dataclass_members(value: Any, fields: dict[str, Any]) -> Members:
     """Functions in a pytree's static fields are made anew each time, so ``==`` cannot tell."""
+    others = {name: held for name, held in attributes_of(value).items() if name not in fields}
     static = {
         field.name: fields.pop(field.name)
         for field in dataclasses.fields(value)
         if (field.metadata.get("static") or field.metadata.get("pytree_node") is False)
         and _is_code(fields.get(field.name))
     }
-    known = {*fields, *static}
-    others = {name: held for name, held in attributes.items() if name not in known}
-    return Members(fields.items(), others.items(), static.items())
+    lineage = () if fields or others or static else (type(value).__name__,)
+    return Members(fields.items(), others.items(), static.items(), OBJECT, lineage)
 
 
 def _wrapper_members(tensor: Any) -> Members:
     names, _ = tensor.__tensor_flatten__()  # The context is made from the other attributes.
     others = {name: held for name, held in attributes_of(tensor).items() if name not in names}
     own = {"@class": type(tensor).__name__, "@shape": (*tensor.shape,), "@dtype": tensor.dtype}
-    return Members([(name, getattr(tensor, name)) for name in names], (), (own | others).items())
+    inner = [(name, getattr(tensor, name)) for name in names]
+    return Members(inner, (), (own | extras_in(others)).items(), "wrapper")
 
 
 def _pytree_members(value: Any) -> Members | None:
@@ -285,7 +361,9 @@ def _pytree_members(value: Any) -> Members | None:
     if node is None:
         return None
     keyed, context = node
-    return Members([(_key_of(key), child) for key, child in keyed], (), [("@static", context)])
+    static = attributes_of(value) if context is value else context
+    items = [(_key_of(key), child) for key, child in keyed]
+    return Members(items, (), [("@static", static)], "pytree")
 
 
 def _jax_node(value: Any) -> tuple[Items, Any] | None:

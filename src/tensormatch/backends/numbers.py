@@ -2,12 +2,12 @@
 
 import marshal
 from collections.abc import Sequence
+from enum import Enum
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from tensormatch.backends.members import number_attributes
 from tensormatch.backends.numpy_arrays import array_view
 from tensormatch.core.dtypes import DTYPES, DType, dtype_of
 from tensormatch.core.errors import Error
@@ -109,7 +109,7 @@ def _view_of_items(value: Any, items: Any, kinds: set[type], shape: list[int]) -
                 return Listed(typed.data, typed.dtype).replace(listed=value)
         if not all(issubclass(kind, (*_NUMBERS, np.int64, np.bool_)) for kind in kinds):
             return None
-        if shape and any(map(number_attributes, items)):
+        if shape and any(map(_has_attributes, items)):
             return None  # As one tensor, they would lose their attributes.
         items = [np.asarray(item).item() for item in items]
         kinds = set(map(type, items))
@@ -121,6 +121,10 @@ def _view_of_items(value: Any, items: Any, kinds: set[type], shape: list[int]) -
     if data is None:
         return None
     return Numbers(data.reshape(shape), value, nominal, not whole and int in kinds)
+
+
+def _has_attributes(number: Any) -> bool:
+    return bool(getattr(number, "__dict__", None)) and not isinstance(number, Enum)
 
 
 def _floats(items: Any) -> np.ndarray | None:

@@ -10,6 +10,11 @@ def joined(path: str, key: object) -> str:
     return f"{path}.{key}" if path and key != "" else path or str(key)
 
 
+def attached(path: str, key: object) -> str:
+    """`joined`, but a key such as ``@scale`` names something set on ``path``, and needs no dot."""
+    return f"{path}{key}" if str(key).startswith("@") else joined(path, key)
+
+
 def parent_of(path: str) -> str:
     """``path`` without its last key."""
     return path.rpartition(".")[0]
@@ -30,7 +35,7 @@ class Glob:
     def __init__(self, patterns: Iterable[str]) -> None:
         self.patterns = tuple(patterns)
         spellings = (spelled for p in self.patterns for spelled in (p, p.replace("[", "[[]")))
-        choices = [translate(spelled + below) for spelled in spellings for below in ("", ".*")]
+        choices = [translate(spelled + below) for spelled in spellings for below in ("", "[.@]*")]
         self._regex = re.compile("|".join(dict.fromkeys(choices)) or "(?!)")
 
     def __call__(self, path: str) -> bool:

@@ -4,8 +4,9 @@ import json
 from importlib import import_module
 from typing import Any
 
+from tensormatch.backends.containers import Holder
 from tensormatch.core.errors import Error
-from tensormatch.core.paths import joined
+from tensormatch.core.paths import attached, joined
 from tensormatch.core.view import View
 from tensormatch.formats import limits
 from tensormatch.formats.io.source import File, Labeled, Source
@@ -21,6 +22,8 @@ class Contents(Labeled):
         self.views: dict[str, View] = {}
         self.skipped: dict[str, str] = {}
         self.auxiliary: dict[str, Any] = {}
+        self.holders: dict[str, Holder] = {}
+        """The objects, groups and datasets that have a place for attributes."""
         self.metadata: dict[str, str] = {}
         self.configs: dict[str, dict[str, Any] | Error] = {}
         self.graphs: dict[str, dict[str, Operator]] = {}
@@ -46,9 +49,11 @@ class Contents(Labeled):
         for key, view in other.views.items():
             self.add(joined(prefix, key), view)
         for key, kind in other.skipped.items():
-            self.skipped[joined(prefix, key)] = kind
+            self.skipped[attached(prefix, key)] = kind
         for key, value in other.auxiliary.items():
-            self.auxiliary[joined(prefix, key)] = value
+            self.auxiliary[attached(prefix, key)] = value
+        for key, holder in other.holders.items():
+            self.holders[attached(prefix, key)] = holder
         self.merge_settings(other, prefix)
 
     def merge_settings(self, other: "Contents", prefix: str) -> None:

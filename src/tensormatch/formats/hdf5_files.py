@@ -7,7 +7,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from tensormatch.backends.containers import leaves
+from tensormatch.backends.containers import Holder, leaves
 from tensormatch.core.boxes import Box, Shape, extent
 from tensormatch.core.dtypes import DType, dtype_of
 from tensormatch.core.paths import joined
@@ -82,9 +82,11 @@ def _read(source: Source, dtype: DType | None) -> Contents:
 
 def _add_attributes(contents: Contents, path: str, holder: Any) -> None:
     """Add the attributes that hold numbers or a unit, such as a scale factor, as auxiliary."""
+    contents.holders[path] = Holder("HDF5", has_extras=True)
     for name in holder.attrs:
         attribute, key = holder.attrs.get_id(name), f"{path}@{name}"
-        if attribute.shape is None or not all(attribute.shape):
+        is_layout = name.startswith(("_Netcdf4", "_nc3"))  # How netCDF numbers its dimensions.
+        if is_layout or attribute.shape is None or not all(attribute.shape):
             continue
         if _holds_numbers(attribute.dtype):
             contents.add_auxiliary(key, "attribute", holder.attrs[name])

@@ -123,5 +123,6 @@ def _load(location: Location) -> TensorMap:
         contents.views, contents.metadata, format=contents.format, path=location.given
     )
     loaded.skipped, loaded.auxiliary = contents.skipped, contents.auxiliary
+    loaded._holders = contents.holders
     loaded.configs, loaded.graphs = contents.configs, contents.graphs
     return loaded

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tensormatch.backends.containers import Leaves, Other, Printed, Unreadable, Walk, walk
+from tensormatch.backends.containers import Leaves, Other, Unreadable, Walk, walk
+from tensormatch.backends.text import Printed
 from tensormatch.core.errors import Error
 from tensormatch.core.view import View
 from tensormatch.formats.io.source import File, label_of
@@ -47,7 +48,7 @@ def save(
     try:
         is_empty = isinstance(tensors, TensorMap) and not tensors and not tensors.skipped
         found = walk({} if is_empty else tensors)
-        views = _storable_views(found.leaves)
+        views = _storable_views(found.stored())
         _refuse_loss(found, path)
         if not all(isinstance(text, str) for entry in metadata.items() for text in entry):
             raise Error("metadata must map strings to strings")

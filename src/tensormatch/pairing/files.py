@@ -30,7 +30,7 @@ def reconcile(
     Returns both sides' leaves, notes on what was undone, and the type of each thing that is
     listed but not compared. No path is renamed yet.
     """
-    if not any(side.files or side.details or side.objects for side in (actual, expected)):
+    if not any(side.files or side.details or side.holders for side in (actual, expected)):
         return actual.leaves, expected.leaves, [], {}
     sides = {"actual": actual, "expected": expected}
     notes: list[str] = []

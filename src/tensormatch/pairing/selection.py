@@ -28,9 +28,10 @@ class Selection(NamedTuple):
         return self.exclude is None or not any(map(self.exclude, spellings))
 
     def renamed(self, path: str) -> str:
-        """The new name of one of actual's paths."""
+        """The new name of one of actual's paths. What is set on a tensor follows that tensor."""
         for pattern, replacement in self.renames:
-            path = pattern.sub(replacement, path)
+            owner, at, attribute = (path, "", "") if pattern.search(path) else path.partition("@")
+            path = pattern.sub(replacement, owner) + at + attribute
         return path
 
     def renamed_toward(self, actual: Container[str], path: str) -> str:

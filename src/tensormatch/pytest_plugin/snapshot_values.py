@@ -7,11 +7,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from tensormatch.backends.containers import Leaves, Other, Unreadable, Walk, leaves, walk
-from tensormatch.backends.members import lineage
+from tensormatch.backends.containers import Holder, Leaves, Other, Unreadable, Walk, leaves, walk
 from tensormatch.backends.numbers import Numbers, numbers_view
+from tensormatch.backends.text import VALUES, Printed
 from tensormatch.core.errors import Error
-from tensormatch.core.paths import joined
 from tensormatch.core.view import View
 from tensormatch.formats import save
 from tensormatch.tensor.tensor_map import TensorMap
@@ -19,32 +18,27 @@ from tensormatch.tensor.tensor_map import TensorMap
 VERSION = "1"
 _VERSION_KEY = "snapshot_format"
 _OTHERS = "snapshot_others"
-"""Text, ``None`` and empty dicts, by path."""
+"""Text, ``None``, empty dicts, and ints that no dtype holds, by path."""
 _NUMBERS = "snapshot_numbers"
 """The tensors that were Python's numbers, each with the flat positions of ints among floats."""
 _AUXILIARY = "snapshot_auxiliary"
 """The paths that are compared only if the new value has them too."""
 _LABELS = "snapshot_labels"
-_OBJECTS, _ARRAYS = "snapshot_objects", "snapshot_arrays"
-"""The class of each object and of each array: its module, and its `lineage`."""
-_PLAIN_ARRAYS = ("numpy", "torch", "builtins")
-"""The modules whose arrays have no attributes that count, so that their class is not needed."""
+_HOLDERS = "snapshot_holders"
+_PRINTED = "snapshot_printed"
+"""The class of each value that is kept as the text that it prints as, such as a date."""
 
 
 def write(value: Any, path: Path, test: str) -> None:
-    found = walk(value)
+    found = walk(value).with_files()
     auxiliary = {key: leaf for key, leaf in _auxiliary(found).items() if key not in found.leaves}
     tensors, others = _split(found.leaves | auxiliary)
     notes = {
         _OTHERS: others,
+        _PRINTED: {key: text.kind for key, text in others.items() if isinstance(text, Printed)},
         _NUMBERS: {key: _ints(view) for key, view in tensors.items() if isinstance(view, Numbers)},
         _AUXILIARY: list(auxiliary),
-        _OBJECTS: {key: _described(kind) for key, kind in found.objects.items()},
-        _ARRAYS: {
-            key: _described(kind)
-            for key, kind in found.arrays.items()
-            if kind.__module__ not in _PLAIN_ARRAYS
-        },
+        _HOLDERS: found.holders,
         _LABELS: {
             key: {axis: _Labels.of(index) for axis, index in view.labels.items()}
             for key, view in tensors.items()
@@ -64,25 +58,30 @@ def rebuilt(stored: TensorMap) -> Walk:
             f"tensormatch reads version {VERSION}; upgrade tensormatch"
         )
     try:
-        names = (_OTHERS, _NUMBERS, _AUXILIARY, _LABELS, _OBJECTS, _ARRAYS)
+        names = (_OTHERS, _PRINTED, _NUMBERS, _AUXILIARY, _LABELS, _HOLDERS)
         notes = {name: json.loads(metadata.get(name, "{}")) for name in names}
         values = _restored(stored.views(), notes[_NUMBERS], notes[_LABELS]) | notes[_OTHERS]
+        for key, kind in notes[_PRINTED].items():
+            values[key] = _as_printed(values[key], kind)
         details = {key: values.pop(key) for key in notes[_AUXILIARY]}
-        return walk(values)._replace(
-            details=details, objects=_stand_ins(notes[_OBJECTS]), arrays=_stand_ins(notes[_ARRAYS])
-        )
+        holders = {
+            key: Holder(form, tuple(lineage), has_extras)
+            for key, (form, lineage, has_extras) in notes[_HOLDERS].items()
+        }
+        return walk(values)._replace(details=details, holders=holders)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise Error(f"{metadata['path']}: the snapshot's metadata is damaged") from error
 
 
 def _auxiliary(found: Walk) -> Leaves:
-    held = found.details | {
-        joined(root, key): value
-        for root, file in found.files.items()
-        for key, value in file.auxiliary.items()
-        if not isinstance(value, bytes)  # They are text, which JSON would not keep as bytes.
-    }
-    return {key: leaf for root, value in held.items() for key, leaf in leaves(value, root).items()}
+    held: Leaves = {}
+    for path, detail in found.details.items():
+        held |= {path: detail} if isinstance(detail, Unreadable) else leaves(detail, path)
+    return held
+
+
+def _as_printed(text: str, kind: str) -> Printed | bytes:
+    return text.encode("latin-1") if kind == "bytes" else Printed(text, kind)
 
 
 def _split(found: Leaves) -> tuple[dict[str, View], dict[str, Any]]:
@@ -90,10 +89,16 @@ def _split(found: Leaves) -> tuple[dict[str, View], dict[str, Any]]:
     for key, leaf in found.items():
         if isinstance(leaf, Unreadable):
             raise leaf.error
-        if not isinstance(leaf, Other):
+        if isinstance(leaf, Numbers) and leaf.data.dtype == object and leaf.type_name != "complex":
+            others[key] = leaf.data.tolist()
+        elif not isinstance(leaf, Other):
             tensors[key] = leaf
         elif leaf.value is None or isinstance(leaf.value, str | dict):  # The dict is empty.
             others[key] = leaf.value
+        elif isinstance(leaf.value, bytes):
+            others[key] = Printed(leaf.value.decode("latin-1"), "bytes")
+        elif isinstance(leaf.value, VALUES):
+            others[key] = Printed.of(leaf.value)
         else:
             raise Error(
                 "a snapshot holds tensors, numbers, strings and None, but "
@@ -115,21 +120,6 @@ def _restored(views: dict[str, Any], numbers: Any, labels: Any) -> dict[str, Any
     for key, axes in labels.items():
         views[key] = views[key].replace(labels={axis: _Labels(axes[axis]) for axis in axes})
     return views
-
-
-def _described(kind: type) -> list[str]:
-    return [kind.__module__, *lineage(kind)]
-
-
-def _stand_ins(described: dict[str, list[str]]) -> dict[str, type]:
-    """Empty classes with the stored names and ancestors. Nothing is imported for them."""
-    classes = {}
-    for key, (module, *names) in described.items():
-        kind: type = object
-        for name in reversed(names):
-            kind = type(name, (kind,), {"__module__": module})
-        classes[key] = kind
-    return classes
 
 
 class _Labels(list[Any]):

@@ -6,6 +6,7 @@ from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from tensormatch.backends import view_of
+from tensormatch.backends.containers import Holder
 from tensormatch.core.boxes import row_major_strides
 from tensormatch.core.errors import Error
 from tensormatch.core.view import View
@@ -80,6 +81,8 @@ class TensorMap(Mapping[str, "Tensor"]):
         subfolder's path, and any other under its own."""
         self.graphs: dict[str, dict[str, Operator]] = {}
         """Each ONNX graph by its file's path, with its nodes by the names of their results."""
+        self._holders: dict[str, Holder] = {}
+        """The file's objects, groups and datasets that have a place for attributes."""
         self._shadowed: dict[str, str | None] = {}
         """The file's own ``format`` and ``path`` entries, which `load` has overwritten."""
         for key, value in tensors.items() if isinstance(tensors, Mapping) else tensors:

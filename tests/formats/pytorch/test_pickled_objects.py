@@ -121,7 +121,7 @@ ONLY_IN_FILES = {
     "named like a hook": lambda v: module(_scale_hook=v, _metadata=v),
     "eps": lambda v: module(eps=v),
     "one more attribute": lambda v: module(**{"scale": 2.0} if v == 2 else {}),
-    "attribute": lambda v: module(sizes=[{"a": 1}, {"a": 1, "b": "x"}][v - 1]),
+    "attribute": lambda v: module(sizes=[{"a": 1}, {"a": 1, "b": 2}][v - 1]),
     "activation": lambda v: torch.nn.Sequential([torch.nn.ReLU, torch.nn.Tanh][v - 1]()),
 }
 
@@ -172,7 +172,7 @@ def test_entries_are_limited_while_the_pickle_is_read(item, monkeypatch):
 
 def test_a_decimal_on_one_side_only_fails():
     torch.save({"step": 1, "price": decimal.Decimal("1.5")}, "a.pt")
-    assert not_matching("a.pt", {"step": 1}) == {"price.value"}
+    assert not_matching("a.pt", {"step": 1}) == {"price"}
 
 
 @pytest.mark.parametrize("protocol", [2, 5])

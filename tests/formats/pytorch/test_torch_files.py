@@ -86,8 +86,8 @@ def test_tensors_in_attributes_are_set_aside(saved):
     model.weight_hh_l0.scale = torch.full((1,), 2.0)
     tagged.scale, ordered.scale = torch.full((1,), 3.0), torch.full((1,), 4.0)
     loaded = saved({"model": model, "tagged": tagged, "ordered": ordered})
-    paths = "model", "model.weight_hh_l0", "tagged", "ordered"
-    scales = {f"{p}.scale": [n] for n, p in enumerate(paths, 1)}
+    paths = "model.", "model.weight_hh_l0@", "tagged@", "ordered."
+    scales = {f"{p}scale": [n] for n, p in enumerate(paths, 1)}
     tm.assert_equal(loaded.auxiliary, scales, ignore_unexpected=True)
     assert loaded.skipped.keys() == loaded.auxiliary.keys()
 
@@ -220,7 +220,7 @@ def test_shared_containers_cannot_multiply_without_end(leaf):
         (b"\x96" + (1 << 40).to_bytes(8, "little"), "cut short"),
         (b"Nr\xff\xff\xff\xff", "cut short"),
         (b"\x82\x01.", "damaged"),
-        (pickle.dumps({"a.b": 1, "a": {"b": 2}}), "repeated"),
+        (pickle.dumps({"a.b": 1, "a": {"b": 2}}), "two values have the path"),
     ],
 )
 def test_bad_pickles(content, cause):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorstore
 
-from tensormatch.backends.containers import leaves
+from tensormatch.backends.containers import Holder, leaves
 from tensormatch.core.boxes import Box, Shape, blocks_touched, extent, holds, with_range, within
 from tensormatch.core.dtypes import dtype_of
 from tensormatch.core.view import View
@@ -29,6 +29,7 @@ _held_bands = Recent(2)
 
 def read(folder: Location) -> Contents:
     contents = Contents("zarr", folder.label)
+    contents.holders[""] = Holder("Zarr", has_extras=True)
     for key, leaf in leaves(_attributes(folder)).items():
         if isinstance(leaf, View):
             contents.add_auxiliary(f"@{key}", "attribute", leaf)

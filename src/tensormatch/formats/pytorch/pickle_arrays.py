@@ -43,7 +43,7 @@ def array_contents(source: Source, key: str, call: Call) -> dict[str, Any] | Non
     array = _parsed(call)
     if array is None:
         return None
-    shape, declared = checked_shape(source, key, array.sizes), _numpy_dtype(array.dtype)
+    shape, declared = checked_shape(source, key, array.sizes), numpy_dtype(array.dtype)
     if isinstance(array.data, list):
         return _objects(array.data, shape, getattr(declared, "names", None))
     if declared is None or (isinstance(declared, np.dtype) and _is_opaque(declared)):
@@ -72,7 +72,7 @@ def subclass_state(call: Call) -> Any:
 def scalar_of(call: Call) -> Any:
     """The value of a NumPy scalar that is no object, or else ``None``."""
     array = _parsed(call) if call.maker.endswith(".scalar") else None
-    dtype = array and _numpy_dtype(array.dtype)
+    dtype = array and numpy_dtype(array.dtype)
     if array is None or not isinstance(dtype, np.dtype) or _is_opaque(dtype):
         return None
     return np.frombuffer(bytes_of(array.data), dtype)[0]
@@ -131,7 +131,7 @@ def _objects(items: list[Any], shape: Shape, names: tuple[str, ...] | None) -> d
     }
 
 
-def _numpy_dtype(call: Any) -> np.dtype | DType | None:
+def numpy_dtype(call: Any) -> np.dtype | DType | None:
     """The dtype that ``call`` would build. Its state is laid out by ``numpy.dtype.__reduce__``."""
     if isinstance(call, np.dtype):
         return call
@@ -139,13 +139,13 @@ def _numpy_dtype(call: Any) -> np.dtype | DType | None:
         return None
     code, (_, order, subarray, names, fields, itemsize, *rest) = call.args[0], call.state
     if names is not None:
-        formats = [_numpy_dtype(fields[name][0]) for name in names]
+        formats = [numpy_dtype(fields[name][0]) for name in names]
         if not all(isinstance(part, np.dtype) for part in formats):
             return None
         layout = {"offsets": [fields[name][1] for name in names], "itemsize": itemsize}
         return np.dtype({"names": names, "formats": formats, **layout})  # type: ignore[call-overload]
     if subarray is not None:
-        base = _numpy_dtype(subarray[0])
+        base = numpy_dtype(subarray[0])
         return np.dtype((base, subarray[1])) if isinstance(base, np.dtype) else None
     if name := name_of(code):
         return DTYPES.get(name.removeprefix("ml_dtypes."))

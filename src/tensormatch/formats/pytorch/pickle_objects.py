@@ -1,11 +1,30 @@
-"""What each object of a pickle holds, told from the call that would rebuild it."""
+"""What each object of a pickle holds, told from the call that would rebuild it.
+
+The answers are those that `backends.members` gives for the object itself.
+"""
 
 import re
-from collections.abc import Collection
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from datetime import date, datetime, time, timedelta, timezone
+from decimal import Decimal
+from fractions import Fraction
+from pathlib import PurePosixPath
+from typing import Any
 
+from tensormatch.backends.meaning import array_extras
+from tensormatch.backends.members import (
+    MODULE_PARTS,
+    OBJECT,
+    Members,
+    extras_in,
+    keyed_members,
+    module_members,
+    named,
+    with_extras,
+)
+from tensormatch.backends.text import Printed
 from tensormatch.core.paths import last_key
-from tensormatch.formats.pytorch.pickle_arrays import scalar_of
+from tensormatch.formats.pytorch.pickle_arrays import numpy_dtype, scalar_of
 from tensormatch.formats.pytorch.unpickler import Call, bytes_of, name_of
 
 _MAPPINGS = ("collections.OrderedDict", "collections.defaultdict", "collections.Counter")
@@ -14,38 +33,41 @@ _SAME_AS_ARGUMENT = re.compile(
     r"torch\.Size|torch\.jit\._pickle\.(build_\w*list|restore_type_tag)"
     r"|torch\._utils\._rebuild_device_tensor_from\w+"
 )
-_MODULE_PARTS = ("_parameters", "_buffers", "_modules")
-_MODULE_MACHINERY = re.compile(
-    r"_\w*(forward|backward|state_dict|hf)_\w*hooks?\w*|_non_persistent_buffers_set"
-)
-_TEXT_OR_CODE = re.compile(r"set|pathlib\..*|torch\.device|functools\.partial|logging\.getLogger")
+_VALUES: dict[str, Callable[..., Any]] = {
+    "builtins.complex": complex,
+    "builtins.slice": slice,
+    "datetime.date": date,
+    "datetime.datetime": datetime,
+    "datetime.time": time,
+    "datetime.timedelta": timedelta,
+    "datetime.timezone": timezone,
+    "decimal.Decimal": Decimal,
+    "fractions.Fraction": lambda *terms: Fraction(*map(int, str(terms[0]).split("/")), *terms[1:]),
+    "logging.getLogger": lambda name=None: "Logger",
+    "torch.device": lambda *parts: ":".join(map(str, parts)),
+}
+"""Our own ways to build the values that are compared whole, from arguments that are plain too."""
+_PLAIN = (int, float, str, bytes, type(None), timedelta, timezone)
 _LONGEST_RANGE = 1 << 20
 
-Named = Collection[tuple[Any, Any]]
 
-
-class Parts(NamedTuple):
-    """What an object holds, by name."""
-
-    members: Named = ()
-    """What must be compared."""
-    attributes: Named = ()
-    """What a module, tensor or dict has besides. A state dict leaves these out."""
-    kind: str | None = None
-    """The class of an object that is no plain container, module or tensor."""
-
-
-def simplified(value: Any) -> Any:
-    """The number, bytes or list that a call stands for; else ``value``."""
+def simplified(value: Any, depth: int = 0) -> Any:
+    """The number, date, text, bytes or list that a call stands for; else ``value``."""
     if not isinstance(value, Call):
-        return value
+        return name_of(value) or value
     maker, args = value.maker, value.args
     if _SAME_AS_ARGUMENT.fullmatch(maker):
         return args[0]
     if maker in ("_codecs.encode", "builtins.bytes", "builtins.bytearray"):
         return bytes_of(value)
-    if maker == "builtins.complex":
-        return complex(*args)
+    if maker in _VALUES and depth < 3 and len(args) <= 3:
+        plain = [simplified(arg, depth + 1) for arg in args]
+        if all(isinstance(arg, _PLAIN) for arg in plain):
+            return _built(value, plain)
+    if maker.startswith("pathlib.") and all(isinstance(arg, str) for arg in args):
+        return str(PurePosixPath(*args))
+    if maker == "numpy.dtype":
+        return repr(numpy_dtype(value))
     if maker == "collections.deque":
         return [*args[0], *value.items] if args and args[0] else value.items
     if maker in ("builtins.range", "builtins.xrange") and not range(*args)[_LONGEST_RANGE:]:
@@ -55,61 +77,84 @@ def simplified(value: Any) -> Any:
     return value
 
 
-def parts_of(value: Any) -> Parts | None:
-    """The parts of a container or object that is no tensor, or ``None`` for text and names."""
-    if isinstance(value, dict):
-        return Parts(value.items())
-    if isinstance(value, list | tuple):
-        return Parts(list(enumerate(value)))
-    if isinstance(value, set | frozenset):
-        return _set_parts(value)
-    if not isinstance(value, Call):
+def _built(call: Call, args: list[Any]) -> Any:
+    try:
+        return _VALUES[call.maker](*args)
+    except (ArithmeticError, TypeError, ValueError):  # Python 2 wrote a date's bytes as text.
+        return call
+
+
+def enum_text(call: Call) -> Printed | None:
+    """The text that an enum's member has in memory, for a call that may stand for one."""
+    is_bare = call.state is None and not (call.items or call.entries)
+    if not (is_bare and len(call.args) == 1 and isinstance(call.args[0], int | str)):
         return None
-    if value.maker in _SETS:
-        return _set_parts(value.args[0] if value.args else ())
-    if value.maker.startswith("torch._utils._rebuild_parameter"):  # Around a wrapper subclass.
-        return Parts([("", value.args[0])], tensor_attributes(value))
-    if value.maker.startswith("torch._tensor._rebuild_from_type"):
-        return _wrapper_parts(value)
-    state, entries = _attributes(value.state), [*value.entries.items()]
-    if value.maker in _MAPPINGS:  # Counters, and Python 2, pass their entries as an argument.
-        given = [arg for arg in value.args if isinstance(arg, dict | list)]
-        state.pop("_metadata", None)  # The versions of a state dict's modules.
-        return Parts([*dict(*given).items(), *entries], state.items())
-    if all(part in state for part in _MODULE_PARTS):
-        return _module_parts(value, state)
-    if value.maker.startswith("__torch__.") and isinstance(value.state, dict):
-        return _script_module_parts(value, state)
-    if value.maker == "decimal.Decimal":  # Its argument is text, which one side may lack.
-        state["value"] = float(value.args[0].replace("sNaN", "NaN"))
-    if entries:  # A dict of some other class, which may repeat its entries in arguments or state.
-        repeated = {id(None), *map(id, value.entries.values())}
-        passed = [(f"@{at}", arg) for at, arg in enumerate(value.args) if id(arg) not in repeated]
-        others = [pair for pair in state.items() if pair[0] not in value.entries]
-        return Parts(entries, [*passed, *others])
-    return Parts([*enumerate([*value.args, *value.items]), *state.items()], (), _class_of(value))
+    return Printed(f"{last_key(call.maker)}({call.args[0]})", call.maker)
 
 
-def is_opaque(value: Any, parts: Parts) -> bool:
-    """Whether an object is more than its named attributes, as an enum or an exception is."""
-    if parts.kind is None or _TEXT_OR_CODE.fullmatch(parts.kind):
-        return False
-    return not value.state or any(not name_of(arg) and arg is not None for arg in value.args)
+def set_items(value: Any) -> Any:
+    """The items of a set, or ``None`` for anything else."""
+    if isinstance(value, Call) and value.maker in _SETS:
+        return value.args[0] if value.args else ()
+    return value if isinstance(value, set | frozenset) else None
 
 
-def tensor_attributes(call: Call) -> Named:
+def members_of(call: Call) -> Members:
+    """The members of a container or object that is no array."""
+    if call.maker.startswith("torch._utils._rebuild_parameter"):  # Around a wrapper subclass.
+        return (tensor_extras(call) or Members())._replace(items=[("", call.args[0])])
+    if call.maker.startswith("torch._tensor._rebuild_from_type"):
+        return _wrapper_members(call)
+    if call.maker == "functools.partial":
+        parts = zip(("func", "args", "keywords"), call.state, strict=False)
+        return Members((), list(parts), (), OBJECT, ("partial",))
+    kind, args = class_of(call), _arguments(call)
+    state = {name: held for name, held in named(call.state).items() if not _is_device(held)}
+    if kind in _MAPPINGS:  # Counters, and Python 2, pass their entries as an argument.
+        given = [arg for arg in args if isinstance(arg, dict | list)]
+        return with_extras(keyed_members((dict(*given) | call.entries).items()), state, kind)
+    if all(part in state for part in MODULE_PARTS):
+        return _module_members(kind, state)
+    if kind.startswith("__torch__.") and isinstance(call.state, dict):
+        return _script_module_members(kind, state)
+    if call.entries or call.items:  # A subclass of dict or list, whose arguments may repeat those.
+        repeated = {id(None), *map(id, call.entries.values())}
+        passed = {f"@{at}": arg for at, arg in enumerate(args) if id(arg) not in repeated}
+        listed = [("", call.items)] if call.items else []
+        return with_extras(keyed_members([*call.entries.items(), *listed]), passed | state, kind)
+    # A class goes by its bare name, since its module moves between versions of a library.
+    return Members(enumerate(args), state.items(), (), OBJECT, (last_key(kind),))
+
+
+def class_of(call: Call) -> str:
+    return (_is_copied(call) and name_of(call.args[0])) or call.maker.removeprefix("builtins.")
+
+
+def tensor_extras(call: Call) -> Members | None:
     """The attributes that were set on a tensor or parameter."""
-    has_state = call.maker.endswith("_with_state") or "_rebuild_from_type" in call.maker
-    attributes = _attributes(call.args[3]) if has_state else {}
-    if "_rebuild_from_type" in call.maker and name_of(call.args[1]) != "torch.Tensor":
-        return [(f"@{name}", held) for name, held in attributes.items()]  # As they are in memory.
-    return attributes.items()
+    has_class = "_rebuild_from_type" in call.maker
+    attributes = named(call.args[3]) if has_class or call.maker.endswith("_with_state") else {}
+    is_subclass = has_class and name_of(call.args[1]) != "torch.Tensor"
+    return array_extras(attributes, OBJECT if is_subclass else "")
 
 
-def key_text(name: Any, position: int) -> str:
+def wrapper_of(call: Call) -> tuple[str, dict[Any, Any]] | None:
+    """The class and the attributes, with its ``shape``, of a subclass that wraps other tensors."""
+    if not call.maker.startswith("torch._tensor._rebuild_from_type"):
+        return None
+    maker, kind, args, state = call.args
+    if name_of(maker) != "torch._utils._rebuild_wrapper_subclass":
+        return None
+    return name_of(kind) or "", named(state) | {"shape": args[2]}
+
+
+def is_tensor(value: Any) -> bool:
+    makers = ("torch._utils._rebuild", "torch._tensor._rebuild")
+    return isinstance(value, Call) and value.maker.startswith(makers)
+
+
+def key_text(name: Any) -> str:
     """A dict's key as part of a path."""
-    if is_tensor(name):
-        return str(position)  # An optimizer's state has tensors as keys.
     scalar = scalar_of(name) if isinstance(name, Call) else None
     return str(scalar) if scalar is not None else name if type(name) is str else _spelled(name)
 
@@ -130,97 +175,57 @@ def _spelled(key: Any, room: int = 1 << 12) -> str:
     return f"({listed},)" if len(texts) == 1 else f"({listed})"
 
 
-def enum_text(value: Any) -> str | None:
-    """The text that an enum's member has in memory, for a call that may stand for one."""
-    if not isinstance(value, Call) or value.state is not None or value.items or value.entries:
-        return None
-    is_member = len(value.args) == 1 and isinstance(value.args[0], int | str)
-    return f"{_bare(value.maker)}({value.args[0]})" if is_member else None
+def _is_copied(call: Call) -> bool:
+    return call.maker.startswith(("copyreg.", "copy_reg.")) and bool(call.args)
 
 
-def _attributes(state: Any) -> dict[Any, Any]:
-    """An object's state by name. That of a class with slots is a pair of dicts."""
-    tables = state if isinstance(state, tuple) and len(state) == 2 else (state,)
-    if not all(isinstance(table, dict | None) for table in tables):
-        return {"state": state}
-    return {name: held for table in tables for name, held in (table or {}).items()}
+def _arguments(call: Call) -> list[Any]:
+    """What the class is given. Old protocols pass it, and its base, to a function instead."""
+    if not _is_copied(call):
+        return list(call.args)
+    rest = call.args[2:] if call.maker.endswith("_reconstructor") else call.args[1:]
+    return [arg for arg in rest if arg is not None]
 
 
-def _set_parts(items: Collection[Any]) -> Parts:
-    """A set's order differs between processes, so its items are sorted."""
-    are_numbers = all(isinstance(item, int | float) for item in items)
-    ordered = sorted(items) if are_numbers else sorted(items, key=lambda item: key_text(item, 0))
-    return Parts([("items", ordered)], (), "set")
+def _is_device(value: Any) -> bool:
+    return isinstance(value, Call) and value.maker == "torch.device"
 
 
-def _wrapper_parts(call: Call) -> Parts:
-    """A subclass that keeps its values in other tensors, split as it is in memory."""
+def _wrapper_members(call: Call) -> Members:
+    """A subclass that keeps its values in other tensors."""
     maker, kind, args, state = call.args
-    own: dict[str, Any] = {"@class": _bare(name_of(kind) or "")}
+    own: dict[str, Any] = {"@class": last_key(name_of(kind) or "")}
+    held = {name: each for name, each in extras_in(named(state)).items() if not _is_device(each)}
     if name_of(maker) != "torch._utils._rebuild_wrapper_subclass":
-        return Parts([*enumerate(args), *_attributes(state).items()], own.items())
+        return Members(enumerate(args), held.items(), own.items(), "wrapper")
     own |= {"@dtype": args[1], "@shape": args[2]}
-    held = _attributes(state).items()
-    tensors = [pair for pair in held if is_tensor(pair[1])]
-    others = [pair for pair in held if not is_tensor(pair[1])]
-    return Parts(tensors, [*own.items(), *others]) if tensors else Parts(others, own.items())
+    inner = {name: each for name, each in held.items() if is_tensor(each)} or held
+    others = {name: each for name, each in held.items() if name not in inner}
+    return Members(inner.items(), (), (own | others).items(), "wrapper")
 
 
-def wrapper_of(call: Call) -> tuple[str, dict[Any, Any]] | None:
-    """The class and the attributes, with its ``shape``, of a subclass that wraps other tensors."""
-    if not call.maker.startswith("torch._tensor._rebuild_from_type"):
-        return None
-    maker, kind, args, state = call.args
-    if name_of(maker) != "torch._utils._rebuild_wrapper_subclass":
-        return None
-    return name_of(kind) or "", _attributes(state) | {"shape": args[2]}
+def _module_members(kind: str, state: dict[Any, Any]) -> Members:
+    tables = [state[part] for part in MODULE_PARTS]
+    held = [pair for table in tables for pair in _entries(table)]
+    transient = set_items(state.get("_non_persistent_buffers_set")) or ()
+    return module_members(last_key(kind), state, held, transient)
 
 
-def _module_parts(call: Call, state: dict[Any, Any]) -> Parts:
-    """A module's members are those of its state dict, without ``None`` and transient buffers."""
-    transient = state.get("_non_persistent_buffers_set", ())
-    transient = transient.args[0] if isinstance(transient, Call) else transient
-    held = [pair for part in _MODULE_PARTS for pair in (parts_of(state[part]) or Parts()).members]
-    members = [(name, each) for name, each in held if each is not None and name not in transient]
-    others = [pair for pair in _without_machinery(state) if pair[0] not in _MODULE_PARTS]
-    buffers = [pair for pair in held if pair[0] in transient]
-    return Parts(members, [("@class", _bare(_class_of(call))), *others, *buffers])
-
-
-def _script_module_parts(call: Call, state: dict[Any, Any]) -> Parts:
+def _script_module_members(kind: str, state: dict[Any, Any]) -> Members:
     """TorchScript keeps parameters, submodules and plain attributes all in one dict."""
-    members: list[tuple[Any, Any]] = []
-    others = [("@class", _bare(call.maker))]
-    for name, held in _without_machinery(state):
+    items: list[tuple[Any, Any]] = []
+    extras = [("@class", last_key(kind))]
+    for name, held in extras_in(state).items():
         is_module = isinstance(held, Call) and held.maker.startswith("__torch__.")
-        (members if is_module or _holds_tensors(held) else others).append((name, held))
-    return Parts(members, others)
+        has_tensors = is_tensor(held) or any(is_tensor(each) for _, each in _entries(held))
+        (items if is_module or has_tensors else extras).append((name, held))
+    return Members(items, (), extras, "TorchScript")
 
 
-def _holds_tensors(value: Any) -> bool:
-    parts = None if is_tensor(value) else parts_of(simplified(value))
-    return is_tensor(value) or any(is_tensor(held) for _, held in (parts or Parts()).members)
-
-
-def _without_machinery(state: dict[Any, Any]) -> list[tuple[Any, Any]]:
-    return [
-        (name, held)
-        for name, held in state.items()
-        if not _MODULE_MACHINERY.fullmatch(str(name))
-        and not (isinstance(held, Call) and held.maker == "torch.device")
-    ]
-
-
-def is_tensor(value: Any) -> bool:
-    makers = ("torch._utils._rebuild", "torch._tensor._rebuild")
-    return isinstance(value, Call) and value.maker.startswith(makers)
-
-
-def _class_of(call: Call) -> str:
-    is_copied = call.maker.startswith(("copyreg.", "copy_reg.")) and call.args
-    return (is_copied and name_of(call.args[0])) or call.maker.removeprefix("builtins.")
-
-
-def _bare(name: str) -> str:
-    """A class's name without its module, which moves between versions of a library."""
-    return last_key(name)
+def _entries(container: Any) -> list[tuple[Any, Any]]:
+    container = simplified(container)
+    if isinstance(container, Call):
+        return list(members_of(container).items)
+    if isinstance(container, list | tuple):
+        return list(enumerate(container))
+    return list(container.items()) if isinstance(container, dict) else []

@@ -1,109 +1,142 @@
-"""Finds the tensors and numbers among the objects of a pickle.
+"""Finds the tensors and numbers among the objects of a pickle, by the walk that memory gets.
 
 Whatever holds a number becomes a tensor, however deep in an unknown object it lies. Text, and the
-attributes that a state dict leaves out, become auxiliary. Nothing is only listed.
+extras that a state dict leaves out, become auxiliary. Nothing is only listed.
 """
 
 from typing import Any
 
-from tensormatch.backends.containers import RequiredKind
-from tensormatch.backends.numbers import numbers_view
+from tensormatch.backends.containers import Other, RequiredKind, Role, Seen, Walk, Walker
+from tensormatch.backends.meaning import array_extras
+from tensormatch.backends.members import OBJECT, Members, keyed_members, named
+from tensormatch.backends.numbers import Listed, numbers_view
+from tensormatch.backends.text import Printed
 from tensormatch.core.errors import Error
-from tensormatch.core.paths import joined
+from tensormatch.core.paths import last_key, parent_of
 from tensormatch.core.quantized import torchao
 from tensormatch.core.view import View
 from tensormatch.formats import limits
 from tensormatch.formats.contents import Contents
-from tensormatch.formats.io.source import Held, Source
-from tensormatch.formats.pytorch.pickle_arrays import array_contents, subclass_state
+from tensormatch.formats.io.source import Source
+from tensormatch.formats.pytorch.pickle_arrays import array_contents, scalar_of, subclass_state
 from tensormatch.formats.pytorch.pickle_objects import (
-    Named,
-    Parts,
+    class_of,
     enum_text,
-    is_opaque,
     is_tensor,
     key_text,
-    parts_of,
+    members_of,
+    set_items,
     simplified,
-    tensor_attributes,
+    tensor_extras,
     wrapper_of,
 )
 from tensormatch.formats.pytorch.tensors import Storage, tensor_view
-from tensormatch.formats.pytorch.unpickler import Call, name_of
-from tensormatch.formats.unparsed import as_bytes, is_text
+from tensormatch.formats.pytorch.unpickler import Call
 
 _NUMBERS = (bool, int, float, complex)
+_SCALARS = (*_NUMBERS, str, bytes, type(None))
 
 
 def add_objects(contents: Contents, source: Source, root: Any, pickle_bytes: int) -> None:
     """Add everything in ``root`` to ``contents``, by its path."""
-    # Shared references let a tiny pickle describe a huge number of paths.
-    allowance = min(limits.ENTRIES, 50_000 + 4 * pickle_bytes)
-    walk = _Walk(contents, source, allowance)
-    with source.parsing("the pickle"):
-        walk.visit("", root, 0)
-        walk.add_attributes()
+    walker = PickleWalker(source, pickle_bytes)
+    found = walker.walk(root, "")
+    contents.holders |= found.holders
+    contents.skipped |= walker.classes
+    for path, leaf in found.leaves.items():
+        if isinstance(leaf, View):
+            contents.add(path, leaf)
+        elif isinstance(leaf, Other):
+            contents.add_auxiliary(path, RequiredKind(leaf.value.kind), leaf.value)
+    for path, detail in _with_whole_lists(found.details, walker.texts).items():
+        if path or detail != {}:
+            contents.add_auxiliary(path, walker.classes.get(path) or _kind(detail), detail)
 
 
-class _Walk:
-    """A walk over one unpickled object that gives up after ``allowance`` entries."""
+def _with_whole_lists(details: dict[str, Any], texts: dict[str, list[str]]) -> dict[str, Any]:
+    """A list of text, such as a vocabulary, is listed as one entry."""
+    whole = {}
+    for path, detail in details.items():
+        parent = parent_of(path)
+        is_item = type(detail) is str and parent in texts and last_key(path).isdigit()
+        whole[parent if is_item else path] = texts[parent] if is_item else detail
+    return whole
 
-    def __init__(self, contents: Contents, source: Source, allowance: int) -> None:
-        self.contents, self.source = contents, source
-        self.allowance = allowance
+
+def _kind(detail: Any) -> str:
+    if isinstance(detail, list):
+        return "str"
+    if isinstance(detail, Listed | Printed):
+        return "attribute"
+    return "tensor in an attribute" if isinstance(detail, View) else type(detail).__name__
+
+
+class PickleWalker(Walker):
+    """A walk over one unpickled object, which gives up after as many entries as its size allows."""
+
+    def __init__(self, source: Source, pickle_bytes: int) -> None:
+        super().__init__()
+        self.source = source
+        # Shared references let a tiny pickle describe a huge number of paths.
+        self.allowance = min(limits.ENTRIES, 50_000 + 4 * pickle_bytes)
         self.visits = 0.0
-        self.around: dict[int, str] = {}
-        """The paths of the containers around the current one, by id, to detect cycles."""
-        self.seen: dict[int, tuple[str, Call]] = {}
-        """Where each object was first met, by id. Holding it keeps that id from being reused."""
-        self.attributes: list[tuple[str, Any]] = []
-        self.in_attributes = False
+        self.classes: dict[str, str] = {}
+        """The full name of each object's class, by its path."""
+        self.texts: dict[str, list[str]] = {}
+        """The lists that hold only strings, by path."""
+        self.modules: dict[int, str] = {}
+        """Where each module was first met, by id."""
 
-    def visit(self, path: str, value: Any, depth: int) -> None:
-        """Add ``value`` and its members."""
-        self._spend(1 + len(path) / 256, depth)
+    def walk(self, root: Any, path: str) -> Walk:
+        """All of a file is walked as an attribute is, since its text never needs a partner."""
+        with self.source.parsing("the pickle"):
+            self.visit(root, path, 0, Role.ATTRIBUTE)
+        return self.found
+
+    def check_limits(self, path: str, depth: int, role: Role) -> None:
+        limits.require_shallow(self.source, depth)
+        self._spend(1 + len(path) / 256)
+
+    def look_at(self, value: Any, path: str, role: Role) -> Seen:
         value = simplified(value)
-        if (view := self._tensor(path, value) or self._numbers(value, depth)) is not None:
-            self._add(path, view)
-        elif isinstance(value, Call) and (fields := array_contents(self.source, path, value)):
-            self._visit_members(path, fields.items(), depth)
-            if state := subclass_state(value):
-                self.attributes.append((f"{path}@state", state))
-        elif (earlier := self._earlier_path(value)) is not None:
-            self.contents.add_auxiliary(path, "reference", _relative(earlier, path))
-        elif self.in_attributes and (text := enum_text(value)):
-            self.contents.add_auxiliary(path, "attribute", text)
-            self._mark_object(path, value, parts_of(value) or Parts())
-        elif not self.in_attributes and self._is_list_of_text(value, depth):
-            self.contents.add_auxiliary(path, "str", value)  # As one, so that its length counts.
-        elif (parts := self._parts(value, depth)) is None:
-            self._add_text(path, value)
-        elif not self.in_attributes and (labels := self._labels(value, parts, depth)):
-            self.contents.add_auxiliary(path, "str", labels)  # As one, so that its keys count.
-        else:
-            self._open(path, value, parts, depth)
+        if isinstance(value, View | Storage):
+            return Seen(value if isinstance(value, View) else value.view())
+        if (items := set_items(value)) is not None:
+            return self._look_at_set(items, role)
+        if isinstance(value, Call):
+            return self._look_at_array(value, path) or self._look_at_object(value, path, role)
+        if (numbers := self._numbers(value)) is not None:
+            return Seen(numbers)
+        if isinstance(value, list | tuple):
+            if all(type(item) is str for item in value):
+                self.texts[path] = list(value)
+            return Seen(None, Members(enumerate(value)))
+        if isinstance(value, dict):
+            return Seen(None, keyed_members(value.items()))
+        self._spend(len(value) / 4096 if isinstance(value, bytes) else 0)
+        return self.look_at_attribute(value, role)
 
-    def add_attributes(self) -> None:
-        """Add what only attributes lead to, as auxiliary: no state dict holds it."""
-        self.in_attributes = True
-        for path, value in self.attributes:  # The list grows meanwhile.
-            self.visit(path, value, 0)
+    def key_of(self, key: Any, position: int) -> Any:
+        return None if is_tensor(key) else key_text(key)
 
-    def _tensor(self, path: str, value: Any) -> View | None:
-        if isinstance(value, View):
-            return value
-        if isinstance(value, Storage):
-            return value.view()
-        if isinstance(value, bytes) and not is_text(held := Held(value, self.source.label)):
-            return as_bytes(held)
-        if not (isinstance(value, Call) and value.maker.startswith("torch.")):
+    def refusal(self, cause: str) -> Error:
+        return self.source.error(cause)
+
+    def _look_at_array(self, call: Call, path: str) -> Seen | None:
+        if call.maker.startswith("torch."):
+            view = tensor_view(self.source, path, call)
+            return (
+                self._look_at_torchao(call, path)
+                if view is None
+                else Seen(view, tensor_extras(call))
+            )
+        if not (fields := array_contents(self.source, path, call)):
             return None
-        view = tensor_view(self.source, path, value)
-        if view is not None:
-            self.attributes += _by_path(path, tensor_attributes(value))
-        return view or self._torchao_tensor(path, value)
+        state = subclass_state(call)
+        held = state and array_extras(named(state[0] if len(state) == 1 else state), OBJECT)
+        return Seen(None, (held or Members())._replace(items=fields.items()))
 
-    def _torchao_tensor(self, path: str, call: Call) -> View | None:
+    def _look_at_torchao(self, call: Call, path: str) -> Seen | None:
         """Its codes and scales become one view. What concerns the activations stays beside it."""
         kind, held = wrapper_of(call) or ("", {})
         if not kind.startswith("torchao."):
@@ -111,114 +144,57 @@ class _Walk:
         attributes = {}
         for name, value in held.items():
             is_part = name in torchao.PARTS and isinstance(value, Call)
-            plain = name_of(value) or simplified(value)
-            attributes[name] = tensor_view(self.source, path, value) if is_part else plain
+            attributes[name] = (
+                tensor_view(self.source, path, value) if is_part else simplified(value)
+            )
         try:
             view = torchao.wrapped_view(kind.rpartition(".")[2], attributes)
         except Error as error:
             raise self.source.error(f"the quantized weight {path!r}: {error}") from error
-        if view is not None:
-            others = [name for name in held if name.startswith(torchao.OF_ACTIVATIONS)]
-            self.attributes += [(f"{path}@{name}", held[name]) for name in others]
-        return view
+        others = {name: held[name] for name in held if name.startswith(torchao.OF_ACTIVATIONS)}
+        return None if view is None else Seen(view, array_extras(others, "torchao"))
 
-    def _numbers(self, value: Any, depth: int) -> View | None:
-        """A number, or a rectangular list of them, just as it would be compared in memory."""
+    def _look_at_object(self, call: Call, path: str, role: Role) -> Seen:
+        if text := enum_text(call):
+            return Seen(Other(text))
+        if role is Role.EXTRA and id(call) in self.modules:  # An attribute only refers to it.
+            return Seen(Other(_relative(self.modules[id(call)], path)))
+        held = members_of(call)
+        if held.form == "module":
+            self.modules.setdefault(id(call), path)
+        if held.lineage:
+            self.classes[path] = class_of(call)
+        return Seen(None, held)
+
+    def _look_at_set(self, items: Any, role: Role) -> Seen:
+        """A set of plain values is compared whole, and any other by its items in a fixed order."""
+        self._spend(sum(1 + len(item) if type(item) is tuple else 1 for item in items) / 8)
+        plain = [_unboxed(item) for item in items]
+        parts = (part for item in plain for part in (item if type(item) is tuple else [item]))
+        if all(isinstance(part, _SCALARS) for part in parts):
+            return self.look_at_attribute(set(plain), role)
+        return Seen(None, Members([("items", sorted(items, key=key_text))]))
+
+    def _numbers(self, value: Any) -> View | None:
+        """A number, or a rectangular list of them."""
         first, count, rank = value, 1, 0
         while isinstance(first, list | tuple) and first and rank <= limits.RANK:
             first, count, rank = first[0], count * len(first), rank + 1
         if rank > limits.RANK or not (isinstance(first, _NUMBERS) or first in ([], ())):
             return None
-        self._spend(count / 8, depth)  # Rows can be shared too.
+        self._spend(count / 8)  # Rows can be shared too.
         return numbers_view(value)
 
-    def _is_list_of_text(self, value: Any, depth: int) -> bool:
-        if not isinstance(value, list | tuple) or not value or depth > limits.RANK:
-            return False
-        self._spend(len(value) / 2, depth)
-        return all(type(item) is str or self._is_list_of_text(item, depth + 1) for item in value)
-
-    def _labels(self, value: Any, parts: Parts, depth: int) -> dict[str, Any] | None:
-        """The entries of a dict that holds only text, under keys that are not all text."""
-        if isinstance(value, list | tuple) or parts.kind or parts.attributes:
-            return None
-        if all(type(name) is str for name, _ in parts.members):
-            return None
-        labels = {}
-        for position, (name, held) in enumerate(parts.members):
-            is_label = isinstance(held, str | None) or self._is_list_of_text(held, depth + 1)
-            if is_tensor(name) or not is_label:
-                return None
-            self._spend(1, depth)
-            labels[key_text(name, position)] = held
-        return labels
-
-    def _earlier_path(self, value: Any) -> str | None:
-        """Where ``value`` was met, if it holds itself or if an attribute only refers to it."""
-        if self.in_attributes and id(value) in self.seen:
-            return self.seen[id(value)][0]
-        return self.around.get(id(value))
-
-    def _parts(self, value: Any, depth: int) -> Parts | None:
-        items = value.items if isinstance(value, Call) else value
-        if isinstance(items, list | tuple | set | frozenset) and len(items) > self.allowance:
-            self._spend(len(items), depth)
-        return parts_of(value)
-
-    def _open(self, path: str, value: Any, parts: Parts, depth: int) -> None:
-        if isinstance(value, Call):
-            self.seen.setdefault(id(value), (path, value))
-        if self.in_attributes:  # As `backends.containers.walk` describes an attribute in memory.
-            names = sorted(below for below, _ in _by_path("", parts.members))
-            self.contents.add_auxiliary(path, "attribute", str(names) if names else "{}")
-        elif parts.kind is not None:
-            self.contents.add_auxiliary(path, parts.kind, parts.kind)
-        elif path and not (parts.members or parts.attributes):
-            self.contents.skipped[path] = "dict"
-        self.around[id(value)] = path
-        before = len(self.contents.views)
-        self._visit_members(path, parts.members, depth)
-        del self.around[id(value)]
-        if len(self.contents.views) == before:
-            self._mark_object(path, value, parts)
-        self.attributes += _by_path(path, parts.attributes)
-
-    def _mark_object(self, path: str, value: Any, parts: Parts) -> None:
-        """Tell the text that stands for an object from real text, which may lack a partner."""
-        if is_opaque(value, parts):
-            kind = "object in an attribute" if self.in_attributes else RequiredKind(parts.kind)
-            self.contents.skipped[path] = kind
-
-    def _visit_members(self, path: str, members: Named, depth: int) -> None:
-        for position, (name, member) in enumerate(members):
-            below = joined(path, key_text(name, position))
-            if is_tensor(name):
-                self.attributes.append((f"{below}@key", name))
-            self.visit(below, member, depth + 1)
-
-    def _add(self, path: str, view: View) -> None:
-        if self.in_attributes:
-            kind = "attribute" if hasattr(view, "listed") else "tensor in an attribute"
-            self.contents.add_auxiliary(path, kind, view)
-        else:
-            self.contents.add(path, view)
-
-    def _add_text(self, path: str, value: Any) -> None:
-        name = name_of(value)
-        kind = "attribute" if self.in_attributes else name or type(value).__name__
-        self.contents.add_auxiliary(path, kind, name or value)
-
-    def _spend(self, visits: float, depth: int) -> None:
-        limits.require_shallow(self.source, depth)
+    def _spend(self, visits: float) -> None:
         self.visits += visits
         if self.visits > self.allowance:
             raise self.source.error(f"it has more than the limit of {self.allowance:,} entries")
 
 
-def _by_path(path: str, named: Named) -> list[tuple[str, Any]]:
-    keys = [key_text(name, position) for position, (name, _) in enumerate(named)]
-    paths = [path + key if key.startswith("@") else joined(path, key) for key in keys]
-    return [(below, each) for below, (_, each) in zip(paths, named, strict=True)]
+def _unboxed(item: Any) -> Any:
+    """Python's number for a NumPy scalar; else ``item``."""
+    scalar = scalar_of(item) if isinstance(item, Call) else None
+    return item if scalar is None else scalar.item()
 
 
 def _relative(target: str, path: str) -> str:

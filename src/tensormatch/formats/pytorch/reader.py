@@ -4,11 +4,12 @@ import pickle
 import re
 from typing import Any
 
+from tensormatch.backends.containers import Walk
 from tensormatch.formats.contents import Contents, read_whole
 from tensormatch.formats.io.source import Held, Part, Source
 from tensormatch.formats.io.zips import Archive
 from tensormatch.formats.location import Location
-from tensormatch.formats.pytorch.pickle_tensors import add_objects
+from tensormatch.formats.pytorch.pickle_tensors import PickleWalker, add_objects
 from tensormatch.formats.pytorch.tensors import Storage
 from tensormatch.formats.pytorch.unpickler import bytes_of, unpickle
 from tensormatch.formats.unparsed import add_unparsed
@@ -117,7 +118,18 @@ def read_pickle(location: Location) -> Contents:
 
 
 def add_pickled(contents: Contents, source: Source, start: int) -> None:
-    """Add what a bare pickle holds. It has each of PyTorch's storages as a whole legacy file."""
+    """Add what a bare pickle holds."""
+    add_objects(contents, source, _bare_object(source, start), source.size)
+
+
+def as_pickled(value: Any, path: str) -> Walk:
+    """What a file would give for an object in memory, below ``path``."""
+    held = Held(pickle.dumps(value, protocol=2), path)
+    return PickleWalker(held, held.size).walk(_bare_object(held, 0), path)
+
+
+def _bare_object(source: Source, start: int) -> Any:
+    """The object in a bare pickle, which has each of PyTorch's storages as a whole legacy file."""
 
     def storage_in(file: Any) -> Any:
         return _legacy_object(Held(bytes_of(file), source.label))[0]
@@ -126,15 +138,7 @@ def add_pickled(contents: Contents, source: Source, start: int) -> None:
     root = unpickle(source, stream, None, {"torch.storage._load_from_bytes": storage_in})
     if rest := source.size - stream.tell():
         raise source.error(f"{rest:,} bytes follow the pickle; was more appended?")
-    add_objects(contents, source, root, source.size)
-
-
-def as_pickled(value: Any, label: str) -> Contents:
-    """What a file would give for an object in memory."""
-    held = Held(pickle.dumps(value, protocol=2), label)
-    contents = Contents("pytorch", label)
-    add_pickled(contents, held, 0)
-    return contents
+    return root
 
 
 def _key(key: Any) -> str:

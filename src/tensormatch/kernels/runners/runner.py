@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensormatch.backends.members import members
+from tensormatch.backends.members import holds_arrays, members
 from tensormatch.core.boxes import Shape
 from tensormatch.core.dtypes import DTYPES, DType, dtype_of
 from tensormatch.core.errors import Error
@@ -172,7 +172,8 @@ def flattened(output: Any, path: str = "", depth: int = 0) -> dict[str, Any]:
     if held is None:
         return {path: output}
     found: dict[str, Any] = {}
-    for key, item in (*held.items, *held.attributes):
+    arrays = [pair for pair in held.extras if "@" not in pair[0] and holds_arrays(pair[1])]
+    for key, item in (*held.items, *held.attributes, *arrays):
         found |= flattened(item, joined(path, key), depth + 1)
     return found
 

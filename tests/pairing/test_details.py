@@ -1,0 +1,186 @@
+"""One rule says what needs a partner, whether a value is in memory, a pickle or a snapshot."""
+
+import argparse
+import collections
+import dataclasses
+import datetime
+import enum
+import fractions
+import functools
+import itertools
+import pickle
+import random
+from decimal import Decimal
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+import tensormatch as tm
+from tensormatch.pytest_plugin.snapshot_values import rebuilt, write
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+Mode = enum.Enum("Mode", {"A": "1", "B": "2"})
+
+
+class Bag(dict):
+    pass
+
+
+class Row(list):
+    pass
+
+
+class Coded(torch.Tensor):
+    pass
+
+
+class Kept(np.ndarray):
+    def __reduce_ex__(self, protocol):
+        maker, arguments, state = super().__reduce__()
+        return maker, arguments, (state, vars(self))
+
+
+@dataclasses.dataclass
+class Layer:
+    x: torch.Tensor
+
+
+class Relu:
+    pass
+
+
+class Gelu:
+    pass
+
+
+def on(holder, name, held):
+    setattr(holder, name, held)
+    return holder
+
+
+def ones():
+    return torch.ones(2)
+
+
+HOLDERS = {
+    "object": lambda: argparse.Namespace(x=ones()),
+    "dataclass": lambda: Layer(ones()),
+    "dict subclass": lambda: Bag(x=ones()),
+    "OrderedDict": lambda: collections.OrderedDict(x=ones()),
+    "list subclass": lambda: Row([ones()]),
+    "list of numbers": lambda: Row([1.0, 2.0]),
+    "tensor subclass": lambda: ones().as_subclass(Coded),
+    "array subclass": lambda: np.ones(2).view(Kept),
+    "tensor": ones,
+    "parameter": lambda: torch.nn.Parameter(ones()),
+}
+PLAIN_FORMS = {
+    "dict subclass": dict,
+    "OrderedDict": dict,
+    "list subclass": list,
+    "list of numbers": list,
+    "tensor subclass": lambda tensor: ones(),
+    "array subclass": np.array,
+}
+DROPPING = ("tensor", "parameter")
+NUMBERS = {
+    "float": float,
+    "bool": lambda v: v == 1,
+    "huge int": lambda v: v << 1100,
+    "NumPy scalar": np.float32,
+    "tensor": lambda v: ones() * v,
+    "array": lambda v: np.full(2, v),
+    "list": lambda v: [v, 3],
+    "mixed list": lambda v: ["a", v],
+    "list of tensors": lambda v: [ones()] * v,
+    "dict": lambda v: {"name": "a", "k": v},
+    "longer dict": lambda v: dict.fromkeys("jk"[:v], 1),
+    "labels": lambda v: {0: "cat", v: "dog"},
+    "nested labels": lambda v: {v: {"names": ["cat"]}},
+    "date": lambda v: datetime.date(2020, 1, v),
+    "moment": lambda v: datetime.datetime(2020, 1, v, tzinfo=datetime.UTC),
+    "duration": datetime.timedelta,
+    "decimal": Decimal,
+    "fraction": lambda v: fractions.Fraction(v, 3),
+    "set": lambda v: {v, 7},
+    "set of tuples": lambda v: frozenset([(v, "a")]),
+    "slice": slice,
+    "range": lambda v: range(v, 5),
+    "deque": lambda v: collections.deque([v]),
+    "bytes": lambda v: bytes([255, v]),
+    "enum": lambda v: Mode(str(v)),
+    "partial": lambda v: functools.partial(max, v),
+    "keyword": lambda v: functools.partial(sorted, reverse=v),
+    "object": lambda v: SimpleNamespace(scale=v),
+    "object with a tensor": lambda v: SimpleNamespace(scale=ones() * v),
+    "dict subclass": lambda v: on(Bag(name="a"), "scale", v),
+    "random": random.Random,
+    "generator": np.random.default_rng,
+}
+TEXT = {
+    "str": str,
+    "None": lambda v: [None, "a"][v - 1],
+    "words": lambda v: ["a"] * v,
+    "bytes of text": lambda v: b"a" * v,
+    "dict of text": lambda v: {"name": str(v)},
+    "set of text": lambda v: {str(v)},
+    "path": lambda v: Path(str(v)),
+    "class": lambda v: [Relu, Gelu][v - 1],
+    "empty object": lambda v: [Relu, Gelu][v - 1](),
+    "dtype": lambda v: [torch.float16, torch.float32][v - 1],
+    "NumPy dtype": lambda v: np.dtype(f"i{v}"),
+}
+
+
+def pickled(value, path):
+    path.write_bytes(pickle.dumps(value, 5))
+    return tm.load(path)
+
+
+def saved(value, path):
+    torch.save(value, path)
+    return tm.load(path)
+
+
+def snapshot(value, path):
+    write(value, path.with_suffix(".safetensors"), "test")
+    return rebuilt(tm.load(path.with_suffix(".safetensors")))
+
+
+ROUTES = {
+    "memory": lambda value, path: value,
+    "pickle": pickled,
+    "torch.save": saved,
+    "snapshot": snapshot,
+    "snapshot of a file": lambda value, path: snapshot(saved(value, path), path),
+}
+
+
+def failures(actual, expected):
+    return {entry.path for entry in tm.compare(actual, expected).entries if not entry.ok}
+
+
+def check(holder, kind, name, routes, folder):
+    make, held = HOLDERS[holder], (NUMBERS | TEXT)[kind]
+    others = {"same": on(make(), name, held(1)), "changed": on(make(), name, held(2))}
+    others |= {"lost": make(), "plain": PLAIN_FORMS.get(holder, lambda _: _)(others["same"])}
+    should_fail = {"changed"} | ({"lost"} if kind in NUMBERS and holder not in DROPPING else set())
+    value = {"h": on(make(), name, held(1))}
+    one = ROUTES[routes[0]](value, folder / "one.pt")
+    for change, other in others.items():
+        in_memory = failures(value, {"h": other})
+        assert bool(in_memory) is (change in should_fail), (change, in_memory)
+        two = ROUTES[routes[1]]({"h": other}, folder / f"{change}.pt")
+        assert failures(one, two) == failures(two, one) == in_memory, change
+
+
+@pytest.mark.parametrize("kind", NUMBERS | TEXT)
+def test_each_way_to_hold_a_value_gives_one_verdict(kind, tmp_path):
+    choices = random.Random(kind)
+    pairs = list(itertools.combinations_with_replacement(ROUTES, 2))
+    for at, holder in enumerate(choices.sample(list(HOLDERS), 5)):
+        (folder := tmp_path / str(at)).mkdir()
+        check(holder, kind, choices.choice(["held", "_held"]), choices.choice(pairs), folder)
