@@ -216,6 +216,13 @@ def test_what_a_name_leaves_out_may_differ_or_be_absent():
     assert not not_matching("a", "b") | not_matching("a", WEIGHTS)
 
 
+def test_a_data_set_is_compared_as_one_file():
+    for folder, value in (("a", 1), ("b", 2)):
+        model(folder)
+        Path(folder, "train.json").write_text(json.dumps([{"id": value}] * 30_000))
+    assert not_matching("a", "b") == {"train.json"}
+
+
 def test_a_file_of_values_loses_none_but_may_be_written_at_another_time():
     for folder, stated in (("a", {"k": 1, "v": 2}), ("same", {"v": 2.0, "k": 1}), ("b", {"k": 1})):
         model(folder)

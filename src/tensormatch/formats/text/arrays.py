@@ -22,6 +22,8 @@ _COMMENT = re.compile(r"(?<!\S)#(?![A-Z/0]+[!?]|N/A).*")
 """A spreadsheet's errors, such as ``#DIV/0!``, are cells, and must not take their row away."""
 _NUMBERS = re.compile(r"(?=.*[\dn])(?:[-+.,;\s\dej()\[\]]|nan|inf|inity)++", re.I | re.S)
 _LONG_INTEGER = re.compile(r"(?<![\d.])\d{16,}(?![\d.eE])")
+_MOST_FIELDS = 20_000
+"""JSON with more is a data set, and pairing each of its numbers would take minutes."""
 
 
 def is_text_array(location: Location) -> bool:
@@ -49,6 +51,8 @@ def read_in_folder(location: Location) -> Contents | None:
     name = location.name
     has_other_role = is_left_out(name) or settings.is_settings(name)
     if has_other_role and not _starts_with_numbers(location.file):
+        return None
+    if name.lower().endswith(".json") and location.file.head(1 << 24).count(b'":') > _MOST_FIELDS:
         return None
     try:
         contents = _read(location)
