@@ -17,6 +17,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from torch.distributed.optim import _apply_optimizer_in_backward
 
 import tensormatch as tm
 from tensormatch.pytest_plugin.snapshot_values import rebuilt, write
@@ -184,3 +185,37 @@ def test_each_way_to_hold_a_value_gives_one_verdict(kind, tmp_path):
     for at, holder in enumerate(choices.sample(list(HOLDERS), 5)):
         (folder := tmp_path / str(at)).mkdir()
         check(holder, kind, choices.choice(["held", "_held"]), choices.choice(pairs), folder)
+
+
+def test_what_is_set_on_a_tensor_follows_its_renames_and_filters():
+    one, other = ({"w": on(ones(), "scale", scale), "b": 1} for scale in (0.5, 0.25))
+    assert not tm.all_close(one, other, include="w") and tm.all_close(one, other, exclude="w")
+    renamed = {"kernel": one["w"], "b": 1}
+    assert not tm.all_close(renamed, other, rename_keys={"^kernel$": "w"})
+
+
+def test_a_state_dict_drops_a_modules_attributes_but_not_the_module(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.LeakyReLU())
+    whole = saved({"module": model, "loss": torch.nn.HuberLoss()}, tmp_path / "a.pt")
+    report = tm.compare(whole, model.state_dict(), rename_keys={r"^module\.": ""})
+    assert {entry.path for entry in report.entries if not entry.ok} == {
+        "loss.training",
+        "loss.delta",
+    }
+
+
+def test_what_frameworks_note_on_a_parameter_is_no_difference():
+    def managed(rank):
+        weight = torch.nn.Parameter(torch.ones(2, 2))
+        torch._dynamo.mark_dynamic(weight, rank)
+        _apply_optimizer_in_backward(torch.optim.SGD, [weight], {"lr": rank + 1})
+        layer = torch.nn.ParameterDict({"weight": weight, "bias": ones() * rank})
+        vars(weight).update(ds_id=rank, main_grad=ones() * rank, module=layer)
+        return weight
+
+    tm.assert_equal(managed(0), managed(1))
+
+
+def test_a_module_that_is_set_on_a_tensor_counts():
+    one, other = (on(ones(), "observer", torch.nn.LeakyReLU(slope)) for slope in (0.1, 0.2))
+    assert failures(one, other) == {"@observer.negative_slope"}

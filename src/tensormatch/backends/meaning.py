@@ -1,9 +1,10 @@
 """What an array's values mean, where ``__array__`` drops it: a unit, a palette, a scale."""
 
+import re
 from collections.abc import Sequence
 from enum import Enum
 from functools import lru_cache
-from inspect import ismethod, isroutine
+from inspect import ismethod
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,13 @@ _PROTOCOLS = ("__array__", "__array_interface__")
 _PROPERTIES = ("unit", "units", "schema", "columns")
 _GOVERNED = {"device", "dtype", "shape", "requires_grad", "persistent"}
 """What the options of a comparison govern, or the module that holds a tensor."""
+_TRAINING = re.compile(
+    r"_optimizer_(classes|kwargs)|_in_backward_optimizers|_?weight_loader|ds_\w+|all_gather\w*"
+    r"|main_(grad|param)|grad_added_to_main_grad|(tensor_model|sequence)_parallel"
+    r"|partition(_(dim|stride|numel|gradients))?|(aligned|padding)_size|reduce_gradients_at_owner"
+    r"|convert_to_zero_parameters|item"
+)
+"""What optimizers, DeepSpeed, Megatron and vLLM set on the parameters that they manage."""
 _ORIGINS = {"name", "label", "path", "filename"}
 """As text, these only say where an array came from."""
 
@@ -56,6 +64,7 @@ def array_extras(attributes: dict[str, Any], form: str) -> Members | None:
         (f"@{name}", held)
         for name, held in extras_in(attributes).items()
         if (bare := str(name).lstrip("_")) not in _GOVERNED
+        and not _TRAINING.fullmatch(str(name))
         and not (bare in _ORIGINS and isinstance(held, str | None))
     ]
     return Members(extras=extras, form=form) if extras or form else None
@@ -76,8 +85,7 @@ def _of_tensor(tensor: Any) -> Members | None:
     """A plain tensor has no form, since every operation drops what is set on it."""
     module, attributes = type(tensor).__module__, vars(tensor)
     if module in ("torch", "torch.nn.parameter"):
-        given = {name: held for name, held in attributes.items() if not isroutine(held)}
-        return array_extras(given, "") if given else None
+        return array_extras(attributes, "") if attributes else None
     if module.startswith("torchao."):  # Its view has taken in all that concerns the weight.
         names = [name for name in attributes if name.startswith(OF_ACTIVATIONS)]
         return array_extras({name: attributes[name] for name in names}, "torchao")

@@ -29,11 +29,9 @@ _BOOKKEEPING = re.compile(
     r"_(hash|_orig_class__|is_param|is_buffer|non_persistent_buffers_set|specialize_on)"
     r"|_encodings|_n_sequences"
     r"|_\w*(forward|backward|state_dict|hf)_\w*hooks?\w*|_is_hf_\w+"
-    r"|_(dynamo|fsdp|ddp|optimizer|in_backward)_\w+|ds_(id|status|\w*tensor|active_sub_modules)"
-    r"|ds_(numel|shape|persist|process_group\w*)|main_(grad|param)|grad_added_to_main_grad"
-    r"|(tensor_model|sequence)_parallel|partition_(dim|stride)|_?weight_loader"
+    r"|_(dynamo|fsdp|ddp)_\w+"
 )
-"""What Python, PyTorch, Transformers, DeepSpeed, Megatron and vLLM note on what they run."""
+"""What Python, PyTorch and Transformers note on the objects that they use."""
 _SELF_CONTAINED = re.compile(
     r"(jax|jaxlib|flax|numpy|pandas|scipy|h5py|zarr|tensorflow|keras|sympy|tensordict|omegaconf"
     r"|ml_collections|sortedcontainers|shelve|os)(\..*)?"

@@ -9,13 +9,15 @@ import numpy as np
 from tensormatch.core.boxes import Box, Shape, extent, row_major_strides
 from tensormatch.core.dtypes import DType, dtype_of
 from tensormatch.core.errors import Error
-from tensormatch.core.view import Points, View
+from tensormatch.core.view import ArrayView, Points, View
 
 
 class SparseView(View):
     """Zero but for ``stored``, which lie at the rising row-major ``positions``."""
 
     sparse = True
+    origin: View | None = None
+    """The stored values where their owner keeps them, if it does. `stored` is a sorted copy."""
 
     def __init__(
         self, points: Points, values: np.ndarray, dtype: DType, shape: Shape, stored_as: str = "coo"
@@ -90,4 +92,7 @@ def scipy_view(matrix: Any) -> View:
     entries.sum_duplicates()
     stored_as = format_name(matrix.format, getattr(matrix, "blocksize", ()))
     dtype = dtype_of(entries.dtype)
-    return SparseView(entries.coords, entries.data, dtype, entries.shape, stored_as)
+    view = SparseView(entries.coords, entries.data, dtype, entries.shape, stored_as)
+    if matrix.format not in ("dok", "lil"):  # These keep Python's objects.
+        view.origin = ArrayView(matrix.data, dtype)
+    return view

@@ -42,7 +42,8 @@ class Printed(str):
         return cls(str(as_text(value)), type(value).__name__)
 
     def __eq__(self, other: object) -> bool:
-        return str(self) == str(as_text(other))
+        kind = other.kind if isinstance(other, Printed) else type(other).__name__
+        return (kind == "str") == (self.kind == "str") and str(self) == str(as_text(other))
 
     def __ne__(self, other: object) -> bool:
         return not self == other

@@ -209,6 +209,7 @@ def _unstrided_view(tensor: torch.Tensor) -> View | None:
     stored_as = format_name(str(tensor.layout), block)
     view = SparseView(tuple(indices), values.read(), values.dtype, tuple(tensor.shape), stored_as)
     view.device = values.device
+    view.origin = tensor_view(tensor._values() if tensor.is_sparse else tensor.values())
     return view
 
 

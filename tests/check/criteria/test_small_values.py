@@ -6,6 +6,7 @@ import warnings
 
 import numpy as np
 import pytest
+import scipy.sparse
 import torch
 
 import tensormatch as tm
@@ -96,6 +97,17 @@ def test_a_tensor_against_its_own_memory(check):
     assert weakness(x.clone(), x, check) is None
     listed = [1.0, 2.0]
     assert weakness(listed, listed, check) is None
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize(
+    "sparse", [torch.Tensor.to_sparse, torch.Tensor.to_sparse_csr, scipy.sparse.csr_array]
+)
+def test_a_sparse_tensor_against_its_own_memory(sparse):
+    x = randn(8, 8).relu()
+    one = sparse(x)
+    assert "own memory" in weakness(one, one, tm.assert_close)
+    assert weakness(one, sparse(x), tm.assert_close) is None
 
 
 @pytest.mark.parametrize("size", [10, 1000, 300_000])

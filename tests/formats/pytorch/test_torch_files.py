@@ -205,7 +205,7 @@ def test_a_storage_that_is_too_short():
     refused("a.pt", "cut short")
 
 
-@pytest.mark.parametrize("leaf", [1, "text"])
+@pytest.mark.parametrize("leaf", [1, "text", 1 << 100_000], ids=["int", "text", "huge int"])
 def test_shared_containers_cannot_multiply_without_end(leaf):
     for _ in range(25):
         leaf = [leaf] * 4

@@ -3,6 +3,7 @@
 import numpy as np
 
 from tensormatch.backends.numbers import Listed
+from tensormatch.backends.sparse import SparseView
 from tensormatch.check.criteria.tolerances import Tolerance
 from tensormatch.check.criteria.zeros import zeros_like
 from tensormatch.check.outcome import Outcome
@@ -40,6 +41,8 @@ def _same_memory(actual: View, expected: View) -> bool:
     """Whether each value of one side lies at the very address of its partner."""
     if actual.sharded and expected.sharded:
         actual, expected = vars(actual)["local"], vars(expected)["local"]
+    if isinstance(actual, SparseView) and isinstance(expected, SparseView):
+        actual, expected = actual.origin or actual, expected.origin or expected
     one, other = actual.data, expected.data
     if one is None or other is None or type(one) is not type(other):
         return False

@@ -98,7 +98,12 @@ class PickleWalker(Walker):
         self._spend(1 + len(path) / 256)
 
     def look_at(self, value: Any, path: str, role: Role) -> Seen:
-        value = simplified(value)
+        seen = self._look_at(simplified(value), path, role)
+        if isinstance(seen.leaf, Other) and isinstance(seen.leaf.value, str | bytes):
+            self._spend(len(seen.leaf.value) / 256)  # Each reference to a value spells it anew.
+        return seen
+
+    def _look_at(self, value: Any, path: str, role: Role) -> Seen:
         if isinstance(value, View | Storage):
             return Seen(value if isinstance(value, View) else value.view())
         if (items := set_items(value)) is not None:
@@ -113,7 +118,6 @@ class PickleWalker(Walker):
             return Seen(None, Members(enumerate(value)))
         if isinstance(value, dict):
             return Seen(None, keyed_members(value.items()))
-        self._spend(len(value) / 4096 if isinstance(value, bytes) else 0)
         return self.look_at_attribute(value, role)
 
     def key_of(self, key: Any, position: int) -> Any:
