@@ -188,11 +188,7 @@ def _add_reasons(
         error, limit = number(statistics.rel_l2), number(criterion.max_rel_l2)
         entry.differences["values"] = f"relative L2 error {error}, over the limit of {limit}"
     if scale := criterion.wrong_scale(statistics):
-        factor, low, high = scale
-        entry.differences["values"] = (
-            f"wrong scale: actual is about {factor:.4g} x expected, "
-            f"where a correct quantization gives {low:.3f} to {high:.3f}"
-        )
+        entry.differences["values"] = f"wrong scale: {scale}"
     if criterion.atol < comparison.tolerance.criterion.atol:
         entry.notes.append("the expected values are tiny, so atol was capped at 1% of their RMS")
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from tensormatch.backends.containers import Leaf, Other
 from tensormatch.backends.numbers import Numbers
 from tensormatch.check import attributes, masks
-from tensormatch.check.criteria import casts, tolerances, weakness, zeros
+from tensormatch.check.criteria import casts, scales, tolerances, weakness, zeros
 from tensormatch.check.criteria.baseline import Rounding, Yardsticks
 from tensormatch.check.criteria.tolerances import Tolerance
 from tensormatch.check.options import Options
@@ -112,6 +112,8 @@ class TensorComparison:
             tolerance = Tolerance(outcome.criterion or tolerance.criterion)
         if outcome.passed and self._is_lossy and self._refuses_zeros:
             outcome = zeros.failure(self.pair, outcome, scanner) or outcome
+        if outcome.passed and self.quantized and self.yardsticks is None:
+            outcome = scales.failure(self.pair, outcome, scanner) or outcome
         if self.extra_checks:
             outcome = self._with_extra_checks(outcome, statistics)
         if self.differences:

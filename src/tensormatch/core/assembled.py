@@ -8,7 +8,7 @@ import numpy as np
 from tensormatch.core.boxes import Box, Shape, extent, moved, whole, with_item, within
 from tensormatch.core.dtypes import DType
 from tensormatch.core.errors import Error
-from tensormatch.core.quantization import Quantization
+from tensormatch.core.quantization import Quantization, loosest_fit
 from tensormatch.core.view import ArrayView, Points, View
 
 
@@ -80,6 +80,7 @@ class Assembled(View):
             max_error=max_error,
             max_rel_l2=max(each.max_rel_l2 for _, each in found),
             max_scale_error=max(each.max_scale_error for _, each in found),
+            block_fit=loosest_fit(each for _, each in found),
         )
 
 

@@ -1,7 +1,7 @@
 """`Quantization`: how a tensor was quantized, and how much error that explains."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 from tensormatch.core.dtypes import DType
@@ -11,6 +11,17 @@ if TYPE_CHECKING:
 
 MAX_REL_L2 = 0.99
 """The loosest limit on the relative L2 error. Steps alone may be so wide that zeros would pass."""
+
+
+class BlockFit(NamedTuple):
+    """How to judge the scale that fits each block, and each row."""
+
+    length: int
+    """How many values along the last axis share a scale."""
+    underflow: float
+    """The error that remains in a block whose scale is too small for its type."""
+    leeway: float = 0.0
+    """How much further than its noise explains a quantizer may move the scale of a block."""
 
 
 class Quantization(NamedTuple):
@@ -24,6 +35,8 @@ class Quantization(NamedTuple):
     """The largest relative L2 error of the whole tensor."""
     max_scale_error: float = math.inf
     """The largest error of the best-fit scale, as a multiple of the relative error beside it."""
+    block_fit: BlockFit | None = None
+    """Set where `max_error` is loose enough to hide a wrong scale in a block or a row."""
     casts: tuple[DType, ...] = ()
     """The types that the values may have been cast to before they were quantized."""
     integer_bits: int | None = None
@@ -36,3 +49,9 @@ class Quantization(NamedTuple):
     def rearranged(self, change: Callable[["View"], "View"]) -> "Quantization":
         """The same bounds for values that ``change`` has rearranged."""
         return self._replace(max_error=self.max_error and change(self.max_error))
+
+
+def loosest_fit(parts: Iterable[Quantization]) -> BlockFit | None:
+    """A `BlockFit` that suits all of ``parts``, if any of them has one."""
+    fits = [part.block_fit for part in parts if part.block_fit]
+    return BlockFit._make(map(max, zip(*fits, strict=True))) if fits else None

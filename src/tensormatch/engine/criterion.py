@@ -1,10 +1,14 @@
 """What counts as a match for one pair of tensors, with every default already resolved."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
+
+import numpy as np
 
 from tensormatch.engine.slices.allowance import Allowance
 from tensormatch.engine.statistics import Statistics
+
+Number = TypeVar("Number", float, np.ndarray)
 
 _SCALE_ROUNDING = 1 / 64
 """Blocks of like values all round their scales alike, and a scale may have only six bits."""
@@ -16,6 +20,12 @@ class ScaleError(NamedTuple):
     factor: float
     low: float
     high: float
+
+    def __str__(self) -> str:
+        return (
+            f"actual is about {self.factor:.4g} x expected, "
+            f"where a correct quantization gives {self.low:.3f} to {self.high:.3f}"
+        )
 
 
 class Criterion(NamedTuple):
@@ -86,6 +96,10 @@ class Criterion(NamedTuple):
         factor = cosine * math.sqrt(statistics.actual_squares / statistics.expected_squares)
         # Errors average out over many values, but not over the few that may dominate the norm.
         chance = 2 * statistics.peak / statistics.expected_norm
-        high = 1 + _SCALE_ROUNDING + (self.max_scale_error + chance) * math.tan(math.acos(cosine))
+        high = self.highest_scale(math.tan(math.acos(cosine)), chance)
         low = cosine**2 / high
         return None if low <= factor <= high else ScaleError(factor, low, high)
+
+    def highest_scale(self, noise: Number, chance: Number) -> Number:
+        """The largest factor that quantization explains, beside this relative error."""
+        return 1 + _SCALE_ROUNDING + (self.max_scale_error + chance) * noise

@@ -61,3 +61,28 @@ def test_a_search_for_the_scale_shrinks_the_values():
     )
     assert (fitted * values).sum() < 0.85 * (values * values).sum()
     assert tm.all_close(loose, values, check_dtype=False)
+
+
+@pytest.mark.parametrize(
+    ("kind", "part", "factor", "words"),
+    [
+        ("Q4_1", np.s_[600, 64:96], 1.5, "1 block: at [600, 64:96], actual is about 1."),
+        ("Q4_0", np.s_[0, :32], 2, "1 block: at [0, 0:32], actual is about"),
+        ("Q5_1", np.s_[3:6], 1.1, "3 rows: at [3, 0:1024], actual is about 1."),
+        ("Q4_0", np.s_[639], 0.8, "1 row: at [639, 0:1024], actual is about 0."),
+    ],
+)
+def test_it_differs_in_a_single_block_or_row(kind, part, factor, words):
+    values = normal(640, 1024)
+    values[7], values[8], values[9], values[10, 5] = 0, 1e-7 * values[8], 0.37, 300
+    wrong = values.copy()
+    wrong[part] *= factor
+    write_gguf("a.gguf", {"right": values, "wrong": wrong}, kind=kind, fields=WEIGHTED)
+    original = {"right": values, "wrong": values}
+    report = tm.compare(tm.load("a.gguf"), original, check_dtype=False)
+    assert [entry.path for entry in report.entries if not entry.ok] == ["wrong"]
+    assert f"wrong scale in {words}" in str(report)
+    assert not tm.all_close(original, tm.load("a.gguf"), check_dtype=False)
+    mask = np.ones(values.shape, bool)
+    mask[part] = False
+    assert tm.all_close(tm.load("a.gguf"), original, check_dtype=False, mask=mask)

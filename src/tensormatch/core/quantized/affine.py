@@ -5,7 +5,7 @@ these parts.
 """
 
 import math
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,8 +16,8 @@ from tensormatch.core.errors import Error
 from tensormatch.core.quantization import Quantization
 from tensormatch.core.quantized.groups import Groups
 from tensormatch.core.quantized.levels import Levels
+from tensormatch.core.quantized.oversized import Oversized, oversized_groups
 from tensormatch.core.quantized.reading import AtPoints, InBox
-from tensormatch.core.quantized.wiped import Wiped, wiped_groups
 from tensormatch.core.view import ArrayView, InOrder, Points, View
 
 _FLOAT32 = DTYPES["float32"]
@@ -44,6 +44,8 @@ class Affine(NamedTuple):
     may divide in the scale's type, or round the scale to that afterward."""
     shape: Shape | None = None
     """The tensor's shape, if the codes hold it flattened."""
+    any_scale: bool = False
+    """Whether a scale may be far larger than its group needs."""
     limits: Quantization = Quantization("")
     """The limits on the tensor as a whole. `view` adds the name and the error of each value."""
 
@@ -118,12 +120,18 @@ class Dequantized(InOrder):
 
     def __init__(self, parts: Affine) -> None:
         values: View = _Values(parts)
-        errors: View = _MaxError(parts)
+        self._errors = _MaxError(parts)
+        errors: View = self._errors
         if parts.shape is not None:
             values, errors = values.reshape(parts.shape), errors.reshape(parts.shape)
         super().__init__(values, values.shape)
         self.parts = parts
         self.quantization = parts.limits._replace(name=parts.name, max_error=errors)
+
+    @property
+    def oversized(self) -> Oversized | None:
+        """The groups that are judged by a typical scale, because their own wastes their range."""
+        return self._errors.oversized
 
     def block(self, box: Box) -> np.ndarray:
         return self.source.block(box)
@@ -178,10 +186,10 @@ class _MaxError(_Values):
     def _compute(self, stored: InBox | AtPoints) -> np.ndarray:
         parts, levels = self.parts, self.levels
         factor = np.float32(1) if parts.factor is None else abs(stored.term(parts.factor))
-        scale = abs(stored.term(parts.scale))
-        if (wiped := self._wiped) is not None:  # Their own scale would excuse the loss.
-            scale = np.where(stored.term(wiped.groups), wiped.typical_scale, scale)
-        step = self._step(scale) * factor
+        step = _step(parts.scale.dtype, self.source.dtype, stored.term(parts.scale))
+        if (oversized := self.oversized) is not None:
+            step = np.where(stored.term(oversized.groups), oversized.typical_scale, step)
+        step = step * factor
         middle, slack = 0, np.zeros((), np.float32)
         if parts.zero is not None:  # The distance to the zero point is at most that by the middle.
             middle = levels.middle
@@ -197,17 +205,32 @@ class _MaxError(_Values):
         return errors
 
     @cached_property
-    def _wiped(self) -> Wiped | None:
-        return wiped_groups(_Values(self.parts), self.parts.scale, self.parts.groups)
+    @np.errstate(all="ignore")
+    def oversized(self) -> Oversized | None:
+        parts, types = self.parts, (self.parts.scale.dtype, self.source.dtype)
+        if parts.any_scale or self.source.dtype.bits > 16:  # A bias gets its layer's scale.
+            return None
+        grid, smallest = parts.scale.dtype.grid, 0.0
+        if grid and not (_is_coarse(parts.scale.dtype) and parts.factor):  # That could go lower.
+            smallest = _step(*types, np.array([0, 2.0**grid.min_exponent], "f4")).max()
+        values = _Values(parts._replace(factor=None))
+        scales = parts.scale.map(partial(_decoded_step, *types), _FLOAT32)
+        return oversized_groups(values, scales, parts.groups, self.levels, smallest)
 
-    def _step(self, scale: np.ndarray) -> np.ndarray:
-        """The scale, raised where it was too small for its type to hold it well."""
-        dtype, codes = self.parts.scale.dtype, self.source.dtype.grid
-        if dtype.grid is None:
-            return scale
-        if _is_coarse(dtype) and codes:  # All that rounds to a scale of zero is lost.
-            return np.where(scale == 0, np.float32(dtype.grid.step * codes.max / codes.step), scale)
-        return np.maximum(scale, np.float32(2.0**dtype.grid.min_exponent))
+
+def _step(dtype: DType, codes: DType, scale: np.ndarray) -> np.ndarray:
+    """The size of a scale, raised where it was too small for its ``dtype`` to hold it well."""
+    scale = abs(scale)
+    if dtype.grid is None:
+        return scale
+    if _is_coarse(dtype) and codes.grid:  # All that rounds to a scale of zero is lost.
+        lost = dtype.grid.step * codes.grid.max / codes.grid.step
+        return np.where(scale == 0, np.float32(lost), scale)
+    return np.maximum(scale, np.float32(2.0**dtype.grid.min_exponent))
+
+
+def _decoded_step(dtype: DType, codes: DType, carried: np.ndarray) -> np.ndarray:
+    return _step(dtype, codes, dtype.decode(carried).astype(np.float32))
 
 
 def _finite(term: np.ndarray) -> np.ndarray:

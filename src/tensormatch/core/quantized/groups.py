@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from tensormatch.core.boxes import Box, Shape, blocks_touched
+from tensormatch.core.boxes import Box, Shape, blocks_touched, extent
 from tensormatch.core.errors import Error
 from tensormatch.core.view import Points, View
 
@@ -57,6 +57,28 @@ class Groups(NamedTuple):
             elif size > 1:
                 term = term.repeat(size, axis)
         return term
+
+    def members(self, groups: Box, shape: Shape) -> Box:
+        """A box of a tensor of ``shape`` that holds all the values of these groups."""
+        axes = zip(groups, self.block, shape, strict=True)
+        box = [slice(part.start * size, min(part.stop * size, end)) for part, size, end in axes]
+        return tuple(box) if self.of_column is None else (*box[:-1], slice(0, shape[-1]))
+
+    def largest(self, sizes: np.ndarray, box: Box) -> np.ndarray:
+        """The largest of ``sizes``, which fill the box, for each group `covering` it."""
+        covering = self.covering(box)
+        numbers = self.at(tuple(np.arange(part.start, part.stop) for part in box))
+        if self.of_column is not None:
+            sizes = sizes.take(np.argsort(numbers[-1]), axis=-1)
+        present: list[np.ndarray] = []
+        for axis in reversed(range(len(box))):
+            found, starts = np.unique(np.sort(numbers[axis]), return_index=True)
+            if len(found) < sizes.shape[axis]:
+                sizes = np.maximum.reduceat(sizes, starts, axis)
+            present.insert(0, found - covering[axis].start)
+        largest = np.zeros(extent(covering), sizes.dtype)
+        largest[np.ix_(*present)] = sizes
+        return largest
 
     def at(self, points: Points) -> Points:
         """The group of each of ``points``."""

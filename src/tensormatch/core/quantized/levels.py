@@ -35,10 +35,19 @@ class Levels(NamedTuple):
 
     @property
     def reach(self) -> float:
-        """The largest magnitude of a level."""
+        """How far the levels reach from their middle."""
         if self.codebook:
             return max(map(abs, self.codebook))
-        return self.dtype.grid.max if self.dtype.grid else 2.0**self.dtype.bits
+        if self.dtype.grid:
+            return self.dtype.grid.max
+        return 2.0 ** ((self.bits or self.dtype.bits) - 1)
+
+    @property
+    def finest_step(self) -> float:
+        """The step between the levels near zero. A codebook counts as evenly spaced."""
+        if self.codebook:
+            return 2 * self.reach / len(self.codebook)
+        return self.dtype.grid.step if self.dtype.grid else 1.0
 
     def values(self, codes: np.ndarray) -> np.ndarray:
         """The level of each code, as a new array of float32."""

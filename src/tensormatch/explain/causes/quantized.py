@@ -11,7 +11,7 @@ from tensormatch.core.quantized.affine import Affine, Dequantized
 from tensormatch.core.quantized.repairs import Repair, repairs, rescaled
 from tensormatch.core.view import View
 from tensormatch.engine.pair import quantization_error
-from tensormatch.explain.claims import Claim, Line, guess
+from tensormatch.explain.claims import EVERY_MISMATCH, Claim, Line, guess
 from tensormatch.explain.evidence import Evidence
 from tensormatch.explain.sample import Rounding, abs_error, finite, values_at
 
@@ -30,6 +30,8 @@ def faulty_parts(evidence: Evidence) -> Iterator[Claim]:
     for (role, side), other in zip(sides.items(), reversed(sides.values()), strict=True):
         if not isinstance(side, Dequantized):
             continue
+        if side.oversized is not None:
+            yield _oversized(evidence, role, side, other)
         for repair in _likeliest(evidence, side.parts, other):
             yield _claim(evidence, role, repair, other)
         for factor, repaired in _wrong_scales(evidence, side, other):
@@ -38,6 +40,18 @@ def faulty_parts(evidence: Evidence) -> Iterator[Claim]:
             claim.cause.parameters["factor"] = factor
             line = Line.of(factor, 0.0)
             yield replace(claim, rounding=Rounding(_FIT_ERROR / 3), line=line)
+
+
+def _oversized(evidence: Evidence, role: str, side: Dequantized, other: View) -> Claim:
+    """The claim that the values are rounded correctly, but to scales that are too large."""
+    assert side.oversized is not None
+    count, total = side.oversized.number, side.parts.scale.size
+    which = "the scale is" if total == 1 else f"{count:,} of {total:,} scales are"
+    text = f"{which} so large that most codes go unused"
+    repair = Repair("oversized_scale", text, side.parts._replace(any_scale=True))
+    claim = _claim(evidence, role, repair, other)
+    # What was lost cannot be put back, so only the check of the whole tensor tests this.
+    return replace(claim, actual=None, expected=evidence.sample.actual, conclusion=EVERY_MISMATCH)
 
 
 def _likeliest(evidence: Evidence, parts: Affine, other: View) -> list[Repair]:

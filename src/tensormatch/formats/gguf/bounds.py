@@ -35,6 +35,12 @@ class Scheme(NamedTuple):
     float4: bool = False
     """Whether the codes are E2M1 floats, whose steps grow with them."""
 
+    def hides_a_scale(self, weighted: bool) -> bool:
+        """Whether the bound is so loose that a block with a wrong scale could stay within it."""
+        bound = self.weighted_bound if weighted else self.bound
+        is_rounded_to_nearest = self.float4 or (self.clips and not weighted)
+        return (bound or 0) > max(0.75, self.steps / 20) and not is_rounded_to_nearest
+
 
 def _f16(multiplier: float) -> float:
     """The underflow of a type whose float16 scale is multiplied by at most this much."""
@@ -94,11 +100,18 @@ The quantizer then does not search for the scale, and clips half of a ternary we
 """
 
 
+WEIGHTED_LEEWAY = 0.5
+"""`BlockFit.leeway` for the types that clip, under an importance matrix.
+
+The quantizer may then fit a block's scale to its one most important value, however small that is.
+"""
+
+
 def step_of(blocks: np.ndarray, encoding: str) -> np.ndarray:
     """The coarsest step of each row of decoded ``blocks``."""
     scheme = SCHEMES[encoding]
-    # With blocks this short, NumPy reduces several times faster along the outer axis.
-    columns = np.ascontiguousarray(blocks.T)
+    # With short blocks, NumPy reduces several times faster along the outer axis.
+    columns = np.ascontiguousarray(blocks.T) if blocks.shape[1] < 256 else blocks.T
     low, high = columns.min(0), columns.max(0)
     largest = np.maximum(high, -low)
     if not scheme.offset:
