@@ -15,7 +15,7 @@ from tensormatch.kernels.outputs import GRADIENT
 from tensormatch.kernels.runners import runner_for
 from tensormatch.kernels.shrinking import smallest
 from tensormatch.kernels.specification import specify
-from tensormatch.kernels.surveying import Survey, survey
+from tensormatch.kernels.surveying import Survey, failing_without_gradients, survey
 from tensormatch.kernels.trials import MOST_RUNS, Evidence, Harness
 from tensormatch.report.kernels import KernelReport
 from tensormatch.report.mismatch import MismatchError
@@ -99,7 +99,12 @@ def check_kernel(
     with progress_bar("checking the kernel") as bar:
         advance = bar or (lambda done, total: None)
         found = survey(harness, advance)
-        report = reporting.report_of(specification, found)
+        passed = not found.telling.trial.failed
+        if grad and passed and (inference := failing_without_gradients(harness)):
+            harness, found = inference, survey(inference, advance)
+        report = reporting.report_of(harness.specification, found)
+        if grad and not harness.specification.grad:
+            report.notes.append("this is with grad=False; the kernel is right with gradients")
         if not report.ok:
             harness.on_run = lambda runs: advance(runs, MOST_RUNS)
             _investigate(harness, found, report)

@@ -19,6 +19,8 @@ _FEW = 8
 """With so few values left to explain, a rare choice is likelier than a fault."""
 _GAIN = 0.95
 """A pair explains something new if it leaves less than this share of what was unexplained."""
+_SMALL_TIE, _SIZING_PAIRS = 12, 16
+"""A tie among fewer is drawn out. It takes this many pairs to tell that one is larger."""
 _JUMP = 8
 """A move is a jump if it is this many times the move under the opposite nudge."""
 
@@ -86,6 +88,9 @@ class IntegerChoices(Choices):
         self._lowest, self._highest = exact, exact
         self._many = np.zeros(exact.shape, bool)
         """Where three or more values were seen."""
+        self._last = exact, exact
+        self._recurrences = np.zeros(exact.shape, int)
+        """How often a draw gave what one of the pair before did: one time in n, if n are tied."""
         self._distinct = not _repeats(exact).any()
         """Whether no row has ever held a value twice, as with the indices of a sort."""
 
@@ -98,6 +103,8 @@ class IntegerChoices(Choices):
             self._many |= is_new & (self._lowest != self._highest)
             self._lowest = np.minimum(self._lowest, result)
             self._highest = np.maximum(self._highest, result)
+            self._recurrences += np.add(*(result == last for last in self._last), dtype=int)
+        self._last, self._pairs = (one, other), self._pairs + 1
         self.add_coarse(one, other)
 
     def add_coarse(self, one: np.ndarray, other: np.ndarray) -> None:
@@ -109,7 +116,9 @@ class IntegerChoices(Choices):
         more = (self._highest - self._lowest) // 4
         low = np.maximum(self._lowest - more, self.exact.min(initial=0))
         high = np.minimum(self._highest + more, self.exact.max(initial=0))
-        right = self._seen | (self._many & (low <= actual) & (actual <= high))
+        is_rare = self._recurrences * _SMALL_TIE < 4 * self._pairs  # Of 4 comparisons a pair.
+        is_large = self._many & is_rare & (self._pairs >= _SIZING_PAIRS)
+        right = self._seen | (is_large & (low <= actual) & (actual <= high))
         if self._distinct:
             right = right & ~_repeats(actual)
         self.nearest = np.where(right, actual, self.exact)

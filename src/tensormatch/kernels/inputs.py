@@ -1,13 +1,18 @@
 """`Inputs`: the values of a case's inputs, which the kernel and the reference both get."""
 
+import copy
 import math
 import zlib
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
+from dataclasses import is_dataclass
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensormatch.backends.members import attributes_of
 from tensormatch.core.boxes import Shape
 from tensormatch.core.dtypes import DTYPES, DType
 from tensormatch.core.errors import Error
@@ -20,6 +25,7 @@ from tensormatch.kernels.runners.runner import Arrays, Call, Runner, is_computab
 from tensormatch.kernels.running.generators import forked_generators
 from tensormatch.kernels.specification import Built, Drawn, Specification
 
+_DICTS = dict, OrderedDict
 _JITTER = 2**-6
 _PROBE_SCALE = 4
 """A probed slice gets values this much larger than the rest, so that its effects stand out."""
@@ -192,8 +198,10 @@ def _shares(generator: np.random.Generator, shape: Shape) -> np.ndarray:
 
 def _items(value: Any) -> Any:
     """The keys and items of a container that `_replaced` can rebuild."""
-    if type(value) is dict:
+    if type(value) in _DICTS:
         return value.items()
+    if type(value) is SimpleNamespace or (is_dataclass(value) and not isinstance(value, type)):
+        return attributes_of(value).items()
     is_sequence = type(value) in (list, tuple) or _is_named_tuple(value)
     return enumerate(value) if is_sequence else None
 
@@ -211,8 +219,17 @@ def _leaves(value: Any, path: str) -> dict[str, Any]:
 def _replaced(value: Any, path: str, arrays: Arrays) -> Any:
     """``value`` with ``arrays`` at their paths, in new containers."""
     if (items := _items(value)) is None:
+        if path not in arrays and type(value) is np.ndarray:  # Another backend's input.
+            return value.copy("K")
         return arrays.get(path, value)
     replaced = {key: _replaced(item, joined(path, key), arrays) for key, item in items}
-    if type(value) is dict:
-        return replaced
-    return (value._make if _is_named_tuple(value) else type(value))(replaced.values())
+    if type(value) in _DICTS:
+        return type(value)(replaced)
+    if isinstance(value, list | tuple):
+        return getattr(value, "_make", type(value))(replaced.values())
+    if all(replaced[name] is held for name, held in items):
+        return value
+    rebuilt = copy.copy(value)
+    for name, held in replaced.items():
+        object.__setattr__(rebuilt, name, held)
+    return rebuilt

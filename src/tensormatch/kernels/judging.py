@@ -21,6 +21,7 @@ from tensormatch.kernels.leeway import Leeway, without_overflows
 from tensormatch.kernels.outputs import (
     GRADIENT,
     Sides,
+    in_words,
     numeric_view,
     on_host,
     results_of,
@@ -43,6 +44,12 @@ _NO_ATTRIBUTES: dict[str, Any] = dict.fromkeys(
 _SAMPLE = 1 << 16
 _NOT_TRUNCATED = 0.02
 """The share of a truncated result that the error of its float32 sums moves to another value."""
+_GROSS, _GROSS_ROUNDINGS = 0.05, 16
+"""An error of most values that is beyond both this share and this many roundings is gross."""
+_CANCELED = 4
+"""A result this many times smaller than its error is what remains of terms that cancel."""
+_FEW = 8
+"""Fewer values than this may all be near zero by chance."""
 
 
 class _Typical(NamedTuple):
@@ -85,16 +92,36 @@ class Judge:
         self._options = specification.options
         self._leeway = Leeway(specification, source, reference)
         self._typical: dict[DType, dict[str, _Typical]] = {}
+        self.doubt: str | None = None
+        """Why it would mean nothing if every case passed."""
 
     def judge(self, case: Case, inputs: Inputs, outputs: Outputs, truth: Truth) -> Verdict:
         sides = _sides(outputs, truth)
-        if case.dtype not in self._typical:
+        if is_typical := case.dtype not in self._typical:
             self._typical[case.dtype] = {p: _typical(x) for p, x in sides.expected.items()}
         verdict = self._compare(case, sides)
-        if not verdict.wrong:
-            return verdict
         with np.errstate(all="ignore"):
-            return self._reconsidered(case, inputs, verdict)
+            verdict = self._reconsidered(case, inputs, verdict) if verdict.wrong else verdict
+            if is_typical and not (verdict.wrong or truth.is_random):
+                self.doubt = self.doubt or self._gross_error(case, verdict)
+        return verdict
+
+    def _gross_error(self, case: Case, verdict: Verdict) -> str | None:
+        """A reference that is far off in the case's type lets a kernel be as far off."""
+        for path in verdict.comparison.paths:
+            if path.startswith(GRADIENT) or self._options.at(path).has_criterion:
+                continue
+            exact = verdict.sides.expected.get(path)
+            results = verdict.sides.actual.get(path), verdict.sides.baseline.get(path)
+            ours, theirs = (_usual_error(result, exact) for result in results)
+            limit = max(_GROSS_ROUNDINGS * unit_of(results[1], case.dtype), _GROSS)
+            if limit < min(ours, theirs) and theirs < _CANCELED:
+                return (
+                    f"the reference cannot be trusted: in {case.dtype}, {in_words(path)} is "
+                    f"{theirs:.0%} off its float64 result, which would excuse the kernel's "
+                    f"{ours:.0%}; let the reference compute in float32 and cast its result"
+                )
+        return None
 
     def _reconsidered(self, case: Case, inputs: Inputs, first: Verdict) -> Verdict:
         """Judge a failure again with each kind of leeway in turn, until it passes."""
@@ -252,6 +279,21 @@ def _typical(result: Any) -> _Typical:
     values = np.asarray(view.values()).reshape(-1)
     sample = np.abs(values[:: len(values) // _SAMPLE | 1]).astype(np.float64)
     return _Typical(root_mean_square(sample), len(values) - int(np.isfinite(values).sum()))
+
+
+def _usual_error(result: Any, exact: Any) -> float:
+    """The median error of a float result, as a share of the size of its values."""
+    view, precise = numeric_view(result), numeric_view(exact)
+    if not (view and precise and view.dtype.grid and view.shape == precise.shape):
+        return 0.0
+    own, right = (_thinned(each).astype(np.complex128) for each in (view, precise))
+    errors, size = np.abs(own - right), root_mean_square(right)
+    errors = errors[np.isfinite(errors)]
+    return float(np.median(errors)) / size if size and len(errors) >= _FEW else 0.0
+
+
+def _thinned(view: View) -> np.ndarray:
+    return np.asarray(view.values()).reshape(-1)[:: view.size // _SAMPLE | 1]
 
 
 def _shape(result: Any) -> tuple[int, ...] | None:

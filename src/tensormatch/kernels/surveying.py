@@ -1,6 +1,7 @@
 """Runs the cases that every check tries, and keeps the tensors of only the most telling one."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from tensormatch.core.errors import Error
@@ -27,6 +28,8 @@ def survey(harness: Harness, advance: Callable[[int, int], None]) -> Survey:
     """Raises `Error` if the typical case shows that the check would mean nothing."""
     cases, left_out = planned(harness.specification, _ranks(harness))
     harness.on_run = lambda runs: advance(runs, len(cases))
+    if harness.runner.has_buffers:  # The runner learns which of them the reference overwrites.
+        harness.reference.truth(cases[0], harness.inputs(cases[0]))
     telling = harness.run(cases[0])
     _validate(harness, telling)
     trials = [telling.trial]
@@ -47,7 +50,19 @@ def survey(harness: Harness, advance: Callable[[int, int], None]) -> Survey:
         if harness.broken or _interest(harness, found) > _interest(harness, telling):
             telling = found
         del found  # Its tensors go before the next case makes its own.
+    if harness.judge.doubt and not telling.trial.failed:
+        raise Error(harness.judge.doubt)
     return Survey(trials, telling, left_out)
+
+
+def failing_without_gradients(harness: Harness) -> Harness | None:
+    """A harness for ``grad=False``, if the kernel takes another path for inference, a wrong one."""
+    specification = replace(harness.specification, grad=False)
+    other = Harness(specification, harness.runner)
+    other.runs = harness.runs
+    trial = other.experiment(Case(specification.dtypes[0], specification.typical)).trial
+    harness.runs = other.runs
+    return other if trial.failed and trial.error is None else None
 
 
 def _ranks(harness: Harness) -> dict[str, int]:

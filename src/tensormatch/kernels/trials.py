@@ -112,7 +112,7 @@ class Harness:
         self.on_run: Callable[[int], None] = lambda runs: None
         self.broken: Trial | None = None
         """The run that left the device unusable, as an illegal address does."""
-        self._judge = Judge(specification, self.source, self.reference)
+        self.judge = Judge(specification, self.source, self.reference)
         self._latest: _Latest | None = None
         self.growth = Growth(specification)
 
@@ -125,7 +125,8 @@ class Harness:
         inputs = self.inputs(case)
         trial = Trial(case, "failed")
         outputs, after = self._run_kernel(trial, inputs)
-        is_typical = not any(each.case.dtype is case.dtype for each in self.trials)
+        typical = Case(case.dtype, self.specification.typical)  # Its reruns vary nothing either.
+        is_typical = case.content == typical.content and case.strides is None
         if isinstance(trial.error, REFUSALS) and not is_typical and not self.broken:
             trial.status = "refused"
         if trial.error and (not trial.failed or any(t.failed and t.error for t in self.trials)):
@@ -187,7 +188,7 @@ class Harness:
         if passed is not None and not truth.is_random and self._repeats(outputs, passed.outputs):
             verdict = passed.verdict
         else:
-            verdict = self._judge.judge(case, inputs, outputs, truth)
+            verdict = self.judge.judge(case, inputs, outputs, truth)
             if not verdict.wrong:
                 self._latest.passed = _Pass(outputs, verdict)
         trial.wrong, trial.margin, trial.biased = verdict.wrong, verdict.margin, verdict.biased

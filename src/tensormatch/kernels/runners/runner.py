@@ -62,6 +62,8 @@ class Runner(ABC):
 
     has_strides = True
     """Whether a kernel sees strides and addresses, so that its inputs' memory is worth varying."""
+    has_buffers = False
+    """Whether both functions are modules with a buffer in common, which a run may overwrite."""
 
     def __init__(self, framework: Framework, device: Any) -> None:
         self.framework = framework

@@ -25,7 +25,7 @@ from tensormatch.kernels.runners.runner import (
     widened_type,
 )
 from tensormatch.kernels.running.callables import module_behind
-from tensormatch.kernels.running.torch_state import restored
+from tensormatch.kernels.running.torch_state import SharedState, restored
 from tensormatch.kernels.running.torch_widening import widened
 from tensormatch.kernels.specification import Given, Specification
 from tensormatch.tensor.frameworks import Framework
@@ -36,8 +36,9 @@ _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class TorchRunner(Runner):
-    def __init__(self, framework: Framework, device: torch.device) -> None:
+    def __init__(self, framework: Framework, device: torch.device, state: SharedState) -> None:
         super().__init__(framework, device)
+        self._state, self.has_buffers = state, state.has_buffers
         self.has_strides = device.type in ("cpu", "cuda")
         self._watcher: GuardedAllocations | None = None
 
@@ -104,11 +105,17 @@ class TorchRunner(Runner):
             if self.device.type == "cuda":  # Triton launches on the current device.
                 stack.enter_context(torch.cuda.device(self.device))
 
-            with self._computing(call), _saving(call.saved_error):
+            with (
+                self._state.watching(module_behind(function)) as written,
+                self._computing(call),
+                _saving(call.saved_error),
+            ):
                 returned = flattened(function(*call.arguments(arrays)))
             mutated = {path: arrays[path] for path in call.mutable}
+            state = {parameter_path(name, call): tensor for name, tensor in written.items()}
             if call.differentiated is None:
-                return Outputs(_detached(returned), _detached(mutated), {}, _detached(parameters))
+                changed = _detached(mutated) | state
+                return Outputs(_detached(returned), changed, {}, _detached(parameters))
 
             # A backward pass may reuse the memory of the inputs and outputs that it has saved.
             kept, kept_inputs = _detached(returned, copy=True), _detached(mutated, copy=True)
@@ -116,7 +123,7 @@ class TorchRunner(Runner):
             gradients = self._gradients(returned or mutated, leaves, call)
             ends = (returned or mutated).values()
             detached = not any(getattr(end, "requires_grad", False) for end in ends)
-            return Outputs(kept, kept_inputs, gradients, _detached(parameters), detached)
+            return Outputs(kept, kept_inputs | state, gradients, _detached(parameters), detached)
 
     def _computing(self, call: Call) -> Any:
         """The context of the user's code alone: in a wide type, or with guarded allocations."""
@@ -185,7 +192,8 @@ def create(framework: Framework, device: Any, specification: Specification) -> R
         raise Error(f"the device {device!r} cannot be used: {cause}") from error
     if probe.is_meta:
         raise Error("the meta device has no values to check")
-    return TorchRunner(framework, probe.device)
+    modules = module_behind(specification.kernel), module_behind(specification.reference)
+    return TorchRunner(framework, probe.device, SharedState(*modules))
 
 
 def _is_plain(value: Any) -> bool:

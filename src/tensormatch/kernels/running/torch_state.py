@@ -1,4 +1,4 @@
-"""Leaves a PyTorch module as it was before a run."""
+"""Notices what a run changes in a PyTorch module, and leaves the module as it was before."""
 
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Collection, Iterator
@@ -9,8 +9,46 @@ import torch
 from torch import Tensor, nn
 
 from tensormatch.check.assertions import same_bits
+from tensormatch.core.paths import joined
 
 _CONTAINERS = {dict, OrderedDict, defaultdict, set, list, deque}
+BOOKKEEPING = "num_batches_tracked"
+"""A buffer that only counts calls, which fused batch norms do not keep up."""
+
+
+class SharedState:
+    """The saved tensors that two modules both have. Those that either overwrites are outputs."""
+
+    def __init__(self, one: nn.Module | None, other: nn.Module | None) -> None:
+        ours, theirs = _saved(one), _saved(other)
+        self._names = [n for n in ours if n in theirs and ours[n].shape == theirs[n].shape]
+        self._written: set[str] = set()
+        self.has_buffers = not all(isinstance(theirs[name], nn.Parameter) for name in self._names)
+
+    @contextmanager
+    def watching(self, module: nn.Module | None) -> Iterator[dict[str, Tensor]]:
+        """Yields a dict that gets a copy of each tensor that this run, or one before, changed."""
+        tensors = _saved(module)
+        before = {name: tensors[name].detach().clone() for name in self._names}
+        written: dict[str, Tensor] = {}
+        yield written
+        for name, tensor in _saved(module).items():
+            if name not in before or tensor.shape != before[name].shape:
+                continue
+            if name in self._written or not same_values(tensor, before[name]):
+                self._written.add(name)
+                written[name] = tensor.detach().clone()
+
+
+def _saved(root: nn.Module | None) -> dict[str, Tensor]:
+    """The plain parameters and persistent buffers, by their names without `torch.compile`."""
+    found = {}
+    for path, module in root.named_modules() if root is not None else ():
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            is_saved = name != BOOKKEEPING and name not in module._non_persistent_buffers_set
+            if is_saved and type(tensor) in (Tensor, nn.Parameter) and _is_dense(tensor):
+                found[joined(path, name).replace("_orig_mod.", "")] = tensor
+    return found
 
 
 @contextmanager
@@ -36,11 +74,11 @@ def restored(modules: Collection[nn.Module]) -> Iterator[None]:
                 if container or content:  # Most are tables of hooks, and stay empty.
                     _refill(container, content)
             for tensor, memory, values in tensors:
-                if not _same(tensor, values):
+                if not same_values(tensor, values):
                     tensor.data = memory.copy_(values)
 
 
-def _same(tensor: Tensor, values: Tensor) -> bool:
+def same_values(tensor: Tensor, values: Tensor) -> bool:
     """NaN counts as equal: an expanded view of it could not be written back."""
     return torch.equal(tensor, values) or same_bits(tensor, values)
 
@@ -55,5 +93,8 @@ def _changeable(module: nn.Module) -> list[Tensor]:
     found = [*module._buffers.values(), *(v for v in vars(module).values() if type(v) is Tensor)]
     if vars(module).get("max_norm") is not None:
         found += module._parameters.values()
-    dense = [t for t in found if t is not None and t.layout is torch.strided]
-    return [t for t in dense if not (t.is_meta or t.is_nested)]
+    return [t for t in found if t is not None and _is_dense(t)]
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested)

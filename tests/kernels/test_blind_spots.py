@@ -1,0 +1,111 @@
+"""Wrong kernels that only a look at more than the returned values catches."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+from itertools import count
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import tensormatch as tm
+
+ROWS = {"x": "R N"}, {"R": [8], "N": [64]}
+
+
+def failure(*args, **options):
+    with pytest.raises(tm.MismatchError) as caught:
+        tm.check_kernel(*args, **options)
+    return caught.value.report
+
+
+def test_a_rerun_of_the_typical_case_cannot_be_refused():
+    calls = count()
+
+    def once(x):
+        assert next(calls) == 0
+        return x * 2
+
+    assert failure(once, lambda x: x * 2, *ROWS).clues[0].kind == "flaky"
+
+
+def test_a_reference_that_is_far_off_excuses_no_kernel():
+    def narrow_sums(x):
+        return sum(x.abs().unbind(1))
+
+    def sums(factor):
+        return lambda x: (x.float().abs().sum(1) * factor).to(x.dtype)
+
+    setup = {"inputs": {"x": "R N"}, "sizes": {"R": [8], "N": [600]}, "dtype": "bfloat16"}
+    assert tm.check_kernel(sums(1), narrow_sums, **setup).ok
+    with pytest.raises(tm.Error, match="the reference cannot be trusted: in bfloat16"):
+        tm.check_kernel(sums(0.9), narrow_sums, **setup)
+
+
+def test_an_index_between_tied_ones_is_not_one_of_them():
+    def first(x):
+        return x.argmax(1)
+
+    def last(x):
+        return x.shape[1] - 1 - x.flip(1).argmax(1)
+
+    def beside(x):
+        tied = (x == x.amax(1, keepdim=True)).sum(1) > 3
+        return torch.where(tied, (first(x) + 1).clamp(max=first(x).max()), first(x))
+
+    inputs = {"x": lambda R, N: torch.randint(1, 12, (R, N)).float()}
+    assert tm.check_kernel(last, first, inputs, ROWS[1]).ok
+    assert not failure(beside, first, inputs, ROWS[1]).ok
+
+
+def test_the_path_for_inference_is_checked_with_grad_too():
+    report = failure(lambda x: x * (2 if x.requires_grad else 3), lambda x: x * 2, *ROWS, grad=True)
+    assert "this is with grad=False" in str(report)
+
+
+@pytest.mark.parametrize("momentum", [0.0, 0.9])
+def test_running_statistics_are_outputs(momentum):
+    assert tm.check_kernel(nn.BatchNorm1d(64), nn.BatchNorm1d(64), *ROWS).ok
+    report = failure(nn.BatchNorm1d(64, momentum=momentum), nn.BatchNorm1d(64), *ROWS)
+    assert {entry.path for entry in report.entries if not entry.ok} == {
+        "running_mean",
+        "running_var",
+    }
+
+
+def test_a_module_may_not_spoil_its_weights():
+    class Spoiling(nn.LayerNorm):
+        def forward(self, x):
+            result = super().forward(x)
+            self.weight.data.zero_()
+            return result
+
+    assert failure(Spoiling(64), nn.LayerNorm(64), *ROWS).entries[0].path == "weight"
+
+
+@dataclass(frozen=True)
+class Metadata:
+    scale: torch.Tensor
+
+
+@pytest.mark.parametrize(
+    ("wrap", "unwrap"),
+    [
+        (Metadata, lambda held: held.scale),
+        (lambda scale: SimpleNamespace(scale=scale), lambda held: held.scale),
+        (lambda scale: OrderedDict(scale=scale), lambda held: held["scale"]),
+        (np.array, torch.from_numpy),
+    ],
+)
+def test_the_reference_never_sees_what_the_kernel_wrote_into_an_input(wrap, unwrap):
+    def reference(x, held):
+        return x * unwrap(held)
+
+    def kernel(x, held):
+        return x * unwrap(held).mul_(2)
+
+    inputs = {"x": "R N", "held": lambda N: wrap([1.5] * N if wrap is np.array else torch.rand(N))}
+    assert tm.check_kernel(reference, reference, inputs, ROWS[1]).ok
+    assert not failure(kernel, reference, inputs, ROWS[1]).ok
