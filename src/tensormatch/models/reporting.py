@@ -19,13 +19,14 @@ from tensormatch.report.entry import Entry, Side
 from tensormatch.report.layers import TOP_LEVEL, Layer, ModelReport, in_words, module_in_words
 from tensormatch.report.words import number, times
 
-_SHOWN = "output", "result", "input gradient", "weight gradient"
+_SHOWN = "output", "result", "state", "input gradient", "weight gradient"
 """The sites that are layers in the report even if they pass."""
 _LISTED = "output", "result", "weight gradient"
 """The sites that the report lists if the port has no counterpart of them."""
 _SUBJECTS = {
     "input": "what it passes to {module}",
     "output": "the output of {module}",
+    "state": "what it leaves in {part}",
     "input gradient": "the gradient of the input of {module}",
     "output gradient": "the gradient that it passes to {module}",
     "weight gradient": "the gradient of {module}'s {part}",
@@ -113,7 +114,7 @@ def _subject(site: Site, blamed: str) -> str:
         return "the model's input"
     text = _SUBJECTS[site.place.kind].format(module=module_in_words(module), part=part)
     if site.owner != blamed:
-        return text.replace("it passes", f"{module_in_words(site.owner)} passes")
+        return text.replace(" it ", f" {module_in_words(site.owner)} ", 1)
     return "its output" if site.place.kind == "output" else text
 
 
@@ -159,7 +160,8 @@ def _unpaired(findings: Findings, judge: Judge) -> Iterator[Entry]:
     )
     lost = {fault.lost for fault in findings.faults}
     for site in sites:
-        if site.place.kind in _LISTED and site not in lost and not _entry(site):
+        is_frozen = site.place.kind == "weight gradient" and not site.variable
+        if site.place.kind in _LISTED and not (site in lost or is_frozen or _entry(site)):
             needed = not optional and [site] == results[:1]
             side = Side("tensor", site.shape)
             yield Entry(str(site.place), "missing", ignored=not needed, expected=side)
@@ -231,6 +233,9 @@ def _advice(report: ModelReport, findings: Findings) -> Iterator[str]:
 
 def _weakness(sites: Sequence[Site], judge: Judge) -> str | None:
     """A pattern can take in far more than was meant, since it covers all the paths below it."""
+    results = [site for site in sites if site.place.kind == "result" and site.verdict]
+    if results and not any(site.size for site in results):
+        return "the outputs are empty, so none of their values were compared"
     options = judge.options
     keys = {s.place.key.module: s.place.key for s in sites if s.place.kind == "output"}
     if options.exclude is None:

@@ -2,11 +2,14 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 
+import numpy as np
+
+from tensormatch.core.grouping import grouped
 from tensormatch.core.view import View
-from tensormatch.models.matching.layouts import PLAIN, is_channels_last
+from tensormatch.models.matching.layouts import PLAIN, is_channels_last, regroups_tokens
 from tensormatch.models.matching.lookup import RELATED, Match, Pool, Wanted, best_of, kind_of
 from tensormatch.models.matching.sites import Place, Site
 from tensormatch.models.traces.samples import Sample
@@ -40,10 +43,11 @@ class Counterparts:
         return {part: slot for part, slot in paired.items() if _can_face(wanted[part], slot.value)}
 
     def in_result(self, wanted: Mapping[str, Wanted], slots: Mapping[str, Slot]) -> dict[str, Slot]:
-        """Pair the outputs of two whole models: by name, in order, and inside caches by value."""
-        paired = {part: slots[part] for part in wanted if part in slots and _is_name(part)}
+        """Pair the outputs of two whole models: by name, in order, and else by value."""
+        paired = {part: slots[part] for part in _in_both(wanted, slots)} | _first(wanted, slots)
+        taken = set(paired.values())
         own = {part: each for part, each in wanted.items() if part not in paired}
-        offered = {part: slot for part, slot in slots.items() if part not in paired}
+        offered = {part: slot for part, slot in slots.items() if slot not in taken}
         for of_size, slots_of_size in _by_size(own, offered):
             outer = [part for part in of_size if "." not in part]
             port_outer = [part for part in slots_of_size if "." not in part]
@@ -55,30 +59,38 @@ class Counterparts:
             paired |= self._nearest_first(of_size, slots_of_size)
         # Outputs in the same place with different sizes are a finding, and not side outputs.
         taken = set(paired.values())
-        shared = len(wanted) if len(wanted) == len(slots) else 1
-        for part, slot in islice(zip(wanted, slots.values(), strict=False), shared):
-            if part not in paired and slot not in taken and "." not in part:
-                paired[part] = slot
+        for part, other in _in_line(list(wanted), list(slots)):
+            if part not in paired and slots[other] not in taken and "." not in part:
+                paired[part] = slots[other]
         return paired
 
-    def facing(self, wanted: Wanted, value: Value, place: Place, any_order: bool) -> Match:
+    def facing(self, wanted: Wanted, value: Value, site: Site, any_order: bool) -> Match:
         """A paired value as it stands if it has the wanted shape, and else in its best layout.
 
         A model's own outputs may only have their tokens flattened or their channels last, unless
         ``any_order`` is set. What lies deeper in its result, as in a cache, is its own affair.
         """
         own, shape = value.view.shape, wanted.shape
-        is_public = place.kind == "result" and "." not in place.key.part
-        if place.kind == "result" and not is_public and (found := self.reordering(wanted, value)):
+        is_inner = site.place.kind == "result" and not site.is_public
+        if is_inner and (found := self.reordering(wanted, value) or self._padded(wanted, value)):
             return found
         if own == shape or value.view.size != wanted.view.size:
             return Match(value, PLAIN if own == shape else None, 0.0)
         matches = self.pool.rearranged(wanted, value)
         best = best_of(matches)
         match = best if best and best.score < RELATED else matches[0]
-        flattened = match.layout == PLAIN and len(own) > 1 < len(shape) and own[-1] == shape[-1]
+        flattened = match.layout == PLAIN and regroups_tokens(own, shape)
         usual = flattened or is_channels_last(match.layout or PLAIN, own, shape)
-        return match if usual or any_order or not is_public else Match(value, None, 0.0)
+        return match if usual or any_order or not site.is_public else Match(value, None, 0.0)
+
+    def _padded(self, wanted: Wanted, value: Value) -> Match | None:
+        """The part of ``value`` that has the wanted values, if the rest is zero: a static cache."""
+        is_larger = value.view.size > wanted.view.size
+        best = best_of(self.pool.within(wanted, value)) if is_larger else None
+        if best is None:
+            return None
+        inside, whole = (view.values() for view in (best.facing(wanted.shape), value.view))
+        return best if np.count_nonzero(inside) == np.count_nonzero(whole) else None
 
     def reordering(self, wanted: Wanted, value: Value) -> Match | None:
         """A layout other than the plain one in which ``value`` has the wanted values."""
@@ -147,6 +159,46 @@ def _can_face(wanted: Wanted, value: Value) -> bool:
     return whole or value.view.shape == wanted.shape
 
 
+def public_parts(parts: Collection[str]) -> set[str]:
+    """The outputs of a model that lie no deeper in its result than the first one does."""
+    depth = next(iter(parts), "").count(".")
+    return {part for part in parts if part.count(".") <= depth}
+
+
+def _in_both(own: Collection[str], offered: Collection[str]) -> Iterator[str]:
+    """The parts with one meaning on both sides: names, and places in containers of one form."""
+    ours, theirs = (grouped(parts, lambda part: part.partition(".")[0]) for parts in (own, offered))
+    for outer, parts in ours.items():
+        is_alike = set(parts) == set(theirs.get(outer, ())) != {outer}
+        yield from (part for part in parts if part in offered and (is_alike or _is_name(part)))
+
+
+def _first(wanted: Mapping[str, Wanted], slots: Mapping[str, Slot]) -> dict[str, Slot]:
+    """The first items of two tuples pair if they can, though a later one may be nearer."""
+    part, other = (next((p for p in parts if p in ("", "0")), None) for parts in (wanted, slots))
+    if (
+        part is None
+        or other is None
+        or _group(wanted[part].view) != _group(slots[other].value.view)
+    ):
+        return {}
+    return {part: slots[other]}
+
+
+def _in_line(own: list[str], offered: list[str]) -> Iterator[tuple[str, str]]:
+    """The parts whose places correspond: all, or all outside of containers, or else the first."""
+    outer, port_outer = ([part for part in parts if "." not in part] for parts in (own, offered))
+    if len(own) == len(offered):
+        return zip(own, offered, strict=True)
+    if len(outer) == len(port_outer) and not any(map(_is_name, (*outer, *port_outer))):
+        return zip([*own[:1], *outer], [*offered[:1], *port_outer], strict=False)
+    return zip(own[:1], offered[:1], strict=False)
+
+
+def _group(view: View) -> tuple[str, int]:
+    return kind_of(view), view.size
+
+
 def _is_name(part: str) -> bool:
     return bool(part) and not part.partition(".")[0].isdecimal()
 
@@ -154,13 +206,10 @@ def _is_name(part: str) -> bool:
 def _by_size(
     wanted: Mapping[str, Wanted], slots: Mapping[str, Slot]
 ) -> Iterator[tuple[dict[str, Wanted], dict[str, Slot]]]:
-    def group(view: View) -> tuple[str, int]:
-        return kind_of(view), view.size
-
     groups: dict[tuple[str, int], tuple[dict[str, Wanted], dict[str, Slot]]] = {}
     for part, each in wanted.items():
-        groups.setdefault(group(each.view), ({}, {}))[0][part] = each
+        groups.setdefault(_group(each.view), ({}, {}))[0][part] = each
     for part, slot in slots.items():
-        if (key := group(slot.value.view)) in groups:
+        if (key := _group(slot.value.view)) in groups:
             groups[key][1][part] = slot
     return iter(groups.values())

@@ -55,17 +55,27 @@ def require_accounted(sites: Sequence[Site], port: Trace) -> None:
     """
     if port.outputs is not None or any(site.failed for site in sites):
         return
-    last = next((site for site in sites if site.place.kind == "result"), sites[-1])
-    if (last.echo_of or last).match or last.match:
-        return
     taken = {site.match.value for site in sites if site.match}
-    sound = healed(sites)
-    sizes = {s.size for s in sites if s.variable and not (s.match or s.echo_of or s in sound)}
-    spare = [value for value in port.values if value not in taken and value.view.size in sizes]
-    if spare:
-        entry = Entry(str(last.place), expected=Side("tensor", last.shape))
-        names = ", ".join(value.origin for value in spare[:3])
-        entry.fail(
-            "values", f"nothing in actual matches it, and nothing in expected matches {names}"
-        )
-        last.verdict = Verdict(entry, float("inf"))
+    spare, sound = [value for value in port.values if value not in taken], healed(sites)
+    lost = [s for s in sites if s.variable and not (s.match or s.echo_of or s in sound)]
+    widths = {site.shape[-1:] for site in sites if site.match}
+    for place, end in enumerate([site for site in sites if site.is_public] or sites[-1:]):
+        made = end.echo_of or end
+        if end.match or made.match or made in sound:
+            continue
+        like = [made] if place else lost
+        sizes, names = {site.size for site in like}, {str(site.place) for site in like}
+        width = {end.shape[-1:]} - widths  # A runtime may keep the logits of one token only.
+        suspects = [
+            value.origin
+            for value in spare
+            if value.view.size in sizes or value.origin in names or value.view.shape[-1:] in width
+        ]
+        if suspects:
+            entry = Entry(str(end.place), expected=Side("tensor", end.shape))
+            listed = ", ".join(suspects[:3])
+            entry.fail(
+                "values", f"nothing in actual matches it, and nothing in expected matches {listed}"
+            )
+            end.verdict = Verdict(entry, float("inf"))
+            return

@@ -59,6 +59,11 @@ def is_channels_last(layout: Layout, own: Shape, wanted: Shape) -> bool:
     return rank > 3 and len(own) == rank and layout.order == (0, rank - 1, *range(1, rank - 1))
 
 
+def regroups_tokens(own: Shape, wanted: Shape) -> bool:
+    """Whether two shapes differ only by merging, or only by splitting, the axes before the last."""
+    return len(own) > 1 < len(wanted) and own[-1] == wanted[-1] and _regroups(own, wanted)
+
+
 @lru_cache(maxsize=4096)
 def rearrangements(own: Shape, wanted: Shape) -> tuple[Layout, ...]:
     """The layouts that take all of one shape to another of the same size, likeliest first."""

@@ -12,6 +12,8 @@ from tensormatch.models.traces.samples import Sample
 from tensormatch.models.traces.trace import Quantized, Trace
 
 FLOAT32_ROUNDING = 2.0**-24
+FILL = 9e3
+"""Larger values may be a mask's."""
 _UNITS = {
     "bfloat16": 2.0**-8,
     "float16": 2.0**-11,
@@ -67,7 +69,7 @@ def typical_size(view: View) -> float:
         view.carriers if isinstance(view, Sample) else view.take(sample_points(view.shape, 256))
     )
     sizes = abs(view.dtype.decode(carriers)).astype(np.float64)
-    sizes = sizes[(sizes > 0) & (sizes < 9e3)]  # Larger values may be a mask's.
+    sizes = sizes[(sizes > 0) & (sizes < FILL)]
     return float(np.median(sizes)) if len(sizes) else 0.0
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from tensormatch.check.criteria.baseline import Rounding
 from tensormatch.core.view import View
 from tensormatch.models.matching.blame import Fault
-from tensormatch.models.matching.counterparts import Counterparts, mutual
+from tensormatch.models.matching.counterparts import Counterparts, mutual, public_parts
 from tensormatch.models.matching.findings import Findings, names_of, require_accounted
 from tensormatch.models.matching.judging import Judge
 from tensormatch.models.matching.lookup import Wanted
@@ -85,13 +85,14 @@ def _matched(port: Trace, reference: Trace, judge: Judge, any_order: bool) -> di
             slots = dict(list(slots.items())[:1])
         pair = counterparts.in_result if kind == "result" else counterparts.in_call
         paired = pair(selected, slots)
+        public = public_parts(own) if kind == "result" else ()
         for part, each in wanted.items():
             site = Site(Place(keys[part], kind), _owner(key.module, kind, modules), each.shape)
-            views[site] = each.view
+            views[site], site.is_public = each.view, part in public
             site.expected_in_port = kind == "output" and bool(slots) and len(wanted) == 1
             if part in paired:
                 site.firm, site.slot = True, paired[part]
-                site.match = counterparts.facing(each, paired[part].value, site.place, any_order)
+                site.match = counterparts.facing(each, paired[part].value, site, any_order)
             elif part in selected and _is_sought(site, each.view, port):
                 site.match = counterparts.by_value(each, cursor)
             cursor = site.match.value.position if site.match else cursor

@@ -13,8 +13,10 @@ from tensormatch.models.traces.keys import Key
 from tensormatch.models.traces.trace import Slot, Value
 from tensormatch.report.entry import Entry
 
-Kind = Literal["input", "output", "result", "input gradient", "output gradient", "weight gradient"]
-"""A ``result`` is an output of the whole model."""
+Kind = Literal[
+    "input", "output", "result", "state", "input gradient", "output gradient", "weight gradient"
+]
+"""A ``result`` is an output of the whole model, and ``state`` what it leaves in a buffer."""
 
 
 class Place(NamedTuple):
@@ -65,6 +67,8 @@ class Site:
     """Those of its module's own parameters."""
     is_leaf: bool = False
     """Whether its module has no submodules."""
+    is_public: bool = False
+    """Whether it is a result whose layout callers rely on, as they do not on a cache's."""
     has_padding: bool = False
     """Whether the user's mask applies to it, or to a value that it is made from."""
     step: int = 0

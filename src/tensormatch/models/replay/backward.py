@@ -1,7 +1,7 @@
 """The port's side of a comparison of gradients."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -18,7 +18,7 @@ from tensormatch.kernels.running.torch_widening import uncompiled
 from tensormatch.models.matching.layouts import PLAIN
 from tensormatch.models.matching.lookup import Match, Pool, Wanted, best_of
 from tensormatch.models.matching.sites import Place, Site
-from tensormatch.models.replay.gradients import backward, differentiable
+from tensormatch.models.replay.gradients import backward, differentiable, is_continuous
 from tensormatch.models.replay.visitors import Port
 from tensormatch.models.runtimes import owner_of
 from tensormatch.models.runtimes.torch_calls import (
@@ -74,7 +74,12 @@ def run_backward(
         )
         result = recorder.watch(model if watched else _Closed(model), inputs)
         trace.finish(result)
-        return backward(result, seeds, list(root.parameters()), nullcontext())
+        found = backward(result, seeds, list(root.parameters()), nullcontext())
+    for slot in (slot for call in trace.calls if not call.module for slot in call.inputs.values()):
+        if slot.gradient is None and is_continuous(view := slot.value.view):
+            zeros = ArrayView(np.zeros(view.shape, view.dtype.carrier), view.dtype)
+            slot.gradient = Value(zeros, -1)
+    return found
 
 
 class _Closed(nn.Module):  # type: ignore[misc]
@@ -157,17 +162,37 @@ def _places(match: Match, shape: Shape) -> np.ndarray:
 
 
 def _counterpart(weight: Tensor, name: str | None, module: nn.Module) -> dict[Tensor, Match]:
-    """The one parameter under ``module`` that holds the values of ``weight``, if there is one."""
+    """The one tensor under ``module`` that holds the values of ``weight``, if there is one.
+
+    It may be a buffer, which never gets a gradient.
+    """
     if not is_dense(weight):
         return {}
     wanted, namesake = Wanted(_view(weight), None), module._parameters.get(name or "")
-    offered = [namesake] if namesake is not None else module.parameters()
+    if namesake is None:
+        found = _holding(wanted, module.parameters()) or _holding(wanted, module.buffers())
+    elif _is_off_by_one(namesake, weight):
+        found = {namesake: Match(Value(_view(namesake), -1), PLAIN, 0.0)}
+    else:
+        found = _holding(wanted, [namesake])
+    return found if len(found) == 1 else {}
+
+
+def _holding(wanted: Wanted, offered: Iterable[Tensor]) -> dict[Tensor, Match]:
     found = {}
     for other in filter(is_dense, offered):
         best = best_of(_layouts(wanted, Value(_view(other), -1)))
         if best is not None and best.score < _SAME_WEIGHT:
             found[other] = best
-    return found if len(found) == 1 else {}
+    return found
+
+
+def _is_off_by_one(one: Tensor, other: Tensor) -> bool:
+    """Some norms store their gain minus one, which has the same gradient."""
+    if not is_dense(one) or one.shape != other.shape or one.ndim != 1:
+        return False
+    gap = one.detach().to("cpu", torch.float32) - other.detach().to("cpu", torch.float32)
+    return any(bool(((gap - step).abs() < _SAME_WEIGHT).all()) for step in (1, -1))
 
 
 def _layouts(wanted: Wanted, value: Value) -> Iterator[Match]:

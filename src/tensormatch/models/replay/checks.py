@@ -30,10 +30,13 @@ from tensormatch.models.replay.visitors import Port
 from tensormatch.models.request import NO_MODULES, Request
 from tensormatch.models.runtimes.torch_calls import float_type, modules_of
 from tensormatch.models.runtimes.torch_modules import has_compiled_parts
+from tensormatch.models.runtimes.torch_quantized import unquantized_weights
 from tensormatch.models.traces.keys import Key
 from tensormatch.models.traces.trace import Trace
 from tensormatch.report.layers import module_in_words
 from tensormatch.report.words import number
+
+Sites = list[Site]
 
 
 def compare(request: Request, trace: Trace) -> Findings:
@@ -56,7 +59,8 @@ def _why_no_recheck(request: Request, precision: Precision) -> str | None:
         return NO_MODULES
     if request.recheck is None:
         return "recheck=None"
-    return "the port is quantized" if precision.quantized and request.recheck == "auto" else None
+    is_coarse = precision.quantized and precision.quantized.inputs and request.recheck == "auto"
+    return "the port quantizes its activations" if is_coarse else None
 
 
 @contextmanager
@@ -75,16 +79,20 @@ class _Checks:
         own = float_type(self.reference.root)
         precision = precision_of(trace, own and dtype_of(own))
         self.port = Port(trace, precision, self.judge, any_order=request.any_order)
-        inputs = request.reference.input_type(request.port)
-        self.ways = ways_for(self.reference.root, precision, inputs, self._buffer_types)
+        self.input_type = request.reference.input_type(request.port)
+
+    @property
+    def ways(self) -> Ways:
+        return ways_for(self.reference, self.port.precision, self.input_type, self._buffer_types)
 
     def layers(self) -> Findings:
         """Reading every weight takes long, so a right port is first tried without their help."""
-        self.port.partners = self._partners(list(modules_of(self.reference.root)), {})
+        self._pair(self._partners(list(modules_of(self.reference.root)), {}))
         rounds = self._rounds(self.port, self.ways)
         run = rounds.search()
         if self.port_root is not None and not self._is_right(run, rounds):
-            by_names, self.port.partners = self.port.partners, self._by_weights(run.sites)
+            by_names = self.port.partners
+            self._pair(self._by_weights(run.sites))
             paths = _order(run.sites)
             if any(by_names.get(path) != self.port.partners.get(path) for path in paths):
                 rounds = self._rounds(self.port, self.ways)
@@ -148,15 +156,19 @@ class _Checks:
     def gradients(self, findings: Findings) -> None:
         """Those of every layer, and then those of a compiled port as it really runs."""
         forward = findings.sites
-        sites, trace = self._backward(forward, watched=True)
+        again, sites, trace = self._backward(forward, watched=True)
+        if not findings.faults:
+            remark = "this shows only when gradients are enabled"
+            findings.add(fault._replace(remark=remark) for fault in Blame(again, trace).faults())
         findings.sites = [*forward, *sites]
         findings.add(Blame(sites, trace).faults())
         if not findings.faults and has_compiled_parts(self.actual.model):
-            sites, _ = self._backward(forward, watched=False)
+            _, sites, _ = self._backward(forward, watched=False)
             remark = "its gradients are right uncompiled, but not as you run it"
             findings.add([Fault("", site, remark=remark) for site in sites if site.failed][:1])
 
-    def _backward(self, forward: Sequence[Site], watched: bool) -> tuple[list[Site], Trace]:
+    def _backward(self, forward: Sequence[Site], watched: bool) -> tuple[Sites, Sites, Trace]:
+        """The sites of the forward pass and of the backward pass, and the port's trace of both."""
         of_port, of_reference = backward.seeds_for(forward, self.port)
         trace = Trace(self.trace.store, choices=self.trace.choices)
         found = backward.run_backward(*self.actual, of_port, trace, watched)
@@ -164,10 +176,11 @@ class _Checks:
         weights = backward.weight_gradients(self.port_root, self.reference.root, paired, found)
         port = replace(self.port, trace=trace, partners=paired, weight_gradients=weights)
         rounds = self._rounds(port, self.ways, self.reference._replace(seeds=of_reference))
-        sites = [site for site in rounds.settled().sites if site.place.kind.endswith("gradient")]
+        both = rounds.settled().sites
+        sites = [site for site in both if site.place.kind.endswith("gradient")]
         if not any(site.match for site in sites):
             raise Error("no weight or float input is in both models, so grad=True compares nothing")
-        return sites, trace
+        return [site for site in both if not site.place.kind.endswith("gradient")], sites, trace
 
     def _faults(self, run: Run, step: int | None) -> list[Fault]:
         blame = Blame(run.sites, self.trace)
@@ -191,6 +204,12 @@ class _Checks:
             return False
         rounds.confirm(run)
         return not any(site.failed for site in run.sites)
+
+    def _pair(self, paired: partners.Partners) -> None:
+        self.port.partners = paired
+        if self.port.precision.quantized and self.port_root is not None:
+            unquantized = unquantized_weights(self.reference.root, self.port_root, paired)
+            self.reference = self.reference._replace(unquantized=unquantized)
 
     def _partners(self, order: list[str], known: partners.Partners) -> partners.Partners:
         if self.trace.inferred:
@@ -239,7 +258,7 @@ class _Checks:
         trace = Trace(self.trace.store)
         rechecking.widened_trace(*self.actual, of_port.arithmetic(), trace)
         port = replace(self.port, trace=trace, precision=Precision(DTYPES["float32"]))
-        search = of_reference.arithmetic()
+        search = of_reference.arithmetic(self.reference.coded(self.port.precision))
         ways = Ways(search, [replace(search, nudge=NUDGE)])
         return trace, self._rounds(port, ways).settled().sites
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tensormatch.models.matching.lookup import kind_of
+from tensormatch.models.matching.precision import FILL
 from tensormatch.models.runtimes.torch_calls import tensors_in, to_tensor
 from tensormatch.models.runtimes.torch_flow import name_of
 from tensormatch.models.traces.trace import Trace, Value
@@ -43,7 +44,9 @@ class Choice:
         valid &= (offered.sort(1).values.diff(dim=1) != 0).all(1)
         offered = offered.where(valid[:, None], self.own)
         best, got = self.scores.gather(1, self.own), self.scores.gather(1, offered)
-        slack = tolerance * self.scores.where(self.scores.abs() < 1e9, 0).abs().amax(1, True)
+        sizes = self.scores.abs()
+        largest = sizes.where(sizes < FILL, 0).amax(1, True)
+        slack = tolerance * largest.maximum(best.abs().amin(1, True).nan_to_num(0, 0))
         in_order = ((got - best).abs() <= slack).all(1)
         ranked = best.sort(1).values - got.sort(1).values
         if self.ordered:  # The port's order does not matter to it, but the reference's may.

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tensormatch.core.errors import Error
+from tensormatch.core.view import View
 from tensormatch.models.runtimes.torch_calls import each_tensor, tensors_in
 
 
@@ -16,6 +17,14 @@ def differentiable(inputs: Any) -> Any:
     return each_tensor(
         inputs, lambda _, t: t.requires_grad_().clone() if t.is_floating_point() else t
     )
+
+
+def is_continuous(view: View) -> bool:
+    """Whether an input needs a gradient in both models or neither, as a mask of floats does not."""
+    if view.dtype.kind != "float":
+        return False
+    values = view.values()
+    return bool((values != values.round()).any())
 
 
 def backward(

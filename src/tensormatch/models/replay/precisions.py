@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from tensormatch.models.matching.precision import FLOAT32_ROUNDING, Precision
 from tensormatch.models.replay.arithmetic import Arithmetic, coded_weight
 from tensormatch.models.replay.rounds import Ways
+from tensormatch.models.replay.running import Reference
 from tensormatch.models.runtimes.torch_calls import float_type
 
 HALF = torch.float16, torch.bfloat16
@@ -20,13 +21,14 @@ BufferTypes = Callable[[], Mapping[Tensor, torch.dtype]]
 
 
 def ways_for(
-    root: nn.Module, precision: Precision, inputs: torch.dtype | None, types: BufferTypes
+    reference: Reference, precision: Precision, inputs: torch.dtype | None, types: BufferTypes
 ) -> Ways:
     """The search runs the reference as it is, with its float inputs in the type ``inputs``.
 
     A yardstick is the reference in the port's type, quantized as the port is. In float32 that
     would repeat the search exactly, so its values are nudged instead.
     """
+    root = reference.root
     own, dtype = float_type(root) or inputs, getattr(torch, precision.dtype.name)
     search, quantized = Arithmetic(inputs), precision.quantized
     exact = Arithmetic(torch.float32, Tensor.float, wide=True) if own in HALF else None
@@ -36,7 +38,9 @@ def ways_for(
 
     def narrowed(weight: Tensor) -> Tensor:
         if isinstance(weight, nn.Parameter):
-            return (coded_weight(weight, quantized.bits) if quantized else weight).to(dtype)
+            if quantized and weight not in reference.unquantized:
+                weight = coded_weight(weight, quantized.bits)
+            return weight.to(dtype)
         return weight.to(types().get(weight, dtype if weight in statistics else weight.dtype))
 
     # A batch norm's statistics need the type of its weights. A table of angles must keep its own.

@@ -1,6 +1,6 @@
 """Looks beneath the noise of half precision, by comparing the same two modules in float32."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -29,6 +29,7 @@ from tensormatch.models.traces.trace import Trace, Value
 
 _CUSTOM = "a custom kernel runs there, which may round"
 _UNALIKE = "the weights there could not be rounded alike"
+_CODED = "the weights there are quantized"
 _KEPT = "it keeps values in half precision"
 _OFF = 0.05
 """Two forms of one weight, such as with a scale folded in and without, are further apart."""
@@ -51,10 +52,12 @@ class Alike:
             elif (found := by_value.get(own.fingerprint(tensor))) is not None:
                 self.types[tensor] = self._type_of(found, tensor)
 
-    def arithmetic(self, nudge: float = 0.0) -> Arithmetic:
+    def arithmetic(self, coded: Iterable[Tensor] = ()) -> Arithmetic:
+        """``coded`` has the weights that the other model may have quantized."""
         exact = {*self.types, *self._fused()}
         rough = {t: _UNALIKE for t in _floats(self.own.root) if t not in exact and self._rounds(t)}
-        return Arithmetic(torch.float32, self._wide, rough, wide=True, nudge=nudge)
+        rough |= dict.fromkeys(coded, _CODED)
+        return Arithmetic(torch.float32, self._wide, rough, wide=True)
 
     def _type_of(self, partner: Tensor, tensor: Tensor) -> torch.dtype:
         """A model may widen a weight after it was rounded, as routers do."""

@@ -17,7 +17,7 @@ from tensormatch.models.matching.layouts import PLAIN
 from tensormatch.models.matching.sites import Place, Site, healed, upstream
 from tensormatch.models.replay.arithmetic import Arithmetic
 from tensormatch.models.replay.choices import Chooser, Repeater
-from tensormatch.models.replay.running import Reference, Run, Visitor
+from tensormatch.models.replay.running import Opposite, Reference, Run, Visitor
 from tensormatch.models.replay.visitors import Plan, Port, Repeat, Search
 
 _ROUNDS, _CLAIMING_ROUNDS = 10, 5
@@ -157,7 +157,7 @@ class Rounds:
         if self.port.trace.outputs is None and not is_used:  # It is where a mapping ends.
             return True
         roles = {each.place.role for each in self.compensated}
-        is_product = site.place.kind in ("output", "input gradient", "weight gradient")
+        is_product = site.place.kind in ("output", "state", "input gradient", "weight gradient")
         return site.firm and is_product and site.place.role not in roles
 
     def _excess_without(
@@ -214,7 +214,8 @@ class Rounds:
         self._prepared(way, Repeat(self.port, run.sites, watch, withheld), chooser).start()
 
     def _prepared(self, way: Arithmetic, visitor: Visitor, chooser: Chooser | Repeater) -> Run:
-        run = Run(self.reference, way, visitor, chooser, self.port.precision.noise)
+        port = Opposite(self.port.precision, self.port.state(), len(self.port.trace.outputs or ()))
+        run = Run(self.reference, way, visitor, chooser, port)
         run.progress = self.progress
         return run
 

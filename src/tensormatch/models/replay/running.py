@@ -14,15 +14,18 @@ from torch.utils._python_dispatch import _disable_current_modes
 from tensormatch.backends import view_of
 from tensormatch.core.view import View
 from tensormatch.kernels.running.torch_widening import uncompiled
+from tensormatch.models.matching.precision import Precision
 from tensormatch.models.matching.sites import Kind, Place, Site
 from tensormatch.models.replay.arithmetic import Arithmetic
 from tensormatch.models.replay.choices import Choice, Chooser, Repeater
-from tensormatch.models.replay.gradients import backward, differentiable
+from tensormatch.models.replay.gradients import backward, differentiable, is_continuous
 from tensormatch.models.runtimes import owner_of, require_output
 from tensormatch.models.runtimes.inputs import called
 from tensormatch.models.runtimes.torch_calls import (
     each_tensor,
     hooked,
+    is_computable,
+    is_dense,
     modules_of,
     own_inputs,
     running,
@@ -30,11 +33,14 @@ from tensormatch.models.runtimes.torch_calls import (
     to_tensor,
 )
 from tensormatch.models.runtimes.torch_flow import Flow, chosen_by
+from tensormatch.models.runtimes.torch_state import ARGUMENTS, State
 from tensormatch.models.traces.keys import Key
-from tensormatch.models.traces.trace import opened
+from tensormatch.models.traces.trace import Kept, opened
 
 _INPUT = object()
 """Marks what is made from the model's inputs."""
+_CODED = object()
+"""Marks what is made from a weight that the port may have quantized."""
 _SCORE_NOISE = 4.0
 """Rounding may swap scores that are this many times a layer's noise apart, of the largest score."""
 _GRADIENTS: dict[Kind, Kind] = {"input": "input gradient", "output": "output gradient"}
@@ -59,10 +65,25 @@ class Reference(NamedTuple):
     inputs: Any
     seeds: Mapping[str, Tensor] | None = None
     """The gradient of each output, if there is to be a backward pass."""
+    unquantized: frozenset[Tensor] = frozenset()
+    """The weights that a quantized port is known to keep as floats."""
 
     @property
     def root(self) -> nn.Module:
         return owner_of(self.model)
+
+    def coded(self, port: Precision) -> list[Tensor]:
+        """The weights that the port may have quantized."""
+        weights = [*self.root.parameters(), *self.root.buffers()] if port.quantized else []
+        return [w for w in weights if is_dense(w) and w.ndim > 1 and w not in self.unquantized]
+
+
+class Opposite(NamedTuple):
+    """What a run needs to know of the port."""
+
+    precision: Precision
+    state: Mapping[Key, Kept]
+    outputs: int
 
 
 class _Frame(NamedTuple):
@@ -81,11 +102,11 @@ class Run(Flow):
         arithmetic: Arithmetic,
         visitor: Visitor,
         chooser: Chooser | Repeater,
-        noise: float,
+        port: Opposite,
     ) -> None:
         super().__init__()
         self.reference, self.arithmetic, self.visitor = reference, arithmetic, visitor
-        self.chooser, self.noise = chooser, noise
+        self.chooser, self.port = chooser, port
         self.sites: list[Site] = []
         self.opaque: dict[str, str] = {}
         self.progress: Callable[[], None] = lambda: None
@@ -95,6 +116,8 @@ class Run(Flow):
         self._counts: Counter[str] = Counter()
         self._stack: list[_Frame] = []
         self._steps = 0
+        self._unreached: dict[Site, Tensor] = {}
+        """The model's inputs that no gradient has come to yet."""
 
     def start(self) -> None:
         root, seeds = self.reference.root, self.reference.seeds
@@ -105,16 +128,23 @@ class Run(Flow):
                 inputs = differentiable(inputs)
             for tensor in tensors_in(inputs).values():
                 self.add(tensor, [_INPUT])
+            for weight in self.reference.coded(self.port.precision):
+                self.add(weight, [_CODED])
             stack.enter_context(uncompiled())
             stack.enter_context(self.arithmetic.applied(root, self))
+            with _disable_current_modes():
+                state = State(root, inputs) if self.port.state else None
             with hooked(root, self._entering, self._leaving), self:
                 result = called(self.reference.model, inputs)
             with _disable_current_modes():
                 self._finish(result)
+                if state is not None:
+                    self._visit_state(state)
             if seeds is not None:
                 self.tags.clear()
                 gradients = backward(result, seeds, parameters, self)
                 with _disable_current_modes():
+                    self._visit_unreached_inputs()
                     self._visit_weights(gradients)
 
     def compute(self, func: Any, args: Any, kwargs: Any, sources: frozenset[Any]) -> Any:
@@ -123,10 +153,20 @@ class Run(Flow):
         if indices is None or not indices.numel():
             return result
         unchecked = (s.depth for s in sources if isinstance(s, Site) and not s.match)
-        tolerance = _SCORE_NOISE * self.noise * math.sqrt(1 + max(unchecked, default=0) / 4)
+        tolerance = (
+            _SCORE_NOISE * self._noise(sources) * math.sqrt(1 + max(unchecked, default=0) / 4)
+        )
         choice = Choice(func, args, kwargs, indices)
         chosen = self.chooser.choose(choice, tolerance, between_steps=not self._stack)
         return result if torch.equal(chosen, choice.own) else choice.result(chosen, result)
+
+    def _noise(self, sources: frozenset[Any]) -> float:
+        """Scores have no noise of quantization if they come straight from the port's own values."""
+        precision = self.port.precision
+        is_own = all(source.firm and source.match for source in sources if isinstance(source, Site))
+        if precision.quantized and not precision.quantized.everything:
+            return precision.unit() if is_own and _CODED not in sources else precision.noise
+        return precision.noise
 
     @property
     def _caller(self) -> str:
@@ -167,6 +207,8 @@ class Run(Flow):
                 passed[part] = new = self._passed_on(site, tensor, replacements.get(part))
                 if new.requires_grad and self.reference.seeds is not None:
                     new.register_hook(partial(self._gradient, site, other))
+                    if kind == "input" and not frame.module and is_continuous(arrivals[part].view):
+                        self._unreached[site] = new
                 if kind == "input" and new is not tensor and not new.is_inference():
                     frame.lent.append((tensor, new, new._version))
         return each_tensor(held, lambda part, _: passed[part])
@@ -177,8 +219,7 @@ class Run(Flow):
         tag = self.tag_of(tensor)
         sources = [source for source in tag.sources if isinstance(source, Site)]
         site = Site(place, owner, tuple(tensor.shape), sources, tag.own, step=self._steps)
-        site.variable = _INPUT in tag.sources or any(source.variable for source in sources)
-        site.variable |= forward is not None
+        site.variable = _is_variable(tag.sources) or forward is not None
         site.rough = [source for source in tag.sources if isinstance(source, str)]
         site.ranks = frozenset(weight.ndim for weight in self._weights[place.key.module].values())
         site.is_leaf = not self._modules[place.key.module]._modules
@@ -219,14 +260,43 @@ class Run(Flow):
     def _gradient(self, forward: Site, owner: str, gradient: Tensor | None) -> Tensor | None:
         if gradient is None or gradient.layout is not torch.strided:
             return None
+        self._unreached.pop(forward, None)
         with _disable_current_modes():
             place = Place(forward.place.key, _GRADIENTS[forward.place.kind])
             arrival = self._arrival(place, owner, gradient, forward)
             replacements = self.visitor.visit({"": arrival})
             return self._passed_on(arrival.site, gradient, replacements.get(""))
 
+    def _visit_state(self, state: State) -> None:
+        for key, tensor in state.tensors().items():
+            if self._is_state(state, key, tensor):
+                arrival = self._arrival(Place(key, "state"), key.module, tensor)
+                arrival.site.echo_of = None
+                self.visitor.visit({"": arrival})
+
+    def _is_state(self, state: State, key: Key, tensor: Tensor) -> bool:
+        """Whether the port must leave the same values. A table made on demand may vary."""
+        kept = self.port.state.get(key)
+        if kept is None or kept.value.view.shape != tuple(tensor.shape):
+            return False
+        changed = state.has_changed(key, tensor)
+        if key.part.startswith(ARGUMENTS):  # A port may return the new state instead.
+            results = sum(site.place.kind == "result" for site in self.sites)
+            return changed and (kept.changed or self.port.outputs <= results)
+        if not (changed or kept.changed):
+            return False
+        is_counter = kept.value.view.dtype.kind == "int"
+        return state.is_saved(key) or is_counter or _is_variable(self.tag_of(tensor).sources)
+
+    def _visit_unreached_inputs(self) -> None:
+        for site, tensor in list(self._unreached.items()):
+            self._gradient(site, "", torch.zeros_like(tensor))
+
     def _visit_weights(self, gradients: Mapping[Tensor, Tensor]) -> None:
-        left = dict(gradients)
+        """A weight without a gradient has zeros, unless the whole reference was frozen."""
+        weights = [w for own in self._weights.values() for w in own.values() if gradients]
+        left = {w: w.new_zeros(()).expand(w.shape) for w in weights if _may_learn(w)}
+        left |= gradients
         for path in reversed(self._modules):
             for name, weight in self._weights[path].items():
                 if (gradient := left.pop(weight, None)) is not None:
@@ -234,6 +304,14 @@ class Run(Flow):
                     arrival = self._arrival(place, path, gradient)
                     arrival.site.echo_of = None
                     self.visitor.visit({"": arrival})
+
+
+def _is_variable(sources: frozenset[Any]) -> bool:
+    return _INPUT in sources or any(each.variable for each in sources if isinstance(each, Site))
+
+
+def _may_learn(weight: Tensor) -> bool:
+    return is_dense(weight) and is_computable(weight.dtype)
 
 
 def _own_weights(module: nn.Module) -> dict[str, Tensor]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from tensormatch.check.criteria.baseline import Rounding
 from tensormatch.core.view import ArrayView, View
-from tensormatch.models.matching.counterparts import Counterparts
+from tensormatch.models.matching.counterparts import Counterparts, public_parts
 from tensormatch.models.matching.judging import Judge, are_identical
 from tensormatch.models.matching.layouts import PLAIN
 from tensormatch.models.matching.lookup import Match, Wanted
@@ -16,8 +16,10 @@ from tensormatch.models.matching.precision import Precision, typical_size
 from tensormatch.models.matching.sites import Place, Site, Verdict
 from tensormatch.models.replay.partners import Partners
 from tensormatch.models.replay.running import Arrival
+from tensormatch.models.runtimes.torch_state import ARGUMENTS
+from tensormatch.models.traces.keys import Key
 from tensormatch.models.traces.samples import Sample
-from tensormatch.models.traces.trace import Call, Slot, Trace, Value
+from tensormatch.models.traces.trace import Call, Kept, Slot, Trace, Value
 
 _SURELY = 4e-4
 """A value that is nearer than this plus a few layers' noise needs no other evidence."""
@@ -78,6 +80,15 @@ class Port:
         unit = min(max(2 * worst * unit, unit), _TAIL * max(unit, margin.noise))
         return judged(actual, rounding=Rounding(nudged=yardsticks, unit=unit, floor=floor))
 
+    def state(self) -> dict[Key, Kept]:
+        """What the run left in the port, by the paths of the reference's modules."""
+        paths = {other: path for path, other in self.partners.items()}
+        return {
+            key._replace(module=paths[key.module]): kept
+            for key, kept in self.trace.state.items()
+            if key.module in paths and not (self.any_order and key.part.startswith(ARGUMENTS))
+        }
+
     def is_near(self, match: Match) -> bool:
         return match.score < _SURELY + 4 * self.precision.noise
 
@@ -104,12 +115,12 @@ class Search:
     """Gives each site a counterpart if it has one, and a verdict by the criterion's floors."""
 
     def __init__(self, port: Port, plan: Plan) -> None:
-        self.port, self.plan = port, plan
+        self.port, self.plan, self._state = port, plan, port.state()
         self._out_of_step: set[str] = set()
         """Modules whose calls no longer pair by number: the port splits its work otherwise."""
 
     def visit(self, arrivals: Mapping[str, Arrival]) -> Mapping[str, View]:
-        selects = self.port.judge.selects
+        selects, public = self.port.judge.selects, public_parts(arrivals)
         arrivals = {p: a for p, a in arrivals.items() if selects(a.site.place.key)}
         if not arrivals:
             return {}
@@ -120,7 +131,10 @@ class Search:
         replacements = {}
         for part, (site, view, forward) in arrivals.items():
             site.expected_in_port = place.kind == "output" and bool(slots) and len(wanted) == 1
-            if place.kind.endswith("gradient"):
+            site.is_public = place.kind == "result" and part in public
+            if place.kind == "state":
+                self._find_state(site, wanted[part])
+            elif place.kind.endswith("gradient"):
                 self._find_gradient(site, forward)
             elif part in paired:
                 self._take(site, wanted[part], paired[part])
@@ -137,7 +151,7 @@ class Search:
     def _slots(self, place: Place) -> Mapping[str, Slot]:
         if place.kind == "result":
             return self.port.trace.outputs or {}
-        call = self._call(place)
+        call = None if place.kind == "state" else self._call(place)
         return {} if call is None else call.inputs if place.kind == "input" else call.outputs
 
     def _call(self, place: Place) -> Call | None:
@@ -159,7 +173,7 @@ class Search:
     def _take(self, site: Site, wanted: Wanted, slot: Slot) -> None:
         counterparts, value = self.port.counterparts, slot.value
         site.firm, site.slot = True, slot
-        site.match = counterparts.facing(wanted, value, site.place, self.port.any_order)
+        site.match = counterparts.facing(wanted, value, site, self.port.any_order)
         if site.place.kind != "result" and self._is_reordered(site):
             site.match = counterparts.reordering(wanted, value) or site.match
 
@@ -181,6 +195,11 @@ class Search:
             site.slot = match.value.slot if site.place.kind == "output" else None
         elif site.variable and site.place not in self.plan.dismissed and wanted.kind == "float":
             site.candidate = match
+
+    def _find_state(self, site: Site, wanted: Wanted) -> None:
+        """A cache may have its channels in another order."""
+        value, site.firm = self._state[site.place.key].value, True
+        site.match = self.port.counterparts.reordering(wanted, value) or Match(value, PLAIN, 0.0)
 
     def _find_gradient(self, site: Site, forward: Site | None) -> None:
         if forward is None:

@@ -24,7 +24,8 @@ from tensormatch.models.runtimes.torch_calls import (
 )
 from tensormatch.models.runtimes.torch_flow import Flow, chosen_by
 from tensormatch.models.runtimes.torch_quantized import quantization_of
-from tensormatch.models.traces.trace import Call, Slot, Trace, Value
+from tensormatch.models.runtimes.torch_state import State
+from tensormatch.models.traces.trace import Call, Kept, Slot, Trace, Value
 
 _RECOMPILES = 1 << 16
 """Each hook is a constant to Dynamo, so a block that is compiled once for all layers is no more."""
@@ -37,12 +38,24 @@ def run(model: Any, inputs: Any, trace: Trace) -> None:
     # Only coarse arithmetic flips choices, and watching for them makes compiled code run eagerly.
     coarse = trace.quantized is not None or float_type(root) in (torch.float16, torch.bfloat16)
     recorder = Recorder(trace, Choices(trace) if coarse and not compiled else None)
-    if compiled or coarse:
+    # This layer leaves its fused path as soon as it has a hook.
+    shuns_hooks = any(isinstance(each, nn.TransformerEncoderLayer) for each in root.modules())
+    if compiled or coarse or shuns_hooks:
         trace.unobserved = Trace(trace.store, choices=trace.choices, quantized=trace.quantized)
         with running(root):
             trace.unobserved.finish(called(model, own_inputs(inputs, root)))
     with running(root), _recompiled(model):
-        trace.finish(recorder.watch(model, own_inputs(inputs, root)))
+        state = State(root, inputs := own_inputs(inputs, root))
+        trace.finish(recorder.watch(model, inputs))
+        _keep_state(state, trace)
+
+
+def _keep_state(state: State, trace: Trace) -> None:
+    """What has changed is about to be put back, so only that needs a copy."""
+    for key, tensor in state.tensors().items():
+        if (view := view_of(tensor.detach())) is not None:
+            changed = state.has_changed(key, tensor)
+            trace.state[key] = Kept(Value(trace.store.keep(view) if changed else view, -1), changed)
 
 
 def has_compiled_parts(model: Any) -> bool:

@@ -1,12 +1,13 @@
 """Tells from its weights whether a PyTorch module is quantized, and how finely."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import chain
 
 import torch
 from torch import Tensor, nn
 
 from tensormatch.backends.members import is_wrapper
+from tensormatch.models.runtimes.torch_calls import is_computable, is_dense, modules_of
 from tensormatch.models.traces.trace import Quantized
 
 _SAMPLED = 4096
@@ -19,6 +20,27 @@ def quantization_of(root: nn.Module) -> Quantized | None:
         return None
     bits, inputs, everything = zip(*found, strict=True)
     return Quantized(min(bits), any(inputs), any(everything))
+
+
+def unquantized_weights(
+    reference: nn.Module, port: nn.Module, partners: Mapping[str, str]
+) -> frozenset[Tensor]:
+    """The reference's parameters that the port keeps as floats in every module that has them."""
+    theirs = modules_of(port)
+    kept: dict[Tensor, bool] = {}
+    for path, module in modules_of(reference).items():
+        for name, weight in module.named_parameters(recurse=False):
+            is_kept = path in partners and _keeps_as_floats(theirs[partners[path]], module, name)
+            kept[weight] = is_kept and kept.get(weight, True)
+    return frozenset(filter(kept.get, kept))
+
+
+def _keeps_as_floats(port: nn.Module, reference: nn.Module, name: str) -> bool:
+    """Whether a module has this weight as floats, and no codes that it may use instead."""
+    weight = port._parameters.get(name)
+    if weight is None or not (is_dense(weight) and is_computable(weight.dtype)):
+        return False
+    return quantization_of(port) is None or quantization_of(reference) is not None
 
 
 def _quantizations(root: nn.Module) -> Iterator[Quantized]:

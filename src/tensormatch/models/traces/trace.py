@@ -3,14 +3,18 @@
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
+from enum import Enum
+from numbers import Number
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensormatch.backends.containers import Leaf, Other, Unreadable, leaves
+from tensormatch.backends.members import as_text
 from tensormatch.core.errors import Error
 from tensormatch.core.view import View
 from tensormatch.engine.cpu.reductions import same_bytes
+from tensormatch.models.traces.keys import Key
 from tensormatch.models.traces.store import Store
 
 _SAMPLED = 64
@@ -49,6 +53,13 @@ class Call:
     outputs: dict[str, Slot] = field(default_factory=dict)
 
 
+class Kept(NamedTuple):
+    """What a buffer, an attribute or an argument holds after a run."""
+
+    value: Value
+    changed: bool
+
+
 class Quantized(NamedTuple):
     """How a port is quantized, which decides the noise that it may have."""
 
@@ -74,6 +85,8 @@ class Trace:
     """The model's result. A plain mapping does not say which of its values that is."""
     opaque: dict[str, str] = field(default_factory=dict)
     """The types of the objects in the result that hold no tensors, by key."""
+    state: dict[Key, Kept] = field(default_factory=dict)
+    """Only a PyTorch module shows it."""
     unobserved: "Trace | None" = None
     """A second run without hooks, for a runtime in which watching may change what runs."""
     choices: list[Value] = field(default_factory=list)
@@ -136,7 +149,7 @@ class Trace:
 
 
 def opened(result: Any) -> Iterator[tuple[str, View | Other]]:
-    """The leaves of a model's result, with text as its bytes."""
+    """The leaves of a model's result, with text as its bytes, and sets and the like as text."""
     for part, leaf in leaves(result, bookkeeping=False).items():
         yield part, _readable(part, leaf)
 
@@ -144,6 +157,8 @@ def opened(result: Any) -> Iterator[tuple[str, View | Other]]:
 def _readable(part: str, leaf: Leaf) -> View | Other:
     if isinstance(leaf, Unreadable):
         raise Error(f"cannot read the output {part}".rstrip() + f": {leaf.error}")
+    if isinstance(leaf, Other) and isinstance(leaf.value, set | frozenset | Enum | Number):
+        leaf = Other(as_text(leaf.value))
     if isinstance(leaf, Other) and isinstance(leaf.value, str | bytes):
         text = leaf.value.encode() if isinstance(leaf.value, str) else leaf.value
         return _readable(part, leaves(np.frombuffer(text, np.uint8))[""])

@@ -1,0 +1,243 @@
+"""Wrong ports whose first output is right, or nearly, each beside right ports of the same form."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import tensormatch as tm
+
+X = torch.randn(2, 12, 32, generator=torch.Generator().manual_seed(9))
+
+
+class Model(nn.Module):
+    """Has two layers, and any function of itself and its arguments as ``forward``."""
+
+    def __init__(self, function, width=32):
+        super().__init__()
+        torch.manual_seed(0)
+        self.function, self.a, self.b = function, nn.Linear(32, 32), nn.Linear(32, width)
+        self.eval()
+
+    def forward(self, *args):
+        return self.function(self, *args)
+
+
+def returning(make):
+    return Model(lambda model, x: make(model.a(x)))
+
+
+def plain(model, x):
+    return model.b(model.a(x))
+
+
+def with_cache(h):
+    return h, (h.sin(), h.cos())
+
+
+def for_each_image(h):
+    return [{"boxes": h[0]}, {"boxes": h[1]}]
+
+
+WRONG_OUTPUTS = {
+    "short cache": (lambda h: (h, (h.sin(), h.cos()[:, 1:])), with_cache),
+    "long cache": (lambda h: (h, (h.sin(), h.cos().repeat(1, 2, 1))), with_cache),
+    "swapped cache": (lambda h: (h, (h.cos(), h.sin())), with_cache),
+    "integer cache": (lambda h: (h, (h.sin(), h.long())), with_cache),
+    "lost box": (lambda h: [{"boxes": h[0]}, {"boxes": h[1, 1:]}], for_each_image),
+    "swapped images": (lambda h: for_each_image(h.flip(0)), for_each_image),
+    "reversed boxes": (lambda h: for_each_image(h.flip(2)), for_each_image),
+    "reshaped": (lambda h: h.reshape(12, 2, 32), lambda h: h),
+    "right only second": (lambda h: (h * 2, h), lambda h: (h,)),
+    "short beside a cache": (lambda h: (h, h[0, 1:]), lambda h: (h, h[0], with_cache(h))),
+    "texts": (lambda h: (h, ["cat", "a"]), lambda h: (h, ["cat", "dog"])),
+    "set": (lambda h: (h, {1, 2}), lambda h: (h, {1, 3})),
+}
+
+
+@pytest.mark.parametrize("name", WRONG_OUTPUTS)
+def test_an_output_that_both_return_must_match(name):
+    port, reference = map(returning, WRONG_OUTPUTS[name])
+    for expected in reference, tm.record(reference, X):
+        assert tm.compare_models(reference, expected, X).ok
+        assert not tm.compare_models(port, expected, X).ok
+
+
+@pytest.mark.parametrize("store", [lambda h: functional.pad(h, (0, 0, 0, 4)), lambda h: h.flip(2)])
+def test_a_cache_may_be_padded_or_reordered(store):
+    port = returning(lambda h: (h, (store(h.sin()), store(h.cos()))))
+    assert tm.compare_models(port, returning(with_cache), X).ok
+
+
+def test_empty_outputs_do_not_pass_quietly():
+    with pytest.warns(tm.WeakCheckWarning, match="the outputs are empty"):
+        tm.compare_models(returning(lambda h: h[:0] * 2), returning(lambda h: h[:0]), X)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_running_statistics_are_compared(dtype):
+    reference = nn.Sequential(nn.Flatten(0, 1), nn.BatchNorm1d(32))
+    port = copy.deepcopy(reference).to(dtype)
+    assert tm.compare_models(port, reference, X.to(dtype)).ok
+    port[1].momentum = 0.9
+    report = tm.compare_models(port, reference, X.to(dtype))
+    assert report.faulty == ["1"] and "what it leaves in running_mean" in report.reason
+    assert tm.compare_models(port, reference, X.to(dtype), exclude="1:running_*").ok
+
+
+@pytest.mark.parametrize("is_argument", [False, True])
+def test_a_cache_that_is_written_in_place_is_compared(is_argument):
+    def writing(make):
+        def forward(model, x, given):
+            (given if is_argument else model.cache)[:, :12] = make(x := model.a(x))
+            return x
+
+        model = Model(forward)
+        model.register_buffer("cache", torch.zeros(2, 16, 32), persistent=False)
+        return model
+
+    reference, inputs = writing(torch.sin), (X, torch.zeros(2, 16, 32))
+    assert tm.compare_models(writing(lambda h: h.sin().flip(2)), reference, inputs).ok
+    for wrong in torch.cos, torch.zeros_like:
+        assert tm.compare_models(writing(wrong), reference, inputs).faulty == [""]
+
+
+def test_a_table_that_is_filled_on_demand_may_differ():
+    def tabled(scale):
+        def forward(model, x):
+            model.table = torch.arange(32.0) * scale
+            return model.a(x) + model.table / scale
+
+        return Model(forward)
+
+    assert tm.compare_models(tabled(2), tabled(1), X).ok
+
+
+def test_a_fused_path_that_hooks_turn_off_is_checked():
+    port = nn.TransformerEncoderLayer(32, 2, 32, batch_first=True).eval()
+    assert tm.compare_models(copy.deepcopy(port), port, X).ok
+    port.activation = functional.silu  # The fused path still applies ReLU.
+    reference = copy.deepcopy(port)
+    reference.activation_relu_or_gelu = 0
+    assert "not as you run it" in tm.compare_models(port, reference, X).reason
+
+
+def detaching(model, x):
+    return plain(model, x.detach())
+
+
+@pytest.mark.parametrize(
+    ("port", "reference"),
+    [
+        (detaching, plain),
+        (plain, detaching),
+        (lambda model, x: model.a(x) + model.b.bias, lambda m, x: m.a(x) + m.b.bias.detach()),
+        (lambda model, x: plain(model, x) + torch.is_grad_enabled(), plain),
+    ],
+)
+def test_faults_that_only_gradients_show(port, reference):
+    assert tm.compare_models(Model(port), Model(reference), X).ok
+    assert not tm.compare_models(Model(port), Model(reference), X, grad=True).ok
+
+
+def test_a_mask_of_floats_needs_no_gradient():
+    port = Model(lambda model, x, mask: model.a(x).where(mask.bool(), 0))
+    reference = Model(lambda model, x, mask: model.a(x) * mask)
+    assert tm.compare_models(port, reference, (X, (X > 0).float()), grad=True).ok
+
+
+def test_a_weight_learns_in_both_models_or_in_neither():
+    learning, frozen, buffered = Model(plain), Model(plain), Model(plain)
+    frozen.a.bias.requires_grad_(False)
+    buffered.a.register_buffer("bias", buffered.a._parameters.pop("bias").data)
+    assert tm.compare_models(learning, frozen, X, grad=True).faulty == ["a"]
+    assert tm.compare_models(buffered, learning, X, grad=True).faulty == ["a"]
+    assert tm.compare_models(buffered, frozen, X, grad=True).ok
+    assert tm.compare_models(learning, frozen.requires_grad_(False), X, grad=True).ok
+
+
+def test_the_gradient_of_a_gain_that_is_stored_minus_one():
+    def gained(value, use):
+        model = Model(lambda model, x: model.a(x) * use(model.gain))
+        model.gain = nn.Parameter(torch.full((32,), value))
+        return model
+
+    reference = gained(1.0, lambda gain: gain)
+    assert tm.compare_models(gained(0.0, lambda gain: gain + 1), reference, X, grad=True).ok
+    assert not tm.compare_models(gained(0.0, lambda gain: gain * 2 + 1), reference, X, grad=True).ok
+
+
+class Quantized(nn.Module):
+    def __init__(self, layer, bits):
+        super().__init__()
+        scale = layer.weight.detach().abs().amax(1, keepdim=True) / (2 ** (bits - 1) - 1)
+        self.register_buffer("codes", (layer.weight / scale).round().to(torch.int8))
+        self.register_buffer("scale", scale)
+        self.bias = layer.bias
+
+    def forward(self, x):
+        return functional.linear(x, self.codes * self.scale, self.bias)
+
+
+def quantized(model, bits=4):
+    port = copy.deepcopy(model)
+    port.a = Quantized(port.a, bits)
+    return port
+
+
+def test_a_layer_that_is_not_quantized_gets_no_noise_of_quantization():
+    port = quantized(reference := Model(plain))
+    assert tm.compare_models(port, reference, X).ok
+    port.b.weight.data *= 1.01
+    assert tm.compare_models(port, reference, X).faulty == ["b"]
+
+
+def test_a_tied_weight_may_be_quantized_in_one_place():
+    reference = Model(plain)
+    reference.b.weight = reference.a.weight
+    assert tm.compare_models(quantized(reference), reference, X).ok
+
+
+def test_a_quantized_port_in_half_precision_is_rechecked():
+    reference = Model(lambda model, x: model.b(model.act(model.a(x))))
+    reference.act = nn.GELU()
+    port = quantized(reference, 8).bfloat16()
+    assert tm.compare_models(port, reference, X).ok
+    port.act = nn.GELU(approximate="tanh")
+    assert tm.compare_models(port, reference, X).faulty == ["act"]
+
+
+@pytest.mark.parametrize("fill", [0.0, -1e4])
+def test_neither_quantization_nor_a_masked_score_excuses_any_choice(fill):
+    def routing(favor):
+        def forward(model, x):
+            scores = model.b(model.a(x)) + torch.tensor([favor, 0] * 3 + [0, fill]).to(x)
+            return model.experts(scores.topk(2).indices).sum(-2)
+
+        model = Model(forward, width=8)
+        model.experts = nn.Embedding(8, 32)
+        return model.bfloat16() if fill else model
+
+    def compare(favor):
+        port = routing(favor) if fill else quantized(routing(favor))
+        return tm.compare_models(port, routing(0), X.to(port.b.bias), recheck=None)
+
+    assert compare(0).ok and not compare(0.2).ok
+
+
+def test_a_mapping_may_not_end_with_a_value_of_another_shape():
+    reference = Model(plain, width=50)
+    hidden, logits = reference.a(X).detach(), reference(X).detach()
+    for expected in reference, {"a": hidden, "b": logits}:
+        assert tm.compare_models({"a": hidden, "other": X[..., :7].exp()}, expected, X).ok
+        assert not tm.compare_models({"a": hidden, "b": logits[..., 1:]}, expected, X).ok
+        assert not tm.compare_models({"a": hidden, "last": logits[:, -1].cos()}, expected, X).ok
+
+
+def test_a_mapping_may_not_have_a_wrong_second_output():
+    reference = Model(lambda model, x: (model.a(x), model.b(x)), width=20)
+    first, second = (each.detach() for each in reference(X))
+    assert tm.compare_models({"p": first, "q": second}, reference, X).ok
+    assert not tm.compare_models({"p": first, "q": second.flip(0).cos()}, reference, X).ok
