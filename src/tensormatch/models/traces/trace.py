@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensormatch.backends.containers import Leaf, Other, Unreadable, leaves
-from tensormatch.backends.members import as_text
+from tensormatch.backends.text import as_text
 from tensormatch.core.errors import Error
 from tensormatch.core.view import View
 from tensormatch.engine.cpu.reductions import same_bytes
