@@ -241,3 +241,24 @@ def test_a_mapping_may_not_have_a_wrong_second_output():
     first, second = (each.detach() for each in reference(X))
     assert tm.compare_models({"p": first, "q": second}, reference, X).ok
     assert not tm.compare_models({"p": first, "q": second.flip(0).cos()}, reference, X).ok
+
+
+@pytest.mark.parametrize("both", [False, True])
+def test_gradients_in_half_precision_are_rechecked(both):
+    def with_slope_of(approximate):
+        def forward(model, x):
+            h = model.a(x)
+            slope = functional.gelu(h, approximate=approximate)
+            return model.b(functional.gelu(h).detach() + (slope - slope.detach()))
+
+        return Model(forward).bfloat16()
+
+    reference = Model(lambda model, x: model.b(functional.gelu(model.a(x))))
+    reference.to(torch.bfloat16 if both else torch.float32)
+    x, wrong = X.to(reference.a.bias), with_slope_of("tanh")
+    wrong.a.bias.grad = gradient = torch.ones_like(wrong.a.bias)
+    report = tm.compare_models(with_slope_of("none"), reference, x, grad=True)
+    assert report.ok and "not rechecked" not in str(report)
+    assert tm.compare_models(wrong, reference, x, grad=True, recheck=None).ok
+    assert tm.compare_models(wrong, reference, x, grad=True).faulty == [""]
+    assert wrong.a.bias.dtype is torch.bfloat16 and wrong.a.bias.grad is gradient

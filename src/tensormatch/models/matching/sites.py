@@ -113,6 +113,10 @@ class Site:
         return self.place.kind == "output" and bool(self.ranks)
 
     @property
+    def is_gradient(self) -> bool:
+        return self.place.kind.endswith("gradient")
+
+    @property
     def is_norm(self) -> bool:
         return self.has_weights and self.is_leaf and self.ranks == {1}
 

@@ -28,6 +28,7 @@ from tensormatch.models.runtimes.torch_calls import (
     running,
     to_tensor,
 )
+from tensormatch.models.runtimes.torch_flow import Flow
 from tensormatch.models.runtimes.torch_modules import Recorder
 from tensormatch.models.traces.keys import Key, lineage
 from tensormatch.models.traces.trace import Trace, Value
@@ -59,7 +60,7 @@ def seeds_for(sites: Sequence[Site], port: Port) -> tuple[Seeds, Seeds]:
 
 
 def run_backward(
-    model: Any, inputs: Any, seeds: Seeds, trace: Trace, watched: bool
+    model: Any, inputs: Any, seeds: Seeds, trace: Trace, watched: bool, flow: Flow | None = None
 ) -> dict[Tensor, Tensor]:
     """Fill ``trace`` with values and their gradients, and return the parameters' gradients.
 
@@ -68,13 +69,11 @@ def run_backward(
     """
     root = owner_of(model)
     with running(root, grad=True), uncompiled() if watched else nullcontext():
-        recorder, inputs = (
-            Recorder(trace, None, grad=True),
-            differentiable(own_inputs(inputs, root)),
-        )
+        recorder = Recorder(trace, flow, grad=True)
+        inputs = differentiable(own_inputs(inputs, root))
         result = recorder.watch(model if watched else _Closed(model), inputs)
         trace.finish(result)
-        found = backward(result, seeds, list(root.parameters()), nullcontext())
+        found = backward(result, seeds, list(root.parameters()), flow or nullcontext())
     for slot in (slot for call in trace.calls if not call.module for slot in call.inputs.values()):
         if slot.gradient is None and is_continuous(view := slot.value.view):
             zeros = ArrayView(np.zeros(view.shape, view.dtype.carrier), view.dtype)
@@ -138,7 +137,8 @@ def _assembled(
     if not (pieces and is_dense(weight)):
         return None
     whole, count = Value(_view(weight), -1), weight.numel()
-    total, uses = pieces[0].new_zeros(count, device="cpu"), np.zeros(count, np.uint8)
+    wide = torch.promote_types(pieces[0].dtype, torch.float32)  # A recheck's gradients are wide.
+    total, uses = torch.zeros(count, dtype=wide, device="cpu"), np.zeros(count, np.uint8)
     for piece in pieces:
         gradient = found.get(piece, torch.zeros_like(piece))
         forms = (

@@ -17,6 +17,7 @@ from tensormatch.core.dtypes import DTYPES, dtype_of
 from tensormatch.core.errors import Error
 from tensormatch.core.progress import progress_bar
 from tensormatch.core.words import counted
+from tensormatch.kernels.inputs import raised
 from tensormatch.models.matching.blame import Blame, Fault
 from tensormatch.models.matching.findings import Findings, names_of, require_accounted
 from tensormatch.models.matching.judging import is_explicit
@@ -37,6 +38,8 @@ from tensormatch.report.layers import module_in_words
 from tensormatch.report.words import number
 
 Sites = list[Site]
+_FLOAT32 = Precision(DTYPES["float32"])
+_ONLY_WIDE = "this shows only in float32, with the weights of both rounded alike"
 
 
 def compare(request: Request, trace: Trace) -> Findings:
@@ -51,6 +54,8 @@ def compare(request: Request, trace: Trace) -> Findings:
         is_due = findings.precision.is_half and not is_explicit(request.judge.options)
         if request.recheck == "float32" or (is_due and not findings.unchecked):
             checks.in_float32(findings, forced=request.recheck == "float32")
+            if request.grad and not (findings.faults or findings.unchecked):
+                checks.gradients_in_float32(findings, forced=request.recheck == "float32")
     return findings
 
 
@@ -131,16 +136,14 @@ class _Checks:
         except Exception as error:  # The models' own code runs here, in a type that it may refuse.
             if forced:
                 raise
-            line = str(error).partition("\n")[0]
-            findings.unchecked = f"it raised {type(error).__name__}: {line}"
+            findings.unchecked = f"it raised {raised(error)}"
             return
         excused = {} if forced else self._excuses(sites, findings)
         # The first check has compared the inputs, which each model gets in its own type.
         given = [site for site in sites if site.place.kind == "input" and not site.place.key.module]
         faults = Blame(sites, trace).faults(ignoring={*excused, *given})
         excused = {site: why for site, why in excused.items() if site not in given}
-        remark = "this shows only in float32, with the weights of both rounded alike"
-        findings.add(fault._replace(remark=remark) for fault in faults)
+        findings.add(fault._replace(remark=_ONLY_WIDE) for fault in faults)
         if excused:
             site, why = next(iter(excused.items()))
             places = counted(len({each.owner for each in excused}), "module")
@@ -167,20 +170,56 @@ class _Checks:
             remark = "its gradients are right uncompiled, but not as you run it"
             findings.add([Fault("", site, remark=remark) for site in sites if site.failed][:1])
 
+    def gradients_in_float32(self, findings: Findings, forced: bool) -> None:
+        """Roundings cannot be followed through a backward pass, so any at all leave no verdict."""
+        why = "a custom kernel runs, or the weights could not be rounded alike"
+        try:
+            faults = self._widened_backward([s for s in findings.sites if not s.is_gradient])
+        except Exception as error:
+            if forced:
+                raise
+            faults, why = None, f"it raised {raised(error)}"
+        if faults is None:
+            findings.notes.append(f"the gradients were not rechecked in float32: {why}")
+        findings.add(fault._replace(remark=_ONLY_WIDE) for fault in faults or ())
+
+    def _widened_backward(self, forward: Sequence[Site]) -> list[Fault] | None:
+        if self.port.precision.quantized or any(each.arithmetic().rough for each in self._alike):
+            return None
+        of_port, of_reference = backward.seeds_for(forward, self.port)
+        trace = Trace(self.trace.store)
+        found = rechecking.widened_backward(*self.actual, of_port, self._alike[0], trace)
+        if found is None:
+            return None
+        port = replace(self._with_gradients(forward, trace, found), precision=_FLOAT32)
+        with self._alike[1].learning() as search:
+            ways = Ways(search, [replace(search, nudge=NUDGE)])
+            run = self._rounds(port, ways, self.reference._replace(seeds=of_reference)).settled()
+        if any(site.failed and site.place.kind == "output" for site in run.sites):
+            return None  # The recheck of the forward pass has excused it.
+        sites = [site for site in run.sites if site.is_gradient]
+        explicit = {site for site in sites if self.judge.is_explicit(site.place.key)}
+        return Blame(sites, trace).faults(ignoring=explicit)
+
+    def _with_gradients(
+        self, forward: Sequence[Site], trace: Trace, found: dict[torch.Tensor, torch.Tensor]
+    ) -> Port:
+        paired = self._by_weights(forward)
+        weights = backward.weight_gradients(self.port_root, self.reference.root, paired, found)
+        return replace(self.port, trace=trace, partners=paired, weight_gradients=weights)
+
     def _backward(self, forward: Sequence[Site], watched: bool) -> tuple[Sites, Sites, Trace]:
         """The sites of the forward pass and of the backward pass, and the port's trace of both."""
         of_port, of_reference = backward.seeds_for(forward, self.port)
         trace = Trace(self.trace.store, choices=self.trace.choices)
         found = backward.run_backward(*self.actual, of_port, trace, watched)
-        paired = self._by_weights(forward)
-        weights = backward.weight_gradients(self.port_root, self.reference.root, paired, found)
-        port = replace(self.port, trace=trace, partners=paired, weight_gradients=weights)
+        port = self._with_gradients(forward, trace, found)
         rounds = self._rounds(port, self.ways, self.reference._replace(seeds=of_reference))
         both = rounds.settled().sites
-        sites = [site for site in both if site.place.kind.endswith("gradient")]
+        sites = [site for site in both if site.is_gradient]
         if not any(site.match for site in sites):
             raise Error("no weight or float input is in both models, so grad=True compares nothing")
-        return [site for site in both if not site.place.kind.endswith("gradient")], sites, trace
+        return [site for site in both if not site.is_gradient], sites, trace
 
     def _faults(self, run: Run, step: int | None) -> list[Fault]:
         blame = Blame(run.sites, self.trace)
@@ -257,7 +296,7 @@ class _Checks:
         of_port, of_reference = self._alike
         trace = Trace(self.trace.store)
         rechecking.widened_trace(*self.actual, of_port.arithmetic(), trace)
-        port = replace(self.port, trace=trace, precision=Precision(DTYPES["float32"]))
+        port = replace(self.port, trace=trace, precision=_FLOAT32)
         search = of_reference.arithmetic(self.reference.coded(self.port.precision))
         ways = Ways(search, [replace(search, nudge=NUDGE)])
         return trace, self._rounds(port, ways).settled().sites

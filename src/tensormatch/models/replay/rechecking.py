@@ -1,6 +1,7 @@
 """Looks beneath the noise of half precision, by comparing the same two modules in float32."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -13,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from tensormatch.models.matching.sites import Site, upstream
 from tensormatch.models.replay.arithmetic import Arithmetic
+from tensormatch.models.replay.backward import Seeds, run_backward
 from tensormatch.models.replay.partners import Partners, Weights
 from tensormatch.models.replay.precisions import HALF
 from tensormatch.models.runtimes import owner_of
@@ -58,6 +60,22 @@ class Alike:
         rough = {t: _UNALIKE for t in _floats(self.own.root) if t not in exact and self._rounds(t)}
         rough |= dict.fromkeys(coded, _CODED)
         return Arithmetic(torch.float32, self._wide, rough, wide=True)
+
+    @contextmanager
+    def learning(self) -> Iterator[Arithmetic]:
+        """Widens the parameters themselves for a while, so that their gradients are wide too."""
+        parameters = filter(_is_float, self.own.root.parameters())
+        before = {weight: (weight.data, weight.grad) for weight in parameters}
+        try:
+            for weight in before:
+                weight.grad, weight.data = None, self._wide(weight).detach()
+            yield Arithmetic(
+                torch.float32, lambda t: t if t in before else self._wide(t), wide=True
+            )
+        finally:
+            for weight, (values, gradient) in before.items():
+                weight.data = values
+                weight.grad = gradient
 
     def _type_of(self, partner: Tensor, tensor: Tensor) -> torch.dtype:
         """A model may widen a weight after it was rounded, as routers do."""
@@ -131,10 +149,24 @@ def widened_trace(model: Any, inputs: Any, arithmetic: Arithmetic, trace: Trace)
     return trace
 
 
+def widened_backward(
+    model: Any, inputs: Any, seeds: Seeds, alike: Alike, trace: Trace
+) -> dict[Tensor, Tensor] | None:
+    """`run_backward` in float32, or ``None`` if coarser rounding may have reached a gradient."""
+    root = owner_of(model)
+    flow = _Roughness(trace, float_type(root))
+    inputs = own_inputs(inputs, root, torch.float32)
+    with alike.learning() as arithmetic, arithmetic.applied(root, flow), _Pointers(flow):
+        found = run_backward(model, inputs, seeds, trace, watched=True, flow=flow)
+    return None if flow.is_rough else found
+
+
 class _Roughness(Choices):
     def __init__(self, trace: Trace, dtype: torch.dtype | None) -> None:
         super().__init__(trace)
         self._narrow = partial(_narrowed, dtype if dtype in HALF else torch.bfloat16)
+        self.is_rough = False
+        """Whether any value has got a remark."""
 
     def compute(self, func: Any, args: Any, kwargs: Any, sources: frozenset[Any]) -> Any:
         reads_half = any(t.dtype in HALF for t in dense_in((*args, *kwargs.values())))
@@ -144,8 +176,12 @@ class _Roughness(Choices):
         else:
             remarks, result = [_CUSTOM], self._custom(func, args, kwargs)
         for tensor in dense_in([result] if remarks else []):
-            self.add(tensor, remarks)
+            self.remark(tensor, remarks)
         return result
+
+    def remark(self, tensor: Tensor, remarks: list[str]) -> None:
+        self.is_rough = True
+        self.add(tensor, remarks)
 
     def _custom(self, func: Any, args: Any, kwargs: Any) -> Any:
         """A kernel that takes only half precision gets it, so that the others can be checked."""
@@ -172,7 +208,7 @@ class _Pointers(TorchFunctionMode):  # type: ignore[misc]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.data_ptr and is_dense(args[0]):
-            self._flow.add(args[0], [_CUSTOM])
+            self._flow.remark(args[0], [_CUSTOM])
         return func(*args, **kwargs or {})
 
 
