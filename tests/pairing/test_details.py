@@ -14,6 +14,7 @@ from decimal import Decimal
 from pathlib import Path
 from types import SimpleNamespace
 
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -219,3 +220,20 @@ def test_what_frameworks_note_on_a_parameter_is_no_difference():
 def test_a_module_that_is_set_on_a_tensor_counts():
     one, other = (on(ones(), "observer", torch.nn.LeakyReLU(slope)) for slope in (0.1, 0.2))
     assert failures(one, other) == {"@observer.negative_slope"}
+
+
+def test_an_open_hdf5_file_is_judged_as_a_loaded_one(tmp_path):
+    def opened(name, **attrs):
+        file = h5py.File(tmp_path / name, "w")
+        file["x"], file["group/w"] = np.arange(2), np.ones(2)
+        file["x"].make_scale()
+        file["group/w"].dims[0].attach_scale(file["x"])
+        file["group/w"].attrs.update(attrs, note=name)
+        file.flush()
+        return file
+
+    one, same = opened("one", scale=1), opened("same", scale=1)
+    assert not failures(one, same) and not failures(one, {"x": [0, 1], "group.w": np.ones(2)})
+    for other in (opened("changed", scale=2), opened("lost")):
+        assert failures(one, other) == {"group.w@scale"}
+    assert failures(one, tm.load(tmp_path / "changed")) == {"group.w@scale"}

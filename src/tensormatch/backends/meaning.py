@@ -17,7 +17,7 @@ from tensormatch.backends.members import (
     extras_in,
     is_array,
     is_self_contained,
-    stated_in,
+    stated_members,
 )
 from tensormatch.core.imported import is_instance
 from tensormatch.core.quantized.torchao import OF_ACTIVATIONS
@@ -51,10 +51,8 @@ def meaning_of(array: Any) -> Members | None:
         return array_extras(_of_image(array), "image")
     if is_instance(array, "xarray", "DataArray") or is_instance(array, "xarray", "Variable"):
         return _of_xarray(array)
-    if kind.__module__.startswith("pandas"):
-        return array_extras(stated_in(getattr(array, "attrs", {})), "")
     if is_self_contained(array) or hasattr(kind, "chunks") or isinstance(array, np.memmap):
-        return None
+        return stated_members(array)
     return _of_other(array)
 
 
@@ -112,17 +110,18 @@ def _of_image(image: Any) -> dict[str, Any]:
     return {"mode": image.mode, "palette": palette, "transparency": image.info.get("transparency")}
 
 
-def _of_xarray(array: Any) -> Members | None:
+def _of_xarray(array: Any) -> Members:
     """The coordinates that are no index, and units. Most operations drop or add some."""
     coords = getattr(array, "coords", {})
-    stated = stated_in(array.attrs)
+    stated = {}
     for name, coord in coords.items():
         if name not in array.indexes:  # `View.labels` has the indexes.
             stated[f"coords.{name}"] = coord.variable
         elif "units" in coord.attrs:
             stated[f"coords.{name}@units"] = coord.attrs["units"]
     of_data = meaning_of(array.data) or Members()
-    return array_extras(stated | {name[1:]: held for name, held in of_data.extras}, "")
+    own = {f"@{name}": held for name, held in stated.items()}
+    return Members(extras=(dict(stated_members(array).extras) | own | dict(of_data.extras)).items())
 
 
 def _is_data(held: Any, array: Any) -> bool:

@@ -22,6 +22,8 @@ OBJECT = "object"
 """The `Members.form` of any class of a user or library, which has a place for every attribute."""
 FUNCTION = "function"
 MODULE_PARTS = ("_parameters", "_buffers", "_modules")
+NETCDF_LAYOUT = ("_Netcdf4", "_nc3")
+"""The start of the HDF5 attributes in which netCDF numbers its dimensions."""
 
 _NUMBERS = (int, float, complex)
 _ARRAY_METHODS = ("__array__", "__dlpack__", "__tensormatch_view__")
@@ -74,10 +76,11 @@ def container_members(value: Any) -> Members | None:
     if not isinstance(value, Mapping | Sequence):
         return _dataclass_members(value, dict(items))
     held = keyed_members(items) if isinstance(value, Mapping) else Members(list(items))
-    has_place = hasattr(value, "__dict__") or attributes_of(value)
-    if not has_place or is_self_contained(value):
-        return held
+    if is_self_contained(value):
+        return stated_members(value)._replace(items=held.items, numbered=held.numbered)
     attributes = attributes_of(value)
+    if not (attributes or hasattr(value, "__dict__")):
+        return held
     if isinstance(value, UserDict | UserList):
         attributes.pop("data", None)
     elif not isinstance(value, dict | list | tuple):
@@ -319,17 +322,25 @@ def _dataset_members(dataset: Any) -> Members:
     used = {name for variable in dataset.data_vars.values() for name in variable.coords}
     unused = [name for name in dataset.coords if name not in used]
     coords = [(f"@coords.{name}", dataset.coords[name].variable) for name in unused]
-    stated = [(f"@{name}", held) for name, held in stated_in(dataset.attrs).items()]
+    stated = list(stated_members(dataset).extras)
     return Members(dataset.items(), (), coords + stated) if len(dataset) else Members(coords)
 
 
-def stated_in(attrs: Mapping[Any, Any]) -> dict[Any, Any]:
-    """The ``attrs`` of xarray or pandas that bear on the values: numbers, units and a calendar."""
-    return {
-        name: held
+def stated_members(value: Any) -> Members:
+    """The ``attrs`` of xarray, pandas, h5py or Zarr that bear on the values: numbers and units.
+
+    Only the last two have a form, since the others' operations drop them.
+    """
+    library = type(value).__module__.partition(".")[0]
+    attrs = getattr(value, "attrs", {}) if library in ("xarray", "pandas", "h5py", "zarr") else {}
+    extras = [
+        (f"@{name}", held)
         for name, held in attrs.items()
-        if name in ("units", "calendar") or not is_text_or_code(held)
-    }
+        if (name in ("unit", "units", "calendar") or not is_text_or_code(held))
+        and name not in ("DIMENSION_LIST", "REFERENCE_LIST")  # HDF5's links to dimension scales.
+        and not str(name).startswith(NETCDF_LAYOUT)
+    ]
+    return Members(extras=extras, form=library if library in ("h5py", "zarr") else "")
 
 
 def _dataclass_members(value: Any, fields: dict[str, Any]) -> Members:

@@ -8,6 +8,7 @@ import h5py
 import numpy as np
 
 from tensormatch.backends.containers import Holder, leaves
+from tensormatch.backends.members import NETCDF_LAYOUT
 from tensormatch.core.boxes import Box, Shape, extent
 from tensormatch.core.dtypes import DType, dtype_of
 from tensormatch.core.paths import joined
@@ -85,8 +86,7 @@ def _add_attributes(contents: Contents, path: str, holder: Any) -> None:
     contents.holders[path] = Holder("HDF5", has_extras=True)
     for name in holder.attrs:
         attribute, key = holder.attrs.get_id(name), f"{path}@{name}"
-        is_layout = name.startswith(("_Netcdf4", "_nc3"))  # How netCDF numbers its dimensions.
-        if is_layout or attribute.shape is None or not all(attribute.shape):
+        if name.startswith(NETCDF_LAYOUT) or attribute.shape is None or not all(attribute.shape):
             continue
         if _holds_numbers(attribute.dtype):
             contents.add_auxiliary(key, "attribute", holder.attrs[name])
