@@ -102,6 +102,12 @@ def _width(parts: tuple[str, ...], position: int, texts: Collection[str]) -> int
     return width if fit else None
 
 
+def part_of_a_model(before: str) -> str | None:
+    """What a number after this text counts, if that is layers or experts rather than devices."""
+    found = re.search(r"(layer|block|blk|expert)s?[^a-z]*$", before.lower())
+    return found[1] if found else None
+
+
 def serial_name(key: str) -> tuple[str, tuple[int, ...]]:
     """A key without the counters that Keras and Flax append, as in ``conv2d_7``, and those."""
     return _SERIAL.sub("", key), tuple(map(int, _SERIAL.findall(key)))

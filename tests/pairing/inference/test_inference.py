@@ -118,7 +118,10 @@ LAYOUTS = {
     "Gemma": (decoder, chain(to.gemma, to.megatron)),
     "Gemma, stacked": (decoder, chain(to.gemma, layers)),
     "padded heads": (biased, each("q_proj", by_head(padded_heads))),
-    "partial rotary": (biased, each("q_proj", by_head(lambda h: h[:, [0, 2, 1, 3, 4, 5, 6, 7]]))),
+    "partial rotary": (
+        biased,
+        each("[qk]_proj", by_head(lambda h: h[:, [0, 2, 1, 3, 4, 5, 6, 7]])),
+    ),
     "repeated heads": (biased, each("[kv]_proj", by_head(lambda heads: heads.repeat(4, 0)))),
     "scaled queries": (biased, chain(each("q_proj", lambda v: v * to.BF16(0.3)), to.vllm)),
     "reordered gates": (
@@ -410,3 +413,29 @@ def test_modules_under_automatic_names_must_keep_their_order(pair):
     faulty = convert(swapped(weights, *(keys[at] for at in pair)))
     assert tm.infer_map(convert(weights), weights) and tm.infer_map(weights, convert(weights))
     assert not tm.infer_map(faulty, weights) and not tm.infer_map(weights, faulty)
+
+
+rotary = by_head(lambda heads: heads[:, [0, 4, 1, 5, 2, 6, 3, 7]])
+
+
+def twice(part, count):
+    """Every layer or expert once more, under the next numbers."""
+    later = {rf"{part}\.(\d)": lambda found: f"{part}.{int(found[1]) + count}"}
+    return lambda tensors: tensors | renamed(tensors, later)
+
+
+@pytest.mark.parametrize(
+    ("build", "convert", "reason"),
+    [
+        (decoder, each("embed", lambda v: np.concatenate([v, v])), "repeats the values"),
+        (decoder, each("q_proj", lambda v: v.repeat(2, 0)), "repeats the values"),
+        (partial(decoder, layers=2), twice("layers", 2), "2 layers hold"),
+        (mixture, twice("experts", to.EXPERTS), "2 experts hold"),
+        (decoder, each("lm_head", lambda v: np.roll(v, 1, 0)), "out of order"),
+        (decoder, each("embed", lambda v: np.concatenate([0 * v[:8], v])), "padding comes before"),
+        (biased, each("[qk]_proj.weight", rotary), "are permuted, but not"),
+        (decoder, each("q_proj", rotary), "are permuted, but not"),
+    ],
+)
+def test_some_faults_show_though_every_layer_has_them(build, convert, reason):
+    assert reason in " ".join(tm.infer_map(convert(build()), build()).problems)

@@ -28,6 +28,10 @@ class Evidence(NamedTuple):
     """Each number in actual's key that counts replicas, as its position and their count."""
     axes: frozenset[tuple[int, int]]
     """Which axis of the first source becomes which of actual's."""
+    repeated: frozenset[str]
+    """The sources whose values stand more than once within one of actual's tensors."""
+    shuffled: frozenset[str]
+    """The sources whose slices change their order along an axis, as rotary halves do."""
     way: Hashable
     """How the values are arranged, whichever layer they come from."""
     flaw: str | None

@@ -10,7 +10,7 @@ from tensormatch.core.grouping import grouped, largest_first
 from tensormatch.pairing.inference.drafting.drafts import Draft, Evidence
 from tensormatch.pairing.inference.search.copies import Tensors
 from tensormatch.pairing.maps.applying import in_ranges
-from tensormatch.pairing.maps.rules import Take
+from tensormatch.pairing.maps.rules import Take, Zeros
 from tensormatch.pairing.maps.steps import axis_names
 from tensormatch.pairing.names import (
     Stem,
@@ -22,6 +22,7 @@ from tensormatch.pairing.names import (
     module_of,
     module_roles,
     numbered_name,
+    part_of_a_model,
     serial_name,
 )
 
@@ -44,7 +45,10 @@ def suspects(tensors: Tensors, drafts: list[Draft]) -> dict[Evidence, str]:
         _swapped(firsts),
         _miscounted(singles),
         _used_twice(tensors, singles),
+        _repeated(tensors, singles),
         _on_fewer_ranks(tensors, firsts),
+        _moved_tokens(firsts),
+        _partly_shuffled(tensors, singles),
     )
     reasons: dict[Evidence, str] = {}
     for single, reason in found:
@@ -250,6 +254,54 @@ def _used_twice(tensors: Tensors, singles: list[Draft]) -> Iterator[Suspect]:
             if (shared := _overlap(take, other_take, shape)) is not None:
                 place = "elsewhere in it" if one is other else f"in {keys[0]}"
                 yield other, f"used twice: {source}{shared} is also {place}"
+
+
+def _repeated(tensors: Tensors, singles: list[Draft]) -> Iterator[Suspect]:
+    """One rule that copies values, other than to ranks or to fill up the key and value heads."""
+    for single, *from_twins in grouped(singles, lambda each: each.evidence.actual).values():
+        evidence, own_roles = single.evidence, module_roles(single.evidence.actual[0])
+        if from_twins or not (evidence.repeated or evidence.replicas):
+            continue  # Equal sources, such as a buffer of every layer, may each have their place.
+        if not _varies(tensors, evidence.sources[0]):
+            continue
+        for source in sorted(evidence.repeated):
+            if {"key", "value"}.isdisjoint(module_roles(source) or own_roles):
+                yield single, f"used twice: it repeats the values of {source}"
+        for at, count in sorted(evidence.replicas):
+            if what := part_of_a_model(single.stems[0].parts[at]):
+                yield single, f"used twice: {count} {what}s hold {evidence.sources[0]}"
+
+
+def _varies(tensors: Tensors, source: str) -> bool:
+    return tensors.constant(tensors.expected[source]) is None
+
+
+def _moved_tokens(singles: list[Draft]) -> Iterator[Suspect]:
+    """An embedding or an output layer whose slices left their places, which changes the tokens."""
+    for single in singles:
+        source, *others = dict.fromkeys(single.evidence.sources)
+        if others or single.stems[1].widths or not may_be_tied([source]):
+            continue
+        starts = [take.start for take in single.evidence.takes if take]
+        if starts != sorted(starts):
+            yield single, f"out of order: it holds a later part of {source} before an earlier one"
+        elif any(isinstance(each, Zeros) for each in single.body.sources[:-1]):
+            yield single, f"its padding comes before values of {source}, and so moves them"
+
+
+def _partly_shuffled(tensors: Tensors, singles: list[Draft]) -> Iterator[Suspect]:
+    """A rotary permutation that a query's or a key's weight or bias lacks, and another has."""
+    makers = {source: single for single in singles for source in single.evidence.sources}
+    projections = [key for key in makers if module_roles(key) in (["query"], ["key"])]
+    for keys in grouped(projections, lambda key: module_of(module_of(key)[:-1])).values():
+        matrices = [key for key in keys if len(tensors.expected[key].shape) > 1]
+        if sorted(module_roles(key)[0] for key in matrices) != ["key", "query"]:
+            continue  # Latent attention rotates only some of its projections.
+        keys = [key for key in keys if module_of(key) in map(module_of, matrices)]
+        shuffled = [key for key in keys if key in makers[key].evidence.shuffled]
+        for key in (key for key in keys if shuffled and key not in shuffled):
+            if _varies(tensors, key):
+                yield makers[key], f"the rows of {shuffled[0]} are permuted, but not those of {key}"
 
 
 def _share_key_heads(source: str, one: Draft, other: Draft) -> bool:

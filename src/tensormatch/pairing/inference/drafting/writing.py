@@ -93,8 +93,25 @@ def _evidence(tensors: Tensors, keys: list[str], parts: list["_Part"]) -> Eviden
             (~step.axis, n) for n, step, source in block.digits if step.axis < 0 and not source.by
         ),
         axes=frozenset((digit.source.axis, digit.actual.axis) for digit in _inner_digits(block)),
+        repeated=frozenset(key for part in parts if _repeats(part.copy.block) for key in part.keys),
+        shuffled=frozenset(
+            key for part in parts if _shuffles(part.copy.block) for key in part.keys
+        ),
         way=tuple(_way(part.name.stem, part.copy) for part in parts),
         flaw=flaw_in(tensors, [part.copy for part in parts]),
+    )
+
+
+def _repeats(block: Block) -> bool:
+    return any(digit.length > 1 and not digit.source.by for digit in _inner_digits(block))
+
+
+def _shuffles(block: Block) -> bool:
+    digits = (digit for digit in _inner_digits(block) if digit.length > 1 and digit.source.by)
+    return any(
+        (one.source.axis, one.actual.axis) == (other.source.axis, other.actual.axis)
+        and (one.source.by < other.source.by) != (one.actual.by < other.actual.by)
+        for one, other in itertools.combinations(digits, 2)
     )
 
 
