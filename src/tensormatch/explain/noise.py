@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from tensormatch.core.sampling import spread
 from tensormatch.engine.cpu.reductions import largest
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.statistics import Statistics
@@ -23,6 +24,8 @@ _FINE = 2.0**-20
 """A type whose rounding error is below this is fine, as float32 is."""
 _GROUPS = 8
 """A bias is looked for in this many ranges of values, and of each axis."""
+_ENOUGH = 80 * _GROUPS
+"""This many values show a bias beyond chance."""
 _BIAS = 0.55
 """Errors are biased if their mean is this share of their RMS."""
 GROSS = 0.1
@@ -126,7 +129,9 @@ def _is_biased(sample: Sample, rounding: float) -> bool:
     One rounding can be common to all, as that of a constant is.
     """
     expected, errors = sample.expected.real, (sample.actual - sample.expected).real
-    shown = np.isfinite(errors) & ((expected != 0) | (errors != 0))
+    shown = (np.isfinite(errors) & ((expected != 0) | (errors != 0))).nonzero()[0]
+    if len(shown) > _ENOUGH:
+        shown = shown[spread(shown.shape, _ENOUGH)]
     expected, sizes = expected[shown], np.maximum(sample.magnitude[shown], sample.typical)
     upward = errors[shown] / np.maximum(sizes, 5e-324)
     outward, squares = upward * np.sign(expected), upward * upward
@@ -140,7 +145,7 @@ def _is_biased(sample: Sample, rounding: float) -> bool:
 
 
 def _groupings(sample: Sample, shown: np.ndarray) -> Iterator[np.ndarray]:
-    """A group's number for each ``shown`` point: all in one, by value, and along each axis."""
+    """A group's number for each of the ``shown`` points: all in one, by value, and along each axis."""
     expected = sample.expected.real[shown]
     count = len(expected)
     yield np.zeros(count, np.intp)
@@ -163,5 +168,5 @@ def _errors_are_random(sample: Sample) -> bool:
     if not len(sizes) or 64 * median(sizes) < largest(sizes):
         return False
     # Errors far above the spread are noise on what is in effect a constant.
-    spread = median(abs(expected - median(expected)))
-    return not spread / 2 < median(sample.error[shown]) < 4 * spread
+    deviation = median(abs(expected - median(expected)))
+    return not deviation / 2 < median(sample.error[shown]) < 4 * deviation

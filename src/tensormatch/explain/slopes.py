@@ -34,6 +34,9 @@ class Slope(NamedTuple):
         cls, values: np.ndarray, errors: np.ndarray, blur: np.ndarray, slices: np.ndarray | None
     ) -> "Slope":
         """The slope within ``slices``. Rounding moved each value by at most its ``blur``."""
+        if slices is not None:  # A value that is alone in its slice says nothing.
+            paired = np.bincount(slices)[slices] > 1
+            values, errors, blur, slices = (x[paired] for x in (values, errors, blur, slices))
         centered = values - _means(values, slices)
         squares = sum_of_squares(centered)
         spread = math.sqrt(squares / (sum_of_squares(values) or 1.0))
