@@ -145,7 +145,7 @@ def _is_biased(sample: Sample, rounding: float) -> bool:
 
 
 def _groupings(sample: Sample, shown: np.ndarray) -> Iterator[np.ndarray]:
-    """A group's number for each of the ``shown`` points: all in one, by value, and along each axis."""
+    """Ways to number the ``shown`` points by group: all in one, by value, and along each axis."""
     expected = sample.expected.real[shown]
     count = len(expected)
     yield np.zeros(count, np.intp)
