@@ -86,3 +86,13 @@ def test_it_differs_in_a_single_block_or_row(kind, part, factor, words):
     mask = np.ones(values.shape, bool)
     mask[part] = False
     assert tm.all_close(tm.load("a.gguf"), original, check_dtype=False, mask=mask)
+
+
+@pytest.mark.parametrize(("too_large", "ok"), [(2, True), (4, False)])
+def test_mxfp4_that_is_rounded_correctly_to_an_oversized_scale(too_large, ok):
+    values = normal(512, 32)
+    values[:, 0] = too_large * abs(values[:, 1:]).max(axis=1)
+    packed = gguf.quantize(values, gguf.GGMLQuantizationType.MXFP4)
+    values[:, 0], packed[:, 1] = 0, packed[:, 1] & 0xF0  # That value has only set the scale.
+    write_gguf("a.gguf", {"w": packed}, kind="MXFP4")
+    assert tm.all_close(tm.load("a.gguf"), {"w": values}, check_dtype=False) is ok

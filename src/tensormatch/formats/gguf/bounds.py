@@ -129,8 +129,13 @@ def is_top_code(blocks: np.ndarray, step: np.ndarray, scheme: Scheme) -> np.ndar
     return abs(abs(blocks) - (scheme.steps - 1) * step) < step / 2
 
 
-def float4_rounding(blocks: np.ndarray, scales: np.ndarray) -> np.ndarray:
-    """Half the gap above each value, or infinity where it may have been clipped."""
+def float4_rounding(blocks: np.ndarray, scales: np.ndarray, underflow: float) -> np.ndarray:
+    """Half the gap above each value, or infinity where it may have been clipped.
+
+    A block whose codes all stay below 2 has an oversized scale, which does not count.
+    """
     codes = abs(blocks) / scales
     gaps = np.select([codes < 1.75, codes < 3.5, codes < 5], [0.5, 1, 2], np.inf)
-    return np.where(scales > 0, 0.505 * gaps * scales, np.inf).astype(np.float32)
+    top = codes.max(axis=1, keepdims=True)
+    counted = np.where(top < 1.75, np.minimum(scales * top / 6 + 4 * underflow, scales), scales)
+    return np.where(scales > 0, 0.505 * gaps * counted, np.inf).astype(np.float32)

@@ -115,5 +115,6 @@ class _MaxError(_Values):
         if scheme.float4:
             ones = packed.copy()
             ones[:, -self.length // 2 :] = _TWO_ONES
-            max_error = np.minimum(max_error, float4_rounding(blocks, self._dequantized(ones)))
+            rounding = float4_rounding(blocks, self._dequantized(ones), scheme.underflow)
+            max_error = np.minimum(max_error, rounding)
         return np.where(np.isfinite(max_error), max_error, 0)

@@ -258,11 +258,9 @@ def _used_twice(tensors: Tensors, singles: list[Draft]) -> Iterator[Suspect]:
 
 def _repeated(tensors: Tensors, singles: list[Draft]) -> Iterator[Suspect]:
     """One rule that copies values, other than to ranks or to fill up the key and value heads."""
-    for single, *from_twins in grouped(singles, lambda each: each.evidence.actual).values():
+    for single in singles:
         evidence, own_roles = single.evidence, module_roles(single.evidence.actual[0])
-        if from_twins or not (evidence.repeated or evidence.replicas):
-            continue  # Equal sources, such as a buffer of every layer, may each have their place.
-        if not _varies(tensors, evidence.sources[0]):
+        if not ((evidence.repeated or evidence.replicas) and _varies(tensors, evidence.sources[0])):
             continue
         for source in sorted(evidence.repeated):
             if {"key", "value"}.isdisjoint(module_roles(source) or own_roles):

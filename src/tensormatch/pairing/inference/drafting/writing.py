@@ -1,6 +1,7 @@
 """`write_draft`: says the copies of one tensor as a rule, with a pattern of einops for each."""
 
 import itertools
+import math
 import re
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
@@ -103,7 +104,9 @@ def _evidence(tensors: Tensors, keys: list[str], parts: list["_Part"]) -> Eviden
 
 
 def _repeats(block: Block) -> bool:
-    return any(digit.length > 1 and not digit.source.by for digit in _inner_digits(block))
+    """Whether values have more places than sources. Each layer may have an equal buffer."""
+    places = math.prod(digit.length for digit in _inner_digits(block) if not digit.source.by)
+    return places > math.prod(digit.length for digit in block.digits if not digit.actual.by)
 
 
 def _shuffles(block: Block) -> bool:
