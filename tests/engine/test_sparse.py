@@ -6,6 +6,7 @@ import scipy.sparse
 import torch
 
 import tensormatch as tm
+from tensormatch.check.criteria.baseline import Rounding
 from tensormatch.cli import main
 
 SIDE = 3_000_000
@@ -46,6 +47,17 @@ def test_flatten_align_and_baseline():
     tm.assert_close(huge(EXPECTED), huge(EXPECTED).double(), baseline=huge(EXPECTED))
     assert not tm.compare(huge(ACTUAL), huge(EXPECTED).double(), baseline=huge(EXPECTED))
     tm.assert_close(huge(EXPECTED).half(), huge(EXPECTED), check_dtype=False)
+
+
+def test_a_baseline_excuses_overflow():
+    exact = huge([1.0, 1e5, 65_000.0]).double()
+    baseline = huge([1.0, np.inf, np.inf]).half()
+    assert (
+        tm.compare(baseline.clone(), exact, baseline=exact.half()).entries[0].nonfinite_mismatched
+    )
+    assert tm.compare(exact.half(), exact, baseline=exact.half())
+    assert tm.compare(baseline.clone(), exact, baseline=Rounding(baseline))
+    assert not tm.compare(huge([1.5, np.inf, 65_000.0]).half(), exact, baseline=exact.half())
 
 
 def test_show_stats(tmp_path, capsys):

@@ -102,6 +102,18 @@ def main(rank, store):
     for placement in (Shard(0), Shard(1), Replicate()):
         out, baseline = (spread(x, mesh, placement) for x in (wrong, exact.bfloat16()))
         assert tm.compare(out, exact, baseline=baseline).entries[0].margin == wanted
+
+    # A large diagonal hides nothing, and its overflow is excused.
+    exact[0] /= 1000
+    exact.diagonal().mul_(60_000)
+    wrong = exact.half()
+    wrong[3, 20:] = 0
+    for placement in (Shard(0), Replicate()):
+        out, baseline = (spread(exact.half(), mesh, placement) for _ in range(2))
+        for reference in (exact, spread(exact, mesh, Shard(1))):
+            assert tm.compare(out, reference, baseline=baseline)
+            failure = tm.compare(spread(wrong, mesh, placement), reference, baseline=baseline)
+            assert failure.entries[0].margin.test == "slice"
     dist.barrier()
     dist.destroy_process_group()
 

@@ -15,7 +15,7 @@ from torch.distributed.tensor import Replicate, Shard
 from tensormatch.backends.torch_tensors import ShardedView, tensor_view
 from tensormatch.core.boxes import Box, corner, extent, whole
 from tensormatch.core.errors import Error
-from tensormatch.core.view import View
+from tensormatch.core.view import Combined, Mapped, View
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.statistics import Screening, Statistics
 
@@ -80,6 +80,11 @@ def _common(placements: tuple[Any, ...], shape: tuple[int, ...]) -> Any:
 
 
 def _shard(view: View, placements: list[Any], box: Box) -> View:
+    if isinstance(view, Mapped):  # These two may be made from DTensors, as a mask of overflows is.
+        return _shard(view.source, placements, box).map(view.function, view.dtype)
+    if isinstance(view, Combined):
+        one, other = (_shard(side, placements, box) for side in view.sides)
+        return Combined(one, other, view.join)
     if not isinstance(view, ShardedView):
         return view.crop(box)
     local = tensor_view(view.placed(placements).to_local())

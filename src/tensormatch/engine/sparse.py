@@ -68,6 +68,18 @@ def slice_sums(pair: Pair, plan: Plan) -> Statistics:
     return found
 
 
+def zeroed(pair: Pair, kept: View) -> Pair:
+    """The pair with zeros where ``kept`` is false. Unlike a mask, it is read only where stored."""
+
+    def without(view: View) -> View:
+        assert isinstance(view, SparseView)
+        flags = kept.reshape(pair.shape or (1,))
+        keep = flags.take(np.unravel_index(view.positions, flags.shape))
+        return view.replace(positions=view.positions[keep], stored=view.stored[keep])
+
+    return pair._replace(actual=without(pair.actual), expected=without(pair.expected))
+
+
 def count_true(mask: View) -> int:
     """How many values a mask keeps, without reading its repeats or a sparse one's zeros."""
     if isinstance(mask, SparseView):

@@ -8,7 +8,7 @@ import torch
 
 import tensormatch as tm
 from tensormatch.check.criteria.baseline import Rounding
-from tensormatch.engine import cluster
+from tensormatch.engine import cluster, scan
 
 
 def randn(*shape, seed=0):
@@ -214,7 +214,9 @@ def test_integers_get_only_the_baselines_error():
     assert not judged(exact + (exact == 7), exact, exact.copy()).ok
 
 
-@pytest.mark.parametrize(("dtype", "large"), [(torch.float32, 300), (torch.float16, 80)])
+@pytest.mark.parametrize(
+    ("dtype", "large"), [(torch.float32, 3000), (torch.float16, 300), (torch.bfloat16, 300)]
+)
 def test_a_large_row_does_not_excuse_a_baseline_that_is_half_unwritten(dtype, large):
     exact = torch.randn(2, 48, 40, generator=torch.Generator().manual_seed(0)).double()
     exact[0, 0] *= large
@@ -223,3 +225,89 @@ def test_a_large_row_does_not_excuse_a_baseline_that_is_half_unwritten(dtype, la
     baseline[1] = 0
     with pytest.raises(tm.Error, match="cannot be trusted"):
         tm.assert_close(baseline.clone(), exact, baseline=baseline)
+
+
+def beside_large_values(layout, large):
+    """Ordinary values with large ones among them, and where some ordinary ones lie."""
+    if layout == "flattened":
+        exact, place = randn(256, 64), (6_500,)
+        exact[:, 3] *= large
+        exact.view(-1)[place] = 1.5
+        return exact.flatten().double(), place
+    if layout == "diagonal":
+        return (randn(96, 96) + randn(96, seed=1).diag() * large).double(), (40, slice(41, None))
+    if layout == "scattered":
+        is_large = randn(96, 128, seed=1) > 1
+        is_large[40, 8:] = False
+        return (randn(96, 128) * torch.where(is_large, large, 1)).double(), (40, slice(8, None))
+    shape, loud, place = {
+        "shared bin": ((17_000, 8), 100, 101),
+        "most rows": ((64, 64), slice(40), 50),
+        "same head": ((2, 2, 2, 512), (0, 0, 0), (0, 0, 1)),
+    }[layout]
+    exact = randn(*shape).double()
+    exact[loud] *= large
+    return exact, place
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("large", [100, 1e4, 1e8])
+@pytest.mark.parametrize(
+    "layout", ["flattened", "diagonal", "scattered", "shared bin", "most rows", "same head"]
+)
+def test_large_values_hide_nothing_wherever_they_lie(layout, large, dtype):
+    exact, place = beside_large_values(layout, large)
+    out = exact.to(dtype)
+    assert judged(out, exact, exact.to(dtype)).ok
+    out[place] = 0
+    entry = judged(out, exact, exact.to(dtype))
+    assert not entry.ok and out[entry.worst.at] == 0
+
+
+def test_the_small_values_of_a_cross_entropy_gradient_count():
+    exact = (randn(16, 30_000).softmax(-1) - torch.eye(16, 30_000)).double()
+    out = exact.bfloat16()
+    assert judged(out, exact, exact.bfloat16()).ok
+    out[3, 29_000:] = 0
+    assert not judged(out, exact, exact.bfloat16()).ok
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_large_sums_that_cancel_keep_the_error_of_their_terms(seed):
+    a, b = randn(4, 24, 128, seed=seed), randn(128, 64, seed=seed + 1000)
+    a[randn(4, 24, seed=seed + 2000) > 1] *= 2000
+    a, b = a.bfloat16(), b.bfloat16()
+    parts = [x.float() @ y.float() for x, y in zip(a.chunk(4, -1), b.chunk(4), strict=True)]
+    split = sum(part.bfloat16().float() for part in parts).bfloat16()
+    exact = a.double() @ b.double()
+    tm.assert_close(split, exact, baseline=exact.bfloat16())
+    tm.assert_close(exact.bfloat16(), exact, baseline=split)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("scale", [4, 12])
+def test_a_tail_that_fades_may_be_lost(scale, dtype):
+    x = (randn(48, 200) * scale).to(dtype)
+    exact = x.double().sigmoid()
+    in_float32, in_dtype = (0.5 + 0.5 * (each / 2).tanh() for each in (x.float(), x))
+    tm.assert_close(in_float32.to(dtype), exact, baseline=x.sigmoid())
+    tm.assert_close(x.sigmoid(), exact, baseline=in_dtype)
+
+
+def test_an_ordinary_tensor_takes_one_scan_of_each_result(monkeypatch):
+    scanned, slice_sums = [], scan.slice_sums
+    monkeypatch.setattr(scan, "slice_sums", lambda *given: scanned.append(1) or slice_sums(*given))
+    for seed in range(20):
+        out, exact, baseline = product(torch.bfloat16, seed=seed)
+        tm.assert_close(out, exact, baseline=baseline)
+        tm.assert_close(out.relu(), exact.relu(), baseline=baseline.relu())
+    assert len(scanned) == 20 * 2 * 2
+
+
+def test_a_baseline_for_zeros_may_hold_only_noise():
+    zeros, noise = torch.zeros(40).double(), randn(40)
+    tm.assert_close(noise.flip(0) * 1e-7, zeros, baseline=noise * 1e-7)
+    with pytest.raises(tm.Error, match="expected is all zeros"):
+        tm.assert_close(noise.flip(0), zeros, baseline=noise)
+    q = torch.linalg.qr(randn(128, 64))[0]
+    tm.assert_close(q.flip(0).T @ q.flip(0), q.double().T @ q.double(), baseline=q.T @ q)

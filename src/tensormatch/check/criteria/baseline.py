@@ -5,6 +5,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -19,20 +20,20 @@ from tensormatch.core.dtypes import DTYPES, DType
 from tensormatch.core.errors import Error
 from tensormatch.core.sampling import sample_points
 from tensormatch.core.view import Combined, View
-from tensormatch.engine import scan
+from tensormatch.engine import scan, sparse
 from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.slices import groups
 from tensormatch.engine.slices.allowance import Allowance, Groups
-from tensormatch.engine.slices.calibration import Floors, calibrate, without_errors
+from tensormatch.engine.slices.calibration import Calibration, Floors, calibrate, without_errors
 from tensormatch.engine.slices.locating import value_limits
-from tensormatch.engine.slices.sums import ERRORS, SQUARES, Slicing, slice_bits
+from tensormatch.engine.slices.sums import ERRORS, GROWTH, SQUARES, Slicing, slice_bits
 from tensormatch.engine.statistics import Statistics
 
 _ILL_CONDITIONED = 2
 """A lone baseline gets this many times as much, since only nudged inputs show conditioning."""
 _SAMPLE = 64
-"""How many values are read to tell whether some are the fill values of a mask."""
+"""How many values are read to tell whether large ones hide the others."""
 _TRUSTED = 0.05, 0.25
 """A baseline's relative L2 error may be `SUMMED` of its own roundings, within these bounds."""
 _TRUSTED_SLICE = 0.5
@@ -106,19 +107,25 @@ class Yardsticks:
             if not outcome.passed:
                 return outcome
             outcomes.append(outcome)
-        return max(outcomes, key=attrgetter("margin.ratio"))
+        margins = (outcome.margin for outcome in outcomes)
+        return outcomes[0]._replace(margin=max(margins, key=attrgetter("ratio")))
 
     def _judged_by(
         self, allowance: Allowance, criterion: Criterion, scanner: scan.Scanner
     ) -> Outcome:
-        pair, criterion = self.pair, criterion._replace(allowance=allowance)
-        found = self._scan_of_actual(criterion, allowance.slicing, allowance.unit, scanner)
-        if found.nonfinite_mismatched and (mask := self._without_overflows(pair.actual)):
-            pair = pair._replace(mask=mask)
-            found = scan.slice_sums(pair, criterion, allowance.slicing, allowance.unit, scanner)
-        margin = allowance.margin(found)
+        pair, unit = self.pair, allowance.unit
+        found = self._scan_of_actual(criterion, allowance.slicing, unit, scanner)
+        if found.nonfinite_mismatched and pair.actual.dtype.grid:
+            pair = self._without_overflows(pair)
+            found = scan.slice_sums(pair, criterion, allowance.slicing, unit, scanner)
+        margin, strays = allowance.margin(found), allowance.with_strays
+        if not margin.passed and strays is not allowance.slicing and not criterion.outliers:
+            above = scan.slice_sums(pair, criterion, strays, unit, scanner)
+            allowance = allowance.excusing(found, above)
+            margin = allowance.margin(found)
+        allowance = replace(allowance, slicing=strays)  # A cause must fit the large values too.
         rtol, atol, extra_atol = value_limits(allowance, found, margin)
-        criterion = criterion._replace(rtol=rtol, atol=min(atol, ANY_FINITE))
+        criterion = criterion._replace(rtol=rtol, atol=min(atol, ANY_FINITE), allowance=allowance)
         pair, nans = pair._replace(extra_atol=extra_atol), found.nan_matched
         return Outcome(
             margin.passed, criterion, None, found.peak, 0, nans, margin=margin, pair=pair
@@ -146,16 +153,36 @@ class Yardsticks:
         if baseline and self._is_finer(baseline):
             actual = baseline.dtype  # A coarser actual may not loosen what the baseline shows.
         floors = _floors(self.rounding, actual, expected)
-        allowance, unweighted, found = calibrate(
-            pair.shape, scans, _sample(pair), floors, self.rounding.bias
-        )
+        tiers = calibrate(pair.shape, scans, _sample(pair), floors, self.rounding.bias)
         if baseline and self.rounding.trusted:
-            self._require_finite(baseline, found[0])
-            _require_accurate(allowance, found[0], baseline.dtype, expected)
-        allowances = [allowance, unweighted] if unweighted else [allowance]
-        if criterion.outliers:
-            return [each.sparing_outliers(found[0].peak) for each in allowances]
-        return allowances
+            self._require_finite(baseline, tiers[0].found[0])
+            for tier in tiers:
+                if not tier.is_tail:
+                    self._require_accurate(baseline, tier, tiers[0].found[0].peak, scanner)
+        if criterion.outliers:  # They are counted once, so against one limit.
+            main = [tier for tier in tiers if tier.is_main][-1]
+            return [each.sparing_outliers(main.found[0].peak) for each in main.allowances]
+        return [allowance for tier in tiers for allowance in tier.allowances]
+
+    def _require_accurate(
+        self, baseline: View, tier: Calibration, peak: float, scanner: scan.Scanner
+    ) -> None:
+        """Refuse a baseline that is wrong in a tier, since it would excuse as much."""
+        allowance, found, types = tier.allowances[0], tier.found[0], (baseline.dtype, self.types[1])
+        # What cancels to zero, as off an identity's diagonal, has no size of its own: assume 1.
+        floor = min(SUMMED * one_rounding(*types)[0], _CANCELED_SHARE)
+        if peak:
+            floor = sum_rounding(*types) * min(peak, 1) if found.peak < peak else 0.0
+        flaw = _flaw(allowance, found, floor, types)
+        if flaw and (strays := allowance.with_strays) is not allowance.slicing:
+            pair = self.pair._replace(actual=baseline)
+            above = scan.slice_sums(pair, Criterion(), strays, allowance.unit, scanner)
+            flaw = _flaw(allowance.excusing(found, above), found, floor, types)
+        if flaw:
+            raise Error(
+                f"the baseline cannot be trusted: {flaw}, so it would excuse a wrong result; "
+                "check it, and that expected is the precise result"
+            )
 
     def _is_finer(self, baseline: View) -> bool:
         """Whether the baseline is finer than actual, and yet not simply the expected result."""
@@ -173,14 +200,16 @@ class Yardsticks:
                 "the baseline cannot be trusted: its NaN or infinities differ from expected's"
             )
 
-    def _without_overflows(self, actual: View) -> View | None:
-        """The mask without the infinities that the baseline shares, or that rounding gives."""
-        if not actual.dtype.grid or any(v.sharded or v.sparse for v in self.pair[:2] if v):
-            return None
-        mask = masks.both(self.pair.mask, _unless_both(actual, self._overflows(actual.dtype)))
-        if self.baseline is None or self.baseline.sharded:
-            return mask
-        return masks.both(mask, _unless_both(actual, _signs_beyond(self.baseline, math.inf)))
+    def _without_overflows(self, pair: Pair) -> Pair:
+        """The pair without the infinities that the baseline shares, or that rounding gives."""
+        actual, baseline = pair.actual, self.baseline
+        kept = _unless_both(actual, self._overflows(actual.dtype))
+        if baseline and (actual.sharded or pair.expected.sharded or not baseline.sharded):
+            shared = _unless_both(actual, _signs_beyond(baseline, math.inf))
+            kept = Combined(kept, shared, np.logical_and)
+        if actual.sparse and pair.expected.sparse:
+            return sparse.zeroed(pair, kept)
+        return pair._replace(mask=masks.both(pair.mask, kept))
 
     def _overflows(self, dtype: DType) -> View:
         """The signs of the expected values that one more rounding takes past a type's range."""
@@ -232,14 +261,15 @@ def _floors(rounding: Rounding, actual: DType, expected: DType) -> Floors:
 
 
 @np.errstate(all="ignore")
-def _require_accurate(allowance: Allowance, found: Statistics, *types: DType) -> None:
-    """Refuse a baseline that is wrong as a whole or in a slice, since it would excuse as much."""
+def _flaw(
+    allowance: Allowance, found: Statistics, floor: float, types: tuple[DType, DType]
+) -> str | None:
+    """How a baseline is wrong as a whole or in a slice, if each value may be off by ``floor``."""
     rounding, step = one_rounding(*types)
-    if not types[0].grid:  # Integers may be rounded or truncated.
-        step = 1.0
+    step = max(step if types[0].grid else 1.0, floor)  # Integers may be rounded or truncated.
     total = allowance.whole(found)
-    if not total.sums[SQUARES, 0]:
-        return
+    if not total.counts[0]:
+        return None
 
     axes = [allowance.groups(found, axis) for axis in range(len(allowance.shape))]
     typical = _typical_square(total, axes, rounding)
@@ -247,22 +277,25 @@ def _require_accurate(allowance: Allowance, found: Statistics, *types: DType) ->
     def excess(of: Groups, share: float) -> np.ndarray:
         limit = np.sqrt(np.maximum(of.sums[SQUARES], of.counts * typical)) * share
         limit *= 1 + _FEW / np.maximum(groups.effective_counts(of.sums), 1)
-        return np.sqrt(of.sums[ERRORS]) - limit - np.sqrt(of.counts) * step * allowance.unit
+        has_shrunk = of.sums[GROWTH] < -share / 2 * of.sums[SQUARES]  # Noise would not do that.
+        each = np.where(has_shrunk, step, max(step, allowance.noise.stray)) * allowance.unit
+        return np.sqrt(of.sums[ERRORS]) - limit - np.sqrt(of.counts) * each
 
     least, most = _TRUSTED
-    remedy = "so it would excuse a wrong result; check it, and that expected is the precise result"
     if excess(total, max(min(SUMMED * rounding, most), least))[0] > 0:
-        raise Error(
-            f"the baseline cannot be trusted: its relative L2 error is "
-            f"{allowance.noise.relative:.2g}, far more than {types[0]} rounding explains, {remedy}"
+        if not total.sums[SQUARES, 0]:
+            return f"it is up to {found.max_excess:.2g} where expected is all zeros"
+        ceiling = allowance.slicing.cutoffs.ceiling
+        among = f" among the values under {ceiling:.2g}" if ceiling < math.inf else ""
+        return (
+            f"its relative L2 error{among} is {allowance.noise.relative:.2g}, "
+            f"far more than {types[0]} rounding explains"
         )
     for axis, (size, of) in enumerate(zip(allowance.shape, axes, strict=True)):
         if len(wrong := np.flatnonzero(excess(of, _TRUSTED_SLICE) > 0)):
             index = int(of.starts[wrong[0]]) << slice_bits(size)
-            raise Error(
-                f"the baseline cannot be trusted: near index {index} of axis {axis}, its error is "
-                f"about as large as the values, {remedy}"
-            )
+            return f"near index {index} of axis {axis}, its error is about as large as the values"
+    return None
 
 
 def _typical_square(total: Groups, axes: Sequence[Groups], rounding: float) -> float:

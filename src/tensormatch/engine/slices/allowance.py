@@ -47,6 +47,8 @@ class Noise(NamedTuple):
     """Their relative L2 error."""
     bias: float | None
     """Their mean signed relative error, or ``None`` if biased rounding is accepted."""
+    stray: float = 0.0
+    """The error of a value that is in this tier only because larger ones canceled."""
 
 
 class Groups(NamedTuple):
@@ -69,7 +71,7 @@ class Allowance:
     """Limits on the error of each slice of each axis, of the whole, and of each value.
 
     A slice's noise is the largest of these L2 norms there: the error of each yardstick, one
-    rounding of each expected value, a spike on its largest values, and a floor.
+    rounding of each expected value, a spike on its largest values, a floor, and one stray.
     Its error may be a few times its noise.
     """
 
@@ -103,12 +105,39 @@ class Allowance:
         """The largest error of any one value, if ``peak`` is the largest expected one."""
         noise = self.noise
         factor = VALUE_FACTOR * (1 + 2 * noise.concentration)  # One value may have been lucky.
-        return factor * max(noise.largest, noise.rounding * peak, noise.floor)
+        return factor * max(noise.largest, noise.rounding * peak, noise.floor, noise.stray)
 
     def sparing_outliers(self, peak: float) -> "Allowance":
         """This allowance for only the values within `value_limit`."""
         cutoffs = self.slicing.cutoffs._replace(outlier=self.value_limit(peak))
         return replace(self, slicing=replace(self.slicing, cutoffs=cutoffs))
+
+    @property
+    def with_strays(self) -> Slicing:
+        """Its slicing, but with the values above the tier whose rounding does not explain them."""
+        cutoffs = self.slicing.cutoffs
+        if cutoffs.ceiling == math.inf:
+            return self.slicing
+        rounding = L2_FACTOR * self.noise.rounding
+        return replace(self.slicing, cutoffs=cutoffs._replace(rounding=rounding))
+
+    @np.errstate(all="ignore")
+    def excusing(self, found: Statistics, with_strays: Statistics) -> "Allowance":
+        """This allowance for a result that shows cancellation above the tier, given its two scans.
+
+        A sum that cancels keeps the error of its terms. For each that falls into the tier, many
+        more stay above it, where that error has passed. A fault among the small values leaves none.
+        """
+        assert found.slices is not None and with_strays.slices is not None
+        strays = np.concatenate(with_strays.slices, 1) - np.concatenate(found.slices, 1)
+        squares = np.where(strays[COUNT] > 0, np.fmax(strays[ERRORS], 0), 0.0)
+        stray = math.sqrt((squares / np.maximum(strays[COUNT], 1)).max()) / self.unit
+        ends = np.cumsum([axis.shape[1] for axis in self.errors])
+        by_axis = np.split(squares, ends[:-1])
+        errors = [np.vstack(both) for both in zip(self.errors, by_axis, strict=True)]
+        return replace(
+            self, errors=errors, noise=self.noise._replace(stray=max(stray, self.noise.stray))
+        )
 
     def whole(self, found: Statistics) -> Groups:
         """The whole tensor as one group."""
@@ -133,6 +162,7 @@ class Allowance:
                 np.sqrt(sums[SQUARES]) * self.noise.rounding,
                 sums[FOURTHS] ** 0.25 * self.noise.spike,
                 np.sqrt(counted) * (self.noise.floor * self.unit),
+                np.full(len(starts), self.noise.stray * self.unit),
             ]
         )
         chance = _CHANCE / np.sqrt(np.maximum(groups.effective_counts(sums), 1))

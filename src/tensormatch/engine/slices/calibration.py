@@ -1,12 +1,11 @@
-"""Makes an `Allowance` from yardsticks: results that are right but for their rounding.
+"""Makes `Allowance`s from yardsticks: results that are right but for their rounding.
 
 A few large values would set the noise of every slice that they cross, and hide faults there. So
-the yardsticks are scanned again when that happens: without the fill values of a mask, or with
-loud slices, such as an outlier channel, weighted down.
+each of a tensor's `tiers` gets its own allowance, and the yardsticks are scanned again with loud
+slices, such as an outlier channel, weighted down.
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,28 +13,11 @@ import numpy as np
 
 from tensormatch.core.boxes import Shape
 from tensormatch.engine.slices import groups
-from tensormatch.engine.slices.allowance import VALUE_FACTOR, Allowance, Noise
-from tensormatch.engine.slices.sums import (
-    CHANNELS,
-    COUNT,
-    ERRORS,
-    FOURTHS,
-    GROWTH,
-    SQUARES,
-    Cutoffs,
-    Slicing,
-)
-from tensormatch.engine.statistics import Statistics, unit_for
+from tensormatch.engine.slices.allowance import Allowance, Noise
+from tensormatch.engine.slices.sums import CHANNELS, COUNT, ERRORS, GROWTH, SQUARES
+from tensormatch.engine.slices.tiers import Scans, Tier, tiers_of, totals
+from tensormatch.engine.statistics import Statistics
 
-Scans = Callable[[Slicing, float], list[Statistics]]
-"""Scans each yardstick against expected, with this slicing and unit. There is at least one."""
-
-_POWERABLE = 2.0**160
-"""Between this and its inverse, sums of fourth powers neither overflow nor underflow."""
-_FILLS, _GAP = 16, 256
-"""Fill values lie within the first factor of the peak, and all others beyond the second."""
-_AT_THE_PEAK = 0.75
-"""The share of the sum of squares that fill values hold, if they are all alike."""
 _LOUD = 4.0, 16.0, 16.0
 """A slice is loud at this many times the median noise. Quieting some may bring others to light."""
 _QUIETED, _FAINTEST = 2.0, 1e-60
@@ -44,6 +26,11 @@ _SPIKE = 6
 """The most roundings by which the yardsticks' worst value loosens other slices."""
 _LEAST = 8
 """The fewest values whose noise sets a weight."""
+_SPILL, _STRAY = 0.25, 2
+"""Under a ceiling that cuts through the values, their noise does not end. So each may be off by the
+first share of a rounding of the peak, and any one by the second of a rounding of the ceiling."""
+_REACH = 4
+"""For that, the ceiling counts as at most this many times the peak."""
 
 
 class Floors(NamedTuple):
@@ -56,72 +43,88 @@ class Floors(NamedTuple):
 
 
 class Calibration(NamedTuple):
-    allowance: Allowance
-    unweighted: Allowance | None
-    """If that has weights, one without. They also quiet a fault that shares a loud row's batch and
-    head, so a result must meet both."""
+    """The limits on one tier."""
+
+    allowances: list[Allowance]
+    """If the first has weights, a second has none. They also quiet a fault that shares a loud row's
+    batch and head, so a result must meet both."""
     found: list[Statistics]
-    """Each yardstick's scan under the allowance's slicing."""
+    """Each yardstick's scan under the first allowance's slicing."""
+    is_main: bool
+    """Whether the tier is the tensor as one would see it: all of it, but for fill values."""
+    is_tail: bool
+    """As in `Tier`. A right baseline may lose such values altogether."""
 
 
 @np.errstate(all="ignore")
 def calibrate(
     shape: Shape, scans: Scans, sample: np.ndarray, floors: Floors, bias: bool
-) -> Calibration:
-    """The allowance for a tensor of this shape, of whose values ``sample`` has a few sizes.
+) -> list[Calibration]:
+    """The limits on each tier of a tensor of this shape, from the top down.
 
-    ``bias`` asks it to refuse biased rounding.
+    ``sample`` has the sizes of a few of its values, and ``bias`` asks to refuse biased rounding.
     """
-    slicing, unit = Slicing(), 1.0
-    found = scans(slicing, unit)
-    if (scaled := _unit_of_scans(found)) != unit:
-        found = scans(slicing, unit := scaled)
-    if _may_have_fills(found[0], sample):
-        without = Slicing(cutoffs=Cutoffs(found[0].peak / _FILLS, VALUE_FACTOR * floors.relative))
-        rest = scans(without, unit)
-        if 0 < rest[0].peak < found[0].peak / _GAP:
-            slicing, found = without, rest
-            if (scaled := _unit_of_scans(found)) != unit:
-                found = scans(slicing, unit := scaled)
-    plain = allowance = _allowance(shape, slicing, unit, found, floors)
+    calibrations, canceled = [], 0.0
+    tiers = tiers_of(scans, sample)
+    for tier, below in zip(tiers, [*tiers[1:], None], strict=True):
+        if not tier.is_tail:
+            canceled = floors.typical * tier.rms
+        if tier.apart and not (below and below.apart):
+            calibrations.append(_main(shape, scans, tier, floors, bias))
+            continue
+        allowance = _allowance(shape, tier, floors)
+        if not tier.apart:
+            allowance = _with_spill(allowance, tier, canceled)
+        calibrations.append(Calibration([allowance], tier.found, False, tier.is_tail))
+    return calibrations
+
+
+def _main(shape: Shape, scans: Scans, tier: Tier, floors: Floors, bias: bool) -> Calibration:
+    plain = _allowance(shape, tier, floors)
     for loud in _LOUD:
-        if not (weights := _weights(found, floors.relative, loud)):
+        if not (weights := _weights(tier.found, floors.relative, loud)):
             break
-        if slicing.weights:
-            weights = tuple(map(np.multiply, weights, slicing.weights))
-        found = scans(slicing := replace(slicing, weights=weights), unit)
-    if slicing.weights:
-        allowance = _allowance(shape, slicing, unit, found, floors)
-    noise = allowance.noise._replace(
-        concentration=plain.noise.concentration, bias=_bias(found) if bias else None
+        if tier.slicing.weights:
+            weights = tuple(map(np.multiply, weights, tier.slicing.weights))
+        slicing = replace(tier.slicing, weights=weights)
+        tier = tier._replace(slicing=slicing, found=scans(slicing, tier.unit))
+    first, *others = [_allowance(shape, tier, floors), plain] if tier.slicing.weights else [plain]
+    noise = first.noise._replace(
+        concentration=plain.noise.concentration, bias=_bias(tier.found) if bias else None
     )
-    return Calibration(replace(allowance, noise=noise), plain if slicing.weights else None, found)
+    return Calibration([replace(first, noise=noise), *others], tier.found, True, False)
 
 
-def _allowance(
-    shape: Shape, slicing: Slicing, unit: float, found: list[Statistics], floors: Floors
-) -> Allowance:
+def _with_spill(allowance: Allowance, tier: Tier, canceled: float) -> Allowance:
+    """The allowance with room for the noise of the values just above its tier."""
+    noise, ceiling = allowance.noise, min(tier.slicing.cutoffs.ceiling, _REACH * tier.peak)
+    floor = max(noise.floor, canceled, _SPILL * noise.rounding * tier.peak)
+    noise = noise._replace(floor=floor, stray=_STRAY * noise.rounding * ceiling)
+    return replace(allowance, noise=noise)
+
+
+def _allowance(shape: Shape, tier: Tier, floors: Floors) -> Allowance:
+    found = tier.found
     largest = max(each.max_excess for each in found)
-    norm = max(math.sqrt(_totals(each)[ERRORS]) for each in found)
-    squares, count = _totals(found[0])[[SQUARES, COUNT]]
-    typical = math.sqrt(squares / max(count, 1)) / unit
+    norm = max(math.sqrt(totals(each)[ERRORS]) for each in found)
+    squares = totals(found[0])[SQUARES]
     noise = Noise(
         rounding=floors.relative,
-        floor=max(floors.absolute, floors.typical * typical),
+        floor=max(floors.absolute, floors.typical * tier.rms),
         largest=largest,
-        spike=min(largest / (found[0].peak or 1), _SPIKE * floors.relative),
-        concentration=min(largest * unit / norm, 1.0) if norm else 0.0,
+        spike=min(largest / (tier.peak or 1), _SPIKE * floors.relative),
+        concentration=min(largest * tier.unit / norm, 1.0) if norm else 0.0,
         relative=norm / math.sqrt(squares) if squares else 0.0,
         bias=None,
     )
     errors = [np.array([sums[ERRORS] for sums in axis]) for axis in _by_axis(found)]
-    return Allowance(shape, slicing, unit, errors, noise)
+    return Allowance(shape, tier.slicing, tier.unit, errors, noise)
 
 
 def _bias(found: list[Statistics]) -> float:
     """The largest mean signed relative error of any yardstick."""
-    growth = max(abs(_totals(each)[GROWTH]) for each in found)
-    return float(growth / (_totals(found[0])[SQUARES] or 1))
+    growth = max(abs(totals(each)[GROWTH]) for each in found)
+    return float(growth / (totals(found[0])[SQUARES] or 1))
 
 
 def without_errors(found: Statistics) -> Statistics:
@@ -135,29 +138,6 @@ def without_errors(found: Statistics) -> Statistics:
 def _by_axis(found: list[Statistics]) -> list[tuple[np.ndarray, ...]]:
     """For each axis, the sums of each yardstick."""
     return list(zip(*(each.slices or () for each in found), strict=True))
-
-
-def _totals(found: Statistics) -> np.ndarray:
-    assert found.slices is not None
-    return found.slices[0].sum(1)
-
-
-def _unit_of_scans(found: list[Statistics]) -> float:
-    top = found[0].peak or max(each.max_excess for each in found)
-    if not top or 1 / _POWERABLE < top < _POWERABLE:
-        return 1.0
-    return unit_for(top)
-
-
-def _may_have_fills(found: Statistics, sample: np.ndarray) -> bool:
-    """Whether the values that dominate stand apart from the rest, as the -1e9 of a mask do."""
-    large = sample[(sample >= found.peak / _GAP) & (sample <= found.peak)]
-    if len(large):  # They need not be alike: a causal and a padding mask add up.
-        return bool(large.min() >= found.peak / _FILLS)
-    totals, top = _totals(found), (found.peak * found.unit) ** 2
-    if totals[SQUARES] < 1.5 * top and sum(size > 1 for size in found.shape) > 1:
-        return False  # One value may be where a loud row meets a loud column: weights suit that.
-    return bool(totals[FOURTHS] > _AT_THE_PEAK * top * totals[SQUARES])
 
 
 def _weights(
