@@ -39,6 +39,7 @@ def test_sums_of_slices(engine, shape, monkeypatch):
         (1.0, 0.0, Slicing()),
         (1.0, np.nan, Slicing(weights)),
         (1e-20, np.inf, Slicing(tuple(w * 1e-20 for w in weights))),
+        (1.0, 0.0, Slicing(cutoffs=Cutoffs(1.0, np.inf))),
         (1e20, 0.0, Slicing(weights, Cutoffs(1e20, 0.01, 0.05e20))),
     ]:
         exact = np.asarray(rng.standard_normal(shape) * scale)
