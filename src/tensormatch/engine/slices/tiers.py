@@ -51,18 +51,17 @@ class Tier(NamedTuple):
         return self.found[0].peak
 
     @property
-    def count(self) -> float:
-        """How many of the values are not zero."""
+    def nonzeros(self) -> float:
         return float(totals(self.found[0])[COUNT])
 
     @property
     def rms(self) -> float:
-        return math.sqrt(totals(self.found[0])[SQUARES] / max(self.count, 1)) / self.unit
+        return math.sqrt(totals(self.found[0])[SQUARES] / max(self.nonzeros, 1)) / self.unit
 
     @property
     def kurtosis(self) -> float:
         squares, fourths = totals(self.found[0])[[SQUARES, FOURTHS]]
-        return float(fourths / squares * self.count / squares)
+        return float(fourths / squares * self.nonzeros / squares)
 
     @property
     def is_even(self) -> bool:
@@ -77,9 +76,9 @@ def tiers_of(scans: Scans, sample: np.ndarray) -> list[Tier]:
     while len(tiers) < _MOST and _may_hide_values(above := tiers[-1], sample):
         tier = _scanned(scans, Slicing(cutoffs=Cutoffs(above.peak / _STEP, math.inf)), above.unit)
         has_gap = tier.peak < above.peak / _GAP
-        if not tier.peak or not (has_gap or tier.count >= max(_BULK * above.count, _FEWEST)):
+        if not tier.peak or not (has_gap or tier.nonzeros >= max(_BULK * above.nonzeros, _FEWEST)):
             break
-        most = _HEAVY_TAILS if tier.count >= _NEARLY_ALL * above.count else _LIGHT_TAILS
+        most = _HEAVY_TAILS if tier.nonzeros >= _NEARLY_ALL * above.nonzeros else _LIGHT_TAILS
         is_tail = not has_gap and tier.kurtosis > most
         tiers.append(tier._replace(apart=has_gap and above.apart, is_tail=is_tail))
     return tiers
