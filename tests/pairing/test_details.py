@@ -88,6 +88,17 @@ PLAIN_FORMS = {
     "array subclass": np.array,
 }
 DROPPING = ("tensor", "parameter")
+CONTAINERS = ("dict subclass", "OrderedDict", "list subclass", "list of numbers")
+ARRAYS = (
+    "NumPy scalar",
+    "tensor",
+    "array",
+    "list of tensors",
+    "object with a tensor",
+    "bytes",
+    "generator",
+)
+PICKLES = {"pickle", "torch.save", "snapshot of a file"}
 NUMBERS = {
     "float": float,
     "bool": lambda v: v == 1,
@@ -170,13 +181,20 @@ def check(holder, kind, name, routes, folder):
     others = {"same": on(make(), name, held(1)), "changed": on(make(), name, held(2))}
     others |= {"lost": make(), "plain": PLAIN_FORMS.get(holder, lambda _: _)(others["same"])}
     should_fail = {"changed"} | ({"lost"} if kind in NUMBERS and holder not in DROPPING else set())
+    if kind in ARRAYS and holder in CONTAINERS:
+        should_fail.add("plain")
     value = {"h": on(make(), name, held(1))}
     one = ROUTES[routes[0]](value, folder / "one.pt")
     for change, other in others.items():
         in_memory = failures(value, {"h": other})
         assert bool(in_memory) is (change in should_fail), (change, in_memory)
         two = ROUTES[routes[1]]({"h": other}, folder / f"{change}.pt")
-        assert failures(one, two) == failures(two, one) == in_memory, change
+        found = failures(one, two)
+        assert found == failures(two, one), change
+        if holder in DROPPING and change == "lost" and PICKLES.issuperset(routes):
+            assert bool(found) is (kind in NUMBERS)
+        else:
+            assert found == in_memory, change
 
 
 @pytest.mark.parametrize("kind", NUMBERS | TEXT)

@@ -83,11 +83,7 @@ class Walk(NamedTuple):
 
     def stored(self) -> Leaves:
         """What is saved or recorded: the leaves, and the arrays that are set on containers."""
-        extras = {
-            path: held
-            for path, held in self.details.items()
-            if isinstance(held, View) and not isinstance(held, Listed) and "@" not in path
-        }
+        extras = {path: held for path, held in self.details.items() if is_stored(path, held)}
         return self.leaves | extras if extras else self.leaves
 
     def with_files(self) -> "Walk":
@@ -267,6 +263,11 @@ class Walker:
         if path in table:
             raise self.refusal(f"two values have the path {path!r}")
         table[path] = held
+
+
+def is_stored(path: str, detail: Any) -> bool:
+    """Whether a detail is an array that is set on a container, and so has a key in any file."""
+    return isinstance(detail, View) and not isinstance(detail, Listed) and "@" not in path
 
 
 def may_hold_numbers(detail: Any) -> bool:

@@ -21,6 +21,8 @@ Items = Iterable[tuple[Any, Any]]
 OBJECT = "object"
 """The `Members.form` of any class of a user or library, which has a place for every attribute."""
 FUNCTION = "function"
+MODULES = MODULE, SCRIPT_MODULE = "module", "TorchScript"
+"""The forms whose extras a state dict leaves out, even if they are arrays."""
 MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 NETCDF_LAYOUT = ("_Netcdf4", "_nc3")
 """The start of the HDF5 attributes in which netCDF numbers its dimensions."""
@@ -149,7 +151,7 @@ def module_members(kind: str, attributes: dict[str, Any], held: Items, transient
     items = [(name, each) for name, each in held if each is not None and name not in transient]
     buffers = [pair for pair in held if pair[0] in transient]
     others = [pair for pair in extras_in(attributes).items() if pair[0] not in MODULE_PARTS]
-    return Members(items, (), [("@class", kind), *others, *buffers], "module")
+    return Members(items, (), [("@class", kind), *others, *buffers], MODULE)
 
 
 def children(value: Any) -> Items | None:

@@ -20,10 +20,11 @@ from tensormatch.backends.containers import (
     Other,
     Unreadable,
     Walk,
+    is_stored,
     leaves,
     may_hold_numbers,
 )
-from tensormatch.backends.members import FUNCTION, is_array, is_model
+from tensormatch.backends.members import FUNCTION, MODULES, is_array, is_model
 from tensormatch.backends.numbers import Numbers
 from tensormatch.core.paths import attached, last_key
 from tensormatch.core.view import View
@@ -146,7 +147,7 @@ class _Side:
         own = self.walk.holders.get(place, _PLAIN)
         forms = {other.holders.get(name, _PLAIN).form for name in self._names(place)}
         if own.has_extras and not (own.form and own.form in forms):
-            return False
+            return own.form not in MODULES and is_stored(path, self.walk.details[path])
         is_in_list = last_key(member).isdigit() and place not in self.filled  # Its length counts.
         return is_in_list or may_hold_numbers(self.walk.details[path])
 

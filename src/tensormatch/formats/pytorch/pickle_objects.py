@@ -15,6 +15,7 @@ from tensormatch.backends.meaning import array_extras
 from tensormatch.backends.members import (
     MODULE_PARTS,
     OBJECT,
+    SCRIPT_MODULE,
     Members,
     extras_in,
     keyed_members,
@@ -131,11 +132,15 @@ def class_of(call: Call) -> str:
 
 
 def tensor_extras(call: Call) -> Members | None:
-    """The attributes that were set on a tensor or parameter."""
+    """The attributes that were set on a tensor or parameter.
+
+    A pickle keeps them, so even a plain one has a form. A state dict drops a parameter's.
+    """
     has_class = "_rebuild_from_type" in call.maker
     attributes = named(call.args[3]) if has_class or call.maker.endswith("_with_state") else {}
     is_subclass = has_class and name_of(call.args[1]) != "torch.Tensor"
-    return array_extras(attributes, OBJECT if is_subclass else "")
+    plain = "pickled parameter" if "_rebuild_parameter" in call.maker else "pickled tensor"
+    return array_extras(attributes, OBJECT if is_subclass else plain)
 
 
 def wrapper_of(call: Call) -> tuple[str, dict[Any, Any]] | None:
@@ -219,7 +224,7 @@ def _script_module_members(kind: str, state: dict[Any, Any]) -> Members:
         is_module = isinstance(held, Call) and held.maker.startswith("__torch__.")
         has_tensors = is_tensor(held) or any(is_tensor(each) for _, each in _entries(held))
         (items if is_module or has_tensors else extras).append((name, held))
-    return Members(items, (), extras, "TorchScript")
+    return Members(items, (), extras, SCRIPT_MODULE)
 
 
 def _entries(container: Any) -> list[tuple[Any, Any]]:

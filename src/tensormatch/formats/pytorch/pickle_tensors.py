@@ -8,7 +8,7 @@ from typing import Any
 
 from tensormatch.backends.containers import Other, RequiredKind, Role, Seen, Walk, Walker
 from tensormatch.backends.meaning import array_extras
-from tensormatch.backends.members import OBJECT, Members, keyed_members, named
+from tensormatch.backends.members import MODULE, OBJECT, Members, keyed_members, named
 from tensormatch.backends.numbers import Listed, numbers_view
 from tensormatch.backends.text import Printed
 from tensormatch.core.errors import Error
@@ -164,7 +164,7 @@ class PickleWalker(Walker):
         if role is Role.EXTRA and id(call) in self.modules:  # An attribute only refers to it.
             return Seen(Other(_relative(self.modules[id(call)], path)))
         held = members_of(call)
-        if held.form == "module":
+        if held.form == MODULE:
             self.modules.setdefault(id(call), path)
         if held.lineage:
             self.classes[path] = class_of(call)
