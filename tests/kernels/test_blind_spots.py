@@ -109,3 +109,10 @@ def test_the_reference_never_sees_what_the_kernel_wrote_into_an_input(wrap, unwr
     inputs = {"x": "R N", "held": lambda N: wrap([1.5] * N if wrap is np.array else torch.rand(N))}
     assert tm.check_kernel(reference, reference, inputs, ROWS[1]).ok
     assert not failure(kernel, reference, inputs, ROWS[1]).ok
+
+
+def test_the_least_integer_is_a_result_like_any_other():
+    def filled(value):
+        return lambda x: torch.full((4,), value)
+
+    assert not failure(filled(1 - 2**63), filled(-(2**63)), *ROWS).ok

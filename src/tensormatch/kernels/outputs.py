@@ -90,7 +90,7 @@ def on_host(value: Any) -> np.ndarray | None:
 
 def root_mean_square(values: np.ndarray) -> float:
     """The size of the finite values. A mask's fill, such as -1e9, does not decide it."""
-    sizes = np.abs(values[np.isfinite(values)])
+    sizes = np.abs(values[np.isfinite(values)] * 1.0)  # The least integer has no absolute value.
     if not sizes.any():
         return 0.0
     sizes = np.minimum(sizes, 1000 * np.quantile(sizes[sizes > 0], 0.25))
