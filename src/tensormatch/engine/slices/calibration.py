@@ -65,7 +65,7 @@ def calibrate(
     ``sample`` has the sizes of a few of its values, and ``bias`` asks to refuse biased rounding.
     """
     calibrations, canceled = [], 0.0
-    tiers = tiers_of(scans, sample)
+    tiers = tiers_of(scans, sample, floors.absolute)
     for tier, below in zip(tiers, [*tiers[1:], None], strict=True):
         if not tier.is_tail:
             canceled = floors.typical * tier.rms

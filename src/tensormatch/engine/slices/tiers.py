@@ -70,11 +70,17 @@ class Tier(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def tiers_of(scans: Scans, sample: np.ndarray) -> list[Tier]:
-    """The tiers from the top down. ``sample`` has the sizes of a few of the values."""
-    tiers = [_scanned(scans, Slicing(), 1.0)]
-    while len(tiers) < _MOST and _may_hide_values(above := tiers[-1], sample):
-        tier = _scanned(scans, Slicing(cutoffs=Cutoffs(above.peak / _STEP, math.inf)), above.unit)
+def tiers_of(scans: Scans, sample: np.ndarray, floor: float) -> list[Tier]:
+    """The tiers from the top down, to the first that lies within the error ``floor`` of zero.
+
+    ``sample`` has the sizes of a few of the values.
+    """
+    tiers = [_scanned(scans, Slicing(), 1.0, floor)]
+    while len(tiers) < _MOST and (above := tiers[-1]).peak > floor:
+        if not _may_hide_values(above, sample):
+            break
+        under = Slicing(cutoffs=Cutoffs(above.peak / _STEP, math.inf))
+        tier = _scanned(scans, under, above.unit, floor)
         has_gap = tier.peak < above.peak / _GAP
         if not tier.peak or not (has_gap or tier.nonzeros >= max(_BULK * above.nonzeros, _FEWEST)):
             break
@@ -90,17 +96,18 @@ def totals(found: Statistics) -> np.ndarray:
     return found.slices[0].sum(1)
 
 
-def _scanned(scans: Scans, slicing: Slicing, unit: float) -> Tier:
+def _scanned(scans: Scans, slicing: Slicing, unit: float, floor: float) -> Tier:
+    """A tier, in a unit in which neither its values nor the errors that it allows overflow."""
     found = scans(slicing, unit)
-    top = found[0].peak or max(each.max_excess for each in found)
+    top = max(found[0].peak, floor, *(each.max_excess for each in found))
     fitting = unit_for(top) if top and not 1 / _POWERABLE < top < _POWERABLE else 1.0
     return Tier(slicing, fitting, found if fitting == unit else scans(slicing, fitting))
 
 
 def _may_hide_values(tier: Tier, sample: np.ndarray) -> bool:
     """Whether the large values are few, or so many and so large that they may be fill values."""
-    if not tier.peak or not tier.is_even:
-        return bool(tier.peak)
+    if not tier.is_even:
+        return True
     sizes = sample[(sample > 0) & (sample <= tier.peak)]
     if len(sizes):  # Fill values need not be alike: a causal and a padding mask add up.
         under, beyond = (np.mean(sizes < tier.peak / factor) for factor in (_STEP, _GAP))
