@@ -439,3 +439,23 @@ def twice(part, count):
 )
 def test_some_faults_show_though_every_layer_has_them(build, convert, reason):
     assert reason in " ".join(tm.infer_map(convert(build()), build()).problems)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        each(r"rank_02.*down_proj", np.transpose),
+        each(r"rank_02.*up_proj", lambda v: np.roll(v, len(v) // 2, 0)),
+        each(r"rank_02.*up_proj", lambda v: v.reshape(2, -1, 64).swapaxes(0, 1).reshape(v.shape)),
+        each(r"rank_03.*up_proj", lambda v: v[::-1]),
+        each(r"rank_00.*up_proj", lambda v: v + v),
+    ],
+)
+def test_one_rank_that_is_made_otherwise_in_every_layer(fault):
+    assert not tm.infer_map(fault(ranks(4)(matrices())), matrices())
+
+
+@pytest.mark.parametrize("change", [np.transpose, to.padded(24)])
+@pytest.mark.parametrize("convert", [to.meta, to.pipeline])
+def test_one_layer_that_gets_another_shape(convert, change):
+    assert not tm.infer_map(convert(changed(FOUR, r"2\.self_attn\.v_proj", change)), FOUR)

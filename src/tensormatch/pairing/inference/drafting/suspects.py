@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 
 import numpy as np
 
@@ -49,6 +49,8 @@ def suspects(tensors: Tensors, drafts: list[Draft]) -> dict[Evidence, str]:
         _on_fewer_ranks(tensors, firsts),
         _moved_tokens(firsts),
         _partly_shuffled(tensors, singles),
+        _unlike_other_ranks(tensors, singles),
+        _shaped_otherwise(tensors, singles),
     )
     reasons: dict[Evidence, str] = {}
     for single, reason in found:
@@ -140,6 +142,49 @@ def _unlike_the_others(tensors: Tensors, singles: list[Draft]) -> Iterator[Suspe
 
 def _layers(singles: list[Draft]) -> set[tuple[int, ...]]:
     return {layer for single in singles for layer in single.evidence.layers}
+
+
+def _unlike_other_ranks(tensors: Tensors, singles: list[Draft]) -> Iterator[Suspect]:
+    """Shards of the same sources that differ in more than which slices they take."""
+    for shards in largest_first(
+        singles, lambda each: (each.stems[0], frozenset(each.evidence.sources))
+    ):
+        if _varies(tensors, shards[0].evidence.sources[0]):
+            yield from _minority(shards, _manner, "it is not made in the same way as")
+
+
+def _manner(single: Draft) -> Hashable:
+    evidence = single.evidence
+    steps = {(each.flip, each.multiply, each.divide, each.add) for each in single.body.tensors}
+    starts = grouped(zip(evidence.sources, evidence.takes, strict=True), lambda use: use[0])
+    orders = ([take.start for _, take in uses if take] for uses in starts.values())
+    goes_back = any(order != sorted(order) for order in orders)
+    is_turned = any(
+        (one[0] - other[0]) * (one[1] - other[1]) < 0
+        for one, other in itertools.combinations(evidence.axes, 2)
+    )
+    return frozenset(steps), goes_back, is_turned, evidence.shuffled
+
+
+def _shaped_otherwise(tensors: Tensors, singles: list[Draft]) -> Iterator[Suspect]:
+    """Layers that take as much of like sources, and yet come out in different shapes."""
+
+    def taken(single: Draft) -> Hashable:
+        shapes = (tensors.expected[key].shape for key in single.evidence.sources)
+        return single.stems, single.evidence.takes, *shapes
+
+    for layers in largest_first(singles, taken):
+        yield from _minority(
+            layers, lambda each: each.evidence.shapes[0], "its shape is not that of"
+        )
+
+
+def _minority(
+    singles: list[Draft], kind: Callable[[Draft], Hashable], words: str
+) -> Iterator[Suspect]:
+    kinds = grouped(singles, kind).values()
+    usual, *others = sorted(kinds, key=lambda like: -sum(len(e.evidence.actual) for e in like))
+    return ((other[0], f"{words} {usual[0].evidence.actual[0]}") for other in others)
 
 
 def _on_fewer_ranks(tensors: Tensors, singles: list[Draft]) -> Iterator[Suspect]:
