@@ -22,6 +22,8 @@ _SMALLEST_GROUP, _SMALLEST_TENSOR = 16, 256
 """Fewer values may all be small by chance."""
 _BY_SHARING = 1 / 32
 """The share of a shard's rows that may owe an oversized scale to an outlier in another shard."""
+_WIPED = 1 / 15
+"""No sharing excuses a peak of this share of the least level: one step of eight bits, or zero."""
 _ROUNDS = (0, 32, 256)
 """A group's first values are probed up to each of these counts, before all of it is read."""
 _SAMPLED, _PROBED, _AT_ONCE = 32, 64, 1 << 18
@@ -56,7 +58,7 @@ def oversized_groups(
         if ranges.any_wasteful(np.transpose(probed) + corner(box), scale[probed]):
             peaks = ranges.peaks(box)
             wasteful[box] = suspects & (peaks < ranges.least * scale)
-            wiped[box] = suspects & (peaks == 0)
+            wiped[box] = suspects & (peaks <= _WIPED * ranges.least * scale)
     is_shared = ranges.may_be_shared and np.count_nonzero(wasteful) < _BY_SHARING * scales.size
     found = wiped if is_shared else wasteful
     count = int(np.count_nonzero(found))
