@@ -25,6 +25,10 @@ def differences(actual: View, expected: View, options: Options) -> dict[str, str
         if view.quantization and view.quantization.undecodable:
             return {"encoding": f"{role} {view.quantization.undecodable}"}
     found = {}
+    if actual.quantization or expected.quantization:
+        one, other = (view.quantization and view.quantization.flaw() for view in (actual, expected))
+        if one != other:
+            found["quantization"] = f"actual {one}" if one else f"expected {other}"
     if options.flatten:
         if actual.size != expected.size:
             found["shape"] = f"{actual.size:,} values, expected {expected.size:,}"

@@ -81,6 +81,7 @@ class Assembled(View):
             max_rel_l2=max(each.max_rel_l2 for _, each in found),
             max_scale_error=max(each.max_scale_error for _, each in found),
             block_fit=loosest_fit(each for _, each in found),
+            flaws=tuple(flaw for _, each in found for flaw in each.flaws),
         )
 
 

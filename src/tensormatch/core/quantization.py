@@ -11,6 +11,11 @@ if TYPE_CHECKING:
 
 MAX_REL_L2 = 0.99
 """The loosest limit on the relative L2 error. Steps alone may be so wide that zeros would pass."""
+RUN_TIME = "scale for run time"
+"""The kind of a tensor that a quantizer adds for activations or caches."""
+
+Flaw = str | Callable[[], str | None]
+"""Why a loader would go wrong with a weight, or a function that reads some values to tell."""
 
 
 class BlockFit(NamedTuple):
@@ -45,6 +50,12 @@ class Quantization(NamedTuple):
     """The method, such as GPTQ, that may have moved the values on purpose."""
     undecodable: str | None = None
     """Why the values cannot be decoded, if they cannot. Such a tensor differs from any other."""
+    flaws: tuple[Flaw, ...] = ()
+
+    def flaw(self) -> str | None:
+        """The first of the `flaws`. Such a tensor matches only one with the same flaw."""
+        found = (flaw if isinstance(flaw, str) else flaw() for flaw in self.flaws)
+        return next(filter(None, found), None)
 
     def rearranged(self, change: Callable[["View"], "View"]) -> "Quantization":
         """The same bounds for values that ``change`` has rearranged."""

@@ -26,7 +26,8 @@ from tensormatch.backends.containers import (
 )
 from tensormatch.backends.members import FUNCTION, MODULES, is_array, is_model
 from tensormatch.backends.numbers import Numbers
-from tensormatch.core.paths import attached, last_key
+from tensormatch.core.paths import attached, joined, last_key, parent_of
+from tensormatch.core.quantization import RUN_TIME
 from tensormatch.core.view import View
 from tensormatch.pairing.maps.keys import template
 from tensormatch.pairing.selection import Selection
@@ -106,11 +107,23 @@ class _Side:
         """Its holders, by their renamed paths."""
         return {at: held for path, held in self.walk.holders.items() for at in self._names(path)}
 
+    @cached_property
+    def run_time(self) -> set[str]:
+        """The names of its scales for activations. The other side's of these need a partner."""
+        return {last_key(path) for path, kind in self.kinds.items() if kind == RUN_TIME}
+
+    def has_plain_weight(self, module: str) -> bool:
+        """Whether it has left a module unquantized."""
+        weight = self.walk.leaves.get(joined(module, "weight"))
+        return isinstance(weight, View) and not weight.quantization
+
     def is_compared(self, path: str, other: "_Side") -> bool:
         """Whether the detail at ``path`` has a partner on the other side, or needs one."""
         detail = self.walk.details[path]
         if any(self.spelled(at) & other.values for at in (path, *self.held[path])):
             return True
+        if self.kinds[path] == RUN_TIME:
+            return last_key(path) in other.run_time and not other.has_plain_weight(parent_of(path))
         if self._is_set_aside(path) or isinstance(detail, dict):
             return False
         if self.spelled(path) & other.places:  # It faces a container.

@@ -82,6 +82,8 @@ def _difference(usual_change: float, entry: Entry) -> str:
         return "changed far more" if (entry.rel_l2 or 0) > _FAR * usual_change else "changed"
     if "encoding" in entry.problems:
         return "undecodable"
+    if "quantization" in entry.problems:
+        return "wrong for a loader"
     if entry.agreement == "cast":
         return "cast to another dtype"
     return f"with other {entry.problems[0].removesuffix('s')}s"

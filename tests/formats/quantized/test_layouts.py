@@ -385,7 +385,7 @@ def test_an_old_gptq_folder_with_its_own_config_and_biases_of_zeros():
 def test_scales_for_activations_are_compared_only_with_each_other():
     tensors, config, _ = q.fp8_rows(WEIGHT)
     assert "fc.input_scale" in compared(tensors, config).not_compared
-    q.write_model("other", tensors | {"input_scale": torch.zeros(1)}, config)
+    q.write_model("other", tensors | {"input_scale": torch.full((1,), 2.0)}, config)
     assert not_matching("model", "other") == {"fc.input_scale"}
 
 

@@ -7,7 +7,13 @@ from tensormatch.core.errors import Error
 from tensormatch.core.quantized import terms
 from tensormatch.core.quantized.affine import Affine, constant
 from tensormatch.core.view import View
-from tensormatch.formats.quantized.weights import Settings, Weight, first_fitting, width
+from tensormatch.formats.quantized.weights import (
+    Settings,
+    Weight,
+    config_groups,
+    first_fitting,
+    width,
+)
 
 _FORMATS = {
     *("dense", "mixed-precision", "mxfp8-quantized", "pack-quantized"),
@@ -19,7 +25,7 @@ _PACKED_FLOATS = {4: terms.E2M1, 6: DTYPES["float6_e2m3fn"]}
 
 def unknown_format(settings: Settings) -> str | None:
     """A format in the config that is not read: a sparse one, say, or one for a single kernel."""
-    parts = settings, settings.get("sparsity_config") or {}, *_groups(settings)
+    parts = settings, settings.get("sparsity_config") or {}, *config_groups(settings)
     formats = [part.get("format") or "dense" for part in parts]
     return next((format for format in formats if format not in _FORMATS), None)
 
@@ -28,13 +34,8 @@ def join(stored: Weight, settings: Settings) -> Affine | None:
     codes = stored.get("_packed") or stored.get("")
     if codes is None or (codes.dtype.grid and codes.dtype.bits > 8):  # Saved without compression.
         return None
-    options = [group["weights"] for group in _groups(settings) if group.get("weights")]
+    options = [group["weights"] for group in config_groups(settings) if group.get("weights")]
     return first_fitting(options, partial(_joined, stored))
-
-
-def _groups(settings: Settings) -> list[Settings]:
-    groups = (settings.get("config_groups") or {}).values()
-    return [group for group in groups if isinstance(group, dict)]
 
 
 def _joined(stored: Weight, settings: Settings) -> Affine:

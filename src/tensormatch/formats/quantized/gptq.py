@@ -10,7 +10,13 @@ from tensormatch.core.packing import AWQ_PLACES, Fields
 from tensormatch.core.quantized import terms
 from tensormatch.core.quantized.affine import Affine, constant
 from tensormatch.core.view import View
-from tensormatch.formats.quantized.weights import Settings, Weight, first_fitting, width
+from tensormatch.formats.quantized.weights import (
+    Settings,
+    Weight,
+    first_fitting,
+    own_settings,
+    width,
+)
 
 _WORDS = ("int32", "int16", "int8")
 _ROUNDING = 2.0**-7
@@ -43,9 +49,7 @@ def auto_round(stored: Weight, settings: Settings) -> Affine:
 
 
 def _in_any_setting(stored: Weight, settings: Settings, layout: Layout) -> Affine:
-    by_layer = settings.get("dynamic") or settings.get("extra_config") or {}
-    options = [settings, *({**settings, **own} for own in by_layer.values())]
-    return first_fitting(options, partial(layout, stored))
+    return first_fitting(own_settings(settings), partial(layout, stored))
 
 
 def _gptq(stored: Weight, settings: Settings, lowered: bool) -> Affine:

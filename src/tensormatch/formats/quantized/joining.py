@@ -11,11 +11,13 @@ from typing import Any, NamedTuple
 from tensormatch.core.boxes import Shape
 from tensormatch.core.dtypes import DTYPES, DType
 from tensormatch.core.errors import Error
-from tensormatch.core.quantized.affine import Affine
+from tensormatch.core.quantization import RUN_TIME
+from tensormatch.core.quantized.affine import Affine, Dequantized
 from tensormatch.core.view import View
 from tensormatch.formats.contents import Contents, read_json
 from tensormatch.formats.location import Hints, Location
 from tensormatch.formats.quantized import bitsandbytes, compressed_tensors, floats, gptq, mlx
+from tensormatch.formats.quantized.flaws import Expectations
 from tensormatch.formats.quantized.torchao import join_flattened
 from tensormatch.formats.quantized.weights import Settings, Weight, replace_parts
 
@@ -75,7 +77,9 @@ def join_weights(contents: Contents, folder: Location) -> None:
         _join_all(contents, layout, settings, _model_types(folder.config))
     for key in list(contents.views):
         if _OF_ACTIVATIONS.fullmatch(key):
-            contents.set_aside(key, "scale for run time")
+            contents.set_aside(key, RUN_TIME)
+    with folder.parsing("the quantization config"):
+        _note_flaws(contents, settings)
 
 
 def quantized_folder(path: str, keys: Iterable[str]) -> str | None:
@@ -156,6 +160,15 @@ def _view(
             return parts._replace(limits=limits).view()
         except Error as error:
             raise contents.error(f"the quantized weight {stored.key!r}: {error}") from error
+
+
+def _note_flaws(contents: Contents, settings: Settings) -> None:
+    run_time = [key for key, kind in contents.skipped.items() if kind == RUN_TIME]
+    expectations = Expectations(settings, {key: contents.auxiliary[key] for key in run_time})
+    for key, view in contents.views.items():
+        if isinstance(view, Dequantized) and (flaws := expectations.flaws(key, view.parts)):
+            assert view.quantization is not None
+            contents.views[key] = view.replace(quantization=view.quantization._replace(flaws=flaws))
 
 
 def _set_aside_zeros(contents: Contents, key: str, shape: Shape) -> None:

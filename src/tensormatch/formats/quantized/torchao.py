@@ -8,6 +8,7 @@ import re
 from typing import Any
 
 from tensormatch.core.errors import Error
+from tensormatch.core.quantization import RUN_TIME
 from tensormatch.core.quantized.torchao import PARTS, wrapped_view
 from tensormatch.core.view import View
 from tensormatch.formats.contents import Contents
@@ -40,7 +41,7 @@ def join_flattened(contents: Contents, required: bool = False) -> None:
                     raise contents.error(f"the quantized weight {key!r}: {error}") from error
     replace_parts(contents, joined)
     for key in list(filter(_OF_ACTIVATIONS.fullmatch, contents.views)):
-        contents.set_aside(key, "scale for run time")
+        contents.set_aside(key, RUN_TIME)
 
 
 def _view(stored: Weight, described: dict[str, Any]) -> View:

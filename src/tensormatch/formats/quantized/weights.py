@@ -76,6 +76,19 @@ def replace_parts(contents: Contents, joined: Iterable[tuple[Weight, View]]) -> 
             contents.add(key, view)
 
 
+def config_groups(settings: Settings) -> list[Settings]:
+    """The schemes of compressed-tensors, each for some layers' weights and activations."""
+    groups = settings.get("config_groups")
+    schemes = groups.values() if isinstance(groups, dict) else ()
+    return [scheme for scheme in schemes if isinstance(scheme, dict)]
+
+
+def own_settings(settings: Settings) -> list[Settings]:
+    """The settings of most layers, and then of those to which GPTQ or AutoRound give others."""
+    by_layer = settings.get("dynamic") or settings.get("extra_config") or {}
+    return [settings, *({**settings, **own} for own in by_layer.values())]
+
+
 def first_fitting(options: Iterable[Option], join: Callable[[Option], Affine]) -> Affine:
     """The weight under the first of a config's ``options`` that fits its tensors.
 

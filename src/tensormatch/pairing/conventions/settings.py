@@ -13,6 +13,7 @@ from tensormatch.formats.text.settings import SUFFIXES
 from tensormatch.pairing.conventions.config import Config, Setting
 from tensormatch.pairing.conventions.gguf import metadata
 from tensormatch.pairing.conventions.onnx.nodes import paired_nodes
+from tensormatch.pairing.conventions.quantization import paired_schemes
 from tensormatch.pairing.selection import Selection
 
 if TYPE_CHECKING:
@@ -129,7 +130,10 @@ def _of_models(
         if selection.selects(joined(root, "config"), "config"):
             raise unreadable[0]
         return
-    for one, other in _paired(_config(actual, expected), _config(expected, actual)):
+    pairs = list(_paired(_config(actual, expected), _config(expected, actual)))
+    if isinstance(actual, dict) and isinstance(expected, dict):
+        pairs += paired_schemes(actual, expected)
+    for one, other in pairs:
         # A config's spelling is better known than GGUF's.
         label = one.spelling if isinstance(expected, metadata.Metadata) else other.spelling
         keys = one.spelling, other.spelling, last_key(label)

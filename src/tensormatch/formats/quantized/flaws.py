@@ -1,0 +1,101 @@
+"""Finds why a loader would go wrong with a quantized weight, though its values decode correctly.
+
+A loader trusts the config, and divides by the scales for activations. The original has neither, so
+no comparison of values can show their faults. Where a config gives some layers settings of their
+own, only what all of them say counts.
+"""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+
+from tensormatch.core.boxes import whole
+from tensormatch.core.paths import last_key, parent_of
+from tensormatch.core.quantization import Flaw
+from tensormatch.core.quantized.affine import Affine
+from tensormatch.core.view import View
+from tensormatch.formats.quantized.weights import Settings, config_groups, own_settings
+
+_EXCLUSIONS = (
+    *("ignore", "ignored_layers", "exclude_modules"),
+    *("modules_to_not_convert", "llm_int8_skip_modules"),
+)
+_GROUPING = ("gptq", "awq", "auto-round", "compressed-tensors")
+_OF_INPUTS = {"input_scale", "input_global_scale", "activation_scale"}
+_OF_CACHES = {"k_scale", "kv_scale"}
+
+
+class Expectations:
+    """What a loader expects of each weight, from the config and the ``run_time`` scales."""
+
+    def __init__(self, settings: Settings, run_time: Mapping[str, View]) -> None:
+        self.method, groups = settings.get("quant_method"), config_groups(settings)
+        self.options: list[Settings] = []
+        """Each layer's settings for integer codes in groups, if the method has any."""
+        if self.method in _GROUPING:
+            schemes = [each["weights"] for each in groups if each.get("weights")]
+            self.options = schemes or own_settings(settings)
+        lists = (settings.get(name) for name in _EXCLUSIONS)
+        self.excluded = {str(name) for names in lists if isinstance(names, list) for name in names}
+        self.scales: dict[str, dict[str, View]] = {}
+        for key, view in run_time.items():
+            if "scale" in last_key(key):
+                self.scales.setdefault(parent_of(key), {})[last_key(key)] = view
+        self.needs_input_scale = settings.get("activation_scheme") == "static" or (
+            bool(groups) and all(_is_static(each.get("input_activations")) for each in groups)
+        )
+        self.lacks_cache_scales = (
+            self.method == "compressed-tensors"  # ModelOpt may leave them at 1.
+            and _is_static(settings.get("kv_cache_scheme"))
+            and _OF_CACHES.isdisjoint(map(last_key, run_time))
+        )
+
+    def flaws(self, key: str, parts: Affine) -> tuple[Flaw, ...]:
+        """The flaws of the weight at ``key``. Those that need values are read on demand."""
+        module = parent_of(key)
+        found: list[Flaw] = list(self._contradictions(key, parts))
+        if parts.zero is not None and self._all(sym=True, symmetric=True, zero_point=False):
+            found.append(partial(_uneven, parts.zero))
+        for owner in {module, parent_of(module)}:  # A cache's scales lie beside the projections.
+            found += [partial(_unusable, *scale) for scale in self.scales.get(owner, {}).items()]
+        return tuple(found)
+
+    def _contradictions(self, key: str, parts: Affine) -> Iterator[str]:
+        module, is_layer = parent_of(key), last_key(key) == "weight"
+        if is_layer and module in self.excluded:
+            yield "is quantized, but its config excludes it"
+        if parts.groups.of_column is not None and self._all(desc_act=False):
+            yield "has reordered groups, but its config says desc_act is false"
+        sizes = [each.get("group_size") for each in self.options]
+        is_grouped = all(type(size) is int and 0 < size < parts.codes.shape[-1] for size in sizes)
+        if sizes and is_grouped and parts.scale.shape[-1] == 1:
+            yield f"has no groups within its rows, but its config says group_size is {sizes[0]}"
+        may_have_inputs = is_layer and "embed" not in module
+        if self.needs_input_scale and may_have_inputs and not self._has_input_scale(module):
+            yield "has no scale for its inputs, which its config says are static"
+        if self.lacks_cache_scales:
+            yield "has no k_scale, which the kv_cache_scheme of its config needs"
+
+    def _has_input_scale(self, module: str) -> bool:
+        return not _OF_INPUTS.isdisjoint(self.scales.get(module, ()))
+
+    def _all(self, **spellings: bool) -> bool:
+        """Whether every layer's settings say this, in one of its ``spellings``."""
+        says = [any(each.get(k) is v for k, v in spellings.items()) for each in self.options]
+        return bool(says) and all(says)
+
+
+def _is_static(scheme: object) -> bool:
+    """Whether activations have a stored scale. NVFP4's "local" ones store only the global one."""
+    return isinstance(scheme, dict) and scheme.get("dynamic") in (False, "local")
+
+
+def _uneven(zero: View) -> str | None:
+    first = zero.values(whole(tuple(min(size, 64) for size in zero.shape)))
+    is_even = not first.size or first.min() == first.max()
+    return None if is_even else "has zero points that vary, but its config says it is symmetric"
+
+
+def _unusable(name: str, scale: View) -> str | None:
+    values = scale.values().astype(float)
+    wrong = values[~((values > 0) & (values < float("inf")))]
+    return f"has {wrong[0]:g} for its {name}, which must be positive" if wrong.size else None

@@ -1,0 +1,119 @@
+"""Right weights do not excuse a config that contradicts them, or wrong scales for activations."""
+
+import copy
+import math
+
+import pytest
+import torch
+from formats.quantized import quantizers as q
+from formats.writers import not_matching
+
+import tensormatch as tm
+
+WEIGHT = q.weights(64, 128)
+STATIC = {"num_bits": 8, "type": "float", "strategy": "tensor", "dynamic": False}
+
+
+def fp8(inputs=STATIC, strategy="tensor", **settings):
+    """Two layers with scales for their inputs."""
+    made = q.compressed(WEIGHT, "float-quantized", num_bits=8, type="float", strategy=strategy)
+    config = stating(made.config, **settings)
+    config["quantization_config"]["config_groups"]["group_0"]["input_activations"] = inputs
+    parts = made.tensors | ({"input_scale": torch.tensor([0.02])} if inputs == STATIC else {})
+    return {f"{i}.fc.{key}": part.clone() for i in range(2) for key, part in parts.items()}, config
+
+
+def stating(config, **settings):
+    return {"quantization_config": copy.deepcopy(config["quantization_config"]) | settings}
+
+
+def written(folder, tensors, config):
+    return tm.load(q.write_model(folder, tensors, config, prefix=""))
+
+
+def against_the_original(tensors, config):
+    original = {f"{i}.fc.weight": WEIGHT for i in range(2)}
+    return tm.compare(written("model", tensors, config), original, check_dtype=False)
+
+
+@pytest.mark.parametrize("key", ["1.fc.input_scale", "1.k_scale"])
+@pytest.mark.parametrize("value", [0.0, -1.0, math.nan, math.inf])
+def test_a_scale_for_activations_must_be_positive(key, value):
+    tensors, config = fp8()
+    assert against_the_original(tensors | {key: torch.ones(1)}, config).ok
+    report = against_the_original(tensors | {key: torch.tensor([value])}, config)
+    assert not report.ok and "must be positive" in str(report)
+
+
+def test_a_static_scheme_needs_its_scales():
+    assert against_the_original(*fp8(STATIC | {"dynamic": True})).ok
+    tensors, config = fp8(kv_cache_scheme=STATIC)
+    assert "no k_scale" in str(against_the_original(tensors, config))
+    tensors["0.k_scale"] = torch.ones(1)
+    assert against_the_original(tensors, config).ok
+    del tensors["1.fc.input_scale"]
+    assert "no scale for its inputs" in str(against_the_original(tensors, config))
+
+
+@pytest.mark.parametrize(
+    ("made", "settings", "reason"),
+    [
+        (q.gptq(WEIGHT, desc_act=True), {"desc_act": False}, "desc_act is false"),
+        (q.gptq(WEIGHT, sym=False), {"sym": True}, "symmetric"),
+        (q.awq(WEIGHT), {"zero_point": False}, "symmetric"),
+        (q.gptq(WEIGHT, group_size=-1), {"group_size": 32}, "group_size is 32"),
+        (q.fp8_rows(WEIGHT), {"modules_to_not_convert": ["fc"]}, "excludes it"),
+    ],
+)
+def test_a_config_that_contradicts_the_parts(made, settings, reason):
+    model = tm.load(q.write_model("model", made.tensors, stating(made.config, **settings)))
+    report = tm.compare(model, {"fc.weight": WEIGHT}, check_dtype=False, max_rel_l2=0.5)
+    assert not report.ok and reason in str(report)
+    assert tm.all_equal(model, tm.load("model"))
+
+
+def test_one_layer_may_overrule_the_config():
+    tensors, config, _ = q.gptq(WEIGHT, sym=False, desc_act=True)
+    own = {"+:fc": {"sym": False, "desc_act": True}}
+    q.write_model("model", tensors, stating(config, sym=True, desc_act=False, dynamic=own))
+    assert not not_matching("model", {"fc.weight": WEIGHT}, check_dtype=False)
+
+
+def test_equal_weights_with_another_scheme_for_activations():
+    written("w8a8", *fp8(STATIC | {"dynamic": True}))
+    written("w8a16", *fp8(None))
+    written("by_row", *fp8(None, "channel"))
+    assert not_matching("w8a16", "w8a8") == {"config.quantization_config.input_activations"}
+    assert not not_matching("w8a16", "w8a8", exclude="config")
+    assert not not_matching("by_row", "w8a8", check_dtype=False)
+
+
+def test_scales_that_both_sides_have_need_partners():
+    tensors, config = fp8()
+    tensors |= {f"{i}.k_scale": torch.ones(1) for i in range(2)}
+    original = written("original", tensors, config)
+    written("lost", {key: part for key, part in tensors.items() if key != "1.k_scale"}, config)
+    assert not_matching("lost", "original") == {"1.k_scale"}
+
+    port = {key.replace("fc", "up"): part for key, part in tensors.items()}
+    found = tm.infer_map(written("port", port, config), original)
+    faulty = written("faulty", port | {"1.up.input_scale": torch.ones(1)}, config)
+    assert found and not tm.all_equal(faulty, original, map=found)
+    assert not tm.infer_map(faulty, original)
+
+
+def test_a_layer_that_one_side_left_unquantized_has_no_scale():
+    tensors, config = fp8()
+    written("all", tensors, config)
+    first = {key: part for key, part in tensors.items() if key.startswith("0.")}
+    written("some", first | {"1.fc.weight": WEIGHT}, config)
+    assert not not_matching("all", "some", check_dtype=False)
+
+
+@pytest.mark.parametrize(("factor", "passes"), [(10, True), (100, False)])
+def test_one_row_that_is_nearly_all_zeros(factor, passes):
+    tensors, config, _ = q.compressed(WEIGHT, "int-quantized", num_bits=8, strategy="channel")
+    tensors["weight_scale"][5] *= factor
+    codes = (WEIGHT.float() / tensors["weight_scale"]).round().clamp(-128, 127)
+    q.write_model("model", tensors | {"weight": codes.to(torch.int8)}, config)
+    assert bool(not_matching("model", {"fc.weight": WEIGHT}, check_dtype=False)) != passes
