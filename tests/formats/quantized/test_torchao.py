@@ -121,3 +121,15 @@ def test_a_class_that_is_not_known_is_named_in_a_folder_and_kept_in_parts_in_a_f
     Path("model/config.json").write_text(json.dumps(q.method("torchao")))
     refused("model", "torchao's TiledTensor cannot be read")
     assert set(tm.load("model/model.safetensors")) == set(tensors)
+
+
+def test_a_file_that_lost_its_scale_for_the_activations():
+    tensor = QUANTIZERS["int8-channel"](WEIGHT)
+    write_flattened("lost.safetensors", tensor)
+    tensor.act_pre_scale = torch.full((256,), 2.0)
+    write_flattened("whole.safetensors", tensor)
+    assert not_matching("lost.safetensors", "whole.safetensors")
+    write_flattened("fp8.safetensors", QUANTIZERS["fp8-channel"](WEIGHT))
+    tensor.act_pre_scale = torch.ones(256)
+    write_flattened("int8.safetensors", tensor)
+    assert not not_matching("fp8.safetensors", "int8.safetensors", check_dtype=False)
