@@ -11,6 +11,7 @@ from decimal import Decimal
 from functools import cached_property
 from types import SimpleNamespace
 
+import dask.array
 import jax
 import numpy as np
 import pandas
@@ -19,6 +20,7 @@ import torch
 import xarray
 from flax import nnx
 from PIL import Image
+from scipy import stats
 from torch.utils import _pytree
 
 import tensormatch as tm
@@ -437,3 +439,65 @@ def test_an_array_on_a_plain_tensor_counts_where_both_have_it(wrap, tmp_path):
     assert not failures(one, {"w": wrap(torch.ones(2))})
     tm.save(one, tmp_path / "a.npz")
     assert not failures(one, tm.load(tmp_path / "a.npz"))
+
+
+class Chunked:
+    chunks = (1, 3)
+
+    def __init__(self, scale):
+        self.store, self.scale, self.shape, self.dtype = X.copy(), scale, X.shape, X.dtype
+        self._reads = random.random()
+
+    def __getitem__(self, box):
+        return self.store[box]
+
+    def __array__(self, dtype=None, copy=None):
+        return self.store
+
+
+class Gappy:
+    def __init__(self, limit):
+        self.values = np.ma.masked_greater(X, limit)
+
+    def __array__(self, dtype=None, copy=None):
+        return self.values
+
+
+def partitioned(value):
+    """A parameter as DeepSpeed's ZeRO-3 leaves it between two uses."""
+    notes = {"ds_id": random.random(), "ds_tensor": torch.ones(2) * value, "item": lambda: value}
+    return with_attributes(torch.nn.Parameter(torch.empty(0)), **notes)
+
+
+def two_tailed(count):
+    return stats.ttest_1samp([-1.0, 1.0] * count, 0)
+
+
+BESIDE_THE_VALUES = {
+    "a chunked array's scale": Chunked,
+    "a mask from __array__": Gappy,
+    "Dask's mask": lambda v: dask.array.from_array(np.ma.masked_greater(X, v), 2),
+    "SciPy's degrees of freedom": two_tailed,
+    "a Flax variable's metadata": lambda v: nnx.Param(X, scale=v),
+    "an empty Dataset's attrs": lambda v: xarray.Dataset(attrs={"gain": v}),
+    "DeepSpeed's partition": partitioned,
+    "a name like DeepSpeed's": lambda v: with_attributes(torch.ones(2), ds_factor=v),
+    "a name of DeepSpeed's": lambda v: with_attributes(torch.ones(2), padding_size=v),
+    "a dict's items": lambda v: SimpleNamespace(x=X, held={"w": np.eye(99)[40 + v :][:20]}.items()),
+}
+
+
+@pytest.mark.filterwarnings("ignore::tensormatch.WeakCheckWarning")
+@pytest.mark.parametrize("kind", BESIDE_THE_VALUES)
+def test_a_number_beside_the_values_counts(kind):
+    one, same, other = ({"x": X, "held": BESIDE_THE_VALUES[kind](v)} for v in (2, 2, 3))
+    assert not failures(one, same)
+    assert failures(one, other)
+
+
+def test_what_only_says_how_an_array_is_kept_is_no_difference():
+    assert not failures(nnx.Param(X, layout="rows"), nnx.Param(X, layout="columns"))
+    assert not failures(dask.array.from_array(X, 1), dask.array.from_array(X, 2))
+    assert not failures(Chunked(2), X)
+    masked = np.ma.masked_greater(X, 2)
+    assert not failures(dask.array.from_array(masked, 2), np.ma.array(masked.filled(), mask=X > 2))

@@ -14,10 +14,12 @@ from decimal import Decimal
 from pathlib import Path
 from types import SimpleNamespace
 
+import cloudpickle
 import h5py
 import numpy as np
 import pytest
 import torch
+from scipy import stats
 from torch.distributed.optim import _apply_optimizer_in_backward
 
 import tensormatch as tm
@@ -255,3 +257,81 @@ def test_an_open_hdf5_file_is_judged_as_a_loaded_one(tmp_path):
     for other in (opened("changed", scale=2), opened("lost")):
         assert failures(one, other) == {"group.w@scale"}
     assert failures(one, tm.load(tmp_path / "changed")) == {"group.w@scale"}
+
+
+class Scaler:
+    def __init__(self, scale):
+        self.scale = scale
+
+
+class WithKeywords(Scaler):
+    def __getnewargs_ex__(self):
+        return (), {"kind": "linear"}
+
+
+class WithSetter(Scaler):
+    def __reduce__(self):
+        return type(self), (None,), vars(self), None, None, Scaler.__init__
+
+
+class WithTwoTables(Scaler):
+    def __getstate__(self):
+        return {"layer": self.scale}, {"layer": 0.0}
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    lr: float
+
+
+def hooked(value):
+    layer = torch.nn.Identity()
+    layer.register_forward_hook(functools.partial(torch.add, other=ones() * value))
+    return layer
+
+
+PICKLED = {
+    "keywords for __new__": WithKeywords,
+    "a state setter": WithSetter,
+    "a state of two dicts": WithTwoTables,
+    "an object as a key": lambda value: {Trial(value): ones()},
+    "a forward hook": hooked,
+    "a mask over objects": lambda value: np.ma.array(["a", 1], object, mask=[0, value == 1]),
+    "SciPy's result": lambda value: stats.linregress([0, 1, 2], [0, value, 1]),
+}
+
+
+@pytest.mark.parametrize("store", [pickled, saved])
+@pytest.mark.parametrize("kind", PICKLED)
+def test_each_way_to_pickle_a_number_counts(kind, store, tmp_path):
+    one, same, other = (
+        store({"x": ones(), "held": PICKLED[kind](value)}, tmp_path / f"{at}.pt")
+        for at, value in enumerate((1.0, 1.0, 2.0))
+    )
+    assert not failures(one, same)
+    assert failures(one, other)
+
+
+def test_a_function_in_a_cloudpickle_has_its_captured_values_compared(tmp_path):
+    def stored(rate, name):
+        (tmp_path / name).write_bytes(cloudpickle.dumps({"decay": lambda step: rate**step}))
+        return tm.load(tmp_path / name)
+
+    assert not failures(stored(0.9, "a.pkl"), stored(0.9, "b.pkl"))
+    assert failures(stored(0.9, "c.pkl"), stored(0.8, "d.pkl"))
+
+
+def test_a_pickled_module_needs_no_partner_for_a_hook_that_is_only_code(tmp_path):
+    plain, watched = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+    watched.load_state_dict(plain.state_dict())
+    watched.register_forward_hook(print)
+    assert not failures(saved(watched, tmp_path / "a.pt"), saved(plain, tmp_path / "b.pt"))
+
+
+def test_equal_attributes_are_compared_again_if_a_rename_swaps_their_tensors():
+    def pair(first, second):
+        return {"a": on(ones(), "scale", first), "b": on(ones(), "scale", second)}
+
+    swap = [("^a", "c"), ("^b", "a"), ("^c", "b")]
+    assert tm.all_close(pair(1, 2), pair(2, 1), rename_keys=swap)
+    assert not tm.all_close(pair(1, 2), pair(1, 2), rename_keys=swap)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from enum import IntEnum, auto
 from itertools import islice
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -216,11 +217,11 @@ class Walker:
         attributes = attributes_of(model)
         if not is_instance(model, "torch.nn", "Module"):
             return Seen(None, object_members(model))
-        held = [pair for part in MODULE_PARTS for pair in attributes[part].items()]
-        if any(id(each) in self.around for _, each in held):
+        held = (each for part in MODULE_PARTS for each in attributes[part].values())
+        if any(id(each) in self.around for each in held):
             return Seen()
-        transient = model._non_persistent_buffers_set
-        return Seen(None, module_members(type(model).__name__, attributes, held, transient))
+        kind, transient = type(model).__name__, model._non_persistent_buffers_set
+        return Seen(None, module_members(kind, attributes, methodcaller("items"), transient))
 
     def _enter(self, value: Any, held: Members, path: str, depth: int, role: Role) -> None:
         found = self.found

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from tensormatch.backends.numpy_arrays import array_view
+from tensormatch.backends.numpy_arrays import array_view, masked_view
 from tensormatch.core.boxes import Box
-from tensormatch.core.dtypes import DType, dtype_of
+from tensormatch.core.dtypes import DTYPES, DType, dtype_of
 from tensormatch.core.errors import Error
+from tensormatch.core.imported import is_instance
 from tensormatch.core.view import View
 
 _DECLARED_TYPES = ("dtype", "schema", "type")
@@ -41,18 +42,36 @@ def _converted_view(value: Any) -> View | None:
     kind = type(value).__name__
     if getattr(value, "n_frames", 1) > 1:
         raise Error(f"this {kind} has {value.n_frames} frames; pass a list of them")
-    view = array_view(getattr(value, "magnitude", value) if hasattr(value, "units") else value)
+    view = _whole_view(getattr(value, "magnitude", value) if hasattr(value, "units") else value)
     declared = next((getattr(value, at) for at in _DECLARED_TYPES if hasattr(value, at)), "")
     if view and view.dtype.kind == "float" and _INTEGERS.search(str(declared)):
         raise Error(f"this {kind} gives its integers to NumPy as floats; convert it yourself")
     return view
 
 
+def _whole_view(value: Any) -> View | None:
+    array = np.asanyarray(value)
+    return masked_view(array) if _is_masked(array) else array_view(array)
+
+
+def _is_masked(array: Any) -> bool:
+    return is_instance(array, "numpy.ma", "MaskedArray")
+
+
 def _chunked_view(value: Any) -> View | None:
     dtype = dtype_of(value.dtype)
+    is_masked = _is_masked(getattr(value, "_meta", None))  # Dask's `__array__` drops the mask.
     if dtype.kind == "other" or not value.dtype.isnative or not all(n > 0 for n in value.shape):
-        return array_view(value)
-    return SlicedView(value, dtype, "cpu", np.asarray)
+        return _whole_view(value.compute() if is_masked else value)
+    view = SlicedView(value, dtype, "cpu", np.asarray)
+    if is_masked:
+        present = value.map_blocks(_unmasked, dtype=bool, meta=np.empty((0,) * value.ndim, bool))
+        view.present = SlicedView(present, DTYPES["bool"], "cpu", np.asarray)
+    return view
+
+
+def _unmasked(block: Any) -> np.ndarray:
+    return ~np.ma.getmaskarray(block)
 
 
 def _buffer_view(value: Any) -> View | None:

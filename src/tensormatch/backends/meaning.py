@@ -1,10 +1,11 @@
 """What an array's values mean, where ``__array__`` drops it: a unit, a palette, a scale."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum
 from functools import lru_cache
 from inspect import ismethod
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -17,22 +18,22 @@ from tensormatch.backends.members import (
     extras_in,
     is_array,
     is_self_contained,
+    public_attributes,
     stated_members,
 )
 from tensormatch.core.imported import is_instance
-from tensormatch.core.quantized.torchao import OF_ACTIVATIONS
+from tensormatch.core.quantized.torchao import OF_ACTIVATIONS, PARTS
 
 _PROTOCOLS = ("__array__", "__array_interface__")
 _PROPERTIES = ("unit", "units", "schema", "columns")
 _GOVERNED = {"device", "dtype", "shape", "requires_grad", "persistent"}
 """What the options of a comparison govern, or the module that holds a tensor."""
 _TRAINING = re.compile(
-    r"_optimizer_(classes|kwargs)|_in_backward_optimizers|_?weight_loader|ds_\w+|all_gather\w*"
+    r"_optimizer_(classes|kwargs)|_in_backward_optimizers|_?weight_loader"
     r"|main_(grad|param)|grad_added_to_main_grad|(tensor_model|sequence)_parallel"
-    r"|partition(_(dim|stride|numel|gradients))?|(aligned|padding)_size|reduce_gradients_at_owner"
-    r"|convert_to_zero_parameters|item"
+    r"|partition_(dim|stride)"
 )
-"""What optimizers, DeepSpeed, Megatron and vLLM set on the parameters that they manage."""
+"""What optimizers, Megatron and vLLM set on the parameters that they manage."""
 _ORIGINS = {"name", "label", "path", "filename"}
 """As text, these only say where an array came from."""
 
@@ -51,8 +52,12 @@ def meaning_of(array: Any) -> Members | None:
         return array_extras(_of_image(array), "image")
     if is_instance(array, "xarray", "DataArray") or is_instance(array, "xarray", "Variable"):
         return _of_xarray(array)
-    if is_self_contained(array) or hasattr(kind, "chunks") or isinstance(array, np.memmap):
+    if is_instance(array, "flax.nnx", "Variable"):
+        return _of_variable(array)
+    if is_self_contained(array) or isinstance(array, np.memmap):
         return stated_members(array)
+    if hasattr(kind, "chunks"):
+        return _of_chunked(array)
     return _of_other(array)
 
 
@@ -66,6 +71,16 @@ def array_extras(attributes: dict[str, Any], form: str) -> Members | None:
         and not (bare in _ORIGINS and isinstance(held, str | None))
     ]
     return Members(extras=extras, form=form) if extras or form else None
+
+
+def torchao_extras(attributes: dict[str, Any], is_tensor: Callable[[Any], bool]) -> Members | None:
+    """What the view of one of torchao's weights has not taken in."""
+    others = {
+        name: held
+        for name, held in attributes.items()
+        if name.startswith(OF_ACTIVATIONS) or (is_tensor(held) and name not in PARTS)
+    }
+    return array_extras(others, "torchao")
 
 
 @lru_cache
@@ -83,13 +98,44 @@ def _of_tensor(tensor: Any) -> Members | None:
     """A plain tensor has no form, since every operation drops what is set on it."""
     module, attributes = type(tensor).__module__, vars(tensor)
     if module in ("torch", "torch.nn.parameter"):
-        return array_extras(attributes, "") if attributes else None
-    if module.startswith("torchao."):  # Its view has taken in all that concerns the weight.
-        names = [name for name in attributes if name.startswith(OF_ACTIVATIONS)]
-        return array_extras({name: attributes[name] for name in names}, "torchao")
+        return array_extras(_without_deepspeed(attributes, tensor), "") if attributes else None
+    if module.startswith("torchao."):
+        return torchao_extras(attributes, is_array)
     if module.startswith("torch."):
         return None
-    return array_extras(attributes_of(tensor), OBJECT)
+    return array_extras(_without_deepspeed(attributes_of(tensor), tensor), OBJECT)
+
+
+def _without_deepspeed(attributes: dict[str, Any], tensor: Any) -> dict[str, Any]:
+    """ZeRO-3 sets methods and notes on a parameter, and moves its values to ``ds_tensor``."""
+    if "ds_id" not in attributes:
+        return attributes
+    return {
+        name: held
+        for name, held in attributes.items()
+        if not (name.startswith("ds_") or callable(held))
+        or (name == "ds_tensor" and not tensor.numel())
+    }
+
+
+def _of_variable(variable: Any) -> Members | None:
+    """The numbers in its metadata. The rest says how Flax stores, shards and traces it."""
+    numbers = {
+        name: held
+        for name, held in variable.get_metadata().items()
+        if is_array(held) or (isinstance(held, Number) and not isinstance(held, bool))
+    }
+    return array_extras(numbers, "")
+
+
+def _of_chunked(array: Any) -> Members | None:
+    """Its public attributes. The private ones, and its store, only lead to its values."""
+    own = {
+        name: held
+        for name, held in public_attributes(array).items()
+        if name != "chunks" and not (is_array(held) and getattr(held, "shape", ()) == array.shape)
+    }
+    return array_extras(own, OBJECT)
 
 
 def _of_other(array: Any) -> Members | None:

@@ -4,7 +4,7 @@ import dataclasses
 import re
 import sys
 from collections import UserDict, UserList
-from collections.abc import Iterable, Iterator, Mapping, Sequence, ValuesView
+from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, Sequence, ValuesView
 from contextlib import suppress
 from enum import Enum
 from functools import cached_property, partial
@@ -28,6 +28,7 @@ NETCDF_LAYOUT = ("_Netcdf4", "_nc3")
 """The start of the HDF5 attributes in which netCDF numbers its dimensions."""
 
 _NUMBERS = (int, float, complex)
+_FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 _ARRAY_METHODS = ("__array__", "__dlpack__", "__tensormatch_view__")
 _BOOKKEEPING = re.compile(
     r"_(hash|_orig_class__|is_param|is_buffer|non_persistent_buffers_set|specialize_on)"
@@ -38,7 +39,7 @@ _BOOKKEEPING = re.compile(
 """What Python, PyTorch and Transformers note on the objects that they use."""
 _SELF_CONTAINED = re.compile(
     r"(jax|jaxlib|flax|numpy|pandas|scipy|h5py|zarr|tensorflow|keras|sympy|tensordict|omegaconf"
-    r"|ml_collections|sortedcontainers|shelve|os)(\..*)?"
+    r"|dask|ml_collections|sortedcontainers|shelve|os)(\..*)?"
 )
 """Libraries whose arrays and containers use attributes only to keep or find their values."""
 
@@ -73,14 +74,15 @@ def container_members(value: Any) -> Members | None:
         return _wrapper_members(value) if is_wrapper(value) else None
     if any(is_instance(value, "xarray", kind) for kind in ("Dataset", "DataTree")):
         return _dataset_members(value)
-    if is_tensor_map(value) or isinstance(value, ValuesView):
+    if is_tensor_map(value) or isinstance(value, ValuesView | ItemsView):
         return Members(items)
     if not isinstance(value, Mapping | Sequence):
         return _dataclass_members(value, dict(items))
     held = keyed_members(items) if isinstance(value, Mapping) else Members(list(items))
-    if is_self_contained(value):
+    if is_self_contained(value) and not isinstance(value, tuple):
         return stated_members(value)._replace(items=held.items, numbered=held.numbered)
-    attributes = attributes_of(value)
+    # SciPy's results keep their later fields, such as `df`, beside the tuple.
+    attributes = public_attributes(value) if is_self_contained(value) else attributes_of(value)
     if not (attributes or hasattr(value, "__dict__")):
         return held
     if isinstance(value, UserDict | UserList):
@@ -146,11 +148,17 @@ def _reduced_members(value: Any, lineage: tuple[str, ...]) -> Members | None:
     return Members(enumerate(arguments), named(state).items(), (), OBJECT, lineage)
 
 
-def module_members(kind: str, attributes: dict[str, Any], held: Items, transient: Any) -> Members:
-    """A PyTorch module's items are those of its state dict. ``held`` has its `MODULE_PARTS`."""
+def module_members(
+    kind: str, attributes: dict[str, Any], entries: Callable[[Any], Items], transient: Any
+) -> Members:
+    """A PyTorch module's items are those of its state dict. ``entries`` opens one of its dicts."""
+    held = [pair for part in MODULE_PARTS for pair in entries(attributes[part])]
     items = [(name, each) for name, each in held if each is not None and name not in transient]
     buffers = [pair for pair in held if pair[0] in transient]
     others = [pair for pair in extras_in(attributes).items() if pair[0] not in MODULE_PARTS]
+    for name in _FORWARD_HOOKS:  # They change its output. Their keys only count a process's hooks.
+        if hooks := [hook for _, hook in entries(attributes.get(name, {}))]:
+            others.append((name, hooks))
     return Members(items, (), [("@class", kind), *others, *buffers], MODULE)
 
 
@@ -160,6 +168,8 @@ def children(value: Any) -> Items | None:
         return value.arrays().items()
     if isinstance(value, Mapping):
         return value.items()
+    if isinstance(value, ItemsView):
+        return value
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return zip(value._fields, value, strict=True)
     if isinstance(value, Sequence | ValuesView) and not isinstance(value, str | bytes):
@@ -186,12 +196,18 @@ def attributes_of(value: Any) -> dict[str, Any]:
     }
 
 
+def public_attributes(value: Any) -> dict[str, Any]:
+    return {name: held for name, held in attributes_of(value).items() if not name.startswith("_")}
+
+
 def named(state: Any) -> dict[Any, Any]:
     """What ``__getstate__`` gave, by name. For a class with slots it is a pair of dicts."""
     tables = state if isinstance(state, tuple) and len(state) == 2 else (state,)
     if not all(isinstance(table, dict | None) for table in tables):
         return {"state": state}
-    return {name: held for table in tables for name, held in (table or {}).items()}
+    pairs = [pair for table in tables for pair in (table or {}).items()]
+    merged = dict(pairs)
+    return merged if len(merged) == len(pairs) else {"state": state}
 
 
 def extras_of(value: Any) -> Members | None:
@@ -325,7 +341,9 @@ def _dataset_members(dataset: Any) -> Members:
     unused = [name for name in dataset.coords if name not in used]
     coords = [(f"@coords.{name}", dataset.coords[name].variable) for name in unused]
     stated = list(stated_members(dataset).extras)
-    return Members(dataset.items(), (), coords + stated) if len(dataset) else Members(coords)
+    if not len(dataset):
+        return Members(coords, (), stated)
+    return Members(dataset.items(), (), coords + stated)
 
 
 def stated_members(value: Any) -> Members:

@@ -48,7 +48,7 @@ def add_auxiliary(actual: Walk, expected: Walk, selection: Selection) -> dict[st
     _open_like_files(*whole)
     _open_like_files(*reversed(whole))
     _add_unrelated_classes(*whole)
-    settled = set() if actual.files or expected.files else _plainly_equal(*whole)
+    settled = set() if actual.files or expected.files else _plainly_equal(*whole, selection)
     held = [_held(side, settled) for side in whole]
     mapped = _mapped_paths([whole[1].leaves, *held[1].values()], selection)
     sides = (
@@ -195,13 +195,13 @@ def _held(side: Walk, settled: set[str]) -> dict[str, Leaves]:
     }
 
 
-def _plainly_equal(actual: Walk, expected: Walk) -> set[str]:
+def _plainly_equal(actual: Walk, expected: Walk, selection: Selection) -> set[str]:
     """The details that are the same text or Python numbers on both sides. They need no entry."""
 
     def plain(detail: Any) -> Any:
         return detail.listed if isinstance(detail, Numbers) else detail
 
-    shared = actual.details.keys() & expected.details.keys()
+    shared = (at for at in actual.details if at in expected.details and selection.renamed(at) == at)
     pairs = ((at, plain(actual.details[at]), plain(expected.details[at])) for at in shared)
     return {at for at, one, other in pairs if not isinstance(one, View) and one == other}
 

@@ -133,3 +133,15 @@ def test_a_file_that_lost_its_scale_for_the_activations():
     tensor.act_pre_scale = torch.ones(256)
     write_flattened("int8.safetensors", tensor)
     assert not not_matching("fp8.safetensors", "int8.safetensors", check_dtype=False)
+
+
+def test_a_tensor_that_is_set_on_a_weight_counts(tmp_path):
+    def weight(alpha):
+        quantized = QUANTIZERS["int8-channel"](WEIGHT)
+        quantized.alpha = torch.full((2,), alpha)
+        return {"w": quantized}
+
+    torch.save(weight(1.0), tmp_path / "a.pt")
+    for expected in (weight(1.0), tm.load(tmp_path / "a.pt")):
+        assert tm.all_close(weight(1.0), expected)
+        assert not tm.all_close(weight(2.0), expected)

@@ -45,7 +45,9 @@ def array_contents(source: Source, key: str, call: Call) -> dict[str, Any] | Non
         return None
     shape, declared = checked_shape(source, key, array.sizes), numpy_dtype(array.dtype)
     if isinstance(array.data, list):
-        return _objects(array.data, shape, getattr(declared, "names", None))
+        fields = _objects(array.data, shape, getattr(declared, "names", None))
+        absent = np.frombuffer(bytes_of(array.mask or b""), bool)
+        return fields | {"mask": absent.tolist()} if absent.any() else fields
     if declared is None or (isinstance(declared, np.dtype) and _is_opaque(declared)):
         cause = "has a dtype that cannot be read"
         return {"": Unreadable(source, key, DTYPES["uint8"], shape, cause)}

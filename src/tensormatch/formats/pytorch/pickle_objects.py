@@ -26,6 +26,7 @@ from tensormatch.backends.members import (
 from tensormatch.backends.text import Printed
 from tensormatch.core.paths import last_key
 from tensormatch.formats.pytorch.pickle_arrays import numpy_dtype, scalar_of
+from tensormatch.formats.pytorch.tensors import Storage
 from tensormatch.formats.pytorch.unpickler import Call, bytes_of, name_of
 
 _MAPPINGS = ("collections.OrderedDict", "collections.defaultdict", "collections.Counter")
@@ -106,7 +107,8 @@ def members_of(call: Call) -> Members:
         return (tensor_extras(call) or Members())._replace(items=[("", call.args[0])])
     if call.maker.startswith("torch._tensor._rebuild_from_type"):
         return _wrapper_members(call)
-    if call.maker == "functools.partial":
+    # What a partial returns has it as an argument. Protocol 2 passes keywords to a class that way.
+    if call.maker == "functools.partial" and not isinstance(call.args[0], type(call)):
         parts = zip(("func", "args", "keywords"), call.state, strict=False)
         return Members((), list(parts), (), OBJECT, ("partial",))
     kind, args = class_of(call), _arguments(call)
@@ -168,13 +170,15 @@ def _spelled(key: Any, room: int = 1 << 12) -> str:
     """Text that tells two keys apart, as `repr` would. An object's address would not be stable."""
     if isinstance(key, Call) and (scalar := scalar_of(key)) is not None:
         return repr(scalar)
-    if not isinstance(key, Call | tuple | list | frozenset):
-        return name_of(key) or repr(key)
-    items = key.args if isinstance(key, Call) else key
+    if not isinstance(key, Call | tuple | list | frozenset | dict):
+        return name_of(key) or ("storage" if isinstance(key, Storage) else repr(key))
+    items: Any = key.items() if isinstance(key, dict) else key
+    if isinstance(key, Call):
+        items = (*key.args, *filter(None, (key.state, key.items, key.entries)))
     if len(items) > room:  # Shared references could make the text of a tiny key endless.
         return "..."
     texts = [_spelled(item, room // (len(items) + 1)) for item in items]
-    listed = ", ".join(sorted(texts) if isinstance(key, list | frozenset) else texts)
+    listed = ", ".join(sorted(texts) if isinstance(key, list | frozenset | dict) else texts)
     if isinstance(key, Call):
         return f"{key.maker}({listed})"
     return f"({listed},)" if len(texts) == 1 else f"({listed})"
@@ -210,10 +214,8 @@ def _wrapper_members(call: Call) -> Members:
 
 
 def _module_members(kind: str, state: dict[Any, Any]) -> Members:
-    tables = [state[part] for part in MODULE_PARTS]
-    held = [pair for table in tables for pair in _entries(table)]
     transient = set_items(state.get("_non_persistent_buffers_set")) or ()
-    return module_members(last_key(kind), state, held, transient)
+    return module_members(last_key(kind), state, _entries, transient)
 
 
 def _script_module_members(kind: str, state: dict[Any, Any]) -> Members:

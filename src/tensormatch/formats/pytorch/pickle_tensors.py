@@ -7,7 +7,7 @@ extras that a state dict leaves out, become auxiliary. Nothing is only listed.
 from typing import Any
 
 from tensormatch.backends.containers import Other, RequiredKind, Role, Seen, Walk, Walker
-from tensormatch.backends.meaning import array_extras
+from tensormatch.backends.meaning import array_extras, torchao_extras
 from tensormatch.backends.members import MODULE, OBJECT, Members, keyed_members, named
 from tensormatch.backends.numbers import Listed, numbers_view
 from tensormatch.backends.text import Printed
@@ -155,8 +155,7 @@ class PickleWalker(Walker):
             view = torchao.wrapped_view(kind.rpartition(".")[2], attributes)
         except Error as error:
             raise self.source.error(f"the quantized weight {path!r}: {error}") from error
-        others = {name: held[name] for name in held if name.startswith(torchao.OF_ACTIVATIONS)}
-        return None if view is None else Seen(view, array_extras(others, "torchao"))
+        return None if view is None else Seen(view, torchao_extras(held, is_tensor))
 
     def _look_at_object(self, call: Call, path: str, role: Role) -> Seen:
         if text := enum_text(call):

@@ -16,6 +16,7 @@ _BYTES_BUILT = {
 }
 """About what each opcode allocates. One or two bytes of a pickle can ask for any of these."""
 _CLASS_BYTES = 2048
+_POP: Any = pickle._Unpickler.dispatch[pickle.POP[0]]
 
 
 class Call:
@@ -119,6 +120,13 @@ class _Unpickler(pickle._Unpickler):
             raise pickle.UnpicklingError("it sets the state of something that has none")
         self.stack[-1].state = state
 
+    def _pop(self) -> None:
+        """A call on an object whose result is dropped sets its state, as cloudpickle's do."""
+        match self.stack[-2:]:
+            case [Call() as made, Call(args=(*_, target, state))] if target is made:
+                made.state = state
+        _POP(self)
+
     def _charge(self, size: int) -> None:
         self.built += size
         if self.built > limits.PICKLE_MEMORY:
@@ -158,6 +166,7 @@ def _meter(opcode: bytes, size: int) -> None:
 
 _Unpickler.dispatch[pickle.BYTEARRAY8[0]] = _Unpickler._bytearray
 _Unpickler.dispatch[pickle.BUILD[0]] = _Unpickler._build
+_Unpickler.dispatch[pickle.POP[0]] = _Unpickler._pop
 _guard(pickle.SETITEM, slice(-2, -1))
 _guard(pickle.SETITEMS, slice(0, None, 2))
 _guard(pickle.DICT, slice(0, None, 2))
