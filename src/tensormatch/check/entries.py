@@ -19,7 +19,7 @@ from tensormatch.engine.criterion import Criterion
 from tensormatch.engine.pair import Pair
 from tensormatch.engine.statistics import ErrorLocation, Statistics
 from tensormatch.explain import Failure
-from tensormatch.pairing.conventions.config import Setting
+from tensormatch.pairing.conventions.setting import Setting
 from tensormatch.report.details import margin_in_words
 from tensormatch.report.entry import SETTING, Entry, Side, Value
 from tensormatch.report.words import described, labeled, number

@@ -4,7 +4,6 @@ import re
 from codecs import BOM_UTF8
 
 from tensormatch.core.dtypes import DTYPES
-from tensormatch.core.view import View
 from tensormatch.formats import limits
 from tensormatch.formats.contents import Contents
 from tensormatch.formats.io.source import Held, Part, Source
@@ -81,10 +80,6 @@ def _add_text(contents: Contents, source: Source, key: str) -> None:
         contents.add(key, Bytes(plain))
     else:
         contents.add_auxiliary(key, "file", text.decode(errors="backslashreplace"))
-
-
-def as_bytes(source: Source) -> View:
-    return Bytes(source)
 
 
 def is_text(source: Source) -> bool:

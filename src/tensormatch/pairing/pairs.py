@@ -67,7 +67,7 @@ def pair_up(actual_operand: Any, expected_operand: Any, selection: Selection) ->
         actual, expected = _filtered(actual, expected, partial(_selects, selection, applied))
     if actual_walk.files and expected_walk.files:
         # Imported here, so that comparing values in memory does not load GGUF's tables.
-        from tensormatch.pairing.conventions.settings import (
+        from tensormatch.pairing.conventions.setting_pairs import (
             add_settings,
             lone_settings,
             pair_settings,

@@ -21,7 +21,7 @@ from tensormatch.formats.io.source import File
 from tensormatch.formats.io.views import Unreadable
 from tensormatch.formats.location import Location
 from tensormatch.formats.table import RAW, TEXT, recognize
-from tensormatch.formats.unparsed import as_bytes
+from tensormatch.formats.unparsed import Bytes
 
 _SHARED_KEYS = ("safetensors", "pytorch", "npz", "pickle")
 """Formats in which a copy of a model keeps its keys."""
@@ -134,5 +134,5 @@ def _deferred(entry: Location, error: Error) -> Contents:
         raise error
     contents = Contents("bytes", entry.label)
     as_stored = is_spare and os.path.isfile(entry.path)
-    contents.add("", as_bytes(File(entry.path)) if as_stored else Unreadable.after(error))
+    contents.add("", Bytes(File(entry.path)) if as_stored else Unreadable.after(error))
     return contents

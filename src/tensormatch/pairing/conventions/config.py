@@ -1,16 +1,13 @@
 """`Config`: the settings that decide what a model computes, however a file spells them."""
 
-import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from tensormatch.core.errors import Error
-from tensormatch.core.paths import joined, last_key
-from tensormatch.formats.text.settings import PLACE, STAMP
+from tensormatch.core.paths import last_key
+from tensormatch.pairing.conventions.setting import BOOKKEEPING, Setting, flattened
 
 _SPELLINGS = {
     "hidden_size": "n_embd n_embed d_model dim",
@@ -62,23 +59,6 @@ _DERIVED_IF_NULL = {
     *("attention_factor", "beta_fast", "beta_slow", "rope_scaling", "rope_parameters"),
 }
 """For these, null leaves the value to the model. For any other setting it means off."""
-_BOOKKEEPING = re.compile(
-    r"""
-    # How the model was saved.
-    _(?!sliding|remove_|out_).* | (.*_)?dtype | architectures | auto_map | name_or_path | label2id
-    | quantization(_config)? | compression_config | unsloth.* | transformers | tokenizer_class
-    | (?!ps_|wkv_|rope_).*_version  # Those three are versions of an algorithm, not of a library.
-    # How it was trained.
-    | .*(dropout|pdrop|layerdrop|drop_path|initializer|_init_|loss_coef|jitter).* | init_.*
-    | rescale_prenorm_residual | time_step_(floor|min|max|scale) | pretraining_tp
-    | gradient_checkpointing | problem_type | finetuning_task
-    # How it is run.
-    | use_(cache|flash.*|mambapy|mamba_kernels|associative_scan|bfloat16) | .*_implementation
-    | output_(attentions|hidden_states|router_logits|scores|past) | return_dict.* | torchscript
-    | chunk_size_feed_forward | num_logits_to_keep | pad_token_id
-    """,
-    re.VERBOSE,
-)
 _OF_GENERATING = re.compile(
     r"""
     (forced_)?(bos|eos)_token_id | task_specific_params | (max|min)_length | do_sample | top_p
@@ -89,19 +69,6 @@ _OF_GENERATING = re.compile(
     re.VERBOSE,
 )
 """These have a file of their own. What ``config.json`` has of them is left from old versions."""
-_OF_OTHER_FILES = re.compile(
-    r"""
-    .*(processor|extractor)_(type|class) | device | inference_mode | revision | auto_mapping
-    | (train|validation|test)_ds | optim
-    # Which tool quantized the weights, and how it packed them, as against what they stand for.
-    | meta | producer | quant_method | (checkpoint_)?format | model_file_base_name
-    """,
-    re.VERBOSE,
-)
-_COUNTS_ELSEWHERE = re.compile(r"_class_name|_target_|quantization(_config)?|compression_config")
-_NEMO_FILE = re.compile(r"^nemo:[0-9a-f]+_")
-"""NeMo gives each file in its archive a new prefix at every save."""
-_CLASS = re.compile(r"(\w+\.)*(?P<name>[A-Z]\w+?)(Fast)?")
 _POOLING = {
     "cls_token": "cls",
     "max_tokens": "max",
@@ -111,44 +78,6 @@ _POOLING = {
     "lasttoken": "lasttoken",
 }
 """Sentence Transformers had a flag for each kind of pooling, and now names those in use."""
-_DEEPEST = 6
-"""Below this many sections, an object is one setting."""
-
-
-@dataclass(frozen=True, eq=False)
-class Setting:
-    """One value that a file states. It equals another that makes a model compute the same."""
-
-    name: str
-    """The same for every spelling of the setting."""
-    spelling: str
-    """The file's own key for it."""
-    value: Any
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Setting):
-            return NotImplemented
-        if isinstance(self.value, int) and isinstance(other.value, int):
-            return self.value == other.value
-        if self.value is None or other.value is None:  # Null, false and zero all mean off.
-            return not (self.value or other.value)
-        return bool(_in_float32(self.value) == _in_float32(other.value))
-
-
-@np.errstate(over="ignore")
-def _rounded(number: str) -> float:
-    return float(np.float32(float(number)))
-
-
-def _in_float32(value: Any) -> Any:
-    """``value`` with its numbers rounded as GGUF stores them, and as a model computes with them."""
-    return json.loads(
-        json.dumps(value),
-        parse_float=_rounded,
-        parse_int=_rounded,
-        parse_constant=str,
-        object_hook=lambda held: held.get("__float__", held),  # Transformers' own Infinity.
-    )
 
 
 class Config:
@@ -161,7 +90,7 @@ class Config:
     @classmethod
     def of_json(cls, parsed: Mapping[str, Any]) -> "Config":
         """The settings in a ``config.json`` of any version of Transformers."""
-        stated = dict(_flattened(parsed, "", _is_bookkeeping))
+        stated = dict(flattened(parsed, "", _is_bookkeeping))
         if any(map(_TEXT_MODEL.match, stated)) and "model_type" in stated:
             wrapper = [Setting("wrapper_type", "model_type", stated.pop("model_type"))]
         else:
@@ -171,12 +100,6 @@ class Config:
         unscaled = [Setting("rope.rope_type", "rope_scaling", "default")]
         is_unscaled = stated.get("rope_scaling", True) is None and not config.get("rope.rope_theta")
         return cls([*config._overruled(), *config._implied(), *(unscaled if is_unscaled else ())])
-
-    @classmethod
-    def of_other_file(cls, parsed: Mapping[str, Any]) -> "Config":
-        """The settings in another JSON or YAML file, such as a preprocessor's or a scheduler's."""
-        stated = _flattened(_with_sizes(parsed), "", _is_bookkeeping_elsewhere)
-        return cls(Setting(key, key, _plainly(last_key(key), value)) for key, value in stated)
 
     def heeds(self, setting: Setting) -> bool:
         """Whether one of these settings takes effect."""
@@ -248,55 +171,7 @@ class Config:
 
 
 def _is_bookkeeping(key: str) -> bool:
-    return bool(_BOOKKEEPING.fullmatch(key) or _OF_GENERATING.fullmatch(key))
-
-
-def _is_bookkeeping_elsewhere(key: str) -> bool:
-    is_listed = any(kind.fullmatch(key) for kind in (_BOOKKEEPING, _OF_OTHER_FILES, STAMP, PLACE))
-    return is_listed and not _COUNTS_ELSEWHERE.fullmatch(key)
-
-
-def _flattened(
-    section: Mapping[str, Any], path: str, is_left_out: Callable[[str], bool]
-) -> Iterator[tuple[str, Any]]:
-    for key, value in section.items():
-        if is_left_out(key.partition(".")[0]):
-            continue
-        is_section = isinstance(value, dict) and key != "id2label" and "__float__" not in value
-        if is_section and path.count(".") < _DEEPEST:
-            yield from _flattened(value, joined(path, key), is_left_out)
-        else:
-            yield joined(path, key), value
-
-
-def _with_sizes(parsed: Mapping[str, Any]) -> Mapping[str, Any]:
-    """``parsed``, where an image's size that is one number can face one that names its sides."""
-    sizes: dict[str, dict[str, Any]] = {}
-    for key in ("size", "crop_size"):
-        size = parsed.get(key)
-        if isinstance(size, int):
-            sizes[key] = dict.fromkeys(("height", "width", "shortest_edge"), size)
-        elif isinstance(size, dict):
-            sizes[key] = size | {"sides": sorted(side for side in size if size[side])}
-    return {**parsed, **sizes}
-
-
-def _plainly(key: str, value: Any, depth: int = 0) -> Any:
-    """``value`` without what varies from one save to the next, or with a library's version."""
-    if depth > _DEEPEST:
-        return value
-    if isinstance(value, str) and (named := _CLASS.fullmatch(value)):  # Classes move.
-        return named["name"].replace("FeatureExtractor", "ImageProcessor")
-    if isinstance(value, str):
-        return _NEMO_FILE.sub("", value)
-    if isinstance(value, dict):
-        return {name: _plainly(name, item, depth + 1) for name, item in value.items()}
-    if not isinstance(value, list):
-        return value
-    items = [_plainly("", item, depth + 1) for item in value]
-    if key.endswith("_token_id") and len(items) == 1:
-        return items[0]
-    return sorted(items, key=str) if "modules" in key else items  # PEFT saves a set.
+    return bool(BOOKKEEPING.fullmatch(key) or _OF_GENERATING.fullmatch(key))
 
 
 def _name_and_rank(key: str) -> tuple[str, int]:

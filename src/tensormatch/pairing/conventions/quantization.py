@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tensormatch.formats.quantized.weights import config_groups
-from tensormatch.pairing.conventions.config import Setting
+from tensormatch.pairing.conventions.setting import Setting
 
 _OF_WEIGHTS = ("quant_method", "bits", "weight_block_size", "weights")
 _IF_STATED = ("activation_scheme", "activation_scale_ub", "quant_algo", "llm_int8_threshold")

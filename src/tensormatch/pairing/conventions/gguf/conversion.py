@@ -7,12 +7,13 @@ from itertools import filterfalse
 from tensormatch.core.errors import Error
 from tensormatch.core.view import View
 from tensormatch.pairing.conventions.aligned import Aligned
-from tensormatch.pairing.conventions.config import Config, Setting
+from tensormatch.pairing.conventions.config import Config
 from tensormatch.pairing.conventions.gguf.computed import from_metadata, rope_tensors
 from tensormatch.pairing.conventions.gguf.families import Family
 from tensormatch.pairing.conventions.gguf.metadata import Metadata
 from tensormatch.pairing.conventions.gguf.names import Names, parts_of
 from tensormatch.pairing.conventions.gguf.steps import Original, Step
+from tensormatch.pairing.conventions.setting import Setting
 from tensormatch.pairing.maps.building import Views
 from tensormatch.pairing.maps.keys import literal
 from tensormatch.pairing.maps.rules import Rule, Source, consecutive

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from tensormatch.core.errors import Error
-from tensormatch.pairing.conventions.config import Config, Setting
+from tensormatch.pairing.conventions.config import Config
 from tensormatch.pairing.conventions.gguf.families import (
     ABSORBED,
     FAMILIES,
@@ -15,6 +15,7 @@ from tensormatch.pairing.conventions.gguf.families import (
     Origin,
     sections,
 )
+from tensormatch.pairing.conventions.setting import Setting
 
 _SCALING = "rope.scaling.type"
 _ACTIVATION = "hidden_activation"

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
-from tensormatch.pairing.conventions.config import Setting
+from tensormatch.pairing.conventions.setting import Setting
 
 if TYPE_CHECKING:
     from tensormatch.tensor.tensor_map import Operator

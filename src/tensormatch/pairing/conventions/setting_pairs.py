@@ -10,10 +10,12 @@ from tensormatch.core.grouping import grouped
 from tensormatch.core.paths import joined, last_key, parent_of
 from tensormatch.core.words import counted
 from tensormatch.formats.text.settings import SUFFIXES
-from tensormatch.pairing.conventions.config import Config, Setting
+from tensormatch.pairing.conventions.config import Config
 from tensormatch.pairing.conventions.gguf import metadata
 from tensormatch.pairing.conventions.onnx.nodes import paired_nodes
+from tensormatch.pairing.conventions.other_settings import settings_in
 from tensormatch.pairing.conventions.quantization import paired_schemes
+from tensormatch.pairing.conventions.setting import Setting
 from tensormatch.pairing.selection import Selection
 
 if TYPE_CHECKING:
@@ -116,7 +118,7 @@ def _of_other_files(
     path: str, actual: Model, expected: Model, selection: Selection
 ) -> Iterator[SettingPair]:
     if isinstance(actual, dict) and isinstance(expected, dict):
-        for one, other in _paired(Config.of_other_file(actual), Config.of_other_file(expected)):
+        for one, other in _paired(Config(settings_in(actual)), Config(settings_in(expected))):
             yield SettingPair(joined(path, other.spelling), one, other, ("config",))
     for model in (actual, expected):
         if isinstance(model, Error) and selection.selects(path, "config"):
