@@ -169,3 +169,20 @@ def test_numbers_in_zarrs_attributes_count(tmp_path, version):
     tm.assert_equal(one, {"w": codes})
     assert not tm.all_close(one, stored("other", scale_factor=0.25))
     assert not tm.all_close(stored("lost"), one)
+
+
+@pytest.mark.parametrize("name", ["_stats.npy", "assets/stats.npy"])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda path: save_orbax(path, {"w": np.ones(2)}),
+        lambda path: save_orbax(path, {"w": np.ones(2)}, use_ocdbt=False),
+        lambda path: zarr.save_array(path, np.ones((2, 2))),
+    ],
+)
+def test_what_was_put_into_the_folder_counts(write, name):
+    for folder, value in (("a", 1), ("b", 2)):
+        write(folder)
+        Path(folder, name).parent.mkdir(exist_ok=True)
+        np.save(Path(folder, name), np.full(2, value))
+    assert len(not_matching("a", "b")) == 1

@@ -1,5 +1,6 @@
 """Orbax's checkpoints. ``_METADATA`` lists the tree, and each leaf is a Zarr array."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,16 +13,25 @@ from tensormatch.formats.table import RAW, recognize
 _TREE, _DATABASE, _STRINGS = "_METADATA", "manifest.ocdbt", "_strings.json"
 _AGGREGATE = "checkpoint"
 """The msgpack file in which early versions kept small leaves."""
+_OWN = re.compile(
+    r"_[A-Z_]+|_sharding|_strings\.json|manifest\.ocdbt|checkpoint"
+    r"|d|ocdbt\..*|array_metadatas|descriptor"
+)
+"""What Orbax writes besides a folder for each array or item."""
 _EMPTY = {"None", "Dict", "List", "Tuple", "NamedTuple"}
 _UNNAMED = ("default", "pytree")
 """What Orbax calls a tree that was saved without a name."""
 
 
 def read(folder: Location) -> Contents:
-    """Read the checkpoint, and any file that was put into its folder."""
-    files = [name for name in folder.names if not folder.child(name).is_folder]
-    others = [name for name in files if name[0] != "_" and name not in (_DATABASE, _AGGREGATE)]
-    return add_entries(_read_checkpoint(folder), folder, others)
+    """Read the checkpoint, and anything else that was put into its folder."""
+    contents = _read_checkpoint(folder)
+    if _TREE in folder.names or _DATABASE in folder.names:
+        done = {key.partition("/")[0] for key in contents.views}
+    else:
+        done = {name for name in folder.names if folder.child(name).is_folder}
+    others = [name for name in folder.names if name not in done and not _OWN.fullmatch(name)]
+    return add_entries(contents, folder, others)
 
 
 def _read_checkpoint(folder: Location) -> Contents:

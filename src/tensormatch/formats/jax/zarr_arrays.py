@@ -23,6 +23,8 @@ from tensormatch.formats.location import Location
 
 _DRIVERS = {".zarray": "zarr", "zarr.json": "zarr3"}
 """TensorStore's driver, by the name of an array's description."""
+_CHUNK = re.compile(r"(c|\d+)(\.\d+)*")
+"""The name of a chunk, or of a folder of them."""
 _BAND_BYTES = 1 << 25
 _held_bands = Recent(2)
 
@@ -33,10 +35,10 @@ def read(folder: Location) -> Contents:
     for key, leaf in leaves(_attributes(folder)).items():
         if isinstance(leaf, View):
             contents.add_auxiliary(f"@{key}", "attribute", leaf)
+    names = [name for name in folder.names if name != "zarr.json"]
     if _is_array(folder):
         contents.add("", array_in(folder))
-        return contents
-    names = [name for name in folder.names if name != "zarr.json"]
+        names = [name for name in names if not _CHUNK.fullmatch(name)]
     for name, entry in read_entries(folder, names).items():
         contents.merge(entry.contents, name)
     return contents
