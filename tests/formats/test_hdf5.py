@@ -150,6 +150,50 @@ def test_a_keras_files_layers_are_settings():
     assert not_matching("a.keras", "longer.keras") == {"config.json.layers"}
 
 
+def write_keras(path, operator, inputs, **keywords):
+    """Input, Dense, Dropout and ``operator``, in the terms in which Keras 3 saves them."""
+
+    def tensor(name):
+        return {"class_name": "__keras_tensor__", "config": {"keras_history": [path + name, 0, 0]}}
+
+    calls = {
+        "InputLayer": [],
+        "Dense": [{"args": [tensor("InputLayer")], "kwargs": {}}],
+        "Dropout": [{"args": [tensor("Dense")], "kwargs": {"training": False}}],
+        operator: [{"args": [[*map(tensor, inputs)]], "kwargs": keywords}],
+    }
+    layers = [
+        {"class_name": kind, "name": path + kind, "config": {}, "inbound_nodes": nodes}
+        for kind, nodes in calls.items()
+    ]
+    ends = {"input_layers": [path + "InputLayer", 0, 0], "output_layers": [path + operator, 0, 0]}
+    config = json.dumps({"config": {"layers": layers, **ends}})
+    with h5py.File(f"{path}.h5", "w") as file:
+        file["w"] = np.ones(2)
+        file.attrs.update(model_config=config, keras_version="3")
+    with zipfile.ZipFile(f"{path}.keras", "w") as archive:
+        archive.write(f"{path}.h5", "model.weights.h5")
+        archive.writestr("config.json", config)
+
+
+@pytest.mark.parametrize(
+    ("operator", "inputs", "keywords", "differs"),
+    [
+        ("Add", ["Dense", "InputLayer"], {}, False),
+        ("Subtract", ["InputLayer", "Dropout"], {"mask": None}, False),
+        ("Subtract", ["Dense", "InputLayer"], {}, True),
+        ("Add", ["Dense", "Dropout"], {}, True),
+        ("Attention", ["InputLayer", "Dense"], {"use_causal_mask": True}, True),
+    ],
+)
+def test_a_keras_models_wiring(operator, inputs, keywords, differs):
+    write_keras("a", operator, inputs, **keywords)
+    write_keras("e", operator, ["InputLayer", "Dense"])
+    for suffix in ("keras", "h5"):
+        found = not_matching(f"a.{suffix}", f"e.{suffix}")
+        assert found == ({f"config.json.{operator}_0.calls"} if differs else set())
+
+
 def test_a_keras_files_binary_assets_count():
     with h5py.File("w.h5", "w") as file:
         file["w"] = np.ones(2)

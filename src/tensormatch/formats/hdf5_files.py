@@ -14,7 +14,7 @@ from tensormatch.core.dtypes import DType, dtype_of
 from tensormatch.core.paths import joined
 from tensormatch.core.view import Points, View
 from tensormatch.formats import limits
-from tensormatch.formats.contents import Contents
+from tensormatch.formats.contents import Contents, read_whole
 from tensormatch.formats.io.source import Source
 from tensormatch.formats.io.views import Stored, Unreadable, checked_shape
 from tensormatch.formats.location import CONFIG, Location
@@ -43,7 +43,8 @@ def read_keras(location: Location) -> Contents:
         if name.startswith("assets/") and not name.endswith("/"):
             add_unparsed(contents, name, archive.open(name), key=name)
     if CONFIG in archive.members:
-        contents.configs[CONFIG] = read_layers(archive.open(CONFIG))
+        config = archive.open(CONFIG)
+        contents.configs[CONFIG] = read_layers(config, read_whole(config, "the config"))
     return contents
 
 
@@ -78,6 +79,8 @@ def _read(source: Source, dtype: DType | None) -> Contents:
         texts = {name: root.attrs[name] for name in root.attrs if _is_text(root, name)}
         contents.metadata = {str(name): _text(text) for name, text in texts.items()}
         add("", root, [root])
+    if "model_config" in contents.metadata and "keras_version" in contents.metadata:
+        contents.configs[CONFIG] = read_layers(source, contents.metadata["model_config"])
     return contents
 
 

@@ -1,11 +1,11 @@
-"""The settings of the layers in a ``.keras`` file, without what differs between two builds."""
+"""The settings of the layers in a Keras model, and their wiring, whatever their names."""
 
 import re
 from collections import Counter
 from typing import Any
 
 from tensormatch.formats import limits
-from tensormatch.formats.contents import read_json
+from tensormatch.formats.contents import parse_json
 from tensormatch.formats.io.source import Source
 
 _OF_ONE_BUILD = re.compile(
@@ -15,11 +15,12 @@ _OF_ONE_BUILD = re.compile(
 )
 _IDLE = re.compile(r"InputLayer|\w*Dropout\w*|GaussianNoise|Random\w+")
 """The layers that do nothing outside of training."""
+_COMMUTATIVE = ("Add", "Multiply", "Average", "Maximum", "Minimum")
 
 
-def read_layers(source: Source) -> dict[str, Any]:
-    """The settings in a ``config.json`` that Keras wrote."""
-    parsed = read_json(source, "the config")
+def read_layers(source: Source, text: bytes | str) -> dict[str, Any]:
+    """The settings in a config that Keras wrote into ``source``."""
+    parsed = parse_json(source, text, "the config")
     with source.parsing("the config"):
         return _plain(parsed.get("config") or {}, source, 0)
 
@@ -32,17 +33,71 @@ def _plain(value: Any, source: Source, depth: int) -> Any:
         return value
     stated = {key: item for key, item in value.items() if not _OF_ONE_BUILD.fullmatch(key)}
     if isinstance(stated.get("layers"), list):
-        layers = _by_class(stated.pop("layers"))
-        stated |= {"layers": list(layers), **layers}
+        del stated["layers"]
+        stated |= _Graph(value).settings()
     return {key: _plain(item, source, depth + 1) for key, item in stated.items()}
 
 
-def _by_class(layers: list[Any]) -> dict[str, Any]:
-    """Each layer's settings, under its class and a count. Its name varies between builds."""
-    seen: Counter[str] = Counter()
-    found = {}
-    for layer in layers:
-        if not _IDLE.fullmatch(kind := layer["class_name"]):
-            found[f"{kind}_{seen[kind]}"] = layer["config"]
-            seen[kind] += 1
-    return found
+class _Graph:
+    """A model's layers, each known by its class and a count. Its name varies between builds."""
+
+    def __init__(self, model: dict[str, Any]) -> None:
+        self.model = model
+        self.layers = {layer["name"]: layer for layer in model["layers"] if "name" in layer}
+        self.labeled: dict[str, Any] = {}
+        seen: Counter[str] = Counter()
+        for layer in model["layers"]:
+            if not _IDLE.fullmatch(kind := layer["class_name"]):
+                self.labeled[f"{kind}_{seen[kind]}"] = layer
+                seen[kind] += 1
+        self.labels = {layer.get("name"): label for label, layer in self.labeled.items()}
+        for number, name in enumerate(self._sources(model.get("input_layers"))):
+            self.labels[name[0]] = f"input_{number}"
+
+    def settings(self) -> dict[str, Any]:
+        found: dict[str, Any] = {"layers": list(self.labeled)}
+        for label, layer in self.labeled.items():
+            found[label] = layer["config"]
+            if calls := layer.get("inbound_nodes"):
+                is_unordered = layer["class_name"] in _COMMUTATIVE
+                # Keras 2 wrote a call as a list, in other terms, so the two are never paired.
+                key = "calls" if isinstance(calls[0], dict) else "inbound"
+                found[label] = found[label] | {key: [self._text(c, is_unordered) for c in calls]}
+        if "output_layers" in self.model:
+            found["outputs"] = [*map(self._text, self._sources(self.model["output_layers"]))]
+        return found
+
+    def _source(self, value: Any) -> list[Any] | None:
+        """The layer, call and output that ``value`` refers to, if it stands for a tensor."""
+        if isinstance(value, dict) and value.get("class_name") == "__keras_tensor__":
+            value = value["config"]["keras_history"]
+        is_reference = isinstance(value, list) and value[2:] and isinstance(value[1], int)
+        return value if is_reference and str(value[0]) in self.layers else None
+
+    def _sources(self, value: Any) -> list[list[Any]]:
+        if source := self._source(value):
+            return [source]
+        inside = value.values() if isinstance(value, dict) else value if type(value) is list else ()
+        return [source for item in inside for source in self._sources(item)]
+
+    def _text(self, value: Any, is_unordered: bool = False) -> str:
+        """A call's arguments. Versions differ in which of the unset ones they write."""
+        if source := self._source(value):
+            name, call, output, *keywords = source
+            calls = self.layers[name].get("inbound_nodes") or [None]
+            if name not in self.labels:  # An idle layer passes its input on.
+                return "".join(map(self._text, self._sources(calls[min(call, len(calls) - 1)])[:1]))
+            label = self.labels[name] + (f"#{call}" if calls[1:] else "")
+            return label + (f"[{output}]" if output else "") + self._text(keywords)
+        if isinstance(value, dict):
+            stated = [k for k in sorted(value) if value[k] is not None and value[k] is not False]
+            texts = {k: self._text(value[k], is_unordered) for k in stated if k != "training"}
+            return ", ".join(
+                text if key in ("args", "kwargs") else f"{key}={text}"
+                for key, text in texts.items()
+                if text
+            )
+        if isinstance(value, list):
+            items = [text for item in value if (text := self._text(item, is_unordered))]
+            return f"({', '.join(sorted(items) if is_unordered else items)})" if items else ""
+        return repr(value)
