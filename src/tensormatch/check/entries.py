@@ -26,7 +26,7 @@ from tensormatch.report.words import described, labeled, number
 
 _SHOWN = 12
 """A failing tensor of up to this many values shows them all."""
-_BEFORE_A_SETTING = ("config.", "@", ".json.", ".yaml.", ".yml.")
+_BEFORE_A_SETTING = ("config.", "tokenizer.", "@", ".json.", ".yaml.", ".yml.")
 
 
 def side_of(leaf: Leaf) -> Side:

@@ -10,7 +10,7 @@ from tensormatch.core.paths import attached, joined
 from tensormatch.core.view import View
 from tensormatch.formats import limits
 from tensormatch.formats.io.source import File, Labeled, Source
-from tensormatch.tensor.tensor_map import Operator
+from tensormatch.tensor.tensor_map import Operator, TokenizerFile
 
 
 class Contents(Labeled):
@@ -27,6 +27,7 @@ class Contents(Labeled):
         self.metadata: dict[str, str] = {}
         self.configs: dict[str, dict[str, Any] | Error] = {}
         self.graphs: dict[str, dict[str, Operator]] = {}
+        self.tokenizers: dict[str, TokenizerFile] = {}
         self.companions: set[str] = set()
         """The paths of the other files that were read for this one, such as its shards."""
 
@@ -57,11 +58,13 @@ class Contents(Labeled):
         self.merge_settings(other, prefix)
 
     def merge_settings(self, other: "Contents", prefix: str) -> None:
-        """Add the settings and graphs of ``other``, which count only where both sides have them."""
+        """Add what ``other`` has that counts only where both sides have it."""
         for key, config in other.configs.items():
             self.configs[joined(prefix, key)] = config
         for key, graph in other.graphs.items():
             self.graphs[joined(prefix, key)] = graph
+        for key, file in other.tokenizers.items():
+            self.tokenizers[joined(prefix, key)] = file
 
 
 def parse_json(source: Source, text: bytes | str, what: str) -> dict[str, Any]:

@@ -123,6 +123,6 @@ def _load(location: Location) -> TensorMap:
         contents.views, contents.metadata, format=contents.format, path=location.given
     )
     loaded.skipped, loaded.auxiliary = contents.skipped, contents.auxiliary
-    loaded._holders = contents.holders
+    loaded._holders, loaded._tokenizers = contents.holders, contents.tokenizers
     loaded.configs, loaded.graphs = contents.configs, contents.graphs
     return loaded

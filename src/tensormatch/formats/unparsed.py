@@ -9,6 +9,7 @@ from tensormatch.formats.contents import Contents
 from tensormatch.formats.io.source import Held, Part, Source
 from tensormatch.formats.io.views import Stored
 from tensormatch.formats.text.settings import add_settings, is_settings
+from tensormatch.tensor.tensor_map import TokenizerFile
 
 _LEFT_OUT = re.compile(
     r"""
@@ -25,14 +26,19 @@ _LEFT_OUT = re.compile(
     # Logs.
     | .*\.(log(\.\d+)?|wandb) | (.*[-_])?log\.(txt|jsonl) | (nohup|slurm-.*)\.(out|err)
     | stderr(\.txt)? | events\.out\.tfevents.* | trainer_state\.json
-    # Tokenizers. NeMo puts a hash before their names.
-    | .*\.(spm|tiktoken|vocab|bpe) | bpe\.codes
-    | ([0-9a-f]+_)?(tokenizer|spiece|spm|sentencepiece).*\.model.*
-    | ([0-9a-f]+_)?(tokenizer(_config)?|vocab(ulary|-src|-tgt)?|merges|tekken)\.(json|txt)
-    | (added_tokens|special_tokens_map|normalizer|chat_template)\.json
     # What tools keep for themselves.
     | thumbs\.db | desktop\.ini | .*\.(md5|sha\d+|chk|lock) | (md5|sha\d+)sums(\.txt)?
     | latest(_checkpointed_iteration\.txt)? | commit_success\.txt
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
+_TOKENIZER = re.compile(
+    r"""
+    # NeMo puts a hash before the names.
+    .*\.(spm|tiktoken|vocab|bpe) | bpe\.codes
+    | ([0-9a-f]+_)?(tokenizer|spiece|spm|sentencepiece).*\.model.*
+    | ([0-9a-f]+_)?(tokenizer(_config)?|vocab(ulary|-src|-tgt)?|merges|tekken)\.(json|txt)
+    | (added_tokens|special_tokens_map|normalizer)\.json | chat_template\.(json|jinja)
     """,
     re.IGNORECASE | re.VERBOSE,
 )
@@ -50,23 +56,25 @@ class Bytes(Stored):
 
 def is_left_out(name: str) -> bool:
     """Whether a file's name says that it is none of a model's values or settings."""
-    return _LEFT_OUT.fullmatch(name) is not None
+    return bool(_LEFT_OUT.fullmatch(name) or _TOKENIZER.fullmatch(name))
 
 
 def add_unparsed(contents: Contents, name: str, source: Source, *, key: str) -> None:
     """Add the file called ``name`` as settings or as bytes. Text without a digit is auxiliary."""
     name = name.rpartition("/")[2]
-    if is_left_out(name):
+    if _TOKENIZER.fullmatch(name):
+        contents.tokenizers[key] = TokenizerFile(name, source)
+    elif is_left_out(name):
         contents.skipped[key] = "file"
     elif is_settings(name):
         add_settings(contents, name, source, key=key)
     elif _BINARY.fullmatch(name) or source.size > limits.HEADER_BYTES or not is_text(source):
         contents.add(key, Bytes(source))
     else:
-        _add_text(contents, source, key)
+        add_text(contents, source, key)
 
 
-def _add_text(contents: Contents, source: Source, key: str) -> None:
+def add_text(contents: Contents, source: Source, key: str) -> None:
     """Add a file that starts as text, without regard to its BOM and line ends."""
     content = source.head(source.size)
     if _CONTROL.search(content):  # Binary values can follow a long heading.

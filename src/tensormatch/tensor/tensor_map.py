@@ -25,6 +25,14 @@ class MissingKeyError(Error, KeyError):
     __str__ = Error.__str__  # KeyError would print the message in quotes.
 
 
+class TokenizerFile(NamedTuple):
+    """A file that holds a tokenizer or a part of one."""
+
+    name: str
+    """It is empty for a GGUF file, whose own path is the model's."""
+    source: Any
+
+
 class Operator(NamedTuple):
     """A node in a file's graph, as what makes one value."""
 
@@ -81,6 +89,8 @@ class TensorMap(Mapping[str, "Tensor"]):
         subfolder's path, and any other under its own."""
         self.graphs: dict[str, dict[str, Operator]] = {}
         """Each ONNX graph by its file's path, with its nodes by the names of their results."""
+        self._tokenizers: dict[str, TokenizerFile] = {}
+        """The files of tokenizers by their paths. They are read only to be compared."""
         self._holders: dict[str, Holder] = {}
         """The file's objects, groups and datasets that have a place for attributes."""
         self._shadowed: dict[str, str | None] = {}

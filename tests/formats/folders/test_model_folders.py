@@ -206,7 +206,6 @@ def test_text_without_a_digit_is_compared_if_both_sides_have_it():
 def test_what_a_name_leaves_out_may_differ_or_be_absent():
     names = ["README.md", "LICENSE", "Notice.txt", "modeling.py", "run.sh", "requirements.txt"]
     names += ["train.log", "trainer_state.json", "eval_results.json", "wandb/run/files/a.json"]
-    names += ["tokenizer.json", "vocab.txt", "merges.txt", "added_tokens.json", "qwen.tiktoken"]
     names += [".gitattributes", ".github/ci.yml", "checklist.chk", "latest"]
     for folder, value in (("a", 1), ("b", 2)):
         model(folder)
@@ -214,6 +213,26 @@ def test_what_a_name_leaves_out_may_differ_or_be_absent():
             Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
             Path(folder, name).write_text(json.dumps({"value": value}))
     assert not not_matching("a", "b") | not_matching("a", WEIGHTS)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("out.log", "1 2\n3 {}\n"),
+        ("notes.txt", "1 2\n{}\n"),
+        ("out.log", "[[1. 2.]\n [3. {}.]]\n"),
+        ("scales.json", '{{"scale": "0.{}"}}'),
+        ("scales.json", '{{"scales": ["1", "{}"]}}'),
+        ("scales.yaml", "#" * 2**20 + "\nscale: {}"),
+    ],
+    ids=range(6),
+)
+def test_numbers_may_not_change_or_be_lost_in_any_file(name, text):
+    for folder, value in (("a", 1), ("same", 1), ("b", 2)):
+        model(folder)
+        Path(folder, name).write_text(text.format(value))
+    assert not not_matching("a", "same")
+    assert not_matching("a", "b") and not_matching("a", WEIGHTS)
 
 
 def test_a_data_set_is_compared_as_one_file():

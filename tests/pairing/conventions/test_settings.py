@@ -43,9 +43,12 @@ def differing(actual, expected, **options):
         ({"pooling_mode_mean_tokens": True}, {"pooling_mode": "mean"}),
         ({"no_repeat_ngram_size": 3}, {"no_repeat_ngram_size": 0}),
         ({"quantization": {"bits": 4}}, {"quantization": {"bits": 8}}),
+        ({"eos_token_id": [2], "pad_token_id": None}, {"eos_token_id": 2, "pad_token_id": 0}),
+        ({"eos_token_id": [1, 9]}, {"eos_token_id": [1, 9], "text_config": {"eos_token_id": 1}}),
+        ({"backbone_config": None, "size": 2}, {"backbone_config": {"a": 1}, "size": {"side": 2}}),
         *[
             ({"text_config": {key: 1}, key: 1}, {"text_config": {key: 2}, key: 2})
-            for key in ("torch_dtype", "_name_or_path", "attention_dropout", "bos_token_id")
+            for key in ("torch_dtype", "_name_or_path", "attention_dropout")
         ],
     ],
 )
@@ -82,6 +85,13 @@ def test_other_spellings_and_bookkeeping_pass(actual, expected):
         ({"_out_indices": [1]}, {"_out_indices": [2]}, {"_out_indices"}),
         ({"ps_version": "v1"}, {"ps_version": "v2"}, {"ps_version"}),
         ({"a_new_setting": [1, 2]}, {"a_new_setting": [1, 3]}, {"a_new_setting"}),
+        ({"primes": [2**24 + 1]}, {"primes": [2**24]}, {"primes"}),
+        ({"eos_token_id": 2}, {"eos_token_id": [2, 7]}, {"eos_token_id"}),
+        ({"pad_token_id": 0}, {"pad_token_id": 1}, {"pad_token_id"}),
+        ({"pruned_heads": {}}, {"pruned_heads": {"0": [1]}}, {"pruned_heads"}),
+        ({"alpha_pattern": {"v": 1}}, {"alpha_pattern": {"v": 1, "q": 4}}, {"alpha_pattern"}),
+        ({"norm": None}, {"norm": {"eps": 0.1}}, {"norm"}),
+        (OLD, OLD | {"rope_scaling": {"type": "linear"}}, {"rope_scaling.type"}),
         ({"vocab_size": 2**24 + 1}, {"vocab_size": 2**24}, {"vocab_size"}),
     ],
 )
@@ -180,6 +190,11 @@ def against_gguf(settings, config, architecture="llama"):
         ({}, {"rope_parameters": {"rope_theta": 5e5}}, {"rope_parameters.rope_theta"}),
         ({}, {"rope_parameters": {"rope_type": "yarn", **YARN}}, {"rope.scaling.type"}),
         ({"rope.scaling.type": "linear"}, {}, {"rope.scaling.type"}),
+        (
+            {"rope.scaling.type": "yarn"},
+            {"rope_parameters": {"rope_type": "yarn", **YARN}},
+            {"rope_parameters.factor"},
+        ),
         ({"block_count": 2, "nextn_predict_layers": 1}, {}, set()),
     ],
 )
@@ -205,6 +220,14 @@ def test_gguf_against_gguf():
     for name, base in (("a.gguf", 1e4), ("e.gguf", 1e6)):
         write_model(name, "any", {"w": np.arange(4.0)}, {"rope.freq_base": base})
     assert failures("a.gguf", "e.gguf") == {"config.any.rope.freq_base"}
+
+
+def test_the_settings_of_each_gguf_file_in_a_folder():
+    for folder, base in (("a", 1e4), ("e", 1e6)):
+        Path(folder).mkdir()
+        write_model(f"{folder}/text.gguf", "any", {"w": np.arange(4.0)}, {"rope.freq_base": base})
+        write_model(f"{folder}/mmproj.gguf", "clip", {"w": np.arange(4.0)})
+    assert failures("a", "e") == {"text.config.any.rope.freq_base"} and diff("e", "e").ok
 
 
 def test_any_config_gives_a_report():
@@ -353,7 +376,14 @@ def test_a_processor_that_holds_its_preprocessors_settings():
 
 def test_yaml_that_cannot_be_read_is_an_error_until_it_is_excluded():
     lines = [f"k{n + 1}: &k{n + 1} [{f'*k{n}, ' * 9}]" for n in range(12)]
-    for text in ("a: [1", "a: &a [*a]", "\n".join([f"k0: &k0 {'a' * 9999}", *lines])):
+    too_large, too_deep = "a: 1\n" + "#" * 2**20, "[" * 1000 + "]" * 1000
+    for text in (
+        "a: [1",
+        "a: &a [*a]",
+        too_large,
+        too_deep,
+        "\n".join([f"k0: &k0 {'a' * 9999}", *lines]),
+    ):
         with pytest.raises(tm.Error, match=r"hparams\.yaml"):
             beside_weights("hparams.yaml", text, "a: 1")
         assert diff("a", "e", exclude="hparams.yaml").ok

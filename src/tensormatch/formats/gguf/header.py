@@ -5,7 +5,7 @@ NumPy array of every token in a vocabulary. This one steps over such arrays.
 """
 
 import json
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -43,10 +43,19 @@ def read_header(source: Source) -> Header:
         return _Parser(source).header()
 
 
+def read_entries(source: Source) -> dict[str, Any]:
+    """The header's metadata, with the lists that `read_header` steps over."""
+    parser = _Parser(source, keeps_lists=True)
+    with source.parsing("the header"):
+        return parser.header().metadata | parser.lists
+
+
 class _Parser:
     """A position in the header. Each length is checked before anything is allocated for it."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, keeps_lists: bool = False) -> None:
+        self.keeps_lists = keeps_lists
+        self.lists: dict[str, list[Any]] = {}
         self.source, self.stream, self.position = source, source.stream(), 0
         self.end = min(source.size, limits.HEADER_BYTES)
         self.big_endian = False
@@ -78,9 +87,11 @@ class _Parser:
                 raise ValueError("its alignment is not a uint32")
             seen.add(name)
             if kind == _ARRAY:
-                numbers = self._array(depth=1)
-                if numbers is not None and not name.startswith("tokenizer."):
-                    metadata[name] = json.dumps(numbers)
+                items = self._array(depth=1)
+                if items is not None and self.keeps_lists:
+                    self.lists[name] = items
+                elif items is not None and not name.startswith("tokenizer."):
+                    metadata[name] = json.dumps(items)
             elif kind == _STRING:
                 metadata[name] = self._string().decode(errors="replace")
             else:
@@ -93,17 +104,19 @@ class _Parser:
         sizes = np.frombuffer(self._bytes(8 * rank), self._ordered("u8"))
         return TensorInfo(name, sizes[::-1].tolist(), self._uint(4), self._uint(8))
 
-    def _array(self, depth: int) -> list[float] | None:
-        """A short list of numbers, such as one for each layer. Any other array is stepped over."""
+    def _array(self, depth: int) -> list[Any] | None:
+        """A short list of numbers, such as one for each layer. Others need ``keeps_lists``."""
         limits.require_shallow(self.source, depth)
         kind, count = self._uint(4), self._uint(8)
         if kind not in (_STRING, _ARRAY):
             dtype = self._scalar_dtype(kind)
-            if count <= _SHORT:
+            if count <= _SHORT or self.keeps_lists:
                 return list(np.frombuffer(self._bytes(count * dtype.itemsize), dtype).tolist())
             self._skip(count * dtype.itemsize)
             return None
         self._require(8 * count)  # Each item has at least its length.
+        if kind == _STRING and self.keeps_lists:
+            return [self._string().decode(errors="backslashreplace") for _ in range(count)]
         for _ in range(count):
             if kind == _ARRAY:
                 self._array(depth + 1)

@@ -13,6 +13,7 @@ from tensormatch.formats.io.companions import companion, numbered_names
 from tensormatch.formats.io.source import File
 from tensormatch.formats.io.views import Stored, Unreadable, checked_shape, refuse_overlap
 from tensormatch.formats.location import Location
+from tensormatch.tensor.tensor_map import TokenizerFile
 
 _PLAIN = {
     "BF16": "bfloat16",
@@ -23,6 +24,12 @@ _PLAIN = {
 
 def read(location: Location) -> Contents:
     """Read the whole model, whichever of its parts is at ``location``."""
+    contents = _read_parts(location)
+    contents.configs[""] = contents.metadata  # Unlike the metadata, a folder keeps this.
+    return contents
+
+
+def _read_parts(location: Location) -> Contents:
     file = location.file
     given = _read_part(file)
     count = given.metadata.get("split.count", "0")
@@ -56,6 +63,8 @@ def _read_part(file: File, inherited: dict[str, str] | None = None) -> Contents:
     header = read_header(file)
     contents = Contents("gguf", file.label)
     contents.metadata = header.metadata
+    if not inherited:  # Only the first part has a vocabulary.
+        contents.tokenizers[""] = TokenizerFile("", file)
     weighted = "quantize.imatrix.file" in (inherited or header.metadata)
     ranges = []
     for key, sizes, code, offset in header.tensors:

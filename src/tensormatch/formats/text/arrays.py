@@ -5,7 +5,7 @@ from string import ascii_letters
 
 import numpy as np
 
-from tensormatch.backends.containers import Other, Unreadable, leaves
+from tensormatch.backends.containers import Other, RequiredKind, Unreadable, leaves
 from tensormatch.backends.numbers import Numbers, numbers_view
 from tensormatch.core.boxes import Shape
 from tensormatch.core.dtypes import dtype_of
@@ -15,12 +15,13 @@ from tensormatch.formats.contents import Contents, parse_any_json, read_whole
 from tensormatch.formats.io.source import Source
 from tensormatch.formats.location import Location
 from tensormatch.formats.text import settings
-from tensormatch.formats.unparsed import is_left_out, is_text
+from tensormatch.formats.unparsed import add_text, is_left_out, is_text
 
 _SUFFIXES = (".txt", ".csv", ".tsv", *settings.SUFFIXES)
 _COMMENT = re.compile(r"(?<!\S)#(?![A-Z/0]+[!?]|N/A).*")
 """A spreadsheet's errors, such as ``#DIV/0!``, are cells, and must not take their row away."""
 _NUMBERS = re.compile(r"(?=.*[\dn])(?:[-+.,;\s\dej()\[\]]|nan|inf|inity)++", re.I | re.S)
+_QUOTED = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.I)
 _LONG_INTEGER = re.compile(r"(?<![\d.])\d{16,}(?![\d.eE])")
 _MOST_FIELDS = 20_000
 """JSON with more is a data set, and pairing each of its numbers would take minutes."""
@@ -57,7 +58,11 @@ def read_in_folder(location: Location) -> Contents | None:
     try:
         contents = _read(location)
     except Error:
-        return None
+        if not is_left_out(name):
+            return None
+        contents = Contents("bytes", location.label)  # It holds numbers, though in uneven rows.
+        add_text(contents, location.file, "")
+        return contents
     _drop_bookkeeping(contents)
     if list(contents.views) == [""]:
         counterpart = location.hints.other_views.get(name.rpartition(".")[0])
@@ -121,9 +126,15 @@ def _add_json(contents: Contents, parsed: object) -> None:
         elif index.isdigit():  # A list's text is one value, so that its length counts.
             lists.setdefault(parent, {})[index] = leaf.value
         else:
-            contents.add_auxiliary(key, type(leaf.value).__name__, leaf.value)
+            contents.add_auxiliary(key, _kind_of(leaf.value), leaf.value)
     for key, texts in lists.items():
-        contents.add_auxiliary(key, "str", texts)
+        contents.add_auxiliary(key, _kind_of(*texts.values()), texts)
+
+
+def _kind_of(*values: object) -> str:
+    """Numbers that are written as strings, to keep their digits, need a partner as others do."""
+    is_number = any(isinstance(value, str) and _QUOTED.fullmatch(value) for value in values)
+    return RequiredKind("str") if is_number else type(values[0]).__name__
 
 
 def _table(file: Source, text: str) -> View:

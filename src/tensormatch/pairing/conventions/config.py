@@ -54,14 +54,14 @@ _SYNONYMS = {
     "rope_type": {"su": "longrope", "mrope": "default"},
     "layer_types": {"attention": "full_attention", "mamba": "linear_attention"},
 }
-_DERIVED_IF_NULL = {
-    *("head_dim", "num_key_value_heads", "intermediate_size", "hidden_activation", "layer_types"),
-    *("attention_factor", "beta_fast", "beta_slow", "rope_scaling", "rope_parameters"),
-}
+_DERIVED_IF_NULL = re.compile(
+    r"head_dim|num_key_value_heads|intermediate_size|hidden_activation|layer_types|attention_factor"
+    r"|beta_(fast|slow)|rope_(scaling|parameters)|.*_(config(_dict)?|kwargs|token_id)"
+)
 """For these, null leaves the value to the model. For any other setting it means off."""
 _OF_GENERATING = re.compile(
     r"""
-    (forced_)?(bos|eos)_token_id | task_specific_params | (max|min)_length | do_sample | top_p
+    forced_(bos|eos)_token_id | task_specific_params | (max|min)_length | do_sample | top_p
     | num_beams | .*_penalty | typical_p | early_stopping | (encoder_)?no_repeat_ngram_size
     | num_beam_groups | num_return_sequences | remove_invalid_values | bad_words_ids
     | (begin_)?suppress_tokens | forced_decoder_ids
@@ -98,7 +98,10 @@ class Config:
         settings = [_setting(key, stated[key]) for key in sorted(stated, key=_precedence)]
         config = cls(each for each in [*wrapper, *settings] if _is_stated(each))
         unscaled = [Setting("rope.rope_type", "rope_scaling", "default")]
-        is_unscaled = stated.get("rope_scaling", True) is None and not config.get("rope.rope_theta")
+        may_turn = "rope_scaling" in stated or "num_attention_heads" in config.in_effect
+        is_unscaled = may_turn and not (
+            config.get("rope.rope_theta") or config.get("rope.rope_type")
+        )
         return cls([*config._overruled(), *config._implied(), *(unscaled if is_unscaled else ())])
 
     def heeds(self, setting: Setting) -> bool:
@@ -175,6 +178,8 @@ def _is_bookkeeping(key: str) -> bool:
 
 
 def _name_and_rank(key: str) -> tuple[str, int]:
+    if key.endswith("_token_id"):  # A nested model's may be its class's default, and go unused.
+        return key, 0
     key = _ROPE.sub("rope", _TEXT_MODEL.sub("", key))
     section, dot, inside = key.rpartition("_config.")
     if key in _NAMES or inside not in _NAMES:
@@ -191,6 +196,8 @@ def _setting(key: str, value: Any) -> Setting:
     name, _ = _name_and_rank(key)
     if name == "model_type" and isinstance(value, str):
         value = value.removesuffix("_text")  # Later versions call a nested language model so.
+    if name.endswith("_token_id") and isinstance(value, list) and len(value) == 1:
+        value = value[0]
     synonyms = _SYNONYMS.get(last_key(name), {})
 
     def respelled(item: Any) -> Any:
@@ -202,4 +209,4 @@ def _setting(key: str, value: Any) -> Setting:
 def _is_stated(setting: Setting) -> bool:
     if setting.name.endswith(".model_type"):  # A part's class follows from the whole model's.
         return False
-    return setting.value is not None or last_key(setting.name) not in _DERIVED_IF_NULL
+    return setting.value not in (None, {}) or not _DERIVED_IF_NULL.fullmatch(last_key(setting.name))

@@ -6,12 +6,18 @@ from typing import Any
 
 from tensormatch.core.paths import last_key
 from tensormatch.formats.text.settings import PLACE, STAMP
-from tensormatch.pairing.conventions.setting import BOOKKEEPING, DEEPEST, Setting, flattened
+from tensormatch.pairing.conventions.setting import (
+    BOOKKEEPING,
+    DEEPEST,
+    Section,
+    Setting,
+    flattened,
+)
 
 _OF_OTHER_FILES = re.compile(
     r"""
     .*(processor|extractor)_(type|class) | device | inference_mode | revision | auto_mapping
-    | (train|validation|test)_ds | optim
+    | pad_token_id | (train|validation|test)_ds | optim
     # Which tool quantized the weights, and how it packed them, as against what they stand for.
     | meta | producer | quant_method | (checkpoint_)?format | model_file_base_name
     """,
@@ -47,7 +53,7 @@ def _with_sizes(parsed: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def _plainly(key: str, value: Any, depth: int = 0) -> Any:
     """``value`` without what varies from one save to the next, or with a library's version."""
-    if depth > DEEPEST:
+    if depth > DEEPEST or isinstance(value, Section):
         return value
     if isinstance(value, str) and (named := _CLASS.fullmatch(value)):  # Classes move.
         return named["name"].replace("FeatureExtractor", "ImageProcessor")

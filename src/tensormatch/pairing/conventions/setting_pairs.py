@@ -16,6 +16,7 @@ from tensormatch.pairing.conventions.onnx.nodes import paired_nodes
 from tensormatch.pairing.conventions.other_settings import settings_in
 from tensormatch.pairing.conventions.quantization import paired_schemes
 from tensormatch.pairing.conventions.setting import Setting
+from tensormatch.pairing.conventions.tokenizers import by_folder, paired_tokenizers
 from tensormatch.pairing.selection import Selection
 
 if TYPE_CHECKING:
@@ -77,6 +78,11 @@ def pair_settings(actual: Walk, expected: Walk, selection: Selection) -> list[Se
     for root, graph, partner in _facing(_graphs(actual.files), _graphs(expected.files), selection):
         for path, own, wanted in paired_nodes(graph, partner):
             pairs.append(SettingPair(joined(root, path), own, wanted))
+    tokenizers = _facing(by_folder(actual.files), by_folder(expected.files), selection)
+    for root, files, partners in tokenizers:
+        if selection.selects(path := joined(root, "tokenizer"), "tokenizer"):
+            for own, wanted in paired_tokenizers(files, partners):
+                pairs.append(SettingPair(joined(path, own.name), own, wanted, (path, "tokenizer")))
     return pairs
 
 
@@ -161,6 +167,9 @@ def _stated(files: Mapping[str, "TensorMap"]) -> dict[str, Model]:
 
 def _models(files: Mapping[str, "TensorMap"]) -> dict[str, Model]:
     models = _stated(files)
+    for root, model in models.items():
+        if isinstance(model, dict) and "general.architecture" in model:
+            models[root] = metadata.Metadata({key: str(value) for key, value in model.items()})
     for root, file in files.items():
         if file.metadata.get("format") == "gguf":  # It overrules a config that lies beside it.
             models[root] = metadata.Metadata(file.metadata)
@@ -190,5 +199,6 @@ def _paired(actual: Config, expected: Config) -> Iterator[tuple[Setting, Setting
     by_name = grouped(actual.settings, lambda setting: setting.name)
     for other in expected.settings:
         for one in by_name.get(other.name, ()):
-            if one.spelling == other.spelling or (actual.heeds(one) and expected.heeds(other)):
+            are_heeded = actual.heeds(one) and expected.heeds(other)
+            if (one.spelling == other.spelling or are_heeded) and one.faces(other):
                 yield one, other

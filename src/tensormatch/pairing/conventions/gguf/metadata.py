@@ -157,6 +157,7 @@ ORIGINS: dict[str, Origin] = {
 """Where GGUF's settings come from. Any other, such as ``vocab_size``, has one name in both."""
 _UNPREFIXED = ("xielu.", "adapter.lora.alpha")
 """The settings whose keys do not start with the architecture."""
+_ABOUT_FILE = ("general.", "split.", "quantize.")
 _UNSTATED = {_SCALING: "none", "rope.freq_base": "10000.0"}
 """What llama.cpp takes for a setting that a file lacks."""
 
@@ -182,6 +183,11 @@ class Metadata:
             self._origins |= ABSORBED
         # llama.cpp refuses a file without a context length, which then holds only weights.
         unstated = _UNSTATED if self.family and "context_length" in own else {}
+        if own.get(_SCALING) in ("linear", "yarn"):
+            unstated = unstated | {"rope.scaling.factor": "1.0"}
+        self._others = {
+            k: v for k, v in entries.items() if not k.startswith((*prefixes, *_ABOUT_FILE))
+        }
         self._values = {key: _parsed(text) for key, text in (unstated | own).items()}
         if _RECURRENT in own:  # It overrules the interval.
             self._origins[_INTERVAL] = None
@@ -200,7 +206,8 @@ class Metadata:
         settings = [Setting("gguf.architecture", "general.architecture", self.architecture)]
         if not facing_config:
             stated = (Setting(key, self._spelled(key), v) for key, v in self._values.items())
-            return Config([*settings, *stated])
+            others = (Setting(key, key, _parsed(text)) for key, text in self._others.items())
+            return Config([*settings, *stated, *filter(_is_no_remark, others)])
         for key, value in self._values.items():
             if (origin := self._origins.get(key, key)) is not None:
                 name = origin if isinstance(origin, str) else f"gguf.{key}"
@@ -243,6 +250,10 @@ class Metadata:
             counts = set(filter(None, value))  # A layer without attention has no heads.
             return counts.pop() if len(counts) == 1 else value
         return value
+
+
+def _is_no_remark(setting: Setting) -> bool:
+    return not isinstance(setting.value, str) or setting.name.startswith("tokenizer.")
 
 
 def _parsed(text: str) -> Any:

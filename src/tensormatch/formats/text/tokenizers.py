@@ -1,0 +1,163 @@
+"""A tokenizer's files, read as what decides the ids of a text, however a version saves that."""
+
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tensormatch.formats.contents import parse_any_json, read_json, read_whole
+from tensormatch.formats.io.source import Source
+
+_CONFIGS = ("tokenizer_config.json", "special_tokens_map.json")
+FAST, _ADDED, _TEMPLATE = "tokenizer.json", "added_tokens.json", "chat_template.jinja"
+MERGED = (*_CONFIGS, FAST, _ADDED, _TEMPLATE)
+"""The files among which versions of Transformers move what they state."""
+_OPTION = re.compile(
+    r".*_token|do_.*|add_prefix_space|strip_accents|tokenize_chinese_chars|chat_template"
+)
+_OVERRULED_BY = {"lowercase": "do_lower_case", "handle_chinese_chars": "tokenize_chinese_chars"}
+_MARKS_SPACES = ("Prepend", "Replace", "Strip", "Metaspace", "WhitespaceSplit")
+"""Versions build SentencePiece's handling of spaces from different ones of these steps."""
+
+
+@dataclass
+class Tokenizer:
+    """What one side states. A table that it does not state is empty."""
+
+    tokens: dict[int, str] = field(default_factory=dict)
+    added: dict[int, str] = field(default_factory=dict)
+    """The tokens that are matched whole. They overrule the others."""
+    special: set[int] = field(default_factory=set)
+    merges: list[str] = field(default_factory=list)
+    scores: list[float] = field(default_factory=list)
+    settings: dict[str, Any] = field(default_factory=dict)
+
+
+def read_tokenizer(files: Mapping[str, Source]) -> Tokenizer:
+    """The tokenizer that Transformers would load from a folder with these files."""
+    found, config = Tokenizer(), dict[str, Any]()
+    for name in filter(files.__contains__, _CONFIGS):
+        stated = {k: v for k, v in read_json(files[name], name).items() if v is not None}
+        # The map is the older file. It overrules only a config of its own age.
+        config = stated | config if "added_tokens_decoder" in config else config | stated
+    if _TEMPLATE in files:
+        config["chat_template"] = "\n".join(_lines(files[_TEMPLATE]))
+    with next(iter(files.values())).parsing("the tokenizer beside it"):
+        added = [
+            {"id": at, **token} for at, token in config.get("added_tokens_decoder", {}).items()
+        ]
+        config = {key: _content(value) for key, value in config.items()}
+        found.settings = {key: value for key, value in config.items() if _OPTION.fullmatch(key)}
+        if _ADDED in files:
+            found.added = {at: token for token, at in read_json(files[_ADDED], _ADDED).items()}
+        if FAST in files:
+            fast = read_json(files[FAST], FAST)
+            added = [*fast.get("added_tokens", ()), *added]
+            _add_fast(found, fast, config)
+        else:
+            _add_slow(found, files)
+        found.added |= {int(token["id"]): token["content"] for token in added}
+        found.special = {int(token["id"]) for token in added if token.get("special")}
+    return found
+
+
+def content_of(name: str, source: Source) -> Any:
+    """One of a tokenizer's other files, without what a save may change."""
+    if name.endswith(".json"):
+        return parse_any_json(source, read_whole(source, name), name)
+    if not name.endswith((".txt", ".tiktoken", ".vocab", ".codes")):
+        return f"SHA-256 {digest(source)[:16]}"
+    lines = _lines(source)
+    return lines[1:] if lines[0].startswith("#version") else lines
+
+
+def digest(source: Source) -> str:
+    return hashlib.file_digest(source.stream(), "sha256").hexdigest()
+
+
+def _lines(source: Source) -> list[str]:
+    text = read_whole(source, "the text").decode("utf-8-sig", "backslashreplace")
+    return text.replace("\r\n", "\n").rstrip("\n").split("\n")
+
+
+def _content(value: Any) -> Any:
+    """A token is saved as its text, or as an object that holds it."""
+    value = value.get("content", value) if isinstance(value, dict) else value
+    return value.rstrip("\n") or value if isinstance(value, str) else value
+
+
+def _add_slow(found: Tokenizer, files: Mapping[str, Source]) -> None:
+    stated = {
+        name: content_of(name, files[name])
+        for name in ("vocab.json", "vocab.txt", "merges.txt")
+        if name in files
+    }
+    ids, lines = stated.get("vocab.json"), stated.get("vocab.txt", ())
+    if isinstance(ids, dict):
+        found.tokens = {at: token for token, at in ids.items() if isinstance(at, int)}
+    elif not any(" " in line for line in lines):  # Otherwise it counts words, and gives no ids.
+        found.tokens = dict(enumerate(lines))
+    found.merges = stated.get("merges.txt", [])
+
+
+def _add_fast(found: Tokenizer, fast: dict[str, Any], config: dict[str, Any]) -> None:
+    model = fast.get("model", {})
+    if isinstance(vocabulary := model.pop("vocab", {}), dict):
+        found.tokens = {at: token for token, at in vocabulary.items()}
+    else:
+        found.tokens = {at: token for at, (token, _) in enumerate(vocabulary)}
+        found.scores = [score for _, score in vocabulary]
+    for merge in model.pop("merges", ()):  # A pair's own spaces are written as GGUF writes them.
+        parts = [merge] if isinstance(merge, str) else [p.replace(" ", "\u0120") for p in merge]
+        found.merges.append(" ".join(parts))
+    found.settings |= {f"model.{key}": value for key, value in model.items() if value is not None}
+    for stage in ("normalizer", "pre_tokenizer"):
+        found.settings |= _of_stage(stage, fast.get(stage), config)
+    before, after = _around(fast.get("post_processor"))
+    for kind, tokens in (("bos", before), ("eos", after)):
+        token = config.get(f"{kind}_token")
+        if config.get(f"add_{kind}_token") and token and token not in tokens:
+            tokens.append(token)
+    found.settings |= {"before_text": before, "after_text": after}
+
+
+def _steps(stage: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
+    if stage and stage["type"] == "Sequence":
+        for inner in next(value for value in stage.values() if isinstance(value, list)):
+            yield from _steps(inner)
+    elif stage:
+        yield stage
+
+
+def _of_stage(name: str, stage: dict[str, Any] | None, config: dict[str, Any]) -> dict[str, Any]:
+    """A stage's steps and their options, which the tokenizer's config overrules."""
+    steps = [step for step in _steps(stage) if step["type"] not in _MARKS_SPACES]
+    steps = [step for step in steps if step.get("pattern") != {"String": " "}]
+    found: dict[str, Any] = {name: [step["type"] for step in steps]}
+    seen: Counter[str] = Counter()
+    for step in steps:
+        kind = step["type"]
+        for key in step.keys() - {"type", "trim_offsets"}:
+            found[f"{name}.{kind}_{seen[kind]}.{key}"] = config.get(
+                _OVERRULED_BY.get(key, key), step[key]
+            )
+        seen[kind] += 1
+    return found
+
+
+def _around(processor: dict[str, Any] | None) -> tuple[list[str], list[str]]:
+    """The tokens that are put before a text, and after it."""
+    before: list[str] = []
+    after: list[str] = []
+    for step in _steps(processor):
+        if "cls" in step:
+            before, after = [step["cls"][0]], [step["sep"][0]]
+        side = before
+        for piece in step.get("single", ()):
+            if "Sequence" in piece:
+                side = after
+            else:
+                side.append(piece["SpecialToken"]["id"])
+    return before, after

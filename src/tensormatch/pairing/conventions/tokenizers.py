@@ -1,0 +1,167 @@
+"""Pairs what two models' tokenizers both state. Of a table, only the first difference is given."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tensormatch.core.paths import joined
+from tensormatch.formats.gguf.header import read_entries
+from tensormatch.formats.io.source import Source
+from tensormatch.formats.text.tokenizers import (
+    FAST,
+    MERGED,
+    Tokenizer,
+    content_of,
+    digest,
+    read_tokenizer,
+)
+from tensormatch.pairing.conventions.setting import Setting
+
+if TYPE_CHECKING:
+    from tensormatch.tensor.tensor_map import TensorMap
+
+Files = Mapping[str, Source]
+"""One folder's files by name. A GGUF file has the name `_GGUF`, and overrules the others."""
+Stated = Iterator[tuple[str, Any, Any]]
+"""Names, each with its value on both sides."""
+
+_GGUF = ""
+_NEMO_PREFIX = re.compile(r"^[0-9a-f]+_")
+"""It is new at every save."""
+_COPIED = ("gpt2", "llama", "t5", "bert")
+"""GGUF's kinds of tokenizer whose tokens are the original's."""
+_FILLER = re.compile(r"\[PAD\d+\]")
+"""llama.cpp's converter fills a vocabulary up to the size of the embedding."""
+
+
+def by_folder(loaded: Mapping[str, "TensorMap"]) -> dict[str, Files]:
+    folders: dict[str, dict[str, Source]] = {}
+    for root, file in loaded.items():
+        by_size = sorted(file._tokenizers.items(), key=lambda item: item[1].source.size)
+        for path, (name, source) in by_size:
+            files = folders.setdefault(joined(root, path.removesuffix(name).rstrip("./")), {})
+            name = _NEMO_PREFIX.sub("", name)
+            while name in files:
+                name = f"other_{name}"
+            files[name] = source
+    return dict(folders)
+
+
+def paired_tokenizers(actual: Files, expected: Files) -> Iterator[tuple[Setting, Setting]]:
+    if _GGUF in actual and _GGUF in expected:
+        stated = _of_two_ggufs(read_entries(actual[_GGUF]), read_entries(expected[_GGUF]))
+    elif _GGUF in actual:
+        stated = _of_gguf(read_entries(actual[_GGUF]), expected)
+    elif _GGUF in expected:
+        stated = (
+            (n, one, other) for n, other, one in _of_gguf(read_entries(expected[_GGUF]), actual)
+        )
+    else:
+        stated = _of_folders(actual, expected)
+    for name, one, other in stated:
+        yield Setting(name, name, one), Setting(name, name, other)
+
+
+def _of_folders(actual: Files, expected: Files) -> Stated:
+    shared = sorted(actual.keys() & expected.keys())
+    changed = [name for name in shared if digest(actual[name]) != digest(expected[name])]
+    for name in changed:
+        if name not in MERGED:
+            yield _first_difference(
+                name, *(content_of(name, at[name]) for at in (actual, expected))
+            )
+    if not changed and actual.keys() == expected.keys():  # Copies need not be parsed.
+        yield "files", shared, shared
+        return
+    one, other = read_tokenizer(actual), read_tokenizer(expected)
+    own, wanted = one.tokens | one.added, other.tokens | other.added
+    if one.tokens and other.tokens:
+        # Loading appends any special token that a config or a class names, and a save keeps it.
+        yield _of_tokens(own, wanted, (own.keys() - one.special) | wanted.keys())
+    else:
+        yield _of_tokens(own, wanted, own.keys() & wanted.keys())
+    yield from _of_tables(one, other)
+
+
+def _of_tables(one: Tokenizer, other: Tokenizer) -> Stated:
+    if one.merges and other.merges:
+        yield _first_difference("merges", one.merges, other.merges)
+    if one.scores and other.scores:
+        count = min(len(one.scores), len(other.scores))
+        scores = (np.array(side.scores[:count], np.float32).tolist() for side in (one, other))
+        yield _first_difference("scores", *scores)
+    for name, value in other.settings.items():
+        if name in one.settings:
+            yield name, one.settings[name], value
+
+
+def _of_two_ggufs(actual: dict[str, Any], expected: dict[str, Any]) -> Stated:
+    """Their lists. The single values are among the model's settings."""
+    for key, wanted in expected.items():
+        is_list = isinstance(wanted, list) and isinstance(actual.get(key), list)
+        if is_list and key.startswith("tokenizer."):
+            yield _first_difference(key.removeprefix("tokenizer."), actual[key], wanted)
+
+
+def _of_gguf(entries: dict[str, Any], files: Files) -> Stated:
+    """What the converter copies from the original's files, with GGUF's value first."""
+    stated = {key.removeprefix("tokenizer.ggml."): value for key, value in entries.items()}
+    tokens, kind = stated.get("tokens"), stated.get("model")
+    is_patched = entries.get("general.architecture") == "internlm2"
+    if not isinstance(tokens, list) or kind not in _COPIED or is_patched or FAST not in files:
+        return
+    original = read_tokenizer(files)
+    wanted = original.tokens | original.added
+    own = {at: _as_original(str(token), kind, wanted.get(at)) for at, token in enumerate(tokens)}
+    # SentencePiece's own file, from which the other kinds come, lacks some of the tokens.
+    filled = {
+        at for at in own if _FILLER.fullmatch(own[at]) and (kind != "gpt2" or at not in wanted)
+    }
+    yield _of_tokens(own, wanted, (own.keys() | original.tokens.keys()) - filled)
+    settings = original.settings
+    # The converter takes the last token of a text for the end, whatever the config calls so.
+    ends = settings["after_text"] or [settings.get("eos_token")]
+    for name, token in (("bos_token", settings.get("bos_token")), ("eos_token", ends[-1])):
+        if token in original.added.values() and (at := str(stated.get(f"{name}_id"))).isdigit():
+            yield name, own.get(int(at)), token
+    if "add_bos_token" in stated and settings["before_text"] == [settings.get("bos_token")]:
+        yield (
+            "add_bos_token",
+            stated["add_bos_token"] == "True",
+            settings.get("add_bos_token", True),
+        )
+    yield from _of_tables(Tokenizer(merges=stated.get("merges", [])), original)
+
+
+def _as_original(token: str, kind: str, original: str | None) -> str:
+    """Undo the converter's changes: it marks where BERT's words start, and unmarks some spaces."""
+    if original is None or token == original:
+        return token
+    marked = original[2:] if original.startswith("##") else f"\u2581{original}"
+    return (
+        original
+        if token == (marked if kind == "bert" else original.replace("\u2581", " "))
+        else token
+    )
+
+
+def _of_tokens(one: dict[int, str], other: dict[int, str], ids: set[int]) -> tuple[str, Any, Any]:
+    order = sorted(ids)
+    return _first_difference(
+        "tokens", *({at: side.get(at) for at in order} for side in (one, other))
+    )
+
+
+def _first_difference(name: str, one: Any, other: Any) -> tuple[str, Any, Any]:
+    """Two tables, cut down to the first entry in which they differ."""
+    if one == other:
+        return name, True, True
+    if isinstance(one, list) and isinstance(other, list):
+        one, other = dict(enumerate(one)), dict(enumerate(other))
+    if not isinstance(one, dict) or not isinstance(other, dict):
+        return name, one, other
+    key = next(key for key in other | one if one.get(key, ...) != other.get(key, ...))
+    _, own, wanted = _first_difference(name, one.get(key, "absent"), other.get(key, "absent"))
+    return name, {key: own}, {key: wanted}

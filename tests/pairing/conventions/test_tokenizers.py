@@ -1,0 +1,132 @@
+import json
+import shutil
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+import tokenizers
+import transformers
+from pairing.conventions.models import diff, failures, write_folder
+
+import tensormatch as tm
+
+WEIGHTS = {"w": np.arange(4, dtype=np.float32)}
+
+
+@pytest.fixture(autouse=True)
+def original():
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    tokenizer.normalizer = tokenizers.normalizers.NFC()
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    trainer = tokenizers.trainers.BpeTrainer(special_tokens=["<s>", "</s>"], show_progress=False)
+    tokenizer.train_from_iterator(["the cat sat on the mat"], trainer)
+    tokenizer.add_special_tokens(["<end>"])
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        single="<s> $A", special_tokens=[("<s>", 0)]
+    )
+    write_folder("e", {}, WEIGHTS)
+    tokenizer.save("e/tokenizer.json")
+    tokenizer.model.save("e")
+    config = {"bos_token": {"content": "<s>", "__type": "AddedToken"}, "eos_token": "</s>"}
+    Path("e/tokenizer_config.json").write_text(json.dumps(config | {"chat_template": "{{ a }}"}))
+    shutil.copytree("e", "a")
+
+
+def edit(path, change):
+    content = json.loads(Path(path).read_text())
+    change(content)
+    Path(path).write_text(json.dumps(content))
+
+
+def swap(ids):
+    ids["a"], ids["t"] = ids["t"], ids["a"]
+
+
+def test_a_tokenizer_may_be_saved_again_or_dropped():
+    write_folder("saved", {}, WEIGHTS)
+    assert diff("saved", "e").ok
+    transformers.PreTrainedTokenizerFast.from_pretrained("e", pad_token="<p>").save_pretrained(
+        "saved"
+    )
+    old_merges = Path("e/merges.txt").read_text().splitlines()[1:]
+    edit("e/tokenizer.json", lambda fast: fast["model"].update(merges=old_merges))
+    assert diff("saved", "e").ok and diff("a", "e").ok
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "name"),
+    [
+        ("tokenizer.json", lambda fast: swap(fast["model"]["vocab"]), "tokens"),
+        ("tokenizer.json", lambda fast: fast["added_tokens"].pop(), "tokens"),
+        ("tokenizer.json", lambda fast: fast["model"]["merges"].reverse(), "merges"),
+        ("tokenizer.json", lambda fast: fast.update(normalizer=None), "normalizer"),
+        ("tokenizer.json", lambda fast: fast.update(post_processor=None), "before_text"),
+        ("tokenizer_config.json", lambda config: config.update(eos_token="<end>"), "eos_token"),
+        ("tokenizer_config.json", lambda config: config.update(chat_template=""), "chat_template"),
+        ("vocab.json", swap, "vocab.json"),
+    ],
+)
+def test_a_changed_tokenizer_fails_by_name(file, change, name):
+    edit(f"a/{file}", change)
+    assert failures("a", "e") == {f"tokenizer.{name}"}
+    assert diff("a", "e", exclude="tokenizer").ok
+
+
+def test_a_slow_tokenizers_files_face_a_fast_ones():
+    edit("e/tokenizer.json", lambda fast: fast["added_tokens"].pop())
+    for path in ("a/tokenizer.json", "e/vocab.json", "e/merges.txt"):
+        Path(path).unlink()
+    assert diff("a", "e").ok
+    edit("a/vocab.json", swap)
+    assert failures("a", "e") == {"tokenizer.tokens"}
+
+
+@pytest.mark.parametrize("name", ["spiece.model", "{}0_spiece.model"])
+def test_another_kind_of_file_must_have_the_same_bytes(name):
+    for folder in "ae":
+        Path(folder, name.format(folder)).write_bytes(b"\n\0" + folder.encode())
+    assert failures("a", "e") == {"tokenizer.spiece.model"}
+
+
+@pytest.mark.parametrize("text", ["{", '{"model": 1}', '{"added_tokens": [1]}'])
+def test_a_damaged_tokenizer_is_an_error_until_it_is_excluded(text):
+    Path("a/tokenizer.json").write_text(text)
+    with pytest.raises(tm.Error, match="damaged"):
+        diff("a", "e")
+    assert diff("a", "e", exclude="tokenizer").ok
+
+
+def write_gguf(path, change):
+    tokenizer = tokenizers.Tokenizer.from_file("e/tokenizer.json")
+    tokens = [*map(tokenizer.id_to_token, range(tokenizer.get_vocab_size())), "[PAD99]"]
+    special = gguf.SpecialVocab("e", load_merges=True)
+    special.add_special_token["bos"] = True
+    change(tokens, special)
+    writer = gguf.GGUFWriter(path, "any")
+    writer.add_tokenizer_model("gpt2")
+    writer.add_token_list(tokens)
+    special.add_to_gguf(writer, quiet=True)
+    writer.add_tensor("w", WEIGHTS["w"])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        (lambda tokens, _: tokens.pop(5), "tokens"),
+        (lambda _, special: special.merges.pop(), "merges"),
+        (lambda _, special: special.special_token_ids.update(eos=0), "eos_token"),
+        (lambda _, special: special.add_special_token.update(bos=False), "add_bos_token"),
+    ],
+)
+def test_ggufs_tokenizer(change, name):
+    write_gguf("right.gguf", lambda *_: None)
+    write_gguf("wrong.gguf", change)
+    assert diff("right.gguf", "e").ok and diff("e", "right.gguf").ok
+    assert diff("right.gguf", "right.gguf").ok
+    assert failures("wrong.gguf", "e") == failures("e", "wrong.gguf") == {f"tokenizer.{name}"}
+    assert len(failures("wrong.gguf", "right.gguf")) == 1
