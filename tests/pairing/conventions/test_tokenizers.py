@@ -130,3 +130,4 @@ def test_ggufs_tokenizer(change, name):
     assert diff("right.gguf", "right.gguf").ok
     assert failures("wrong.gguf", "e") == failures("e", "wrong.gguf") == {f"tokenizer.{name}"}
     assert len(failures("wrong.gguf", "right.gguf")) == 1
+    assert diff("wrong.gguf", "right.gguf", exclude="tokenizer").ok

@@ -30,6 +30,10 @@ _MOVING = {
     *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Expand", "Transpose", "Slice", "Concat"),
 }
 """The operators that an optimizer may bypass, when they do nothing or undo each other."""
+_WHOLE = {"Relu", "LeakyRelu", "Sigmoid", "Softmax", "Tanh"}
+"""The activations that an optimizer removes only by fusing them into another operator."""
+_PLAIN = {*_WHOLE, *_MOVING, "Add", "Sub", "Mul", "Div", "Erf", "Gemm", "MatMul"}
+"""The operators that cannot have one of those fused into them."""
 _SERIAL = re.compile(r".*/Constant(_\d+)?_output_0|(val|onnx::\w+)_\d+")
 """The names that exporters count out, and that two exports can give to different constants."""
 
@@ -37,6 +41,12 @@ _SERIAL = re.compile(r".*/Constant(_\d+)?_output_0|(val|onnx::\w+)_\d+")
 def paired_nodes(actual: Operators, expected: Operators) -> Iterator[tuple[str, Setting, Setting]]:
     """The settings of the nodes that compute a value of one name, each with its path."""
     wiring = _Wiring(actual, expected)
+    if wiring.actual.lacks_activation(wiring.expected) or wiring.expected.lacks_activation(
+        wiring.actual
+    ):
+        used = (sorted(graph.kinds & _WHOLE) for graph in (wiring.actual, wiring.expected))
+        own, wanted = (Setting("activations", "activations", kinds) for kinds in used)
+        yield "graph@activations", own, wanted
     for output, operator in expected.items():
         partner = actual.get(output)
         if partner is None:
@@ -65,6 +75,7 @@ class _Graph:
         self.operators = operators
         self.calls = {(node.kind, _operands(node)) for node in operators.values()}
         read = {name for node in operators.values() for name in node.inputs}
+        self.kinds = {node.kind for node in operators.values()}
         self.names = read | operators.keys()
         self.origins: dict[str, str] = {}
         """For a value that was only moved, the one that it was moved from."""
@@ -93,6 +104,19 @@ class _Graph:
             found |= new
             pending += new
         return found
+
+    def lacks_activation(self, other: "_Graph") -> bool:
+        """Whether ``other`` has a kind of activation that is nowhere here, by any name or fused."""
+        outputs = other.operators["graph.output"].inputs
+        pending, used = list(outputs or other.results), set()
+        while pending:
+            if (name := pending.pop()) in other.operators and name not in used:
+                used.add(name)
+                pending += other.operators[name].inputs
+        lost = {other.kind_of(name) for name in used} & (_WHOLE - self.kinds)
+        may_hide = (self.kinds - other.kinds - _PLAIN) | (self.kinds & _ABSORBING - _WHOLE)
+        is_fused = any("activation" in node.attributes for node in self.operators.values())
+        return bool(lost and not may_hide and not is_fused)
 
     def origin(self, name: str) -> str:
         return self.origins.get(name, name)
@@ -156,7 +180,17 @@ class _Wiring:
             return all(graph.origin(name) != graph.origin(other) for graph in graphs)
         is_dropped = self._is_shared(name) and self.expected.activates(other, name)
         is_added = self._is_shared(other) and self.actual.activates(name, other)
-        return (is_dropped or is_added) and reader not in _ABSORBING
+        if is_dropped or is_added:
+            return reader not in _ABSORBING
+        return self._skips(name, other, self.expected) or self._skips(other, name, self.actual)
+
+    def _skips(self, name: str, result: str, graph: _Graph) -> bool:
+        """Whether ``result`` adds to ``name`` a value that both graphs have, as a residual does."""
+        if graph.kind_of(result) != "Add" or name not in graph.operators[result].inputs:
+            return False
+        terms = graph.operators[result].inputs
+        is_same_call = self.actual.operators.get(name) == self.expected.operators.get(name)
+        return is_same_call and all(self._is_shared(term) and graph.kind_of(term) for term in terms)
 
     def _is_shared(self, name: str) -> bool:
         """Whether both graphs have a value of this name, and make it with one operator."""
