@@ -116,3 +116,45 @@ def test_the_least_integer_is_a_result_like_any_other():
         return lambda x: torch.full((4,), value)
 
     assert not failure(filled(1 - 2**63), filled(-(2**63)), *ROWS).ok
+
+
+def test_a_gradient_flows_back_through_an_overwritten_input():
+    def adding(addend):
+        def kernel(x, residual):
+            residual.add_(addend(x))
+            return x * 2
+
+        return kernel
+
+    reference, inputs = adding(lambda x: x), {"x": "R N", "residual": "R N"}
+    setup = {"inputs": inputs, "sizes": ROWS[1], "grad": True, "mutates": "residual"}
+    assert tm.check_kernel(adding(torch.clone), reference, **setup).ok
+    assert failure(adding(torch.detach), reference, **setup).entries[0].path == "grad.x"
+
+
+def test_an_input_that_requires_grad_has_its_gradient_checked():
+    inputs = {"x": "R N", "decay": lambda N: torch.rand(N, requires_grad=True)}
+    assert tm.check_kernel(lambda x, decay: decay * x, torch.mul, inputs, ROWS[1], grad=True).ok
+    report = failure(lambda x, decay: x * decay.detach(), torch.mul, inputs, ROWS[1], grad=True)
+    assert report.entries[0].path == "grad.decay"
+
+
+@pytest.mark.parametrize("fill", [-1e4, -1e9])
+def test_a_mask_that_fills_most_of_a_result_excuses_nothing_beside_it(fill):
+    masks = fill * (torch.arange(64) > 5), fill * (torch.arange(64) > 40)
+
+    def scores(factor):
+        return lambda x: x * factor + masks[0] + masks[1]
+
+    assert tm.check_kernel(scores(1 + 1e-7), scores(1), *ROWS).ok
+    assert not failure(scores(1.001), scores(1), *ROWS).ok
+
+
+def test_a_reference_with_its_own_generator_excuses_no_kernel():
+    generator = np.random.default_rng(0)
+
+    def dropout(x):
+        return x * (generator.random(x.shape) > 0.1)
+
+    with pytest.raises(tm.Error, match="other results when it runs again"):
+        tm.check_kernel(np.copy, dropout, *ROWS, backend="numpy")

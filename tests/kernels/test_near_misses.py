@@ -63,3 +63,27 @@ def test_a_rare_fault_gets_no_rule_of_sizes_from_luck():
 
     report = failure(kernel, lambda x: x.argmax(-1), ROWS[0], {"R": [32], "N": 300})
     assert not any("multiple" in clue.text for clue in report.clues)
+
+
+def test_truncation_is_caught_in_a_vector():
+    def kernel(x):
+        bits = F.silu(x.float()).view(torch.int32)
+        return (bits & -(2**16)).view(torch.float32).to(x.dtype)
+
+    report = failure(kernel, F.silu, {"x": "N"}, {"N": [500]}, dtype="bfloat16")
+    assert report.clues[0].kind == "precision"
+    assert "truncated to bfloat16" in report.smallest.detail
+
+
+def test_float8_codes_may_lean_only_by_a_rounded_scale():
+    def codes(x, factor=1.0):
+        scale = x.abs().max() / 448 * factor
+        return (x / scale).to(torch.float8_e4m3fn)
+
+    def reference(x):
+        return codes(x.float())
+
+    setup = {"inputs": {"x": "R N"}, "sizes": {"R": [4], "N": [32, 64]}, "dtype": "bfloat16"}
+    assert tm.check_kernel(codes, reference, **setup).ok
+    report = failure(lambda x: codes(x.float(), 1.03), reference, **setup)
+    assert "too small on average" in report.clues[0].text

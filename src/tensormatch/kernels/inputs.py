@@ -39,6 +39,8 @@ class Inputs(NamedTuple):
     """The label of the input that holds each array."""
     arguments: Callable[[Arrays], list[Any]]
     """The positional arguments, with the given arrays in the places of `arrays`."""
+    tracked: list[str]
+    """The paths of the arrays that have gradients: the drawn ones, and any that requires grad."""
 
 
 class Source:
@@ -48,22 +50,27 @@ class Source:
         self._specification, self._runner = specification, runner
         self._streams: dict[tuple[str, DType], tuple[Factory, Array]] = {}
         """Normal values by their use. Cases take the first of them, so few are ever drawn."""
+        self.unreturned: list[str] = []
+        """As in `Call`. A run of the reference shows them."""
 
     def inputs(self, case: Case) -> Inputs:
         values = {label: self._value(label, case) for label in self._specification.inputs}
         arrays: Arrays = {}
         labels: dict[str, str] = {}
+        tracked = []
         for label, value in values.items():
             for path, leaf in _leaves(value, label).items():
                 if (array := self._runner.taken(leaf)) is not None:
                     arrays[path], labels[path] = array, label
+                    if path in self._specification.drawn or getattr(leaf, "requires_grad", False):
+                        tracked.append(path)
         if case.probe is not None:
             arrays[case.probe.path] = self._probed(arrays[case.probe.path], case.probe, case)
 
         def arguments(copies: Arrays) -> list[Any]:
             return [_replaced(value, label, copies) for label, value in values.items()]
 
-        return Inputs(arrays, labels, arguments)
+        return Inputs(arrays, labels, arguments, tracked)
 
     def upstream(self, shapes: Mapping[str, Shape], dtype: DType) -> Arrays:
         """The gradients to feed to outputs. They are random, since ones would hide many faults."""
@@ -84,7 +91,8 @@ class Source:
             dtype=case.dtype,
             wide=wide,
             mutable=[p for p, label in inputs.labels.items() if label in specification.mutates],
-            differentiated=list(specification.drawn) if specification.grad else None,
+            differentiated=inputs.tracked if specification.grad else None,
+            unreturned=[path for path in self.unreturned if path in inputs.arrays],
             upstream=partial(self.upstream, dtype=case.dtype),
         )
 
@@ -147,8 +155,8 @@ class Source:
 
     def _moved(self, leaves: Mapping[str, Any]) -> Arrays:
         """Those leaves that are arrays, on the device of the other inputs."""
-        taken = {path: self._runner.taken(leaf) for path, leaf in leaves.items()}
-        return {path: self._runner.moved(x) for path, x in taken.items() if x is not None}
+        runner = self._runner
+        return {path: runner.moved(x) for path, x in leaves.items() if runner.taken(x) is not None}
 
     def _probed(self, array: Array, probe: Probe, case: Case) -> Array:
         """An input with other values in one slice. One with structure gets its own, from afar."""

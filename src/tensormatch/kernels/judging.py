@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensormatch.check import attributes
+from tensormatch.check.assertions import same_bits
 from tensormatch.check.comparison import Comparison
 from tensormatch.check.criteria.baseline import Rounding
 from tensormatch.check.criteria.tolerances import sum_rounding
@@ -17,15 +18,18 @@ from tensormatch.core.errors import Error
 from tensormatch.core.view import View
 from tensormatch.kernels.cases import Case
 from tensormatch.kernels.inputs import Inputs, Source
+from tensormatch.kernels.leaning import is_truncated, lean
 from tensormatch.kernels.leeway import Leeway, without_overflows
 from tensormatch.kernels.outputs import (
     GRADIENT,
+    SAMPLE,
     Sides,
     in_words,
     numeric_view,
     on_host,
     results_of,
     root_mean_square,
+    thinned,
     typed_like,
     unit_of,
     with_names_of,
@@ -41,9 +45,6 @@ _NO_ATTRIBUTES: dict[str, Any] = dict.fromkeys(
     ["check_dtype", "check_device", "check_stride", "check_layout"], False
 )
 """These are checked against the reference's own results, and not those in float64."""
-_SAMPLE = 1 << 16
-_NOT_TRUNCATED = 0.02
-"""The share of a truncated result that the error of its float32 sums moves to another value."""
 _GROSS, _GROSS_ROUNDINGS = 0.05, 16
 """An error of most values that is beyond both this share and this many roundings is gross."""
 _CANCELED = 4
@@ -66,7 +67,8 @@ class Verdict(NamedTuple):
     wrong: list[str]
     """The paths that differ in any way."""
     differences: dict[str, dict[str, str]]
-    """By path, a sentence for each attribute, such as the type, that is not the reference's."""
+    """By path, a sentence for each attribute, such as the type, that is not the reference's; and
+    for values that lean."""
     margin: float | None
     """The largest error as a share of its limit, under the automatic criterion."""
     biased: bool
@@ -81,6 +83,8 @@ class Verdict(NamedTuple):
             _restore_type(entry, self.sides.baseline.get(entry.path))
             for problem, difference in self.differences.get(entry.path, {}).items():
                 entry.fail(problem, difference)
+                if problem == "values":
+                    entry.agreement = entry.margin = None  # Those of the test that it passed.
         measurement.report.entries.sort(key=severity, reverse=True)
         return measurement
 
@@ -89,7 +93,7 @@ class Judge:
     """Judges the cases of one check. It must see each dtype's typical case before its others."""
 
     def __init__(self, specification: Specification, source: Source, reference: Reference) -> None:
-        self._options = specification.options
+        self._options, self._reference = specification.options, reference
         self._leeway = Leeway(specification, source, reference)
         self._typical: dict[DType, dict[str, _Typical]] = {}
         self.doubt: str | None = None
@@ -102,9 +106,40 @@ class Judge:
         verdict = self._compare(case, sides)
         with np.errstate(all="ignore"):
             verdict = self._reconsidered(case, inputs, verdict) if verdict.wrong else verdict
+            if case.values is None and not verdict.wrong:
+                verdict = self._with_leans(case, sides, verdict)
             if is_typical and not (verdict.wrong or truth.is_random):
+                self.doubt = self.doubt or self._unsteady(case, inputs, truth)
                 self.doubt = self.doubt or self._gross_error(case, verdict)
         return verdict
+
+    def _with_leans(self, case: Case, sides: Sides, verdict: Verdict) -> Verdict:
+        """Fail the results that lean, among those that the automatic criterion judges in full."""
+        sides, leans = sides._replace(actual=verdict.comparison.pairing.actual), {}
+        for path in verdict.comparison.paths:
+            options = self._options.at(path)
+            is_plain = not (options.has_criterion or options.outliers) and options.mask is None
+            if is_plain and (text := lean(sides, path, case.dtype)):
+                leans[path] = {"values": text}
+        if not leans:
+            return verdict
+        return verdict._replace(wrong=list(leans), differences=leans, margin=math.inf, biased=True)
+
+    def _unsteady(self, case: Case, inputs: Inputs, truth: Truth) -> str | None:
+        """What differs between the reference's runs would count as rounding, and excuse as much."""
+        first, second = (
+            results_of(each, in_place=False)
+            for each in (truth.exact, self._reference.exact(case, inputs))
+        )
+        if same_bits(first, second):
+            return None
+        # The margin is infinite for integers, which may be another choice at a tie.
+        if 1 < (self._compare(case, Sides(second, first, first, {}, False)).margin or 0) < math.inf:
+            return (
+                "the reference gives other results when it runs again, as with a random generator "
+                "of its own; pass the random numbers as an input"
+            )
+        return None
 
     def _gross_error(self, case: Case, verdict: Verdict) -> str | None:
         """A reference that is far off in the case's type lets a kernel be as far off."""
@@ -146,7 +181,7 @@ class Judge:
         verdict = self._verdict(case, sides, self._comparison(case, sides, bias=True))
         # One rounded statistic, saved for the backward pass, rightly leans many gradients one way.
         if verdict.biased and all(
-            path.startswith(GRADIENT) and not _is_truncated(sides, path) for path in verdict.wrong
+            path.startswith(GRADIENT) and not is_truncated(sides, path) for path in verdict.wrong
         ):
             return self._verdict(case, sides, self._comparison(case, sides, bias=False))
         return verdict
@@ -231,18 +266,6 @@ def _sides(outputs: Outputs, truth: Truth) -> Sides:
     return Sides(actual, exact, baseline, {}, in_place)
 
 
-def _is_truncated(sides: Sides, path: str) -> bool:
-    """Whether nearly every value is the exact one rounded toward zero, which no lean explains."""
-    view, exact = numeric_view(sides.actual.get(path)), on_host(sides.expected[path])
-    if view is None or view.dtype.grid is None or exact is None:
-        return False
-    size, grid = np.abs(np.asarray(view.values()).astype(exact.dtype)), view.dtype.grid
-    steps = np.maximum(np.ldexp(grid.rounding, np.frexp(size)[1]), grid.step)
-    with np.errstate(invalid="ignore"):
-        lost = np.abs(exact) - size
-        return bool(np.mean((lost < 0) | (lost >= steps)) < _NOT_TRUNCATED)
-
-
 def _target(sides: Sides, path: str, options: Options) -> Any:
     """What a user's criterion compares with: the exact result, rounded to the reference's type.
 
@@ -277,7 +300,7 @@ def _typical(result: Any) -> _Typical:
     if view is None or view.dtype.grid is None:
         return _Typical(0.0, 0)
     values = np.asarray(view.values()).reshape(-1)
-    sample = np.abs(values[:: len(values) // _SAMPLE | 1]).astype(np.float64)
+    sample = np.abs(values[:: len(values) // SAMPLE | 1]).astype(np.float64)
     return _Typical(root_mean_square(sample), len(values) - int(np.isfinite(values).sum()))
 
 
@@ -286,14 +309,10 @@ def _usual_error(result: Any, exact: Any) -> float:
     view, precise = numeric_view(result), numeric_view(exact)
     if not (view and precise and view.dtype.grid and view.shape == precise.shape):
         return 0.0
-    own, right = (_thinned(each).astype(np.complex128) for each in (view, precise))
-    errors, size = np.abs(own - right), root_mean_square(right)
+    own, right = (thinned(each).astype(np.complex128) for each in (view, precise))
+    errors = np.abs(own - right) / np.maximum(np.abs(right), root_mean_square(right))
     errors = errors[np.isfinite(errors)]
-    return float(np.median(errors)) / size if size and len(errors) >= _FEW else 0.0
-
-
-def _thinned(view: View) -> np.ndarray:
-    return np.asarray(view.values()).reshape(-1)[:: view.size // _SAMPLE | 1]
+    return float(np.median(errors)) if len(errors) >= _FEW else 0.0
 
 
 def _shape(result: Any) -> tuple[int, ...] | None:

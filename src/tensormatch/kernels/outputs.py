@@ -20,6 +20,12 @@ LONE_OUTPUT = "output"
 """The path of a tensor that is returned by itself, if there are other results."""
 GRADIENT = "grad."
 """What the path of a gradient starts with."""
+SAMPLE = 1 << 16
+"""About how many values of a result a statistic needs."""
+_LEAST_FILL, _FILL_GAP = 1000, 100
+"""A mask's fill is at least so large, and so many times the other values."""
+_MOST_FILLS = 3
+"""Masks that are added leave multiples of their fill."""
 
 
 class Sides(NamedTuple):
@@ -51,6 +57,16 @@ def results_of(outputs: Outputs, in_place: bool) -> Results:
     for path, value in outputs.mutated.items():
         results[joined("input", path) if path in results else path] = value
     return results | {GRADIENT + path: value for path, value in outputs.gradients.items()}
+
+
+def unreturned(outputs: Outputs) -> list[str]:
+    """The paths that a call overwrote, if it returned other values than theirs."""
+    returned = outputs.returned.values()
+    return [
+        path
+        for path, value in outputs.mutated.items()
+        if returned and not any(same_bits(each, value) for each in returned)
+    ]
 
 
 def with_names_of(outputs: Outputs, reference: Outputs) -> Outputs:
@@ -88,13 +104,31 @@ def on_host(value: Any) -> np.ndarray | None:
     return np.asarray(view.values()).astype(wide)
 
 
+def thinned(view: View) -> np.ndarray:
+    return np.asarray(view.values()).reshape(-1)[:: view.size // SAMPLE | 1]
+
+
 def root_mean_square(values: np.ndarray) -> float:
     """The size of the finite values. A mask's fill, such as -1e9, does not decide it."""
     sizes = np.abs(values[np.isfinite(values)] * 1.0)  # The least integer has no absolute value.
     if not sizes.any():
         return 0.0
+    sizes = _without_fills(sizes)
     sizes = np.minimum(sizes, 1000 * np.quantile(sizes[sizes > 0], 0.25))
     return float(sizes.max() * np.sqrt(np.mean((sizes / sizes.max()) ** 2)))
+
+
+def _without_fills(sizes: np.ndarray) -> np.ndarray:
+    """Drop the sizes far above all others, if they are large and nearly equal, however many."""
+    rest = sizes
+    for _ in range(_MOST_FILLS):
+        top = rest.max()
+        rest = rest[rest < 0.9 * top]
+        if top < _LEAST_FILL or not rest.any():
+            break
+        if rest.max() < top / _FILL_GAP:
+            sizes = rest
+    return sizes
 
 
 def typed_like(values: np.ndarray, model: Any) -> View:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tensormatch.core.errors import Error
 from tensormatch.core.words import listed
 from tensormatch.kernels.cases import UPSTREAM, Case, planned
-from tensormatch.kernels.outputs import GRADIENT, numeric_view
+from tensormatch.kernels.outputs import GRADIENT, numeric_view, unreturned
 from tensormatch.kernels.specification import Given
 from tensormatch.kernels.trials import REFUSALS, Evidence, Harness, Trial
 
@@ -26,10 +26,13 @@ class Survey(NamedTuple):
 
 def survey(harness: Harness, advance: Callable[[int, int], None]) -> Survey:
     """Raises `Error` if the typical case shows that the check would mean nothing."""
-    cases, left_out = planned(harness.specification, _ranks(harness))
+    specification = harness.specification
+    cases, left_out = planned(specification, _ranks(harness))
     harness.on_run = lambda runs: advance(runs, len(cases))
-    if harness.runner.has_buffers:  # The runner learns which of them the reference overwrites.
-        harness.reference.truth(cases[0], harness.inputs(cases[0]))
+    if harness.runner.has_buffers or (specification.grad and specification.mutates):
+        # This also teaches the runner which buffers the reference overwrites.
+        first = harness.reference.truth(cases[0], harness.inputs(cases[0]))
+        harness.source.unreturned = unreturned(first.baseline)
     telling = harness.run(cases[0])
     _validate(harness, telling)
     trials = [telling.trial]

@@ -24,9 +24,13 @@ _NARROW_TYPES = {"bfloat16": "bfloat16", "float16": "float16 or TF32", "float32"
 
 def clues(harness: Harness, telling: Evidence) -> Iterator[Clue]:
     trial, verdict = telling.trial, telling.verdict
-    if verdict is None or not trial.wrong or verdict.differences:
+    if verdict is None or not trial.wrong:
         return
     path, sides = trial.wrong[0], verdict.sides
+    if lean := verdict.differences.get(path, {}).get("values"):
+        yield Clue("precision", None, None, f"in {in_words(path)}, {lean}")
+    if verdict.differences:
+        return
     view, exact = numeric_view(sides.actual.get(path)), on_host(sides.expected.get(path))
     errors = _errors(sides.actual, sides.expected, path)
     if view is None or view.dtype.grid is None or exact is None or errors is None:

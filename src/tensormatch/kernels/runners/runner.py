@@ -39,6 +39,8 @@ class Call(NamedTuple):
     """The paths of the arrays that count as outputs."""
     differentiated: list[str] | None
     """The paths whose gradients are wanted, besides a module's; ``None`` for no backward pass."""
+    unreturned: list[str]
+    """The mutable paths whose new values the reference leaves beside those that it returns."""
     upstream: Callable[[dict[str, Shape]], Arrays]
     """The gradients to feed to outputs of these shapes, but for those that options leave out."""
     saved_error: float = 0.0

@@ -11,6 +11,7 @@ from torch import nn
 
 from tensormatch.core.dtypes import DTYPES, DType, dtype_of
 from tensormatch.core.errors import Error
+from tensormatch.core.paths import joined
 from tensormatch.kernels.memory.guarded import Filler, Placement
 from tensormatch.kernels.memory.torch_allocations import GuardedAllocations
 from tensormatch.kernels.runners.runner import (
@@ -120,9 +121,11 @@ class TorchRunner(Runner):
             # A backward pass may reuse the memory of the inputs and outputs that it has saved.
             kept, kept_inputs = _detached(returned, copy=True), _detached(mutated, copy=True)
             leaves |= {path: each for path, each in parameters.items() if each.requires_grad}
-            gradients = self._gradients(returned or mutated, leaves, call)
-            ends = (returned or mutated).values()
-            detached = not any(getattr(end, "requires_grad", False) for end in ends)
+            ends = dict(returned or mutated)
+            for path in call.unreturned:
+                ends[joined("input", path) if path in returned else path] = mutated[path]
+            gradients = self._gradients(ends, leaves, call)
+            detached = not any(getattr(end, "requires_grad", False) for end in ends.values())
             return Outputs(kept, kept_inputs | state, gradients, _detached(parameters), detached)
 
     def _computing(self, call: Call) -> Any:
