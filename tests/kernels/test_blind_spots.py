@@ -156,5 +156,56 @@ def test_a_reference_with_its_own_generator_excuses_no_kernel():
     def dropout(x):
         return x * (generator.random(x.shape) > 0.1)
 
-    with pytest.raises(tm.Error, match="other results when it runs again"):
+    with pytest.raises(tm.Error, match="its runs differ"):
         tm.check_kernel(np.copy, dropout, *ROWS, backend="numpy")
+
+
+def test_noise_that_differs_between_types_excuses_no_kernel():
+    with pytest.raises(tm.Error, match="its runs differ"):
+        tm.check_kernel(torch.clone, lambda x: x + 0.01 * x * torch.randn_like(x), *ROWS)
+
+
+@pytest.mark.parametrize(("backend", "xp"), [("torch", torch), ("numpy", np)])
+def test_what_replaces_an_item_of_an_overwritten_container_is_compared(backend, xp):
+    def update(decay, steps):
+        def kernel(x, state):
+            state["mean"] = decay * state["mean"] + x
+            state["step"] += steps
+
+        return kernel
+
+    def in_place(x, state):
+        state["mean"] *= 0.9
+        state["mean"] += x
+        state["step"] += 1
+
+    inputs = {"x": "N", "state": lambda N, dtype: {"mean": xp.ones(N, dtype=dtype), "step": 0}}
+    setup = {"inputs": inputs, "sizes": {"N": [64]}, "backend": backend, "mutates": "state"}
+    assert tm.check_kernel(in_place, update(0.9, 1), **setup).ok
+    assert failure(update(0.99, 1), update(0.9, 1), **setup).entries[0].path == "state.mean"
+    assert failure(update(0.9, 0), update(0.9, 1), **setup).entries[0].path == "state.step"
+
+
+@pytest.mark.parametrize(("backend", "xp"), [("torch", torch), ("numpy", np)])
+def test_an_unwritten_bool_is_not_true(backend, xp):
+    def mask(allocate):
+        def kernel(x):
+            masked = allocate(x.shape, dtype=xp.bool)
+            masked[:, :4] = False
+            return masked
+
+        return kernel
+
+    assert tm.check_kernel(mask(xp.ones), mask(xp.ones), *ROWS, backend=backend).ok
+    assert "never written" in str(failure(mask(xp.empty), mask(xp.ones), *ROWS, backend=backend))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_fill_that_depends_on_the_type_is_no_rounding_error(dtype):
+    def masked(x, start=40):
+        return x.masked_fill(torch.arange(64) >= start, torch.finfo(x.dtype).min)
+
+    assert tm.check_kernel(masked, masked, *ROWS, dtype=dtype).ok
+    assert not failure(lambda x: masked(x * 1.1), masked, *ROWS, dtype=dtype).ok
+    assert not failure(lambda x: masked(x, 41), masked, *ROWS, dtype=dtype).ok

@@ -24,6 +24,7 @@ from tensormatch.kernels.outputs import LONE_OUTPUT
 from tensormatch.kernels.runners.runner import Arrays, Call, Runner, is_computable
 from tensormatch.kernels.running.generators import forked_generators
 from tensormatch.kernels.specification import Built, Drawn, Specification
+from tensormatch.tensor.frameworks import is_array
 
 _DICTS = dict, OrderedDict
 _JITTER = 2**-6
@@ -91,10 +92,21 @@ class Source:
             dtype=case.dtype,
             wide=wide,
             mutable=[p for p, label in inputs.labels.items() if label in specification.mutates],
+            mutated=self._mutated,
             differentiated=inputs.tracked if specification.grad else None,
-            unreturned=[path for path in self.unreturned if path in inputs.arrays],
+            unreturned=self.unreturned,
             upstream=partial(self.upstream, dtype=case.dtype),
         )
+
+    def _mutated(self, arguments: list[Any]) -> dict[str, Any]:
+        """The arrays and counters that the inputs in ``mutates`` hold, by path."""
+        return {
+            path: leaf
+            for label, argument in zip(self._specification.inputs, arguments, strict=True)
+            if label in self._specification.mutates
+            for path, leaf in _leaves(argument, label).items()
+            if is_array(leaf) or type(leaf) is int
+        }
 
     def nudged(self, inputs: Inputs, amount: float, draw: int, wide: DType) -> Arrays:
         """The float inputs in ``wide``, each value changed by a share of up to ``amount``.

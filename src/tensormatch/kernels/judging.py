@@ -49,6 +49,8 @@ _GROSS, _GROSS_ROUNDINGS = 0.05, 16
 """An error of most values that is beyond both this share and this many roundings is gross."""
 _CANCELED = 4
 """A result this many times smaller than its error is what remains of terms that cancel."""
+_UNSTEADY = 30
+"""Runs of the reference that differ by this many times the limit do not differ by rounding."""
 _FEW = 8
 """Fewer values than this may all be near zero by chance."""
 
@@ -68,7 +70,7 @@ class Verdict(NamedTuple):
     """The paths that differ in any way."""
     differences: dict[str, dict[str, str]]
     """By path, a sentence for each attribute, such as the type, that is not the reference's; and
-    for values that lean."""
+    for values that lean or hold poison."""
     margin: float | None
     """The largest error as a share of its limit, under the automatic criterion."""
     biased: bool
@@ -108,9 +110,10 @@ class Judge:
             verdict = self._reconsidered(case, inputs, verdict) if verdict.wrong else verdict
             if case.values is None and not verdict.wrong:
                 verdict = self._with_leans(case, sides, verdict)
-            if is_typical and not (verdict.wrong or truth.is_random):
+            if is_typical and not verdict.wrong:
                 self.doubt = self.doubt or self._unsteady(case, inputs, truth)
-                self.doubt = self.doubt or self._gross_error(case, verdict)
+                if not truth.is_random:
+                    self.doubt = self.doubt or self._gross_error(case, verdict)
         return verdict
 
     def _with_leans(self, case: Case, sides: Sides, verdict: Verdict) -> Verdict:
@@ -127,19 +130,23 @@ class Judge:
 
     def _unsteady(self, case: Case, inputs: Inputs, truth: Truth) -> str | None:
         """What differs between the reference's runs would count as rounding, and excuse as much."""
-        first, second = (
-            results_of(each, in_place=False)
-            for each in (truth.exact, self._reference.exact(case, inputs))
-        )
+        try:
+            # A seeded generator repeats itself, but may give other numbers in another type.
+            again = (self._reference.single if truth.is_random else self._reference.exact)(
+                case, inputs
+            )
+        except Error:
+            return None
+        first, second = (results_of(each, in_place=False) for each in (truth.exact, again))
         if same_bits(first, second):
             return None
-        # The margin is infinite for integers, which may be another choice at a tie.
-        if 1 < (self._compare(case, Sides(second, first, first, {}, False)).margin or 0) < math.inf:
-            return (
-                "the reference gives other results when it runs again, as with a random generator "
-                "of its own; pass the random numbers as an input"
-            )
-        return None
+        margin = self._compare(case, Sides(second, first, first, {}, False)).margin or 0
+        if not _UNSTEADY < margin < math.inf:  # Infinite for integers, which may differ at a tie.
+            return None
+        return (
+            "the reference draws random numbers, or keeps a state, so that its runs differ; "
+            "pass those as an input, or call eval() on a module"
+        )
 
     def _gross_error(self, case: Case, verdict: Verdict) -> str | None:
         """A reference that is far off in the case's type lets a kernel be as far off."""
@@ -286,7 +293,15 @@ def _differences(case: Case, actual: Any, baseline: Any, options: Options) -> di
     if case.strides is not None:  # Only the kernel's input has these strides to pass on.
         options = options._replace(check_stride=False, check_layout=False)
     found = attributes.differences(actual, wanted, options)
-    return {name: text for name, text in found.items() if f"check_{name}" in _NO_ATTRIBUTES}
+    found = {name: text for name, text in found.items() if f"check_{name}" in _NO_ATTRIBUTES}
+    if options.mask is None and _holds_poison(actual) and not _holds_poison(wanted):
+        found["values"] = "some values are neither True nor False, as if they were never written"
+    return found
+
+
+def _holds_poison(view: View) -> bool:
+    """Whether a bool has a byte beyond 1, which would compare equal to True."""
+    return view.dtype.kind == "bool" and bool(np.any(np.asarray(view.values()).view(np.uint8) > 1))
 
 
 def _restore_type(entry: Entry, baseline: Any) -> None:

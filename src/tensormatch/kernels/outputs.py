@@ -22,7 +22,7 @@ GRADIENT = "grad."
 """What the path of a gradient starts with."""
 SAMPLE = 1 << 16
 """About how many values of a result a statistic needs."""
-_LEAST_FILL, _FILL_GAP = 1000, 100
+LEAST_FILL, _FILL_GAP = 1000, 100
 """A mask's fill is at least so large, and so many times the other values."""
 _MOST_FILLS = 3
 """Masks that are added leave multiples of their fill."""
@@ -124,7 +124,7 @@ def _without_fills(sizes: np.ndarray) -> np.ndarray:
     for _ in range(_MOST_FILLS):
         top = rest.max()
         rest = rest[rest < 0.9 * top]
-        if top < _LEAST_FILL or not rest.any():
+        if top < LEAST_FILL or not rest.any():
             break
         if rest.max() < top / _FILL_GAP:
             sizes = rest

@@ -7,6 +7,7 @@ import numpy as np
 from tensormatch.core.dtypes import DTYPES, DType
 from tensormatch.core.errors import Error
 from tensormatch.kernels.cases import Case
+from tensormatch.kernels.fills import Fills
 from tensormatch.kernels.inputs import Inputs, Source, raised
 from tensormatch.kernels.runners.runner import Arrays, Outputs, Runner, widened_type
 from tensormatch.kernels.running.generators import forked_generators
@@ -29,14 +30,19 @@ class Truth(NamedTuple):
 class Reference:
     def __init__(self, specification: Specification, runner: Runner, source: Source) -> None:
         self._specification, self._runner, self._source = specification, runner, source
+        self._fills = Fills()
 
     def truth(self, case: Case, inputs: Inputs) -> Truth:
         """Raises `Error` if the reference fails."""
         baseline, drew = self._run(case, inputs, inputs.arrays, None)
-        return Truth(self.exact(case, inputs), baseline, drew)
+        exact = self._fills.restored(self.exact(case, inputs), (case.dtype, FLOAT64), baseline)
+        return Truth(exact, baseline, drew)
 
     def exact(self, case: Case, inputs: Inputs) -> Outputs:
         return self._run(case, inputs, inputs.arrays, FLOAT64)[0]
+
+    def single(self, case: Case, inputs: Inputs) -> Outputs:
+        return self._run(case, inputs, inputs.arrays, FLOAT32)[0]
 
     def nudged(self, case: Case, inputs: Inputs, amount: float, draw: int) -> Outputs:
         """The exact results for inputs that are off by a share of up to ``amount``."""
@@ -57,7 +63,8 @@ class Reference:
             path: runner.cast(array, runner.dtype_of(inputs.arrays[path]))
             for path, array in self._source.nudged(inputs, amount, draw, FLOAT64).items()
         }
-        return self._run(case, inputs, arrays, None)[0], self._run(case, inputs, arrays, FLOAT32)[0]
+        narrow, single = (self._run(case, inputs, arrays, wide)[0] for wide in (None, FLOAT32))
+        return narrow, self._fills.restored(single, (case.dtype, FLOAT32), narrow)
 
     def _run(
         self, case: Case, inputs: Inputs, arrays: Arrays, wide: DType | None, saved_error: float = 0
@@ -73,9 +80,10 @@ class Reference:
                 forked_generators(runner.device, source.run_seed(case)) as drew,
                 np.errstate(all="ignore"),
             ):
-                return runner.call(self._specification.reference, call), drew()
+                outputs, is_random = runner.call(self._specification.reference, call), drew()
         except Exception as error:
             raise Error(self._failure(case, wide, error)) from error
+        return self._fills.restored(outputs, (case.dtype, wide)) if wide else outputs, is_random
 
     def _failure(self, case: Case, wide: DType | None, error: Exception) -> str:
         how = "" if wide is None else f" when run in {wide}"

@@ -27,7 +27,7 @@ def clues(harness: Harness, telling: Evidence) -> Iterator[Clue]:
     if verdict is None or not trial.wrong:
         return
     path, sides = trial.wrong[0], verdict.sides
-    if lean := verdict.differences.get(path, {}).get("values"):
+    if trial.biased and (lean := verdict.differences.get(path, {}).get("values")):
         yield Clue("precision", None, None, f"in {in_words(path)}, {lean}")
     if verdict.differences:
         return

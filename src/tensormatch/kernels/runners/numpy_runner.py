@@ -24,16 +24,18 @@ class NumpyRunner(Runner):
         arrays = call.arrays
         if call.wide is not None:
             arrays = {path: array.view(WideArray) for path, array in arrays.items()}
-        returned = flattened(function(*call.arguments(arrays)))
-        for path, value in returned.items():
-            if isinstance(value, WideArray):
-                returned[path] = np.asarray(value)
-        return Outputs(returned, {p: call.arrays[p] for p in call.mutable}, {}, {})
+        arguments = call.arguments(arrays)
+        returned = flattened(function(*arguments))
+        return Outputs(_plain(returned), _plain(call.mutated(arguments)), {}, {})
 
     @contextmanager
     def watching(self, filler: Filler) -> Iterator[list[str]]:
         with poisoned_allocations(filler):
             yield []
+
+
+def _plain(results: dict[str, Any]) -> dict[str, Any]:
+    return {path: np.asarray(x) if isinstance(x, WideArray) else x for path, x in results.items()}
 
 
 def create(framework: Framework, device: Any, specification: Specification) -> Runner:

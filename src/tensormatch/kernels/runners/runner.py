@@ -37,6 +37,8 @@ class Call(NamedTuple):
     """The type in which to compute instead, whatever casts the function has."""
     mutable: list[str]
     """The paths of the arrays that count as outputs."""
+    mutated: Callable[[list[Any]], dict[str, Any]]
+    """Finds those in the arguments after a call, which may have put others in a container."""
     differentiated: list[str] | None
     """The paths whose gradients are wanted, besides a module's; ``None`` for no backward pass."""
     unreturned: list[str]

@@ -63,7 +63,7 @@ class TorchRunner(Runner):
 
     def snapshot(self, output: Any) -> Any:
         is_tensor = isinstance(output, torch.Tensor)
-        return output.detach().clone() if is_tensor else super().snapshot(output)
+        return _copy(output) if is_tensor else super().snapshot(output)
 
     def placement(self, array: torch.Tensor) -> Placement | None:
         return None if array.is_contiguous() else Placement(array.stride())
@@ -101,6 +101,7 @@ class TorchRunner(Runner):
                 stack.enter_context(torch.enable_grad())
             parameters = self._lend_weights(stack, module_behind(function), call)
             arrays, leaves = _tracked(call)
+            arguments = call.arguments(arrays)
             if "torch._dynamo" in sys.modules:
                 stack.enter_context(torch._dynamo.config.patch(recompile_limit=_RECOMPILATIONS))
             if self.device.type == "cuda":  # Triton launches on the current device.
@@ -111,8 +112,8 @@ class TorchRunner(Runner):
                 self._computing(call),
                 _saving(call.saved_error),
             ):
-                returned = flattened(function(*call.arguments(arrays)))
-            mutated = {path: arrays[path] for path in call.mutable}
+                returned = flattened(function(*arguments))
+            mutated = call.mutated(arguments)
             state = {parameter_path(name, call): tensor for name, tensor in written.items()}
             if call.differentiated is None:
                 changed = _detached(mutated) | state
@@ -122,7 +123,7 @@ class TorchRunner(Runner):
             kept, kept_inputs = _detached(returned, copy=True), _detached(mutated, copy=True)
             leaves |= {path: each for path, each in parameters.items() if each.requires_grad}
             ends = dict(returned or mutated)
-            for path in call.unreturned:
+            for path in filter(mutated.__contains__, call.unreturned):
                 ends[joined("input", path) if path in returned else path] = mutated[path]
             gradients = self._gradients(ends, leaves, call)
             detached = not any(getattr(end, "requires_grad", False) for end in ends.values())
@@ -227,9 +228,15 @@ def _saving(error: float) -> Any:
     return torch.autograd.graph.saved_tensors_hooks(pack, lambda t: t) if error else ExitStack()
 
 
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.dtype is torch.bool and _is_plain(tensor):  # A clone would turn poison into True.
+        return tensor.view(torch.uint8).clone().view(torch.bool)
+    return tensor.detach().clone()
+
+
 def _detached(outputs: dict[str, Any], copy: bool = False) -> dict[str, Any]:
     def detach(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.detach().clone() if copy else tensor.detach()
+        return _copy(tensor) if copy else tensor.detach()
 
     return {p: detach(v) if isinstance(v, torch.Tensor) else v for p, v in outputs.items()}
 
