@@ -209,3 +209,13 @@ def test_a_fill_that_depends_on_the_type_is_no_rounding_error(dtype):
     assert tm.check_kernel(masked, masked, *ROWS, dtype=dtype).ok
     assert not failure(lambda x: masked(x * 1.1), masked, *ROWS, dtype=dtype).ok
     assert not failure(lambda x: masked(x, 41), masked, *ROWS, dtype=dtype).ok
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float32])
+def test_either_of_two_tied_values_may_be_chosen_but_not_both(dtype):
+    def first(x):
+        return nn.functional.one_hot(x.argmax(1), x.shape[1]).to(dtype)
+
+    inputs = {"x": lambda R, N: torch.randint(1, 40, (R, N)).float()}
+    assert tm.check_kernel(lambda x: first(x.flip(1)).flip(1), first, inputs, ROWS[1]).ok
+    assert not failure(lambda x: (x == x.amax(1, True)).to(dtype), first, inputs, ROWS[1]).ok

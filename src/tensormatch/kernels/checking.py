@@ -59,8 +59,9 @@ def check_kernel(
         dtype: The type of the random tensors and of a module's weights, or a list of types.
         backend: ``"torch"``, ``"numpy"`` or ``"jax"``.
         device: Where to put the inputs, in the backend's own spelling.
-        grad: Whether to also compare the gradients of the random tensors and of a module's
-            parameters. Their paths are ``grad.`` and the label or the parameter's name.
+        grad: Whether to also compare the gradients of the random tensors, of other inputs that
+            require grad, and of a module's parameters. Their paths are ``grad.`` and the label or
+            the parameter's name.
         mutates: The labels of the inputs that the kernel may overwrite, as the reference does.
             They are compared as outputs. Any other change to an input fails.
         seed: Decides every random value. The same seed gives the same report.

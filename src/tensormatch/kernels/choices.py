@@ -23,6 +23,34 @@ _SMALL_TIE, _SIZING_PAIRS = 12, 16
 """A tie among fewer is drawn out. It takes this many pairs to tell that one is larger."""
 _JUMP = 8
 """A move is a jump if it is this many times the move under the opposite nudge."""
+_BALANCED, _UNBALANCED = 1e-3, 0.25
+"""The sum of some jumps, as a share of their sizes, up to which they cancel, and from which not."""
+
+
+class _Totals:
+    """The lines, along any axis, whose sum no jump has changed, as in a mask of the top k.
+
+    Each tied value may be the chosen one there, but not all of them at once.
+    """
+
+    def __init__(self, axes: int) -> None:
+        self._kept: list[np.ndarray | bool] = [True] * axes
+
+    def add(self, jumps: np.ndarray) -> None:
+        for axis, kept in enumerate(self._kept):
+            self._kept[axis] = kept & _cancel(jumps, axis, _BALANCED)
+
+    def allow(self, jumps: np.ndarray) -> np.ndarray:
+        """Where these jumps keep the sums too."""
+        allowed = np.ones(jumps.shape, bool)
+        for axis, kept in enumerate(self._kept):
+            allowed &= np.logical_not(kept) | _cancel(jumps, axis, _UNBALANCED)
+        return allowed
+
+
+def _cancel(jumps: np.ndarray, axis: int, share: float) -> np.ndarray:
+    total, size = (each.sum(axis, keepdims=True) for each in (jumps, np.abs(jumps)))
+    return np.asarray(~(np.abs(total) > share * size))
 
 
 class Choices:
@@ -31,7 +59,8 @@ class Choices:
     def __init__(self, actual: np.ndarray, exact: np.ndarray, unit: float) -> None:
         """``unit`` is the relative error of a rounding of the output."""
         self._actual, self.exact = actual, exact
-        self.nearest = exact.copy()
+        self.nearest = self._offered = exact.copy()
+        self._totals = _Totals(exact.ndim)
         self.jumps = False
         """Whether the output is known to hold choices."""
         self._unit = unit
@@ -58,7 +87,9 @@ class Choices:
         smooth = np.where(np.isfinite(smooth), smooth, 0)
         self._squares, self._pairs = self._squares + smooth**2, self._pairs + 1
         for result, move in zip((one, other), moves, strict=True):
-            self._offer(result, move > _JUMP * smooth + self._unit * np.abs(self.exact))
+            jumped = move > _JUMP * smooth + self._unit * np.abs(self.exact)
+            self._totals.add(np.where(jumped, result - self.exact, 0))
+            self._offer(result, jumped)
             self.jumps |= bool(np.any(move > _JUMP * smooth + 4 * self._step))
 
     def add_coarse(self, one: np.ndarray, other: np.ndarray) -> None:
@@ -66,6 +97,7 @@ class Choices:
         jump = np.abs(one + other - 2 * self.exact)  # The smooth parts cancel.
         error = self._actual - self.exact
         reached = self.exact + error * np.minimum(jump / np.abs(error), 1)
+        self._totals = _Totals(0)  # These jumps have no sign.
         self._offer(reached, jump > self._step)
         self.jumps |= bool(np.any(jump > 4 * self._step))
 
@@ -74,8 +106,12 @@ class Choices:
         self._errors = np.fmax(self._errors, errors)
 
     def _offer(self, values: np.ndarray, where: np.ndarray) -> None:
-        nearer = np.abs(self._actual - values) < np.abs(self._actual - self.nearest)
-        self.nearest = np.where(where & nearer, values, self.nearest)
+        nearer = np.abs(self._actual - values) < np.abs(self._actual - self._offered)
+        self._offered = np.where(where & nearer, values, self._offered)
+        self._choose(self._offered)
+
+    def _choose(self, values: np.ndarray) -> None:
+        self.nearest = np.where(self._totals.allow(values - self.exact), values, self.exact)
 
 
 class IntegerChoices(Choices):
@@ -111,6 +147,7 @@ class IntegerChoices(Choices):
         actual = self._actual
         for result in (one, other):
             self._seen = self._seen | (actual == result)
+            self._totals.add(result - self.exact)
             self._distinct = self._distinct and not _repeats(result).any()
         # A tie among hundreds cannot be drawn out, so the range of the draws stands for it.
         more = (self._highest - self._lowest) // 4
@@ -121,7 +158,7 @@ class IntegerChoices(Choices):
         right = self._seen | (is_large & (low <= actual) & (actual <= high))
         if self._distinct:
             right = right & ~_repeats(actual)
-        self.nearest = np.where(right, actual, self.exact)
+        self._choose(np.where(right, actual, self.exact))
 
 
 def explore(
