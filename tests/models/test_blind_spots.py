@@ -52,6 +52,12 @@ WRONG_OUTPUTS = {
     "reshaped": (lambda h: h.reshape(12, 2, 32), lambda h: h),
     "right only second": (lambda h: (h * 2, h), lambda h: (h,)),
     "short beside a cache": (lambda h: (h, h[0, 1:]), lambda h: (h, h[0], with_cache(h))),
+    "short where one is dropped": (lambda h: (h, h.sin()[:, 1:]), lambda h: (h, h.sin(), h[0])),
+    "narrow where one is dropped": (lambda h: (h, h[0, :, 1:]), lambda h: (h, h[0], h.sum())),
+    "short cache that has moved": (
+        lambda h: (h, (h.sin(), h.cos()[:, 1:])),
+        lambda h: (h, h.sum(), (h.sin(), h.cos())),
+    ),
     "texts": (lambda h: (h, ["cat", "a"]), lambda h: (h, ["cat", "dog"])),
     "set": (lambda h: (h, {1, 2}), lambda h: (h, {1, 3})),
 }
@@ -69,6 +75,11 @@ def test_an_output_that_both_return_must_match(name):
 def test_a_cache_may_be_padded_or_reordered(store):
     port = returning(lambda h: (h, (store(h.sin()), store(h.cos()))))
     assert tm.compare_models(port, returning(with_cache), X).ok
+
+
+def test_each_model_may_have_side_outputs_of_its_own():
+    reference = returning(lambda h: (h, h.sin(), h.argmax(-1)))
+    assert tm.compare_models(returning(lambda h: (h, h.sum())), reference, X).ok
 
 
 def test_empty_outputs_do_not_pass_quietly():
@@ -194,6 +205,32 @@ def test_a_layer_that_is_not_quantized_gets_no_noise_of_quantization():
     assert tm.compare_models(port, reference, X).faulty == ["b"]
 
 
+@pytest.mark.parametrize(("bits", "factor"), [(4, 7 / 8), (4, 15 / 16), (8, 127 / 128)])
+def test_a_factor_is_not_the_noise_of_quantization(bits, factor):
+    port = copy.deepcopy(reference := Model(plain, width=64))
+    port.b = Quantized(port.b, bits)
+    assert tm.compare_models(port, reference, X).ok
+    port.b.scale *= factor
+    assert tm.compare_models(port, reference, X).faulty == ["b"]
+
+
+def test_a_lost_bias_is_not_the_noise_of_quantization():
+    reference = Model(plain, width=64)
+    reference.b.bias.data /= 3
+    port = copy.deepcopy(reference)
+    port.b = Quantized(port.b, 4)
+    port.b.bias = None
+    assert "minus its bias" in tm.compare_models(port, reference, X).reason
+
+
+def test_a_quantized_layer_hides_no_fault_in_its_input():
+    def model(approximate):
+        return Model(lambda m, x: m.a(functional.gelu(m.b(x), approximate=approximate)))
+
+    assert tm.compare_models(quantized(model("none")), model("none"), X).ok
+    assert tm.compare_models(quantized(model("tanh")), model("none"), X).faulty == [""]
+
+
 def test_a_tied_weight_may_be_quantized_in_one_place():
     reference = Model(plain)
     reference.b.weight = reference.a.weight
@@ -234,6 +271,31 @@ def test_a_mapping_may_not_end_with_a_value_of_another_shape():
         assert tm.compare_models({"a": hidden, "other": X[..., :7].exp()}, expected, X).ok
         assert not tm.compare_models({"a": hidden, "b": logits[..., 1:]}, expected, X).ok
         assert not tm.compare_models({"a": hidden, "last": logits[:, -1].cos()}, expected, X).ok
+
+
+def test_a_mapping_may_end_with_the_logits_of_the_last_token():
+    reference = Model(plain, width=50)
+    hidden, logits = reference.a(X).detach(), reference(X).detach()
+    saved, last = {"a": hidden, "b": logits}, logits[:, -1]
+    for expected in reference, tm.record(reference, X), saved, saved | {"loss": logits.mean()}:
+        dump = {"h": hidden, "last": last, "token": last.argmax(-1), "chances": last.softmax(-1)}
+        assert tm.compare_models(dump, expected, X).ok
+        for wrong in last * 1.01, logits[:, 0], last.cos().flatten(), logits[..., 1:]:
+            assert not tm.compare_models({"h": hidden, "last": wrong}, expected, X).ok
+
+
+def test_a_mapping_may_not_have_the_result_in_another_order():
+    reference = Model(plain, width=50)
+    hidden, swapped = reference.a(X).detach(), reference(X).detach().roll(25, -1)
+    for end in {"y": swapped}, {"b": swapped}, {"y": functional.pad(swapped, (0, 14))}:
+        assert not tm.compare_models({"h": hidden, **end}, reference, X).ok
+
+
+def test_a_mapping_may_end_with_a_few_scores():
+    reference = Model(lambda model, x: model.b(model.a(x).mean(1)), width=3)
+    hidden, scores = reference.a(X).detach(), reference(X).detach()
+    assert tm.compare_models({"h": hidden, "y": scores}, reference, X).ok
+    assert not tm.compare_models({"h": hidden, "y": scores * 1.01}, reference, X).ok
 
 
 def test_a_mapping_may_not_have_a_wrong_second_output():

@@ -161,7 +161,8 @@ def _unpaired(findings: Findings, judge: Judge) -> Iterator[Entry]:
     lost = {fault.lost for fault in findings.faults}
     for site in sites:
         is_frozen = site.place.kind == "weight gradient" and not site.variable
-        if site.place.kind in _LISTED and not (site in lost or is_frozen or _entry(site)):
+        is_listed = site.place.kind in _LISTED and not (is_frozen or site.is_last_token)
+        if is_listed and not (site in lost or _entry(site)):
             needed = not optional and [site] == results[:1]
             side = Side("tensor", site.shape)
             yield Entry(str(site.place), "missing", ignored=not needed, expected=side)

@@ -62,6 +62,10 @@ class Counterparts:
         for part, other in _in_line(list(wanted), list(slots)):
             if part not in paired and slots[other] not in taken and "." not in part:
                 paired[part] = slots[other]
+        for other, slot in slots.items():
+            left = (part for part in wanted if part not in paired and slot not in paired.values())
+            alike = (p for p in left if _is_misshapen(other, slot.value.view, p, wanted[p].view))
+            paired |= dict.fromkeys(islice(alike, 1), slot)
         return paired
 
     def facing(self, wanted: Wanted, value: Value, site: Site, any_order: bool) -> Match:
@@ -102,9 +106,12 @@ class Counterparts:
 
     def by_value(self, wanted: Wanted, cursor: int, hints: Iterable[Value] = ()) -> Match | None:
         """The port's nearest value, if it is related. ``hints`` may hold it as a part."""
-        if wanted.view.size < FEW or wanted.kind == "other":
+        is_few = wanted.view.size < FEW  # But a mapping's result can be found in no other way.
+        if wanted.kind == "other" or not wanted.view.size or (is_few and self.trace.outputs):
             return None
         best = self.pool.nearest(wanted)
+        if is_few:
+            return best if best and best.score < _NEAR else None
         if wanted.kind == "float":
             whole = (value for value in hints if not isinstance(value.view, Sample))
             for value in chain(whole, self._following(wanted, cursor)):
@@ -112,6 +119,13 @@ class Counterparts:
                     break
                 best = best_of([best, *self.pool.within(wanted, value)])
         return best if best and best.score < RELATED else None
+
+    def as_last_token(self, wanted: Wanted) -> Match | None:
+        """As `by_value`, but among values that hold one token only."""
+        shapes = ((value, value.view.shape or (1,)) for value in self.trace.values)
+        rows = math.prod(wanted.shape[:-1])
+        values = [value for value, shape in shapes if rows in (math.prod(shape[:-1]), shape[-1])]
+        return Counterparts(Trace(values=values)).by_value(wanted, -1)
 
     def _following(self, wanted: Wanted, cursor: int) -> Iterator[Value]:
         """The next few values that are large enough. A mapping has no order, so there all count."""
@@ -193,6 +207,16 @@ def _in_line(own: list[str], offered: list[str]) -> Iterator[tuple[str, str]]:
     if len(outer) == len(port_outer) and not any(map(_is_name, (*outer, *port_outer))):
         return zip([*own[:1], *outer], [*offered[:1], *port_outer], strict=False)
     return zip(own[:1], offered[:1], strict=False)
+
+
+def _is_misshapen(part: str, view: View, own_part: str, own: View) -> bool:
+    """Whether an output without a partner is that one of the reference, but for its shape."""
+    if part.partition(".")[2] != own_part.partition(".")[2] or kind_of(view) != kind_of(own):
+        return False
+    if view.shape[-1:] == own.shape[-1:]:
+        return not ("." in part and _is_name(part) and _is_name(own_part))
+    is_placed = part.isdecimal() and own_part.isdecimal()
+    return is_placed and len(view.shape) == len(own.shape) and view.shape[:-1] == own.shape[:-1]
 
 
 def _group(view: View) -> tuple[str, int]:

@@ -1,9 +1,11 @@
 """`Findings`: what a comparison of two models found, before it is put into words."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from tensormatch.check.options import Options
+from tensormatch.core.boxes import Shape
 from tensormatch.core.errors import Error
 from tensormatch.models.matching.blame import Fault
 from tensormatch.models.matching.precision import Precision
@@ -47,6 +49,13 @@ def names_of(trace: Trace, order: Iterable[str], options: Options) -> dict[str, 
     return {own.get(name, name): path for name, path in names.items()}
 
 
+def ends_of(sites: Sequence[Site]) -> list[Site]:
+    """The reference's results. A mapping's are its last floats, and any tokens or loss after."""
+    whole = [site for site in sites if not site.is_last_token]
+    last = max((place for place, site in enumerate(whole) if site.variable), default=0)
+    return [site for site in whole if site.is_public] or whole[last:]
+
+
 def require_accounted(sites: Sequence[Site], port: Trace) -> None:
     """Fail a mapping with a value that matches nothing, where the reference's last ones are lost.
 
@@ -57,25 +66,43 @@ def require_accounted(sites: Sequence[Site], port: Trace) -> None:
         return
     taken = {site.match.value for site in sites if site.match}
     spare, sound = [value for value in port.values if value not in taken], healed(sites)
-    lost = [s for s in sites if s.variable and not (s.match or s.echo_of or s in sound)]
+    whole = (site for site in sites if not site.is_last_token)
+    lost = [s for s in whole if s.variable and not (s.match or s.echo_of or s in sound)]
     widths = {site.shape[-1:] for site in sites if site.match}
-    for place, end in enumerate([site for site in sites if site.is_public] or sites[-1:]):
+    for place, end in enumerate(ends_of(sites)):
         made = end.echo_of or end
-        if end.match or made.match or made in sound:
+        parts = (site.match for site in sites if site.is_last_token and end in site.sources)
+        match = end.match or made.match or next(parts, None)
+        if match and match.layout and end.is_public and isinstance(match.layout.picked, tuple):
+            _refuse(end, f"{match.value.origin} has its values in another order")
+            return
+        if match or made in sound:
             continue
         like = [made] if place else lost
         sizes, names = {site.size for site in like}, {str(site.place) for site in like}
-        width = {end.shape[-1:]} - widths  # A runtime may keep the logits of one token only.
         suspects = [
             value.origin
             for value in spare
-            if value.view.size in sizes or value.origin in names or value.view.shape[-1:] in width
+            if value.view.size in sizes
+            or value.origin in names
+            or _is_as_wide(value.view.shape, end.shape, widths)
         ]
         if suspects:
-            entry = Entry(str(end.place), expected=Side("tensor", end.shape))
             listed = ", ".join(suspects[:3])
-            entry.fail(
-                "values", f"nothing in actual matches it, and nothing in expected matches {listed}"
-            )
-            end.verdict = Verdict(entry, float("inf"))
+            _refuse(end, f"nothing in actual matches it, and nothing in expected matches {listed}")
             return
+
+
+def _is_as_wide(shape: Shape, end: Shape, others: set[Shape]) -> bool:
+    """Whether it may be the logits of some tokens, or those of a padded or shortened vocabulary."""
+    if not (shape and end) or end[-1:] in others:
+        return False
+    if len(end) > 2 and math.prod(shape) * end[-2] == math.prod(end):
+        return True
+    return shape[-1:] not in others and abs(shape[-1] - end[-1]) <= end[-1] / 3
+
+
+def _refuse(end: Site, reason: str) -> None:
+    entry = Entry(str(end.place), expected=Side("tensor", end.shape))
+    entry.fail("values", reason)
+    end.verdict = Verdict(entry, math.inf)

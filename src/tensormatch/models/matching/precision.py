@@ -1,5 +1,6 @@
 """How precisely a port computes, which decides how much error rounding explains."""
 
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ from tensormatch.core.dtypes import DTYPES, DType
 from tensormatch.core.sampling import sample_points
 from tensormatch.core.view import View
 from tensormatch.models.traces.samples import Sample
-from tensormatch.models.traces.trace import Quantized, Trace
+from tensormatch.models.traces.trace import COARSE, Quantized, Trace, Value
 
 FLOAT32_ROUNDING = 2.0**-24
 FILL = 9e3
@@ -22,6 +23,8 @@ _UNITS = {
 }
 _NORM_UNIT = 8 * FLOAT32_ROUNDING
 """A norm adds up few values and shares that error along a row. A wrong epsilon is about 2e-6."""
+_STRAY = 5
+"""Under autocast, far more than one value in this many has half precision."""
 _VARIED = 48
 """This many different values do not lie on a narrow type's grid by chance."""
 
@@ -46,6 +49,9 @@ class Precision(NamedTuple):
         return _NORM_UNIT if norm and dtype.name == "float32" else _UNITS[dtype.name]
 
 
+FLOAT32 = Precision(DTYPES["float32"])
+
+
 def coarsest(*types: DType | None) -> DType:
     """Of the float types in which models compute. It is float64 if there is none."""
     names = [dtype.part.name for dtype in types if dtype and dtype.part.name in _UNITS]
@@ -61,13 +67,25 @@ def precision_of(trace: Trace, *others: DType | None) -> Precision:
     return Precision(coarsest(*types, *others), trace.quantized)
 
 
+def before_rounding(trace: Trace) -> list[Value]:
+    """The values of a run up to the first that half precision or quantization may have reached."""
+    values = trace.values
+    halves = {value for value in values if value.view.dtype.grid and value.view.dtype.bits <= 16}
+    # Without the flow, a cast may be hidden anywhere, unless the model hardly ever casts.
+    is_mixed = trace.quantized or _STRAY * len(halves) > len(values)
+    if not trace.has_flow and (trace.outputs is None or is_mixed):
+        return []
+    return list(takewhile(lambda value: not (value in halves or COARSE in value.sources), values))
+
+
 def typical_size(view: View) -> float:
     """The size of most of the values, whatever a few large ones are."""
     if not (view.dtype.grid and view.size):
         return 0.0
-    carriers = (
-        view.carriers if isinstance(view, Sample) else view.take(sample_points(view.shape, 256))
-    )
+    if isinstance(view, Sample):
+        carriers = view.carriers
+    else:
+        carriers = view.take(sample_points(view.shape, 256)) if view.shape else view.read().ravel()
     sizes = abs(view.dtype.decode(carriers)).astype(np.float64)
     sizes = sizes[(sizes > 0) & (sizes < FILL)]
     return float(np.median(sizes)) if len(sizes) else 0.0

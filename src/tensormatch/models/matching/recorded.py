@@ -6,17 +6,24 @@ fault is a jump: each value may have a few times the error of those before it.
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from itertools import takewhile
 from typing import NamedTuple
 
 from tensormatch.check.criteria.baseline import Rounding
 from tensormatch.core.view import View
 from tensormatch.models.matching.blame import Fault
-from tensormatch.models.matching.counterparts import Counterparts, mutual, public_parts
+from tensormatch.models.matching.counterparts import FEW, Counterparts, mutual, public_parts
 from tensormatch.models.matching.findings import Findings, names_of, require_accounted
 from tensormatch.models.matching.judging import Judge
 from tensormatch.models.matching.lookup import Wanted
-from tensormatch.models.matching.precision import Precision, precision_of, typical_size
-from tensormatch.models.matching.sites import Kind, Place, Site, Verdict
+from tensormatch.models.matching.precision import (
+    FLOAT32,
+    Precision,
+    before_rounding,
+    precision_of,
+    typical_size,
+)
+from tensormatch.models.matching.sites import Kind, Place, Site, Verdict, last_token
 from tensormatch.models.traces.keys import Key, lineage
 from tensormatch.models.traces.recordings import events
 from tensormatch.models.traces.samples import Sample
@@ -31,6 +38,8 @@ _HEADROOM = 3.0
 """Inner layers, and the outputs of quantized models, may have this many times as much."""
 _CERTAIN = 1e-2
 """A value that was found by its values, and is this near, is the same one."""
+_TRAILING = 4
+"""A mapping's logits are among this many of its last values."""
 
 
 class _Crossing(NamedTuple):
@@ -46,7 +55,7 @@ def compare(port: Trace, reference: Trace, judge: Judge, any_order: bool) -> Fin
     precision = precision_of(port, own.dtype)._replace(quantized=other.quantized or own.quantized)
     views = _matched(port, reference, judge, any_order)
     sites = list(views)
-    _judge_in_order(views, judge, precision)
+    _judge_in_order(views, judge, precision, _fine_start(views, port, reference, precision))
     if port.outputs is None or reference.outputs is None:
         require_accounted(sites, port if port.outputs is None else Trace(values=_results(port)))
     faults = list(_first_fault(sites))
@@ -89,6 +98,7 @@ def _matched(port: Trace, reference: Trace, judge: Judge, any_order: bool) -> di
         for part, each in wanted.items():
             site = Site(Place(keys[part], kind), _owner(key.module, kind, modules), each.shape)
             views[site], site.is_public = each.view, part in public
+            site.variable = each.kind == "float" and each.view.size >= FEW
             site.expected_in_port = kind == "output" and bool(slots) and len(wanted) == 1
             if part in paired:
                 site.firm, site.slot = True, paired[part]
@@ -96,6 +106,12 @@ def _matched(port: Trace, reference: Trace, judge: Judge, any_order: bool) -> di
             elif part in selected and _is_sought(site, each.view, port):
                 site.match = counterparts.by_value(each, cursor)
             cursor = site.match.value.position if site.match else cursor
+    unmatched = takewhile(lambda site: not site.match, reversed(views))
+    ends = [site for site in views if site.is_public] or list(unmatched)[:_TRAILING][::-1]
+    for end in ends if port.outputs is None else ():
+        if judge.selects(end.place.key) and (last := last_token(end, views[end])):
+            site, views[site] = last
+            site.match = counterparts.as_last_token(Wanted(views[site], None))
     nearest = mutual(list(views), lambda site: site.match)
     for site in views:
         if not site.firm and site.place not in nearest:
@@ -115,14 +131,33 @@ def _owner(module: str, kind: Kind, modules: set[str]) -> str:
     return next(path for path in reversed(lineage(module)[:-1]) if not path or path in modules)
 
 
-def _judge_in_order(views: Mapping[Site, View], judge: Judge, precision: Precision) -> None:
-    unit = precision.noise * (2 if precision.is_half else 1)
+def _fine_start(
+    views: Mapping[Site, View], port: Trace, reference: Trace, precision: Precision
+) -> set[Site]:
+    """The sites that come before either model first rounds more coarsely than float32 does."""
+    fine = {id(value.view) for trace in (port, reference) for value in before_rounding(trace)}
+    if not (fine and (precision.is_half or precision.quantized)):
+        return set()
+
+    def is_fine(view: View) -> bool:
+        return view.dtype.bits > 16 if isinstance(view, Sample) else id(view) in fine
+
+    pairs = ((site, views[site], site.match.value.view) for site in views if site.match)
+    return {site for site, *_ in takewhile(lambda pair: all(map(is_fine, pair[1:])), pairs)}
+
+
+def _judge_in_order(
+    views: Mapping[Site, View], judge: Judge, coarse: Precision, fine: set[Site]
+) -> None:
+    unit = 0.0
     doubtful: list[Site] = []  # These fail, but may only resemble their counterparts.
     passed_over: list[Site] = []
     is_settled = False
     for site, expected in views.items():
         if site.match is None:
             continue
+        precision = FLOAT32 if site in fine else coarse
+        unit = max(unit, precision.noise * (2 if precision.is_half else 1))
         site.verdict = _verdict(site, expected, judge, precision, unit)
         is_whole = not isinstance(expected, Sample) and site.place.kind != "input"
         if is_settled:

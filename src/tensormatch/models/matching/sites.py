@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from tensormatch.core.boxes import Shape
 from tensormatch.core.paths import path_pattern
-from tensormatch.core.view import View
+from tensormatch.core.view import ArrayView, View
 from tensormatch.models.matching.lookup import Match
 from tensormatch.models.traces.keys import Key
 from tensormatch.models.traces.trace import Slot, Value
@@ -17,6 +17,7 @@ Kind = Literal[
     "input", "output", "result", "state", "input gradient", "output gradient", "weight gradient"
 ]
 """A ``result`` is an output of the whole model, and ``state`` what it leaves in a buffer."""
+LAST_TOKEN = "<last token>"
 
 
 class Place(NamedTuple):
@@ -65,6 +66,8 @@ class Site:
     """Whether it depends on the model's inputs, as a table of positions does not."""
     ranks: frozenset[int] = frozenset()
     """Those of its module's own parameters."""
+    bias: View | None = None
+    """For the output of a matrix product or convolution, what its module adds."""
     is_leaf: bool = False
     """Whether its module has no submodules."""
     is_public: bool = False
@@ -113,8 +116,17 @@ class Site:
         return self.place.kind == "output" and bool(self.ranks)
 
     @property
+    def channel_axis(self) -> int:
+        is_convolved = len(self.shape) > 3 or max(self.ranks, default=0) > 2
+        return 1 if is_convolved else len(self.shape) - 1
+
+    @property
     def is_gradient(self) -> bool:
         return self.place.kind.endswith("gradient")
+
+    @property
+    def is_last_token(self) -> bool:
+        return self.place.key.part.endswith(LAST_TOKEN)
 
     @property
     def is_norm(self) -> bool:
@@ -143,6 +155,17 @@ class Site:
         return bool(earlier and self.match and earlier.value is self.match.value)
 
 
+def last_token(site: Site, view: View) -> tuple[Site, View] | None:
+    """A site for the last token of a result that is not found whole. A runtime may keep no more."""
+    if site.match or (site.echo_of and site.echo_of.match) or not view.dtype.grid:
+        return None
+    if len(site.shape) not in (2, 3) or site.shape[-2] < 2:
+        return None
+    key, last = site.place.key, ArrayView(view.read()[..., -1:, :].copy(), view.dtype)
+    place = site.place._replace(key=key._replace(part=key.part + LAST_TOKEN))
+    return Site(place, site.owner, last.shape, [site], step=site.step), last
+
+
 def upstream(site: Site) -> Iterator[Site]:
     """The nearest judged sites before ``site``, and all the unjudged ones between."""
     seen, pending = set(site.sources), list(site.sources)
@@ -161,3 +184,24 @@ def healed(sites: Iterable[Site]) -> set[Site]:
         if site.passed or site in found:
             found.update(source for source in site.sources if source.verdict is None)
     return found
+
+
+def remarks_before(value: Value, matched: set[Value]) -> list[str]:
+    """Those on the port's way to ``value`` from the last values that were compared."""
+    remarks, seen, pending = [], {value}, [value]
+    while pending:
+        for source in pending.pop().sources:
+            if isinstance(source, str):
+                remarks.append(source)
+            elif source not in seen and source not in matched:
+                seen.add(source)
+                pending.append(source)
+    return remarks
+
+
+def is_fine(site: Site) -> bool:
+    """Whether no coarse rounding reaches a graph's value from the last ones that were compared."""
+    if not (site.match and site.match.value.sources) or site.follows:
+        return False
+    given = {each.match.value for each in upstream(site) if each.match}
+    return not remarks_before(site.match.value, given)

@@ -1,7 +1,7 @@
 """The checks of a port against a PyTorch reference. None of them may overrule another's failure.
 
 The first compares every layer in the models' own types. The others compare the output of a run
-without hooks, every layer again in float32, and the gradients.
+without hooks, every layer again in float32 or by its limits, and the gradients.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +13,7 @@ from itertools import count
 import torch
 
 from tensormatch.check.criteria.baseline import Rounding
-from tensormatch.core.dtypes import DTYPES, dtype_of
+from tensormatch.core.dtypes import dtype_of
 from tensormatch.core.errors import Error
 from tensormatch.core.progress import progress_bar
 from tensormatch.core.words import counted
@@ -21,10 +21,10 @@ from tensormatch.kernels.inputs import raised
 from tensormatch.models.matching.blame import Blame, Fault
 from tensormatch.models.matching.findings import Findings, names_of, require_accounted
 from tensormatch.models.matching.judging import is_explicit
-from tensormatch.models.matching.precision import Precision, coarsest, precision_of
-from tensormatch.models.matching.sites import Place, Site
+from tensormatch.models.matching.precision import FLOAT32, Precision, coarsest, precision_of
+from tensormatch.models.matching.sites import Place, Site, is_fine
 from tensormatch.models.replay import backward, partners, rechecking
-from tensormatch.models.replay.precisions import NUDGE, ways_for
+from tensormatch.models.replay.precisions import HALF, NUDGE, ways_for
 from tensormatch.models.replay.rounds import Rounds, Ways
 from tensormatch.models.replay.running import Reference, Run
 from tensormatch.models.replay.visitors import Port
@@ -38,7 +38,6 @@ from tensormatch.report.layers import module_in_words
 from tensormatch.report.words import number
 
 Sites = list[Site]
-_FLOAT32 = Precision(DTYPES["float32"])
 _ONLY_WIDE = "this shows only in float32, with the weights of both rounded alike"
 
 
@@ -50,6 +49,7 @@ def compare(request: Request, trace: Trace) -> Findings:
         checks.end_to_end(findings)
         if request.grad:
             checks.gradients(findings)
+        checks.fine_layers(findings)
         findings.unchecked = _why_no_recheck(request, findings.precision)
         is_due = findings.precision.is_half and not is_explicit(request.judge.options)
         if request.recheck == "float32" or (is_due and not findings.unchecked):
@@ -129,6 +129,21 @@ class _Checks:
             remark = "it is right while its layers are watched, but not as you run it"
         findings.add([Fault("", site, remark=remark) for site in sites if site.failed][:1])
 
+    def fine_layers(self, findings: Findings) -> None:
+        """What a graph computes wholly in float32 gets no room for its coarser parts."""
+        precision = self.port.precision
+        is_mixed = self.trace.has_flow and (precision.is_half or precision.quantized)
+        if not is_mixed or float_type(self.reference.root) in HALF:
+            return
+        if not any(site.sources and is_fine(site) for site in findings.sites):
+            return
+        ways = ways_for(self.reference, FLOAT32, self.input_type, dict)
+        port = replace(self.port, precision=FLOAT32)
+        sites = Rounds(self.reference, port, ways, self.progress, precision.noise).settled().sites
+        faults = Blame(sites, self.trace).faults(ignoring={s for s in sites if not is_fine(s)})
+        remark = "the port computes this part in float32"
+        findings.add(fault._replace(remark=remark) for fault in faults)
+
     def in_float32(self, findings: Findings, forced: bool) -> None:
         """With ``forced``, nothing excuses a failure, and an exception is let through."""
         try:
@@ -191,7 +206,7 @@ class _Checks:
         found = rechecking.widened_backward(*self.actual, of_port, self._alike[0], trace)
         if found is None:
             return None
-        port = replace(self._with_gradients(forward, trace, found), precision=_FLOAT32)
+        port = replace(self._with_gradients(forward, trace, found), precision=FLOAT32)
         with self._alike[1].learning() as search:
             ways = Ways(search, [replace(search, nudge=NUDGE)])
             run = self._rounds(port, ways, self.reference._replace(seeds=of_reference)).settled()
@@ -296,7 +311,7 @@ class _Checks:
         of_port, of_reference = self._alike
         trace = Trace(self.trace.store)
         rechecking.widened_trace(*self.actual, of_port.arithmetic(), trace)
-        port = replace(self.port, trace=trace, precision=_FLOAT32)
+        port = replace(self.port, trace=trace, precision=FLOAT32)
         search = of_reference.arithmetic(self.reference.coded(self.port.precision))
         ways = Ways(search, [replace(search, nudge=NUDGE)])
         return trace, self._rounds(port, ways).settled().sites

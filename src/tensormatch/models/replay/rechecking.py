@@ -1,6 +1,6 @@
 """Looks beneath the noise of half precision, by comparing the same two modules in float32."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
-from tensormatch.models.matching.sites import Site, upstream
+from tensormatch.models.matching.sites import Site, remarks_before, upstream
 from tensormatch.models.replay.arithmetic import Arithmetic
 from tensormatch.models.replay.backward import Seeds, run_backward
 from tensormatch.models.replay.partners import Partners, Weights
@@ -219,7 +219,7 @@ def excuse_for(
     unjudged = [each for each in upstream(site) if each.verdict is None]
     remarks = [remark for each in (site, *unjudged) for remark in each.rough]
     if site.match is not None:
-        remarks += _remarks_before(site.match.value, matched)
+        remarks += remarks_before(site.match.value, matched)
     before = first.get(site.place)
     if before is not None and before.passed and _error(site) > 4 * (_error(before) + unit):
         # A fault is no larger for being computed precisely.
@@ -230,16 +230,3 @@ def excuse_for(
 def _error(site: Site) -> float:
     error = site.verdict and site.verdict.entry.rel_l2
     return float("inf") if error is None else error
-
-
-def _remarks_before(value: Value, matched: set[Value]) -> Sequence[str]:
-    """Those on the port's way to ``value`` from the last values that were compared."""
-    remarks, seen, pending = [], {value}, [value]
-    while pending:
-        for source in pending.pop().sources:
-            if isinstance(source, str):
-                remarks.append(source)
-            elif source not in seen and source not in matched:
-                seen.add(source)
-                pending.append(source)
-    return remarks

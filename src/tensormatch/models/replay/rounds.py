@@ -14,14 +14,14 @@ from typing import NamedTuple
 from tensormatch.core.view import View
 from tensormatch.models.matching.counterparts import mutual
 from tensormatch.models.matching.layouts import PLAIN
-from tensormatch.models.matching.sites import Place, Site, healed, upstream
+from tensormatch.models.matching.sites import Place, Site, healed, is_fine, upstream
 from tensormatch.models.replay.arithmetic import Arithmetic
 from tensormatch.models.replay.choices import Chooser, Repeater
 from tensormatch.models.replay.running import Opposite, Reference, Run, Visitor
 from tensormatch.models.replay.visitors import Plan, Port, Repeat, Search
 
 _ROUNDS, _CLAIMING_ROUNDS = 10, 5
-_BETTER, _WORSE = 0.5, 1.5
+_BETTER, _NO_BETTER, _WORSE = 0.5, 0.9, 1.5
 """Factors on a later value's error that show it to be better or worse without the port's value."""
 _NOTICEABLE = 0.05
 """The share of its limit from which an error can be evidence."""
@@ -45,6 +45,8 @@ class Rounds:
     port: Port
     ways: Ways
     progress: Callable[[], None]
+    coarse: float = 0.0
+    """The noise of a graph's coarser layers, if only its float32 ones are being judged."""
 
     def __post_init__(self) -> None:
         self.plan = Plan()
@@ -145,20 +147,32 @@ class Rounds:
                 dropped.add(site)
                 if site.firm and not site.reordered:
                     self.compensated.append(site)
-            elif not (self._is_certain(site, bool(effects)) or _is_confirmed(site, effects)):
+            elif not (self._is_certain(site, effects) or _is_confirmed(site, effects)):
                 dropped.add(site)
         for site in dropped:
             reordering = site.reordered and site.place not in self.plan.reordered
             (self.plan.reordered if reordering else self.plan.dismissed).add(site.place)
         return bool(dropped)
 
-    def _is_certain(self, site: Site, is_used: bool) -> bool:
+    def _is_certain(self, site: Site, without: Mapping[Site, float]) -> bool:
         """Whether the port must have this very value, even if nothing later shows it."""
-        if self.port.trace.outputs is None and not is_used:  # It is where a mapping ends.
+        if self.port.trace.outputs is None and not without:  # It is where a mapping ends.
             return True
         roles = {each.place.role for each in self.compensated}
         is_product = site.place.kind in ("output", "state", "input gradient", "weight gradient")
-        return site.firm and is_product and site.place.role not in roles
+        is_sure = (site.firm and is_product) or self._is_drowned(site, without)
+        return is_sure and site.place.role not in roles
+
+    def _is_drowned(self, site: Site, without: Mapping[Site, float]) -> bool:
+        """Whether its error is too small to show in the next layers, which are far noisier."""
+        coded = self.port.precision.quantized
+        if site.firm and coded and not coded.everything:
+            noise = self.port.precision.noise
+        else:
+            noise = self.coarse if self.coarse and is_fine(site) else 0.0
+        error = site.verdict and site.verdict.entry.rel_l2
+        is_folded = any(without[each] < _NO_BETTER * each.excess for each in without)
+        return bool(error and error < noise) and not (is_folded or site.reordered)
 
     def _excess_without(
         self, run: Run, withheld: Collection[Site], watched: Collection[Site]

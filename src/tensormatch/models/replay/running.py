@@ -15,7 +15,7 @@ from tensormatch.backends import view_of
 from tensormatch.core.view import View
 from tensormatch.kernels.running.torch_widening import uncompiled
 from tensormatch.models.matching.precision import Precision
-from tensormatch.models.matching.sites import Kind, Place, Site
+from tensormatch.models.matching.sites import Kind, Place, Site, last_token
 from tensormatch.models.replay.arithmetic import Arithmetic
 from tensormatch.models.replay.choices import Choice, Chooser, Repeater
 from tensormatch.models.replay.gradients import backward, differentiable, is_continuous
@@ -223,6 +223,9 @@ class Run(Flow):
         site.rough = [source for source in tag.sources if isinstance(source, str)]
         site.ranks = frozenset(weight.ndim for weight in self._weights[place.key.module].values())
         site.is_leaf = not self._modules[place.key.module]._modules
+        if site.has_weights and site.is_leaf and not site.is_norm and self.port.precision.quantized:
+            bias = self._weights[place.key.module].get("bias")
+            site.bias = None if bias is None else view_of(bias)
         self.sites.append(site)
         view = view_of(tensor if self.arithmetic.nudge else self.arithmetic.disturbed(tensor))
         assert view is not None
@@ -256,6 +259,11 @@ class Run(Flow):
                 self.opaque[str(place)] = type(leaf.value).__name__
         require_output(arrivals, self.opaque, "expected")
         self.visitor.visit(arrivals)
+        if not self.port.outputs:  # It is a mapping.
+            for part, (site, view, _) in arrivals.items():
+                if last := last_token(site, view):
+                    self.sites.append(last[0])
+                    self.visitor.visit({part: Arrival(*last)})
 
     def _gradient(self, forward: Site, owner: str, gradient: Tensor | None) -> Tensor | None:
         if gradient is None or gradient.layout is not torch.strided:

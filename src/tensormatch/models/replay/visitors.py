@@ -14,6 +14,7 @@ from tensormatch.models.matching.layouts import PLAIN
 from tensormatch.models.matching.lookup import Match, Wanted
 from tensormatch.models.matching.precision import Precision, typical_size
 from tensormatch.models.matching.sites import Place, Site, Verdict
+from tensormatch.models.matching.trends import trend_in
 from tensormatch.models.replay.partners import Partners
 from tensormatch.models.replay.running import Arrival
 from tensormatch.models.runtimes.torch_state import ARGUMENTS
@@ -27,6 +28,10 @@ _TAIL = 4.0
 """The most by which the noise of one slice may exceed that of the whole."""
 _DRAW = 3.0
 """The noise of one quantized channel, as a multiple of the whole's error on a typical value."""
+_SHARED = 0.4
+"""The share of the noise that may be one factor for all channels, as when a range is clipped."""
+_INPUT_STEPS = 2 / 127
+"""The rounding of one large input scales all channels alike."""
 
 
 @dataclass
@@ -62,6 +67,23 @@ class Port:
     def verdict(self, site: Site, expected: View, yardsticks: Sequence[View] = ()) -> Verdict:
         assert site.match is not None
         actual = site.match.facing(site.shape)
+        verdict = self._by_size(site, actual, expected, yardsticks)
+        entry, is_real = verdict.entry, expected.dtype.kind == actual.dtype.kind == "float"
+        coded = self.precision.quantized
+        if not (coded and yardsticks and is_real and len(site.shape) > 1):
+            return verdict
+        if entry.ok and entry.margin and not isinstance(actual, Sample):
+            least = max(_SHARED * entry.margin.noise, 2 * self.precision.unit())
+            least += _INPUT_STEPS if coded.inputs else 0.0
+            axis, mask = site.channel_axis, self.mask(site)
+            if trend := trend_in(actual, expected, mask, axis, least, site.bias):
+                entry.agreement = None
+                entry.fail("values", trend)
+        return verdict
+
+    def _by_size(
+        self, site: Site, actual: View, expected: View, yardsticks: Sequence[View]
+    ) -> Verdict:
         unit = self.precision.unit(actual.dtype, expected.dtype, norm=site.is_norm)
         judged = partial(self.judge.verdict, site.place, expected=expected, mask=self.mask(site))
         verdict = judged(actual, rounding=Rounding(nudged=yardsticks, unit=unit))
@@ -187,7 +209,10 @@ class Search:
             site.handed_on = True
             return
         hints = [slot.value for slot in slots.values()]
-        match = self.port.counterparts.by_value(wanted, site.cursor, hints)
+        if site.is_last_token:
+            match = self.port.counterparts.as_last_token(wanted)
+        else:
+            match = self.port.counterparts.by_value(wanted, site.cursor, hints)
         if match is None:
             return
         if self.port.is_near(match) or (site.place, match.value) in self.plan.trusted:

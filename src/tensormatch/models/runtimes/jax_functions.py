@@ -13,7 +13,7 @@ from tensormatch.backends import view_of
 from tensormatch.core.imported import is_instance
 from tensormatch.kernels.running.jax_widening import called_jaxpr
 from tensormatch.models.runtimes.inputs import called
-from tensormatch.models.traces.trace import Quantized, Trace
+from tensormatch.models.traces.trace import COARSE, Quantized, Trace
 
 _REARRANGING = {"broadcast_in_dim", "reshape", "squeeze", "transpose", "copy"}
 """Primitives whose results the search for a value can make for itself."""
@@ -27,6 +27,7 @@ class _Held(NamedTuple):
     array: Any
     variable: bool
     """Whether it depends on the inputs. Weights, and what is made of them alone, are not kept."""
+    sources: frozenset[Any] = frozenset()
 
 
 def run_if_jax(function: Any, inputs: Any, trace: Trace) -> bool:
@@ -50,9 +51,9 @@ def run_if_jax(function: Any, inputs: Any, trace: Trace) -> bool:
         return False
     if not traced.jaxpr.eqns:
         return False
-    for array in arrays:
-        _keep(array, "an input", trace)
-    results = _Evaluator(trace).evaluate(traced, [_Held(array, True) for array in arrays])
+    arguments = [_kept(_Held(array, True), "an input", trace) for array in arrays]
+    results, trace.has_flow = _Evaluator(trace).evaluate(traced, arguments), True
+    results = [_kept(held, "", trace) for held in results]  # It may only be rearranged.
     trace.finish(jax.tree.unflatten(jax.tree.structure(shapes), [r.array for r in results]))
     trace.unobserved = Trace(trace.store, quantized=trace.quantized)
     trace.unobserved.finish(flat(*arrays))  # XLA compiles it whole, and may fuse wrongly.
@@ -78,9 +79,18 @@ def _to_jax(array: Any) -> Any:
     return array if view is None else jnp.asarray(view.read().view(view.dtype.to_numpy()))
 
 
-def _keep(array: Any, origin: str, trace: Trace) -> None:
-    if isinstance(getattr(array, "dtype", None), np.dtype) and (view := view_of(array)):
-        trace.add(view, origin)
+def _kept(held: _Held, origin: str, trace: Trace) -> _Held:
+    if isinstance(getattr(held.array, "dtype", None), np.dtype) and (view := view_of(held.array)):
+        return held._replace(sources=trace.add(view, origin).made_from(held.sources))
+    return held
+
+
+def _joined(array: Any, operands: Sequence[_Held]) -> _Held:
+    """The result of an operation."""
+    types = [getattr(each, "dtype", None) for each in (array, *(held.array for held in operands))]
+    is_coarse = any(isinstance(t, np.dtype) and t.itemsize <= 2 and t.kind != "b" for t in types)
+    sources = frozenset([COARSE] if is_coarse else []).union(*(held.sources for held in operands))
+    return _Held(array, any(held.variable for held in operands), sources)
 
 
 def _line_of(equation: Any) -> str:
@@ -127,14 +137,13 @@ class _Evaluator:
         with equation.ctx.manager:
             results = primitive.bind(*(held.array for held in operands), **equation.params)
         results = results if primitive.multiple_results else [results]
-        variable = any(held.variable for held in operands)
-        if variable and primitive.name not in _REARRANGING:
-            for result in results:
-                _keep(result, _line_of(equation), self.trace)
-        return [_Held(result, variable) for result in results]
+        made = [_joined(result, operands) for result in results]
+        if primitive.name in _REARRANGING:
+            return made
+        return [_kept(m, _line_of(equation), self.trace) if m.variable else m for m in made]
 
     def _note_quantization(self, operands: list[_Held]) -> None:
-        for array, variable in operands:
+        for array, variable, _ in operands:
             bits = _QUANTIZED.get(str(getattr(array, "dtype", "")))
             if bits and not variable and array.ndim > 1 and abs(array.astype("float32")).max() > 1:
                 self.trace.quantized = Quantized(bits, inputs=len(operands) > 1)
@@ -156,7 +165,8 @@ class _Evaluator:
             carried, steps[step] = results[:count], results[count:]
         stacked = []
         for series in zip(*(steps[step] for step in sorted(steps)), strict=True):
-            stacked.append(_Held(jnp.stack([held.array for held in series]), series[-1].variable))
-            if series[-1].variable:
-                _keep(stacked[-1].array, "the result of a scan", self.trace)
+            made = _joined(jnp.stack([held.array for held in series]), series)
+            stacked.append(
+                _kept(made, "the result of a scan", self.trace) if made.variable else made
+            )
         return carried + stacked

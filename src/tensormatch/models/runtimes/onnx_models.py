@@ -1,5 +1,6 @@
 """Runs an ONNX file, or the model of an ONNX Runtime session, with every value exposed."""
 
+import copy
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -12,11 +13,13 @@ from tensormatch.formats.contents import library, refuse_pointer
 from tensormatch.formats.io.source import File
 from tensormatch.models.runtimes.onnx_scopes import calls_in, sources_of
 from tensormatch.models.traces.recordings import in_starting_order
-from tensormatch.models.traces.trace import Call, Quantized, Slot, Trace, Value
+from tensormatch.models.traces.trace import COARSE, Call, Quantized, Slot, Trace, Value
 
 _CPU = ["CPUExecutionProvider"]
 _NARROW_TYPES = {2: 8, 3: 8, 17: 6, 19: 5, 21: 4, 22: 4}
 """The bits of each quantized type, or of an integer with as much noise, by its number in ONNX."""
+_FINE_TYPES = {0, 1, 6, 7, 9, 11}
+"""No type, float32, int32, int64, bool and float64."""
 
 
 def run(model: Any, inputs: Any, trace: Trace) -> None:
@@ -51,6 +54,7 @@ def _load(file: File) -> Any:
 
 def _run_exposed(proto: Any, path: str, providers: list[str], inputs: Any, trace: Trace) -> None:
     graph = proto.graph
+    _sort(graph)
     feed, scopes = _feed(graph, inputs), calls_in(graph)
     final = [value.name for value in graph.output]
     origins = dict.fromkeys(feed, "an input")
@@ -70,6 +74,49 @@ def _run_exposed(proto: Any, path: str, providers: list[str], inputs: Any, trace
     trace.finish({name: arrays[name] for name in final})
     trace.quantized = _quantization(graph)
     _add_calls(scopes, values, trace)
+    _add_flow(graph, values)
+    trace.has_flow = True
+
+
+def _sort(graph: Any) -> None:
+    """Put each node after those that it reads. Converters to float16 append their casts instead."""
+    makers = {name: place for place, node in enumerate(graph.node) for name in node.output if name}
+    ranks: dict[int, int] = {}
+    for start in range(len(graph.node)):
+        path = [start]
+        while path:
+            read = (makers.get(name) for name in sources_of(graph.node[path[-1]]))
+            due = next((p for p in read if not (p is None or p in ranks or p in path)), None)
+            if due is None:
+                ranks.setdefault(path.pop(), len(ranks))
+            else:
+                path.append(due)
+    if list(ranks) != sorted(ranks):
+        nodes = [copy.copy(graph.node[place]) for place in ranks]
+        del graph.node[:]
+        graph.node.extend(nodes)
+
+
+def _add_flow(graph: Any, values: dict[str, Value]) -> None:
+    coarse: frozenset[Any] = frozenset([COARSE])
+    sources = {w.name: coarse for w in graph.initializer if w.data_type not in _FINE_TYPES}
+    sources |= {name: frozenset([value]) for name, value in values.items()}
+    for node in graph.node:
+        read = sources_of(node)
+        made = frozenset().union(*(sources.get(name, ()) for name in read))
+        types = [values[name].view.dtype for name in (*read, *node.output) if name in values]
+        is_narrow = any(dtype.bits <= 16 and dtype.kind != "bool" for dtype in types)
+        is_fused = node.domain not in ("", "ai.onnx")  # What it reads may lack a bias, too.
+        if is_narrow or is_fused or any(map(_may_round, node.attribute)):
+            made |= coarse
+        for name in filter(None, node.output):
+            sources[name] = values[name].made_from(made) if name in values else made
+
+
+def _may_round(attribute: Any) -> bool:
+    """Whether it is a narrow constant or cast, or a subgraph, whose values do not show."""
+    number = attribute.i if attribute.name == "to" else attribute.t.data_type
+    return number not in _FINE_TYPES or attribute.HasField("g")
 
 
 def _add_calls(scopes: list[Any], values: dict[str, Value], trace: Trace) -> None:

@@ -1,7 +1,7 @@
 """`Trace`: the values of one run. Every runtime fills one, and every comparison reads one."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 from numbers import Number
@@ -18,6 +18,8 @@ from tensormatch.models.traces.keys import Key
 from tensormatch.models.traces.store import Store
 
 _SAMPLED = 64
+COARSE = "coarser rounding than float32's may reach it"
+"""The remark on a graph's value that is made from half precision or from quantized codes."""
 
 
 @dataclass(eq=False)
@@ -33,6 +35,11 @@ class Value:
     """If the flow of data was followed: the values that it was made from, and remarks."""
     slot: "Slot | None" = None
     """Where a module first returned it."""
+
+    def made_from(self, sources: Iterable[Any]) -> frozenset[Any]:
+        """Note more sources. Returns those of what is computed from this value."""
+        self.sources |= frozenset(sources) - {self}
+        return frozenset([self])
 
 
 @dataclass(eq=False)
@@ -94,6 +101,8 @@ class Trace:
     quantized: Quantized | None = None
     inferred: bool = False
     """Whether `calls` were inferred from a graph, so that their names may mislead."""
+    has_flow: bool = False
+    """Whether it is a graph's, whose values all know their sources."""
     _counts: Counter[str] = field(default_factory=Counter)
     _running: list[Call] = field(default_factory=list)
     _known: dict[Hashable, Value] = field(default_factory=dict)

@@ -1,0 +1,89 @@
+"""Ports that compute in float32 but for one part, whose noise may excuse no other."""
+
+import jax
+import jax.numpy as jnp
+import onnx
+import pytest
+import torch
+from models import nets
+from onnxruntime.quantization import quantize_dynamic
+from onnxruntime.transformers.float16 import convert_float_to_float16
+from torch import nn
+
+import tensormatch as tm
+
+X = torch.randn(2, 12, 32, generator=torch.Generator().manual_seed(1))
+
+
+def mlp(approximate="none"):
+    torch.manual_seed(0)
+    layers = nn.Linear(32, 32), nn.GELU(approximate), nn.Linear(32, 32), nn.Tanh()
+    return nn.Sequential(*layers, nn.Linear(32, 32)).eval()
+
+
+def in_torch(model, place, folder):
+    return lambda x: model[place:](model[:place](x).bfloat16().float())
+
+
+def in_jax(model, place, folder, weights=jnp.float32):
+    def port(x):
+        for at, layer in enumerate(model):
+            x = x.astype(jnp.bfloat16).astype(jnp.float32) if at == place else x
+            if isinstance(layer, nn.Linear):
+                weight, bias = (each.detach().numpy() for each in layer.parameters())
+                x = x @ jnp.asarray(weight.T, weights) + bias
+            else:
+                x = jax.nn.gelu(x, layer.approximate == "tanh") if at == 1 else jnp.tanh(x)
+        return x
+
+    return port
+
+
+def in_onnx(model, place, folder):
+    model.insert(place, nets.Function(lambda x: x.half().float()))
+    return exported(model, folder)
+
+
+def exported(model, folder):
+    nets.export(model, {"input": X}, path := folder / "port.onnx")
+    return path
+
+
+@pytest.mark.parametrize("port", [in_torch, in_jax, in_onnx])
+@pytest.mark.parametrize("place", [1, 4])
+def test_one_cast_gives_other_layers_no_room(port, place, tmp_path):
+    assert tm.compare_models(port(mlp(), place, tmp_path), mlp(), X).ok
+    wrong = mlp()
+    wrong[2 if place == 4 else 4].weight.data *= 1.001
+    assert tm.compare_models(port(wrong, place, tmp_path), mlp(), X).faulty in (["2"], ["4"])
+
+
+@pytest.mark.parametrize("port", [in_torch, in_jax, in_onnx])
+def test_a_late_cast_gives_no_room_against_a_recording(port, tmp_path):
+    recording = tm.record(mlp(), X)
+    assert tm.compare_models(port(mlp(), 4, tmp_path), recording, X).ok
+    assert tm.compare_models(port(mlp("tanh"), 4, tmp_path), recording, X).faulty == ["1"]
+
+
+def test_weights_in_half_precision_keep_their_room():
+    assert tm.compare_models(in_jax(mlp(), 4, None, jnp.bfloat16), mlp(), X).ok
+
+
+def quantize(path):
+    quantize_dynamic(path, path)
+
+
+def halve(path):
+    """This converter leaves the nodes out of order."""
+    model = convert_float_to_float16(onnx.load(path), keep_io_types=True, op_block_list=["Tanh"])
+    onnx.save(model, path)
+
+
+@pytest.mark.parametrize("convert", [quantize, halve])
+def test_the_float32_part_of_a_converted_file_gets_no_room(convert, tmp_path):
+    convert(path := exported(mlp(), tmp_path))
+    report = tm.compare_models(path, mlp(), X)
+    assert report.ok and {layer.path for layer in report.layers} >= set("01234")
+    if convert is quantize:
+        convert(path := exported(mlp("tanh"), tmp_path))
+        assert tm.compare_models(path, mlp(), X).faulty == ["1"]
