@@ -30,6 +30,8 @@ _DRAW = 3.0
 """The noise of one quantized channel, as a multiple of the whole's error on a typical value."""
 _SHARED = 0.4
 """The share of the noise that may be one factor for all channels, as when a range is clipped."""
+_SCALE_ROUNDING = 2.0**-8
+"""One scale for all the weights may be stored in bfloat16."""
 _INPUT_STEPS = 2 / 127
 """The rounding of one large input scales all channels alike."""
 
@@ -73,7 +75,7 @@ class Port:
         if not (coded and yardsticks and is_real and len(site.shape) > 1):
             return verdict
         if entry.ok and entry.margin and not isinstance(actual, Sample):
-            least = max(_SHARED * entry.margin.noise, 2 * self.precision.unit())
+            least = max(_SHARED * entry.margin.noise, 2 * self.precision.unit(), _SCALE_ROUNDING)
             least += _INPUT_STEPS if coded.inputs else 0.0
             axis, mask = site.channel_axis, self.mask(site)
             if trend := trend_in(actual, expected, mask, axis, least, site.bias):
