@@ -264,6 +264,35 @@ def test_large_values_hide_nothing_wherever_they_lie(layout, large, dtype):
     assert not entry.ok and out[entry.worst.at] == 0
 
 
+@pytest.mark.parametrize("fill", [-100, -300])
+@pytest.mark.parametrize("window", [3, 16])
+def test_a_modest_fill_hides_nothing_in_a_window(fill, window):
+    outside = (torch.arange(64)[:, None] - torch.arange(64)).abs() > window
+    out, exact, baseline = (x / 16 + fill * outside for x in product(torch.bfloat16))
+    assert judged(out, exact, baseline).ok
+    assert not judged(torch.where(outside, out, out * 1.05), exact, baseline).ok
+
+
+@pytest.mark.parametrize("given", ["dense", "sparse", "masked"])
+@pytest.mark.parametrize("seed", range(4))
+def test_small_values_count_among_as_many_large_ones(given, seed):
+    kept, is_large = randn(200, 200, seed=seed + 10) > 2.3, randn(200, 200, seed=seed + 20) > 0
+    exact = (randn(200, 200, seed=seed) * torch.where(is_large, 1e3, 1)).double()
+    exact, mask = (exact, kept) if given == "masked" else (exact * kept, None)
+    results = exact.bfloat16(), exact.bfloat16() * is_large, exact, exact.bfloat16()
+    out, wrong, exact, baseline = (x.to_sparse() if given == "sparse" else x for x in results)
+    assert judged(out, exact, baseline, mask=mask).ok
+    assert not judged(wrong, exact, baseline, mask=mask).ok
+
+
+def test_a_probability_may_round_to_one():
+    labels = torch.eye(16, 500)
+    for seed in range(20):
+        logits = randn(16, 500, seed=seed) * 2 + 25 * labels * (randn(16, 1, seed=seed + 100) > 1)
+        exact = logits.double().softmax(-1) - labels
+        tm.assert_close(logits.log_softmax(-1).exp() - labels, exact, baseline=exact.float())
+
+
 def test_the_small_values_of_a_cross_entropy_gradient_count():
     exact = (randn(16, 30_000).softmax(-1) - torch.eye(16, 30_000)).double()
     out = exact.bfloat16()

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensormatch.backends.sparse import SparseView
 from tensormatch.check import attributes, masks
 from tensormatch.check.criteria.tolerances import ANY_FINITE, SUMMED, one_rounding, sum_rounding
 from tensormatch.check.options import Options
@@ -32,7 +33,7 @@ from tensormatch.engine.statistics import Statistics
 
 _ILL_CONDITIONED = 2
 """A lone baseline gets this many times as much, since only nudged inputs show conditioning."""
-_SAMPLE = 64
+_SAMPLE = 256
 """How many values are read to tell whether large ones hide the others."""
 _TRUSTED = 0.05, 0.25
 """A baseline's relative L2 error may be `SUMMED` of its own roundings, within these bounds."""
@@ -240,7 +241,11 @@ def _sample(pair: Pair) -> np.ndarray:
     expected, mask = pair.expected, pair.mask
     if not pair.shape or any(view.sharded or view.sequential for view in (expected, mask) if view):
         return np.zeros(0)
-    points = sample_points(pair.shape, _SAMPLE)
+    if isinstance(expected, SparseView):
+        stored = expected.positions[sample_points(expected.positions.shape, _SAMPLE)]
+        points = np.unravel_index(stored, pair.shape)
+    else:
+        points = sample_points(pair.shape, _SAMPLE)
     sizes = abs(expected.dtype.decode(expected.take(points))).astype(np.float64)
     return sizes[mask.take(points)] if mask else sizes
 

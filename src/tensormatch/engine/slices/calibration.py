@@ -31,6 +31,9 @@ _SPILL, _STRAY = 0.25, 2
 first share of a rounding of the peak, and any one by the second of a rounding of the ceiling."""
 _REACH = 4
 """For that, the ceiling counts as at most this many times the peak."""
+_LOST = 0.01
+"""One value may have canceled from the main tier's size. Outside a tail, that excuses at most this
+share of its own tier's RMS."""
 
 
 class Floors(NamedTuple):
@@ -64,17 +67,18 @@ def calibrate(
 
     ``sample`` has the sizes of a few of its values, and ``bias`` asks to refuse biased rounding.
     """
-    calibrations, canceled = [], 0.0
+    calibrations, canceled, lost = [], 0.0, 0.0
     tiers = tiers_of(scans, sample, floors.absolute)
     for tier, below in zip(tiers, [*tiers[1:], None], strict=True):
         if not tier.is_tail:
             canceled = floors.typical * tier.rms
         if tier.apart and not (below and below.apart):
             calibrations.append(_main(shape, scans, tier, floors, bias))
+            lost = canceled
             continue
         allowance = _allowance(shape, tier, floors)
         if not tier.apart:
-            allowance = _with_spill(allowance, tier, canceled)
+            allowance = _with_spill(allowance, tier, canceled, lost)
         calibrations.append(Calibration([allowance], tier.found, False, tier.is_tail))
     return calibrations
 
@@ -95,12 +99,13 @@ def _main(shape: Shape, scans: Scans, tier: Tier, floors: Floors, bias: bool) ->
     return Calibration([replace(first, noise=noise), *others], tier.found, True, False)
 
 
-def _with_spill(allowance: Allowance, tier: Tier, canceled: float) -> Allowance:
+def _with_spill(allowance: Allowance, tier: Tier, canceled: float, lost: float) -> Allowance:
     """The allowance with room for the noise of the values just above its tier."""
     noise, ceiling = allowance.noise, min(tier.slicing.cutoffs.ceiling, _REACH * tier.peak)
     floor = max(noise.floor, canceled, _SPILL * noise.rounding * tier.peak)
-    noise = noise._replace(floor=floor, stray=_STRAY * noise.rounding * ceiling)
-    return replace(allowance, noise=noise)
+    lost = lost if tier.is_tail else min(lost, _LOST * tier.rms)
+    stray = max(_STRAY * noise.rounding * ceiling, lost)
+    return replace(allowance, noise=noise._replace(floor=floor, stray=stray))
 
 
 def _allowance(shape: Shape, tier: Tier, floors: Floors) -> Allowance:

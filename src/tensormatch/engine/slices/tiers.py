@@ -1,6 +1,6 @@
 """Splits a tensor into tiers by the size of its values, so that large values hide no others.
 
-The top tier is the whole tensor. If a few values dominate a tier, wherever they lie, the next one
+The top tier is the whole tensor. If large values dominate a tier, wherever they lie, the next one
 holds only those far below its peak. That leaves out a mask's fill values, or a large diagonal.
 """
 
@@ -24,10 +24,11 @@ _MOST = 6
 """The most tiers, each of which costs a scan of every operand."""
 _LIGHT_TAILS, _HEAVY_TAILS = 3.5, 10
 """Bounds on the kurtosis, which is 3 for normal noise. Beyond the second, a few values dominate."""
-_AT_THE_PEAK = 0.75
-"""The share of the sum of squares that fill values hold, if they are all alike."""
-_UNDER, _BEYOND = 0.75, 0.25
-"""A sample shows hidden values by this share under the next ceiling, or this one beyond a gap."""
+_CROWDED, _CROWD = 1 / 4, 16
+"""Cancellation spreads values evenly under a ceiling. They have another source if they crowd under
+this share of it, and there are this many."""
+_TELLING, _UNDER = 6, 0.75
+"""A sample shows the spread by this many values under a ceiling. This share of them is too many."""
 _BULK, _FEWEST = 1 / 3, 4
 """Cancellation leaves a smaller share of the values under a ceiling, or fewer of them."""
 _NEARLY_ALL = 0.9
@@ -75,18 +76,23 @@ def tiers_of(scans: Scans, sample: np.ndarray, floor: float) -> list[Tier]:
 
     ``sample`` has the sizes of a few of the values.
     """
-    tiers = [_scanned(scans, Slicing(), 1.0, floor)]
-    while len(tiers) < _MOST and (above := tiers[-1]).peak > floor:
-        if not _may_hide_values(above, sample):
+    tiers = [above := _scanned(scans, Slicing(), 1.0, floor)]
+    for _ in range(_MOST - 1):
+        ceiling, hides = above.peak / _STEP, _hides_values(above, sample)
+        if above.peak <= floor or (hides is False and above.is_even):
             break
-        under = Slicing(cutoffs=Cutoffs(above.peak / _STEP, math.inf))
-        tier = _scanned(scans, under, above.unit, floor)
+        tier = _scanned(scans, Slicing(cutoffs=Cutoffs(ceiling, math.inf)), above.unit, floor)
+        if not tier.peak:
+            break
         has_gap = tier.peak < above.peak / _GAP
-        if not tier.peak or not (has_gap or tier.nonzeros >= max(_BULK * above.nonzeros, _FEWEST)):
+        is_bulk = tier.nonzeros >= max(_BULK * above.nonzeros, _FEWEST)
+        is_crowd = tier.nonzeros >= _CROWD and tier.rms <= _CROWDED * ceiling
+        is_tail = not has_gap and (not is_bulk or _fades(tier, above))
+        above = tier._replace(apart=has_gap and above.apart, is_tail=is_tail)
+        if has_gap or is_bulk or is_crowd:
+            tiers.append(above)
+        elif not hides:  # Otherwise look further down, under the values that canceled.
             break
-        most = _HEAVY_TAILS if tier.nonzeros >= _NEARLY_ALL * above.nonzeros else _LIGHT_TAILS
-        is_tail = not has_gap and tier.kurtosis > most
-        tiers.append(tier._replace(apart=has_gap and above.apart, is_tail=is_tail))
     return tiers
 
 
@@ -104,13 +110,16 @@ def _scanned(scans: Scans, slicing: Slicing, unit: float, floor: float) -> Tier:
     return Tier(slicing, fitting, found if fitting == unit else scans(slicing, fitting))
 
 
-def _may_hide_values(tier: Tier, sample: np.ndarray) -> bool:
-    """Whether the large values are few, or so many and so large that they may be fill values."""
-    if not tier.is_even:
-        return True
-    sizes = sample[(sample > 0) & (sample <= tier.peak)]
-    if len(sizes):  # Fill values need not be alike: a causal and a padding mask add up.
-        under, beyond = (np.mean(sizes < tier.peak / factor) for factor in (_STEP, _GAP))
-        return bool(under >= _UNDER or beyond >= _BEYOND or beyond == under)
-    squares, fourths = totals(tier.found[0])[[SQUARES, FOURTHS]]
-    return bool(fourths > _AT_THE_PEAK * (tier.peak * tier.unit) ** 2 * squares)
+def _hides_values(tier: Tier, sample: np.ndarray) -> bool | None:
+    """Whether cancellation cannot explain the tier's small values. ``None`` if too few are seen."""
+    sizes, ceiling = sample[(sample > 0) & (sample <= tier.peak)], tier.peak / _STEP
+    under = sizes[sizes < ceiling]
+    if len(under) < _TELLING:
+        return None
+    return bool(len(under) >= _UNDER * len(sizes) or np.median(under) < _CROWDED * ceiling)
+
+
+def _fades(tier: Tier, above: Tier) -> bool:
+    if tier.nonzeros >= _NEARLY_ALL * above.nonzeros:
+        return tier.kurtosis > _HEAVY_TAILS
+    return tier.kurtosis > _LIGHT_TAILS or (above.is_tail and above.is_even)
