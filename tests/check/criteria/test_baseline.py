@@ -174,6 +174,20 @@ def test_outliers_and_masks_are_left_out_of_the_slices():
     assert judged(out, exact, baseline, mask=torch.arange(64) != 4).ok
 
 
+@pytest.mark.parametrize("mask", [None, torch.arange(128) < 100])
+def test_outliers_excuse_only_a_few_of_the_small_values(mask):
+    exact, _ = beside_large_values("scattered", 1e3)
+    baseline, is_small = exact.bfloat16(), exact.abs() < 4
+    options = {"outliers": 1e-3, "outlier_atol": 1.0, "mask": mask}
+    assert not judged(
+        torch.where(is_small, baseline * 1.1, baseline), exact, baseline, **options
+    ).ok
+    for count, error, ok in [(5, 0.75, True), (40, 0.75, False), (1, 5.0, False)]:
+        out = baseline.clone()
+        out[40, 8 : 8 + count] += error
+        assert judged(out, exact, baseline, **options).ok is ok
+
+
 def test_a_long_axis_is_judged_in_bins():
     exact = randn(300_007).double()
     exact[:1000] *= 1e4

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import dropwhile
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -28,7 +29,8 @@ from tensormatch.engine.slices import groups
 from tensormatch.engine.slices.allowance import Allowance, Groups
 from tensormatch.engine.slices.calibration import Calibration, Floors, calibrate, without_errors
 from tensormatch.engine.slices.locating import value_limits
-from tensormatch.engine.slices.sums import ERRORS, GROWTH, SQUARES, Slicing, slice_bits
+from tensormatch.engine.slices.sums import COUNT, ERRORS, GROWTH, SQUARES, Slicing, slice_bits
+from tensormatch.engine.slices.tiers import totals
 from tensormatch.engine.statistics import Statistics
 
 _ILL_CONDITIONED = 2
@@ -120,10 +122,16 @@ class Yardsticks:
             pair = self._without_overflows(pair)
             found = scan.slice_sums(pair, criterion, allowance.slicing, unit, scanner)
         margin, strays = allowance.margin(found), allowance.with_strays
-        if not margin.passed and strays is not allowance.slicing and not criterion.outliers:
+        has_outliers = allowance.slicing.cutoffs.outlier < math.inf
+        if not margin.passed and strays is not allowance.slicing and not has_outliers:
+            sparing = allowance.sparing_outliers(found.peak).slicing
             above = scan.slice_sums(pair, criterion, strays, unit, scanner)
             allowance = allowance.excusing(found, above)
             margin = allowance.margin(found)
+            if not margin.passed and criterion.outliers:
+                rest = scan.slice_sums(pair, criterion, sparing, unit, scanner)
+                if _are_outliers(found, rest, self.pair.mask, criterion):
+                    found, margin = rest, allowance.margin(rest)
         allowance = replace(allowance, slicing=strays)  # A cause must fit the large values too.
         rtol, atol, extra_atol = value_limits(allowance, found, margin)
         criterion = criterion._replace(rtol=rtol, atol=min(atol, ANY_FINITE), allowance=allowance)
@@ -160,9 +168,10 @@ class Yardsticks:
             for tier in tiers:
                 if not tier.is_tail:
                     self._require_accurate(baseline, tier, tiers[0].found[0].peak, scanner)
-        if criterion.outliers:  # They are counted once, so against one limit.
-            main = [tier for tier in tiers if tier.is_main][-1]
-            return [each.sparing_outliers(main.found[0].peak) for each in main.allowances]
+        if criterion.outliers:  # The main tier's limit counts them, and spares the fill values.
+            main, *lower = dropwhile(lambda tier: not tier.is_main, tiers)
+            spared = [each.sparing_outliers(main.found[0].peak) for each in main.allowances]
+            tiers = [main._replace(allowances=spared), *lower]
         return [allowance for tier in tiers for allowance in tier.allowances]
 
     def _require_accurate(
@@ -216,6 +225,15 @@ class Yardsticks:
         """The signs of the expected values that one more rounding takes past a type's range."""
         largest = dtype.grid.max * (1 - dtype.grid.rounding) if dtype.grid else math.inf
         return _signs_beyond(self.pair.expected, largest)
+
+
+def _are_outliers(
+    found: Statistics, rest: Statistics, mask: View | None, criterion: Criterion
+) -> bool:
+    """Whether the values that a tier's scan has beyond ``rest`` may be outliers."""
+    compared = sparse.count_true(mask) if mask else math.prod(found.shape)
+    few = (totals(found) - totals(rest))[COUNT] / compared <= criterion.outliers
+    return bool(few and found.max_excess <= criterion.outlier_atol)
 
 
 def _fitted(yardstick: View, pair: Pair, options: Options) -> View:
