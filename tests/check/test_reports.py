@@ -3,6 +3,9 @@ import gc
 import pickle
 import unittest
 import weakref
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from multiprocessing import get_context
 
 import jax.numpy as jnp
 import numpy as np
@@ -108,10 +111,28 @@ def test_a_skip_in_a_group_does_not_swallow_collected_failures():
 
 
 def test_collect_keeps_failures_beside_another_exception():
-    with pytest.raises(KeyError) as caught, tm.collect() as check:
+    with pytest.raises(tm.MismatchError) as caught, suppress(MemoryError), tm.collect() as check:
         check.close(1.0, 2.0)
-        raise KeyError("lost")
+        raise MemoryError
+    assert isinstance(caught.value.__context__, MemoryError)
+    with pytest.raises(MemoryError), tm.collect() as check:
+        check.close(1.0, 1.0)
+        raise MemoryError
+
+
+@pytest.mark.parametrize("stop", [KeyboardInterrupt, pytest.exit.Exception])
+def test_collect_lets_a_run_be_stopped(stop):
+    with pytest.raises(stop) as caught, tm.collect() as check:
+        check.close(1.0, 2.0)
+        raise stop
     assert "1 of 1 check failed" in caught.value.__notes__[0]
+
+
+def test_collect_loses_no_failure_in_another_process():
+    with tm.collect() as check, ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        assert pool.submit(check.close, X, X).result()
+        with pytest.raises(tm.MismatchError):
+            pool.submit(check.close, X + 1, X).result()
 
 
 def test_pytest_hides_our_frames(pytester):

@@ -128,4 +128,4 @@ def test_tensor_check_fails_the_test_at_its_end(pytester, session):
     result.stdout.fnmatch_lines(
         ["E*2 of 3 checks failed", "*check 1 at *.py:4*", "*check 3 at *.py:6*"]
     )
-    result.stdout.fnmatch_lines(["E*KeyError: 'crash'", "E*Before that, 1 of 1 check failed"])
+    result.stdout.fnmatch_lines(["E*KeyError: 'crash'", "E*MismatchError: 1 of 1 check failed"])

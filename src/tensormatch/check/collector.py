@@ -1,5 +1,6 @@
 """`collect`: checks that go on after a failure, and raise them all at the end."""
 
+import os
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -23,6 +24,7 @@ class Collector:
 
     def __init__(self) -> None:
         self._open = False
+        self._original = os.getpid(), id(self)
         self._checks = 0
         self._failures: list[tuple[str, Report]] = []
 
@@ -38,9 +40,9 @@ class Collector:
         self._checks, self._failures = 0, []
         if error is None:
             return
-        if isinstance(raised, Exception | KeyboardInterrupt) and not _skips(raised):
+        if raised is not None and _ends_the_run(raised):
             raised.add_note(f"Before that, {error}")
-        else:  # A skip or a clean exit must not hide the failures.
+        else:  # Any other exception may be caught, expected or taken for a skip.
             raise error
 
     @takes_options()
@@ -69,6 +71,8 @@ class Collector:
         self._checks += 1
         report = failure(actual, expected, options)
         if report is not None:
+            if self._original != (os.getpid(), id(self)):  # A worker's copy never exits.
+                raise MismatchError(report)
             caller = sys._getframe(2)
             place = f"{Path(caller.f_code.co_filename).name}:{caller.f_lineno}"
             self._failures.append((f"check {self._checks} at {place}", report))
@@ -87,20 +91,19 @@ class Collector:
         return MismatchError(Report(entries, msg=title), "\n\n".join([title, *texts]))
 
 
-def _skips(raised: BaseException) -> bool:
-    """Whether this is, or holds, unittest's skip. pytest's own is no `Exception`."""
-    if isinstance(raised, BaseExceptionGroup):
-        return any(map(_skips, raised.exceptions))
-    return is_instance(raised, "unittest", "SkipTest")
+def _ends_the_run(raised: BaseException) -> bool:
+    return isinstance(raised, KeyboardInterrupt) or is_instance(raised, "_pytest.outcomes", "Exit")
 
 
 def collect() -> Collector:
     """Return a context whose checks go on after a failure, and which raises them all at its end.
 
     Its methods ``close`` and ``equal`` take the arguments of `assert_close` and `assert_equal`.
+    In another process, they raise a failure at once.
 
     Raises:
-        MismatchError: When the ``with`` block ends, if any check in it failed.
+        MismatchError: When the ``with`` block ends, if any check in it failed. An exception that
+            ended the block is its context.
 
     >>> import tensormatch as tm
     >>> try:
