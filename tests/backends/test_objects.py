@@ -501,3 +501,12 @@ def test_what_only_says_how_an_array_is_kept_is_no_difference():
     assert not failures(Chunked(2), X)
     masked = np.ma.masked_greater(X, 2)
     assert not failures(dask.array.from_array(masked, 2), np.ma.array(masked.filled(), mask=X > 2))
+
+
+@pytest.mark.parametrize("renames", [{"^q": "prior"}, {r"^q\.": "prior."}])
+def test_unrelated_objects_differ_after_a_rename(renames):
+    parameters = torch.zeros(2), torch.ones(2)
+    expected = {"prior": torch.distributions.Normal(*parameters)}
+    assert tm.all_close({"q": expected["prior"]}, expected, rename_keys=renames)
+    wrong = {"q": torch.distributions.Laplace(*parameters)}
+    assert not tm.all_close(wrong, expected, rename_keys=renames)

@@ -47,7 +47,7 @@ def add_auxiliary(actual: Walk, expected: Walk, selection: Selection) -> dict[st
     whole = actual.with_files(), expected.with_files()
     _open_like_files(*whole)
     _open_like_files(*reversed(whole))
-    _add_unrelated_classes(*whole)
+    _add_unrelated_classes(*whole, selection)
     settled = set() if actual.files or expected.files else _plainly_equal(*whole, selection)
     held = [_held(side, settled) for side in whole]
     mapped = _mapped_paths([whole[1].leaves, *held[1].values()], selection)
@@ -226,13 +226,21 @@ def _open_like_files(side: Walk, other: Walk) -> None:
         side.holders.update(found.holders)
 
 
-def _add_unrelated_classes(actual: Walk, expected: Walk) -> None:
+def _add_unrelated_classes(actual: Walk, expected: Walk, selection: Selection) -> None:
     """Unrelated objects differ though their attributes agree, as ``Normal`` and ``Laplace`` do."""
-    for path, holder in expected.holders.items():
-        one, other = actual.holders.get(path, _PLAIN).lineage, holder.lineage
-        if one and other and one[0] not in other and other[0] not in one:
-            actual.leaves[f"{path}@class"] = Other(one[0])
-            expected.leaves[f"{path}@class"] = Other(other[0])
+    for path, holder in actual.holders.items():
+        for name in (_renamed_holder(path, selection), selection.renamed(path), path):
+            if name in expected.holders:
+                one, other = holder.lineage, expected.holders[name].lineage
+                if one and other and one[0] not in other and other[0] not in one:
+                    actual.leaves[f"{path}@class"] = Other(one[0])
+                    expected.leaves[f"{name}@class"] = Other(other[0])
+                break
+
+
+def _renamed_holder(path: str, selection: Selection) -> str:
+    """Where the renames put what lies below ``path``."""
+    return selection.renamed(f"{path}." if path else "").rstrip(".")
 
 
 def _mapped_paths(expected: list[Leaves], selection: Selection) -> dict[str, list[str]]:
