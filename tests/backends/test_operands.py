@@ -220,3 +220,17 @@ def test_unreadable_arrays_are_errors_wherever_they_stand():
     for empty in (jax.ShapeDtypeStruct((2,), "float32"), torch.empty(2, device="meta")):
         with pytest.raises(tm.Error, match=r"^b: "):
             tm.all_close({"a": 1, "b": empty}, {"a": 2, "b": empty})
+
+
+def test_labels_count_between_xarray_and_pandas():
+    array = xarray.DataArray([1.0, 2.0], coords={"t": [10, 20]})
+    assert tm.all_close(array, array.to_series()) and tm.all_close(array, pandas.Series([1.0, 2.0]))
+    turned = array.assign_coords(t=[20, 10]).to_series()
+    assert not tm.all_close(array, turned) and not tm.all_close(turned, array)
+
+
+def test_a_mask_in_another_order_is_refused():
+    actual, expected = pandas.Series([1.0, 9.0]), pandas.Series([1.0, 2.0])
+    assert tm.all_close(actual, expected, mask=expected < 2)
+    with pytest.raises(tm.Error, match="the mask has other labels for the index"):
+        tm.all_close(actual, expected, mask=(expected == 2)[::-1])

@@ -41,13 +41,26 @@ def differences(actual: View, expected: View, options: Options) -> dict[str, str
         checked = options.check_dtype and not untyped and options.baseline is None
         if checked or not comparable(actual, expected):
             found["dtype"] = f"dtype {actual.type_name}, expected {expected.type_name}"
-    if actual.labels and expected.labels and not options.flatten:
-        for axis, labels in expected.labels.items():
-            if not labels.equals(actual.labels.get(axis, labels)):
-                found.setdefault("names", f"the labels of {axis} differ")
+    if not options.flatten and (axis := mislabeled(actual, expected)):
+        found.setdefault("names", f"the labels of {axis} differ")
     if options.check_device or options.check_stride or options.check_layout:
         found |= _storage_differences(actual, expected, options)
     return found
+
+
+def mislabeled(view: View, other: View) -> str | None:
+    """An axis of ``other`` that has other labels in ``view``."""
+    if not (view.labels and other.labels):
+        return None
+    for axis, labels in other.labels.items():
+        own = view.labels.get(axis)
+        if own is None:  # Between xarray and pandas, which names an axis only in its index.
+            name = getattr(labels, "name", None)
+            alike = (x for x in view.labels.values() if name and getattr(x, "name", None) == name)
+            own = next(alike, labels)
+        if not labels.equals(own):
+            return str(axis)
+    return None
 
 
 def comparable(actual: View, expected: View) -> bool:

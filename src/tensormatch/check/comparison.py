@@ -5,6 +5,7 @@ from contextlib import closing
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensormatch.backends.containers import Leaf, Leaves, Other, Unreadable, leaves
+from tensormatch.check.attributes import mislabeled
 from tensormatch.check.criteria.baseline import Rounding
 from tensormatch.check.evaluation import ObjectComparison, TensorComparison
 from tensormatch.check.options import Options
@@ -135,6 +136,8 @@ class Comparison:
         try:
             options = self.options.at(path)
             mask, rounding = self._mask_at(path, options), self._rounding_at(path, options)
+            if mask is not None and (axis := _misplaced(mask, actual, expected)):
+                raise Error(f"the mask has other labels for {axis}; reindex it")
             return TensorComparison(actual, expected, options, mask, rounding)
         except Error as error:
             raise located(error, path) from error.__cause__
@@ -217,6 +220,13 @@ def _first_scan(item: tuple[str, LeafComparison]) -> tuple[Pair, Plan] | None:
     if comparison.yardsticks is not None:  # Its scans depend on each other's results.
         return None
     return pair, plan_for(pair.actual.dtype, pair.expected.dtype, comparison.tolerance.criterion)
+
+
+def _misplaced(mask: View, actual: View, expected: View) -> str | None:
+    """An axis on which a labeled mask, applied by position, would leave out the wrong values."""
+    if len(mask.shape) < len(expected.shape) and not any(mask.names):
+        return None  # A series' index broadcasts along a frame's columns.
+    return mislabeled(mask, expected if expected.labels else actual)
 
 
 def _tensor(leaf: Leaf | None, role: str) -> View | None:
