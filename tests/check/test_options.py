@@ -39,3 +39,17 @@ def test_a_test_for_equality_neither_lists_nor_takes_a_tolerance(name):
 def test_a_flag_used_as_an_option_is_translated(name, meant):
     with pytest.raises(tm.Error, match=f"did you mean {meant}"):
         tm.assert_close(1.0, 1.0, **{name: True})
+
+
+def test_shared_text_does_not_stand_in_for_ignored_tensors():
+    actual, expected = {"arch": "vit", "module.w": np.ones(2)}, {"arch": "vit", "w": np.zeros(2)}
+    assert not tm.all_close(actual, expected)
+    assert tm.all_close({"arch": "vit"}, expected, ignore_missing=True)
+    with pytest.raises(tm.Error, match="no tensor is on both sides"):
+        tm.all_close(actual, expected, ignore_missing=True, ignore_unexpected=True)
+
+
+def test_a_mask_may_belong_to_a_lost_or_excluded_tensor():
+    actual, expected, mask = {"b": 1}, {"w": [1, 2], "b": 1}, {"w": [True, False]}
+    assert not tm.all_close(actual, expected, mask=mask)
+    assert tm.all_close(actual, expected, mask=mask, exclude="w")

@@ -63,6 +63,8 @@ class Comparison:
                 raise Error(f"the override for {override.pattern!r} matches no path")
         if not self.paths and not self._lacks_a_path():
             raise Error("no path is on both sides, so there is nothing to compare")
+        if self._pairs_no_tensor() and not self._lacks_a_path():
+            raise Error("no tensor is on both sides, so there is nothing to compare")
 
         self._in_lockstep = False
         """Whether this is a container with DTensors, whose ranks must all make the same scans."""
@@ -115,6 +117,13 @@ class Comparison:
             strict.actual, strict.expected, options, self._mask_at(path, options)
         )
         return loose.evaluate(statistics=False).passed
+
+    def _pairs_no_tensor(self) -> bool:
+        """Whether both sides have tensors, but only the likes of text and settings have partners."""
+        sides = self.pairing.actual, self.pairing.expected
+        if any(isinstance(side[path], View) for path in self.paths for side in sides):
+            return False
+        return all(any(isinstance(leaf, View) for leaf in side.values()) for side in sides)
 
     def _lacks_a_path(self) -> bool:
         """Whether a path is on one side only, and no option accepts that."""
@@ -170,7 +179,7 @@ class Comparison:
         """The leaves of a mask or baseline, which is flattened only once."""
         if id(option) not in self._option_leaves:
             found = leaves(option)
-            if "" not in found and found.keys().isdisjoint(self.paths):
+            if "" not in found and found.keys().isdisjoint(self.pairing.known_paths):
                 raise Error(f"the mask or baseline has other paths, such as {next(iter(found))!r}")
             self._option_leaves[id(option)] = found
         return self._option_leaves[id(option)]
