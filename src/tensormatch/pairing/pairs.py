@@ -5,13 +5,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tensormatch.backends.containers import Leaf, Leaves, Other, leaves, walk
+from tensormatch.backends.containers import Leaf, Leaves, Other, leaves
 from tensormatch.backends.members import children
 from tensormatch.backends.numbers import Listed
 from tensormatch.core.errors import Error
 from tensormatch.core.paths import joined
 from tensormatch.core.view import View
 from tensormatch.pairing.files import reconcile
+from tensormatch.pairing.named_tuples import walk_both
 from tensormatch.pairing.selection import Selection
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ class Pairing(NamedTuple):
 
 def pair_up(actual_operand: Any, expected_operand: Any, selection: Selection) -> Pairing:
     """Flatten both operands, apply their files' conventions, then the renames, map and filters."""
-    walks = actual_walk, expected_walk = walk(actual_operand), walk(expected_operand)
+    walks = actual_walk, expected_walk = walk_both(actual_operand, expected_operand)
     actual, expected, notes, not_compared = reconcile(*walks, selection)
     if selection.renames:
         actual = _renamed(actual, selection.renamed)

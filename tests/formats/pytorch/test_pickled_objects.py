@@ -103,9 +103,10 @@ AS_IN_MEMORY = {
     "decimal": lambda v: decimal.Decimal(v),
     "tensor keys": lambda v: {torch.ones(2000).index_fill(0, torch.tensor(999), v): 1},
     "day": lambda v: datetime.date(2020, 1, v),
+    "named tuple": lambda v: Point(1, v),
+    "named tuples": lambda v: Point(Point(torch.ones(2) * v, "text"), None),
 }
 ONLY_IN_FILES = {
-    "named tuple": lambda v: Point(1, v),
     "frame": lambda v: pandas.DataFrame({"a": [1, v], "b": [0.5, 1]}),
     "scipy": lambda v: scipy.sparse.csr_array(np.eye(2) * v),
     "nested": lambda v: torch.nested.nested_tensor([torch.ones(1), torch.ones(2) * v]),
