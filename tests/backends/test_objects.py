@@ -510,3 +510,4 @@ def test_unrelated_objects_differ_after_a_rename(renames):
     assert tm.all_close({"q": expected["prior"]}, expected, rename_keys=renames)
     wrong = {"q": torch.distributions.Laplace(*parameters)}
     assert not tm.all_close(wrong, expected, rename_keys=renames)
+    assert not tm.all_close(expected, wrong, rename_keys=renames)

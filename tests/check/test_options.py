@@ -42,7 +42,7 @@ def test_a_flag_used_as_an_option_is_translated(name, meant):
 
 
 def test_shared_text_does_not_stand_in_for_ignored_tensors():
-    actual, expected = {"arch": "vit", "module.w": np.ones(2)}, {"arch": "vit", "w": np.zeros(2)}
+    actual, expected = {"arch": "vit", "module.w": [1, 1]}, {"arch": "vit", "w": [0, 0]}
     assert not tm.all_close(actual, expected)
     assert tm.all_close({"arch": "vit"}, expected, ignore_missing=True)
     with pytest.raises(tm.Error, match="no tensor is on both sides"):

@@ -119,7 +119,7 @@ class Comparison:
         return loose.evaluate(statistics=False).passed
 
     def _pairs_no_tensor(self) -> bool:
-        """Whether both sides have tensors, but only the likes of text and settings have partners."""
+        """Whether both sides have tensors, but none of them has a partner."""
         sides = self.pairing.actual, self.pairing.expected
         if any(isinstance(side[path], View) for path in self.paths for side in sides):
             return False

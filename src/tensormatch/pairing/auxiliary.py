@@ -228,19 +228,20 @@ def _open_like_files(side: Walk, other: Walk) -> None:
 
 def _add_unrelated_classes(actual: Walk, expected: Walk, selection: Selection) -> None:
     """Unrelated objects differ though their attributes agree, as ``Normal`` and ``Laplace`` do."""
+
+    def renamed(holder: str) -> str:
+        """Where the renames put a holder, or else what lies below it."""
+        if (name := selection.renamed(holder)) == holder and holder:
+            name = selection.renamed(f"{holder}.")
+        return name.rstrip(".")
+
+    partners = {renamed(at): at for at in expected.holders} | {at: at for at in expected.holders}
     for path, holder in actual.holders.items():
-        for name in (_renamed_holder(path, selection), selection.renamed(path), path):
-            if name in expected.holders:
-                one, other = holder.lineage, expected.holders[name].lineage
-                if one and other and one[0] not in other and other[0] not in one:
-                    actual.leaves[f"{path}@class"] = Other(one[0])
-                    expected.leaves[f"{name}@class"] = Other(other[0])
-                break
-
-
-def _renamed_holder(path: str, selection: Selection) -> str:
-    """Where the renames put what lies below ``path``."""
-    return selection.renamed(f"{path}." if path else "").rstrip(".")
+        if holder.lineage and (partner := partners.get(renamed(path))) is not None:
+            one, other = holder.lineage, expected.holders[partner].lineage
+            if other and one[0] not in other and other[0] not in one:
+                actual.leaves[f"{path}@class"] = Other(one[0])
+                expected.leaves[f"{partner}@class"] = Other(other[0])
 
 
 def _mapped_paths(expected: list[Leaves], selection: Selection) -> dict[str, list[str]]:
