@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tensormatch.backends.containers import Role, Seen, Walk, Walker, walk
+from tensormatch.backends.containers import Other, Role, Seen, Walk, Walker, walk
 
 
 def walk_both(actual: Any, expected: Any) -> tuple[Walk, Walk]:
@@ -35,6 +35,8 @@ class _ByPosition(Walker):
     def look_at(self, value: Any, path: str, role: Role) -> Seen:
         seen = super().look_at(value, path, role)
         is_named = isinstance(value, tuple) and hasattr(value, "_fields")
-        if is_named and seen.members and self.classes.get(path) == (type(value).__name__,):
-            return Seen(None, seen.members._replace(items=enumerate(value)))
-        return seen
+        if not (is_named and seen.members and self.classes.get(path) == (type(value).__name__,)):
+            return seen
+        if not (value or seen.members.extras):  # Only its name is left, as of Optax's EmptyState.
+            return Seen(Other(type(value).__name__))
+        return Seen(None, seen.members._replace(items=enumerate(value)))

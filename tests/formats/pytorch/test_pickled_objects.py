@@ -24,6 +24,7 @@ import tensormatch as tm
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 Point = collections.namedtuple("Point", "x y")
+Empty = collections.namedtuple("Empty", "")
 Mode = enum.Enum("Mode", {"A": "1", "B": "2"})
 
 
@@ -104,6 +105,7 @@ AS_IN_MEMORY = {
     "tensor keys": lambda v: {torch.ones(2000).index_fill(0, torch.tensor(999), v): 1},
     "day": lambda v: datetime.date(2020, 1, v),
     "named tuple": lambda v: Point(1, v),
+    "empty named tuple": lambda v: Point(Empty(), v),
     "named tuples": lambda v: Point(Point(torch.ones(2) * v, "text"), None),
 }
 ONLY_IN_FILES = {
