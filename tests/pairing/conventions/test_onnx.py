@@ -205,8 +205,9 @@ def rewired(actual, expected):
         ("h=Cos x; g=Sin h; y=Neg g", "h=Cos x; g=Sin h; s=Add g h; y=Neg s", {"y@inputs"}),
         ("y=QuickGelu x", "s=Sigmoid x; y=Mul x s", set()),
         ("y=Clip x", "r=Relu x; y=Clip r", set()),
-        ("a b=Split x; y=Sub a b", "b a=Split x; y=Sub a b", {"a@output", "b@output"}),
+        ("a b=Split x; y=Sub a b", "b a=Split x; y=Sub a b", {"a@output", "b@output", "y@inputs"}),
         ("a=Mul x u; b=Mul x w", "a=Mul x w; b=Mul x u", {"a@inputs", "b@inputs"}),
+        ("b=Sin c; c=Cast h; h=Sub x w", "b=Sin c; c=Cast h; h=Sub w x", {"h@inputs"}),
         ("y=Add x w", "y=Add w x", set()),
         ("y=Sub input w", "y=Sub x w", set()),
         ("r=FusedConv x w; y=Cos r", "h=Conv x w; r=Relu h; y=Cos r", set()),
@@ -217,6 +218,39 @@ def rewired(actual, expected):
 )
 def test_wiring_is_compared_unless_an_optimizer_explains_it(actual, expected, paths, rest):
     assert rewired(actual + rest, expected) == paths
+
+
+@pytest.mark.parametrize("op", ["Sub", "Div", "MatMul", "Mul"])
+def test_a_renamed_node_keeps_the_order_of_its_inputs(op):
+    original = [make_node("Cos", ["x"], ["h"]), make_node(op, ["h", "w"], ["y"])]
+    write_onnx("e.onnx", {"w": normal(2, 2)}, original)
+    start = [make_node("Cast", ["x"], ["c"]), make_node("Cos", ["c"], ["g"])]
+    for inputs in (["g", "w"], ["w", "g"]):
+        write_onnx("a.onnx", {"w": normal(2, 2)}, [*start, make_node(op, inputs, ["z"])])
+        assert diff("a.onnx", "e.onnx").ok == (inputs[0] == "g" or op == "Mul")
+
+
+def write_branches(path, then, otherwise, order=1):
+    """An ``If`` whose branches are each one call, written ``output Op inputs``."""
+    branches = {}
+    for name, call in (("then_branch", then), ("else_branch", otherwise)):
+        output, op, *inputs = call.split()
+        nodes, results = [make_node(op, inputs, [output])], [onnx.ValueInfoProto(name=output)]
+        branches[name] = onnx.helper.make_graph(nodes, name, [], results)
+    node = make_node("If", ["c"], ["y"], **branches)
+    node.attribute.sort(key=lambda each: each.name, reverse=order < 0)
+    write_onnx(path, {"w": normal(2, 2)}, [node])
+
+
+@pytest.mark.parametrize("second", ["t", "e"])
+def test_the_branches_of_an_if(second):
+    write_branches("e.onnx", "t Sub x w", f"{second} Div x w")
+    write_branches("same.onnx", "t Sub x w", f"{second} Div x w", order=-1)
+    write_branches("swapped.onnx", f"{second} Div x w", "t Sub x w")
+    write_branches("then.onnx", "t Sub w x", f"{second} Div x w")
+    write_branches("else.onnx", "t Sub x w", f"{second} Div w x")
+    assert diff("same.onnx", "e.onnx").ok
+    assert not any(diff(f"{name}.onnx", "e.onnx").ok for name in ("swapped", "then", "else"))
 
 
 def test_the_order_of_a_graphs_outputs_counts():

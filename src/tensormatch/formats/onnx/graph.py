@@ -1,6 +1,8 @@
 """Reads an ONNX graph's nodes to join quantized tensors and to recover the names of weights."""
 
 import re
+from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
@@ -42,18 +44,37 @@ def interpret(contents: Contents, nodes: list[Any], values: list[Any], outputs: 
         elif name in absorbed:
             continue
         contents.add(key, origins.described(name, key, view))
-    operators = contents.graphs[""] = {}
+    coded = {name for name, joined in joins.items() if joined.terms}
+    contents.graphs[""] = _operators(nodes, coded)
+    contents.graphs[""]["graph.output"] = Operator("Outputs", (*outputs,), {}, 0)
+
+
+def inner_graphs(node: Any) -> Iterator[tuple[str, Any]]:
+    """A node's branches or body, each with its attribute's name, in one order for every writer."""
+    for attribute in sorted(node.attribute, key=lambda each: str(each.name)):
+        for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+            yield attribute.name, graph
+
+
+def _operators(nodes: list[Any], coded: set[str]) -> dict[str, Operator]:
+    """What makes each value. ``coded`` names the constants that are read as decoded values."""
+    operators: dict[str, Operator] = {}
+    latest: dict[str, str] = {}  # Two branches may use one name, and the later gets a number.
+    uses: Counter[str] = Counter()
     for node in nodes:
-        if node.op_type != "Constant":
-            is_decoder = "Quantize" in node.op_type or node.op_type == "MatMulNBits"
-            decodes = is_decoder and any(name in joins and joins[name].terms for name in node.input)
-            attributes = _attributes(node, _IN_VALUES if decodes else set())
-            for position, output in enumerate(node.output):
-                operators[str(output)] = Operator(
-                    node.op_type, (*node.input,), attributes, position
-                )
-    operators.pop("", None)  # An optional output that is not asked for.
-    operators["graph.output"] = Operator("Outputs", (*outputs,), {}, 0)
+        if node.op_type == "Constant":
+            continue
+        is_decoder = "Quantize" in node.op_type or node.op_type == "MatMulNBits"
+        decodes = is_decoder and not coded.isdisjoint(node.input)
+        attributes = _attributes(node, _IN_VALUES if decodes else set())
+        inputs = [latest.get(name, name) for name in node.input]
+        inputs += [result.name for _, graph in inner_graphs(node) for result in graph.output]
+        for position, name in enumerate(map(str, node.output)):
+            if name:  # An optional output has no name if it is not asked for.
+                uses[name] += 1
+                latest[name] = name if uses[name] == 1 else f"{name}#{uses[name]}"
+                operators[latest[name]] = Operator(node.op_type, (*inputs,), attributes, position)
+    return operators
 
 
 def _attributes(node: Any, left_out: set[str]) -> dict[str, Any]:

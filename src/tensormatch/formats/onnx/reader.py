@@ -16,7 +16,7 @@ from tensormatch.formats.io.source import File, Held, Source
 from tensormatch.formats.io.views import Stored, Unreadable, checked_shape, dense, refuse_overlap
 from tensormatch.formats.location import Location
 from tensormatch.formats.onnx import wire
-from tensormatch.formats.onnx.graph import interpret
+from tensormatch.formats.onnx.graph import inner_graphs, interpret
 
 _TYPED_FIELDS = ("float_data", "double_data", "int32_data", "int64_data", "uint64_data")
 _LITERALS = {
@@ -83,10 +83,8 @@ class _Reader:
             elif node.output:
                 self._add_attributes(node)
         for index, node in enumerate(nodes):
-            for attribute in node.attribute:
-                inner = joined(scope, f"{node.name or index}.{attribute.name}")
-                for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-                    yield from self.add_graph(graph, inner)
+            for name, graph in inner_graphs(node):
+                yield from self.add_graph(graph, joined(scope, f"{node.name or index}.{name}"))
 
     def _key(self, name: Any, scope: str) -> str:
         """A constant's key: its name, with its subgraph's scope only if the name is taken."""

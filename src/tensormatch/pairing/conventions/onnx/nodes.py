@@ -1,11 +1,13 @@
 """Pairs the nodes of two ONNX graphs by the names of their results.
 
 Optimizers rename, fuse and bypass nodes, and exporters number them in the order of their calls. So
-only a difference that none of these explains is reported.
+only a difference that none of these explains is reported. A renamed node is known by its inputs.
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from graphlib import CycleError, TopologicalSorter
 from typing import TYPE_CHECKING
 
 from tensormatch.pairing.conventions.setting import Setting
@@ -47,6 +49,9 @@ def paired_nodes(actual: Operators, expected: Operators) -> Iterator[tuple[str, 
         used = (sorted(graph.kinds & _WHOLE) for graph in (wiring.actual, wiring.expected))
         own, wanted = (Setting("activations", "activations", kinds) for kinds in used)
         yield "graph@activations", own, wanted
+    for output, inputs in wiring.reordered().items():
+        own, wanted = (Setting("inputs", "inputs", at) for at in (inputs, expected[output].inputs))
+        yield f"{output}@inputs", own, wanted
     for output, operator in expected.items():
         partner = actual.get(output)
         if partner is None:
@@ -72,7 +77,7 @@ class _Graph:
 
     def __init__(self, operators: Operators, formulas: dict[object, int]) -> None:
         """``formulas`` numbers the distinct computations of the graphs that share it."""
-        self.operators = operators
+        self.operators = operators = _in_order(operators)
         self.calls = {(node.kind, _operands(node)) for node in operators.values()}
         read = {name for node in operators.values() for name in node.inputs}
         self.kinds = {node.kind for node in operators.values()}
@@ -88,10 +93,8 @@ class _Graph:
                 self.origins[name] = self.origin(first)
             if node.kind in ("Shape", "Size") or first in self.shapes:
                 self.shapes.add(name)
-            inputs = tuple(str(numbers.get(each, repr(each))) for each in node.inputs)
-            operands = _operands(node._replace(inputs=inputs))
-            formula = node.kind, operands, repr(sorted(node.attributes.items())), node.position
-            numbers[name] = formulas.setdefault(formula, len(formulas))
+            inputs = [str(numbers.get(each, repr(each))) for each in node.inputs]
+            numbers[name] = formulas.setdefault(_formula(node, inputs), len(formulas))
         self.results = {name: number for name, number in numbers.items() if name not in read}
 
     def behind(self, other: "_Graph") -> set[str]:
@@ -141,6 +144,32 @@ class _Wiring:
             node.kind == expected[name].kind for name, node in actual.items()
         )
         """If so, no optimizer has been at work."""
+
+    def reordered(self) -> dict[str, tuple[str, ...]]:
+        """The expected nodes whose inputs a node of any name takes in another order."""
+        if self.actual.results == self.expected.results:
+            return {}
+        nodes = self.expected.operators
+        exact = {_formula(node, node.inputs): name for name, node in nodes.items()}
+        loose = {_formula(node, sorted(node.inputs)): name for name, node in nodes.items()}
+        twins: dict[str, str] = {}  # The expected name of each value that has been followed.
+        found, made = {}, set()
+        for name, node in self.actual.operators.items():
+            inputs = tuple(twins.get(each, each) for each in node.inputs)
+            made.add(formula := _formula(node, inputs))
+            if twin := exact.get(formula):
+                twins[name] = twin
+            elif twin := loose.get(_formula(node, sorted(inputs))):
+                twins[name], found[twin] = twin, inputs
+            elif node.kind in ("Cast", "Identity") and inputs:
+                twins[name] = inputs[0]
+            elif not self._is_shared(name):
+                twins[name] = f"{name} of actual"
+        return {
+            name: inputs
+            for name, inputs in found.items()
+            if _formula(nodes[name], nodes[name].inputs) not in made
+        }
 
     def differs(self, one: "Operator", other: "Operator") -> bool:
         if _operands(one) == _operands(other):
@@ -198,6 +227,20 @@ class _Wiring:
             return False
         kind = self.actual.kind_of(name)
         return kind == self.expected.kind_of(name) and bool(kind or not _SERIAL.fullmatch(name))
+
+
+def _in_order(operators: Operators) -> Operators:
+    """The nodes, each after its inputs. Tools append casts, and a branch follows its ``If``."""
+    with suppress(CycleError):
+        order = TopologicalSorter({name: node.inputs for name, node in operators.items()})
+        return {name: operators[name] for name in order.static_order() if name in operators}
+    return operators
+
+
+def _formula(node: "Operator", inputs: Sequence[str]) -> object:
+    """What ``node`` computes from these inputs."""
+    operands = _operands(node._replace(inputs=tuple(inputs)))
+    return node.kind, operands, repr(sorted(node.attributes.items())), node.position
 
 
 def _operands(node: "Operator") -> tuple[str, ...]:
