@@ -73,6 +73,43 @@ def test_a_changed_tokenizer_fails_by_name(file, change, name):
     assert diff("a", "e", exclude="tokenizer").ok
 
 
+STEPS, MARK = tokenizers.normalizers, "\u2581"
+METASPACE = tokenizers.pre_tokenizers.Metaspace
+OLD_STYLE = STEPS.Sequence([STEPS.Prepend(MARK), STEPS.Replace(" ", MARK)])
+
+
+def mark_spaces(folder, normalizer, pre_tokenizer, **config):
+    tokenizer = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json")
+    tokenizer.normalizer, tokenizer.pre_tokenizer = normalizer, pre_tokenizer
+    tokenizer.save(f"{folder}/tokenizer.json")
+    edit(f"{folder}/tokenizer_config.json", lambda stated: stated.update(config))
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "name"),
+    [
+        ((None, None), (None, METASPACE()), "space_mark"),
+        ((None, METASPACE("_")), (OLD_STYLE, None), "space_mark"),
+        ((STEPS.Replace(" ", MARK), None), (OLD_STYLE, None), "Replace.prepends"),
+        ((None, METASPACE(prepend_scheme="never")), (None, METASPACE()), "Metaspace.prepends"),
+        ((None, METASPACE(split=False)), (None, METASPACE()), "Metaspace.split"),
+        ((STEPS.Strip(), METASPACE()), (None, METASPACE()), "Metaspace.other_steps"),
+    ],
+)
+def test_how_spaces_are_marked(actual, expected, name):
+    mark_spaces("a", *actual)
+    mark_spaces("e", *expected)
+    assert f"tokenizer.{name}" in failures("a", "e")
+
+
+@pytest.mark.parametrize("steps", [(OLD_STYLE, None), (None, METASPACE(prepend_scheme="always"))])
+def test_a_class_may_build_its_steps_for_spaces_anew(steps):
+    mark_spaces("e", *steps, tokenizer_class="LlamaTokenizer", legacy=False)
+    edit("e/tokenizer.json", lambda fast: fast["model"].update(byte_fallback=True, fuse_unk=True))
+    transformers.LlamaTokenizer.from_pretrained("e").save_pretrained("a")
+    assert diff("a", "e").ok
+
+
 def test_a_slow_tokenizers_files_face_a_fast_ones():
     edit("e/tokenizer.json", lambda fast: fast["added_tokens"].pop())
     for path in ("a/tokenizer.json", "e/vocab.json", "e/merges.txt"):

@@ -15,11 +15,14 @@ FAST, _ADDED, _TEMPLATE = "tokenizer.json", "added_tokens.json", "chat_template.
 MERGED = (*_CONFIGS, FAST, _ADDED, _TEMPLATE)
 """The files among which versions of Transformers move what they state."""
 _OPTION = re.compile(
-    r".*_token|do_.*|add_prefix_space|strip_accents|tokenize_chinese_chars|chat_template"
+    r".*_token|do_.*|add_prefix_space|legacy|strip_accents|tokenize_chinese_chars|chat_template"
 )
 _OVERRULED_BY = {"lowercase": "do_lower_case", "handle_chinese_chars": "tokenize_chinese_chars"}
 _MARKS_SPACES = ("Prepend", "Replace", "Strip", "Metaspace", "WhitespaceSplit")
 """Versions build SentencePiece's handling of spaces from different ones of these steps."""
+_SPACE = {"String": " "}
+_GENERIC = (None, "PreTrainedTokenizerFast", "TokenizersBackend")
+"""The classes that take ``tokenizer.json`` as it is."""
 
 
 @dataclass
@@ -115,6 +118,7 @@ def _add_fast(found: Tokenizer, fast: dict[str, Any], config: dict[str, Any]) ->
     found.settings |= {f"model.{key}": value for key, value in model.items() if value is not None}
     for stage in ("normalizer", "pre_tokenizer"):
         found.settings |= _of_stage(stage, fast.get(stage), config)
+    found.settings |= _of_spaces(fast, config)
     before, after = _around(fast.get("post_processor"))
     for kind, tokens in (("bos", before), ("eos", after)):
         token = config.get(f"{kind}_token")
@@ -134,7 +138,7 @@ def _steps(stage: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
 def _of_stage(name: str, stage: dict[str, Any] | None, config: dict[str, Any]) -> dict[str, Any]:
     """A stage's steps and their options, which the tokenizer's config overrules."""
     steps = [step for step in _steps(stage) if step["type"] not in _MARKS_SPACES]
-    steps = [step for step in steps if step.get("pattern") != {"String": " "}]
+    steps = [step for step in steps if step.get("pattern") != _SPACE]
     found: dict[str, Any] = {name: [step["type"] for step in steps]}
     seen: Counter[str] = Counter()
     for step in steps:
@@ -145,6 +149,26 @@ def _of_stage(name: str, stage: dict[str, Any] | None, config: dict[str, Any]) -
             )
         seen[kind] += 1
     return found
+
+
+def _of_spaces(fast: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+    """How spaces are marked. The options are below the kind of step that marks them."""
+    steps = [*_steps(fast.get("normalizer")), *_steps(fast.get("pre_tokenizer"))]
+    steps = [step for step in steps if step["type"] in _MARKS_SPACES]
+    marker = next((s for s in steps if "replacement" in s or s.get("pattern") == _SPACE), {})
+    kind = marker.get("type", "spaces")
+    prepends = any(step["type"] == "Prepend" for step in steps)
+    if kind == "Metaspace":
+        prepends |= marker.get("add_prefix_space", marker.get("prepend_scheme") != "never")
+    found = {"space_mark": marker.get("replacement", marker.get("content"))}
+    if config.get("tokenizer_class") not in _GENERIC:  # Its class builds the steps anew.
+        prepends = config.get("add_prefix_space", prepends)
+        return found | ({f"{kind}.prepends": prepends} if marker else {})
+    found |= {
+        f"{kind}.prepends": prepends,
+        f"{kind}.other_steps": [s for s in steps if s != marker],
+    }
+    return found | {f"{kind}.{key}": marker[key] for key in marker.keys() - {"type"}}
 
 
 def _around(processor: dict[str, Any] | None) -> tuple[list[str], list[str]]:
