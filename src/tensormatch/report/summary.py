@@ -55,6 +55,20 @@ def _patterns(paths: Sequence[str]) -> list[str]:
     ]
 
 
+def unquantized(entries: Sequence[Entry]) -> str:
+    """Counts the matrices that a quantizer left alone, if it did its work on any others."""
+    sides = [(entry, entry.actual) for entry in entries if entry.actual and entry.expected]
+    matrices = [(entry.path, side.dtype) for entry, side in sides if len(side.shape or ()) > 1]
+    plain = [path for path, dtype in matrices if dtype in DTYPES]
+    if not plain or not any(entry.quantized and side.dtype not in DTYPES for entry, side in sides):
+        return ""
+    usual = {path_pattern(path) for path, dtype in matrices if dtype not in DTYPES}
+    plain.sort(key=lambda path: path_pattern(path) not in usual)  # A skipped layer comes first.
+    paths = _patterns(plain)
+    named = ", ".join(paths[:_NAMED]) + (", ..." if len(paths) > _NAMED else "")
+    return f"not quantized: {len(plain):,} of {len(matrices):,} matrices ({named})"
+
+
 def agreement(entry: Entry) -> str:
     """How a matching entry agrees, in words that can follow a count."""
     if entry.agreement != "cast" or entry.actual is None or entry.expected is None:

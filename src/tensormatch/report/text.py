@@ -10,7 +10,7 @@ from tensormatch.core.words import IGNORE_DTYPE, both_spellings, counted, first_
 from tensormatch.report.details import details, gist, headline, margin_in_words, subject
 from tensormatch.report.entry import Entry, ReportData
 from tensormatch.report.picture import draw
-from tensormatch.report.summary import agreement, differences, names, tally
+from tensormatch.report.summary import agreement, differences, names, tally, unquantized
 from tensormatch.report.words import as_text, number
 
 _DETAILED = 2
@@ -79,6 +79,8 @@ def closing(report: ReportData) -> Iterator[str]:
     if matching and (report.ok or len(report.entries) > 1):
         ways = tally(matching, agreement, len(matching) + len(differing))
         yield ways if report.ok else f"the others match: {ways}"
+    if left_alone := unquantized(report.entries):
+        yield left_alone
     if margins := [(entry.margin.ratio, entry) for entry in matching if entry.margin]:
         _, nearest = max(margins, key=lambda margin: margin[0])
         yield f"margin: {f'in {nearest.path}, ' if nearest.path else ''}{margin_in_words(nearest)}"

@@ -45,6 +45,14 @@ def test_a_scale_for_activations_must_be_positive(key, value):
     assert not report.ok and "must be positive" in str(report)
 
 
+def test_the_summary_counts_a_layer_that_was_left_unquantized():
+    tensors, config = fp8(inputs=None)
+    assert "not quantized" not in str(against_the_original(tensors, config))
+    tensors = {key: part for key, part in tensors.items() if key.startswith("0.")}
+    report = against_the_original(tensors | {"1.fc.weight": WEIGHT}, config)
+    assert report.ok and "not quantized: 1 of 2 matrices (1.fc.weight)" in str(report)
+
+
 def test_a_static_scheme_needs_its_scales():
     assert against_the_original(*fp8(STATIC | {"dynamic": True})).ok
     tensors, config = fp8(kv_cache_scheme=STATIC)
