@@ -90,6 +90,12 @@ class TensorComparison:
         )
 
     @property
+    def _given_baseline(self) -> View | None:
+        """The result that the user passed as ``baseline=``."""
+        yardsticks = self.yardsticks
+        return yardsticks.baseline if yardsticks and yardsticks.rounding.trusted else None
+
+    @property
     def wants_copy(self) -> bool:
         """Whether the values must be equal or a correct cast."""
         return self.options.wants_copies and not self.quantized
@@ -118,7 +124,8 @@ class TensorComparison:
             outcome = self._with_extra_checks(outcome, statistics)
         if self.differences:
             return outcome._replace(passed=False)
-        if outcome.passed and (reason := weakness.reason(self.pair, tolerance, outcome)):
+        baseline = self._given_baseline
+        if outcome.passed and (reason := weakness.reason(self.pair, tolerance, outcome, baseline)):
             return outcome._replace(weak=reason)
         return outcome
 

@@ -99,6 +99,15 @@ def test_a_tensor_against_its_own_memory(check):
     assert weakness(listed, listed, check) is None
 
 
+def test_a_baseline_that_the_kernel_has_overwritten():
+    a, b = randn(16, 32).bfloat16(), randn(32, 24).bfloat16()
+    exact, buffer = a.double() @ b.double(), torch.empty(16, 24, dtype=a.dtype)
+    baseline = torch.mm(a, b, out=buffer)
+    assert weakness(baseline.clone(), exact, baseline=baseline) is None
+    wrong = torch.mm(a * 1.05, b, out=buffer)
+    assert "baseline is the tensor's own memory" in weakness(wrong, exact, baseline=baseline)
+
+
 @pytest.mark.filterwarnings("ignore:Sparse")
 @pytest.mark.parametrize(
     "sparse", [torch.Tensor.to_sparse, torch.Tensor.to_sparse_csr, scipy.sparse.csr_array]

@@ -16,7 +16,7 @@ OWN_MEMORY = "the tensor was compared with its own memory; clone the reference f
 NO_VALUES = "the tensors are empty, so no values were compared"
 
 
-def reason(pair: Pair, tolerance: Tolerance, outcome: Outcome) -> str | None:
+def reason(pair: Pair, tolerance: Tolerance, outcome: Outcome, baseline: View | None) -> str | None:
     """A sentence for a pair that passed but could hardly have failed, or ``None``."""
     actual, expected, criterion = pair.actual, pair.expected, outcome.criterion
     assert criterion is not None
@@ -30,6 +30,8 @@ def reason(pair: Pair, tolerance: Tolerance, outcome: Outcome) -> str | None:
             return f"{share(found.nan_matched, found.count)} of the values are NaN"
     if _same_memory(actual, expected):
         return OWN_MEMORY
+    if baseline and _same_memory(actual, baseline):
+        return "the baseline is the tensor's own memory, so it has the same errors; clone it first"
     if not outcome.peak or not tolerance.may_pass_zeros(outcome.peak):
         return None
     if not scan.passes(pair._replace(actual=zeros_like(expected)), criterion):
