@@ -219,3 +219,14 @@ def test_either_of_two_tied_values_may_be_chosen_but_not_both(dtype):
     inputs = {"x": lambda R, N: torch.randint(1, 40, (R, N)).float()}
     assert tm.check_kernel(lambda x: first(x.flip(1)).flip(1), first, inputs, ROWS[1]).ok
     assert not failure(lambda x: (x == x.amax(1, True)).to(dtype), first, inputs, ROWS[1]).ok
+
+
+@pytest.mark.parametrize("reference", [lambda x: x.amax(1), lambda x: x.max(1).values])
+def test_tied_maxima_may_share_a_gradient_but_not_each_get_all_of_it(reference):
+    def to_all(x):
+        return x.detach().amax(1) + ((x - x.detach()) * (x == x.amax(1, True))).sum(1)
+
+    setup = {"inputs": ROWS[0], "sizes": {"R": [32], "N": [64]}, "dtype": "bfloat16", "grad": True}
+    for right in (lambda x: x.amax(1), lambda x: x.flip(1).max(1).values):
+        assert tm.check_kernel(right, reference, **setup).ok
+    assert failure(to_all, reference, **setup).entries[0].path == "grad.x"

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from tensormatch.core.dtypes import DType
+from tensormatch.kernels.constants import Constant
 from tensormatch.kernels.memory.guarded import STRIDINGS, Filler, Striding
 from tensormatch.kernels.specification import Sizes, Specification
 from tensormatch.report.kernels import case_in_words
@@ -49,6 +50,8 @@ class Case:
     sizes: Sizes
     values: Values | None = None
     strides: Strides | None = None
+    constants: tuple[Constant, ...] = ()
+    """The modules' constant weights that get random values."""
     filler: Filler = "nan"
     """What lies around the inputs."""
     attempt: int = 0
@@ -64,11 +67,12 @@ class Case:
     @property
     def content(self) -> tuple[Any, ...]:
         """What decides the values of the inputs, and so the right result."""
-        return self.dtype, self.sizes, self.values, self.probe, self.jitter, self.redraw
+        experiment = self.probe, self.jitter, self.redraw
+        return self.dtype, self.sizes, self.values, self.constants, experiment
 
     @property
     def is_plain(self) -> bool:
-        return self.values is None and self.strides is None
+        return self.values is None and self.strides is None and not self.constants
 
     @property
     def has_large_values(self) -> bool:
@@ -78,6 +82,8 @@ class Case:
     def variation(self) -> tuple[str | None, dict[str, str]]:
         """The values and the strides, as a report has them."""
         strides = {} if self.strides is None else {self.strides.path: str(self.strides.striding)}
+        if self.constants:
+            return "with random weights", strides
         return None if self.values is None else self.values.text, strides
 
     def __str__(self) -> str:
@@ -111,7 +117,9 @@ def next_power_of_two(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
 
-def planned(specification: Specification, ranks: Mapping[str, int]) -> tuple[list[Case], int]:
+def planned(
+    specification: Specification, ranks: Mapping[str, int], constants: tuple[Constant, ...]
+) -> tuple[list[Case], int]:
     """The cases to try, in running order, and how many more did not fit into `MOST_CASES`.
 
     Each differs from a dtype's typical case in one thing. ``ranks`` has the number of axes of each
@@ -126,6 +134,8 @@ def planned(specification: Specification, ranks: Mapping[str, int]) -> tuple[lis
             ranked.append((rank + later, case))
         for at, values in enumerate(value_changes(dtype) if specification.drawn else ()):
             ranked.append((1 + at // 3 + later // 2, replace(typical, values=values)))
+        if constants:
+            ranked.append((0, replace(typical, constants=constants)))
         for rank, case in _other_sizes(typical, specification):
             ranked.append((rank + later, case))
     kept = sorted(range(len(ranked)), key=lambda at: ranked[at][0])[:MOST_CASES]

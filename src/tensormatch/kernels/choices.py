@@ -25,6 +25,8 @@ _JUMP = 8
 """A move is a jump if it is this many times the move under the opposite nudge."""
 _BALANCED, _UNBALANCED = 1e-3, 0.25
 """The sum of some jumps, as a share of their sizes, up to which they cancel, and from which not."""
+_SAME = 1e-4
+"""Two nudges led to one result if they differ by less than this share of the jump."""
 
 
 class _Totals:
@@ -53,6 +55,40 @@ def _cancel(jumps: np.ndarray, axis: int, share: float) -> np.ndarray:
     return np.asarray(~(np.abs(total) > share * size))
 
 
+class _Splits:
+    """Values that nudges swap between two results, as they do a maximum's gradient at a tie.
+
+    Rounding may share such a sum out in another way, but cannot change it.
+    """
+
+    def __init__(self, exact: np.ndarray, step: np.ndarray) -> None:
+        self._exact, self._step, self._totals = exact, step, _Totals(exact.ndim)
+        self._first: tuple[np.ndarray, np.ndarray] | None = None
+        self._swaps: np.ndarray | None = None
+        self._moved = np.zeros(exact.shape, bool)
+
+    def add(self, one: np.ndarray, other: np.ndarray) -> None:
+        for moves in (one - self._exact, other - self._exact):
+            moved = np.abs(moves) > self._step
+            self._totals.add(np.where(moved, moves, 0))
+            self._moved |= moved
+        if self._first is None:
+            self._first = one, other
+            return
+        gap = np.abs(self._first[0] - self._first[1])
+        swaps = gap > _JUMP * self._step if self._swaps is None else self._swaps
+        for result in (one, other):
+            swaps = swaps & (np.minimum(*(np.abs(result - x) for x in self._first)) < _SAME * gap)
+        self._swaps = swaps
+
+    def miscounted(self, actual: np.ndarray) -> np.ndarray | bool:
+        """The tied values of the lines whose sum the kernel has changed."""
+        if self._swaps is None or not self._swaps.any():
+            return False
+        changed = ~self._totals.allow(actual - self._exact)
+        return np.asarray(changed & self._moved) if np.any(changed & self._swaps) else False
+
+
 class Choices:
     """The right values for one output that lie nearest to the kernel's."""
 
@@ -67,13 +103,17 @@ class Choices:
         self._step = unit * (np.abs(exact) + root_mean_square(exact))
         self._squares, self._pairs = np.zeros(exact.shape), 0
         self._errors = np.zeros(())
+        self._splits = _Splits(exact, self._step)
+        self._barred: np.ndarray | bool = False
+        """The values that get no room."""
 
     @property
     def spread(self) -> np.ndarray:
         """How far each value may be off: by what nudges move it, or the reference errs there."""
         moves = np.sqrt(self._squares / max(self._pairs, 1))
         # Room that the kernel does not use at one value must not excuse it at others.
-        return np.fmax(moves, np.minimum(self._errors, np.abs(self._actual - self.nearest)))
+        room = np.fmax(moves, np.minimum(self._errors, np.abs(self._actual - self.nearest)))
+        return np.where(self._barred, 0, room)
 
     def unexplained(self) -> int:
         error = np.abs(self._actual - self.nearest)
@@ -81,6 +121,8 @@ class Choices:
 
     def add_fine(self, one: np.ndarray, other: np.ndarray) -> None:
         """Take in the results for two opposite nudges of a few float32 roundings."""
+        self._splits.add(one, other)
+        self._barred = self._splits.miscounted(self._actual)
         moves = np.abs(one - self.exact), np.abs(other - self.exact)
         # Two nudges that lead to one place, as a test for equality does, show no sensitivity.
         smooth = np.minimum(np.minimum(*moves), np.abs(one - other))
@@ -111,7 +153,8 @@ class Choices:
         self._choose(self._offered)
 
     def _choose(self, values: np.ndarray) -> None:
-        self.nearest = np.where(self._totals.allow(values - self.exact), values, self.exact)
+        allowed = self._totals.allow(values - self.exact) & np.logical_not(self._barred)
+        self.nearest = np.where(allowed, values, self.exact)
 
 
 class IntegerChoices(Choices):

@@ -5,7 +5,7 @@ import math
 import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from dataclasses import is_dataclass
+from dataclasses import is_dataclass, replace
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -83,7 +83,17 @@ class Source:
                 gradients[path] = self._runner.cast(self._normal(use, shape, dtype), dtype)
         return gradients
 
-    def call(self, case: Case, inputs: Inputs, copies: Arrays, wide: DType | None = None) -> Call:
+    def _weights(self, case: Case, of_kernel: bool) -> dict[str, np.ndarray]:
+        """The values that replace constant weights of the kernel or of the reference, by name."""
+        weights: dict[str, np.ndarray] = {}
+        for each in case.constants:
+            values = each.drawn(self.seed("weight", each.theirs))
+            weights |= dict.fromkeys(each.ours if of_kernel else each.theirs, values)
+        return weights
+
+    def call(
+        self, case: Case, inputs: Inputs, copies: Arrays, of_kernel: bool, wide: DType | None = None
+    ) -> Call:
         """How to call the kernel or the reference on its own ``copies`` of the inputs."""
         specification = self._specification
         return Call(
@@ -91,6 +101,7 @@ class Source:
             arguments=inputs.arguments,
             dtype=case.dtype,
             wide=wide,
+            weights=self._weights(case, of_kernel),
             mutable=[p for p, label in inputs.labels.items() if label in specification.mutates],
             mutated=self._mutated,
             differentiated=inputs.tracked if specification.grad else None,
@@ -131,7 +142,8 @@ class Source:
 
     def run_seed(self, case: Case) -> int:
         """The seed of the global generators, while the kernel and the reference run a case."""
-        return self.seed("run", *case.sizes.values(), case.attempt, case.variation)
+        variation = replace(case, constants=()).variation
+        return self.seed("run", *case.sizes.values(), case.attempt, variation)
 
     def _value(self, label: str, case: Case) -> Any:
         described = self._specification.inputs[label]

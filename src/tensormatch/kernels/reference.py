@@ -74,7 +74,8 @@ class Reference:
             path: runner.cast(array, widened_type(runner.dtype_of(array), wide))
             for path, array in arrays.items()
         }
-        call = source.call(case, inputs, copies, wide)._replace(saved_error=saved_error)
+        call = source.call(case, inputs, copies, of_kernel=False, wide=wide)
+        call = call._replace(saved_error=saved_error)
         try:
             with (
                 forked_generators(runner.device, source.run_seed(case)) as drew,

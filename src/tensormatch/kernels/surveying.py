@@ -1,12 +1,16 @@
 """Runs the cases that every check tries, and keeps the tensors of only the most telling one."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
+from tensormatch.check.assertions import same_bits
 from tensormatch.core.errors import Error
 from tensormatch.core.words import listed
 from tensormatch.kernels.cases import UPSTREAM, Case, planned
+from tensormatch.kernels.constants import Constant, shared_constants
 from tensormatch.kernels.outputs import GRADIENT, numeric_view, unreturned
 from tensormatch.kernels.specification import Given
 from tensormatch.kernels.trials import REFUSALS, Evidence, Harness, Trial
@@ -14,6 +18,8 @@ from tensormatch.kernels.trials import REFUSALS, Evidence, Harness, Trial
 _ENOUGH_VALUES = 256
 """With fewer, few causes can be told from chance."""
 _CLEAR_FAILURE = 10
+_MOST_TRIED = 16
+"""The most constants that are tried one by one, to see whether a module reads them."""
 
 
 class Survey(NamedTuple):
@@ -27,7 +33,7 @@ class Survey(NamedTuple):
 def survey(harness: Harness, advance: Callable[[int, int], None]) -> Survey:
     """Raises `Error` if the typical case shows that the check would mean nothing."""
     specification = harness.specification
-    cases, left_out = planned(specification, _ranks(harness))
+    cases, left_out = planned(specification, _ranks(harness), _constants(harness))
     harness.on_run = lambda runs: advance(runs, len(cases))
     if harness.runner.has_buffers or (specification.grad and specification.mutates):
         # This also teaches the runner which buffers the reference overwrites.
@@ -47,7 +53,7 @@ def survey(harness: Harness, advance: Callable[[int, int], None]) -> Survey:
         if draws_numbers and case.strides is not None:  # Dropout draws in the order of memory.
             continue
         # The user cannot rule out values as they can sizes, so a reference may refuse those.
-        found = harness.run(case) if case.values is None else harness.experiment(case)
+        found = harness.experiment(case) if case.values or case.constants else harness.run(case)
         trials.append(found.trial)
         # On a broken device, the tensors of an earlier failure cannot be read any more.
         if harness.broken or _interest(harness, found) > _interest(harness, telling):
@@ -63,9 +69,35 @@ def failing_without_gradients(harness: Harness) -> Harness | None:
     specification = replace(harness.specification, grad=False)
     other = Harness(specification, harness.runner)
     other.runs = harness.runs
-    trial = other.experiment(Case(specification.dtypes[0], specification.typical)).trial
+    typical = Case(specification.dtypes[0], specification.typical)
+    varied = [trial.case for trial in harness.trials if trial.case.constants]
+    trials = [other.experiment(case).trial for case in (typical, *varied[:1])]
     harness.runs = other.runs
-    return other if trial.failed and trial.error is None else None
+    return other if any(trial.failed and trial.error is None for trial in trials) else None
+
+
+def _constants(harness: Harness) -> tuple[Constant, ...]:
+    """The constant weights to vary.
+
+    A module that holds more values than the other may compute from a copy of a weight, folded or
+    packed when it was built. Such a weight varies only if that module is seen to read it.
+    """
+    specification = harness.specification
+    ours, theirs = map(harness.runner.holdings, (specification.kernel, specification.reference))
+    spare = ours.beyond(theirs), theirs.beyond(ours)
+    typical = Case(specification.dtypes[0], specification.typical)
+    last_run = harness.runs + _MOST_TRIED
+    observed = lru_cache(2)(lambda *varied: harness.observe(replace(typical, constants=varied)))
+
+    def is_read(constant: Constant, side: int) -> bool:
+        if spare[side] < math.prod(constant.shape):
+            return True
+        if harness.runs > last_run or not (before := observed()):
+            return False
+        after = observed(constant)
+        return after is not None and not same_bits(before[side], after[side])
+
+    return tuple(c for c in shared_constants(ours, theirs) if is_read(c, 0) and is_read(c, 1))
 
 
 def _ranks(harness: Harness) -> dict[str, int]:

@@ -212,7 +212,7 @@ class Harness:
         case, runner = trial.case, self.runner
         guards: dict[str, Guarded] = {}
         copies = self._copies(case, inputs, guards)
-        call = self.source.call(case, inputs, copies)
+        call = self.source.call(case, inputs, copies, of_kernel=True)
         if case.strides is not None and case.strides.path == UPSTREAM:
             call = call._replace(upstream=lambda shapes: self._strided_upstream(case, shapes))
         self.runs += 1

@@ -250,3 +250,15 @@ def test_the_example_finds_both_faults(capsys):
     assert "3 values written past the end, at flat offsets 148:151" in rounds_up
     assert "20 of 148 values never written, all of [row=0:4, col=32:37]" in rounds_down
     assert correct.endswith("ok")
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("dtype", ["int32", "uint32", "int64"])
+def test_a_sum_that_starts_from_poison(dtype):
+    allocator = tm.Allocator()
+    out = allocator.empty(20_000, dtype)
+    out.array[:] = np.frombuffer(np.random.default_rng(0).bytes(out.nbytes), dtype)
+    allocator.check()
+    counts = allocator.empty(8, dtype)
+    counts.array[:] += np.arange(100, 108, dtype=dtype)
+    assert "8 of 8 values added to without being set first" in faults(allocator)

@@ -17,6 +17,7 @@ def investigate(harness: Harness, survey: list[Trial], telling: Evidence) -> lis
     rules = sizes.rules(harness, survey, trial)
     found = [
         *variations.layouts(survey),
+        *variations.weights(harness, survey),
         *writes,
         *memory.reads(harness, telling, repeats.steady),
         *variations.gradients(trial),

@@ -13,6 +13,7 @@ _CONTRAST = 2
 """An error that is near its limit in every case passes some by chance, whatever was varied."""
 _MOST_INPUTS = 4
 """The most inputs that are tried one by one for the values that break a kernel."""
+_MOST_WEIGHTS = 16
 
 
 def layouts(survey: list[Trial]) -> Iterator[Clue]:
@@ -44,6 +45,19 @@ def values(harness: Harness, survey: list[Trial]) -> Iterator[Clue]:
     if alone and len(labels) > 1:
         text += f"; {listed(alone, 'or')} {worst.case.values.text} is enough"
     yield Clue("values", alone[0] if len(alone) == 1 else None, None, text)
+
+
+def weights(harness: Harness, survey: list[Trial]) -> Iterator[Clue]:
+    cases = (t.case for t in _against_a_right_typical_case(survey) if t.case.constants)
+    if (case := next(cases, None)) is None:
+        return
+    for each in case.constants[:_MOST_WEIGHTS]:
+        if harness.outcome(replace(case, constants=(each,))).failed:
+            names = listed(each.ours)
+            text = f"right only while all of {names} is {each.value:g}: is it ignored or misread?"
+            yield Clue("values", each.ours[0], None, text)
+            return
+    yield Clue("values", None, None, "right only while the constant weights stay as they are")
 
 
 def gradients(telling: Trial) -> Iterator[Clue]:

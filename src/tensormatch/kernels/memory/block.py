@@ -98,7 +98,7 @@ class Block:
 
     def inspect(self) -> Findings:
         self._memory.wait()
-        unwritten = doubtful = None
+        unwritten = doubtful = added = None
         if poison := self._poison:
             scan = self._words, self._own // poison.word.itemsize, self._had_to_be_written
             run = poison.telling_run(*scan)
@@ -107,10 +107,12 @@ class Block:
                 doubtful = self._located(survivors, "equal their poison, perhaps by chance")
             else:
                 unwritten = self._located(survivors, "never written")
+            added = self._located(poison.added_to(*scan[:2]), "added to without being set first")
         lines = [
             self._stray_writes(-len(self._before), self._before),
             self._stray_writes(self._own, self._after),
             unwritten,
+            added,
         ]
         return Findings(self._labeled(lines), self._labeled([doubtful]))
 

@@ -17,6 +17,8 @@ from tensormatch.core.dtypes import DType, byte_table
 CHUNK = 1 << 18
 """Words handled at a time, and the period of the pattern."""
 _BAND = 32
+_NEAR = 1 << 12
+"""One in so many wide integers lies near enough to the poison to be a sum that began there."""
 _SURPRISE = math.log(10_000)
 """The log of the odds against chance at which surviving poison counts as unwritten."""
 _OUTLYING = math.log(1_000)
@@ -58,6 +60,10 @@ class Poison:
         """The shortest run of survivors that counts as unwritten, or ``None`` if none does."""
         return 1
 
+    def added_to(self, read: Read, count: int) -> Iterator[np.ndarray]:
+        """Yield, by chunk, the offsets of words that hold their poison plus a little."""
+        return iter(())
+
 
 class _Repeating(Poison):
     def __init__(self, period: np.ndarray) -> None:
@@ -74,6 +80,20 @@ class _Banded(_Repeating):
         self._lowest = word.type(int("90" * word.itemsize, 16))
         steps = np.random.default_rng(0).integers(_BAND, size=CHUNK)
         super().__init__(self._lowest + steps.astype(word))
+
+    def added_to(self, read: Read, count: int) -> Iterator[np.ndarray]:
+        if self.word.itemsize < 4:  # A sum may take a narrower word anywhere.
+            return
+        reach = self.word.type(256**self.word.itemsize // _NEAR // 2)
+
+        def near() -> Iterator[np.ndarray]:
+            for start in range(0, count, CHUNK):
+                stop = min(start + CHUNK, count)
+                added = read(start, stop) - self.words(start, stop)
+                yield start + np.flatnonzero((added != 0) & (added + reach < 2 * reach))
+
+        if _is_beyond_chance(sum(map(len, near())), count / _NEAR):
+            yield from near()
 
     def telling_run(self, read: Read, count: int, counts: Counts) -> int | None:
         same = sum(map(len, self.survivors(read, count, counts)))
@@ -100,9 +120,12 @@ class _Banded(_Repeating):
         run = math.ceil((math.log(same + in_band) + _SURPRISE) / math.log(_BAND))
         if any(map(len, self.survivors(read, count, counts, run))):
             return run
-        chance = (same + in_band) / _BAND
-        surprise = same * math.log(same / chance) - same + chance  # Chernoff's bound.
-        return 1 if same > chance and surprise > _SURPRISE else None
+        return 1 if _is_beyond_chance(same, (same + in_band) / _BAND) else None
+
+
+def _is_beyond_chance(hits: int, chance: float) -> bool:
+    """By Chernoff's bound, where ``chance`` is the number of hits to expect."""
+    return hits > chance and hits * math.log(hits / chance) - hits + chance > _SURPRISE
 
 
 def word_of(dtype: DType) -> np.dtype:

@@ -14,6 +14,7 @@ import numpy as np
 from tensormatch.core.dtypes import DTYPES, DType, dtype_of
 from tensormatch.core.errors import Error
 from tensormatch.core.view import Array
+from tensormatch.kernels.constants import Holdings
 from tensormatch.kernels.runners.runner import (
     Arrays,
     Call,
@@ -28,7 +29,7 @@ from tensormatch.kernels.runners.runner import (
 )
 from tensormatch.kernels.running.jax_widening import widened
 from tensormatch.kernels.specification import Specification
-from tensormatch.tensor.frameworks import Framework
+from tensormatch.tensor.frameworks import Framework, is_array
 
 Results = tuple[dict[str, Any], Arrays]
 """What a function returned, and the gradients."""
@@ -46,6 +47,13 @@ class JaxRunner(Runner):
 
     def own_dtype(self, dtype: DType) -> Any:
         return jnp.dtype(dtype.to_numpy())
+
+    def holdings(self, function: Callable[..., Any]) -> Holdings:
+        weights = [
+            ((name,), w.shape, float(w.flat[0]) if w.size and (w == w.flat[0]).all() else None)
+            for name, w in _floats(function).values()
+        ]
+        return Holdings(weights, sum(x.size for x in jax.tree.leaves(function) if is_array(x)))
 
     def taken(self, value: Any) -> Array | None:
         is_numeric = isinstance(value, jax.Array) and isinstance(value.dtype, np.dtype)
@@ -83,22 +91,29 @@ def create(framework: Framework, device: Any, specification: Specification) -> R
     return JaxRunner(framework, next(iter(probe.devices())))
 
 
-def _weights(function: Any, call: Call) -> tuple[Arrays, Callable[[Arrays], Any]]:
-    """A pytree's float arrays in the call's type, and a way to put others in their places."""
-    keyed, structure = jax.tree_util.tree_flatten_with_path(function)
-    floats = {
+def _floats(function: Any) -> dict[int, tuple[str, np.ndarray]]:
+    """A pytree's float arrays with their names, by their positions among its leaves."""
+    return {
         at: (_name(keys), np.asarray(leaf))
-        for at, (keys, leaf) in enumerate(keyed)
+        for at, (keys, leaf) in enumerate(jax.tree_util.tree_leaves_with_path(function))
         if isinstance(leaf, jax.Array | np.ndarray)
         and isinstance(leaf.dtype, np.dtype)
         and is_computable(dtype_of(leaf.dtype))
     }
+
+
+def _weights(function: Any, call: Call) -> tuple[Arrays, Callable[[Arrays], Any]]:
+    """A pytree's float arrays in the call's type, and a way to put others in their places."""
+    keyed, structure = jax.tree_util.tree_flatten_with_path(function)
+    floats = _floats(function)
     casts = weight_types([(dtype_of(w.dtype), w.size) for _, w in floats.values()], call.dtype)
     weights, places = {}, {}
     for at, (name, weight) in floats.items():
         dtype = casts.get(dtype_of(weight.dtype), dtype_of(weight.dtype))
         places[at] = path = parameter_path(name, call)
-        weights[path] = weight.astype(dtype).astype(widened_type(dtype, call.wide))
+        weights[path] = (
+            call.weights.get(name, weight).astype(dtype).astype(widened_type(dtype, call.wide))
+        )
 
     def rebuilt(arrays: Arrays) -> Any:
         leaves = [arrays[places[at]] if at in places else x for at, (_, x) in enumerate(keyed)]

@@ -14,6 +14,7 @@ from tensormatch.core.dtypes import DTYPES, DType, dtype_of
 from tensormatch.core.errors import Error
 from tensormatch.core.paths import joined
 from tensormatch.core.view import Array
+from tensormatch.kernels.constants import Holdings
 from tensormatch.kernels.memory.guarded import Filler, Placement
 from tensormatch.tensor.frameworks import Framework, is_array
 from tensormatch.tensor.tensor import Tensor
@@ -35,6 +36,8 @@ class Call(NamedTuple):
     """The case's type, to which a module's weights are cast."""
     wide: DType | None
     """The type in which to compute instead, whatever casts the function has."""
+    weights: dict[str, np.ndarray]
+    """Values that replace those of a module's weights, by the names in its `Holdings`."""
     mutable: list[str]
     """The paths of the arrays that count as outputs."""
     mutated: Callable[[list[Any]], dict[str, Any]]
@@ -80,6 +83,10 @@ class Runner(ABC):
     @abstractmethod
     def own_dtype(self, dtype: DType) -> Any:
         """The framework's object for a type."""
+
+    def holdings(self, function: Callable[..., Any]) -> Holdings:
+        """The weights of a function, if it is a module."""
+        return Holdings([], 0)
 
     def taken(self, value: Any) -> Array | None:
         """An input's values as this runner holds them, or ``None`` if it is no array of its own."""

@@ -12,6 +12,7 @@ from torch import nn
 from tensormatch.core.dtypes import DTYPES, DType, dtype_of
 from tensormatch.core.errors import Error
 from tensormatch.core.paths import joined
+from tensormatch.kernels.constants import Holdings
 from tensormatch.kernels.memory.guarded import Filler, Placement
 from tensormatch.kernels.memory.torch_allocations import GuardedAllocations
 from tensormatch.kernels.runners.runner import (
@@ -21,12 +22,18 @@ from tensormatch.kernels.runners.runner import (
     Runner,
     blurred,
     flattened,
+    is_computable,
     parameter_path,
     weight_types,
     widened_type,
 )
 from tensormatch.kernels.running.callables import module_behind
-from tensormatch.kernels.running.torch_state import SharedState, restored
+from tensormatch.kernels.running.torch_state import (
+    SharedState,
+    named_weights,
+    restored,
+    other_sizes,
+)
 from tensormatch.kernels.running.torch_widening import widened
 from tensormatch.kernels.specification import Given, Specification
 from tensormatch.tensor.frameworks import Framework
@@ -45,6 +52,16 @@ class TorchRunner(Runner):
 
     def own_dtype(self, dtype: DType) -> Any:
         return self.framework.dtype(dtype)
+
+    def holdings(self, function: Callable[..., Any]) -> Holdings:
+        if (module := module_behind(function)) is None:
+            return super().holdings(function)
+        weights = [
+            (names, tuple(weight.shape), _only_value(weight.detach()))
+            for weight, names in named_weights(module).items()
+            if _is_plain(weight) and is_computable(dtype_of(weight.dtype))
+        ]
+        return Holdings(weights, sum(p.numel() for p in module.parameters()), other_sizes(module))
 
     def taken(self, value: Any) -> torch.Tensor | None:
         return value.detach().resolve_conj().resolve_neg() if _is_plain(value) else None
@@ -160,11 +177,17 @@ class TorchRunner(Runner):
         stack.enter_context(restored(list(module.modules())))
         weights = [w for w in (*module.parameters(), *module.buffers()) if _is_plain(w)]
         casts = weight_types([(dtype_of(w.dtype), w.numel()) for w in weights], call.dtype)
+        names = named_weights(module) if call.weights else {}
+        varied = {
+            id(w): call.weights[name] for w, (name, *_) in names.items() if name in call.weights
+        }
         copies, parameters = {}, {}
         for weight in weights:
             own = dtype_of(weight.dtype)
             dtype = casts.get(own, own)
             copy = weight.detach().to(self.device, self.own_dtype(dtype), copy=True)
+            if id(weight) in varied:
+                copy.copy_(torch.from_numpy(varied[id(weight)]))
             copy = copy.to(self.own_dtype(widened_type(dtype, call.wide)))
             if isinstance(weight, nn.Parameter):
                 copy = nn.Parameter(copy, weight.requires_grad and call.differentiated is not None)
@@ -206,6 +229,10 @@ def _is_plain(value: Any) -> bool:
         return False
     dtype = DTYPES.get(str(value.dtype).removeprefix("torch."))
     return dtype is not None and dtype.bits >= 8 and not (value.is_meta or value.is_nested)
+
+
+def _only_value(tensor: torch.Tensor) -> float | None:
+    return float(least) if tensor.numel() and (least := tensor.min()) == tensor.max() else None
 
 
 def _tracked(call: Call) -> tuple[Arrays, Arrays]:

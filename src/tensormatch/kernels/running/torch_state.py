@@ -3,8 +3,10 @@
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -40,15 +42,44 @@ class SharedState:
                 written[name] = tensor.detach().clone()
 
 
-def _saved(root: nn.Module | None) -> dict[str, Tensor]:
+def _saved(root: nn.Module | None, repeats: bool = False) -> dict[str, Tensor]:
     """The plain parameters and persistent buffers, by their names without `torch.compile`."""
     found = {}
-    for path, module in root.named_modules() if root is not None else ():
+    for path, module in (
+        root.named_modules(remove_duplicate=not repeats) if root is not None else ()
+    ):
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             is_saved = name != BOOKKEEPING and name not in module._non_persistent_buffers_set
             if is_saved and type(tensor) in (Tensor, nn.Parameter) and _is_dense(tensor):
                 found[joined(path, name).replace("_orig_mod.", "")] = tensor
     return found
+
+
+def named_weights(module: nn.Module) -> dict[Tensor, tuple[str, ...]]:
+    """The parameters and running statistics, with all their names. Other buffers may be masks."""
+    found: dict[Tensor, tuple[str, ...]] = {}
+    for name, tensor in _saved(module, repeats=True).items():
+        if isinstance(tensor, nn.Parameter) or name.endswith(("running_mean", "running_var")):
+            found[tensor] = (*found.get(tensor, ()), name)
+    return found
+
+
+def other_sizes(root: nn.Module) -> tuple[int, ...]:
+    """How many values each of a module's buffers and plain attributes holds."""
+    attributes = [v for m in root.modules() for k, v in vars(m).items() if k != "_parameters"]
+    return tuple(_sizes(attributes, depth=3))
+
+
+def _sizes(value: Any, depth: int) -> Iterator[int]:
+    if isinstance(value, partial):
+        value = [*value.args, *value.keywords.values()]
+    if isinstance(value, Tensor):
+        yield value.numel()
+    elif isinstance(value, np.ndarray | float):
+        yield int(np.size(value))
+    elif depth and isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _sizes(item, depth - 1)
 
 
 @contextmanager
