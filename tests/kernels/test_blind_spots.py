@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import count
 from types import SimpleNamespace
 
+import jax
 import numpy as np
 import pytest
 import torch
@@ -161,8 +162,42 @@ def test_a_reference_with_its_own_generator_excuses_no_kernel():
 
 
 def test_noise_that_differs_between_types_excuses_no_kernel():
-    with pytest.raises(tm.Error, match="its runs differ"):
-        tm.check_kernel(torch.clone, lambda x: x + 0.01 * x * torch.randn_like(x), *ROWS)
+    assert not failure(torch.clone, lambda x: x + 0.01 * x * torch.randn_like(x), *ROWS).ok
+
+
+def torch_uniform(x):
+    return torch.rand(x.shape, generator=torch.Generator().manual_seed(1))
+
+
+def jax_uniform(x):
+    return jax.random.uniform(jax.random.key(1), x.shape, x.dtype)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("backend", "uniform"),
+    [
+        ("torch", torch_uniform),
+        ("torch", torch.rand_like),
+        ("torch", lambda x: torch.empty_like(x).float().uniform_()),
+        ("jax", jax_uniform),
+    ],
+)
+def test_a_seeded_dropout_has_one_mask_in_every_type(backend, uniform, dtype):
+    def dropout(factor):
+        return lambda x: x * (uniform(x) > 0.25) * factor
+
+    setup = {"backend": backend, "dtype": dtype}
+    assert tm.check_kernel(dropout(1.25), dropout(1.25), *ROWS, **setup).ok
+    assert not failure(dropout(1.125), dropout(1.25), *ROWS, **setup).ok
+
+
+def test_a_mask_that_differs_between_types_excuses_no_kernel():
+    def dropout(x):
+        return x * (np.random.default_rng(0).random(x.shape, x.dtype) > 0.1)
+
+    with pytest.raises(tm.Error, match="cannot be trusted"):
+        tm.check_kernel(np.copy, dropout, *ROWS, backend="numpy")
 
 
 @pytest.mark.parametrize(("backend", "xp"), [("torch", torch), ("numpy", np)])

@@ -382,7 +382,7 @@ def test_the_seed_decides_the_report_and_the_generators_stay():
 
 
 def test_a_check_that_could_not_fail_does_not_pass_quietly():
-    with pytest.raises(tm.Error, match="draws random numbers"):
+    with pytest.raises(tm.MismatchError, match="draws random numbers"):
         tm.check_kernel(torch.zeros_like, torch.rand_like, *ROWS)
     nans = lambda x: x * np.nan  # noqa: E731
     with pytest.warns(tm.WeakCheckWarning, match="NaN"):

@@ -85,3 +85,12 @@ def test_random_special_values():
     values = tm.Factory("float16").random(20, special=True).numpy()
     assert np.isnan(values).sum() == 1 and {np.inf, -np.inf, 65504, 2**-24} < set(values.tolist())
     assert {-128, 127} < set(tm.Factory("int8").random(20, special=True).tolist())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value"),
+    [("float4_e2m1fn", 100), ("float4_e2m1fn", np.nan), ("float8_e4m3fn", np.inf)],
+)
+def test_a_small_float_does_not_saturate_silently(dtype, value):
+    with pytest.raises(tm.Error, match="cannot hold"):
+        tm.Factory(dtype).full(1, value)

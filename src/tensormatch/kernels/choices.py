@@ -65,13 +65,17 @@ class _Splits:
         self._exact, self._step, self._totals = exact, step, _Totals(exact.ndim)
         self._first: tuple[np.ndarray, np.ndarray] | None = None
         self._swaps: np.ndarray | None = None
+        self._keeps_size = True
+        """Whether the sum of all magnitudes stays, as it does for a tie of any signs or axes."""
         self._moved = np.zeros(exact.shape, bool)
 
     def add(self, one: np.ndarray, other: np.ndarray) -> None:
-        for moves in (one - self._exact, other - self._exact):
+        for result in (one, other):
+            moves = result - self._exact
             moved = np.abs(moves) > self._step
             self._totals.add(np.where(moved, moves, 0))
             self._moved |= moved
+            self._keeps_size &= bool(_cancel(self._growth(result, moved), 0, _BALANCED))
         if self._first is None:
             self._first = one, other
             return
@@ -82,11 +86,20 @@ class _Splits:
         self._swaps = swaps
 
     def miscounted(self, actual: np.ndarray) -> np.ndarray | bool:
-        """The tied values of the lines whose sum the kernel has changed."""
+        """The tied values whose sum the kernel has changed."""
         if self._swaps is None or not self._swaps.any():
             return False
+        growth = self._growth(actual, self._moved)
+        if (
+            self._keeps_size
+            and growth.sum() > _UNBALANCED * np.abs(growth).sum() > self._step[self._moved].sum()
+        ):
+            return self._moved
         changed = ~self._totals.allow(actual - self._exact)
         return np.asarray(changed & self._moved) if np.any(changed & self._swaps) else False
+
+    def _growth(self, result: np.ndarray, where: np.ndarray) -> np.ndarray:
+        return np.asarray(np.abs(result[where]) - np.abs(self._exact[where]))
 
 
 class Choices:

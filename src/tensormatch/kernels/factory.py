@@ -265,7 +265,8 @@ class Factory:
         least, most = _limits(self.dtype)
         low = max(-9 if grid is None else -1, least) if low is None else low
         high = min(10 if grid is None else 1, most + 1) if high is None else high
-        if not least <= low < high <= most + (grid is None):
+        is_empty = grid is None and least <= low < high <= most + 1 and math.ceil(low) >= high
+        if is_empty or not least <= low < high <= most + (grid is None):
             raise Error(f"{self.dtype} has no range from {low} to {high}")
         if grid is None:
             wide = np.uint64 if low >= 0 else np.int64
@@ -296,7 +297,7 @@ class Factory:
                 if self.dtype.grid is None:
                     lost = values != given
                 else:
-                    lost = ~np.isfinite(values) & np.isfinite(given.astype(complex))
+                    lost = _overflows(given.astype(complex), values.astype(complex), self.dtype)
         except (OverflowError, TypeError, ValueError) as error:
             raise Error(f"{self.dtype} cannot hold these values: {error}") from error
         if lost.any():
@@ -341,6 +342,14 @@ def _limits(dtype: DType) -> tuple[Any, Any]:
     if dtype.kind == "int":
         return -(2 ** (dtype.bits - 1)), 2 ** (dtype.bits - 1) - 1
     return 0, 1 if dtype.kind == "bool" else 2**dtype.bits - 1
+
+
+def _overflows(given: np.ndarray, values: np.ndarray, dtype: DType) -> np.ndarray:
+    """Where a cast did more than round. A type without infinity saturates, or gives NaN."""
+    assert dtype.grid is not None
+    beyond = np.abs(given.real) / (1 + dtype.grid.rounding) > dtype.grid.max
+    changed = (np.isnan(given) != np.isnan(values)) | (np.isinf(given) != np.isinf(values))
+    return np.asarray(changed | (beyond & np.isfinite(values)))
 
 
 def _special_values(dtype: DType) -> np.ndarray:

@@ -47,6 +47,7 @@ _NO_ATTRIBUTES: dict[str, Any] = dict.fromkeys(
 """These are checked against the reference's own results, and not those in float64."""
 _GROSS, _GROSS_ROUNDINGS = 0.05, 16
 """An error of most values that is beyond both this share and this many roundings is gross."""
+_MOST = 0.95
 _CANCELED = 4
 """A result this many times smaller than its error is what remains of terms that cancel."""
 _UNSTEADY = 30
@@ -157,6 +158,9 @@ class Judge:
             results = verdict.sides.actual.get(path), verdict.sides.baseline.get(path)
             ours, theirs = (_usual_error(result, exact) for result in results)
             limit = max(_GROSS_ROUNDINGS * unit_of(results[1], case.dtype), _GROSS)
+            if case.dtype.bits >= 32 and limit < _usual_error(*results, _MOST):
+                # Few choices flip in this type, so a part counts too, such as another dropout mask.
+                ours, theirs = (_usual_error(result, exact, _MOST) for result in results)
             if limit < min(ours, theirs) and theirs < _CANCELED:
                 return (
                     f"the reference cannot be trusted: in {case.dtype}, {in_words(path)} is "
@@ -319,15 +323,15 @@ def _typical(result: Any) -> _Typical:
     return _Typical(root_mean_square(sample), len(values) - int(np.isfinite(values).sum()))
 
 
-def _usual_error(result: Any, exact: Any) -> float:
-    """The median error of a float result, as a share of the size of its values."""
+def _usual_error(result: Any, exact: Any, quantile: float = 0.5) -> float:
+    """The median error of a float result, or another, as a share of the size of its values."""
     view, precise = numeric_view(result), numeric_view(exact)
     if not (view and precise and view.dtype.grid and view.shape == precise.shape):
         return 0.0
     own, right = (thinned(each).astype(np.complex128) for each in (view, precise))
     errors = np.abs(own - right) / np.maximum(np.abs(right), root_mean_square(right))
     errors = errors[np.isfinite(errors)]
-    return float(np.median(errors)) if len(errors) >= _FEW else 0.0
+    return float(np.quantile(errors, quantile)) if len(errors) >= _FEW else 0.0
 
 
 def _shape(result: Any) -> tuple[int, ...] | None:

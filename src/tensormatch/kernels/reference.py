@@ -24,7 +24,7 @@ class Truth(NamedTuple):
     baseline: Outputs
     """In the case's type. It has the types that the kernel must return, and honest errors."""
     is_random: bool
-    """Whether the reference drew from a global generator."""
+    """Whether the reference drew from a global generator, or was seen to draw from its own."""
 
 
 class Reference:
@@ -35,7 +35,10 @@ class Reference:
     def truth(self, case: Case, inputs: Inputs) -> Truth:
         """Raises `Error` if the reference fails."""
         baseline, drew = self._run(case, inputs, inputs.arrays, None)
-        exact = self._fills.restored(self.exact(case, inputs), (case.dtype, FLOAT64), baseline)
+        exact = self.exact(case, inputs)
+        if self._runner.draws(case.dtype, lambda: self._run(case, inputs, inputs.arrays, None)):
+            exact, drew = self.exact(case, inputs), True
+        exact = self._fills.restored(exact, (case.dtype, FLOAT64), baseline)
         return Truth(exact, baseline, drew)
 
     def exact(self, case: Case, inputs: Inputs) -> Outputs:

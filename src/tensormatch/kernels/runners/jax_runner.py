@@ -3,13 +3,14 @@
 Values are held as NumPy's arrays, because JAX would compile each small step for each new shape.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend import core
 
 from tensormatch.core.dtypes import DTYPES, DType, dtype_of
 from tensormatch.core.errors import Error
@@ -154,16 +155,36 @@ def _step(rebuilt: Callable[[Arrays], Any], call: Call, weights: list[str]) -> S
 def _widened_step(step: Step, arrays: Arrays, call: Call) -> Step:
     """``step`` compiled in the wide type, or unchanged if it needs the values to run."""
     assert call.wide is not None
-    # In float32, constants such as 1/sqrt(D) keep their digits. A loop may need the case's type.
-    for narrow in (max(call.dtype, DTYPES["float32"], key=lambda dtype: dtype.bits), call.dtype):
-        types = {path: _traced_type(array, call.wide, narrow) for path, array in arrays.items()}
+    wide = call.wide
+
+    def trace(narrow: DType) -> Any:
+        types = {path: _traced_type(array, wide, narrow) for path, array in arrays.items()}
         try:
-            traced, shapes = jax.make_jaxpr(step, return_shape=True)(types)
+            return jax.make_jaxpr(step, return_shape=True)(types)
         except Exception:  # Any real fault of the function is raised when it runs unchanged.
-            continue
-        flat, structure = jax.jit(widened(traced, call.wide)), jax.tree.structure(shapes)
-        return lambda arrays: jax.tree.unflatten(structure, flat(*jax.tree.leaves(arrays)))
-    return step
+            return None
+
+    # In float32, constants such as 1/sqrt(D) keep their digits. A loop may need the case's type,
+    # and so do random numbers that are drawn in it.
+    found = trace(max(call.dtype, DTYPES["float32"], key=lambda dtype: dtype.bits))
+    if found is None or (call.dtype.bits < 32 and _draws(found)):
+        own = trace(call.dtype)
+        found = own if found is None or (own and _draws(own) != _draws(found)) else found
+    if found is None:
+        return step
+    flat, structure = jax.jit(widened(found[0], wide)), jax.tree.structure(found[1])
+    return lambda arrays: jax.tree.unflatten(structure, flat(*jax.tree.leaves(arrays)))
+
+
+def _draws(trace: Any) -> list[int]:
+    """The width in bits of each draw of random numbers."""
+
+    def widths(jaxpr: Any) -> Iterator[int]:
+        yield from (e.params["bit_width"] for e in jaxpr.eqns if e.primitive.name == "random_bits")
+        for inner in core.subjaxprs(jaxpr):
+            yield from widths(inner)
+
+    return list(widths(trace[0].jaxpr))
 
 
 def _traced_type(array: Array, wide: DType, narrow: DType) -> Any:

@@ -137,6 +137,13 @@ class Runner(ABC):
         """Poison what a kernel allocates. Yields a list that gets a line for each stray write."""
         yield []
 
+    def draws(self, dtype: DType, narrow_run: Callable[[], object]) -> bool:
+        """Whether wide runs of cases in ``dtype`` have drawn random numbers that depend on a type.
+
+        If so, ``narrow_run`` shows those types, once, and later wide runs draw the same numbers.
+        """
+        return False
+
     def wait(self) -> None:  # noqa: B027
         """Let queued work finish, so that its errors are raised here."""
 

@@ -1,6 +1,7 @@
 """Runs PyTorch's functions and modules, on any device."""
 
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -31,10 +32,10 @@ from tensormatch.kernels.running.callables import module_behind
 from tensormatch.kernels.running.torch_state import (
     SharedState,
     named_weights,
-    restored,
     other_sizes,
+    restored,
 )
-from tensormatch.kernels.running.torch_widening import widened
+from tensormatch.kernels.running.torch_widening import Draws, NotingDraws, uncompiled, widened
 from tensormatch.kernels.specification import Given, Specification
 from tensormatch.tensor.frameworks import Framework
 
@@ -49,6 +50,7 @@ class TorchRunner(Runner):
         self._state, self.has_buffers = state, state.has_buffers
         self.has_strides = device.type in ("cpu", "cuda")
         self._watcher: GuardedAllocations | None = None
+        self._draws: dict[DType, Draws] = defaultdict(Draws)
 
     def own_dtype(self, dtype: DType) -> Any:
         return self.framework.dtype(dtype)
@@ -108,6 +110,13 @@ class TorchRunner(Runner):
         self.wait()
         overruns += watcher.overruns()
 
+    def draws(self, dtype: DType, narrow_run: Callable[[], object]) -> bool:
+        draws = self._draws[dtype]
+        if draws.seen and not draws.types:
+            with uncompiled(), NotingDraws(draws):
+                narrow_run()
+        return draws.seen
+
     def wait(self) -> None:
         if self.device.type != "cpu" and torch.accelerator.is_available():
             torch.accelerator.synchronize(self.device)
@@ -151,7 +160,7 @@ class TorchRunner(Runner):
         if call.wide is None:
             return self._watcher or ExitStack()
         half = torch.float16 if call.dtype.name == "float16" else torch.bfloat16
-        return widened(self.own_dtype(call.wide), half)
+        return widened(self.own_dtype(call.wide), half, self._draws[call.dtype])
 
     def _gradients(self, outputs: dict[str, Any], leaves: Arrays, call: Call) -> Arrays:
         """The gradient of each leaf. It is zero if no output depends on the leaf."""

@@ -3,6 +3,8 @@
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from itertools import count
 from typing import Any
 
 import torch
@@ -11,10 +13,38 @@ from torch.utils._pytree import tree_map
 
 _FLOATS = torch.float16, torch.bfloat16, torch.float32
 _aten = torch.ops.aten
+_DRAWING = {
+    getattr(_aten, name)
+    for name in (
+        "rand",
+        "rand_like",
+        "randn",
+        "randn_like",
+        "uniform_",
+        "normal",
+        "normal_",
+        "exponential_",
+        "bernoulli",
+        "multinomial",
+    )
+}
+"""The operations whose random numbers depend on the type, even from the same seed."""
+
+
+@dataclass
+class Draws:
+    """The random numbers of some code, which a wide run has to draw in the same types."""
+
+    types: list[torch.dtype] = field(default_factory=list)
+    """The type of each draw, in order, as `NotingDraws` saw them."""
+    seen: bool = False
+    """Whether a wide run has drawn any."""
 
 
 @contextmanager
-def widened(dtype: torch.dtype, half: torch.dtype = torch.bfloat16) -> Iterator[None]:
+def widened(
+    dtype: torch.dtype, half: torch.dtype = torch.bfloat16, draws: Draws | None = None
+) -> Iterator[None]:
     """Compute in ``dtype``, float32 or float64, wherever the code would use a narrower float.
 
     Casts and new tensors get ``dtype``, and narrow operands are widened one operation at a time,
@@ -24,6 +54,7 @@ def widened(dtype: torch.dtype, half: torch.dtype = torch.bfloat16) -> Iterator[
     Args:
         dtype: The wide type. To get a tensor's gradient in it, widen that tensor beforehand.
         half: The type that is meant where the code reads a float's bits as a 16-bit integer.
+        draws: The types in which to draw random numbers, which are then widened.
     """
     with ExitStack() as stack:
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
@@ -32,7 +63,7 @@ def widened(dtype: torch.dtype, half: torch.dtype = torch.bfloat16) -> Iterator[
             stack.enter_context(torch.autocast(device, enabled=False))
         stack.enter_context(uncompiled())
         stack.enter_context(without_tf32())
-        stack.enter_context(_Widening(dtype, half))
+        stack.enter_context(_Widening(dtype, half, draws or Draws()))
         yield
 
 
@@ -73,9 +104,22 @@ class EagerMode(TorchDispatchMode):  # type: ignore[misc]
         return False
 
 
-class _Widening(EagerMode):
-    def __init__(self, dtype: torch.dtype, half: torch.dtype) -> None:
+class NotingDraws(EagerMode):
+    def __init__(self, draws: Draws) -> None:
         super().__init__()
+        self._types = draws.types
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if _is_draw(func):
+            self._types.append((result if result.is_floating_point() else args[0]).dtype)
+        return result
+
+
+class _Widening(EagerMode):
+    def __init__(self, dtype: torch.dtype, half: torch.dtype, draws: Draws) -> None:
+        super().__init__()
+        self._draws, self._turns = draws, count()
         self._dtype = dtype
         self._wider = {narrow: dtype for narrow in _FLOATS if narrow.itemsize < dtype.itemsize}
         if dtype is torch.float64:
@@ -84,6 +128,10 @@ class _Widening(EagerMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if _is_draw(func):
+            self._draws.seen = True
+            if self._draws.types:
+                return self._drawn(func, args, kwargs)
         if func is _aten.view.dtype:
             return self._bits(*args)
         if getattr(func, "is_view", False) or torch.Tag.inplace_view in getattr(func, "tags", ()):
@@ -110,11 +158,30 @@ class _Widening(EagerMode):
         originals = {id(wide): narrow.copy_(wide) for narrow, wide in written}
         return tree_map(lambda value: originals.get(id(value), value), result)
 
+    def _drawn(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        own = self._draws.types[next(self._turns) % len(self._draws.types)]
+
+        def narrow(value: Any) -> Any:
+            is_float = isinstance(value, torch.Tensor) and value.is_floating_point()
+            return value.to(own) if is_float else value
+
+        if any(parameter.name == "dtype" for parameter in func._schema.arguments):
+            kwargs = kwargs | {"dtype": own}
+        narrow_args, narrow_kwargs = tree_map(narrow, (args, kwargs))
+        result = func(*narrow_args, **narrow_kwargs)
+        for written in _written(func, args, kwargs):
+            return written.copy_(result)
+        return result.to(self._wider.get(result.dtype, result.dtype))
+
     def _bits(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         """Code that reads a float's bits expects those of the type that it asked for."""
         if tensor.dtype is self._dtype:
             tensor = tensor.to(self._by_width.get(dtype.itemsize, tensor.dtype))
         return tensor.view(dtype)
+
+
+def _is_draw(func: Any) -> bool:
+    return getattr(func, "overloadpacket", None) in _DRAWING
 
 
 def _written(func: Any, args: Any, kwargs: Any) -> Iterator[Any]:
