@@ -82,3 +82,20 @@ def test_the_constants_of_a_pytree_vary():
 
     setup = {"inputs": {"x": "N"}, "sizes": {"N": [N]}, "backend": "jax"}
     assert clue(Unbiased(N), eqx.nn.LayerNorm(N), **setup).input == "bias"
+
+
+def test_a_function_shares_the_weights_that_it_takes_from_a_module():
+    norm = nn.LayerNorm(N)
+    weight, bias = norm.weight, norm.bias.detach().clone()
+
+    def unbiased(x, weight, bias):
+        return F.layer_norm(x, (N,), weight)
+
+    assert tm.check_kernel(lambda x: F.layer_norm(x, (N,), norm.weight, norm.bias), norm, *ROWS).ok
+    assert tm.check_kernel(lambda x: F.layer_norm(x, (N,), norm.weight, bias), norm, *ROWS).ok
+    assert clue(lambda x: unbiased(x, norm.weight, norm.bias), norm, *ROWS).input == "bias"
+    port = Port(lambda y, m: y * m.weight, weight=1, bias=0)
+    assert (
+        clue(port, lambda x: F.layer_norm(x, (N,), port.weight, port.bias), *ROWS).input == "bias"
+    )
+    assert norm.weight is weight and (weight == 1).all()

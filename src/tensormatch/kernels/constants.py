@@ -5,7 +5,7 @@ A kernel that ignores a bias of zeros, or reads the wrong one of equal weights, 
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +23,7 @@ Aliases = tuple[str, ...]
 class Holdings(NamedTuple):
     """What one module holds."""
 
-    weights: list[tuple[Aliases, Shape, float | None]]
+    weights: Sequence[tuple[Aliases, Shape, float | None]]
     """Its float weights in order, each with its only value if it is constant."""
     size: int
     """How many values its parameters have in all."""

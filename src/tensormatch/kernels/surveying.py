@@ -81,11 +81,17 @@ def _constants(harness: Harness) -> tuple[Constant, ...]:
 
     A module that holds more values than the other may compute from a copy of a weight, folded or
     packed when it was built. Such a weight varies only if that module is seen to read it.
+    A function shares those that it takes from a module while it runs.
     """
     specification = harness.specification
     ours, theirs = map(harness.runner.holdings, (specification.kernel, specification.reference))
     spare = ours.beyond(theirs), theirs.beyond(ours)
     typical = Case(specification.dtypes[0], specification.typical)
+    if not (ours.size and theirs.size):
+        lender = ours if ours.size else theirs
+        own = list(shared_constants(lender, lender))
+        read = harness.runner.borrowed(observed) if own else set()
+        return tuple(each for each in own if read.issuperset(each.ours))
     last_run = harness.runs + _MOST_TRIED
     observed = lru_cache(2)(lambda *varied: harness.observe(replace(typical, constants=varied)))
 

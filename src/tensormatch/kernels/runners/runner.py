@@ -88,6 +88,10 @@ class Runner(ABC):
         """The weights of a function, if it is a module."""
         return Holdings([], 0)
 
+    def borrowed(self, run: Callable[[], object]) -> set[str]:
+        """The names of a module's weights that the other side, a function, reads in ``run``."""
+        return set()
+
     def taken(self, value: Any) -> Array | None:
         """An input's values as this runner holds them, or ``None`` if it is no array of its own."""
         if type(value) is not np.ndarray:

@@ -32,6 +32,7 @@ from tensormatch.kernels.running.callables import module_behind
 from tensormatch.kernels.running.torch_state import (
     SharedState,
     named_weights,
+    noting_reads,
     other_sizes,
     restored,
 )
@@ -45,9 +46,17 @@ _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class TorchRunner(Runner):
-    def __init__(self, framework: Framework, device: torch.device, state: SharedState) -> None:
+    def __init__(
+        self, framework: Framework, device: torch.device, specification: Specification
+    ) -> None:
         super().__init__(framework, device)
-        self._state, self.has_buffers = state, state.has_buffers
+        kernel, reference = map(module_behind, (specification.kernel, specification.reference))
+        self._state = SharedState(kernel, reference)
+        self.has_buffers = self._state.has_buffers
+        self._lender: nn.Module | None = (
+            reference if kernel is None else kernel if reference is None else None
+        )
+        """The one module, if the other side is a function, which may read its weights."""
         self.has_strides = device.type in ("cpu", "cuda")
         self._watcher: GuardedAllocations | None = None
         self._draws: dict[DType, Draws] = defaultdict(Draws)
@@ -63,7 +72,15 @@ class TorchRunner(Runner):
             for weight, names in named_weights(module).items()
             if _is_plain(weight) and is_computable(dtype_of(weight.dtype))
         ]
-        return Holdings(weights, sum(p.numel() for p in module.parameters()), other_sizes(module))
+        size = sum(p.numel() for p in module.parameters() if not nn.parameter.is_lazy(p))
+        return Holdings(weights, size, other_sizes(module))
+
+    def borrowed(self, run: Callable[[], object]) -> set[str]:
+        if self._lender is None:
+            return set()
+        with noting_reads(self._lender) as read:
+            run()
+        return {n for w, names in named_weights(self._lender).items() if w in read for n in names}
 
     def taken(self, value: Any) -> torch.Tensor | None:
         return value.detach().resolve_conj().resolve_neg() if _is_plain(value) else None
@@ -182,21 +199,19 @@ class TorchRunner(Runner):
     def _lend_weights(self, stack: ExitStack, module: nn.Module | None, call: Call) -> Arrays:
         """Give a module copies of its weights for one call. Returns those of its parameters."""
         if module is None:
+            if self._lender is not None and call.weights:
+                _replace_weights(stack, self._lender, _varied(self._lender, call))
             return {}
         stack.enter_context(restored(list(module.modules())))
         weights = [w for w in (*module.parameters(), *module.buffers()) if _is_plain(w)]
         casts = weight_types([(dtype_of(w.dtype), w.numel()) for w in weights], call.dtype)
-        names = named_weights(module) if call.weights else {}
-        varied = {
-            id(w): call.weights[name] for w, (name, *_) in names.items() if name in call.weights
-        }
+        varied = _varied(module, call)
         copies, parameters = {}, {}
         for weight in weights:
             own = dtype_of(weight.dtype)
             dtype = casts.get(own, own)
-            copy = weight.detach().to(self.device, self.own_dtype(dtype), copy=True)
-            if id(weight) in varied:
-                copy.copy_(torch.from_numpy(varied[id(weight)]))
+            copy = varied.get(id(weight), weight).detach()
+            copy = copy.to(self.device, self.own_dtype(dtype), copy=True)
             copy = copy.to(self.own_dtype(widened_type(dtype, call.wide)))
             if isinstance(weight, nn.Parameter):
                 copy = nn.Parameter(copy, weight.requires_grad and call.differentiated is not None)
@@ -206,11 +221,7 @@ class TorchRunner(Runner):
             if id(weight) in copies:
                 name = name.replace("_orig_mod.", "")  # Where `torch.compile` keeps a module.
                 parameters[parameter_path(name, call)] = copies[id(weight)]
-        for table in (t for each in module.modules() for t in (each._parameters, each._buffers)):
-            for key, weight in list(table.items()):
-                if id(weight) in copies:
-                    stack.callback(table.__setitem__, key, weight)
-                    table[key] = copies[id(weight)]
+        _replace_weights(stack, module, copies)
         return parameters
 
 
@@ -228,8 +239,7 @@ def create(framework: Framework, device: Any, specification: Specification) -> R
         raise Error(f"the device {device!r} cannot be used: {cause}") from error
     if probe.is_meta:
         raise Error("the meta device has no values to check")
-    modules = module_behind(specification.kernel), module_behind(specification.reference)
-    return TorchRunner(framework, probe.device, SharedState(*modules))
+    return TorchRunner(framework, probe.device, specification)
 
 
 def _is_plain(value: Any) -> bool:
@@ -238,6 +248,25 @@ def _is_plain(value: Any) -> bool:
         return False
     dtype = DTYPES.get(str(value.dtype).removeprefix("torch."))
     return dtype is not None and dtype.bits >= 8 and not (value.is_meta or value.is_nested)
+
+
+def _varied(module: nn.Module, call: Call) -> dict[int, torch.Tensor]:
+    """Copies with the call's values, by the identities of the weights that they replace."""
+    copies = {}
+    for weight, (name, *_) in named_weights(module).items() if call.weights else ():
+        if name in call.weights:
+            copy = torch.empty_like(weight.detach()).copy_(torch.from_numpy(call.weights[name]))
+            is_parameter = isinstance(weight, nn.Parameter)
+            copies[id(weight)] = nn.Parameter(copy, weight.requires_grad) if is_parameter else copy
+    return copies
+
+
+def _replace_weights(stack: ExitStack, module: nn.Module, copies: dict[int, torch.Tensor]) -> None:
+    for table in (t for each in module.modules() for t in (each._parameters, each._buffers)):
+        for key, weight in list(table.items()):
+            if id(weight) in copies:
+                stack.callback(table.__setitem__, key, weight)
+                table[key] = copies[id(weight)]
 
 
 def _only_value(tensor: torch.Tensor) -> float | None:

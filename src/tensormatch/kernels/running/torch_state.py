@@ -2,7 +2,7 @@
 
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -64,6 +64,26 @@ def named_weights(module: nn.Module) -> dict[Tensor, tuple[str, ...]]:
     return found
 
 
+@contextmanager
+def noting_reads(root: nn.Module) -> Iterator[set[Tensor | None]]:
+    """Yields a set that gets each weight that is read as an attribute, as in ``norm.bias``."""
+    read: set[Tensor | None] = set()
+
+    class Table(dict[str, Tensor | None]):
+        def __getitem__(self, name: str) -> Tensor | None:
+            read.add(weight := super().__getitem__(name))
+            return weight
+
+    with ExitStack() as stack:
+        for module in root.modules():
+            attributes: dict[str, Any] = vars(module)
+            for key in ("_parameters", "_buffers"):
+                if isinstance(table := attributes.get(key), dict):
+                    stack.callback(attributes.__setitem__, key, table)
+                    attributes[key] = Table(table)
+        yield read
+
+
 def other_sizes(root: nn.Module) -> tuple[int, ...]:
     """How many values each of a module's buffers and plain attributes holds."""
     attributes = [v for m in root.modules() for k, v in vars(m).items() if k != "_parameters"]
@@ -73,7 +93,7 @@ def other_sizes(root: nn.Module) -> tuple[int, ...]:
 def _sizes(value: Any, depth: int) -> Iterator[int]:
     if isinstance(value, partial):
         value = [*value.args, *value.keywords.values()]
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
         yield value.numel()
     elif isinstance(value, np.ndarray | float):
         yield int(np.size(value))
