@@ -324,3 +324,56 @@ def test_gradients_in_half_precision_are_rechecked(both):
     assert tm.compare_models(wrong, reference, x, grad=True, recheck=None).ok
     assert tm.compare_models(wrong, reference, x, grad=True).faulty == [""]
     assert wrong.a.bias.dtype is torch.bfloat16 and wrong.a.bias.grad is gradient
+
+
+def with_four_bits(model):
+    layers = (Quantized(each, 4) if isinstance(each, nn.Linear) else each for each in model)
+    return nn.Sequential(*layers)
+
+
+def deep():
+    torch.manual_seed(0)
+    blocks = ([nn.Linear(32, 128), nn.GELU(), nn.Linear(128, 32), nn.LayerNorm(32)] for _ in "abcd")
+    return nn.Sequential(*(layer for block in blocks for layer in block))
+
+
+def test_quantized_layers_hide_no_other_fault_from_a_recording():
+    recording, port = tm.record(deep(), X), with_four_bits(deep())
+    assert tm.compare_models(port, recording, X).ok
+    port[9] = nn.GELU(approximate="tanh")
+    assert tm.compare_models(port, recording, X).faulty == ["9"]
+
+
+@pytest.mark.parametrize("factor", [7 / 8, 1.1])
+def test_a_factor_is_not_the_noise_of_quantization_against_a_recording(factor):
+    port = with_four_bits(deep())
+    port[12].scale *= factor
+    assert tm.compare_models(port, tm.record(deep(), X), X).faulty == ["12"]
+
+
+def test_a_mapping_may_not_lack_the_step_after_the_last_module():
+    reference = Model(lambda model, x: {"logits": plain(model, x) / 8}, width=50)
+    hidden, unscaled = reference.a(X).detach(), plain(reference, X).detach()
+    for expected in reference, tm.record(reference, X):
+        assert tm.compare_models({"h": hidden, "y": unscaled / 8}, expected, X).ok
+        assert tm.compare_models({"h": hidden, "b": unscaled}, expected, X).ok
+        for wrong in {"h": hidden, "y": unscaled}, {"logits": hidden}:
+            assert not tm.compare_models(wrong, expected, X).ok
+
+
+def test_a_mapping_may_not_end_with_a_token_too_few():
+    reference = Model(plain)
+    dump = {"h": reference.a(X).detach(), "y": reference(X).detach()[:, 1:]}
+    assert not tm.compare_models(dump, reference, X).ok
+
+
+def test_a_large_channel_does_not_make_two_values_alike():
+    def forward(model, x):
+        x = x + model.a(model.norm(x)) / 10
+        return x + model.b(model.norm(x)) / 10
+
+    reference, x = Model(forward), X + 3000 * torch.eye(32)[5]
+    reference.norm = nn.RMSNorm(32)
+    port = copy.deepcopy(reference).bfloat16()
+    dump = {f"v{place}": v for place, v in enumerate(tm.record(port, x.bfloat16()).values())}
+    assert tm.compare_models(dump, reference, x).ok

@@ -7,7 +7,7 @@ from tensormatch.check.options import Keywords, parse
 from tensormatch.core.errors import Error
 from tensormatch.models.matching import recorded
 from tensormatch.models.matching.findings import Findings
-from tensormatch.models.matching.judging import Judge
+from tensormatch.models.matching.judging import Judge, are_identical
 from tensormatch.models.reporting import report_on
 from tensormatch.models.request import NO_MODULES, Recheck, Request, Side
 from tensormatch.models.runtimes import trace_of
@@ -74,7 +74,9 @@ def compare_models(
     with store_in(spill) as store:
         request = Request(port, reference, judge, store, actual_inputs is not None, grad, recheck)
         if reference.root is None:
-            return report_on(_against_a_record(request), judge)
+            findings = _against_a_record(request)
+            findings.unchecked = NO_MODULES
+            return report_on(findings, judge)
         return report_on(_replayed(request, request.run_port()), judge)
 
 
@@ -99,14 +101,30 @@ def _replayed(request: Request, port: Trace) -> Findings:
 
 def _against_a_record(request: Request) -> Findings:
     port, reference = request.run_port(), trace_of(*request.reference, request.store, "expected")
+    hooks_matter = _hooks_matter(port)
     if port.unobserved is not None:
         port.outputs = port.unobserved.outputs
     findings = recorded.compare(port, reference, request.judge, request.any_order)
-    findings.unchecked = NO_MODULES
+    is_coded = port.quantized and not port.quantized.everything and not reference.quantized
+    if is_coded and request.port.root is not None and request.judge.is_automatic:
+        from tensormatch.models.replay import guiding  # It imports PyTorch.
+
+        guided = guiding.compare(request, reference, findings)
+        if guided and (guided.faults or not hooks_matter):
+            return guided
     may_flip = port.choices and port.has_modules and not request.judge.options.has_criterion
     if findings.faults and may_flip and reference.has_modules:
         return _excusing_flips(request, reference, findings)
     return findings
+
+
+def _hooks_matter(port: Trace) -> bool:
+    """Whether a quantized port's run without hooks gave other outputs."""
+    if not port.quantized or port.unobserved is None:
+        return False
+    watched, bare = port.outputs or {}, port.unobserved.outputs or {}
+    pairs = ((slot.value.view, bare[part].value.view) for part, slot in watched.items())
+    return watched.keys() != bare.keys() or not all(are_identical(*pair) for pair in pairs)
 
 
 def _excusing_flips(request: Request, reference: Trace, findings: Findings) -> Findings:

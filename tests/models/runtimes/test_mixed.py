@@ -87,3 +87,36 @@ def test_the_float32_part_of_a_converted_file_gets_no_room(convert, tmp_path):
     if convert is quantize:
         convert(path := exported(mlp("tanh"), tmp_path))
         assert tm.compare_models(path, mlp(), X).faulty == ["1"]
+
+
+def dumped(model, places=range(5)):
+    return {f"v{place}": model[: place + 1](X).detach() for place in places}
+
+
+@pytest.mark.parametrize("place", ["v3", "v4"])
+def test_one_half_value_in_a_mapping_gives_the_others_no_room(place):
+    for expected in mlp(), tm.record(mlp(), X), dumped(mlp()):
+        for approximate in "none", "tanh":
+            dump = dumped(mlp(approximate))
+            dump[place] = dump[place].bfloat16()
+            assert tm.compare_models(dump, expected, X).ok == (approximate == "none")
+
+
+def test_float32_values_after_a_half_one_get_no_room_in_a_replay():
+    wrong = mlp()
+    wrong[4].weight.data *= 1.001
+    for model, faulty in (mlp(), []), (wrong, ["4"]):
+        dump = dumped(model)
+        assert tm.compare_models(dump | {"v0": dump["v0"].half()}, mlp(), X).faulty == faulty
+
+
+class Summing(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+def test_a_float32_sum_may_hide_products_in_half_precision():
+    model = nn.Sequential(Summing(*mlp()), Summing(*mlp("tanh")), nn.Linear(32, 32))
+    with torch.autocast("cpu", torch.bfloat16):
+        dump = dumped(model, range(3))
+    assert dump["v1"].dtype is torch.float32 and tm.compare_models(dump, model, X).ok

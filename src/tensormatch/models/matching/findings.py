@@ -10,7 +10,8 @@ from tensormatch.core.errors import Error
 from tensormatch.models.matching.blame import Fault
 from tensormatch.models.matching.precision import Precision
 from tensormatch.models.matching.sites import Site, Verdict, healed
-from tensormatch.models.traces.trace import Trace
+from tensormatch.models.traces.keys import encloses
+from tensormatch.models.traces.trace import Trace, Value
 from tensormatch.report.entry import Entry, Side
 
 
@@ -78,6 +79,9 @@ def require_accounted(sites: Sequence[Site], port: Trace) -> None:
             return
         if match or made in sound:
             continue
+        if origin := _meant_as(end, sites):
+            _refuse(end, f"{origin} is an earlier value, as if the last step were left out")
+            return
         like = [made] if place else lost
         sizes, names = {site.size for site in like}, {str(site.place) for site in like}
         suspects = [
@@ -93,8 +97,36 @@ def require_accounted(sites: Sequence[Site], port: Trace) -> None:
             return
 
 
+def _meant_as(end: Site, sites: Sequence[Site]) -> str | None:
+    """The value that stands for a result, though it matches a site on the way there.
+
+    It has the result's name. Or it lacks only what follows the last module, such as a cap on the
+    logits, and is not named after that module.
+    """
+    inner = [site for site in sites if site.place.kind == "output"]
+    last = max((place for place, site in enumerate(inner) if site.match), default=None)
+    if last is None or not end.is_public:
+        return None
+    names = {end.place.key.part, str(end.place)}
+    values = (site.match.value for site in inner if site.match and not site.firm)
+    if named := next((value.origin for value in values if value.origin in names), None):
+        return named
+    site, module = inner[last], inner[last].place.key.module
+    is_last = all(encloses(each.place.key.module, module) for each in inner[last:])
+    is_first = end is next(each for each in sites if each.is_public)
+    if site.match and is_last and is_first and site.shape == end.shape:
+        return None if _is_named(site.match.value, inner) else site.match.value.origin
+    return None
+
+
+def _is_named(value: Value, sites: Sequence[Site]) -> bool:
+    return any(site.firm and site.match and site.match.value is value for site in sites)
+
+
 def _is_as_wide(shape: Shape, end: Shape, others: set[Shape]) -> bool:
     """Whether it may be the logits of some tokens, or those of a padded or shortened vocabulary."""
+    if len(shape) == len(end) > 2 and (shape[:-2], shape[-1]) == (end[:-2], end[-1]):
+        return abs(shape[-2] - end[-2]) <= end[-2] / 3 or end[-1:] not in others
     if not (shape and end) or end[-1:] in others:
         return False
     if len(end) > 2 and math.prod(shape) * end[-2] == math.prod(end):

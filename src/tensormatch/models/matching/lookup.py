@@ -28,6 +28,8 @@ _SAME_CHANNEL, _PROBES = 0.1, 4
 """How far a channel may be from its copy, and how many are tried before all of them are."""
 _OFFSETS = 64
 _HUGE = 1e30
+_LARGE = 8
+"""No value counts for more than this many ordinary ones. Layers share their large channels."""
 
 
 class Match(NamedTuple):
@@ -191,6 +193,9 @@ def _scores(table: np.ndarray, wanted: np.ndarray, kept: np.ndarray | None) -> n
         table, wanted = table[:, kept], wanted[kept]
     if not len(wanted):
         return np.full(len(table), RELATED)
+    if len(sizes := np.sort(abs(wanted[wanted != 0]))):
+        weights = 1 / np.maximum(abs(wanted) / (_LARGE * sizes[len(sizes) * 3 // 4]), 1)
+        table, wanted = table * weights, wanted * weights
     errors = table - wanted
     distances = np.sqrt(np.einsum("ij,ij->i", errors, errors) / (wanted @ wanted or 1e-300))
     if distances.min() < _RESCALED:

@@ -71,41 +71,57 @@ def before_rounding(trace: Trace) -> list[Value]:
     """The values of a run up to the first that half precision or quantization may have reached."""
     values = trace.values
     halves = {value for value in values if value.view.dtype.grid and value.view.dtype.bits <= 16}
+    if trace.outputs is None:  # A mapping has no order, so each value speaks for itself.
+        return [value for value in values if not is_rounded(value.view)]
     # Without the flow, a cast may be hidden anywhere, unless the model hardly ever casts.
-    is_mixed = trace.quantized or _STRAY * len(halves) > len(values)
-    if not trace.has_flow and (trace.outputs is None or is_mixed):
+    if not trace.has_flow and (trace.quantized or _STRAY * len(halves) > len(values)):
         return []
     return list(takewhile(lambda value: not (value in halves or COARSE in value.sources), values))
+
+
+def is_rounded(view: View) -> bool:
+    """Whether it has half precision, or only values that half precision has."""
+    if view.dtype.kind != "float" or not view.size:
+        return False
+    return view.dtype.bits <= 16 or _narrowest(_some_of(view)).bits == 16
 
 
 def typical_size(view: View) -> float:
     """The size of most of the values, whatever a few large ones are."""
     if not (view.dtype.grid and view.size):
         return 0.0
-    if isinstance(view, Sample):
-        carriers = view.carriers
-    else:
-        carriers = view.take(sample_points(view.shape, 256)) if view.shape else view.read().ravel()
-    sizes = abs(view.dtype.decode(carriers)).astype(np.float64)
+    sizes = abs(_some_of(view))
     sizes = sizes[(sizes > 0) & (sizes < FILL)]
     return float(np.median(sizes)) if len(sizes) else 0.0
 
 
+@np.errstate(invalid="ignore")
+def typical_error(actual: View, expected: View) -> float:
+    """The standard deviation of most of the errors, whatever a few large ones are."""
+    sizes = abs(_some_of(actual) - _some_of(expected))
+    sizes = sizes[np.isfinite(sizes)]
+    return float(np.quantile(sizes, 0.68)) if len(sizes) else 0.0
+
+
+def _some_of(view: View) -> np.ndarray:
+    if isinstance(view, Sample):
+        carriers = view.carriers
+    else:
+        carriers = view.take(sample_points(view.shape, 256)) if view.shape else view.read().ravel()
+    values = view.dtype.decode(carriers)
+    return (abs(values) if view.dtype.kind == "complex" else values).astype(np.float64)
+
+
 def _type_before_dumping(trace: Trace) -> DType:
     """NumPy has no bfloat16, so its values are mostly saved as float32."""
-    found = [_narrowest(v.view) for v in trace.values if v.view.dtype.kind == "float"]
-    varied = [dtype for dtype in found if dtype is not None]
-    return max(set(varied), key=varied.count, default=DTYPES["float64"])
+    views = (value.view for value in trace.values if value.view.size >= _VARIED)
+    samples = (_some_of(view) for view in views if view.dtype.kind == "float")
+    found = [_narrowest(s) for s in samples if len(np.unique(s[s != s.round()])) >= _VARIED]
+    return max(set(found), key=found.count, default=DTYPES["float64"])
 
 
-def _narrowest(view: View) -> DType | None:
-    if isinstance(view, Sample) or view.size < _VARIED:
-        return None
-    values = view.dtype.decode(view.take(sample_points(view.shape, 256))).astype(np.float64)
-    if len(np.unique(values[values != values.round()])) < _VARIED:
-        return None
-    for name in _UNITS:
-        grid = DTYPES[name].grid
-        if grid and np.array_equal(grid.round(values), values, equal_nan=True):
-            return DTYPES[name]
-    return None
+def _narrowest(values: np.ndarray) -> DType:
+    for dtype in map(DTYPES.__getitem__, _UNITS):
+        if dtype.grid and np.array_equal(dtype.grid.round(values), values, equal_nan=True):
+            return dtype
+    return DTYPES["float64"]

@@ -4,8 +4,8 @@ Errors then accumulate, so only the first fault can be found. Noise grows by sma
 fault is a jump: each value may have a few times the error of those before it.
 """
 
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -14,8 +14,9 @@ from tensormatch.core.view import View
 from tensormatch.models.matching.blame import Fault
 from tensormatch.models.matching.counterparts import FEW, Counterparts, mutual, public_parts
 from tensormatch.models.matching.findings import Findings, names_of, require_accounted
-from tensormatch.models.matching.judging import Judge
+from tensormatch.models.matching.judging import Judge, are_identical
 from tensormatch.models.matching.lookup import Wanted
+from tensormatch.models.matching.mixed import SAVED_FINE
 from tensormatch.models.matching.precision import (
     FLOAT32,
     Precision,
@@ -24,6 +25,7 @@ from tensormatch.models.matching.precision import (
     typical_size,
 )
 from tensormatch.models.matching.sites import Kind, Place, Site, Verdict, last_token
+from tensormatch.models.matching.trends import refuse_trend
 from tensormatch.models.traces.keys import Key, lineage
 from tensormatch.models.traces.recordings import events
 from tensormatch.models.traces.samples import Sample
@@ -36,6 +38,8 @@ _DRIFT = {"bfloat16": 1e-1, "float16": 2e-2, "float32": 1e-4, "float64": 1e-6}
 """The relative L2 error that a model's output may have, however slowly it builds up."""
 _HEADROOM = 3.0
 """Inner layers, and the outputs of quantized models, may have this many times as much."""
+_AMPLE = 0.2
+"""A limit of this size need not grow for a quantized layer that inherits no error."""
 _CERTAIN = 1e-2
 """A value that was found by its values, and is this near, is the same one."""
 _TRAILING = 4
@@ -50,15 +54,22 @@ class _Crossing(NamedTuple):
     slots: Mapping[str, Slot]
 
 
-def compare(port: Trace, reference: Trace, judge: Judge, any_order: bool) -> Findings:
+def compare(
+    port: Trace, reference: Trace, judge: Judge, any_order: bool, coded: Collection[Value] = ()
+) -> Findings:
+    """If ``coded`` is given, no other value of the port has noise of quantization."""
     own, other = precision_of(reference), precision_of(port)
     precision = precision_of(port, own.dtype)._replace(quantized=other.quantized or own.quantized)
     views = _matched(port, reference, judge, any_order)
     sites = list(views)
-    _judge_in_order(views, judge, precision, _fine_start(views, port, reference, precision))
+    fine = _fine_start(views, port, reference, precision)
+    floats = (site for site in sites if coded and site.match and site.match.value not in coded)
+    precisions = dict.fromkeys(floats, Precision(precision.dtype)) | dict.fromkeys(fine, FLOAT32)
+    _judge_in_order(views, judge, defaultdict(lambda: precision, precisions), inherits=not coded)
     if port.outputs is None or reference.outputs is None:
         require_accounted(sites, port if port.outputs is None else Trace(values=_results(port)))
-    faults = list(_first_fault(sites))
+    remark = SAVED_FINE if port.outputs is None else None
+    faults = [f._replace(remark=remark) if f.site in fine else f for f in _first_fault(sites)]
     return Findings(sites, port, precision, faults, reference.opaque, replayed=False)
 
 
@@ -97,7 +108,8 @@ def _matched(port: Trace, reference: Trace, judge: Judge, any_order: bool) -> di
         public = public_parts(own) if kind == "result" else ()
         for part, each in wanted.items():
             site = Site(Place(keys[part], kind), _owner(key.module, kind, modules), each.shape)
-            views[site], site.is_public = each.view, part in public
+            views[site] = site.view = each.view
+            site.is_public = part in public
             site.variable = each.kind == "float" and each.view.size >= FEW
             site.expected_in_port = kind == "output" and bool(slots) and len(wanted) == 1
             if part in paired:
@@ -142,23 +154,30 @@ def _fine_start(
     def is_fine(view: View) -> bool:
         return view.dtype.bits > 16 if isinstance(view, Sample) else id(view) in fine
 
-    pairs = ((site, views[site], site.match.value.view) for site in views if site.match)
-    return {site for site, *_ in takewhile(lambda pair: all(map(is_fine, pair[1:])), pairs)}
+    def is_unrounded(site: Site) -> bool:
+        """An embedding may have the digits of a checkpoint in half precision, on both sides."""
+        pair = views[site], site.match.facing(site.shape) if site.match else views[site]
+        if site.match is None or (is_fine(pair[0]) and is_fine(site.match.value.view)):
+            return True
+        is_whole = not any(isinstance(view, Sample) for view in pair)
+        return is_whole and pair[0].dtype.bits > 16 and are_identical(*pair)
+
+    return set(takewhile(is_unrounded, views))
 
 
 def _judge_in_order(
-    views: Mapping[Site, View], judge: Judge, coarse: Precision, fine: set[Site]
+    views: Mapping[Site, View], judge: Judge, precisions: Mapping[Site, Precision], inherits: bool
 ) -> None:
-    unit = 0.0
+    units: dict[Precision, float] = {}
     doubtful: list[Site] = []  # These fail, but may only resemble their counterparts.
     passed_over: list[Site] = []
     is_settled = False
     for site, expected in views.items():
         if site.match is None:
             continue
-        precision = FLOAT32 if site in fine else coarse
-        unit = max(unit, precision.noise * (2 if precision.is_half else 1))
-        site.verdict = _verdict(site, expected, judge, precision, unit)
+        precision = precisions[site]
+        unit = units.setdefault(precision, precision.noise * (2 if precision.is_half else 1))
+        site.verdict = _verdict(site, expected, judge, precision, unit, inherits)
         is_whole = not isinstance(expected, Sample) and site.place.kind != "input"
         if is_settled:
             continue
@@ -166,12 +185,14 @@ def _judge_in_order(
             doubtful.append(site)
             is_settled = is_whole and (site.firm or site.match.score < _CERTAIN)
             continue
-        if is_whole:
+        if any(_is_drowned(each, precisions[each], precision) for each in doubtful):
+            is_settled = True
+        elif is_whole:
             passed_over += doubtful
             doubtful.clear()
-        if expected.dtype.grid:
+        if expected.dtype.grid and (inherits or precision.noise < _AMPLE):
             given = (site.verdict.entry.rel_l2 or 0.0) * judge.is_explicit(site.place.key)
-            unit = max(unit, _JUMP * site.verdict.excess * unit, _JUMP * given)
+            units[precision] = max(unit, _JUMP * site.verdict.excess * unit, _JUMP * given)
     # A right value after a wrong one clears it, unless more go wrong and no other layer is like it.
     roles = Counter(site.place.role for site in passed_over)
     for site in passed_over:
@@ -179,13 +200,21 @@ def _judge_in_order(
             site.match = site.verdict = None
 
 
+def _is_drowned(site: Site, own: Precision, later: Precision) -> bool:
+    """Whether a later value is too noisy to show the error of this one, and so to clear it."""
+    error = site.verdict and site.verdict.entry.rel_l2
+    return bool(site.firm and error and own.noise < later.noise and error < later.noise)
+
+
 def _verdict(
-    site: Site, expected: View, judge: Judge, precision: Precision, unit: float
+    site: Site, expected: View, judge: Judge, precision: Precision, unit: float, inherits: bool
 ) -> Verdict:
     assert site.match is not None
     rounding = Rounding(unit=unit, floor=unit * typical_size(expected))
     mask = judge.mask(site.place.key, site.shape)
-    verdict = judge.verdict(site.place, site.match.facing(site.shape), expected, mask, rounding)
+    actual = site.match.facing(site.shape)
+    verdict = judge.verdict(site.place, actual, expected, mask, rounding)
+    refuse_trend(verdict.entry, site, actual, expected, mask, precision, inherits=inherits)
     limit = _DRIFT["bfloat16" if precision.quantized else precision.dtype.name]
     limit *= _HEADROOM if site.place.kind != "result" or precision.quantized else 1
     error = verdict.entry.rel_l2 or 0.0

@@ -70,6 +70,7 @@ class Site:
     """For the output of a matrix product or convolution, what its module adds."""
     is_leaf: bool = False
     """Whether its module has no submodules."""
+    is_float: bool = True
     is_public: bool = False
     """Whether it is a result whose layout callers rely on, as they do not on a cache's."""
     has_padding: bool = False
@@ -102,7 +103,7 @@ class Site:
     excess: float = 0.0
     """The error as a multiple of the floors alone, so that those of two runs can be compared."""
     view: View | None = None
-    """The reference's value, which is kept only while the verdict is in doubt."""
+    """The reference's value, which a replay keeps only while the verdict is in doubt."""
 
     def __post_init__(self) -> None:
         self.depth: int = 1 + max((s.depth for s in self.sources if not s.match), default=0)

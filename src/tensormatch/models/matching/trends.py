@@ -4,22 +4,61 @@ import numpy as np
 
 from tensormatch.core.sampling import sample_points
 from tensormatch.core.view import View
+from tensormatch.models.matching.precision import Precision
+from tensormatch.models.matching.sites import Site
+from tensormatch.models.traces.samples import Sample
+from tensormatch.report.entry import Entry
 
 _SURE = 4.5
 """Independent channels reach this score with a chance of less than 1e-4, whatever their sizes."""
 _ROWS = 256
 """How many values of each channel are read."""
+_SHARED = 0.4
+"""The share of the noise that may be one factor for all channels, as when a range is clipped."""
+_SCALE_ROUNDING = 2.0**-8
+"""One scale for all the weights may be stored in bfloat16."""
+_INPUT_STEPS = 2 / 127
+"""The rounding of one large input scales all channels alike."""
+_INHERITED = 0.6
+"""The same share of an error that has built up. An activation turns shared errors into a factor."""
+_USUAL = 0.4
+"""The usual error of a quantized layer, as a share of what its precision allows."""
+
+
+def refuse_trend(
+    entry: Entry,
+    site: Site,
+    actual: View,
+    expected: View,
+    mask: View | None,
+    precision: Precision,
+    noise: float | None = None,
+    inherits: bool = False,
+) -> None:
+    """Fail a value that the limit let pass. Without a simulated ``noise``, its own stands in."""
+    coded, views = precision.quantized, (actual, expected)
+    is_real = all(view.dtype.kind == "float" and not isinstance(view, Sample) for view in views)
+    if not (coded and entry.ok and entry.margin and is_real and len(site.shape) > 1):
+        return
+    share = 0.0 if noise is not None else _INHERITED if inherits else _SHARED
+    noise = _USUAL * precision.noise if noise is None else noise
+    least = max(_SHARED * noise, 2 * precision.unit(), _SCALE_ROUNDING)
+    least += _INPUT_STEPS if coded.inputs else 0.0
+    if trend := _trend_in(actual, expected, mask, site, least, share):
+        entry.agreement = None
+        entry.fail("values", trend)
 
 
 @np.errstate(all="ignore")
-def trend_in(
-    actual: View, expected: View, mask: View | None, axis: int, least: float, bias: View | None
+def _trend_in(
+    actual: View, expected: View, mask: View | None, site: Site, least: float, share: float
 ) -> str | None:
-    """What the errors of the channels along ``axis`` have in common, in words.
+    """What the errors of the channels have in common, in words.
 
     Each channel has its own rounded weights, so their errors are independent. A factor within
-    ``least`` of 1 does not count.
+    ``least`` of 1, or within that ``share`` of the error, does not count.
     """
+    axis, bias = site.channel_axis, site.bias
     own, right = (_by_channel(view, axis).astype(np.float64) for view in (actual, expected))
     kept = np.isfinite(own - right) & (_by_channel(mask, axis) if mask else True)
     errors, right = np.where(kept, own - right, 0), np.where(kept, right, 0)
@@ -35,7 +74,9 @@ def trend_in(
     factor = float(np.nanmedian(slopes))
     # The quantizer with the least error shrinks values by the share of their energy that it loses.
     lost = float(np.nanmedian(np.einsum("ij,ij->i", errors, errors) / squares))
-    if abs(factor) > least + lost and _are_positive(slopes * np.sign(factor) - lost):
+    if abs(factor) > max(least, share * lost**0.5) + lost and _are_positive(
+        slopes * np.sign(factor) - lost
+    ):
         return f"it is {factor + 1:.3g} times the expected value in most channels"
     return None
 

@@ -21,8 +21,9 @@ from tensormatch.kernels.inputs import raised
 from tensormatch.models.matching.blame import Blame, Fault
 from tensormatch.models.matching.findings import Findings, names_of, require_accounted
 from tensormatch.models.matching.judging import is_explicit
+from tensormatch.models.matching.mixed import SAVED_FINE, fine_sites
 from tensormatch.models.matching.precision import FLOAT32, Precision, coarsest, precision_of
-from tensormatch.models.matching.sites import Place, Site, is_fine
+from tensormatch.models.matching.sites import Place, Site
 from tensormatch.models.replay import backward, partners, rechecking
 from tensormatch.models.replay.precisions import HALF, NUDGE, ways_for
 from tensormatch.models.replay.rounds import Rounds, Ways
@@ -130,18 +131,18 @@ class _Checks:
         findings.add([Fault("", site, remark=remark) for site in sites if site.failed][:1])
 
     def fine_layers(self, findings: Findings) -> None:
-        """What a graph computes wholly in float32 gets no room for its coarser parts."""
-        precision = self.port.precision
-        is_mixed = self.trace.has_flow and (precision.is_half or precision.quantized)
+        """What a port computes wholly in float32 gets no room for its coarser parts."""
+        precision, trace = self.port.precision, self.trace
+        is_mixed = self.port_root is None and (precision.is_half or precision.quantized)
         if not is_mixed or float_type(self.reference.root) in HALF:
             return
-        if not any(site.sources and is_fine(site) for site in findings.sites):
+        if not any(site.sources for site in fine_sites(findings.sites, trace, precision)):
             return
         ways = ways_for(self.reference, FLOAT32, self.input_type, dict)
         port = replace(self.port, precision=FLOAT32)
         sites = Rounds(self.reference, port, ways, self.progress, precision.noise).settled().sites
-        faults = Blame(sites, self.trace).faults(ignoring={s for s in sites if not is_fine(s)})
-        remark = "the port computes this part in float32"
+        faults = Blame(sites, trace).faults(set(sites) - fine_sites(sites, trace, precision))
+        remark = "the port computes this part in float32" if trace.has_flow else SAVED_FINE
         findings.add(fault._replace(remark=remark) for fault in faults)
 
     def in_float32(self, findings: Findings, forced: bool) -> None:

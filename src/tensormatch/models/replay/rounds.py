@@ -14,7 +14,8 @@ from typing import NamedTuple
 from tensormatch.core.view import View
 from tensormatch.models.matching.counterparts import mutual
 from tensormatch.models.matching.layouts import PLAIN
-from tensormatch.models.matching.sites import Place, Site, healed, is_fine, upstream
+from tensormatch.models.matching.mixed import may_be_fine
+from tensormatch.models.matching.sites import Place, Site, healed, upstream
 from tensormatch.models.replay.arithmetic import Arithmetic
 from tensormatch.models.replay.choices import Chooser, Repeater
 from tensormatch.models.replay.running import Opposite, Reference, Run, Visitor
@@ -46,7 +47,7 @@ class Rounds:
     ways: Ways
     progress: Callable[[], None]
     coarse: float = 0.0
-    """The noise of a graph's coarser layers, if only its float32 ones are being judged."""
+    """The noise of a port's coarser layers, if only its float32 ones are being judged."""
 
     def __post_init__(self) -> None:
         self.plan = Plan()
@@ -169,7 +170,7 @@ class Rounds:
         if site.firm and coded and not coded.everything:
             noise = self.port.precision.noise
         else:
-            noise = self.coarse if self.coarse and is_fine(site) else 0.0
+            noise = self.coarse if self.coarse and may_be_fine(site, self.port.trace) else 0.0
         error = site.verdict and site.verdict.entry.rel_l2
         is_folded = any(without[each] < _NO_BETTER * each.excess for each in without)
         return bool(error and error < noise) and not (is_folded or site.reordered)

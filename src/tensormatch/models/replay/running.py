@@ -222,6 +222,7 @@ class Run(Flow):
         site.variable = _is_variable(tag.sources) or forward is not None
         site.rough = [source for source in tag.sources if isinstance(source, str)]
         site.ranks = frozenset(weight.ndim for weight in self._weights[place.key.module].values())
+        site.is_float = tensor.is_floating_point()
         site.is_leaf = not self._modules[place.key.module]._modules
         if site.has_weights and site.is_leaf and not site.is_norm and self.port.precision.quantized:
             bias = self._weights[place.key.module].get("bias")

@@ -12,9 +12,9 @@ from tensormatch.models.matching.counterparts import Counterparts, public_parts
 from tensormatch.models.matching.judging import Judge, are_identical
 from tensormatch.models.matching.layouts import PLAIN
 from tensormatch.models.matching.lookup import Match, Wanted
-from tensormatch.models.matching.precision import Precision, typical_size
-from tensormatch.models.matching.sites import Place, Site, Verdict
-from tensormatch.models.matching.trends import trend_in
+from tensormatch.models.matching.precision import Precision, typical_error, typical_size
+from tensormatch.models.matching.sites import Place, Site, Verdict, upstream
+from tensormatch.models.matching.trends import refuse_trend
 from tensormatch.models.replay.partners import Partners
 from tensormatch.models.replay.running import Arrival
 from tensormatch.models.runtimes.torch_state import ARGUMENTS
@@ -28,12 +28,6 @@ _TAIL = 4.0
 """The most by which the noise of one slice may exceed that of the whole."""
 _DRAW = 3.0
 """The noise of one quantized channel, as a multiple of the whole's error on a typical value."""
-_SHARED = 0.4
-"""The share of the noise that may be one factor for all channels, as when a range is clipped."""
-_SCALE_ROUNDING = 2.0**-8
-"""One scale for all the weights may be stored in bfloat16."""
-_INPUT_STEPS = 2 / 127
-"""The rounding of one large input scales all channels alike."""
 
 
 @dataclass
@@ -70,17 +64,9 @@ class Port:
         assert site.match is not None
         actual = site.match.facing(site.shape)
         verdict = self._by_size(site, actual, expected, yardsticks)
-        entry, is_real = verdict.entry, expected.dtype.kind == actual.dtype.kind == "float"
-        coded = self.precision.quantized
-        if not (coded and yardsticks and is_real and len(site.shape) > 1):
-            return verdict
-        if entry.ok and entry.margin and not isinstance(actual, Sample):
-            least = max(_SHARED * entry.margin.noise, 2 * self.precision.unit(), _SCALE_ROUNDING)
-            least += _INPUT_STEPS if coded.inputs else 0.0
-            axis, mask = site.channel_axis, self.mask(site)
-            if trend := trend_in(actual, expected, mask, axis, least, site.bias):
-                entry.agreement = None
-                entry.fail("values", trend)
+        if yardsticks and (margin := verdict.entry.margin):
+            mask = self.mask(site)
+            refuse_trend(verdict.entry, site, actual, expected, mask, self.precision, margin.noise)
         return verdict
 
     def _by_size(
@@ -94,10 +80,11 @@ class Port:
             return verdict
         # If the tokens have much in common, a channel's quantization error is much the same for
         # all of them. It is then a single draw from the whole's noise, whatever the channel's size.
-        is_drawn = self.precision.quantized is not None and site.has_weights
+        is_drawn = self.precision.quantized is not None and _follows_weights(site)
         if not yardsticks or (margin.ratio > _TAIL and not is_drawn):
             return verdict
-        floor = _DRAW * margin.noise * typical_size(expected) if is_drawn else None
+        noise = max(margin.noise * typical_size(expected), typical_error(yardsticks[0], expected))
+        floor = _DRAW * noise if is_drawn else None
         # One rounded score moves a token's whole row, so noise has heavy tails, and the port's
         # fall on other tokens than the yardstick's. Any slice may have twice the worst of those.
         worst = max(judged(each, rounding=Rounding(unit=unit)).excess for each in yardsticks)
@@ -293,3 +280,8 @@ class Repeat:
 
 def _are_smaller(slots: Iterable[Slot], site: Site) -> bool:
     return all(slot.value.view.size < site.size for slot in slots)
+
+
+def _follows_weights(site: Site) -> bool:
+    """Whether its own module has weights, or one since the last values that were compared."""
+    return site.has_weights or any(s.has_weights and not s.match for s in upstream(site))

@@ -118,14 +118,14 @@ class Recorder:
             return held
         with _disable_current_modes() if self.flow else nullcontext():
             self._catch_up()
-            return self._record(path, returning, held)
+            return self.record(path, returning, held)
 
     def _catch_up(self) -> None:
         for event in self._pending:
-            self._record(*event)
+            self.record(*event)
         self._pending.clear()
 
-    def _record(self, path: str, returning: bool, held: Any) -> Any:
+    def record(self, path: str, returning: bool, held: Any) -> Any:
         call = self.trace.end(path) if returning else self.trace.begin(path)
         return each_tensor(held, partial(self._slot, call, returning))
 

@@ -15,7 +15,7 @@ _SAMPLED = 4096
 
 def quantization_of(root: nn.Module) -> Quantized | None:
     """That of its coarsest weight."""
-    found = list(_quantizations(root))
+    found = [each for module in root.modules() for each in _quantizations(module)]
     if not found:
         return None
     bits, inputs, everything = zip(*found, strict=True)
@@ -43,12 +43,16 @@ def _keeps_as_floats(port: nn.Module, reference: nn.Module, name: str) -> bool:
     return quantization_of(port) is None or quantization_of(reference) is not None
 
 
-def _quantizations(root: nn.Module) -> Iterator[Quantized]:
-    for module in root.modules():
-        home = type(module).__module__
-        if home.startswith("torch.ao.nn") and ".quantized" in home:
-            yield Quantized(8, inputs=True, everything=type(module).__name__ == "Quantize")
-    for weight in chain(root.parameters(), root.buffers()):
+def holds_codes(module: nn.Module) -> bool:
+    """Whether it is quantized itself, whatever its submodules are."""
+    return any(_quantizations(module))
+
+
+def _quantizations(module: nn.Module) -> Iterator[Quantized]:
+    home = type(module).__module__
+    if home.startswith("torch.ao.nn") and ".quantized" in home:
+        yield Quantized(8, inputs=True, everything=type(module).__name__ == "Quantize")
+    for weight in chain(module.parameters(recurse=False), module.buffers(recurse=False)):
         for codes in _inner(weight):
             if bits := _bits(codes, weight):
                 scales_inputs = any("act" in name and held for name, held in _plain(weight))
