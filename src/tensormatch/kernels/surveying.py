@@ -87,13 +87,13 @@ def _constants(harness: Harness) -> tuple[Constant, ...]:
     ours, theirs = map(harness.runner.holdings, (specification.kernel, specification.reference))
     spare = ours.beyond(theirs), theirs.beyond(ours)
     typical = Case(specification.dtypes[0], specification.typical)
+    observed = lru_cache(2)(lambda *varied: harness.observe(replace(typical, constants=varied)))
     if not (ours.size and theirs.size):
         lender = ours if ours.size else theirs
         own = list(shared_constants(lender, lender))
         read = harness.runner.borrowed(observed) if own else set()
         return tuple(each for each in own if read.issuperset(each.ours))
     last_run = harness.runs + _MOST_TRIED
-    observed = lru_cache(2)(lambda *varied: harness.observe(replace(typical, constants=varied)))
 
     def is_read(constant: Constant, side: int) -> bool:
         if spare[side] < math.prod(constant.shape):
