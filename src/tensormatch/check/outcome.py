@@ -35,6 +35,8 @@ class Outcome(NamedTuple):
     """The pair that the statistics refer to, if it has another mask or other limits."""
     difference: str | None = None
     """What is wrong, for a failure that the criterion's limits do not describe."""
+    overflows: int = 0
+    """Under a baseline, how many infinities were excused as overflow, and so were not judged."""
 
 
 def scanned(

@@ -120,6 +120,17 @@ def test_a_wrong_baseline_is_refused_unless_it_is_not_trusted():
         tm.assert_close(out, exact, baseline=Rounding(baseline * 0))
 
 
+def test_a_pass_is_weak_if_most_values_overflow():
+    exact = torch.linspace(1e5, 2e5, 64, dtype=torch.float64)
+    exact[:8] = 100
+    wrong = exact.where(exact == 100, 2 * exact).half()
+    with pytest.warns(tm.WeakCheckWarning, match="overflow float16"):
+        tm.assert_close(wrong, exact, baseline=exact.half())
+    few = tm.compare(wrong, exact, baseline=exact.half(), mask=torch.arange(64) < 12)
+    assert few.ok
+    assert not few.entries[0].weak
+
+
 def test_infinities_of_overflow_are_excused():
     exact = randn(32, 32).double() * 30_000
     baseline = exact.half()

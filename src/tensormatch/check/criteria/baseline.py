@@ -118,7 +118,8 @@ class Yardsticks:
     ) -> Outcome:
         pair, unit = self.pair, allowance.unit
         found = self._scan_of_actual(criterion, allowance.slicing, unit, scanner)
-        if found.nonfinite_mismatched and pair.actual.dtype.grid:
+        nonfinite = found.nonfinite_mismatched
+        if nonfinite and pair.actual.dtype.grid:
             pair = self._without_overflows(pair)
             found = scan.slice_sums(pair, criterion, allowance.slicing, unit, scanner)
         margin, strays = allowance.margin(found), allowance.with_strays
@@ -136,9 +137,8 @@ class Yardsticks:
         rtol, atol, extra_atol = value_limits(allowance, found, margin)
         criterion = criterion._replace(rtol=rtol, atol=min(atol, ANY_FINITE), allowance=allowance)
         pair, nans = pair._replace(extra_atol=extra_atol), found.nan_matched
-        return Outcome(
-            margin.passed, criterion, None, found.peak, 0, nans, margin=margin, pair=pair
-        )
+        outcome = Outcome(margin.passed, criterion, None, found.peak, 0, nans, margin=margin)
+        return outcome._replace(pair=pair, overflows=nonfinite - found.nonfinite_mismatched)
 
     def _scan_of_actual(
         self, criterion: Criterion, slicing: Slicing, unit: float, scanner: scan.Scanner

@@ -11,6 +11,7 @@ from tensormatch.core.view import View
 from tensormatch.core.words import share
 from tensormatch.engine import scan
 from tensormatch.engine.pair import Pair
+from tensormatch.engine.sparse import count_true
 
 OWN_MEMORY = "the tensor was compared with its own memory; clone the reference first"
 NO_VALUES = "the tensors are empty, so no values were compared"
@@ -28,6 +29,11 @@ def reason(pair: Pair, tolerance: Tolerance, outcome: Outcome, baseline: View | 
             return "every value is NaN"
         if 2 * found.nan_matched > found.count:
             return f"{share(found.nan_matched, found.count)} of the values are NaN"
+    if baseline and outcome.overflows:
+        count = count_true(pair.mask) if pair.mask else expected.size
+        if 2 * outcome.overflows > count:
+            lost = f"{share(outcome.overflows, count)} of the values overflow {actual.type_name}"
+            return f"{lost} and were not judged; use smaller inputs"
     if _same_memory(actual, expected):
         return OWN_MEMORY
     if baseline and _same_memory(actual, baseline):
