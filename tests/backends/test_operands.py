@@ -197,6 +197,16 @@ def test_labels_must_agree():
         tm.compare(frame.assign(a=2**60), frame.assign(a=2**60 + 1))
 
 
+def test_the_names_of_labels_must_agree():
+    counts = pandas.DataFrame([[1, 2], [3, 4]]).rename_axis(index="true", columns="guess")
+    swapped = counts.rename_axis(index="guess", columns="true")
+    assert tm.compare(swapped, counts).entries[0].problems == ["names"]
+    assert not tm.all_equal(swapped.stack(), counts.stack())
+    tm.assert_equal(counts.stack(), counts.stack().copy())
+    tm.assert_equal(counts.rename_axis(index=None).copy(), counts)
+    tm.assert_equal(xarray.DataArray(counts.copy()), counts)
+
+
 def test_chunked_arrays_are_read_in_blocks(monkeypatch):
     lazy, sizes = dask.array.ones((1200, 1000), chunks=200), []
     compute = dask.array.Array.compute

@@ -198,6 +198,7 @@ AS_IN_MEMORY = """
         ([1.0, 2.0], [np.array(1.0), np.array(2.0)]),
         (pandas.Series([1.0], ["a"]), pandas.Series([1.0], ["b"])),
         (pandas.Series([1.0], [1]), pandas.Series([1.0], [1.0])),
+        (pandas.Series([1.0]).rename_axis("a"), pandas.Series([1.0]).rename_axis("b")),
         (image("RGB"), image("HSV")),
         (image("RGB"), np.zeros((1, 1, 3), "u1")),
         (SimpleNamespace(w=np.ones(1), act="relu"), SimpleNamespace(w=np.ones(1), act="gelu")),
@@ -218,6 +219,6 @@ AS_IN_MEMORY = """
 
 def test_a_snapshot_judges_as_its_values_would_in_memory(pytester, monkeypatch):
     pytester.makepyfile(AS_IN_MEMORY)
-    pytester.runpytest_subprocess("--tensormatch-update").assert_outcomes(passed=15)
+    pytester.runpytest_subprocess("--tensormatch-update").assert_outcomes(passed=16)
     monkeypatch.setenv("CHANGED", "1")
-    pytester.runpytest_subprocess().assert_outcomes(passed=15)
+    pytester.runpytest_subprocess().assert_outcomes(passed=16)

@@ -1,6 +1,7 @@
 """Compares everything about two tensors but their values: shape, names, dtype and storage."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from tensormatch.backends.numbers import Listed, Numbers
 from tensormatch.backends.sparse import SparseView
@@ -49,7 +50,7 @@ def differences(actual: View, expected: View, options: Options) -> dict[str, str
 
 
 def mislabeled(view: View, other: View) -> str | None:
-    """An axis of ``other`` that has other labels in ``view``."""
+    """An axis of ``other`` that has other labels in ``view``, or gives them other names."""
     if not (view.labels and other.labels):
         return None
     for axis, labels in other.labels.items():
@@ -58,9 +59,14 @@ def mislabeled(view: View, other: View) -> str | None:
             name = getattr(labels, "name", None)
             alike = (x for x in view.labels.values() if name and getattr(x, "name", None) == name)
             own = next(alike, labels)
-        if not labels.equals(own):
+        if not labels.equals(own) or clash(level_names(own), level_names(labels)):
             return str(axis)
     return None
+
+
+def level_names(labels: Any) -> Names:
+    """What a pandas index calls each of its levels. Its ``equals`` ignores that."""
+    return tuple(None if name is None else str(name) for name in labels.names)
 
 
 def comparable(actual: View, expected: View) -> bool:

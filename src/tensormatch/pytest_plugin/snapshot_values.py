@@ -4,13 +4,16 @@ The file holds the tensors. Its metadata holds the rest, each kind as JSON under
 """
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from tensormatch.backends.containers import Holder, Leaves, Other, Unreadable, Walk, leaves, walk
 from tensormatch.backends.numbers import Numbers, numbers_view
 from tensormatch.backends.text import VALUES, Printed
+from tensormatch.check.attributes import level_names
 from tensormatch.core.errors import Error
+from tensormatch.core.names import Names
 from tensormatch.core.view import View
 from tensormatch.formats import save
 from tensormatch.tensor.tensor_map import TensorMap
@@ -24,6 +27,8 @@ _NUMBERS = "snapshot_numbers"
 _AUXILIARY = "snapshot_auxiliary"
 """The paths that are compared only if the new value has them too."""
 _LABELS = "snapshot_labels"
+_LEVELS = "snapshot_levels"
+"""The names of the labels' levels."""
 _HOLDERS = "snapshot_holders"
 _PRINTED = "snapshot_printed"
 """The class of each value that is kept as the text that it prints as, such as a date."""
@@ -39,11 +44,8 @@ def write(value: Any, path: Path, test: str) -> None:
         _NUMBERS: {key: _ints(view) for key, view in tensors.items() if isinstance(view, Numbers)},
         _AUXILIARY: list(auxiliary),
         _HOLDERS: found.holders,
-        _LABELS: {
-            key: {axis: _Labels.of(index) for axis, index in view.labels.items()}
-            for key, view in tensors.items()
-            if view.labels
-        },
+        _LABELS: _of_each_index(tensors, _Labels.of),
+        _LEVELS: _of_each_index(tensors, level_names),
     }
     metadata = {name: json.dumps(note) for name, note in notes.items() if note}
     save(tensors, path, metadata={_VERSION_KEY: VERSION, "test": test, **metadata})
@@ -58,9 +60,9 @@ def rebuilt(stored: TensorMap) -> Walk:
             f"tensormatch reads version {VERSION}; upgrade tensormatch"
         )
     try:
-        names = (_OTHERS, _PRINTED, _NUMBERS, _AUXILIARY, _LABELS, _HOLDERS)
+        names = (_OTHERS, _PRINTED, _NUMBERS, _AUXILIARY, _LABELS, _LEVELS, _HOLDERS)
         notes = {name: json.loads(metadata.get(name, "{}")) for name in names}
-        values = _restored(stored.views(), notes[_NUMBERS], notes[_LABELS]) | notes[_OTHERS]
+        values = _restored(stored.views(), notes) | notes[_OTHERS]
         for key, kind in notes[_PRINTED].items():
             values[key] = _as_printed(values[key], kind)
         details = {key: values.pop(key) for key in notes[_AUXILIARY]}
@@ -111,19 +113,32 @@ def _ints(numbers: Numbers) -> list[int]:
     return numbers.ints().reshape(-1).nonzero()[0].tolist() if numbers.mixed else []
 
 
-def _restored(views: dict[str, Any], numbers: Any, labels: Any) -> dict[str, Any]:
+def _of_each_index(tensors: dict[str, View], note: Callable[[Any], Any]) -> dict[str, Any]:
+    return {
+        key: {axis: note(index) for axis, index in view.labels.items()}
+        for key, view in tensors.items()
+        if view.labels
+    }
+
+
+def _restored(views: dict[str, Any], notes: dict[str, Any]) -> dict[str, Any]:
     """The tensors, as Python's numbers or with labels if they were so."""
-    for key, ints in numbers.items():
+    for key, ints in notes[_NUMBERS].items():
         items = views[key].values().astype(object)
         items.flat[ints] = [int(items.flat[at].real) for at in ints]
         views[key] = numbers_view(items.tolist()) if items.size else views[key]
-    for key, axes in labels.items():
-        views[key] = views[key].replace(labels={axis: _Labels(axes[axis]) for axis in axes})
+    for key, axes in notes[_LABELS].items():
+        labels = {axis: _Labels(axes[axis]) for axis in axes}
+        for axis, names in notes[_LEVELS].get(key, {}).items():
+            labels[axis].names = tuple(names)
+        views[key] = views[key].replace(labels=labels)
     return views
 
 
 class _Labels(list[Any]):
     """The stored labels of one axis, which answer as a pandas index would."""
+
+    names: Names = ()
 
     @classmethod
     def of(cls, index: Any) -> "_Labels":
