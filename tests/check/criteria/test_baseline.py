@@ -365,3 +365,13 @@ def test_a_baseline_for_zeros_may_hold_only_noise():
         tm.assert_close(noise.flip(0), zeros, baseline=noise)
     q = torch.linalg.qr(randn(128, 64))[0]
     tm.assert_close(q.flip(0).T @ q.flip(0), q.double().T @ q.double(), baseline=q.T @ q)
+
+
+@pytest.mark.parametrize("factor", [0.97, 1.02])
+def test_a_baseline_that_shares_a_wrong_factor_is_refused(factor):
+    a, b = torch.randn(2, 64, 64, generator=torch.Generator().manual_seed(0))
+    exact = a.double() @ b.double()
+    with pytest.raises(tm.Error, match=f"cannot be trusted: it is {factor} x expected"):
+        tm.assert_close(a @ b * factor, exact, baseline=a @ b * factor)
+    a, b = (each.to(torch.float8_e4m3fn).float() for each in (a, b))
+    assert tm.all_close(a @ b, exact, baseline=(b.T @ a.T).T)

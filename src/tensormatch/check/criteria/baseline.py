@@ -39,6 +39,8 @@ _SAMPLE = 256
 """How many values are read to tell whether large ones hide the others."""
 _TRUSTED = 0.05, 0.25
 """A baseline's relative L2 error may be `SUMMED` of its own roundings, within these bounds."""
+_TRUSTED_FACTOR = 0.01
+"""The noise of coarse inputs averages out, so it explains no larger factor on all the values."""
 _TRUSTED_SLICE = 0.5
 """The relative L2 error that any one of its slices may have."""
 _CANCELED_ROUNDINGS, _CANCELED_SHARE = 128, 0.01
@@ -314,11 +316,23 @@ def _flaw(
             f"its relative L2 error{among} is {allowance.noise.relative:.2g}, "
             f"far more than {types[0]} rounding explains"
         )
+    if factor := _common_factor(
+        total, max(SUMMED * rounding, _TRUSTED_FACTOR), step * allowance.unit
+    ):
+        return f"it is {factor:.3g} x expected, which {types[0]} rounding does not explain"
     for axis, (size, of) in enumerate(zip(allowance.shape, axes, strict=True)):
         if len(wrong := np.flatnonzero(excess(of, _TRUSTED_SLICE) > 0)):
             index = int(of.starts[wrong[0]]) << slice_bits(size)
             return f"near index {index} of axis {axis}, its error is about as large as the values"
     return None
+
+
+def _common_factor(total: Groups, share: float, step: float) -> float | None:
+    """A factor that makes most of the error, beyond ``share`` and each value's ``step``."""
+    errors, squares, growth = total.sums[[ERRORS, SQUARES, GROWTH], 0]
+    count, slope = groups.effective_counts(total.sums)[0], growth / squares
+    is_large = abs(slope) > share + step * np.sqrt(total.counts[0] / squares)
+    return float(1 + slope) if count >= _FEW and is_large and slope * growth > errors / 2 else None
 
 
 def _typical_square(total: Groups, axes: Sequence[Groups], rounding: float) -> float:
