@@ -1,5 +1,8 @@
 """A new module's ones and zeros hide no fault, and varying them fails no right module."""
 
+from copy import deepcopy
+from functools import cache, partial
+
 import equinox as eqx
 import jax
 import pytest
@@ -99,3 +102,51 @@ def test_a_function_shares_the_weights_that_it_takes_from_a_module():
         clue(port, lambda x: F.layer_norm(x, (N,), port.weight, port.bias), *ROWS).input == "bias"
     )
     assert norm.weight is weight and (weight == 1).all()
+
+
+def test_a_function_may_hold_the_weights_themselves():
+    norm = nn.LayerNorm(N)
+
+    def fused(x, weight, bias, stride=1):
+        return F.layer_norm(x, (N,), weight[torch.arange(N) * stride], bias)
+
+    right = partial(fused, weight=norm.weight, bias=norm.bias)
+    assert tm.check_kernel(right, norm, *ROWS).ok
+    assert clue(partial(right, stride=0), norm, *ROWS).input == "weight"
+    assert (norm.weight == 1).all()
+
+
+def test_either_side_may_compute_from_a_copy():
+    norm = nn.LayerNorm(N)
+    packed = cache(lambda weight: weight.detach().clone())
+
+    def kernel(x):
+        return F.layer_norm(x, norm.weight.shape, packed(norm.weight), norm.bias)
+
+    assert tm.check_kernel(kernel, norm, *ROWS).ok
+    port = Port(lambda y, m: y * m.packed, weight=1, packed=1)
+    assert tm.check_kernel(port, lambda x: F.layer_norm(x, (N,), port.weight), *ROWS).ok
+
+
+def test_a_function_leaves_the_module_as_it_was():
+    lstm, norm = nn.LSTM(N, N), nn.BatchNorm1d(N)
+    nn.init.zeros_(lstm.bias_ih_l0)
+    for module in (lstm, norm):
+        before = deepcopy(module.state_dict())
+        assert tm.check_kernel(lambda x, module=module: module(x), module, *ROWS).ok
+        tm.assert_equal(module.state_dict(), before)
+    assert not lstm._flat_weights[2].any()
+
+
+def test_running_statistics_vary_in_a_module_without_parameters():
+    class Unscaled(nn.BatchNorm1d):
+        def forward(self, x):
+            return (x - self.running_mean) * (1 + self.eps) ** -0.5
+
+    kernel, reference = (norm(N, affine=False).eval() for norm in (Unscaled, nn.BatchNorm1d))
+    assert clue(kernel, reference, *ROWS).input == "running_var"
+
+
+def test_a_lazy_module_is_built_by_its_first_run():
+    lazy = nn.Sequential(nn.LayerNorm(N), nn.LazyLinear(4))
+    assert tm.check_kernel(lambda x: lazy(x), lazy, *ROWS).ok

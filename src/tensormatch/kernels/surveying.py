@@ -10,7 +10,7 @@ from tensormatch.check.assertions import same_bits
 from tensormatch.core.errors import Error
 from tensormatch.core.words import listed
 from tensormatch.kernels.cases import UPSTREAM, Case, planned
-from tensormatch.kernels.constants import Constant, shared_constants
+from tensormatch.kernels.constants import Constant, Holdings, shared_constants
 from tensormatch.kernels.outputs import GRADIENT, numeric_view, unreturned
 from tensormatch.kernels.specification import Given
 from tensormatch.kernels.trials import REFUSALS, Evidence, Harness, Trial
@@ -79,20 +79,14 @@ def failing_without_gradients(harness: Harness) -> Harness | None:
 def _constants(harness: Harness) -> tuple[Constant, ...]:
     """The constant weights to vary.
 
-    A module that holds more values than the other may compute from a copy of a weight, folded or
-    packed when it was built. Such a weight varies only if that module is seen to read it.
-    A function shares those that it takes from a module while it runs.
+    A side that holds more values than the other may compute from a copy of a weight, folded or
+    packed beforehand. Such a weight varies only if its values are seen to matter to that side.
     """
     specification = harness.specification
-    ours, theirs = map(harness.runner.holdings, (specification.kernel, specification.reference))
-    spare = ours.beyond(theirs), theirs.beyond(ours)
     typical = Case(specification.dtypes[0], specification.typical)
+    ours, theirs = _holdings(harness, typical)
+    spare = ours.beyond(theirs), theirs.beyond(ours)
     observed = lru_cache(2)(lambda *varied: harness.observe(replace(typical, constants=varied)))
-    if not (ours.size and theirs.size):
-        lender = ours if ours.size else theirs
-        own = list(shared_constants(lender, lender))
-        read = harness.runner.borrowed(observed) if own else set()
-        return tuple(each for each in own if read.issuperset(each.ours))
     last_run = harness.runs + _MOST_TRIED
 
     def is_read(constant: Constant, side: int) -> bool:
@@ -104,6 +98,16 @@ def _constants(harness: Harness) -> tuple[Constant, ...]:
         return after is not None and not same_bits(before[side], after[side])
 
     return tuple(c for c in shared_constants(ours, theirs) if is_read(c, 0) and is_read(c, 1))
+
+
+def _holdings(harness: Harness, typical: Case) -> tuple[Holdings, Holdings]:
+    """What the kernel and the reference hold. A function holds what it reads while it runs."""
+    specification, runner = harness.specification, harness.runner
+    ours, theirs = map(runner.holdings, (specification.kernel, specification.reference))
+    has_constants = any(value is not None for *_, value in (*ours.weights, *theirs.weights))
+    if has_constants and (borrowed := runner.borrowed(lambda: harness.observe(typical))):
+        return (ours, borrowed) if ours.weights else (borrowed, theirs)
+    return ours, theirs
 
 
 def _ranks(harness: Harness) -> dict[str, int]:

@@ -88,9 +88,9 @@ class Runner(ABC):
         """The weights of a function, if it is a module."""
         return Holdings([], 0)
 
-    def borrowed(self, run: Callable[[], object]) -> set[str]:
-        """The names of a module's weights that the other side, a function, reads in ``run``."""
-        return set()
+    def borrowed(self, run: Callable[[], object]) -> Holdings | None:
+        """What a function holds, by what it reads in ``run``, if the other side is a module."""
+        return None
 
     def taken(self, value: Any) -> Array | None:
         """An input's values as this runner holds them, or ``None`` if it is no array of its own."""

@@ -29,10 +29,10 @@ from tensormatch.kernels.runners.runner import (
     widened_type,
 )
 from tensormatch.kernels.running.callables import module_behind
+from tensormatch.kernels.running.torch_reads import noting_reads
 from tensormatch.kernels.running.torch_state import (
     SharedState,
     named_weights,
-    noting_reads,
     other_sizes,
     restored,
 )
@@ -57,6 +57,8 @@ class TorchRunner(Runner):
             reference if kernel is None else kernel if reference is None else None
         )
         """The one module, if the other side is a function, which may read its weights."""
+        self._read: set[torch.Tensor] | None = None
+        """While that is noted, the tensors that the function takes from around it."""
         self.has_strides = device.type in ("cpu", "cuda")
         self._watcher: GuardedAllocations | None = None
         self._draws: dict[DType, Draws] = defaultdict(Draws)
@@ -75,12 +77,23 @@ class TorchRunner(Runner):
         size = sum(p.numel() for p in module.parameters() if not nn.parameter.is_lazy(p))
         return Holdings(weights, size, other_sizes(module))
 
-    def borrowed(self, run: Callable[[], object]) -> set[str]:
+    def borrowed(self, run: Callable[[], object]) -> Holdings | None:
         if self._lender is None:
-            return set()
-        with noting_reads(self._lender) as read:
+            return None
+        run()  # A function may pack its own copies on first use.
+        read: set[torch.Tensor] = set()
+        self._read = read
+        try:
             run()
-        return {n for w, names in named_weights(self._lender).items() if w in read for n in names}
+        finally:
+            self._read = None
+        names = {aliases for w, aliases in named_weights(self._lender).items() if w in read}
+        parameters = read.intersection(self._lender.parameters())
+        return Holdings(
+            [each for each in self.holdings(self._lender).weights if each[0] in names],
+            sum(tensor.numel() for tensor in parameters),
+            tuple(tensor.numel() for tensor in read - parameters),
+        )
 
     def taken(self, value: Any) -> torch.Tensor | None:
         return value.detach().resolve_conj().resolve_neg() if _is_plain(value) else None
@@ -154,6 +167,7 @@ class TorchRunner(Runner):
                 self._state.watching(module_behind(function)) as written,
                 self._computing(call),
                 _saving(call.saved_error),
+                self._noting(function, arrays),
             ):
                 returned = flattened(function(*arguments))
             mutated = call.mutated(arguments)
@@ -179,6 +193,11 @@ class TorchRunner(Runner):
         half = torch.float16 if call.dtype.name == "float16" else torch.bfloat16
         return widened(self.own_dtype(call.wide), half, self._draws[call.dtype])
 
+    def _noting(self, function: Callable[..., Any], arrays: Arrays) -> Any:
+        if self._read is None or self._lender is None or module_behind(function) is not None:
+            return ExitStack()
+        return noting_reads(self._lender, arrays.values(), self._read)
+
     def _gradients(self, outputs: dict[str, Any], leaves: Arrays, call: Call) -> Arrays:
         """The gradient of each leaf. It is zero if no output depends on the leaf."""
         shapes = {p: tuple(t.shape) for p, t in outputs.items() if isinstance(t, torch.Tensor)}
@@ -199,8 +218,8 @@ class TorchRunner(Runner):
     def _lend_weights(self, stack: ExitStack, module: nn.Module | None, call: Call) -> Arrays:
         """Give a module copies of its weights for one call. Returns those of its parameters."""
         if module is None:
-            if self._lender is not None and call.weights:
-                _replace_weights(stack, self._lender, _varied(self._lender, call))
+            if self._lender is not None:
+                _lend_to_function(stack, self._lender, call)
             return {}
         stack.enter_context(restored(list(module.modules())))
         weights = [w for w in (*module.parameters(), *module.buffers()) if _is_plain(w)]
@@ -210,7 +229,7 @@ class TorchRunner(Runner):
         for weight in weights:
             own = dtype_of(weight.dtype)
             dtype = casts.get(own, own)
-            copy = varied.get(id(weight), weight).detach()
+            copy = varied.get(weight, weight).detach()
             copy = copy.to(self.device, self.own_dtype(dtype), copy=True)
             copy = copy.to(self.own_dtype(widened_type(dtype, call.wide)))
             if isinstance(weight, nn.Parameter):
@@ -250,15 +269,21 @@ def _is_plain(value: Any) -> bool:
     return dtype is not None and dtype.bits >= 8 and not (value.is_meta or value.is_nested)
 
 
-def _varied(module: nn.Module, call: Call) -> dict[int, torch.Tensor]:
-    """Copies with the call's values, by the identities of the weights that they replace."""
-    copies = {}
-    for weight, (name, *_) in named_weights(module).items() if call.weights else ():
-        if name in call.weights:
-            copy = torch.empty_like(weight.detach()).copy_(torch.from_numpy(call.weights[name]))
-            is_parameter = isinstance(weight, nn.Parameter)
-            copies[id(weight)] = nn.Parameter(copy, weight.requires_grad) if is_parameter else copy
-    return copies
+def _varied(module: nn.Module, call: Call) -> dict[torch.Tensor, torch.Tensor]:
+    """Copies with the call's values, by the weights that they stand for."""
+    return {
+        weight: torch.empty_like(weight.detach()).copy_(torch.from_numpy(call.weights[name]))
+        for weight, (name, *_) in (named_weights(module).items() if call.weights else ())
+        if name in call.weights
+    }
+
+
+def _lend_to_function(stack: ExitStack, module: nn.Module, call: Call) -> None:
+    """Give the weights other memory for one call, since a function may hold them itself."""
+    stack.enter_context(restored(list(module.modules())))
+    for weight, values in _varied(module, call).items():
+        stack.callback(setattr, weight, "data", weight.data)
+        weight.data = values
 
 
 def _replace_weights(stack: ExitStack, module: nn.Module, copies: dict[int, torch.Tensor]) -> None:

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -64,26 +64,6 @@ def named_weights(module: nn.Module) -> dict[Tensor, tuple[str, ...]]:
     return found
 
 
-@contextmanager
-def noting_reads(root: nn.Module) -> Iterator[set[Tensor | None]]:
-    """Yields a set that gets each weight that is read as an attribute, as in ``norm.bias``."""
-    read: set[Tensor | None] = set()
-
-    class Table(dict[str, Tensor | None]):
-        def __getitem__(self, name: str) -> Tensor | None:
-            read.add(weight := super().__getitem__(name))
-            return weight
-
-    with ExitStack() as stack:
-        for module in root.modules():
-            attributes: dict[str, Any] = vars(module)
-            for key in ("_parameters", "_buffers"):
-                if isinstance(table := attributes.get(key), dict):
-                    stack.callback(attributes.__setitem__, key, table)
-                    attributes[key] = Table(table)
-        yield read
-
-
 def other_sizes(root: nn.Module) -> tuple[int, ...]:
     """How many values each of a module's buffers and plain attributes holds."""
     attributes = [v for m in root.modules() for k, v in vars(m).items() if k != "_parameters"]
@@ -110,6 +90,10 @@ def restored(modules: Collection[nn.Module]) -> Iterator[None]:
     would add them again if only its flag were reset. Likewise nothing goes back if weights were
     overwritten: RWKV rescales its own once, and would do so again.
     """
+    own = (t for each in modules for t in (*each._parameters.values(), *each._buffers.values()))
+    if any(map(nn.parameter.is_lazy, own)):  # Its first run builds it, which cannot be undone.
+        yield
+        return
     containers: list[Any] = [vars(module) for module in modules]
     containers += [v for table in containers for v in table.values() if type(v) in _CONTAINERS]
     contents = [container.copy() if container else () for container in containers]
