@@ -401,3 +401,12 @@ def test_an_adapters_settings_in_its_weights_file():
         tm.save({"w": np.ones(2)}, f"{name}.safetensors", metadata=metadata)
     differing = failures("a.safetensors", "e.safetensors")
     assert differing == {"lora_adapter_metadata.json.unet.lora_alpha"}
+
+
+@pytest.mark.parametrize(
+    ("model", "key"), [("esm", "token_dropout"), ("phimoe", "router_jitter_noise")]
+)
+@pytest.mark.parametrize("computes_with_it", [True, False])
+def test_a_setting_that_is_named_for_training_may_count(model, key, computes_with_it):
+    config = {"model_type": model if computes_with_it else "mixtral"}
+    assert differing(config | {key: 0}, config | {key: 1}) == ({key} if computes_with_it else set())

@@ -69,6 +69,15 @@ _OF_GENERATING = re.compile(
     re.VERBOSE,
 )
 """These have a file of their own. What ``config.json`` has of them is left from old versions."""
+_IN_INFERENCE = {
+    "esm": "token_dropout",
+    "nllb-moe": "moe_token_dropout",
+    "nystromformer": "inv_coeff_init_option",
+    "phimoe": "router_jitter_noise",
+    "speecht5": "speech_decoder_prenet_dropout",
+    "zamba2": "time_step_min",
+}
+"""Each of these models computes with a setting whose name says that it is for training."""
 _POOLING = {
     "cls_token": "cls",
     "max_tokens": "max",
@@ -90,7 +99,8 @@ class Config:
     @classmethod
     def of_json(cls, parsed: Mapping[str, Any]) -> "Config":
         """The settings in a ``config.json`` of any version of Transformers."""
-        stated = dict(flattened(parsed, "", _is_bookkeeping))
+        kept = _IN_INFERENCE.get(str(parsed.get("model_type")))
+        stated = dict(flattened(parsed, "", lambda key: key != kept and _is_bookkeeping(key)))
         if any(map(_TEXT_MODEL.match, stated)) and "model_type" in stated:
             wrapper = [Setting("wrapper_type", "model_type", stated.pop("model_type"))]
         else:
