@@ -64,6 +64,13 @@ def test_a_tokenizer_may_be_saved_again_or_dropped():
         ("tokenizer.json", lambda fast: fast.update(post_processor=None), "before_text"),
         ("tokenizer_config.json", lambda config: config.update(eos_token="<end>"), "eos_token"),
         ("tokenizer_config.json", lambda config: config.update(chat_template=""), "chat_template"),
+        (
+            "tokenizer.json",
+            lambda fast: fast["added_tokens"][2].update(rstrip=True),
+            "added_tokens",
+        ),
+        ("tokenizer.json", lambda fast: fast.update(decoder={"type": "Fuse"}), "decoder"),
+        ("tokenizer.json", lambda fast: fast["post_processor"]["pair"].reverse(), "pair"),
         ("vocab.json", swap, "vocab.json"),
     ],
 )

@@ -16,6 +16,7 @@ MERGED = (*_CONFIGS, FAST, _ADDED, _TEMPLATE)
 """The files among which versions of Transformers move what they state."""
 _OPTION = re.compile(
     r".*_token|do_.*|add_prefix_space|legacy|strip_accents|tokenize_chinese_chars|chat_template"
+    r"|split_special_tokens"
 )
 _OVERRULED_BY = {"lowercase": "do_lower_case", "handle_chinese_chars": "tokenize_chinese_chars"}
 _MARKS_SPACES = ("Prepend", "Replace", "Strip", "Metaspace", "WhitespaceSplit")
@@ -33,6 +34,8 @@ class Tokenizer:
     added: dict[int, str] = field(default_factory=dict)
     """The tokens that are matched whole. They overrule the others."""
     special: set[int] = field(default_factory=set)
+    matching: dict[str, dict[str, bool]] = field(default_factory=dict)
+    """How each added token is found in a text, such as whether it takes the spaces beside it."""
     merges: list[str] = field(default_factory=list)
     scores: list[float] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
@@ -63,6 +66,16 @@ def read_tokenizer(files: Mapping[str, Source]) -> Tokenizer:
             _add_slow(found, files)
         found.added |= {int(token["id"]): token["content"] for token in added}
         found.special = {int(token["id"]) for token in added if token.get("special")}
+        flags = ["lstrip", "rstrip", "single_word"]
+        flags += ["normalized"] if FAST in files and fast.get("normalizer") else []
+        is_generic = config.get("tokenizer_class") in _GENERIC
+        # A class of its own may set the flags of the tokens that the config names.
+        reset = [] if is_generic else [config[key] for key in config if key.endswith("_token")]
+        found.matching = {
+            token["content"]: {flag: token[flag] for flag in flags if flag in token}
+            for token in added
+            if token["content"] not in reset
+        }
     return found
 
 
@@ -119,6 +132,13 @@ def _add_fast(found: Tokenizer, fast: dict[str, Any], config: dict[str, Any]) ->
     for stage in ("normalizer", "pre_tokenizer"):
         found.settings |= _of_stage(stage, fast.get(stage), config)
     found.settings |= _of_spaces(fast, config)
+    if config.get("tokenizer_class") in _GENERIC:
+        found.settings["decoder"] = [step["type"] for step in _steps(fast.get("decoder"))]
+        is_rebuilt = "add_bos_token" in config or "add_eos_token" in config
+        for step in _steps(fast.get("post_processor")):
+            if step.get("special_tokens") and "pair" in step and not is_rebuilt:
+                pieces = (piece for each in step["pair"] for piece in each.values())
+                found.settings["pair"] = " ".join(f"{p['id']}:{p['type_id']}" for p in pieces)
     before, after = _around(fast.get("post_processor"))
     for kind, tokens in (("bos", before), ("eos", after)):
         token = config.get(f"{kind}_token")

@@ -92,6 +92,15 @@ def _of_tables(one: Tokenizer, other: Tokenizer) -> Stated:
         count = min(len(one.scores), len(other.scores))
         scores = (np.array(side.scores[:count], np.float32).tolist() for side in (one, other))
         yield _first_difference("scores", *scores)
+    stated = [
+        (token, flag)
+        for token, flags in other.matching.items()
+        for flag in flags
+        if flag in one.matching.get(token, ())
+    ]
+    if stated:
+        sides = ({f"{t} {flag}": at.matching[t][flag] for t, flag in stated} for at in (one, other))
+        yield _first_difference("added_tokens", *sides)
     for name, value in other.settings.items():
         if name in one.settings:
             yield name, one.settings[name], value
