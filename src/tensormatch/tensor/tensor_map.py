@@ -41,6 +41,8 @@ class Operator(NamedTuple):
     attributes: dict[str, Any]
     position: int
     """Which of the node's results is meant."""
+    is_idle: bool = False
+    """Whether it only adds zeros or multiplies by ones, so that an optimizer may drop it."""
 
 
 class TensorMap(Mapping[str, "Tensor"]):

@@ -220,6 +220,16 @@ def test_wiring_is_compared_unless_an_optimizer_explains_it(actual, expected, pa
     assert rewired(actual + rest, expected) == paths
 
 
+@pytest.mark.parametrize(("op", "neutral"), [("Add", 0), ("Div", 1), ("MatMul", None)])
+@pytest.mark.parametrize("value", [0, 1])
+def test_only_an_idle_node_may_be_dropped(op, neutral, value):
+    weights, first = {"w": np.full((2, 2), value, "f4")}, make_node("Cos", ["x"], ["h"])
+    whole = [first, make_node(op, ["h", "w"], ["g"]), make_node("Sin", ["g"], ["y"])]
+    write_onnx("e.onnx", weights, whole)
+    write_onnx("a.onnx", weights, [first, make_node("Sin", ["h"], ["y"])])
+    assert diff("a.onnx", "e.onnx").ok == diff("e.onnx", "a.onnx").ok == (value == neutral)
+
+
 @pytest.mark.parametrize("op", ["Sub", "Div", "MatMul", "Mul"])
 def test_a_renamed_node_keeps_the_order_of_its_inputs(op):
     original = [make_node("Cos", ["x"], ["h"]), make_node(op, ["h", "w"], ["y"])]

@@ -9,6 +9,9 @@ from typing import Any
 
 import onnx
 
+from tensormatch.core.boxes import whole
+from tensormatch.core.errors import Error
+from tensormatch.core.view import View
 from tensormatch.formats.contents import Contents
 from tensormatch.formats.onnx.dequantizing import join
 from tensormatch.formats.onnx.nodes import Graph
@@ -18,6 +21,7 @@ from tensormatch.tensor.tensor_map import Operator
 _QUANTIZED = re.compile(r"(_quantized|_Q\d|_DQ_Q\d)$")
 _IN_VALUES = {"axis", "bits", "block_size", "quantize_axis"}
 """The attributes that only say how to decode a quantized constant, and so show in its values."""
+_NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1}
 _KIND = onnx.AttributeProto
 _PLAIN = (_KIND.INT, _KIND.INTS, _KIND.FLOAT, _KIND.STRING, _KIND.STRINGS)
 
@@ -45,7 +49,7 @@ def interpret(contents: Contents, nodes: list[Any], values: list[Any], outputs: 
             continue
         contents.add(key, origins.described(name, key, view))
     coded = {name for name, joined in joins.items() if joined.terms}
-    contents.graphs[""] = _operators(nodes, coded)
+    contents.graphs[""] = _operators(nodes, coded, views)
     contents.graphs[""]["graph.output"] = Operator("Outputs", (*outputs,), {}, 0)
 
 
@@ -56,7 +60,7 @@ def inner_graphs(node: Any) -> Iterator[tuple[str, Any]]:
             yield attribute.name, graph
 
 
-def _operators(nodes: list[Any], coded: set[str]) -> dict[str, Operator]:
+def _operators(nodes: list[Any], coded: set[str], views: dict[str, View]) -> dict[str, Operator]:
     """What makes each value. ``coded`` names the constants that are read as decoded values."""
     operators: dict[str, Operator] = {}
     latest: dict[str, str] = {}  # Two branches may use one name, and the later gets a number.
@@ -73,8 +77,21 @@ def _operators(nodes: list[Any], coded: set[str]) -> dict[str, Operator]:
             if name:  # An optional output has no name if it is not asked for.
                 uses[name] += 1
                 latest[name] = name if uses[name] == 1 else f"{name}#{uses[name]}"
-                operators[latest[name]] = Operator(node.op_type, (*inputs,), attributes, position)
+                operators[latest[name]] = Operator(
+                    node.op_type, (*inputs,), attributes, position, _is_idle(node, views)
+                )
     return operators
+
+
+def _is_idle(node: Any, views: dict[str, View]) -> bool:
+    """Whether a constant operand leaves the other as it is. A large one is judged by a corner."""
+    if node.op_type in _NEUTRAL:
+        for view in (views[name] for name in node.input if name in views):
+            with suppress(Error):
+                corner = view.values(whole(tuple(min(size, 4) for size in view.shape)))
+                if (corner == _NEUTRAL[node.op_type]).all():
+                    return True
+    return False
 
 
 def _attributes(node: Any, left_out: set[str]) -> dict[str, Any]:

@@ -36,6 +36,11 @@ _WHOLE = {"Relu", "LeakyRelu", "Sigmoid", "Softmax", "Tanh"}
 """The activations that an optimizer removes only by fusing them into another operator."""
 _PLAIN = {*_WHOLE, *_MOVING, "Add", "Sub", "Mul", "Div", "Erf", "Gemm", "MatMul"}
 """The operators that cannot have one of those fused into them."""
+_WORKING = {
+    *("Add", "Sub", "Mul", "Div", "Pow", "Reciprocal", "Clip", "MatMul", "Gemm", "Conv"),
+    *("ConvTranspose", "LayerNormalization", "RMSNormalization", "InstanceNormalization"),
+}
+"""The operators whose work, unless they are idle, an optimizer must give to some other node."""
 _SERIAL = re.compile(r".*/Constant(_\d+)?_output_0|(val|onnx::\w+)_\d+")
 """The names that exporters count out, and that two exports can give to different constants."""
 
@@ -120,6 +125,18 @@ class _Graph:
         may_hide = (self.kinds - other.kinds - _PLAIN) | (self.kinds & _ABSORBING - _WHOLE)
         is_fused = any("activation" in node.attributes for node in self.operators.values())
         return bool(lost and not may_hide and not is_fused)
+
+    def drops(self, name: str, result: str, other: "_Graph") -> bool:
+        """Whether ``other`` makes ``result`` from ``name``, and nothing here does that work."""
+        node = other.operators.get(result)
+        if not node or node.kind not in _WORKING or node.is_idle or name not in node.inputs:
+            return False
+        if result in self.names or self.operators.get(name) != other.operators.get(name):
+            return False
+        # An operand that is gone too may have been folded to zeros.
+        has_operands = all(self.kind_of(each) == other.kind_of(each) for each in node.inputs)
+        has_no_new_node = (self.kind_of(each) == other.kind_of(each) for each in self.operators)
+        return has_operands and self.names <= other.names and all(has_no_new_node)
 
     def origin(self, name: str) -> str:
         return self.origins.get(name, name)
@@ -211,6 +228,11 @@ class _Wiring:
         is_added = self._is_shared(other) and self.actual.activates(name, other)
         if is_dropped or is_added:
             return reader not in _ABSORBING
+        if reader not in _ABSORBING - {"Relu"} and (
+            self.actual.drops(name, other, self.expected)
+            or self.expected.drops(other, name, self.actual)
+        ):
+            return True
         return self._skips(name, other, self.expected) or self._skips(other, name, self.actual)
 
     def _skips(self, name: str, result: str, graph: _Graph) -> bool:
