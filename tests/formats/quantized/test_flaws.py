@@ -49,8 +49,17 @@ def test_the_summary_counts_a_layer_that_was_left_unquantized():
     tensors, config = fp8(inputs=None)
     assert "not quantized" not in str(against_the_original(tensors, config))
     tensors = {key: part for key, part in tensors.items() if key.startswith("0.")}
-    report = against_the_original(tensors | {"1.fc.weight": WEIGHT}, config)
+    tensors["1.fc.weight"] = WEIGHT
+    assert "quantizes 1.fc too" in str(against_the_original(tensors, config))
+    report = against_the_original(tensors, stating(config, ignore=["1.fc"]))
     assert report.ok and "not quantized: 1 of 2 matrices (1.fc.weight)" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "ok"), [("re:.*fc$", False), ("re:.*gate$", True), ("re:(", True)]
+)
+def test_a_pattern_may_exclude_a_layer(pattern, ok):
+    assert against_the_original(*fp8(ignore=[pattern])).ok == ok
 
 
 def test_a_static_scheme_needs_its_scales():
@@ -114,7 +123,7 @@ def test_a_layer_that_one_side_left_unquantized_has_no_scale():
     tensors, config = fp8()
     written("all", tensors, config)
     first = {key: part for key, part in tensors.items() if key.startswith("0.")}
-    written("some", first | {"1.fc.weight": WEIGHT}, config)
+    written("some", first | {"1.fc.weight": WEIGHT}, stating(config, ignore=["1.fc"]))
     assert not not_matching("all", "some", check_dtype=False)
 
 
