@@ -265,3 +265,15 @@ def test_tied_maxima_may_share_a_gradient_but_not_each_get_all_of_it(reference):
     for right in (lambda x: x.amax(1), lambda x: x.flip(1).max(1).values):
         assert tm.check_kernel(right, reference, **setup).ok
     assert failure(to_all, reference, **setup).entries[0].path == "grad.x"
+
+
+def test_a_tensor_that_is_saved_before_it_is_filled_excuses_no_gradient():
+    def reference(x):
+        return torch.rrelu(x, training=True)
+
+    def steeper(x):
+        y = reference(x)
+        return y + 0.2 * (y - y.detach())
+
+    assert tm.check_kernel(reference, reference, *ROWS, grad=True).ok
+    assert not failure(steeper, reference, *ROWS, grad=True).ok

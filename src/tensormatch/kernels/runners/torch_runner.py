@@ -311,11 +311,13 @@ def _tracked(call: Call) -> tuple[Arrays, Arrays]:
 
 
 def _saving(error: float) -> Any:
-    def pack(tensor: torch.Tensor) -> torch.Tensor:
-        tensor = tensor.detach()
+    """Blur a saved tensor when it is read. RReLU fills its slopes only after it has saved them."""
+
+    def unpack(tensor: torch.Tensor) -> torch.Tensor:
         return blurred(tensor, error, torch) if tensor.dtype is torch.float64 else tensor
 
-    return torch.autograd.graph.saved_tensors_hooks(pack, lambda t: t) if error else ExitStack()
+    hooks = torch.autograd.graph.saved_tensors_hooks
+    return hooks(torch.Tensor.detach, unpack) if error else ExitStack()
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
