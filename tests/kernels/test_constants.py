@@ -150,3 +150,31 @@ def test_running_statistics_vary_in_a_module_without_parameters():
 def test_a_lazy_module_is_built_by_its_first_run():
     lazy = nn.Sequential(nn.LayerNorm(N), nn.LazyLinear(4))
     assert tm.check_kernel(lambda x: lazy(x), lazy, *ROWS).ok
+
+
+class Attention(nn.Module):
+    def __init__(self, attend):
+        super().__init__()
+        self.attend, self.norm = attend, nn.LayerNorm(N)
+        generator = torch.Generator().manual_seed(0)
+        self.weight = nn.Parameter(0.02 * torch.randn(3, N, N, generator=generator))
+        self.bias = nn.Parameter(torch.zeros(3, 1, N))
+
+    def forward(self, x):
+        return self.attend(*(self.norm(x) @ self.weight + self.bias)[:, None, None])
+
+
+def test_random_biases_fail_no_fused_attention_and_excuse_no_gradient():
+    def plain(q, k, v):
+        return (q @ k.mT / N**0.5).softmax(-1) @ v
+
+    class Unweighted(nn.LayerNorm):  # Its backward pass forgets the weight.
+        def forward(self, x):
+            y = F.layer_norm(x, (N,))
+            return y.detach() * self.weight + self.bias + (y - y.detach())
+
+    kernel, reference = Attention(F.scaled_dot_product_attention), Attention(plain)
+    setup = {"dtype": "bfloat16", "grad": True, "seed": 5}
+    assert tm.check_kernel(kernel, reference, *ROWS, **setup).ok
+    kernel.norm = Unweighted(N)
+    assert clue(kernel, reference, *ROWS, **setup).input == "norm.weight"

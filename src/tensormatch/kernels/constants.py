@@ -15,6 +15,9 @@ from tensormatch.core.dtypes import DTYPES
 
 _FAINT = 0.1
 """A smaller factor, as a layer scale starts with, hides what it multiplies."""
+_GENTLE = 1 / 4
+"""Biases shrink by this where gradients are checked. Larger ones drown what a new layer computes,
+which makes the gradients of a right attention ill-conditioned in a half type."""
 
 Aliases = tuple[str, ...]
 """Every name of one weight."""
@@ -45,7 +48,7 @@ class Constant(NamedTuple):
     shape: Shape
     value: float
 
-    def drawn(self, seed: int) -> np.ndarray:
+    def drawn(self, seed: int, grad: bool) -> np.ndarray:
         """Values that keep the constant's sign, and that any type of a weight holds alike."""
         noise = np.random.default_rng(seed).uniform(-0.5, 0.5, self.shape)
         if self.value:
@@ -54,6 +57,7 @@ class Constant(NamedTuple):
             )
         else:
             values = (noise + np.copysign(0.25, noise)) / math.sqrt(math.prod(self.shape[1:]))
+            values *= _GENTLE if grad else 1
         return np.asarray(values).astype(DTYPES["bfloat16"].to_numpy()).astype(np.float32)
 
 

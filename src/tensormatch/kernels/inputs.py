@@ -87,7 +87,7 @@ class Source:
         """The values that replace constant weights of the kernel or of the reference, by name."""
         weights: dict[str, np.ndarray] = {}
         for each in case.constants:
-            values = each.drawn(self.seed("weight", each.theirs))
+            values = each.drawn(self.seed("weight", each.theirs), self._specification.grad)
             weights |= dict.fromkeys(each.ours if of_kernel else each.theirs, values)
         return weights
 
