@@ -178,3 +178,18 @@ def test_random_biases_fail_no_fused_attention_and_excuse_no_gradient():
     assert tm.check_kernel(kernel, reference, *ROWS, **setup).ok
     kernel.norm = Unweighted(N)
     assert clue(kernel, reference, *ROWS, **setup).input == "norm.weight"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_gradients_of_borrowed_parameters_are_compared(dtype):
+    norm = nn.LayerNorm(N)
+
+    def fused(x, factor=1):
+        weight = norm.weight.detach() + factor * (norm.weight - norm.weight.detach())
+        return F.layer_norm(x.float(), (N,), weight, norm.bias.detach()).to(x.dtype)
+
+    setup = {"dtype": dtype, "grad": True}
+    for order in (1, -1):
+        assert tm.check_kernel(*(fused, norm)[::order], *ROWS, **setup).ok
+        assert clue(*(partial(fused, factor=1.1), norm)[::order], *ROWS, **setup).input == "weight"
+    assert norm.weight.grad is None

@@ -270,9 +270,10 @@ def _sides(outputs: Outputs, truth: Truth) -> Sides:
         )
     if not actual and "" in baseline:  # As None, and not as an empty container.
         actual = {"": None}
-    if bool(outputs.weights) != bool(truth.exact.weights):  # A function has none to compare.
-        for results in (actual, exact, baseline):
-            for name in (*outputs.weights, *truth.exact.weights):
+    for module, function in ((outputs, truth.exact), (truth.exact, outputs)):
+        # A function has gradients only for the parameters that it takes from the module.
+        for name in () if function.weights else module.weights.keys() - function.gradients.keys():
+            for results in (actual, exact, baseline):
                 results.pop(GRADIENT + name, None)
     return Sides(actual, exact, baseline, {}, in_place)
 

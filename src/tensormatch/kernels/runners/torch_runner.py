@@ -182,7 +182,8 @@ class TorchRunner(Runner):
             ends = dict(returned or mutated)
             for path in filter(mutated.__contains__, call.unreturned):
                 ends[joined("input", path) if path in returned else path] = mutated[path]
-            gradients = self._gradients(ends, leaves, call)
+            lent = self._lent_parameters(function, call)
+            gradients = self._gradients(ends, leaves, lent, call)
             detached = not any(getattr(end, "requires_grad", False) for end in ends.values())
             return Outputs(kept, kept_inputs | state, gradients, _detached(parameters), detached)
 
@@ -198,22 +199,38 @@ class TorchRunner(Runner):
             return ExitStack()
         return noting_reads(self._lender, arrays.values(), self._read)
 
-    def _gradients(self, outputs: dict[str, Any], leaves: Arrays, call: Call) -> Arrays:
-        """The gradient of each leaf. It is zero if no output depends on the leaf."""
+    def _lent_parameters(self, function: Callable[..., Any], call: Call) -> Arrays:
+        """The parameters that a function may have taken from the other side's module."""
+        if self._lender is None or module_behind(function) is not None:
+            return {}
+        parameters = _parameters(self._lender, call).items()
+        return {path: each for path, each in parameters if each.requires_grad}
+
+    def _gradients(
+        self, outputs: dict[str, Any], leaves: Arrays, lent: Arrays, call: Call
+    ) -> Arrays:
+        """The gradient of each leaf, and of the ``lent`` parameters that some output depends on."""
         shapes = {p: tuple(t.shape) for p, t in outputs.items() if isinstance(t, torch.Tensor)}
         ends, seeds = [], []
         for path, seed in call.upstream(shapes).items():
             if outputs[path].requires_grad:
                 ends.append(outputs[path])
                 seeds.append(_cast_in_place_of(seed, outputs[path]))
-        found = [None] * len(leaves)
-        if ends and leaves:
+        sources, found = leaves | lent, {}
+        if ends and sources:
             with self._computing(call):
-                found = torch.autograd.grad(ends, list(leaves.values()), seeds, allow_unused=True)
-        return {
-            path: torch.zeros_like(leaf.detach()) if gradient is None else gradient.detach()
-            for (path, leaf), gradient in zip(leaves.items(), found, strict=True)
+                every = torch.autograd.grad(ends, list(sources.values()), seeds, allow_unused=True)
+            found = {p: x.detach() for p, x in zip(sources, every, strict=True) if x is not None}
+        gradients = {
+            path: found[path] if path in found else torch.zeros_like(leaf.detach())
+            for path, leaf in leaves.items()
         }
+        casts = _casts(self._lender, call) if self._lender is not None and lent else {}
+        for path in filter(found.__contains__, lent):  # In the type that the module's copy has.
+            own = dtype_of(lent[path].dtype)
+            dtype = widened_type(casts.get(own, own), call.wide)
+            gradients[path] = found[path].to(self.own_dtype(dtype))
+        return gradients
 
     def _lend_weights(self, stack: ExitStack, module: nn.Module | None, call: Call) -> Arrays:
         """Give a module copies of its weights for one call. Returns those of its parameters."""
@@ -222,11 +239,8 @@ class TorchRunner(Runner):
                 _lend_to_function(stack, self._lender, call)
             return {}
         stack.enter_context(restored(list(module.modules())))
-        weights = [w for w in (*module.parameters(), *module.buffers()) if _is_plain(w)]
-        casts = weight_types([(dtype_of(w.dtype), w.numel()) for w in weights], call.dtype)
-        varied = _varied(module, call)
-        copies, parameters = {}, {}
-        for weight in weights:
+        casts, varied, copies = _casts(module, call), _varied(module, call), {}
+        for weight in _weights(module):
             own = dtype_of(weight.dtype)
             dtype = casts.get(own, own)
             copy = varied.get(weight, weight).detach()
@@ -236,10 +250,7 @@ class TorchRunner(Runner):
                 copy = nn.Parameter(copy, weight.requires_grad and call.differentiated is not None)
                 vars(copy).update(vars(weight))
             copies[id(weight)] = copy
-        for name, weight in module.named_parameters():
-            if id(weight) in copies:
-                name = name.replace("_orig_mod.", "")  # Where `torch.compile` keeps a module.
-                parameters[parameter_path(name, call)] = copies[id(weight)]
+        parameters = {path: copies[id(each)] for path, each in _parameters(module, call).items()}
         _replace_weights(stack, module, copies)
         return parameters
 
@@ -269,6 +280,23 @@ def _is_plain(value: Any) -> bool:
     return dtype is not None and dtype.bits >= 8 and not (value.is_meta or value.is_nested)
 
 
+def _weights(module: nn.Module) -> list[torch.Tensor]:
+    return [w for w in (*module.parameters(), *module.buffers()) if _is_plain(w)]
+
+
+def _casts(module: nn.Module, call: Call) -> dict[DType, DType]:
+    return weight_types([(dtype_of(w.dtype), w.numel()) for w in _weights(module)], call.dtype)
+
+
+def _parameters(module: nn.Module, call: Call) -> Arrays:
+    """By their paths, without the prefix under which `torch.compile` keeps a module."""
+    return {
+        parameter_path(name.replace("_orig_mod.", ""), call): weight
+        for name, weight in module.named_parameters()
+        if _is_plain(weight)
+    }
+
+
 def _varied(module: nn.Module, call: Call) -> dict[torch.Tensor, torch.Tensor]:
     """Copies with the call's values, by the weights that they stand for."""
     return {
@@ -284,6 +312,14 @@ def _lend_to_function(stack: ExitStack, module: nn.Module, call: Call) -> None:
     for weight, values in _varied(module, call).items():
         stack.callback(setattr, weight, "data", weight.data)
         weight.data = values
+    if call.wide is not None and call.differentiated is not None:  # A gradient has its leaf's type.
+        copies = {}
+        for weight in _parameters(module, call).values():
+            dtype = getattr(torch, widened_type(dtype_of(weight.dtype), call.wide).name)
+            copy = nn.Parameter(weight.detach().to(dtype), weight.requires_grad)
+            vars(copy).update(vars(weight))
+            copies[id(weight)] = copy
+        _replace_weights(stack, module, copies)
 
 
 def _replace_weights(stack: ExitStack, module: nn.Module, copies: dict[int, torch.Tensor]) -> None:
