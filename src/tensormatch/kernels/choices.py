@@ -65,6 +65,7 @@ class _Splits:
         self._exact, self._step, self._totals = exact, step, _Totals(exact.ndim)
         self._first: tuple[np.ndarray, np.ndarray] | None = None
         self._swaps: np.ndarray | None = None
+        """Where every later nudge gave one of the first two results, which lie far apart."""
         self._keeps_size = True
         """Whether the sum of all magnitudes stays, as it does for a tie of any signs or axes."""
         self._moved = np.zeros(exact.shape, bool)
@@ -90,10 +91,9 @@ class _Splits:
         if self._swaps is None or not self._swaps.any():
             return False
         growth = self._growth(actual, self._moved)
-        if (
-            self._keeps_size
-            and growth.sum() > _UNBALANCED * np.abs(growth).sum() > self._step[self._moved].sum()
-        ):
+        least = _UNBALANCED * np.abs(growth).sum()
+        is_beyond_rounding = least > self._step[self._moved].sum()
+        if self._keeps_size and is_beyond_rounding and growth.sum() > least:
             return self._moved
         changed = ~self._totals.allow(actual - self._exact)
         return np.asarray(changed & self._moved) if np.any(changed & self._swaps) else False

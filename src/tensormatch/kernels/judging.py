@@ -48,6 +48,7 @@ _NO_ATTRIBUTES: dict[str, Any] = dict.fromkeys(
 _GROSS, _GROSS_ROUNDINGS = 0.05, 16
 """An error of most values that is beyond both this share and this many roundings is gross."""
 _MOST = 0.95
+"""The quantile of the errors that shows a gross one in a part of the values."""
 _CANCELED = 4
 """A result this many times smaller than its error is what remains of terms that cancel."""
 _UNSTEADY = 30

@@ -14,6 +14,7 @@ _CONTRAST = 2
 _MOST_INPUTS = 4
 """The most inputs that are tried one by one for the values that break a kernel."""
 _MOST_WEIGHTS = 16
+"""The most constant weights that are varied one by one."""
 
 
 def layouts(survey: list[Trial]) -> Iterator[Clue]:
