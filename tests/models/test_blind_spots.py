@@ -359,6 +359,7 @@ def test_a_mapping_may_not_lack_the_step_after_the_last_module():
         assert tm.compare_models({"h": hidden, "b": unscaled}, expected, X).ok
         for wrong in {"h": hidden, "y": unscaled}, {"logits": hidden}:
             assert not tm.compare_models(wrong, expected, X).ok
+            assert tm.compare_models(wrong, expected, X, exclude="logits").ok
 
 
 def test_a_mapping_may_not_end_with_a_token_too_few():
@@ -377,3 +378,55 @@ def test_a_large_channel_does_not_make_two_values_alike():
     port = copy.deepcopy(reference).bfloat16()
     dump = {f"v{place}": v for place, v in enumerate(tm.record(port, x.bfloat16()).values())}
     assert tm.compare_models(dump, reference, x).ok
+
+
+def in_order(model):
+    return {f"v{place}": value for place, value in enumerate(tm.record(model, X).values())}
+
+
+@pytest.mark.parametrize("saved", [lambda model: tm.record(model, X), in_order])
+def test_a_recorded_value_does_not_mend_the_step_after_a_quantized_layer(saved):
+    def stack(function):
+        return nn.Sequential(Model(function), Model(plain))
+
+    def residual(model, x):
+        return x + model.a(model.b(x))
+
+    expected = saved(stack(residual))
+    wrong = [
+        lambda model, x: model.a(model.b(x)),
+        lambda model, x: x + model.a(model.b(x)) * 0.9,
+    ]
+    for function in residual, *wrong:
+        port = nn.Sequential(*(quantized(each, 8) for each in stack(function)))
+        assert tm.compare_models(port, expected, X).ok == (function is residual)
+
+
+def test_a_quantized_layer_is_not_judged_by_the_value_that_it_was_given():
+    port, expected = with_four_bits(deep()), in_order(deep())
+    assert tm.compare_models(port, expected, X).ok
+    port[0].scale *= 1.1
+    assert tm.compare_models(port, expected, X).faulty == ["v0"]
+
+
+def test_a_port_may_not_lack_the_last_step_of_a_mapping():
+    reference = Model(lambda model, x: plain(model, x).softmax(-1))
+    assert tm.compare_models(reference, expected := in_order(reference), X).ok
+    assert tm.compare_models(Model(plain), expected, X).faulty == ["v2"]
+    assert tm.compare_models(Model(plain), expected, X, exclude="v2").ok
+
+
+def test_a_wrong_quantized_layer_without_a_name_is_told_from_a_folded_one():
+    def residual(model, x):
+        return x + model.a(model.b(x)) / 4
+
+    expected, folded, wrong = in_order(Model(residual)), Model(residual), Model(residual)
+    factors = torch.linspace(0.5, 2, 32)
+    folded.b.weight.data *= factors[:, None]
+    folded.b.bias.data *= factors
+    folded.a.weight.data /= factors
+    wrong.a.weight.data[:8] = 0
+    for model in folded, wrong:
+        model.a, model.b = Quantized(model.a, 4), Quantized(model.b, 4)
+    assert tm.compare_models(folded, expected, X).ok
+    assert tm.compare_models(wrong, expected, X).faulty == ["v1"]

@@ -119,4 +119,6 @@ def test_a_float32_sum_may_hide_products_in_half_precision():
     model = nn.Sequential(Summing(*mlp()), Summing(*mlp("tanh")), nn.Linear(32, 32))
     with torch.autocast("cpu", torch.bfloat16):
         dump = dumped(model, range(3))
-    assert dump["v1"].dtype is torch.float32 and tm.compare_models(dump, model, X).ok
+    assert dump["v1"].dtype is torch.float32
+    for expected in model, tm.record(model, X):
+        assert tm.compare_models(dump, expected, X).ok

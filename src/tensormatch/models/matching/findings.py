@@ -8,6 +8,7 @@ from tensormatch.check.options import Options
 from tensormatch.core.boxes import Shape
 from tensormatch.core.errors import Error
 from tensormatch.models.matching.blame import Fault
+from tensormatch.models.matching.judging import Judge
 from tensormatch.models.matching.precision import Precision
 from tensormatch.models.matching.sites import Site, Verdict, healed
 from tensormatch.models.traces.keys import encloses
@@ -57,7 +58,7 @@ def ends_of(sites: Sequence[Site]) -> list[Site]:
     return [site for site in whole if site.is_public] or whole[last:]
 
 
-def require_accounted(sites: Sequence[Site], port: Trace) -> None:
+def require_accounted(sites: Sequence[Site], port: Trace, judge: Judge) -> None:
     """Fail a mapping with a value that matches nothing, where the reference's last ones are lost.
 
     A mapping does not say which value is the result, so it may end early. But a value that is left
@@ -71,6 +72,8 @@ def require_accounted(sites: Sequence[Site], port: Trace) -> None:
     lost = [s for s in whole if s.variable and not (s.match or s.echo_of or s in sound)]
     widths = {site.shape[-1:] for site in sites if site.match}
     for place, end in enumerate(ends_of(sites)):
+        if not judge.selects(end.place.key):
+            continue
         made = end.echo_of or end
         parts = (site.match for site in sites if site.is_last_token and end in site.sources)
         match = end.match or made.match or next(parts, None)
@@ -95,6 +98,16 @@ def require_accounted(sites: Sequence[Site], port: Trace) -> None:
             listed = ", ".join(suspects[:3])
             _refuse(end, f"nothing in actual matches it, and nothing in expected matches {listed}")
             return
+
+
+def require_last_step(sites: Sequence[Site], results: Sequence[Value], judge: Judge) -> None:
+    """Fail a port whose result is an earlier value of a mapping, in the shape of its last one."""
+    if any(site.failed for site in sites):
+        return
+    for end in ends_of([site for site in sites if judge.selects(site.place.key)])[:1]:
+        reached = (site for site in sites if site.match and site.match.value in results)
+        if not end.match and (early := next((s for s in reached if s.shape == end.shape), None)):
+            _refuse(end, f"the port returns {early.place}, as if the last step were left out")
 
 
 def _meant_as(end: Site, sites: Sequence[Site]) -> str | None:

@@ -1,8 +1,8 @@
 """Tells which values of a port in mixed precision it computed wholly in float32."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from tensormatch.models.matching.precision import Precision, is_rounded
+from tensormatch.models.matching.precision import FLOAT32, Precision, is_rounded
 from tensormatch.models.matching.sites import Site, is_fine, upstream
 from tensormatch.models.traces.trace import Trace
 
@@ -16,9 +16,9 @@ def fine_sites(sites: Sequence[Site], trace: Trace, precision: Precision) -> set
     if trace.has_flow:
         return set(filter(is_fine, sites))
     judged = [site for site in sites if site.match and site.verdict and not site.follows]
-    rounded = {s for s in judged if s.match and _error(s) and is_rounded(s.match.value.view)}
+    rounded = {s for s in judged if s.match and s.error and is_rounded(s.match.value.view)}
     fine = [site for site in judged if rounded.isdisjoint([site, *upstream(site)])]
-    shows_half = any(_error(site) > _ONE_ROUNDING * precision.unit() for site in rounded)
+    shows_half = any(site.error > _ONE_ROUNDING * precision.unit() for site in rounded)
     shows_float32 = any(site.passed and _products(site) for site in fine)
     if shows_half and not shows_float32:
         # Under autocast, a sum has float32 though the products that it hides have not.
@@ -28,15 +28,33 @@ def fine_sites(sites: Sequence[Site], trace: Trace, precision: Precision) -> set
     return set(fine)
 
 
+def before_hidden_products(
+    start: Sequence[Site], sites: Iterable[Site], precision: Precision
+) -> Sequence[Site]:
+    """Under autocast, ``start`` ends at the first inexact value that follows an unsaved one.
+
+    This is for a recording, which does not tell which of its modules have weights.
+    """
+    matches = (site.match for site in sites if site.match)
+    limit = _ONE_ROUNDING * precision.unit()
+    if not any(match.score > limit and is_rounded(match.value.view) for match in matches):
+        return start
+    is_hidden = False
+    for place, site in enumerate(start):
+        if site.match is None:
+            is_hidden |= site.place.kind == "output"
+        elif is_hidden and site.match.score > FLOAT32.noise:
+            return start[:place]
+        else:
+            is_hidden = False
+    return start
+
+
 def may_be_fine(site: Site, trace: Trace) -> bool:
     """As far as this site alone tells."""
     if trace.has_flow:
         return is_fine(site)
     return site.match is not None and not is_rounded(site.match.value.view)
-
-
-def _error(site: Site) -> float:
-    return (site.verdict and site.verdict.entry.rel_l2) or 0.0
 
 
 def _products(site: Site) -> set[Site]:

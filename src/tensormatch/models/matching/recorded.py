@@ -5,7 +5,7 @@ fault is a jump: each value may have a few times the error of those before it.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -13,10 +13,16 @@ from tensormatch.check.criteria.baseline import Rounding
 from tensormatch.core.view import View
 from tensormatch.models.matching.blame import Fault
 from tensormatch.models.matching.counterparts import FEW, Counterparts, mutual, public_parts
-from tensormatch.models.matching.findings import Findings, names_of, require_accounted
+from tensormatch.models.matching.findings import (
+    Findings,
+    names_of,
+    require_accounted,
+    require_last_step,
+)
 from tensormatch.models.matching.judging import Judge, are_identical
-from tensormatch.models.matching.lookup import Wanted
-from tensormatch.models.matching.mixed import SAVED_FINE
+from tensormatch.models.matching.layouts import PLAIN
+from tensormatch.models.matching.lookup import Match, Wanted
+from tensormatch.models.matching.mixed import SAVED_FINE, before_hidden_products
 from tensormatch.models.matching.precision import (
     FLOAT32,
     Precision,
@@ -42,6 +48,8 @@ _AMPLE = 0.2
 """A limit of this size need not grow for a quantized layer that inherits no error."""
 _CERTAIN = 1e-2
 """A value that was found by its values, and is this near, is the same one."""
+_CLEARER = 1.25
+"""A quantized value clears an earlier one only if it is this many times nearer."""
 _TRAILING = 4
 """A mapping's logits are among this many of its last values."""
 
@@ -54,20 +62,42 @@ class _Crossing(NamedTuple):
     slots: Mapping[str, Slot]
 
 
+class Guidance(NamedTuple):
+    """Describes a run in which the port's quantized layers handed on the reference's values."""
+
+    coded: Mapping[Place, Value]
+    """What those layers computed, by the site that replaced it. No other value has their noise."""
+    paired: Collection[Place]
+    """The sites that have a counterpart in an ordinary run."""
+
+    def settle(self, sites: Iterable[Site]) -> None:
+        """The port now holds copies of right values, which must not stand for a wrong one."""
+        for site in sites:
+            if site.place in self.coded:
+                site.match, site.firm = Match(self.coded[site.place], PLAIN, 0.0), True
+            site.firm |= site.match is not None and site.place in self.paired
+
+
 def compare(
-    port: Trace, reference: Trace, judge: Judge, any_order: bool, coded: Collection[Value] = ()
+    port: Trace, reference: Trace, judge: Judge, any_order: bool, guidance: Guidance | None = None
 ) -> Findings:
-    """If ``coded`` is given, no other value of the port has noise of quantization."""
     own, other = precision_of(reference), precision_of(port)
     precision = precision_of(port, own.dtype)._replace(quantized=other.quantized or own.quantized)
     views = _matched(port, reference, judge, any_order)
     sites = list(views)
+    floats = []
+    if guidance:
+        guidance.settle(sites)
+        coded = set(guidance.coded.values())
+        floats = [site for site in sites if site.match and site.match.value not in coded]
     fine = _fine_start(views, port, reference, precision)
-    floats = (site for site in sites if coded and site.match and site.match.value not in coded)
     precisions = dict.fromkeys(floats, Precision(precision.dtype)) | dict.fromkeys(fine, FLOAT32)
-    _judge_in_order(views, judge, defaultdict(lambda: precision, precisions), inherits=not coded)
+    _judge_in_order(views, judge, defaultdict(lambda: precision, precisions), inherits=not guidance)
     if port.outputs is None or reference.outputs is None:
-        require_accounted(sites, port if port.outputs is None else Trace(values=_results(port)))
+        results = port if port.outputs is None else Trace(values=_results(port))
+        require_accounted(sites, results, judge)
+    if port.outputs is not None and reference.outputs is None:
+        require_last_step(sites, _results(port), judge)
     remark = SAVED_FINE if port.outputs is None else None
     faults = [f._replace(remark=remark) if f.site in fine else f for f in _first_fault(sites)]
     return Findings(sites, port, precision, faults, reference.opaque, replayed=False)
@@ -162,7 +192,8 @@ def _fine_start(
         is_whole = not any(isinstance(view, Sample) for view in pair)
         return is_whole and pair[0].dtype.bits > 16 and are_identical(*pair)
 
-    return set(takewhile(is_unrounded, views))
+    start = list(takewhile(is_unrounded, views))
+    return set(before_hidden_products(start, views, precision) if port.outputs is None else start)
 
 
 def _judge_in_order(
@@ -185,25 +216,27 @@ def _judge_in_order(
             doubtful.append(site)
             is_settled = is_whole and (site.firm or site.match.score < _CERTAIN)
             continue
-        if any(_is_drowned(each, precisions[each], precision) for each in doubtful):
+        if any(_is_drowned(each, site, precisions) for each in doubtful):
             is_settled = True
         elif is_whole:
             passed_over += doubtful
             doubtful.clear()
         if expected.dtype.grid and (inherits or precision.noise < _AMPLE):
-            given = (site.verdict.entry.rel_l2 or 0.0) * judge.is_explicit(site.place.key)
+            given = site.error * judge.is_explicit(site.place.key)
             units[precision] = max(unit, _JUMP * site.verdict.excess * unit, _JUMP * given)
     # A right value after a wrong one clears it, unless more go wrong and no other layer is like it.
     roles = Counter(site.place.role for site in passed_over)
     for site in passed_over:
         if not doubtful or roles[site.place.role] > 1 or site.place.kind == "input":
-            site.match = site.verdict = None
+            site.candidate, site.match, site.verdict = site.match, None, None
 
 
-def _is_drowned(site: Site, own: Precision, later: Precision) -> bool:
+def _is_drowned(site: Site, later: Site, precisions: Mapping[Site, Precision]) -> bool:
     """Whether a later value is too noisy to show the error of this one, and so to clear it."""
-    error = site.verdict and site.verdict.entry.rel_l2
-    return bool(site.firm and error and own.noise < later.noise and error < later.noise)
+    own, noise = precisions[site].noise, precisions[later].noise
+    if precisions[later].quantized and 0 < site.error < _CLEARER * later.error:
+        return True
+    return site.firm and own < noise and 0 < site.error < noise
 
 
 def _verdict(

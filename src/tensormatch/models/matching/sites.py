@@ -150,6 +150,11 @@ class Site:
         return self.verdict is not None and not self.verdict.passed
 
     @property
+    def error(self) -> float:
+        """The relative L2 error, or zero if it has none."""
+        return (self.verdict and self.verdict.entry.rel_l2) or 0.0
+
+    @property
     def follows(self) -> bool:
         """Whether it only repeats an earlier site, on both sides."""
         earlier = self.echo_of and not self.straightened and self.echo_of.match

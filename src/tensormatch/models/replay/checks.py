@@ -104,7 +104,7 @@ class _Checks:
                 rounds = self._rounds(self.port, self.ways)
                 run = rounds.search()
         run = rounds.settled(run)
-        require_accounted(run.sites, self.trace)
+        require_accounted(run.sites, self.trace, self.port.judge)
         faults = self._faults(run, rounds.chooser.parted)
         findings = Findings(run.sites, self.trace, self.port.precision, faults, run.opaque)
         findings.flips = rounds.chooser.imposed

@@ -6,10 +6,9 @@ No noise of quantization then reaches another layer, so none needs room for it.
 from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor
-
 from tensormatch.models.matching import recorded
 from tensormatch.models.matching.findings import Findings
+from tensormatch.models.matching.judging import Judge
 from tensormatch.models.matching.layouts import PLAIN
 from tensormatch.models.matching.sites import Site
 from tensormatch.models.request import Request
@@ -17,10 +16,10 @@ from tensormatch.models.runtimes.torch_calls import modules_of, own_inputs, runn
 from tensormatch.models.runtimes.torch_modules import Recorder, has_compiled_parts
 from tensormatch.models.runtimes.torch_quantized import holds_codes
 from tensormatch.models.traces.keys import encloses, lineage
-from tensormatch.models.traces.trace import Trace
+from tensormatch.models.traces.trace import Trace, Value
 
-Given = Mapping[tuple[str, int], tuple[Tensor, Tensor | None]]
-"""For each call of a quantized layer, the reference's output and the mask over it."""
+Given = Mapping[tuple[str, int], Site]
+"""For each call of a quantized layer, the site whose value takes the place of its output."""
 
 
 def compare(request: Request, reference: Trace, first: Findings) -> Findings | None:
@@ -30,10 +29,17 @@ def compare(request: Request, reference: Trace, first: Findings) -> Findings | N
     trace, root = Trace(request.store, quantized=first.port.quantized), request.port.root
     model, inputs = request.port.beside(request.reference)
     with running(root):
-        trace.finish(_Guide(trace, given).watch(model, own_inputs(inputs, root)))
-    calls = (call for call in trace.finished if (call.module, call.number) in given)
-    coded = {slot.value for call in calls for slot in call.outputs.values()}
-    second = recorded.compare(trace, reference, request.judge, request.any_order, coded)
+        trace.finish(_Guide(trace, given, request.judge).watch(model, own_inputs(inputs, root)))
+    outputs = {(call.module, call.number): call.outputs.get("") for call in trace.finished}
+    coded = {site.place: slot.value for call, site in given.items() if (slot := outputs.get(call))}
+    if len(coded) < len(given) or any(coded[s.place].view.size != s.size for s in given.values()):
+        return None  # It took another path, as to another expert.
+    guidance = recorded.Guidance(coded, {site.place for site in first.sites if site.match})
+    second = recorded.compare(trace, reference, request.judge, request.any_order, guidance)
+    # A layer that only resembles its site, as with folded weights, makes later values wrong.
+    is_doubtful = not all(site.match for site in given.values())
+    if is_doubtful and any(site.failed and site.place in guidance.paired for site in second.sites):
+        return None
     second.notes.append("the port's quantized layers handed on the values of expected")
     return second
 
@@ -45,36 +51,35 @@ def _given(request: Request, first: Findings) -> Given:
     layers = {next((p for p in reversed(lineage(path)) if p in ran), "") for path in holders}
     if any(encloses(layer, path, strictly=True) for layer in layers for path in ran):
         return {}
-    sites = {site.match.value: site for site in first.sites if site.match and _is_plain(site)}
+    sites: dict[Value, Site] = {}
+    # A caller that returns the same value may have left out a step, so the innermost site counts.
+    for each in sorted(first.sites, key=lambda site: not site.firm):
+        match = each.match or each.candidate
+        if match and match.layout == PLAIN and each.place.kind != "input":
+            sites.setdefault(match.value, each)
     given = {}
     for call in first.port.finished:
         if call.module in layers:
             site = sites.get(call.outputs[""].value) if "" in call.outputs else None
-            if site is None or site.view is None:
+            if site is None:
                 return {}
-            mask = request.judge.mask(site.place.key, site.shape)
-            given[call.module, call.number] = to_tensor(site.view), mask and to_tensor(mask)
+            given[call.module, call.number] = site
     return given
-
-
-def _is_plain(site: Site) -> bool:
-    return site.place.kind != "input" and site.match is not None and site.match.layout == PLAIN
 
 
 class _Guide(Recorder):
     """Records what a layer returns, and then puts the given value in its place."""
 
-    def __init__(self, trace: Trace, given: Given) -> None:
+    def __init__(self, trace: Trace, given: Given, judge: Judge) -> None:
         super().__init__(trace, None)
-        self.given = given
+        self.given, self.judge = given, judge
 
     def record(self, path: str, returning: bool, held: Any) -> Any:
         held = super().record(path, returning, held)
-        found = self.given.get((path, self.trace.finished[-1].number)) if returning else None
-        if found is None or found[0].numel() != held.numel():
+        site = self.given.get((path, self.trace.finished[-1].number)) if returning else None
+        if site is None or site.view is None or site.size != held.numel():
             return held
-        right, mask = found
-        right = right.reshape(held.shape).to(held, copy=True)
-        return (
-            right if mask is None else right.where(mask.reshape(held.shape).to(held.device), held)
-        )
+        right = to_tensor(site.view).reshape(held.shape).to(held, copy=True)
+        if mask := self.judge.mask(site.place.key, site.shape):
+            return right.where(to_tensor(mask).reshape(held.shape).to(held.device), held)
+        return right
