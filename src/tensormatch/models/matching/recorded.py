@@ -48,8 +48,8 @@ _AMPLE = 0.2
 """A limit of this size need not grow for a quantized layer that inherits no error."""
 _CERTAIN = 1e-2
 """A value that was found by its values, and is this near, is the same one."""
-_CLEARER = 1.25
-"""A quantized value clears an earlier one only if it is this many times nearer."""
+_CLEARER = 1.5
+"""A quantized value clears a small error before it only if it is this many times nearer."""
 _TRAILING = 4
 """A mapping's logits are among this many of its last values."""
 
@@ -234,7 +234,7 @@ def _judge_in_order(
 def _is_drowned(site: Site, later: Site, precisions: Mapping[Site, Precision]) -> bool:
     """Whether a later value is too noisy to show the error of this one, and so to clear it."""
     own, noise = precisions[site].noise, precisions[later].noise
-    if precisions[later].quantized and 0 < site.error < _CLEARER * later.error:
+    if precisions[later].quantized and 0 < site.error < min(_CLEARER * later.error, _AMPLE):
         return True
     return site.firm and own < noise and 0 < site.error < noise
 

@@ -40,6 +40,9 @@ def compare(request: Request, reference: Trace, first: Findings) -> Findings | N
     is_doubtful = not all(site.match for site in given.values())
     if is_doubtful and any(site.failed and site.place in guidance.paired for site in second.sites):
         return None
+    views = (fault.site.view for fault in second.faults)
+    if first.port.choices and any(view and not view.dtype.grid for view in views):
+        return None  # Rounding may have flipped a choice of expert.
     second.notes.append("the port's quantized layers handed on the values of expected")
     return second
 
@@ -53,7 +56,7 @@ def _given(request: Request, first: Findings) -> Given:
         return {}
     sites: dict[Value, Site] = {}
     # A caller that returns the same value may have left out a step, so the innermost site counts.
-    for each in sorted(first.sites, key=lambda site: not site.firm):
+    for each in sorted(first.sites, key=lambda site: not site.match):
         match = each.match or each.candidate
         if match and match.layout == PLAIN and each.place.kind != "input":
             sites.setdefault(match.value, each)
