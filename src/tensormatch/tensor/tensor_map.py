@@ -42,7 +42,7 @@ class Operator(NamedTuple):
     position: int
     """Which of the node's results is meant."""
     is_idle: bool = False
-    """Whether it only adds zeros or multiplies by ones, so that an optimizer may drop it."""
+    """Whether it changes nothing, as adding zeros does, so that an optimizer may drop it."""
 
 
 class TensorMap(Mapping[str, "Tensor"]):

@@ -230,6 +230,39 @@ def test_only_an_idle_node_may_be_dropped(op, neutral, value):
     assert diff("a.onnx", "e.onnx").ok == diff("e.onnx", "a.onnx").ok == (value == neutral)
 
 
+@pytest.mark.parametrize(
+    ("op", "operands", "attributes", "is_idle"),
+    [
+        ("Transpose", [], {"perm": [1, 0]}, False),
+        ("Transpose", [], {"perm": [0, 1]}, True),
+        ("MaxPool", [], {"kernel_shape": [3]}, False),
+        ("MaxPool", [], {"kernel_shape": [1], "strides": [2]}, False),
+        ("MaxPool", [], {"kernel_shape": [1]}, True),
+        ("Resize", ["none", "twos"], {}, False),
+        ("Resize", ["none", "ones"], {}, True),
+        ("ReduceMean", [], {}, False),
+        ("Div", ["twos"], {}, False),
+    ],
+)
+@pytest.mark.parametrize(("source", "reader"), [("Cos", "Sin"), ("Shape", "Sin"), ("Cos", "Clip")])
+def test_a_bypassed_node_without_weights(op, operands, attributes, is_idle, source, reader):
+    constants = {"none": np.ones(0, "f4"), "ones": np.ones(2, "f4"), "twos": np.full(2, 2, "f4")}
+    first, node = (
+        make_node(source, ["x"], ["h"]),
+        make_node(op, ["h", *operands], ["g"], **attributes),
+    )
+    write_onnx("e.onnx", constants, [first, node, make_node(reader, ["g"], ["y"])])
+    write_onnx("a.onnx", constants, [first, make_node(reader, ["h"], ["y"])])
+    assert diff("a.onnx", "e.onnx").ok == diff("e.onnx", "a.onnx").ok == is_idle
+
+
+def test_transposes_that_undo_each_other_may_be_dropped():
+    steps = [("Transpose", "x", "t"), ("Cos", "t", "h"), ("Transpose", "h", "g"), ("Sin", "g", "y")]
+    for path, own in ("e.onnx", steps), ("a.onnx", [("Cos", "x", "h"), ("Sin", "h", "y")]):
+        write_onnx(path, {"w": np.ones(2, "f4")}, [make_node(op, [a], [b]) for op, a, b in own])
+    assert diff("a.onnx", "e.onnx").ok
+
+
 @pytest.mark.parametrize("op", ["Sub", "Div", "MatMul", "Mul"])
 def test_a_renamed_node_keeps_the_order_of_its_inputs(op):
     original = [make_node("Cos", ["x"], ["h"]), make_node(op, ["h", "w"], ["y"])]

@@ -21,7 +21,7 @@ from tensormatch.tensor.tensor_map import Operator
 _QUANTIZED = re.compile(r"(_quantized|_Q\d|_DQ_Q\d)$")
 _IN_VALUES = {"axis", "bits", "block_size", "quantize_axis"}
 """The attributes that only say how to decode a quantized constant, and so show in its values."""
-_NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1}
+_NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1, "Resize": 1, "Upsample": 1}
 _KIND = onnx.AttributeProto
 _PLAIN = (_KIND.INT, _KIND.INTS, _KIND.FLOAT, _KIND.STRING, _KIND.STRINGS)
 
@@ -84,12 +84,18 @@ def _operators(nodes: list[Any], coded: set[str], views: dict[str, View]) -> dic
 
 
 def _is_idle(node: Any, views: dict[str, View]) -> bool:
-    """Whether a constant operand leaves the other as it is. A large one is judged by a corner."""
+    """Whether a node leaves its input as it is. A large constant is judged by a corner."""
+    if node.op_type == "Transpose" or node.op_type.endswith("Pool"):
+        lists = {each.name: list(each.ints) for each in node.attribute}
+        if order := lists.get("perm"):
+            return order == sorted(order)
+        steps = {*lists.get("kernel_shape", ()), *lists.get("strides", ())}
+        return steps == {1} and not any(lists.get("pads", ()))
     if node.op_type in _NEUTRAL:
         for view in (views[name] for name in node.input if name in views):
             with suppress(Error):
                 corner = view.values(whole(tuple(min(size, 4) for size in view.shape)))
-                if (corner == _NEUTRAL[node.op_type]).all():
+                if corner.size and (corner == _NEUTRAL[node.op_type]).all():
                     return True
     return False
 

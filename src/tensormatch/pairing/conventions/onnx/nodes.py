@@ -39,8 +39,17 @@ _PLAIN = {*_WHOLE, *_MOVING, "Add", "Sub", "Mul", "Div", "Erf", "Gemm", "MatMul"
 _WORKING = {
     *("Add", "Sub", "Mul", "Div", "Pow", "Reciprocal", "Clip", "MatMul", "Gemm", "Conv"),
     *("ConvTranspose", "LayerNormalization", "RMSNormalization", "InstanceNormalization"),
+    *("GroupNormalization", "LpNormalization", "LRN", "Resize", "Upsample", "GridSample"),
+    *("MaxPool", "AveragePool", "LpPool", "GlobalMaxPool", "GlobalAveragePool", "CumSum", "Trilu"),
+    *("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceL1", "ReduceL2"),
+    *("Transpose", "DepthToSpace", "SpaceToDepth", "Floor", "Ceil", "Round", "Sin", "Cos", "Not"),
 }
 """The operators whose work, unless they are idle, an optimizer must give to some other node."""
+_ABSORBED = {"Clip": {"Clip"}} | {
+    reader: {"Clip", "Add", "Sub", "Mul", "Div"}
+    for reader in ("QuantizeLinear", "ArgMax", "ArgMin")
+}
+"""Which of those an optimizer may drop before each operator."""
 _SERIAL = re.compile(r".*/Constant(_\d+)?_output_0|(val|onnx::\w+)_\d+")
 """The names that exporters count out, and that two exports can give to different constants."""
 
@@ -133,6 +142,9 @@ class _Graph:
             return False
         if result in self.names or self.operators.get(name) != other.operators.get(name):
             return False
+        gone = (other.kind_of(each) for each in other.operators if each not in self.operators)
+        if node.kind == "Transpose" and [*gone].count("Transpose") > 1:  # Two may undo each other.
+            return False
         # An operand that is gone too may have been folded to zeros.
         has_operands = all(self.kind_of(each) == other.kind_of(each) for each in node.inputs)
         has_no_new_node = (self.kind_of(each) == other.kind_of(each) for each in self.operators)
@@ -219,6 +231,10 @@ class _Wiring:
 
     def _is_unexplained(self, name: str, other: str, reader: str) -> bool:
         """Whether no optimizer would give a node of the kind ``reader`` one value for the other."""
+        if self.actual.drops(name, other, self.expected):
+            return self.expected.kind_of(other) not in _ABSORBED.get(reader, ())
+        if self.expected.drops(other, name, self.actual):
+            return self.actual.kind_of(name) not in _ABSORBED.get(reader, ())
         if name in self.actual.shapes or other in self.expected.shapes:
             return False
         if self._is_shared(name) and self._is_shared(other):
@@ -228,11 +244,6 @@ class _Wiring:
         is_added = self._is_shared(other) and self.actual.activates(name, other)
         if is_dropped or is_added:
             return reader not in _ABSORBING
-        if reader not in _ABSORBING - {"Relu"} and (
-            self.actual.drops(name, other, self.expected)
-            or self.expected.drops(other, name, self.actual)
-        ):
-            return True
         return self._skips(name, other, self.expected) or self._skips(other, name, self.actual)
 
     def _skips(self, name: str, result: str, graph: _Graph) -> bool:
