@@ -62,6 +62,34 @@ def test_a_pattern_may_exclude_a_layer(pattern, ok):
     assert against_the_original(*fp8(ignore=[pattern])).ok == ok
 
 
+@pytest.mark.parametrize(
+    ("plain", "targets", "ignore", "ok"),
+    [
+        ("2.fc", ["Linear"], ["re:.*gate$"], False),
+        ("2.fc", ["Linear"], ["Router"], False),
+        ("lm_head", ["Linear"], ["Router", "re:.*gate$"], False),
+        ("2.fc 3.fc", ["Linear"], ["2.fc"], False),
+        ("2.fc 3.fc", ["Linear"], ["re:[23].fc"], True),
+        ("2.fc", ["Linear"], ["renamed.2.fc"], True),
+        ("2.fc 3.fc", ["Linear"], ["renamed.2.fc"], False),
+        ("vision.fc", ["Linear"], ["re:model.vision.*"], True),
+        ("vision.fc", ["Linear"], ["VisionLinear"], True),
+        ("0.gate embed", ["Linear"], [], True),
+        ("2.fc", ["re:.*fc"], [], False),
+        ("2.fc", [r"re:^(?:0|1)\.fc\Z"], [], True),
+        ("2.fc", ["0.fc"], [], False),
+        ("2.fc", ["model.0.fc", "model.1.fc"], [], True),
+    ],
+)
+def test_the_config_must_say_which_layers_are_quantized(plain, targets, ignore, ok):
+    tensors, config = fp8(ignore=ignore)
+    config["quantization_config"]["config_groups"]["group_0"]["targets"] = targets
+    others = {f"{name}.weight": WEIGHT.clone() for name in plain.split()}
+    original = {f"{i}.fc.weight": WEIGHT for i in range(2)} | others
+    model = written("model", tensors | others, config)
+    assert tm.compare(model, original, check_dtype=False).ok == ok
+
+
 def test_a_static_scheme_needs_its_scales():
     assert against_the_original(*fp8(STATIC | {"dynamic": True})).ok
     tensors, config = fp8(kv_cache_scheme=STATIC)

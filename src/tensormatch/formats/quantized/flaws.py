@@ -5,16 +5,16 @@ no comparison of values can show their faults. Where a config gives some layers 
 own, only what all of them say counts.
 """
 
-import re
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from functools import partial
+from itertools import islice
 
 from tensormatch.core.boxes import whole
 from tensormatch.core.paths import last_key, parent_of
 from tensormatch.core.quantization import Flaw
-from tensormatch.core.quantized.affine import Affine, Dequantized
+from tensormatch.core.quantized.affine import Affine
 from tensormatch.core.view import View
+from tensormatch.formats.quantized.targets import Entries, misstated
 from tensormatch.formats.quantized.weights import Settings, config_groups, own_settings
 
 _EXCLUSIONS = (
@@ -37,10 +37,12 @@ class Expectations:
             schemes = [each["weights"] for each in groups if each.get("weights")]
             self.options = schemes or own_settings(settings)
         lists = (settings.get(name) for name in _EXCLUSIONS)
-        self.excluded = {str(name) for names in lists if isinstance(names, list) for name in names}
-        self.patterns = [name[3:] for name in self.excluded if _is_pattern(name)]
-        self.takes_all_layers = self.method == "compressed-tensors" and any(
-            each.get("weights") and "Linear" in (each.get("targets") or ()) for each in groups
+        self.excluded = Entries(
+            name for names in lists if isinstance(names, list) for name in names
+        )
+        own = groups if self.method == "compressed-tensors" else []
+        self.targets = Entries(
+            name for each in own if each.get("weights") for name in each.get("targets") or ()
         )
         self.scales: dict[str, dict[str, View]] = {}
         for key, view in run_time.items():
@@ -65,36 +67,13 @@ class Expectations:
             found += [partial(_unusable, *scale) for scale in self.scales.get(owner, {}).items()]
         return tuple(found)
 
-    def unlisted(self, views: Mapping[str, View]) -> str | None:
-        """A plain linear layer that a loader would take for a quantized one.
-
-        Its name tells that a layer is linear. Loaders rename layers, so only the last part counts.
-        """
-        if not self.takes_all_layers:
-            return None
-        layers = {parent_of(k): view for k, view in views.items() if last_key(k) == "weight"}
-        linear = {last_key(name) for name, view in layers.items() if isinstance(view, Dequantized)}
-        # A pattern, a class or a parent may cover any layer.
-        if any(name.startswith("re:") or name[:1].isupper() for name in self.excluded):
-            return None
-        listed = set(map(last_key, self.excluded))
-        for name, view in layers.items():
-            is_plain = not isinstance(view, Dequantized) and len(view.shape) == 2
-            is_linear = last_key(name) in {*linear, "lm_head"} and not last_key(name).isdigit()
-            if is_plain and is_linear and listed.isdisjoint(name.split(".")):
-                return name
-        return None
-
-    def _excludes(self, module: str) -> bool:
-        for pattern in self.patterns if len(module) < 128 else ():
-            with suppress(re.error):
-                if re.match(pattern, module):
-                    return True
-        return module in self.excluded
+    def shared_flaws(self, views: Mapping[str, View]) -> tuple[Flaw, ...]:
+        """The first layer that is not stored as the config says. It spoils the whole model."""
+        return tuple(islice(misstated(self.targets, self.excluded, views), 1))
 
     def _contradictions(self, key: str, parts: Affine) -> Iterator[str]:
         module, is_layer = parent_of(key), last_key(key) == "weight"
-        if is_layer and self._excludes(module):
+        if is_layer and module in self.excluded:
             yield "is quantized, but its config excludes it"
         if parts.groups.of_column is not None and self._all(desc_act=False):
             yield "has reordered groups, but its config says desc_act is false"
@@ -115,13 +94,6 @@ class Expectations:
         """Whether every layer's settings say this, in one of its ``spellings``."""
         says = [any(each.get(k) is v for k, v in spellings.items()) for each in self.options]
         return bool(says) and all(says)
-
-
-def _is_pattern(name: str) -> bool:
-    """Whether an exclusion is a regular expression, and too simple to take long to match."""
-    repeats = sum(map(name.count, "*+?{"))
-    is_simple = repeats <= 3 and name.count("(") <= 3 and not re.search(r"\)[*+{]", name)
-    return name.startswith("re:") and is_simple
 
 
 def _is_static(scheme: object) -> bool:

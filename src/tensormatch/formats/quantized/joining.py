@@ -165,10 +165,7 @@ def _view(
 def _note_flaws(contents: Contents, settings: Settings) -> None:
     run_time = [key for key, kind in contents.skipped.items() if kind == RUN_TIME]
     expectations = Expectations(settings, {key: contents.auxiliary[key] for key in run_time})
-    plain = expectations.unlisted(contents.views)
-    shared = (
-        (f"has a config that quantizes {plain} too, which is stored unquantized",) if plain else ()
-    )
+    shared = expectations.shared_flaws(contents.views)
     for key, view in contents.views.items():
         if isinstance(view, Dequantized) and (
             flaws := expectations.flaws(key, view.parts) + shared

@@ -1,0 +1,94 @@
+"""Which layers a quantization config names, as against those that are stored quantized.
+
+Loaders rename layers. So an entry that fits some layer of the file is taken at its word, and any
+other may mean every layer that has its last word in its name, and a name's first number too.
+"""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from itertools import product
+
+from tensormatch.core.paths import last_key, parent_of
+from tensormatch.core.quantized.affine import Dequantized
+from tensormatch.core.view import View
+
+_WORD = re.compile(r"(?<!\\)[A-Za-z_]\w*\$?")
+
+
+class Entries:
+    """A config's list of layers: names, patterns after ``re:``, and classes."""
+
+    def __init__(self, entries: Iterable[object]) -> None:
+        listed = set(map(str, entries))
+        self.classes = {entry for entry in listed if entry.isidentifier() and entry[0].isupper()}
+        self.names = {entry for entry in listed - self.classes if not entry.startswith("re:")}
+        self.patterns: list[re.Pattern[str]] = []
+        for entry in listed - self.classes - self.names:
+            with suppress(re.error):
+                self.patterns += [re.compile(entry[3:])] if _is_simple(entry) else []
+        self.is_understood = len(listed) == len({*self.classes, *self.names, *self.patterns})
+
+    def __contains__(self, layer: str) -> bool:
+        return layer in self.names or any(_fits(pattern, layer) for pattern in self.patterns)
+
+    def may_mean(self, layers: Mapping[str, View]) -> set[str]:
+        """The ``layers`` that the names and patterns may stand for."""
+        if not self.is_understood:
+            return set(layers)
+        renamed = {(last_key(name), _block(name)) for name in self.names - layers.keys()}
+        found, words = self.names & layers.keys(), set[str]()
+        for pattern in self.patterns:
+            found |= (fitting := {layer for layer in layers if _fits(pattern, layer)})
+            for choice in () if fitting else pattern.pattern.split("|"):
+                words.update(_WORD.findall(choice)[-1:])
+        for layer in layers:
+            marks = product(layer.split("."), ("", _block(layer)))
+            if not renamed.isdisjoint(marks) or any(word in f"{layer}$" for word in words):
+                found.add(layer)
+        return found
+
+
+def misstated(targets: Entries, excluded: Entries, views: Mapping[str, View]) -> Iterator[str]:
+    """The layers that compressed-tensors would not load in the form in which they are stored."""
+    layers = {parent_of(key): view for key, view in views.items() if last_key(key) == "weight"}
+    quantized = [name for name, view in layers.items() if isinstance(view, Dequantized)]
+    roles, names = set(map(_role, quantized)), {*map(last_key, quantized), "lm_head"}
+    spared = excluded.may_mean(layers)
+    for name, view in layers.items():
+        if isinstance(view, Dequantized) or len(view.shape) != 2 or name in spared:
+            continue
+        # Only its name tells that a layer is linear.
+        if name.endswith("lm_head"):
+            is_linear = not any("Head" in each for each in excluded.classes)
+        elif excluded.classes:
+            is_linear = _role(name) in roles
+        else:
+            is_linear = last_key(name) in names
+        is_target = "Linear" in targets.classes or name in targets
+        if is_linear and is_target and not last_key(name).isdigit():
+            yield f"has a config that quantizes {name} too, which is stored unquantized"
+    if not targets.classes and (targets.names or targets.patterns):
+        taken = targets.may_mean(layers)
+        for name in (name for name in quantized if name not in taken):
+            yield f"has a config whose targets omit {name}, which is stored quantized"
+
+
+def _block(layer: str) -> str:
+    """The first number in a layer's name, if it has one."""
+    return next(filter(str.isdigit, layer.split(".")), "")
+
+
+def _role(layer: str) -> str:
+    """What a layer's name has in common with those of its like in other blocks."""
+    return re.sub(r"\b\d+\b", "", layer)
+
+
+def _fits(pattern: re.Pattern[str], layer: str) -> bool:
+    return len(layer) < 128 and pattern.match(layer) is not None
+
+
+def _is_simple(pattern: str) -> bool:
+    """Whether a regular expression cannot take long to match."""
+    repeats = sum(map(pattern.replace("(?:", "(").count, "*+?{"))
+    return repeats <= 3 and pattern.count("(") <= 3 and not re.search(r"\)[*+{]", pattern)
