@@ -108,6 +108,7 @@ def test_a_static_scheme_needs_its_scales():
         (q.awq(WEIGHT), {"zero_point": False}, "symmetric"),
         (q.gptq(WEIGHT, group_size=-1), {"group_size": 32}, "group_size is 32"),
         (q.fp8_rows(WEIGHT), {"modules_to_not_convert": ["fc"]}, "excludes it"),
+        (q.fp8_rows(WEIGHT), {"weight_block_size": [64, 32]}, "no blocks"),
     ],
 )
 def test_a_config_that_contradicts_the_parts(made, settings, reason):
@@ -115,6 +116,21 @@ def test_a_config_that_contradicts_the_parts(made, settings, reason):
     report = tm.compare(model, {"fc.weight": WEIGHT}, check_dtype=False, max_rel_l2=0.5)
     assert not report.ok and reason in str(report)
     assert tm.all_equal(model, tm.load("model"))
+
+
+@pytest.mark.parametrize(("stored", "stated"), [("tensor", "channel"), ("channel", "tensor")])
+def test_the_config_must_state_the_strategy_of_the_scales(stored, stated):
+    report = against_the_original(fp8(None, stored)[0], fp8(None, stated)[1])
+    assert not report.ok and f"the strategy is {stated}" in str(report)
+
+
+def test_a_dequantized_folder_must_drop_its_quantization_config():
+    plain, compressed = {f"{i}.fc.weight": WEIGHT.clone() for i in range(2)}, fp8(None)[1]
+    stale = stating(compressed, quantization_status="compressed")
+    for config in stale, q.gptq(WEIGHT).config, q.fp8_rows(WEIGHT).config:
+        with pytest.raises(tm.Error, match="but no weight is"):
+            against_the_original(plain, config)
+    assert against_the_original(plain, stating(compressed, quantization_status="frozen")).ok
 
 
 def test_one_layer_may_overrule_the_config():

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import islice
 
-from tensormatch.core.boxes import whole
+from tensormatch.core.boxes import Shape, whole
 from tensormatch.core.paths import last_key, parent_of
 from tensormatch.core.quantization import Flaw
 from tensormatch.core.quantized.affine import Affine
@@ -36,6 +36,7 @@ class Expectations:
         if self.method in _GROUPING:
             schemes = [each["weights"] for each in groups if each.get("weights")]
             self.options = schemes or own_settings(settings)
+        self.block = settings.get("weight_block_size")
         lists = (settings.get(name) for name in _EXCLUSIONS)
         self.excluded = Entries(
             name for names in lists if isinstance(names, list) for name in names
@@ -82,10 +83,21 @@ class Expectations:
         if sizes and is_grouped and parts.scale.shape[-1] == 1:
             yield f"has no groups within its rows, but its config says group_size is {sizes[0]}"
         may_have_inputs = is_layer and "embed" not in module
+        if may_have_inputs and len(parts.scale.shape) == len(parts.codes.shape) == 2:
+            yield from self._other_granularity(parts.codes.shape, parts.scale.shape)
         if self.needs_input_scale and may_have_inputs and not self._has_input_scale(module):
             yield "has no scale for its inputs, which its config says are static"
         if self.lacks_cache_scales:
             yield "has no k_scale, which the kv_cache_scheme of its config needs"
+
+    def _other_granularity(self, codes: Shape, scales: Shape) -> Iterator[str]:
+        strategies = {str(each.get("strategy")) for each in self.options}
+        if codes[0] > 1 and strategies == {"tensor"} and scales[0] == codes[0]:
+            yield "has scales for each row, but its config says the strategy is tensor"
+        if codes[0] > 1 and strategies == {"channel"} and scales == (1, 1):
+            yield "has one scale, but its config says the strategy is channel"
+        if self.block and scales[1] == 1 and 0 < self.block[-1] < codes[1]:
+            yield f"has no blocks within its rows, but its config says they are {self.block}"
 
     def _has_input_scale(self, module: str) -> bool:
         return not _OF_INPUTS.isdisjoint(self.scales.get(module, ()))
