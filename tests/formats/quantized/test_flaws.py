@@ -124,15 +124,6 @@ def test_the_config_must_state_the_strategy_of_the_scales(stored, stated):
     assert not report.ok and f"the strategy is {stated}" in str(report)
 
 
-def test_a_dequantized_folder_must_drop_its_quantization_config():
-    plain, compressed = {f"{i}.fc.weight": WEIGHT.clone() for i in range(2)}, fp8(None)[1]
-    stale = stating(compressed, quantization_status="compressed")
-    for config in stale, q.gptq(WEIGHT).config, q.fp8_rows(WEIGHT).config:
-        with pytest.raises(tm.Error, match="but no weight is"):
-            against_the_original(plain, config)
-    assert against_the_original(plain, stating(compressed, quantization_status="frozen")).ok
-
-
 def test_one_layer_may_overrule_the_config():
     tensors, config, _ = q.gptq(WEIGHT, sym=False, desc_act=True)
     own = {"+:fc": {"sym": False, "desc_act": True}}

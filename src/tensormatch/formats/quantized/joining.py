@@ -15,12 +15,11 @@ from tensormatch.core.quantization import RUN_TIME
 from tensormatch.core.quantized.affine import Affine, Dequantized
 from tensormatch.core.view import View
 from tensormatch.formats.contents import Contents, read_json
-from tensormatch.formats.folders.weights_files import is_model_folder
 from tensormatch.formats.location import Hints, Location
 from tensormatch.formats.quantized import bitsandbytes, compressed_tensors, floats, gptq, mlx
 from tensormatch.formats.quantized.flaws import Expectations
 from tensormatch.formats.quantized.torchao import join_flattened
-from tensormatch.formats.quantized.weights import Settings, Weight, config_groups, replace_parts
+from tensormatch.formats.quantized.weights import Settings, Weight, replace_parts
 
 
 class Layout(NamedTuple):
@@ -81,27 +80,6 @@ def join_weights(contents: Contents, folder: Location) -> None:
             contents.set_aside(key, RUN_TIME)
     with folder.parsing("the quantization config"):
         _note_flaws(contents, settings)
-        if is_model_folder(folder) and _is_left_over(settings, contents):
-            raise folder.error(
-                f"its config says it is quantized with {_method(settings)}, but no weight is, and "
-                "loaders trust the config; remove that entry, or give the weights' file or index"
-            )
-
-
-def _is_left_over(settings: Settings, contents: Contents) -> bool:
-    """Whether the config promises codes, and the folder has only wide floats."""
-    if _method(settings) == "compressed-tensors":  # It can also quantize while loading.
-        is_stored = settings.get("quantization_status") == "compressed"
-        has_weights = any(group.get("weights") for group in config_groups(settings))
-        if not (is_stored and has_weights) or settings.get("format") == "dense":
-            return False
-    elif _method(settings) in ("modelopt", "torchao"):  # Their configs need not promise codes.
-        return False
-    matrices = [view for view in contents.views.values() if len(view.shape) > 1]
-    return bool(matrices) and all(
-        view.dtype.kind == "float" and view.dtype.bits > 8 and not view.quantization
-        for view in matrices
-    )
 
 
 def quantized_folder(path: str, keys: Iterable[str]) -> str | None:
