@@ -430,3 +430,60 @@ def test_a_wrong_quantized_layer_without_a_name_is_told_from_a_folded_one():
         model.a, model.b = Quantized(model.a, 4), Quantized(model.b, 4)
     assert tm.compare_models(folded, expected, X).ok
     assert tm.compare_models(wrong, expected, X).faulty == ["v1"]
+
+
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x) / 8
+
+
+def residuals(activation=nn.SiLU, convert=lambda layer: layer):
+    torch.manual_seed(0)
+    pairs = [(nn.Linear(32, 64), nn.Linear(64, 32)) for _ in range(3)]
+    return nn.Sequential(*(Residual(convert(a), activation(), convert(b)) for a, b in pairs))
+
+
+@pytest.mark.parametrize(("place", "key"), [(0, "v4"), (2, "v6")])
+def test_a_quantized_layer_that_resembles_nothing_is_found_by_its_place(place, key):
+    port, expected = residuals(convert=lambda layer: Quantized(layer, 4)), in_order(residuals())
+    assert tm.compare_models(port, expected, X).ok
+    assert tm.compare_models(port, {k: v for k, v in expected.items() if k != key}, X).ok
+    layer = port[1][place]
+    layer.codes = layer.codes.unflatten(1, (-1, 2)).flip(2).flatten(1)
+    assert tm.compare_models(port, expected, X).faulty == [key]
+
+
+def test_inherited_noise_leaves_no_doubt_about_a_quantized_layer():
+    def model(layers, cap):
+        return nn.Sequential(Residual(*layers), nn.Hardtanh(-cap, cap))
+
+    expected = in_order(model(deep(), 2))
+    assert tm.compare_models(model(with_four_bits(deep()), 2), expected, X).ok
+    assert not tm.compare_models(model(with_four_bits(deep()), 2.1), expected, X).ok
+
+
+def test_a_residual_that_dilutes_an_error_does_not_clear_it():
+    for expected in tm.record(residuals(), X), in_order(residuals()):
+        for activation in nn.SiLU, nn.GELU:
+            values = tm.record(residuals(activation).bfloat16(), X.bfloat16()).values()
+            dump = {f"t{place}": value for place, value in enumerate(values)}
+            faulty = tm.compare_models(dump, expected, X).faulty
+            assert faulty in ([[]] if activation is nn.SiLU else [["0.1"], ["v1"]])
+
+
+class Choosing(nn.Module):
+    def forward(self, scores):
+        return scores, scores[..., :2].topk(1).indices
+
+
+def test_a_recorded_value_may_flip_a_choice_once_it_is_rounded():
+    reference = nn.Sequential(Model(plain).a, Choosing())
+    layer, x = reference[0], X.abs()
+    layer.weight.data[:2] = layer.weight.data[0].abs() * torch.tensor([[1], [1.0005]])
+    layer.bias.data[:2] = 0
+    port = nn.Sequential(Quantized(copy.deepcopy(layer), 8), Choosing()).bfloat16()
+    port[0].scale[1] *= 1.015
+    expected = tm.record(reference, x)
+    assert tm.compare_models(port, expected, x).ok
+    port[0].scale[1] *= 0.5
+    assert not tm.compare_models(port, expected, x).ok

@@ -122,3 +122,34 @@ def test_a_float32_sum_may_hide_products_in_half_precision():
     assert dump["v1"].dtype is torch.float32
     for expected in model, tm.record(model, X):
         assert tm.compare_models(dump, expected, X).ok
+
+
+def test_one_value_shows_autocast_in_a_mapping_that_was_saved_as_float32():
+    model = nn.Sequential(Summing(*mlp()), Summing(*mlp("tanh")), nn.Linear(32, 32))
+    with torch.autocast("cpu", torch.float16):
+        dump = {key: value.float() for key, value in dumped(model, range(3)).items()}
+    for expected in model, tm.record(model, X):
+        assert tm.compare_models(dump, expected, X).ok
+        assert not tm.compare_models(dump | {"v2": dump["v2"].half() * 1.02}, expected, X).ok
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe"])
+def test_a_mapping_may_have_the_scores_of_experts_without_the_choice(kind, autocast):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "moe_intermediate_size": 32}
+    sizes |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+    sizes |= {"vocab_size": 200, "head_dim": 16, "num_local_experts": 8, "use_cache": False}
+    tokens = torch.randint(3, 200, (2, 24), generator=torch.Generator().manual_seed(21))
+
+    def model(count=2):
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model(kind, num_experts_per_tok=count, **sizes)
+        return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+    for count in 2, 1:
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            recording = tm.record(model(count) if autocast else model(count).bfloat16(), tokens)
+        keys = [key for key in recording if not key.endswith((":1", ":2"))]
+        dump = {f"v{place}": recording[key] for place, key in enumerate(keys)}
+        assert tm.compare_models(dump, model(), tokens).ok == (count == 2)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from tensormatch.models.matching.precision import FLOAT32, Precision, is_rounded
-from tensormatch.models.matching.sites import Site, is_fine, upstream
+from tensormatch.models.matching.sites import Place, Site, is_fine, upstream
 from tensormatch.models.traces.trace import Trace
 
 SAVED_FINE = "it was saved with float32's digits; if half precision made it, save it in that type"
@@ -17,7 +17,10 @@ def fine_sites(sites: Sequence[Site], trace: Trace, precision: Precision) -> set
         return set(filter(is_fine, sites))
     judged = [site for site in sites if site.match and site.verdict and not site.follows]
     rounded = {s for s in judged if s.match and s.error and is_rounded(s.match.value.view)}
-    fine = [site for site in judged if rounded.isdisjoint([site, *upstream(site)])]
+    # The unsaved outputs of a call, such as a router's weights, are as coarse as its saved one.
+    calls = {_call_of(site) for site in rounded if site.place.kind == "output"}
+    coarse = rounded | {site for site in sites if not site.match and _call_of(site) in calls}
+    fine = [site for site in judged if coarse.isdisjoint([site, *upstream(site)])]
     shows_half = any(site.error > _ONE_ROUNDING * precision.unit() for site in rounded)
     shows_float32 = any(site.passed and _products(site) for site in fine)
     if shows_half and not shows_float32:
@@ -55,6 +58,10 @@ def may_be_fine(site: Site, trace: Trace) -> bool:
     if trace.has_flow:
         return is_fine(site)
     return site.match is not None and not is_rounded(site.match.value.view)
+
+
+def _call_of(site: Site) -> Place:
+    return site.place._replace(key=site.place.key._replace(part=""))
 
 
 def _products(site: Site) -> set[Site]:

@@ -1,6 +1,6 @@
 """How precisely a port computes, which decides how much error rounding explains."""
 
-from itertools import takewhile
+from itertools import dropwhile, takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -113,11 +113,17 @@ def _some_of(view: View) -> np.ndarray:
 
 
 def _type_before_dumping(trace: Trace) -> DType:
-    """NumPy has no bfloat16, so its values are mostly saved as float32."""
+    """NumPy has no bfloat16, so its values are mostly saved as float32.
+
+    Under autocast, few of them have half precision. Embeddings, which come first, may have it in
+    any arithmetic.
+    """
     views = (value.view for value in trace.values if value.view.size >= _VARIED)
     samples = (_some_of(view) for view in views if view.dtype.kind == "float")
     found = [_narrowest(s) for s in samples if len(np.unique(s[s != s.round()])) >= _VARIED]
-    return max(set(found), key=found.count, default=DTYPES["float64"])
+    computed = dropwhile(lambda dtype: dtype.bits == 16, found)
+    halves = [dtype for dtype in computed if dtype.bits == 16]
+    return max(halves or found, key=found.count, default=DTYPES["float64"])
 
 
 def _narrowest(values: np.ndarray) -> DType:

@@ -31,7 +31,7 @@ from tensormatch.models.matching.precision import (
     typical_size,
 )
 from tensormatch.models.matching.sites import Kind, Place, Site, Verdict, last_token
-from tensormatch.models.matching.trends import refuse_trend
+from tensormatch.models.matching.trends import carries, refuse_trend
 from tensormatch.models.traces.keys import Key, lineage
 from tensormatch.models.traces.recordings import events
 from tensormatch.models.traces.samples import Sample
@@ -216,7 +216,8 @@ def _judge_in_order(
             doubtful.append(site)
             is_settled = is_whole and (site.firm or site.match.score < _CERTAIN)
             continue
-        if any(_is_drowned(each, site, precisions) for each in doubtful):
+        mask = judge.mask(site.place.key, site.shape) if doubtful else None
+        if any(_is_drowned(s, site, precisions) or carries(site, s, mask) for s in doubtful):
             is_settled = True
         elif is_whole:
             passed_over += doubtful

@@ -1,4 +1,4 @@
-"""Errors that are no larger than the noise of quantization, but too orderly to be that noise."""
+"""Errors that are no larger than noise, but too orderly to be noise."""
 
 import numpy as np
 
@@ -23,6 +23,8 @@ _INHERITED = 0.6
 """The same share of an error that has built up. An activation turns shared errors into a factor."""
 _USUAL = 0.4
 """The usual error of a quantized layer, as a share of what its precision allows."""
+_CARRIED = 0.6
+"""The correlation of two errors from which one was added to the other."""
 
 
 def refuse_trend(
@@ -47,6 +49,34 @@ def refuse_trend(
     if trend := _trend_in(actual, expected, mask, site, least, share):
         entry.agreement = None
         entry.fail("values", trend)
+
+
+def carries(later: Site, site: Site, mask: View | None) -> bool:
+    """Whether the error of ``site`` is most of a later one's, as when a residual dilutes it."""
+    if site.shape != later.shape or not site.verdict or site.verdict.excess <= 1:
+        return False
+    one, other = _errors(site, mask), _errors(later, mask)
+    if one is None or other is None or np.count_nonzero(one) < _ROWS:
+        return False
+    sizes = np.linalg.norm(one[:, one.any(0)], axis=0)
+    if np.median(sizes) ** 2 < np.mean(sizes**2) / 2:
+        return False  # Only a few tokens have it, as when rounding flips a choice of expert.
+    return bool(np.vdot(one, other) > _CARRIED * np.linalg.norm(one) * np.linalg.norm(other))
+
+
+@np.errstate(all="ignore")
+def _errors(site: Site, mask: View | None) -> np.ndarray | None:
+    """Some of each channel, with zeros for those that do not count."""
+    match, axis = site.match, site.channel_axis
+    if not (match and site.view and site.shape and site.size):
+        return None
+    views = match.facing(site.shape), site.view
+    if any(
+        isinstance(v, Sample) or v.dtype.kind != "float" or v.shape != site.shape for v in views
+    ):
+        return None
+    errors = _by_channel(views[0], axis).astype(np.float64) - _by_channel(views[1], axis)
+    return np.where(np.isfinite(errors) & (_by_channel(mask, axis) if mask else True), errors, 0)
 
 
 @np.errstate(all="ignore")

@@ -101,18 +101,22 @@ class Chooser:
         """The first step, from 1, at which the port has a token that the scores rule out."""
         integers = [value for value in port.values if kind_of(value.view) == "int"]
         self._offers = list(port.choices or integers)
+        self._saved = port.values if port.outputs is None else []
         self._text = _generated_text(port, inputs)
         self._tokens = 0
 
     def choose(self, choice: Choice, tolerance: float, between_steps: bool) -> Tensor:
         tokens = self._token(choice) if between_steps else []
         found = self._best(choice, tokens or self._fitting(choice), tolerance)
+        is_unknown = found is None and not between_steps
+        found = self._best(choice, self._implied(choice), tolerance) if is_unknown else found
         chosen = choice.own if found is None else found
         if tokens and not self.parted and not torch.equal(chosen[:, 0].cpu(), tokens[0][1]):
             self.parted = self._tokens
-        self.imposed += int((chosen != choice.own).any(1).sum())
-        is_unknown = found is None and not between_steps
-        self.made.append(Made(chosen, choice.flipped(tolerance) if is_unknown else chosen))
+        imposed = (chosen != choice.own).any(1, keepdim=True)
+        self.imposed += int(imposed.sum())
+        other = choice.own.where(imposed, choice.flipped(tolerance)) if is_unknown else chosen
+        self.made.append(Made(chosen, other))
         return chosen
 
     def _token(self, choice: Choice) -> list[tuple[Value | None, Tensor]]:
@@ -134,6 +138,14 @@ class Chooser:
         size = choice.own.numel()
         fitting = (value for value in self._offers if value.view.size == size)
         return [(value, to_tensor(value.view)) for value in islice(fitting, _OFFERS)]
+
+    def _implied(self, choice: Choice) -> list[tuple[Value | None, Tensor]]:
+        """A mapping may have the scores without the choice that was made from them."""
+        shape, count = choice.scores.shape, choice.own.shape[1]
+        views = (value.view for value in self._saved if kind_of(value.view) == "float")
+        fitting = (v for v in views if v.size == shape.numel() and v.shape[-1:] == shape[1:])
+        scores = (to_tensor(view).float().reshape(shape) for view in islice(fitting, _OFFERS))
+        return [(None, each.topk(count).indices) for each in scores]
 
     def _best(
         self, choice: Choice, offers: list[tuple[Value | None, Tensor]], tolerance: float

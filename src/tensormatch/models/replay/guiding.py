@@ -3,14 +3,14 @@
 No noise of quantization then reaches another layer, so none needs room for it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from tensormatch.models.matching import recorded
 from tensormatch.models.matching.findings import Findings
 from tensormatch.models.matching.judging import Judge
 from tensormatch.models.matching.layouts import PLAIN
-from tensormatch.models.matching.sites import Site
+from tensormatch.models.matching.sites import Place, Site
 from tensormatch.models.request import Request
 from tensormatch.models.runtimes.torch_calls import modules_of, own_inputs, running, to_tensor
 from tensormatch.models.runtimes.torch_modules import Recorder, has_compiled_parts
@@ -37,8 +37,8 @@ def compare(request: Request, reference: Trace, first: Findings) -> Findings | N
     guidance = recorded.Guidance(coded, {site.place for site in first.sites if site.match})
     second = recorded.compare(trace, reference, request.judge, request.any_order, guidance)
     # A layer that only resembles its site, as with folded weights, makes later values wrong.
-    is_doubtful = not all(site.match for site in given.values())
-    if is_doubtful and any(site.failed and site.place in guidance.paired for site in second.sites):
+    failed = {site.place for site in second.sites if site.failed}
+    if not failed.isdisjoint(guidance.paired) and not _are_sure(given, first, failed):
         return None
     views = (fault.site.view for fault in second.faults)
     if first.port.choices and any(view and not view.dtype.grid for view in views):
@@ -47,27 +47,56 @@ def compare(request: Request, reference: Trace, first: Findings) -> Findings | N
     return second
 
 
+def _are_sure(given: Given, first: Findings, failed: Collection[Place]) -> bool:
+    """Whether each layer was paired by its values, and is right once it inherits no error."""
+    matched = {site.match.value for site in first.sites if site.match}
+    calls = {(call.module, call.number): call for call in first.port.finished}
+    values = ((calls[call].outputs[""].value, site) for call, site in given.items())
+    return all(
+        value is _value_of(site) and (value in matched or site.place not in failed)
+        for value, site in values
+    )
+
+
 def _given(request: Request, first: Findings) -> Given:
-    """Nothing, unless each quantized weight is in an innermost call whose output was matched."""
+    """Nothing, unless each quantized weight is in an innermost call whose output has a site."""
     ran = {call.module for call in first.port.calls}
     holders = (path for path, each in modules_of(request.port.root).items() if holds_codes(each))
     layers = {next((p for p in reversed(lineage(path)) if p in ran), "") for path in holders}
     if any(encloses(layer, path, strictly=True) for layer in layers for path in ran):
         return {}
-    sites: dict[Value, Site] = {}
+    calls = [call for call in first.port.finished if call.module in layers]
+    if not all("" in call.outputs for call in calls):
+        return {}
+    sites = [site for site in first.sites if site.place.kind != "input"]
+    found: dict[Value | None, Site] = {}
     # A caller that returns the same value may have left out a step, so the innermost site counts.
-    for each in sorted(first.sites, key=lambda site: not site.match):
-        match = each.match or each.candidate
-        if match and match.layout == PLAIN and each.place.kind != "input":
-            sites.setdefault(match.value, each)
-    given = {}
-    for call in first.port.finished:
-        if call.module in layers:
-            site = sites.get(call.outputs[""].value) if "" in call.outputs else None
-            if site is None:
-                return {}
-            given[call.module, call.number] = site
+    for each in sorted(sites, key=lambda site: not site.match):
+        found.setdefault(_value_of(each), each)
+    given: dict[tuple[str, int], Site] = {}
+    for call in calls:
+        value = call.outputs[""].value
+        if not (site := found.get(value) or _next_in_line(value, sites, set(given.values()))):
+            return {}
+        given[call.module, call.number] = site
     return given
+
+
+def _value_of(site: Site) -> Value | None:
+    match = site.match or site.candidate
+    return match.value if match and match.layout == PLAIN else None
+
+
+def _next_in_line(value: Value, sites: Sequence[Site], taken: Collection[Site]) -> Site | None:
+    """A value that resembles none may be the next of its shape, gone wrong. Later values tell."""
+
+    def is_earlier(site: Site) -> bool:
+        is_inner = site.match is not None and site.place.kind == "output"
+        return site in taken or (is_inner and site.position < value.position)
+
+    start = max((place + 1 for place, site in enumerate(sites) if is_earlier(site)), default=0)
+    fitting = (site for site in sites[start:] if site.variable and site.shape == value.view.shape)
+    return next((site for site in fitting if not site.firm), None)
 
 
 class _Guide(Recorder):

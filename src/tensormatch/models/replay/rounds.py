@@ -91,11 +91,15 @@ class Rounds:
         # A norm hides a wrong scale, so beside a failure no value counts as sound.
         sound = set() if any(site.failed for site in run.sites) else healed(run.sites)
         diluted = _DILUTION * self.port.precision.noise
+        passed = (site for site in run.sites if site.passed)
+        whole = {s.match.value for s in passed if s.match and s.match.value.view.size == s.size}
         new = {
             (site.place, site.candidate.value)
             for site in run.sites
             if site.candidate and site.place in winners
-            if site not in sound or site.candidate.score < diluted
+            # Some part of another site's value resembles a small one by chance.
+            if site not in sound
+            or (site.candidate.score < diluted and site.candidate.value not in whole)
         }
         self.plan.trusted |= new
         return bool(new)

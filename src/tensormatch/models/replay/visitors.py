@@ -100,8 +100,8 @@ class Port:
             if key.module in paths and not (self.any_order and key.part.startswith(ARGUMENTS))
         }
 
-    def is_near(self, match: Match) -> bool:
-        return match.score < _SURELY + 4 * self.precision.noise
+    def is_near(self, match: Match, layers: int = 4) -> bool:
+        return match.score < _SURELY + layers * self.precision.noise
 
     def mask(self, site: Site) -> View | None:
         if site.place.kind == "weight gradient":
@@ -204,7 +204,12 @@ class Search:
             match = self.port.counterparts.by_value(wanted, site.cursor, hints)
         if match is None:
             return
-        if self.port.is_near(match) or (site.place, match.value) in self.plan.trusted:
+        # A mapping seldom has an input, which may lie very near to the next sum of a residual.
+        is_rare = site.place.kind == "input" and self.port.trace.outputs is None
+        if (
+            self.port.is_near(match, 1 if is_rare else 4)
+            or (site.place, match.value) in self.plan.trusted
+        ):
             site.match = match._replace(layout=PLAIN) if site.straightened else match
             site.slot = match.value.slot if site.place.kind == "output" else None
         elif site.variable and site.place not in self.plan.dismissed and wanted.kind == "float":
