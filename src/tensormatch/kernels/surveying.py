@@ -1,25 +1,20 @@
 """Runs the cases that every check tries, and keeps the tensors of only the most telling one."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache
 from typing import NamedTuple
 
-from tensormatch.check.assertions import same_bits
 from tensormatch.core.errors import Error
 from tensormatch.core.words import listed
 from tensormatch.kernels.cases import UPSTREAM, Case, planned
-from tensormatch.kernels.constants import Constant, Holdings, shared_constants
 from tensormatch.kernels.outputs import GRADIENT, numeric_view, unreturned
+from tensormatch.kernels.sharing import constants_to_vary
 from tensormatch.kernels.specification import Given
 from tensormatch.kernels.trials import REFUSALS, Evidence, Harness, Trial
 
 _ENOUGH_VALUES = 256
 """With fewer, few causes can be told from chance."""
 _CLEAR_FAILURE = 10
-_MOST_TRIED = 16
-"""The most constants that are tried one by one, to see whether a module reads them."""
 
 
 class Survey(NamedTuple):
@@ -33,7 +28,7 @@ class Survey(NamedTuple):
 def survey(harness: Harness, advance: Callable[[int, int], None]) -> Survey:
     """Raises `Error` if the typical case shows that the check would mean nothing."""
     specification = harness.specification
-    cases, left_out = planned(specification, _ranks(harness), _constants(harness))
+    cases, left_out = planned(specification, _ranks(harness), constants_to_vary(harness))
     harness.on_run = lambda runs: advance(runs, len(cases))
     if harness.runner.has_buffers or (specification.grad and specification.mutates):
         # This also teaches the runner which buffers the reference overwrites.
@@ -74,40 +69,6 @@ def failing_without_gradients(harness: Harness) -> Harness | None:
     trials = [other.experiment(case).trial for case in (typical, *varied[:1])]
     harness.runs = other.runs
     return other if any(trial.failed and trial.error is None for trial in trials) else None
-
-
-def _constants(harness: Harness) -> tuple[Constant, ...]:
-    """The constant weights to vary.
-
-    A side that holds more values than the other may compute from a copy of a weight, folded or
-    packed beforehand. Such a weight varies only if its values are seen to matter to that side.
-    """
-    specification = harness.specification
-    typical = Case(specification.dtypes[0], specification.typical)
-    ours, theirs = _holdings(harness, typical)
-    spare = ours.beyond(theirs), theirs.beyond(ours)
-    observed = lru_cache(2)(lambda *varied: harness.observe(replace(typical, constants=varied)))
-    last_run = harness.runs + _MOST_TRIED
-
-    def is_read(constant: Constant, side: int) -> bool:
-        if spare[side] < math.prod(constant.shape):
-            return True
-        if harness.runs > last_run or not (before := observed()):
-            return False
-        after = observed(constant)
-        return after is not None and not same_bits(before[side], after[side])
-
-    return tuple(c for c in shared_constants(ours, theirs) if is_read(c, 0) and is_read(c, 1))
-
-
-def _holdings(harness: Harness, typical: Case) -> tuple[Holdings, Holdings]:
-    """What the kernel and the reference hold. A function holds what it reads while it runs."""
-    specification, runner = harness.specification, harness.runner
-    ours, theirs = map(runner.holdings, (specification.kernel, specification.reference))
-    has_constants = any(value is not None for *_, value in (*ours.weights, *theirs.weights))
-    if has_constants and (borrowed := runner.borrowed(lambda: harness.observe(typical))):
-        return (ours, borrowed) if ours.weights else (borrowed, theirs)
-    return ours, theirs
 
 
 def _ranks(harness: Harness) -> dict[str, int]:

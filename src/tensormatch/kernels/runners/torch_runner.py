@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
-from tensormatch.core.dtypes import DTYPES, DType, dtype_of
+from tensormatch.core.dtypes import DType
 from tensormatch.core.errors import Error
 from tensormatch.core.paths import joined
 from tensormatch.kernels.constants import Holdings
@@ -23,19 +22,13 @@ from tensormatch.kernels.runners.runner import (
     Runner,
     blurred,
     flattened,
-    is_computable,
     parameter_path,
-    weight_types,
-    widened_type,
 )
+from tensormatch.kernels.runners.torch_borrowing import Borrower
+from tensormatch.kernels.runners.torch_holdings import holdings_of, is_plain
+from tensormatch.kernels.runners.torch_lending import lend_copies, lend_in_place, parameters_of
 from tensormatch.kernels.running.callables import module_behind
-from tensormatch.kernels.running.torch_reads import noting_reads
-from tensormatch.kernels.running.torch_state import (
-    SharedState,
-    named_weights,
-    other_sizes,
-    restored,
-)
+from tensormatch.kernels.running.torch_state import SharedState
 from tensormatch.kernels.running.torch_widening import Draws, NotingDraws, uncompiled, widened
 from tensormatch.kernels.specification import Given, Specification
 from tensormatch.tensor.frameworks import Framework
@@ -53,12 +46,8 @@ class TorchRunner(Runner):
         kernel, reference = map(module_behind, (specification.kernel, specification.reference))
         self._state = SharedState(kernel, reference)
         self.has_buffers = self._state.has_buffers
-        self._lender: nn.Module | None = (
-            reference if kernel is None else kernel if reference is None else None
-        )
-        """The one module, if the other side is a function, which may read its weights."""
-        self._read: set[torch.Tensor] | None = None
-        """While that is noted, the tensors that the function takes from around it."""
+        modules = [each for each in (kernel, reference) if each is not None]
+        self._borrower = Borrower(modules[0]) if len(modules) == 1 else None
         self.has_strides = device.type in ("cpu", "cuda")
         self._watcher: GuardedAllocations | None = None
         self._draws: dict[DType, Draws] = defaultdict(Draws)
@@ -67,36 +56,14 @@ class TorchRunner(Runner):
         return self.framework.dtype(dtype)
 
     def holdings(self, function: Callable[..., Any]) -> Holdings:
-        if (module := module_behind(function)) is None:
-            return super().holdings(function)
-        weights = [
-            (names, tuple(weight.shape), _only_value(weight.detach()))
-            for weight, names in named_weights(module).items()
-            if _is_plain(weight) and is_computable(dtype_of(weight.dtype))
-        ]
-        size = sum(p.numel() for p in module.parameters() if not nn.parameter.is_lazy(p))
-        return Holdings(weights, size, other_sizes(module))
+        module = module_behind(function)
+        return super().holdings(function) if module is None else holdings_of(module)
 
     def borrowed(self, run: Callable[[], object]) -> Holdings | None:
-        if self._lender is None:
-            return None
-        run()  # A function may pack its own copies on first use.
-        read: set[torch.Tensor] = set()
-        self._read = read
-        try:
-            run()
-        finally:
-            self._read = None
-        names = {aliases for w, aliases in named_weights(self._lender).items() if w in read}
-        parameters = read.intersection(self._lender.parameters())
-        return Holdings(
-            [each for each in self.holdings(self._lender).weights if each[0] in names],
-            sum(tensor.numel() for tensor in parameters),
-            tuple(tensor.numel() for tensor in read - parameters),
-        )
+        return self._borrower and self._borrower.holdings(run)
 
     def taken(self, value: Any) -> torch.Tensor | None:
-        return value.detach().resolve_conj().resolve_neg() if _is_plain(value) else None
+        return value.detach().resolve_conj().resolve_neg() if is_plain(value) else None
 
     def from_host(self, values: np.ndarray, beside: Any = None) -> torch.Tensor:
         return self.framework.from_numpy(values, self.device if beside is None else beside.device)
@@ -152,10 +119,16 @@ class TorchRunner(Runner):
             torch.accelerator.synchronize(self.device)
 
     def call(self, function: Callable[..., Any], call: Call) -> Outputs:
+        module = module_behind(function)
+        borrower = self._borrower if module is None else None
         with ExitStack() as stack:
             if call.differentiated is not None:
                 stack.enter_context(torch.enable_grad())
-            parameters = self._lend_weights(stack, module_behind(function), call)
+            if module is not None:
+                lend_copies(stack, module, call, self.device)
+            elif borrower:
+                lend_in_place(stack, borrower.lender, call)
+            parameters = {} if module is None else parameters_of(module, call)
             arrays, leaves = _tracked(call)
             arguments = call.arguments(arrays)
             if "torch._dynamo" in sys.modules:
@@ -164,10 +137,10 @@ class TorchRunner(Runner):
                 stack.enter_context(torch.cuda.device(self.device))
 
             with (
-                self._state.watching(module_behind(function)) as written,
+                self._state.watching(module) as written,
                 self._computing(call),
                 _saving(call.saved_error),
-                self._noting(function, arrays),
+                borrower.running(arrays) if borrower else ExitStack(),
             ):
                 returned = flattened(function(*arguments))
             mutated = call.mutated(arguments)
@@ -182,8 +155,13 @@ class TorchRunner(Runner):
             ends = dict(returned or mutated)
             for path in filter(mutated.__contains__, call.unreturned):
                 ends[joined("input", path) if path in returned else path] = mutated[path]
-            lent = self._lent_parameters(function, call)
-            gradients = self._gradients(ends, leaves, lent, call)
+            lent = borrower.leaves(call) if borrower else {}
+            found = self._gradients(ends, leaves | lent, call)
+            gradients = {
+                path: found[path] if path in found else torch.zeros_like(leaf.detach())
+                for path, leaf in leaves.items()
+            }
+            gradients |= borrower.gradients(found, call) if borrower else {}
             detached = not any(getattr(end, "requires_grad", False) for end in ends.values())
             return Outputs(kept, kept_inputs | state, gradients, _detached(parameters), detached)
 
@@ -194,65 +172,19 @@ class TorchRunner(Runner):
         half = torch.float16 if call.dtype.name == "float16" else torch.bfloat16
         return widened(self.own_dtype(call.wide), half, self._draws[call.dtype])
 
-    def _noting(self, function: Callable[..., Any], arrays: Arrays) -> Any:
-        if self._read is None or self._lender is None or module_behind(function) is not None:
-            return ExitStack()
-        return noting_reads(self._lender, arrays.values(), self._read)
-
-    def _lent_parameters(self, function: Callable[..., Any], call: Call) -> Arrays:
-        """The parameters that a function may have taken from the other side's module."""
-        if self._lender is None or module_behind(function) is not None:
-            return {}
-        parameters = _parameters(self._lender, call).items()
-        return {path: each for path, each in parameters if each.requires_grad}
-
-    def _gradients(
-        self, outputs: dict[str, Any], leaves: Arrays, lent: Arrays, call: Call
-    ) -> Arrays:
-        """The gradient of each leaf, and of the ``lent`` parameters that some output depends on."""
+    def _gradients(self, outputs: dict[str, Any], leaves: Arrays, call: Call) -> Arrays:
+        """The gradient of each leaf that some output depends on."""
         shapes = {p: tuple(t.shape) for p, t in outputs.items() if isinstance(t, torch.Tensor)}
         ends, seeds = [], []
         for path, seed in call.upstream(shapes).items():
             if outputs[path].requires_grad:
                 ends.append(outputs[path])
                 seeds.append(_cast_in_place_of(seed, outputs[path]))
-        sources, found = leaves | lent, {}
-        if ends and sources:
-            with self._computing(call):
-                every = torch.autograd.grad(ends, list(sources.values()), seeds, allow_unused=True)
-            found = {p: x.detach() for p, x in zip(sources, every, strict=True) if x is not None}
-        gradients = {
-            path: found[path] if path in found else torch.zeros_like(leaf.detach())
-            for path, leaf in leaves.items()
-        }
-        casts = _casts(self._lender, call) if self._lender is not None and lent else {}
-        for path in filter(found.__contains__, lent):  # In the type that the module's copy has.
-            own = dtype_of(lent[path].dtype)
-            dtype = widened_type(casts.get(own, own), call.wide)
-            gradients[path] = found[path].to(self.own_dtype(dtype))
-        return gradients
-
-    def _lend_weights(self, stack: ExitStack, module: nn.Module | None, call: Call) -> Arrays:
-        """Give a module copies of its weights for one call. Returns those of its parameters."""
-        if module is None:
-            if self._lender is not None:
-                _lend_to_function(stack, self._lender, call)
+        if not (ends and leaves):
             return {}
-        stack.enter_context(restored(list(module.modules())))
-        casts, varied, copies = _casts(module, call), _varied(module, call), {}
-        for weight in _weights(module):
-            own = dtype_of(weight.dtype)
-            dtype = casts.get(own, own)
-            copy = varied.get(weight, weight).detach()
-            copy = copy.to(self.device, self.own_dtype(dtype), copy=True)
-            copy = copy.to(self.own_dtype(widened_type(dtype, call.wide)))
-            if isinstance(weight, nn.Parameter):
-                copy = nn.Parameter(copy, weight.requires_grad and call.differentiated is not None)
-                vars(copy).update(vars(weight))
-            copies[id(weight)] = copy
-        parameters = {path: copies[id(each)] for path, each in _parameters(module, call).items()}
-        _replace_weights(stack, module, copies)
-        return parameters
+        with self._computing(call):
+            every = torch.autograd.grad(ends, list(leaves.values()), seeds, allow_unused=True)
+        return {p: x.detach() for p, x in zip(leaves, every, strict=True) if x is not None}
 
 
 def create(framework: Framework, device: Any, specification: Specification) -> Runner:
@@ -260,7 +192,7 @@ def create(framework: Framework, device: Any, specification: Specification) -> R
     if device is None:
         module = module_behind(specification.kernel)
         given = [each.value for each in specification.inputs.values() if isinstance(each, Given)]
-        tensors = filter(_is_plain, [*(module.parameters() if module is not None else ()), *given])
+        tensors = filter(is_plain, [*(module.parameters() if module is not None else ()), *given])
         device = next((t.device for t in tensors if not t.is_cpu), torch.get_default_device())
     try:
         probe = torch.empty(1, device=device)
@@ -270,68 +202,6 @@ def create(framework: Framework, device: Any, specification: Specification) -> R
     if probe.is_meta:
         raise Error("the meta device has no values to check")
     return TorchRunner(framework, probe.device, specification)
-
-
-def _is_plain(value: Any) -> bool:
-    """Whether a value is a dense tensor that can be copied and cast."""
-    if type(value) not in (torch.Tensor, nn.Parameter) or value.layout is not torch.strided:
-        return False
-    dtype = DTYPES.get(str(value.dtype).removeprefix("torch."))
-    return dtype is not None and dtype.bits >= 8 and not (value.is_meta or value.is_nested)
-
-
-def _weights(module: nn.Module) -> list[torch.Tensor]:
-    return [w for w in (*module.parameters(), *module.buffers()) if _is_plain(w)]
-
-
-def _casts(module: nn.Module, call: Call) -> dict[DType, DType]:
-    return weight_types([(dtype_of(w.dtype), w.numel()) for w in _weights(module)], call.dtype)
-
-
-def _parameters(module: nn.Module, call: Call) -> Arrays:
-    """By their paths, without the prefix under which `torch.compile` keeps a module."""
-    return {
-        parameter_path(name.replace("_orig_mod.", ""), call): weight
-        for name, weight in module.named_parameters()
-        if _is_plain(weight)
-    }
-
-
-def _varied(module: nn.Module, call: Call) -> dict[torch.Tensor, torch.Tensor]:
-    """Copies with the call's values, by the weights that they stand for."""
-    return {
-        weight: torch.empty_like(weight.detach()).copy_(torch.from_numpy(call.weights[name]))
-        for weight, (name, *_) in (named_weights(module).items() if call.weights else ())
-        if name in call.weights
-    }
-
-
-def _lend_to_function(stack: ExitStack, module: nn.Module, call: Call) -> None:
-    """Give the weights other memory for one call, since a function may hold them itself."""
-    stack.enter_context(restored(list(module.modules())))
-    for weight, values in _varied(module, call).items():
-        stack.callback(setattr, weight, "data", weight.data)
-        weight.data = values
-    if call.wide is not None and call.differentiated is not None:  # A gradient has its leaf's type.
-        copies = {}
-        for weight in _parameters(module, call).values():
-            dtype = getattr(torch, widened_type(dtype_of(weight.dtype), call.wide).name)
-            copy = nn.Parameter(weight.detach().to(dtype), weight.requires_grad)
-            vars(copy).update(vars(weight))
-            copies[id(weight)] = copy
-        _replace_weights(stack, module, copies)
-
-
-def _replace_weights(stack: ExitStack, module: nn.Module, copies: dict[int, torch.Tensor]) -> None:
-    for table in (t for each in module.modules() for t in (each._parameters, each._buffers)):
-        for key, weight in list(table.items()):
-            if id(weight) in copies:
-                stack.callback(table.__setitem__, key, weight)
-                table[key] = copies[id(weight)]
-
-
-def _only_value(tensor: torch.Tensor) -> float | None:
-    return float(least) if tensor.numel() and (least := tensor.min()) == tensor.max() else None
 
 
 def _tracked(call: Call) -> tuple[Arrays, Arrays]:
@@ -357,7 +227,7 @@ def _saving(error: float) -> Any:
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.dtype is torch.bool and _is_plain(tensor):  # A clone would turn poison into True.
+    if tensor.dtype is torch.bool and is_plain(tensor):  # A clone would turn poison into True.
         return tensor.view(torch.uint8).clone().view(torch.bool)
     return tensor.detach().clone()
 

@@ -3,10 +3,8 @@
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -22,7 +20,7 @@ class SharedState:
     """The saved tensors that two modules both have. Those that either overwrites are outputs."""
 
     def __init__(self, one: nn.Module | None, other: nn.Module | None) -> None:
-        ours, theirs = _saved(one), _saved(other)
+        ours, theirs = saved_tensors(one), saved_tensors(other)
         self._names = [n for n in ours if n in theirs and ours[n].shape == theirs[n].shape]
         self._written: set[str] = set()
         self.has_buffers = not all(isinstance(theirs[name], nn.Parameter) for name in self._names)
@@ -30,11 +28,11 @@ class SharedState:
     @contextmanager
     def watching(self, module: nn.Module | None) -> Iterator[dict[str, Tensor]]:
         """Yields a dict that gets a copy of each tensor that this run, or one before, changed."""
-        tensors = _saved(module)
+        tensors = saved_tensors(module)
         before = {name: tensors[name].detach().clone() for name in self._names}
         written: dict[str, Tensor] = {}
         yield written
-        for name, tensor in _saved(module).items():
+        for name, tensor in saved_tensors(module).items():
             if name not in before or tensor.shape != before[name].shape:
                 continue
             if name in self._written or not same_values(tensor, before[name]):
@@ -42,7 +40,7 @@ class SharedState:
                 written[name] = tensor.detach().clone()
 
 
-def _saved(root: nn.Module | None, repeats: bool = False) -> dict[str, Tensor]:
+def saved_tensors(root: nn.Module | None, repeats: bool = False) -> dict[str, Tensor]:
     """The plain parameters and persistent buffers, by their names without `torch.compile`."""
     found = {}
     for path, module in (
@@ -53,33 +51,6 @@ def _saved(root: nn.Module | None, repeats: bool = False) -> dict[str, Tensor]:
             if is_saved and type(tensor) in (Tensor, nn.Parameter) and _is_dense(tensor):
                 found[joined(path, name).replace("_orig_mod.", "")] = tensor
     return found
-
-
-def named_weights(module: nn.Module) -> dict[Tensor, tuple[str, ...]]:
-    """The parameters and running statistics, with all their names. Other buffers may be masks."""
-    found: dict[Tensor, tuple[str, ...]] = {}
-    for name, tensor in _saved(module, repeats=True).items():
-        if isinstance(tensor, nn.Parameter) or name.endswith(("running_mean", "running_var")):
-            found[tensor] = (*found.get(tensor, ()), name)
-    return found
-
-
-def other_sizes(root: nn.Module) -> tuple[int, ...]:
-    """How many values each of a module's buffers and plain attributes holds."""
-    attributes = [v for m in root.modules() for k, v in vars(m).items() if k != "_parameters"]
-    return tuple(_sizes(attributes, depth=3))
-
-
-def _sizes(value: Any, depth: int) -> Iterator[int]:
-    if isinstance(value, partial):
-        value = [*value.args, *value.keywords.values()]
-    if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
-        yield value.numel()
-    elif isinstance(value, np.ndarray | float):
-        yield int(np.size(value))
-    elif depth and isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _sizes(item, depth - 1)
 
 
 @contextmanager
