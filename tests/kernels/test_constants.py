@@ -186,10 +186,44 @@ def test_the_gradients_of_borrowed_parameters_are_compared(dtype):
 
     def fused(x, factor=1):
         weight = norm.weight.detach() + factor * (norm.weight - norm.weight.detach())
-        return F.layer_norm(x.float(), (N,), weight, norm.bias.detach()).to(x.dtype)
+        return F.layer_norm(x.float(), (N,), weight, norm.bias).to(x.dtype)
 
     setup = {"dtype": dtype, "grad": True}
     for order in (1, -1):
         assert tm.check_kernel(*(fused, norm)[::order], *ROWS, **setup).ok
         assert clue(*(partial(fused, factor=1.1), norm)[::order], *ROWS, **setup).input == "weight"
     assert norm.weight.grad is None
+
+
+def test_a_function_owes_a_gradient_to_each_parameter_that_it_computes_from():
+    linear = nn.Linear(N, N)
+    copy = linear.weight.detach().clone()
+
+    def frozen(x):
+        return F.linear(x, linear.weight.detach(), linear.bias)
+
+    def packed(x):
+        return F.linear(x, copy.view(linear.weight.shape), linear.bias)
+
+    assert clue(frozen, linear, *ROWS, grad=True).input == "weight"
+    assert tm.check_kernel(linear, frozen, *ROWS, grad=True).ok
+    assert tm.check_kernel(packed, linear, *ROWS, grad=True).ok
+    linear.weight.requires_grad_(False)
+    assert tm.check_kernel(frozen, linear, *ROWS, grad=True).ok
+
+
+def test_a_function_without_any_gradient_is_told_so():
+    table, ids = nn.Embedding(9, 4), {"ids": torch.arange(5)}
+    copy = table.weight.detach().clone()
+    with pytest.raises(tm.MismatchError, match="no output of the kernel requires grad"):
+        tm.check_kernel(lambda ids: table.weight.detach()[ids], table, ids, grad=True)
+    with pytest.raises(tm.Error, match="no gradient to compare"):
+        tm.check_kernel(lambda ids: copy[ids], table, ids, grad=True)
+
+
+def test_a_reference_function_shares_constants_where_gradients_are_checked():
+    port = Port(lambda y, m: y * m.weight[0], weight=1)
+    port.weight.requires_grad_(False)
+    assert (
+        clue(port, lambda x: F.layer_norm(x, (N,), port.weight), *ROWS, grad=True).input == "weight"
+    )

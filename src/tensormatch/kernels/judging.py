@@ -33,6 +33,7 @@ from tensormatch.kernels.outputs import (
     typed_like,
     unit_of,
     with_names_of,
+    with_shared_gradients,
 )
 from tensormatch.kernels.reference import Reference, Truth
 from tensormatch.kernels.runners.runner import Outputs
@@ -262,7 +263,7 @@ def _sides(outputs: Outputs, truth: Truth) -> Sides:
     in_place = not (outputs.returned and truth.baseline.returned)
     outputs = with_names_of(outputs, truth.baseline)
     actual, exact, baseline = (
-        results_of(each, in_place) for each in (outputs, truth.exact, truth.baseline)
+        results_of(each, in_place) for each in with_shared_gradients(outputs, *truth[:2])
     )
     if not baseline:
         raise Error(
@@ -271,11 +272,6 @@ def _sides(outputs: Outputs, truth: Truth) -> Sides:
         )
     if not actual and "" in baseline:  # As None, and not as an empty container.
         actual = {"": None}
-    for module, function in ((outputs, truth.exact), (truth.exact, outputs)):
-        # A function has gradients only for the parameters that it takes from the module.
-        for name in () if function.weights else module.weights.keys() - function.gradients.keys():
-            for results in (actual, exact, baseline):
-                results.pop(GRADIENT + name, None)
     return Sides(actual, exact, baseline, {}, in_place)
 
 

@@ -83,6 +83,16 @@ def with_names_of(outputs: Outputs, reference: Outputs) -> Outputs:
     return outputs._replace(gradients=gradients)
 
 
+def with_shared_gradients(*sides: Outputs) -> list[Outputs]:
+    """Drop the gradient of each parameter that a function does not take from the module."""
+    parameters = {name for each in sides for name in each.weights}
+    lone = {n for each in sides if not each.weights for n in parameters - each.gradients.keys()}
+    return [
+        each._replace(gradients={p: x for p, x in each.gradients.items() if p not in lone})
+        for each in sides
+    ]
+
+
 def in_words(path: str) -> str:
     """A result's path for a sentence. That of a tuple's item is a bare number."""
     if path in ("", LONE_OUTPUT):

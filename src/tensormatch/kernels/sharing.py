@@ -42,6 +42,7 @@ def _holdings(harness: Harness, typical: Case) -> tuple[Holdings, Holdings]:
     specification, runner = harness.specification, harness.runner
     ours, theirs = map(runner.holdings, (specification.kernel, specification.reference))
     has_constants = any(value is not None for *_, value in (*ours.weights, *theirs.weights))
-    if has_constants and (borrowed := runner.borrowed(lambda: harness.observe(typical))):
+    is_needed = has_constants or specification.grad
+    if is_needed and (borrowed := runner.borrowed(lambda: harness.observe(typical))):
         return (ours, borrowed) if ours.weights else (borrowed, theirs)
     return ours, theirs

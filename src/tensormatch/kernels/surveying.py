@@ -96,6 +96,13 @@ def _validate(harness: Harness, typical: Evidence) -> None:
     specification, baseline = harness.specification, typical.truth.baseline
     if specification.grad and not baseline.gradients:
         raise Error("grad=True needs an input that is given by its axes, or a module's parameters")
+    if specification.grad and not any(
+        p.startswith(GRADIENT) for p in typical.verdict.sides.baseline
+    ):
+        raise Error(
+            "grad=True has no gradient to compare: no input is given by its axes, and the kernel "
+            "takes none of the reference's parameters"
+        )
     pairing = typical.verdict.comparison.pairing
     lone = [*pairing.missing(), *pairing.unexpected()]
     if lone := [p for p in lone if p.startswith(GRADIENT) and p in typical.trial.wrong]:

@@ -89,7 +89,10 @@ class Runner(ABC):
         return Holdings([], 0)
 
     def borrowed(self, run: Callable[[], object]) -> Holdings | None:
-        """What a function holds, by what it reads in ``run``, if the other side is a module."""
+        """What a function holds, by what it reads in ``run``, if the other side is a module.
+
+        From then on, a kernel has a gradient for each parameter that it was seen to compute from.
+        """
         return None
 
     def taken(self, value: Any) -> Array | None:

@@ -7,43 +7,55 @@ import torch
 from torch import Tensor, nn
 
 from tensormatch.core.dtypes import dtype_of
-from tensormatch.kernels.constants import Holdings
+from tensormatch.kernels.constants import Aliases, Holdings
 from tensormatch.kernels.runners.runner import Arrays, Call, widened_type
 from tensormatch.kernels.runners.torch_holdings import holdings_of, named_weights
 from tensormatch.kernels.runners.torch_lending import casts_of, parameters_of
-from tensormatch.kernels.running.torch_reads import noting_reads
+from tensormatch.kernels.running.torch_reads import Reads, noting_reads
 
 
 class Borrower:
-    def __init__(self, lender: nn.Module) -> None:
-        self.lender = lender
-        self._read: set[Tensor] | None = None
-        """While that is noted, the tensors that the function takes from around it."""
+    def __init__(self, lender: nn.Module, is_kernel: bool) -> None:
+        self.lender, self._is_kernel = lender, is_kernel
+        self._noted: list[tuple[Reads, dict[Tensor, Aliases]]] | None = None
+        """While that is noted, what each call reads, and the lender's weights during it."""
+        self._owed: set[Tensor] = set()
+        """The parameters that a kernel computes from, and so has to give a gradient."""
 
     def holdings(self, run: Callable[[], object]) -> Holdings:
         """What the function holds, by what it reads in ``run``."""
         run()  # A function may pack its own copies on first use.
-        read: set[Tensor] = set()
-        self._read = read
+        self._noted = noted = []
         try:
             run()
         finally:
-            self._read = None
-        names = {aliases for w, aliases in named_weights(self.lender).items() if w in read}
-        parameters = read.intersection(self.lender.parameters())
+            self._noted = None
+        weights, touched, used = named_weights(self.lender), set(), set()
+        originals = {names: weight for weight, names in weights.items()}
+        for reads, lent in noted:
+            own = {copy: originals[names] for copy, names in lent.items() if names in originals}
+            touched |= {own.get(each, each) for each in reads.touched}
+            used |= {own.get(each, each) for each in reads.used}
+        parameters = touched.intersection(self.lender.parameters())
+        if self._is_kernel:  # One that has copies may look a weight up only for its shape.
+            has_copies = touched.difference(parameters, self.lender.buffers())
+            self._owed = parameters & used if has_copies else parameters
+        names = {weights[each] for each in touched if each in weights}
         return Holdings(
             [each for each in holdings_of(self.lender).weights if each[0] in names],
             sum(tensor.numel() for tensor in parameters),
-            tuple(tensor.numel() for tensor in read - parameters),
+            tuple(tensor.numel() for tensor in touched - parameters),
         )
 
     @contextmanager
     def running(self, inputs: Arrays) -> Iterator[None]:
         """The context of the function's forward pass."""
-        if self._read is None:
+        if self._noted is None:
             yield
             return
-        with noting_reads(self.lender, inputs.values(), self._read):
+        lent = named_weights(self.lender)
+        with noting_reads(self.lender, inputs.values()) as reads:
+            self._noted.append((reads, lent))
             yield
 
     def leaves(self, call: Call) -> Arrays:
@@ -56,8 +68,9 @@ class Borrower:
         """Those of the `leaves` among ``found``, in the types that the module's copies have."""
         casts, gradients = casts_of(self.lender, call), {}
         for path, leaf in self.leaves(call).items():
-            if path in found:
+            if path in found or leaf in self._owed:
                 own = dtype_of(leaf.dtype)
                 dtype = widened_type(casts.get(own, own), call.wide)
-                gradients[path] = found[path].to(getattr(torch, dtype.name))
+                gradient = found[path] if path in found else torch.zeros_like(leaf.detach())
+                gradients[path] = gradient.to(getattr(torch, dtype.name))
         return gradients

@@ -47,7 +47,7 @@ class TorchRunner(Runner):
         self._state = SharedState(kernel, reference)
         self.has_buffers = self._state.has_buffers
         modules = [each for each in (kernel, reference) if each is not None]
-        self._borrower = Borrower(modules[0]) if len(modules) == 1 else None
+        self._borrower = Borrower(modules[0], kernel is None) if len(modules) == 1 else None
         self.has_strides = device.type in ("cpu", "cuda")
         self._watcher: GuardedAllocations | None = None
         self._draws: dict[DType, Draws] = defaultdict(Draws)
