@@ -14,6 +14,7 @@ import tensormatch as tm
 
 N = 16
 ROWS = {"x": "R N"}, {"R": [8], "N": [N]}
+QUIET = pytest.mark.filterwarnings("ignore::tensormatch.WeakCheckWarning")
 
 
 class Port(nn.Module):
@@ -60,6 +61,7 @@ def test_a_fault_behind_a_constant_weight_is_found(compute, constants, name):
         (lambda y, m: y * m.packed + m.bias, {"weight": 1, "bias": 0, "packed": 1}),
     ],
 )
+@QUIET
 def test_a_port_may_store_its_weights_in_another_way(compute, constants, dtype):
     assert tm.check_kernel(Port(compute, **constants), nn.LayerNorm(N), *ROWS, dtype=dtype).ok
 
@@ -87,6 +89,7 @@ def test_the_constants_of_a_pytree_vary():
     assert clue(Unbiased(N), eqx.nn.LayerNorm(N), **setup).input == "bias"
 
 
+@QUIET
 def test_a_function_shares_the_weights_that_it_takes_from_a_module():
     norm = nn.LayerNorm(N)
     weight, bias = norm.weight, norm.bias.detach().clone()
@@ -116,6 +119,7 @@ def test_a_function_may_hold_the_weights_themselves():
     assert (norm.weight == 1).all()
 
 
+@QUIET
 def test_either_side_may_compute_from_a_copy():
     norm = nn.LayerNorm(N)
     packed = cache(lambda weight: weight.detach().clone())
@@ -227,3 +231,47 @@ def test_a_reference_function_shares_constants_where_gradients_are_checked():
     assert (
         clue(port, lambda x: F.layer_norm(x, (N,), port.weight), *ROWS, grad=True).input == "weight"
     )
+
+
+@pytest.mark.filterwarnings("error::tensormatch.WeakCheckWarning")
+def test_a_constant_that_only_the_reference_reads_is_warned_of():
+    norm, training = nn.LayerNorm(N), nn.BatchNorm1d(N)
+    unbiased = Port(lambda y, m: y * m.weight, weight=1)
+    for kernel in (unbiased, lambda x: F.layer_norm(x, (N,), norm.weight)):
+        with pytest.warns(tm.WeakCheckWarning, match="the reference's bias is all 0"):
+            tm.check_kernel(kernel, norm, *ROWS)
+    tm.check_kernel(lambda x: F.layer_norm(x, (N,)), norm, *ROWS)
+    tm.check_kernel(
+        lambda x: F.batch_norm(x, None, None, training.weight, training.bias, True), training, *ROWS
+    )
+
+
+@pytest.mark.filterwarnings("error::tensormatch.WeakCheckWarning")
+def test_a_scalar_weight_varies_unless_something_may_be_computed_from_it():
+    class Fixed(nn.PReLU):
+        def forward(self, x):
+            return F.leaky_relu(x, 0.25)
+
+    class Greater(nn.PReLU):  # It is right for slopes up to 1.
+        def forward(self, x):
+            return torch.maximum(x, x * self.weight)
+
+    class Stepped(nn.PReLU):
+        def __init__(self, packed):
+            super().__init__()
+            codes = torch.arange(N, dtype=torch.int8)
+            self.values = nn.Parameter(codes if packed else codes / 4, requires_grad=False)
+
+        def forward(self, x):
+            return x * (
+                self.values if self.values.is_floating_point() else self.values * self.weight
+            )
+
+    assert clue(Fixed(), nn.PReLU(), *ROWS).input == "weight"
+    assert tm.check_kernel(Greater(init=0.99), nn.PReLU(init=0.99), *ROWS).ok
+    assert tm.check_kernel(Stepped(packed=True), Stepped(packed=False), *ROWS).ok
+    cached = Greater()
+    cached.slope = cached.weight.item()
+    cached.forward = lambda x: F.leaky_relu(x, cached.slope)
+    with pytest.warns(tm.WeakCheckWarning):
+        assert tm.check_kernel(cached, nn.PReLU(), *ROWS).ok

@@ -13,6 +13,7 @@ from tensormatch.kernels import reporting
 from tensormatch.kernels.clues import investigate
 from tensormatch.kernels.outputs import GRADIENT
 from tensormatch.kernels.runners import runner_for
+from tensormatch.kernels.sharing import blind_spot
 from tensormatch.kernels.shrinking import smallest
 from tensormatch.kernels.specification import specify
 from tensormatch.kernels.surveying import Survey, failing_without_gradients, survey
@@ -113,7 +114,10 @@ def check_kernel(
     if report.ok:
         # A gradient may rightly vanish, as that of a bias before a norm does.
         outputs = (entry for entry in report.entries if not entry.path.startswith(GRADIENT))
-        if weak := [(entry.path, entry.weak) for entry in outputs if entry.weak]:
+        weak = [(entry.path, entry.weak) for entry in outputs if entry.weak]
+        if reason := blind_spot(harness, found.unshared):
+            weak.append(("", reason))
+        if weak:
             warn_of(weak)
         return report
     if not harness.broken and (comparison := reporting.comparison_of(found.telling)) is not None:

@@ -1,20 +1,33 @@
 """Runs the kernel and the reference to see which constant weights both really compute from."""
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
+from typing import NamedTuple
 
 from tensormatch.check.assertions import same_bits
+from tensormatch.core.errors import Error
 from tensormatch.kernels.cases import Case
-from tensormatch.kernels.constants import Constant, Holdings, shared_constants
+from tensormatch.kernels.constants import Constant, Holdings, paired
+from tensormatch.kernels.outputs import Results, results_of
 from tensormatch.kernels.trials import Harness
 
 _MOST_TRIED = 16
 """The most constants that are tried one by one, to see whether a module reads them."""
 
 
-def constants_to_vary(harness: Harness) -> tuple[Constant, ...]:
-    """The constant weights to vary.
+class Constants(NamedTuple):
+    """The reference's constant weights."""
+
+    shared: tuple[Constant, ...]
+    """Those that can vary on both sides."""
+    unshared: tuple[Constant, ...]
+    """The others, unless the kernel holds no arrays at all, and so plainly has no weights."""
+
+
+def constants_of(harness: Harness) -> Constants:
+    """Tell which constant weights can vary.
 
     A side that holds more values than the other may compute from a copy of a weight, folded or
     packed beforehand. Such a weight varies only if its values are seen to matter to that side.
@@ -34,7 +47,32 @@ def constants_to_vary(harness: Harness) -> tuple[Constant, ...]:
         after = observed(constant)
         return after is not None and not same_bits(before[side], after[side])
 
-    return tuple(c for c in shared_constants(ours, theirs) if is_read(c, 0) and is_read(c, 1))
+    every = list(paired(ours, theirs))
+    shared = tuple(c for c in every if c.ours and is_read(c, 0) and is_read(c, 1))
+    has_arrays = ours.size or ours.others
+    return Constants(shared, tuple(c for c in every if has_arrays and c not in shared))
+
+
+def blind_spot(harness: Harness, unshared: tuple[Constant, ...]) -> str | None:
+    """A warning, if the reference computes from a constant that could not vary in the kernel.
+
+    Nothing tells a kernel that forgets it from one that keeps it out of sight, or in another form.
+    """
+    typical = Case(harness.specification.dtypes[0], harness.specification.typical)
+
+    def results(*varied: Constant) -> Results:
+        exact = harness.reference.exact(replace(typical, constants=varied), harness.inputs(typical))
+        return results_of(exact._replace(gradients={}), in_place=False)
+
+    with suppress(Error):  # A reference may insist on the values that it has.
+        before = results() if unshared else None
+        for each in unshared[:_MOST_TRIED]:
+            if not same_bits(before, results(each)):
+                return (
+                    f"the reference's {each.theirs[0]} is all {each.value:g} and could not be "
+                    "varied in the kernel, so a fault behind it would pass; give it random values"
+                )
+    return None
 
 
 def _holdings(harness: Harness, typical: Case) -> tuple[Holdings, Holdings]:

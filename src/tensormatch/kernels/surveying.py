@@ -7,8 +7,9 @@ from typing import NamedTuple
 from tensormatch.core.errors import Error
 from tensormatch.core.words import listed
 from tensormatch.kernels.cases import UPSTREAM, Case, planned
+from tensormatch.kernels.constants import Constant
 from tensormatch.kernels.outputs import GRADIENT, numeric_view, unreturned
-from tensormatch.kernels.sharing import constants_to_vary
+from tensormatch.kernels.sharing import constants_of
 from tensormatch.kernels.specification import Given
 from tensormatch.kernels.trials import REFUSALS, Evidence, Harness, Trial
 
@@ -23,12 +24,15 @@ class Survey(NamedTuple):
     """The failure that is best to explain or, if there is none, the typical case."""
     left_out: int
     """How many more cases there would be without a limit."""
+    unshared: tuple[Constant, ...] = ()
+    """The reference's constant weights that no case varies."""
 
 
 def survey(harness: Harness, advance: Callable[[int, int], None]) -> Survey:
     """Raises `Error` if the typical case shows that the check would mean nothing."""
     specification = harness.specification
-    cases, left_out = planned(specification, _ranks(harness), constants_to_vary(harness))
+    ranks, constants = _ranks(harness), constants_of(harness)
+    cases, left_out = planned(specification, ranks, constants.shared)
     harness.on_run = lambda runs: advance(runs, len(cases))
     if harness.runner.has_buffers or (specification.grad and specification.mutates):
         # This also teaches the runner which buffers the reference overwrites.
@@ -56,7 +60,7 @@ def survey(harness: Harness, advance: Callable[[int, int], None]) -> Survey:
         del found  # Its tensors go before the next case makes its own.
     if harness.judge.doubt and not telling.trial.failed:
         raise Error(harness.judge.doubt)
-    return Survey(trials, telling, left_out)
+    return Survey(trials, telling, left_out, constants.unshared)
 
 
 def failing_without_gradients(harness: Harness) -> Harness | None:

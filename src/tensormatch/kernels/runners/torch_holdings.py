@@ -1,5 +1,6 @@
 """Lists what a PyTorch module holds: its weights, and whatever may be a copy of one."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -21,8 +22,14 @@ def holdings_of(module: nn.Module) -> Holdings:
         if is_plain(weight) and is_computable(dtype_of(weight.dtype))
     ]
     size = sum(p.numel() for p in module.parameters() if not nn.parameter.is_lazy(p))
-    attributes = [v for m in module.modules() for k, v in vars(m).items() if k != "_parameters"]
-    return Holdings(weights, size, tuple(_sizes(attributes, depth=3)))
+    arrays, numbers = [], set()
+    for name, attribute in (pair for each in module.modules() for pair in vars(each).items()):
+        for value in _numeric(attribute, depth=3) if name != "_parameters" else ():
+            if isinstance(value, float):
+                numbers.add(name)
+            else:
+                arrays.append(math.prod(value.shape))
+    return Holdings(weights, size, tuple(arrays), frozenset(numbers))
 
 
 def is_plain(value: Any) -> bool:
@@ -42,16 +49,14 @@ def named_weights(module: nn.Module) -> dict[Tensor, tuple[str, ...]]:
     return found
 
 
-def _sizes(value: Any, depth: int) -> Iterator[int]:
+def _numeric(value: Any, depth: int) -> Iterator[Tensor | np.ndarray | float]:
     if isinstance(value, partial):
         value = [*value.args, *value.keywords.values()]
-    if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
-        yield value.numel()
-    elif isinstance(value, np.ndarray | float):
-        yield int(np.size(value))
+    if isinstance(value, Tensor | np.ndarray | float) and not nn.parameter.is_lazy(value):
+        yield value
     elif depth and isinstance(value, dict | list | tuple):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _sizes(item, depth - 1)
+            yield from _numeric(item, depth - 1)
 
 
 def _only_value(tensor: Tensor) -> float | None:
