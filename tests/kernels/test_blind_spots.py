@@ -277,3 +277,27 @@ def test_a_tensor_that_is_saved_before_it_is_filled_excuses_no_gradient():
 
     assert tm.check_kernel(reference, reference, *ROWS, grad=True).ok
     assert not failure(steeper, reference, *ROWS, grad=True).ok
+
+
+@pytest.mark.parametrize("steps", [8, 64])
+def test_saved_logarithms_excuse_no_gradient(steps):
+    def reference(x):
+        scores = x.float().log_softmax(-1)[:, None]
+        return torch.nn.functional.ctc_loss(scores, torch.tensor([[1, 2]]), [steps], [2]).to(
+            x.dtype
+        )
+
+    def rounded(x):  # It keeps the log-probabilities in the input's type.
+        scores = x.log_softmax(-1)[:, None].float()
+        return torch.nn.functional.ctc_loss(scores, torch.tensor([[1, 2]]), [steps], [2]).to(
+            x.dtype
+        )
+
+    def steep(x):
+        loss = reference(x)
+        return loss + 0.12 * (loss - loss.detach())
+
+    setup = {"sizes": {"R": [steps], "N": [32]}, "dtype": "bfloat16", "grad": True}
+    assert tm.check_kernel(rounded, reference, ROWS[0], **setup).ok
+    with pytest.raises(tm.MismatchError, match="gradient of x"):
+        tm.check_kernel(steep, reference, ROWS[0], **setup)

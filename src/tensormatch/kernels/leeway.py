@@ -41,6 +41,8 @@ _GROSS = 1 / 16
 and even a float32 log-sum-exp of those is off by several percent."""
 _ILL_CONDITIONED = 4
 """Gradients get that room only if one of them magnifies a change of the inputs this many times."""
+_SAVED_ROUNDINGS = 2
+"""How many times their own error the saved activations may move the largest gradient."""
 _VANISHED = 2**-10
 """A gradient this far below its typical size is what remains of terms that cancel."""
 
@@ -144,12 +146,37 @@ class Room:
             return False
         amount = 2 * max(rounding_of(case.dtype), sum_rounding(case.dtype))
         draws = _MOST_DRAWS if case.has_large_values or excess < _NEAR_MISS else _FEWEST_DRAWS
-        self._allow(self._errors(self._rounded(amount, draws, paths)))
+        errors = self._errors(self._rounded(amount, draws, paths))
+        if case.dtype.bits < 32 and not case.has_large_values:
+            errors = self._bounded(errors, amount, draws)
+        self._allow(errors)
         for path in gradients if case.values is None else ():
             choices, tiny = self._choices[path], _VANISHED * self._sizes.get(path, 0)
             if root_mean_square(choices.exact) < tiny:
                 choices.allow(tiny)
         return True
+
+    def _bounded(
+        self, errors: dict[str, np.ndarray], amount: float, draws: int
+    ) -> dict[str, np.ndarray]:
+        """Shrink the errors of gradients that only saved logarithms can have made so large.
+
+        A backward pass such as CTC's takes the exponential of long sums, which any kernel keeps in
+        float32. Elsewhere a gradient errs by its conditioning, or by a few roundings of terms that
+        cancel, for whose size the largest gradient stands.
+        """
+        exact = {p: on_host(x) for p, x in self._sides.expected.items() if p.startswith(GRADIENT)}
+        sizes = [max(_size(x), self._sizes.get(p, 0)) for p, x in exact.items() if x is not None]
+        bound = _SAVED_ROUNDINGS * amount * max(sizes, default=0)
+        large = {path: self._sides.expected[path] for path in errors if _size(errors[path]) > bound}
+        if not large:
+            return errors
+        nudged = map(self._nudged(amount), range(draws))
+        moves = self._errors(pair for results in nudged for pair in _paired(results, large))
+        return errors | {
+            path: errors[path] * min(max(bound, _size(moved)) / _size(errors[path]), 1)
+            for path, moved in moves.items()
+        }
 
     def _round_scores(self, excess: float) -> bool:
         """Allow much more to gradients that large values make ill-conditioned.
@@ -224,6 +251,12 @@ class Room:
     def _allow(self, errors: Mapping[str, np.ndarray]) -> None:
         for path in errors.keys() & self._choices.keys():
             self._choices[path].allow(errors[path])
+
+
+def _size(values: np.ndarray) -> float:
+    """The root mean square of the finite values, with the largest in full."""
+    finite = values[np.isfinite(values)]
+    return float(np.linalg.norm(finite) / np.sqrt(max(finite.size, 1)))
 
 
 def _moved(baseline: Any, choices: Choices) -> Any:
