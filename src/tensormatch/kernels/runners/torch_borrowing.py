@@ -25,11 +25,11 @@ class Borrower:
     def holdings(self, run: Callable[[], object]) -> Holdings:
         """What the function holds, by what it reads in ``run``."""
         run()  # A function may pack its own copies on first use.
-        self._noted = noted = []
+        self._noted = []
         try:
             run()
         finally:
-            self._noted = None
+            noted, self._noted = self._noted, None
         weights, touched, used = named_weights(self.lender), set(), set()
         originals = {names: weight for weight, names in weights.items()}
         for reads, lent in noted:

@@ -60,7 +60,7 @@ class TorchRunner(Runner):
         return super().holdings(function) if module is None else holdings_of(module)
 
     def borrowed(self, run: Callable[[], object]) -> Holdings | None:
-        return self._borrower and self._borrower.holdings(run)
+        return None if self._borrower is None else self._borrower.holdings(run)
 
     def taken(self, value: Any) -> torch.Tensor | None:
         return value.detach().resolve_conj().resolve_neg() if is_plain(value) else None
