@@ -275,3 +275,18 @@ def test_a_scalar_weight_varies_unless_something_may_be_computed_from_it():
     cached.forward = lambda x: F.leaky_relu(x, cached.slope)
     with pytest.warns(tm.WeakCheckWarning):
         assert tm.check_kernel(cached, nn.PReLU(), *ROWS).ok
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_function_has_to_update_the_statistics_that_it_takes_as_the_module_does(dtype):
+    norm = nn.BatchNorm1d(N)
+
+    def fused(x, momentum=0.1):
+        weights = norm.running_mean, norm.running_var, norm.weight, norm.bias
+        return F.batch_norm(x, *weights, True, momentum)
+
+    assert tm.check_kernel(fused, norm, *ROWS, dtype=dtype).ok
+    for momentum in (0.9, 0.0):
+        with pytest.raises(tm.MismatchError, match="running_mean"):
+            tm.check_kernel(partial(fused, momentum=momentum), norm, *ROWS, dtype=dtype)
+    assert not norm.running_mean.any()

@@ -11,6 +11,7 @@ from tensormatch.core.errors import Error
 from tensormatch.kernels.cases import Case
 from tensormatch.kernels.constants import Constant, Holdings, paired
 from tensormatch.kernels.outputs import Results, results_of
+from tensormatch.kernels.running.callables import module_behind
 from tensormatch.kernels.trials import Harness
 
 _MOST_TRIED = 16
@@ -79,8 +80,8 @@ def _holdings(harness: Harness, typical: Case) -> tuple[Holdings, Holdings]:
     """What the kernel and the reference hold. A function holds what it reads while it runs."""
     specification, runner = harness.specification, harness.runner
     ours, theirs = map(runner.holdings, (specification.kernel, specification.reference))
-    has_constants = any(value is not None for *_, value in (*ours.weights, *theirs.weights))
-    is_needed = has_constants or specification.grad
-    if is_needed and (borrowed := runner.borrowed(lambda: harness.observe(typical))):
-        return (ours, borrowed) if ours.weights else (borrowed, theirs)
+    if borrowed := runner.borrowed(lambda: harness.observe(typical)):
+        return (
+            (borrowed, theirs) if module_behind(specification.kernel) is None else (ours, borrowed)
+        )
     return ours, theirs

@@ -69,12 +69,15 @@ class Runner(ABC):
 
     has_strides = True
     """Whether a kernel sees strides and addresses, so that its inputs' memory is worth varying."""
-    has_buffers = False
-    """Whether both functions are modules with a buffer in common, which a run may overwrite."""
 
     def __init__(self, framework: Framework, device: Any) -> None:
         self.framework = framework
         self.device = device
+
+    @property
+    def has_buffers(self) -> bool:
+        """Whether both sides have a module's buffer in common, which a run may overwrite."""
+        return False
 
     @abstractmethod
     def call(self, function: Callable[..., Any], call: Call) -> Outputs:
@@ -91,7 +94,7 @@ class Runner(ABC):
     def borrowed(self, run: Callable[[], object]) -> Holdings | None:
         """What a function holds, by what it reads in ``run``, if the other side is a module.
 
-        From then on, a kernel has a gradient for each parameter that it was seen to compute from.
+        From then on, a kernel answers for the gradients and updates of what it computes from.
         """
         return None
 

@@ -12,6 +12,7 @@ from tensormatch.kernels.runners.runner import Arrays, Call, widened_type
 from tensormatch.kernels.runners.torch_holdings import holdings_of, named_weights
 from tensormatch.kernels.runners.torch_lending import casts_of, parameters_of
 from tensormatch.kernels.running.torch_reads import Reads, noting_reads
+from tensormatch.kernels.running.torch_state import saved_tensors
 
 
 class Borrower:
@@ -20,7 +21,7 @@ class Borrower:
         self._noted: list[tuple[Reads, dict[Tensor, Aliases]]] | None = None
         """While that is noted, what each call reads, and the lender's weights during it."""
         self._owed: set[Tensor] = set()
-        """The parameters that a kernel computes from, and so has to give a gradient."""
+        """The weights that a kernel computes from, and so has to differentiate or keep up."""
 
     def holdings(self, run: Callable[[], object]) -> Holdings:
         """What the function holds, by what it reads in ``run``."""
@@ -38,8 +39,8 @@ class Borrower:
             used |= {own.get(each, each) for each in reads.used}
         parameters = touched.intersection(self.lender.parameters())
         if self._is_kernel:  # One that has copies may look a weight up only for its shape.
-            has_copies = touched.difference(parameters, self.lender.buffers())
-            self._owed = parameters & used if has_copies else parameters
+            borrowed = parameters | touched.intersection(self.lender.buffers())
+            self._owed = borrowed if borrowed == touched else borrowed & used
         names = {weights[each] for each in touched if each in weights}
         return Holdings(
             [each for each in holdings_of(self.lender).weights if each[0] in names],
@@ -64,13 +65,23 @@ class Borrower:
             p: each for p, each in parameters_of(self.lender, call).items() if each.requires_grad
         }
 
+    def buffers(self) -> dict[str, Tensor]:
+        """The saved buffers that a kernel computes from, by name."""
+        saved = saved_tensors(self.lender).items()
+        return {n: t for n, t in saved if t in self._owed and not isinstance(t, nn.Parameter)}
+
     def gradients(self, found: Arrays, call: Call) -> Arrays:
-        """Those of the `leaves` among ``found``, in the types that the module's copies have."""
-        casts, gradients = casts_of(self.lender, call), {}
-        for path, leaf in self.leaves(call).items():
-            if path in found or leaf in self._owed:
-                own = dtype_of(leaf.dtype)
-                dtype = widened_type(casts.get(own, own), call.wide)
-                gradient = found[path] if path in found else torch.zeros_like(leaf.detach())
-                gradients[path] = gradient.to(getattr(torch, dtype.name))
-        return gradients
+        """Those of the `leaves` among ``found``, and zeros for any other that is owed."""
+        leaves = self.leaves(call)
+        zeros = {p: torch.zeros_like(leaves[p]) for p in leaves if leaves[p] in self._owed}
+        return self.typed(zeros | {path: found[path] for path in leaves if path in found}, call)
+
+    def typed(self, tensors: Arrays, call: Call) -> Arrays:
+        """Gradients or new values of weights, in the types that the module's copies have."""
+        casts, typed = casts_of(self.lender, call), {}
+        for path, tensor in tensors.items():
+            own = dtype_of(tensor.dtype)
+            typed[path] = tensor.to(
+                getattr(torch, widened_type(casts.get(own, own), call.wide).name)
+            )
+        return typed

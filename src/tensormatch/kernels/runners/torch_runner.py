@@ -28,7 +28,7 @@ from tensormatch.kernels.runners.torch_borrowing import Borrower
 from tensormatch.kernels.runners.torch_holdings import holdings_of, is_plain
 from tensormatch.kernels.runners.torch_lending import lend_copies, lend_in_place, parameters_of
 from tensormatch.kernels.running.callables import module_behind
-from tensormatch.kernels.running.torch_state import SharedState
+from tensormatch.kernels.running.torch_state import SharedState, saved_tensors
 from tensormatch.kernels.running.torch_widening import Draws, NotingDraws, uncompiled, widened
 from tensormatch.kernels.specification import Given, Specification
 from tensormatch.tensor.frameworks import Framework
@@ -44,13 +44,16 @@ class TorchRunner(Runner):
     ) -> None:
         super().__init__(framework, device)
         kernel, reference = map(module_behind, (specification.kernel, specification.reference))
-        self._state = SharedState(kernel, reference)
-        self.has_buffers = self._state.has_buffers
+        self._state = SharedState(saved_tensors(kernel), saved_tensors(reference))
         modules = [each for each in (kernel, reference) if each is not None]
         self._borrower = Borrower(modules[0], kernel is None) if len(modules) == 1 else None
         self.has_strides = device.type in ("cpu", "cuda")
         self._watcher: GuardedAllocations | None = None
         self._draws: dict[DType, Draws] = defaultdict(Draws)
+
+    @property
+    def has_buffers(self) -> bool:
+        return self._state.has_buffers
 
     def own_dtype(self, dtype: DType) -> Any:
         return self.framework.dtype(dtype)
@@ -60,7 +63,11 @@ class TorchRunner(Runner):
         return super().holdings(function) if module is None else holdings_of(module)
 
     def borrowed(self, run: Callable[[], object]) -> Holdings | None:
-        return None if self._borrower is None else self._borrower.holdings(run)
+        if self._borrower is None:
+            return None
+        holdings, buffers = self._borrower.holdings(run), self._borrower.buffers()
+        self._state = SharedState(buffers, buffers)
+        return holdings
 
     def taken(self, value: Any) -> torch.Tensor | None:
         return value.detach().resolve_conj().resolve_neg() if is_plain(value) else None
@@ -137,7 +144,7 @@ class TorchRunner(Runner):
                 stack.enter_context(torch.cuda.device(self.device))
 
             with (
-                self._state.watching(module) as written,
+                self._state.watching(borrower.lender if borrower else module) as written,
                 self._computing(call),
                 _saving(call.saved_error),
                 borrower.running(arrays) if borrower else ExitStack(),
@@ -145,6 +152,7 @@ class TorchRunner(Runner):
                 returned = flattened(function(*arguments))
             mutated = call.mutated(arguments)
             state = {parameter_path(name, call): tensor for name, tensor in written.items()}
+            state = borrower.typed(state, call) if borrower else state
             if call.differentiated is None:
                 changed = _detached(mutated) | state
                 return Outputs(_detached(returned), changed, {}, _detached(parameters))

@@ -1,7 +1,7 @@
 """Notices what a run changes in a PyTorch module, and leaves the module as it was before."""
 
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,10 +17,9 @@ BOOKKEEPING = "num_batches_tracked"
 
 
 class SharedState:
-    """The saved tensors that two modules both have. Those that either overwrites are outputs."""
+    """The saved tensors that two sides both have. Those that either overwrites are outputs."""
 
-    def __init__(self, one: nn.Module | None, other: nn.Module | None) -> None:
-        ours, theirs = saved_tensors(one), saved_tensors(other)
+    def __init__(self, ours: Mapping[str, Tensor], theirs: Mapping[str, Tensor]) -> None:
         self._names = [n for n in ours if n in theirs and ours[n].shape == theirs[n].shape]
         self._written: set[str] = set()
         self.has_buffers = not all(isinstance(theirs[name], nn.Parameter) for name in self._names)
