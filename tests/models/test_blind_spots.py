@@ -455,11 +455,11 @@ def test_a_quantized_layer_that_resembles_nothing_is_found_by_its_place(place, k
 
 def test_inherited_noise_leaves_no_doubt_about_a_quantized_layer():
     def model(layers, cap):
-        return nn.Sequential(Residual(*layers), nn.Hardtanh(-cap, cap))
+        return nn.Sequential(Residual(*layers, *layers), nn.Hardtanh(-cap, cap))
 
     expected = in_order(model(deep(), 2))
     assert tm.compare_models(model(with_four_bits(deep()), 2), expected, X).ok
-    assert not tm.compare_models(model(with_four_bits(deep()), 2.1), expected, X).ok
+    assert not tm.compare_models(model(with_four_bits(deep()), 2.02), expected, X).ok
 
 
 def test_a_residual_that_dilutes_an_error_does_not_clear_it():
@@ -487,3 +487,36 @@ def test_a_recorded_value_may_flip_a_choice_once_it_is_rounded():
     assert tm.compare_models(port, expected, x).ok
     port[0].scale[1] *= 0.5
     assert not tm.compare_models(port, expected, x).ok
+
+
+class Faint(nn.Sequential):
+    """Hardly depends on its layers, as attention that is nearly uniform does on its queries."""
+
+    def forward(self, x):
+        return x.roll(1, -1) + super().forward(x) / 1e3
+
+
+def test_a_value_that_resembles_nothing_fails_where_other_layers_have_a_right_one():
+    def model():
+        return nn.Sequential(*(Faint(nn.Tanh(), block[0], block[2]) for block in residuals()))
+
+    def dump(port):
+        values = tm.record(port.bfloat16(), X.bfloat16()).values()
+        return {f"t{place}": value for place, value in enumerate(values)}
+
+    wrong = model()
+    wrong[1][1].weight.data = wrong[1][1].weight.flip(1)
+    for expected in model(), tm.record(model(), X):
+        assert tm.compare_models(right := dump(model()), expected, X).ok
+        assert tm.compare_models({k: v for k, v in right.items() if k != "t5"}, expected, X).ok
+        assert tm.compare_models(dump(wrong), expected, X).faulty == ["1.1"]
+
+
+def test_a_residual_does_not_clear_one_wrong_token_of_a_port_without_choices():
+    def shrunk(module, args, output):
+        return torch.cat([output[:, :-1], output[:, -1:] * 0.2], 1)
+
+    port, expected = residuals().bfloat16(), in_order(residuals())
+    assert tm.compare_models(port, expected, X).ok
+    port[1][2].register_forward_hook(shrunk)
+    assert tm.compare_models(port, expected, X).faulty == ["v6"]

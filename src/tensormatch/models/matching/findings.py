@@ -110,6 +110,35 @@ def require_last_step(sites: Sequence[Site], results: Sequence[Value], judge: Ju
             _refuse(end, f"the port returns {early.place}, as if the last step were left out")
 
 
+def require_like_other_layers(sites: Sequence[Site], port: Trace, judge: Judge) -> None:
+    """Fail a value that resembles nothing, where the port has a right one in other layers.
+
+    Later values need not show it: attention that is nearly uniform hardly depends on its queries.
+    Only values that keep their batch and tokens apart count, since an expert's may be reordered.
+    """
+    if not (port.outputs is None or port.has_modules) or any(site.failed for site in sites):
+        return
+    taken = {match.value for site in sites if (match := site.match or site.candidate)}
+    taken |= {site.refused for site in sites if site.refused}
+    found: dict[object, tuple[int, Shape]] = {}
+    absent: list[tuple[Site, object, int]] = []
+    role, position = None, -1
+    for site in (site for site in sites if site.place.kind == "output" and not site.echo_of):
+        context = role, site.place.role, site.shape
+        if site.match:
+            value = site.match.value
+            found[context] = value.position - position, value.view.shape
+            role, position = site.place.role, value.position
+        elif site.variable and len(site.shape) > 2 and not (site.candidate or site.refused):
+            absent.append((site, context, position))
+    for site, key, start in absent:
+        step, shape = found.get(key, (0, ()))
+        for value in port.values[start + step :][:1] if step > 0 else ():
+            if value not in taken and value.view.shape == shape and judge.selects(site.place.key):
+                _refuse(site, f"{value.origin} lies in its place, but does not resemble it")
+                return
+
+
 def _meant_as(end: Site, sites: Sequence[Site]) -> str | None:
     """The value that stands for a result, though it matches a site on the way there.
 

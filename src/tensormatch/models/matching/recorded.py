@@ -18,6 +18,7 @@ from tensormatch.models.matching.findings import (
     names_of,
     require_accounted,
     require_last_step,
+    require_like_other_layers,
 )
 from tensormatch.models.matching.judging import Judge, are_identical
 from tensormatch.models.matching.layouts import PLAIN
@@ -92,7 +93,10 @@ def compare(
         floats = [site for site in sites if site.match and site.match.value not in coded]
     fine = _fine_start(views, port, reference, precision)
     precisions = dict.fromkeys(floats, Precision(precision.dtype)) | dict.fromkeys(fine, FLOAT32)
-    _judge_in_order(views, judge, defaultdict(lambda: precision, precisions), inherits=not guidance)
+    precisions = defaultdict(lambda: precision, precisions)
+    may_flip = bool(port.choices) or not port.has_modules
+    _judge_in_order(views, judge, precisions, inherits=not guidance, may_flip=may_flip)
+    require_like_other_layers(sites, port, judge)
     if port.outputs is None or reference.outputs is None:
         results = port if port.outputs is None else Trace(values=_results(port))
         require_accounted(sites, results, judge)
@@ -197,7 +201,11 @@ def _fine_start(
 
 
 def _judge_in_order(
-    views: Mapping[Site, View], judge: Judge, precisions: Mapping[Site, Precision], inherits: bool
+    views: Mapping[Site, View],
+    judge: Judge,
+    precisions: Mapping[Site, Precision],
+    inherits: bool,
+    may_flip: bool,
 ) -> None:
     units: dict[Precision, float] = {}
     doubtful: list[Site] = []  # These fail, but may only resemble their counterparts.
@@ -217,7 +225,9 @@ def _judge_in_order(
             is_settled = is_whole and (site.firm or site.match.score < _CERTAIN)
             continue
         mask = judge.mask(site.place.key, site.shape) if doubtful else None
-        if any(_is_drowned(s, site, precisions) or carries(site, s, mask) for s in doubtful):
+        if any(
+            _is_drowned(s, site, precisions) or carries(site, s, mask, may_flip) for s in doubtful
+        ):
             is_settled = True
         elif is_whole:
             passed_over += doubtful

@@ -51,7 +51,7 @@ def refuse_trend(
         entry.fail("values", trend)
 
 
-def carries(later: Site, site: Site, mask: View | None) -> bool:
+def carries(later: Site, site: Site, mask: View | None, may_flip: bool) -> bool:
     """Whether the error of ``site`` is most of a later one's, as when a residual dilutes it."""
     if site.shape != later.shape or not site.verdict or site.verdict.excess <= 1:
         return False
@@ -59,7 +59,7 @@ def carries(later: Site, site: Site, mask: View | None) -> bool:
     if one is None or other is None or np.count_nonzero(one) < _ROWS:
         return False
     sizes = np.linalg.norm(one[:, one.any(0)], axis=0)
-    if np.median(sizes) ** 2 < np.mean(sizes**2) / 2:
+    if may_flip and np.median(sizes) ** 2 < np.mean(sizes**2) / 2:
         return False  # Only a few tokens have it, as when rounding flips a choice of expert.
     return bool(np.vdot(one, other) > _CARRIED * np.linalg.norm(one) * np.linalg.norm(other))
 

@@ -19,7 +19,12 @@ from tensormatch.core.progress import progress_bar
 from tensormatch.core.words import counted
 from tensormatch.kernels.inputs import raised
 from tensormatch.models.matching.blame import Blame, Fault
-from tensormatch.models.matching.findings import Findings, names_of, require_accounted
+from tensormatch.models.matching.findings import (
+    Findings,
+    names_of,
+    require_accounted,
+    require_like_other_layers,
+)
 from tensormatch.models.matching.judging import is_explicit
 from tensormatch.models.matching.mixed import SAVED_FINE, fine_sites
 from tensormatch.models.matching.precision import FLOAT32, Precision, coarsest, precision_of
@@ -104,6 +109,7 @@ class _Checks:
                 rounds = self._rounds(self.port, self.ways)
                 run = rounds.search()
         run = rounds.settled(run)
+        require_like_other_layers(run.sites, self.trace, self.port.judge)
         require_accounted(run.sites, self.trace, self.port.judge)
         faults = self._faults(run, rounds.chooser.parted)
         findings = Findings(run.sites, self.trace, self.port.precision, faults, run.opaque)

@@ -89,14 +89,14 @@ def _value_of(site: Site) -> Value | None:
 
 def _next_in_line(value: Value, sites: Sequence[Site], taken: Collection[Site]) -> Site | None:
     """A value that resembles none may be the next of its shape, gone wrong. Later values tell."""
-
-    def is_earlier(site: Site) -> bool:
-        is_inner = site.match is not None and site.place.kind == "output"
-        return site in taken or (is_inner and site.position < value.position)
-
-    start = max((place + 1 for place, site in enumerate(sites) if is_earlier(site)), default=0)
+    inner = (site for site in sites if site.match and site.place.kind == "output")
+    earlier = [site for site in inner if site.position < value.position]
+    last = max(earlier, key=lambda site: site.position, default=None)
+    start = max(
+        (at + 1 for at, site in enumerate(sites) if site is last or site in taken), default=0
+    )
     fitting = (site for site in sites[start:] if site.variable and site.shape == value.view.shape)
-    return next((site for site in fitting if not site.firm), None)
+    return next((site for site in fitting if not (site.firm or site in earlier)), None)
 
 
 class _Guide(Recorder):
