@@ -90,6 +90,25 @@ def test_the_config_must_say_which_layers_are_quantized(plain, targets, ignore, 
     assert tm.compare(model, original, check_dtype=False).ok == ok
 
 
+@pytest.mark.parametrize(
+    ("format", "bits", "said_format", "said_bits", "reason"),
+    [
+        ("int-quantized", 8, "pack-quantized", 8, "has unpacked codes"),
+        ("pack-quantized", 8, "int-quantized", 8, "has packed codes"),
+        ("int-quantized", 8, "int-quantized", 4, "more than the 4 bits"),
+        ("int-quantized", 4, "int-quantized", 4, None),
+        ("pack-quantized", 4, "mixed-precision", 4, None),
+    ],
+)
+def test_the_config_must_say_how_codes_are_stored(format, bits, said_format, said_bits, reason):
+    made = q.compressed(WEIGHT, format, num_bits=bits, strategy="channel")
+    config = stating(made.config, format=said_format)
+    config["quantization_config"]["config_groups"]["group_0"]["weights"]["num_bits"] = said_bits
+    tensors = {f"{i}.fc.{k}": part.clone() for i in range(2) for k, part in made.tensors.items()}
+    report = against_the_original(tensors, config)
+    assert reason in str(report) and not report.ok if reason else report.ok
+
+
 def test_a_static_scheme_needs_its_scales():
     assert against_the_original(*fp8(STATIC | {"dynamic": True})).ok
     tensors, config = fp8(kv_cache_scheme=STATIC)

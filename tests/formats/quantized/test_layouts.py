@@ -351,6 +351,7 @@ def test_layers_with_settings_of_their_own():
     narrow, wide = PACKED(WEIGHT, num_bits=4), FLOATS(WEIGHT, strategy="channel")
     groups = [each.config["quantization_config"]["config_groups"] for each in (narrow, wide)]
     groups[0]["group_1"] = groups[1]["group_0"]
+    narrow.config["quantization_config"]["format"] = "mixed-precision"
     for narrow_layer, wide_layer in [*pairs, (narrow, wide)]:
         tensors = {f"a.{key}": value for key, value in narrow_layer.tensors.items()}
         tensors |= {f"b.{key}": value for key, value in wide_layer.tensors.items()}

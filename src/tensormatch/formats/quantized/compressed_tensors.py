@@ -15,11 +15,12 @@ from tensormatch.formats.quantized.weights import (
     width,
 )
 
-_FORMATS = {
-    *("dense", "mixed-precision", "mxfp8-quantized", "pack-quantized"),
-    *(f"{kind}-quantized" for kind in ("int", "float", "naive")),
-    *(f"{kind}-pack-quantized" for kind in ("nvfp4", "mxfp4", "mxfp6")),
+PACKS = {
+    **{f"{kind}-quantized": False for kind in ("int", "float", "naive", "mxfp8")},
+    **{f"{kind}pack-quantized": True for kind in ("", "nvfp4-", "mxfp4-", "mxfp6-")},
 }
+"""Whether each format packs its codes."""
+_FORMATS = {*PACKS, "dense", "mixed-precision"}
 _PACKED_FLOATS = {4: terms.E2M1, 6: DTYPES["float6_e2m3fn"]}
 
 

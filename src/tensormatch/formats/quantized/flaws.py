@@ -9,11 +9,14 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import islice
 
+import numpy as np
+
 from tensormatch.core.boxes import Shape, whole
 from tensormatch.core.paths import last_key, parent_of
 from tensormatch.core.quantization import Flaw
 from tensormatch.core.quantized.affine import Affine
 from tensormatch.core.view import View
+from tensormatch.formats.quantized.compressed_tensors import PACKS
 from tensormatch.formats.quantized.targets import Entries, misstated
 from tensormatch.formats.quantized.weights import Settings, config_groups, own_settings
 
@@ -45,6 +48,11 @@ class Expectations:
         self.targets = Entries(
             name for each in own if each.get("weights") for name in each.get("targets") or ()
         )
+        self.formats = {
+            str(each.get("format") or settings.get("format")) for each in own if each.get("weights")
+        }
+        widths = (each.get("num_bits") for each in self.options)
+        self.widest = max((bits for bits in widths if type(bits) is int), default=8)
         self.scales: dict[str, dict[str, View]] = {}
         for key, view in run_time.items():
             if "scale" in last_key(key):
@@ -64,6 +72,8 @@ class Expectations:
         found: list[Flaw] = list(self._contradictions(key, parts))
         if parts.zero is not None and self._all(sym=True, symmetric=True, zero_point=False):
             found.append(partial(_uneven, parts.zero))
+        if parts.codes.dtype.kind == "int" and self.widest < 8:
+            found.append(partial(_too_wide, parts.codes, self.widest))
         for owner in {module, parent_of(module)}:  # A cache's scales lie beside the projections.
             found += [partial(_unusable, *scale) for scale in self.scales.get(owner, {}).items()]
         return tuple(found)
@@ -78,6 +88,11 @@ class Expectations:
             yield "is quantized, but its config excludes it"
         if parts.groups.of_column is not None and self._all(desc_act=False):
             yield "has reordered groups, but its config says desc_act is false"
+        is_packed = parts.codes.dtype.kind == "uint" or parts.codes.dtype.bits < 8
+        fitting = [name for name in self.formats if PACKS.get(name, is_packed) == is_packed]
+        if self.formats and not fitting:
+            stored = "packed" if is_packed else "unpacked"
+            yield f"has {stored} codes, but its config says the format is {min(self.formats)}"
         sizes = [each.get("group_size") for each in self.options]
         is_grouped = all(type(size) is int and 0 < size < parts.codes.shape[-1] for size in sizes)
         if sizes and is_grouped and parts.scale.shape[-1] == 1:
@@ -113,8 +128,18 @@ def _is_static(scheme: object) -> bool:
     return isinstance(scheme, dict) and scheme.get("dynamic") in (False, "local")
 
 
+def _corner(view: View) -> np.ndarray:
+    return view.values(whole(tuple(min(size, 64) for size in view.shape)))
+
+
+def _too_wide(codes: View, bits: int) -> str | None:
+    first, half = _corner(codes), 1 << bits - 1
+    fits = ((first >= -half) & (first < half)).all()
+    return None if fits else f"has codes of more than the {bits} bits that its config says"
+
+
 def _uneven(zero: View) -> str | None:
-    first = zero.values(whole(tuple(min(size, 64) for size in zero.shape)))
+    first = _corner(zero)
     is_even = not first.size or first.min() == first.max()
     return None if is_even else "has zero points that vary, but its config says it is symmetric"
 
