@@ -112,6 +112,12 @@ def test_types_that_numpy_lacks():
     tm.assert_not_equal(jax.random.key(0), jax.random.key(1))
 
 
+def test_random_keys_of_different_generators_differ():
+    key, other = (jax.random.key(0, impl=name) for name in ("rbg", "unsafe_rbg"))
+    assert tm.compare(jax.random.key_data(key) + 0, jax.random.key_data(other)).ok
+    assert "generator" in str(report := tm.compare(key, other)) and not report.ok
+
+
 def test_a_lazy_conjugate_differs_from_its_own_storage():
     values = t([1 + 3j])
     assert tm.compare(values.conj(), values).entries[0].max_abs == 6

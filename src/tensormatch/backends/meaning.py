@@ -54,6 +54,8 @@ def meaning_of(array: Any) -> Members | None:
         return _of_xarray(array)
     if is_instance(array, "flax.nnx", "Variable"):
         return _of_variable(array)
+    if kind.__name__ == "PRNGKeyArray":  # JAX's key, whose dtype names its generator.
+        return array_extras({"generator": str(array.dtype)}, "")
     if is_self_contained(array) or isinstance(array, np.memmap):
         return stated_members(array)
     if hasattr(kind, "chunks"):
