@@ -80,6 +80,48 @@ def test_a_changed_tokenizer_fails_by_name(file, change, name):
     assert diff("a", "e", exclude="tokenizer").ok
 
 
+def state(folder, **config):
+    edit(f"{folder}/tokenizer_config.json", lambda stated: stated.update(config))
+
+
+@pytest.mark.parametrize(
+    ("name", "actual", "expected"),
+    [
+        ("padding_side", "left", "right"),
+        ("truncation_side", "left", "right"),
+        ("model_max_length", 2, 512),
+    ],
+)
+def test_padding_and_truncation_count_where_both_state_them(name, actual, expected):
+    state("e", **{name: expected})
+    write_gguf("right.gguf", lambda *_: None)
+    assert diff("a", "e").ok and diff("right.gguf", "e").ok
+    transformers.PreTrainedTokenizerFast.from_pretrained("e").save_pretrained("a")
+    assert diff("a", "e").ok
+    state("a", **{name: actual})
+    assert failures("a", "e") == {f"tokenizer.{name}"}
+
+
+def test_the_placeholder_for_no_length_states_none():
+    state("e", max_len=512)
+    state("a", model_max_length=int(1e30))
+    assert diff("a", "e").ok and diff("e", "a").ok
+    state("a", model_max_length=2)
+    assert failures("a", "e") == {"tokenizer.model_max_length"}
+
+
+@pytest.mark.parametrize(
+    ("file", "text"),
+    [("chat_template.jinja", "{{ a }}"), ("chat_template.json", '{"chat_template": "{{ a }}"}')],
+)
+def test_a_chat_template_may_be_gained_or_moved_but_not_lost(file, text):
+    edit("a/tokenizer_config.json", lambda config: config.pop("chat_template"))
+    assert failures("a", "e") == {"tokenizer.chat_template"}
+    assert diff("e", "a").ok and diff("a", "e", exclude="tokenizer.chat_template").ok
+    Path("a", file).write_text(text)
+    assert diff("a", "e").ok and diff("e", "a").ok
+
+
 STEPS, MARK = tokenizers.normalizers, "\u2581"
 METASPACE = tokenizers.pre_tokenizers.Metaspace
 OLD_STYLE = STEPS.Sequence([STEPS.Prepend(MARK), STEPS.Replace(" ", MARK)])
@@ -89,7 +131,7 @@ def mark_spaces(folder, normalizer, pre_tokenizer, **config):
     tokenizer = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json")
     tokenizer.normalizer, tokenizer.pre_tokenizer = normalizer, pre_tokenizer
     tokenizer.save(f"{folder}/tokenizer.json")
-    edit(f"{folder}/tokenizer_config.json", lambda stated: stated.update(config))
+    state(folder, **config)
 
 
 @pytest.mark.parametrize(

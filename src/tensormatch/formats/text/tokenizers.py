@@ -16,8 +16,11 @@ MERGED = (*_CONFIGS, FAST, _ADDED, _TEMPLATE)
 """The files among which versions of Transformers move what they state."""
 _OPTION = re.compile(
     r".*_token|do_.*|add_prefix_space|legacy|strip_accents|tokenize_chinese_chars|chat_template"
-    r"|split_special_tokens"
+    r"|split_special_tokens|padding_side|truncation_side"
 )
+_NO_LIMIT = 1e20
+"""Transformers saves a length above this as a placeholder, when it was given none."""
+_PROCESSORS_TEMPLATE = "chat_template.json"
 _OVERRULED_BY = {"lowercase": "do_lower_case", "handle_chinese_chars": "tokenize_chinese_chars"}
 _MARKS_SPACES = ("Prepend", "Replace", "Strip", "Metaspace", "WhitespaceSplit")
 """Versions build SentencePiece's handling of spaces from different ones of these steps."""
@@ -50,12 +53,17 @@ def read_tokenizer(files: Mapping[str, Source]) -> Tokenizer:
         config = stated | config if "added_tokens_decoder" in config else config | stated
     if _TEMPLATE in files:
         config["chat_template"] = "\n".join(_lines(files[_TEMPLATE]))
+    elif _PROCESSORS_TEMPLATE in files:
+        config = read_json(files[_PROCESSORS_TEMPLATE], _PROCESSORS_TEMPLATE) | config
     with next(iter(files.values())).parsing("the tokenizer beside it"):
         added = [
             {"id": at, **token} for at, token in config.get("added_tokens_decoder", {}).items()
         ]
         config = {key: _content(value) for key, value in config.items()}
         found.settings = {key: value for key, value in config.items() if _OPTION.fullmatch(key)}
+        length = config.get("model_max_length", config.get("max_len"))
+        if isinstance(length, int | float) and length <= _NO_LIMIT:
+            found.settings["model_max_length"] = length
         if _ADDED in files:
             found.added = {at: token for token, at in read_json(files[_ADDED], _ADDED).items()}
         if FAST in files:

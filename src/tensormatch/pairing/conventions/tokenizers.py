@@ -82,6 +82,8 @@ def _of_folders(actual: Files, expected: Files) -> Stated:
         yield _of_tokens(own, wanted, (own.keys() - one.special) | wanted.keys())
     else:
         yield _of_tokens(own, wanted, own.keys() & wanted.keys())
+    if "chat_template" in other.settings:  # No default stands in for a lost one.
+        one.settings.setdefault("chat_template", None)
     yield from _of_tables(one, other)
 
 
