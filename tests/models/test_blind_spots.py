@@ -520,3 +520,26 @@ def test_a_residual_does_not_clear_one_wrong_token_of_a_port_without_choices():
     assert tm.compare_models(port, expected, X).ok
     port[1][2].register_forward_hook(shrunk)
     assert tm.compare_models(port, expected, X).faulty == ["v6"]
+
+
+def _two_layers():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)).requires_grad_(False)
+    x = torch.randn(4, 8)
+    return model, x, {"0": model[0](x), "1": model(x)}
+
+
+@pytest.mark.parametrize("name", ["", "logits", "output"])
+@pytest.mark.parametrize("recorded", [False, True])
+def test_a_right_last_layer_does_not_excuse_a_wrong_result_in_a_mapping(name, recorded):
+    model, x, dump = _two_layers()
+    reference = tm.record(model, x) if recorded else model, x
+    assert tm.compare_models(dump | {name: dump["1"].clone()}, *reference).ok
+    assert not tm.compare_models(dump | {name: dump["1"] * 2}, *reference).ok
+    assert not tm.compare_models({"0": dump["0"], name: torch.randn(4, 7)}, *reference).ok
+
+
+@pytest.mark.parametrize("fill", [0.0, float("nan")])
+def test_a_layer_of_zeros_or_nan_is_not_taken_for_folded_weights(fill):
+    model, x, dump = _two_layers()
+    assert tm.compare_models(dump | {"0": torch.full((4, 8), fill)}, model, x).faulty == ["0"]

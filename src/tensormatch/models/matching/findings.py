@@ -4,16 +4,21 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
+from tensormatch.check.criteria.baseline import Rounding
 from tensormatch.check.options import Options
 from tensormatch.core.boxes import Shape
 from tensormatch.core.errors import Error
+from tensormatch.core.view import View
 from tensormatch.models.matching.blame import Fault
 from tensormatch.models.matching.judging import Judge
-from tensormatch.models.matching.precision import Precision
+from tensormatch.models.matching.precision import FLOAT32, Precision
 from tensormatch.models.matching.sites import Site, Verdict, healed
 from tensormatch.models.traces.keys import encloses
 from tensormatch.models.traces.trace import Trace, Value
 from tensormatch.report.entry import Entry, Side
+
+_RESULTS = {"", "logits", "out", "output", "outputs", "result"}
+"""What people call a model's result, when they save it beside its layers."""
 
 
 @dataclass
@@ -80,6 +85,11 @@ def require_accounted(sites: Sequence[Site], port: Trace, judge: Judge) -> None:
         if match and match.layout and end.is_public and isinstance(match.layout.picked, tuple):
             _refuse(end, f"{match.value.origin} has its values in another order")
             return
+        own = {end.place.key.part, str(end.place)} | (set() if place else _RESULTS)
+        for value in (value for value in spare if value.origin in own and end.is_public):
+            if not match or _contradicts(value.view, match.value.view, end, judge):
+                _refuse(end, f"{value.origin!r} is named as the result, but does not match it")
+                return
         if match or made in sound:
             continue
         if origin := _meant_as(end, sites):
@@ -159,6 +169,15 @@ def _meant_as(end: Site, sites: Sequence[Site]) -> str | None:
     if site.match and is_last and is_first and site.shape == end.shape:
         return None if _is_named(site.match.value, inner) else site.match.value.origin
     return None
+
+
+def _contradicts(named: View, matched: View, end: Site, judge: Judge) -> bool:
+    """Whether two values of the port have one shape, but differ by more than a cast explains."""
+    if named.shape != matched.shape:
+        return False
+    rounding = Rounding(unit=FLOAT32.unit(named.dtype, matched.dtype))
+    mask = judge.mask(end.place.key, end.shape) if named.shape == end.shape else None
+    return not judge.verdict(end.place, named, matched, mask, rounding).passed
 
 
 def _is_named(value: Value, sites: Sequence[Site]) -> bool:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import count
 
+import numpy as np
 import torch
 
 from tensormatch.check.criteria.baseline import Rounding
@@ -112,13 +113,16 @@ class _Checks:
         require_like_other_layers(run.sites, self.trace, self.port.judge)
         require_accounted(run.sites, self.trace, self.port.judge)
         faults = self._faults(run, rounds.chooser.parted)
-        findings = Findings(run.sites, self.trace, self.port.precision, faults, run.opaque)
+        wiped = {site.place: site for site in rounds.compensated if _is_wiped_out(site)}
+        sites = [wiped.get(site.place, site) for site in run.sites]
+        findings = Findings(sites, self.trace, self.port.precision, faults, run.opaque)
+        findings.add(Fault(site.owner, site) for site in wiped.values())
         findings.flips = rounds.chooser.imposed
-        if rounds.compensated:
-            values = counted(len(rounds.compensated), "value")
+        if folded := [site for site in rounds.compensated if site.place not in wiped]:
+            values = counted(len(folded), "value")
             findings.notes.append(
                 f"later modules make up for a difference in {values}, such as "
-                f"{rounds.compensated[0].place}, as they do for folded weights"
+                f"{folded[0].place}, as they do for folded weights"
             )
         return findings
 
@@ -333,6 +337,14 @@ class _Checks:
             elif site.failed and (why := rechecking.excuse_for(site, matched, first, unit)):
                 excuses[site] = why
         return excuses
+
+
+def _is_wiped_out(site: Site) -> bool:
+    """Whether the port has only zeros or NaN in a module's output, which no folding explains."""
+    if not (site.match and site.variable and site.place.kind == "output"):
+        return False
+    values = site.match.value.view.values()
+    return not (np.isfinite(values) & (values != 0)).any()
 
 
 def _order(sites: Sequence[Site]) -> list[str]:
