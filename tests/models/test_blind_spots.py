@@ -539,6 +539,15 @@ def test_a_right_last_layer_does_not_excuse_a_wrong_result_in_a_mapping(name, re
     assert not tm.compare_models({"0": dump["0"], name: torch.randn(4, 7)}, *reference).ok
 
 
+@pytest.mark.parametrize("last", [nn.Softmax(-1), nn.LayerNorm(8), nn.Linear(8, 50)])
+def test_a_mapping_may_end_early_only_under_a_name_that_is_not_the_results(last):
+    model, x, dump = _two_layers()
+    longer = nn.Sequential(*model, last)
+    assert tm.compare_models({"1": dump["1"]}, longer, x).ok
+    assert tm.compare_models({"logits": dump["1"], "end": longer(x).detach()}, longer, x).ok
+    assert not tm.compare_models({"output": dump["1"]}, longer, x).ok
+
+
 @pytest.mark.parametrize("fill", [0.0, float("nan")])
 def test_a_layer_of_zeros_or_nan_is_not_taken_for_folded_weights(fill):
     model, x, dump = _two_layers()

@@ -86,15 +86,17 @@ def require_accounted(sites: Sequence[Site], port: Trace, judge: Judge) -> None:
             _refuse(end, f"{match.value.origin} has its values in another order")
             return
         own = {end.place.key.part, str(end.place)} | (set() if place else _RESULTS)
-        for value in (value for value in spare if value.origin in own and end.is_public):
+        if not (match or made in sound) and (origin := _meant_as(end, sites)):
+            _refuse(end, f"{origin} is an earlier value, as if the last step were left out")
+            return
+        for value in (spare if match else port.values) if end.is_public else ():
+            if value.origin not in own or _is_named(value, sites):
+                continue
             if not match or _contradicts(value.view, match.value.view, end, judge):
                 _refuse(end, f"{value.origin!r} is named as the result, but does not match it")
                 return
         if match or made in sound:
             continue
-        if origin := _meant_as(end, sites):
-            _refuse(end, f"{origin} is an earlier value, as if the last step were left out")
-            return
         like = [made] if place else lost
         sizes, names = {site.size for site in like}, {str(site.place) for site in like}
         suspects = [
