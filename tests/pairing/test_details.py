@@ -321,6 +321,20 @@ def test_a_function_in_a_cloudpickle_has_its_captured_values_compared(tmp_path):
     assert failures(stored(0.9, "c.pkl"), stored(0.8, "d.pkl"))
 
 
+def test_the_order_of_named_layers_counts_in_a_pickled_module(tmp_path):
+    layers = [("fc", torch.nn.Linear(3, 3)), ("act", torch.nn.ReLU())]
+
+    def saved(name, pairs):
+        torch.save(torch.nn.Sequential(collections.OrderedDict(pairs)), tmp_path / name)
+        return tm.load(tmp_path / name)
+
+    original = saved("original.pt", layers)
+    assert tm.compare(saved("same.pt", layers), original).ok
+    assert not tm.compare(saved("reordered.pt", layers[::-1]), original).ok
+    renamed = saved("renamed.pt", [("up", layers[0][1]), layers[1]])
+    assert tm.compare(renamed, original, rename_keys={"^up": "fc"}).ok
+
+
 def test_a_pickled_module_needs_no_partner_for_a_hook_that_is_only_code(tmp_path):
     plain, watched = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
     watched.load_state_dict(plain.state_dict())

@@ -159,6 +159,9 @@ def module_members(
     for name in _FORWARD_HOOKS:  # They change its output. Their keys only count a process's hooks.
         if hooks := [hook for _, hook in entries(attributes.get(name, {}))]:
             others.append((name, hooks))
+    if kind == "Sequential":
+        layers = enumerate(entries(attributes["_modules"]))
+        others += [(f"{name}@position", position) for position, (name, _) in layers]
     return Members(items, (), [("@class", kind), *others, *buffers], MODULE)
 
 
