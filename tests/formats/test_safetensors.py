@@ -20,10 +20,10 @@ def entry(start, stop, shape=None, dtype="U8"):
     return {"dtype": dtype, "shape": shape, "data_offsets": [start, stop]}
 
 
-def write_shards(folder=".", homes=None, drift=0):
+def write_shards(folder=".", homes=None):
     os.makedirs(folder, exist_ok=True)
     save_file({"x": normal(2)}, f"{folder}/s1.safetensors")
-    save_file({"y": normal(3), "x": normal(2) + drift}, f"{folder}/s2.safetensors")
+    save_file({"y": normal(3), "x": normal(2) + 1}, f"{folder}/s2.safetensors")
     index = Path(folder, "model.safetensors.index.json")
     homes = homes or {"x": "s1.safetensors", "y": "s2.safetensors"}
     index.write_text(json.dumps({"metadata": {}, "weight_map": homes}))
@@ -97,10 +97,6 @@ def test_missing_files_and_pipes():
 def test_an_index_chooses_each_tensors_shard():
     for path in (write_shards("model"), "model"):
         tm.assert_equal(tm.load(path), {"x": normal(2), "y": normal(3)})
-
-
-def test_a_stale_copy_in_another_shard_is_not_hidden():
-    assert list(tm.load(write_shards(drift=1))) == ["x", "y", "s2.safetensors.x"]
 
 
 def test_a_tensor_that_the_index_omits_is_not_hidden():

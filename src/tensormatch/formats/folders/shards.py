@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from tensormatch.core.boxes import tiles
-from tensormatch.core.view import View
 from tensormatch.formats import manifest
 from tensormatch.formats.contents import Contents, read_json
 from tensormatch.formats.io.companions import companion, numbered_names
@@ -11,14 +9,12 @@ from tensormatch.formats.io.source import File
 from tensormatch.formats.location import Location
 from tensormatch.formats.table import RAW, TEXT, recognize
 
-_BLOCK = 1 << 20
-
 
 def read_index(location: Location) -> Contents:
     """Read the tensors that an ``index.json`` lists, each from the shard that it names.
 
-    Loaders read whole shards, so what the index omits can reach the model, and is included. A copy
-    of a tensor in another shard is below that shard's name, unless its values are the same.
+    A stale copy of a tensor in another shard is ignored. A tensor that the index omits is
+    included, because loaders read whole shards and it would reach the model.
     """
     index = location.file
     shard_of = _weight_map(index)
@@ -32,20 +28,10 @@ def read_index(location: Location) -> Contents:
         if key not in shards[name].views:
             raise index.error(f"{key!r} is missing from its shard {name!r}")
         contents.add(key, shards[name].views[key])
-    for name, shard in shards.items():
-        for key, view in shard.views.items():
-            if shard_of.get(key, name) != name and not _is_same(view, contents.views[key]):
-                contents.add(f"{name}.{key}", view)
+    for shard in shards.values():
         shard.views = {key: view for key, view in shard.views.items() if key not in shard_of}
         contents.merge(shard)
     return contents
-
-
-def _is_same(one: View, other: View) -> bool:
-    if (one.dtype, one.shape) != (other.dtype, other.shape):
-        return False
-    boxes = tiles(one.shape, _BLOCK)
-    return all(one.read(box).tobytes() == other.read(box).tobytes() for box in boxes)
 
 
 def lists_only(index: File, name: str) -> bool:
