@@ -11,15 +11,14 @@ from typing import NamedTuple
 
 from tensormatch.check.criteria.baseline import Rounding
 from tensormatch.core.view import View
-from tensormatch.models.matching.blame import Fault
-from tensormatch.models.matching.counterparts import FEW, Counterparts, mutual, public_parts
-from tensormatch.models.matching.findings import (
-    Findings,
-    names_of,
+from tensormatch.models.matching.accounting import (
     require_accounted,
     require_last_step,
     require_like_other_layers,
 )
+from tensormatch.models.matching.blame import Fault
+from tensormatch.models.matching.counterparts import FEW, Counterparts, mutual, public_parts
+from tensormatch.models.matching.findings import Findings, names_of
 from tensormatch.models.matching.judging import Judge, are_identical
 from tensormatch.models.matching.layouts import PLAIN
 from tensormatch.models.matching.lookup import Match, Wanted

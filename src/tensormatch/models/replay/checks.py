@@ -19,13 +19,9 @@ from tensormatch.core.errors import Error
 from tensormatch.core.progress import progress_bar
 from tensormatch.core.words import counted
 from tensormatch.kernels.inputs import raised
+from tensormatch.models.matching.accounting import require_accounted, require_like_other_layers
 from tensormatch.models.matching.blame import Blame, Fault
-from tensormatch.models.matching.findings import (
-    Findings,
-    names_of,
-    require_accounted,
-    require_like_other_layers,
-)
+from tensormatch.models.matching.findings import Findings, names_of
 from tensormatch.models.matching.judging import is_explicit
 from tensormatch.models.matching.mixed import SAVED_FINE, fine_sites
 from tensormatch.models.matching.precision import FLOAT32, Precision, coarsest, precision_of
@@ -178,7 +174,7 @@ class _Checks:
                 f"{module_in_words(site.owner)}: {why}"
             )
         if not findings.faults:
-            errors = (s.verdict.entry.rel_l2 or 0.0 for s in sites if s.verdict and s.passed)
+            errors = (site.error for site in sites if site.passed)
             largest = number(max(errors, default=0.0))
             findings.notes.append(f"rechecked in float32, where the largest error is {largest}")
 

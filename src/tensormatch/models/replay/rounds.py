@@ -175,9 +175,8 @@ class Rounds:
             noise = self.port.precision.noise
         else:
             noise = self.coarse if self.coarse and may_be_fine(site, self.port.trace) else 0.0
-        error = site.verdict and site.verdict.entry.rel_l2
         is_folded = any(without[each] < _NO_BETTER * each.excess for each in without)
-        return bool(error and error < noise) and not (is_folded or site.reordered)
+        return 0 < site.error < noise and not (is_folded or site.reordered)
 
     def _excess_without(
         self, run: Run, withheld: Collection[Site], watched: Collection[Site]
