@@ -13,6 +13,11 @@ def whole(shape: Shape) -> Box:
     return tuple([slice(0, size) for size in shape])
 
 
+def leading(shape: Shape, most: int) -> Box:
+    """The first ``most`` indices of each axis."""
+    return whole(tuple(min(size, most) for size in shape))
+
+
 def extent(box: Box) -> Shape:
     return tuple([part.stop - part.start for part in box])
 

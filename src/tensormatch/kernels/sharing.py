@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from tensormatch.check.assertions import same_bits
 from tensormatch.core.errors import Error
-from tensormatch.kernels.cases import Case
 from tensormatch.kernels.constants import Constant, Holdings, paired
 from tensormatch.kernels.outputs import Results, results_of
 from tensormatch.kernels.running.callables import module_behind
@@ -33,9 +32,8 @@ def constants_of(harness: Harness) -> Constants:
     A side that holds more values than the other may compute from a copy of a weight, folded or
     packed beforehand. Such a weight varies only if its values are seen to matter to that side.
     """
-    specification = harness.specification
-    typical = Case(specification.dtypes[0], specification.typical)
-    ours, theirs = _holdings(harness, typical)
+    typical = harness.typical
+    ours, theirs = _holdings(harness)
     spare = ours.beyond(theirs), theirs.beyond(ours)
     observed = lru_cache(2)(lambda *varied: harness.observe(replace(typical, constants=varied)))
     last_run = harness.runs + _MOST_TRIED
@@ -59,7 +57,7 @@ def blind_spot(harness: Harness, unshared: tuple[Constant, ...]) -> str | None:
 
     Nothing tells a kernel that forgets it from one that keeps it out of sight, or in another form.
     """
-    typical = Case(harness.specification.dtypes[0], harness.specification.typical)
+    typical = harness.typical
 
     def results(*varied: Constant) -> Results:
         exact = harness.reference.exact(replace(typical, constants=varied), harness.inputs(typical))
@@ -76,11 +74,11 @@ def blind_spot(harness: Harness, unshared: tuple[Constant, ...]) -> str | None:
     return None
 
 
-def _holdings(harness: Harness, typical: Case) -> tuple[Holdings, Holdings]:
+def _holdings(harness: Harness) -> tuple[Holdings, Holdings]:
     """What the kernel and the reference hold. A function holds what it reads while it runs."""
     specification, runner = harness.specification, harness.runner
     ours, theirs = map(runner.holdings, (specification.kernel, specification.reference))
-    if borrowed := runner.borrowed(lambda: harness.observe(typical)):
+    if borrowed := runner.borrowed(lambda: harness.observe(harness.typical)):
         return (
             (borrowed, theirs) if module_behind(specification.kernel) is None else (ours, borrowed)
         )

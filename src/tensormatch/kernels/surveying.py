@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tensormatch.core.errors import Error
 from tensormatch.core.words import listed
-from tensormatch.kernels.cases import UPSTREAM, Case, planned
+from tensormatch.kernels.cases import UPSTREAM, planned
 from tensormatch.kernels.constants import Constant
 from tensormatch.kernels.outputs import GRADIENT, numeric_view, unreturned
 from tensormatch.kernels.sharing import constants_of
@@ -68,9 +68,8 @@ def failing_without_gradients(harness: Harness) -> Harness | None:
     specification = replace(harness.specification, grad=False)
     other = Harness(specification, harness.runner)
     other.runs = harness.runs
-    typical = Case(specification.dtypes[0], specification.typical)
     varied = [trial.case for trial in harness.trials if trial.case.constants]
-    trials = [other.experiment(case).trial for case in (typical, *varied[:1])]
+    trials = [other.experiment(case).trial for case in (other.typical, *varied[:1])]
     harness.runs = other.runs
     return other if any(trial.failed and trial.error is None for trial in trials) else None
 
@@ -78,7 +77,7 @@ def failing_without_gradients(harness: Harness) -> Harness | None:
 def _ranks(harness: Harness) -> dict[str, int]:
     """The number of axes of each input whose strides may vary."""
     specification, runner = harness.specification, harness.runner
-    inputs = harness.inputs(Case(specification.dtypes[0], specification.typical))
+    inputs = harness.inputs(harness.typical)
     for label in specification.mutates:
         if label not in inputs.labels.values():
             raise Error(f"mutates names {label!r}, which holds no array of the backend")

@@ -107,6 +107,8 @@ class Harness:
         self.specification, self.runner = specification, runner
         self.source = Source(specification, runner)
         self.reference = Reference(specification, runner, self.source)
+        self.typical = Case(specification.dtypes[0], specification.typical)
+        """The typical case of the first dtype."""
         self.trials: list[Trial] = []
         self.runs = 0
         self.on_run: Callable[[int], None] = lambda runs: None

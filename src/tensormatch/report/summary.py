@@ -43,8 +43,11 @@ def names(entries: Sequence[Entry], among: int) -> str:
     is_part = len(paths) <= _NAMED < len(entries) <= among / 2
     if len(entries) >= _FEW * among and not is_part:
         return ""
-    more = ", ..." if len(paths) > _NAMED else ""
-    return f" ({', '.join(paths[:_NAMED])}{more})"
+    return f" ({_first(paths)})"
+
+
+def _first(paths: Sequence[str]) -> str:
+    return ", ".join(paths[:_NAMED]) + (", ..." if len(paths) > _NAMED else "")
 
 
 def _patterns(paths: Sequence[str]) -> list[str]:
@@ -64,8 +67,7 @@ def unquantized(entries: Sequence[Entry]) -> str:
         return ""
     usual = {path_pattern(path) for path, dtype in matrices if dtype not in DTYPES}
     plain.sort(key=lambda path: path_pattern(path) not in usual)  # A skipped layer comes first.
-    paths = _patterns(plain)
-    named = ", ".join(paths[:_NAMED]) + (", ..." if len(paths) > _NAMED else "")
+    named = _first(_patterns(plain))
     return f"not quantized: {len(plain):,} of {len(matrices):,} matrices ({named})"
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import onnx
 
-from tensormatch.core.boxes import whole
+from tensormatch.core.boxes import leading
 from tensormatch.core.errors import Error
 from tensormatch.core.view import View
 from tensormatch.formats.contents import Contents
@@ -94,8 +94,8 @@ def _is_idle(node: Any, views: dict[str, View]) -> bool:
     if node.op_type in _NEUTRAL:
         for view in (views[name] for name in node.input if name in views):
             with suppress(Error):
-                corner = view.values(whole(tuple(min(size, 4) for size in view.shape)))
-                if corner.size and (corner == _NEUTRAL[node.op_type]).all():
+                first = view.values(leading(view.shape, 4))
+                if first.size and (first == _NEUTRAL[node.op_type]).all():
                     return True
     return False
 

@@ -9,9 +9,7 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import islice
 
-import numpy as np
-
-from tensormatch.core.boxes import Shape, whole
+from tensormatch.core.boxes import Shape, leading
 from tensormatch.core.paths import last_key, parent_of
 from tensormatch.core.quantization import Flaw
 from tensormatch.core.quantized.affine import Affine
@@ -27,6 +25,8 @@ _EXCLUSIONS = (
 _GROUPING = ("gptq", "awq", "auto-round", "compressed-tensors")
 _OF_INPUTS = {"input_scale", "input_global_scale", "activation_scale"}
 _OF_CACHES = {"k_scale", "kv_scale"}
+_READ = 64
+"""How many codes or zero points are read along each axis."""
 
 
 class Expectations:
@@ -34,23 +34,19 @@ class Expectations:
 
     def __init__(self, settings: Settings, run_time: Mapping[str, View]) -> None:
         self.method, groups = settings.get("quant_method"), config_groups(settings)
+        weighted = [each for each in groups if each.get("weights")]
         self.options: list[Settings] = []
         """Each layer's settings for integer codes in groups, if the method has any."""
         if self.method in _GROUPING:
-            schemes = [each["weights"] for each in groups if each.get("weights")]
-            self.options = schemes or own_settings(settings)
+            self.options = [each["weights"] for each in weighted] or own_settings(settings)
         self.block = settings.get("weight_block_size")
         lists = (settings.get(name) for name in _EXCLUSIONS)
         self.excluded = Entries(
             name for names in lists if isinstance(names, list) for name in names
         )
-        own = groups if self.method == "compressed-tensors" else []
-        self.targets = Entries(
-            name for each in own if each.get("weights") for name in each.get("targets") or ()
-        )
-        self.formats = {
-            str(each.get("format") or settings.get("format")) for each in own if each.get("weights")
-        }
+        own = weighted if self.method == "compressed-tensors" else []
+        self.targets = Entries(name for each in own for name in each.get("targets") or ())
+        self.formats = {str(each.get("format") or settings.get("format")) for each in own}
         widths = (each.get("num_bits") for each in self.options)
         self.widest = max((bits for bits in widths if type(bits) is int), default=8)
         self.scales: dict[str, dict[str, View]] = {}
@@ -128,18 +124,14 @@ def _is_static(scheme: object) -> bool:
     return isinstance(scheme, dict) and scheme.get("dynamic") in (False, "local")
 
 
-def _corner(view: View) -> np.ndarray:
-    return view.values(whole(tuple(min(size, 64) for size in view.shape)))
-
-
 def _too_wide(codes: View, bits: int) -> str | None:
-    first, half = _corner(codes), 1 << bits - 1
+    first, half = codes.values(leading(codes.shape, _READ)), 1 << bits - 1
     fits = ((first >= -half) & (first < half)).all()
     return None if fits else f"has codes of more than the {bits} bits that its config says"
 
 
 def _uneven(zero: View) -> str | None:
-    first = _corner(zero)
+    first = zero.values(leading(zero.shape, _READ))
     is_even = not first.size or first.min() == first.max()
     return None if is_even else "has zero points that vary, but its config says it is symmetric"
 

@@ -105,7 +105,7 @@ def _floats(function: Any) -> dict[int, tuple[str, np.ndarray]]:
 
 def _weights(function: Any, call: Call) -> tuple[Arrays, Callable[[Arrays], Any]]:
     """A pytree's float arrays in the call's type, and a way to put others in their places."""
-    keyed, structure = jax.tree_util.tree_flatten_with_path(function)
+    own, structure = jax.tree.flatten(function)
     floats = _floats(function)
     casts = weight_types([(dtype_of(w.dtype), w.size) for _, w in floats.values()], call.dtype)
     weights, places = {}, {}
@@ -117,7 +117,7 @@ def _weights(function: Any, call: Call) -> tuple[Arrays, Callable[[Arrays], Any]
         )
 
     def rebuilt(arrays: Arrays) -> Any:
-        leaves = [arrays[places[at]] if at in places else x for at, (_, x) in enumerate(keyed)]
+        leaves = [arrays[places[at]] if at in places else x for at, x in enumerate(own)]
         return jax.tree_util.tree_unflatten(structure, leaves)
 
     return weights, rebuilt

@@ -83,8 +83,10 @@ class Port:
         is_drawn = self.precision.quantized is not None and _follows_weights(site)
         if not yardsticks or (margin.ratio > _TAIL and not is_drawn):
             return verdict
-        noise = max(margin.noise * typical_size(expected), typical_error(yardsticks[0], expected))
-        floor = _DRAW * noise if is_drawn else None
+        floor = None
+        if is_drawn:
+            usual = margin.noise * typical_size(expected)
+            floor = _DRAW * max(usual, typical_error(yardsticks[0], expected))
         # One rounded score moves a token's whole row, so noise has heavy tails, and the port's
         # fall on other tokens than the yardstick's. Any slice may have twice the worst of those.
         worst = max(judged(each, rounding=Rounding(unit=unit)).excess for each in yardsticks)
