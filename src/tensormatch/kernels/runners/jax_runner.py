@@ -4,6 +4,7 @@ Values are held as NumPy's arrays, because JAX would compile each small step for
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -28,7 +29,7 @@ from tensormatch.kernels.runners.runner import (
     weight_types,
     widened_type,
 )
-from tensormatch.kernels.running.jax_widening import widened
+from tensormatch.kernels.running.jax_widening import widened, without_tf32
 from tensormatch.kernels.specification import Specification
 from tensormatch.tensor.frameworks import Framework, is_array
 
@@ -64,7 +65,8 @@ class JaxRunner(Runner):
         weights, rebuilt = _weights(function, call)
         step = _step(rebuilt, call, list(weights))
         arrays = call.arrays | weights
-        with jax.default_device(self.device):
+        is_chosen = jax.config.jax_default_matmul_precision is not None
+        with jax.default_device(self.device), nullcontext() if is_chosen else without_tf32():
             if call.wide is None:
                 results = step({path: jnp.array(array) for path, array in arrays.items()})
             else:

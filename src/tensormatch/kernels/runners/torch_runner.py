@@ -29,6 +29,7 @@ from tensormatch.kernels.runners.torch_holdings import holdings_of, is_plain
 from tensormatch.kernels.runners.torch_lending import lend_copies, lend_in_place, parameters_of
 from tensormatch.kernels.running.callables import module_behind
 from tensormatch.kernels.running.torch_state import SharedState, saved_tensors
+from tensormatch.kernels.running.torch_tf32 import is_tf32_chosen, without_tf32
 from tensormatch.kernels.running.torch_widening import Draws, NotingDraws, uncompiled, widened
 from tensormatch.kernels.specification import Given, Specification
 from tensormatch.tensor.frameworks import Framework
@@ -129,6 +130,8 @@ class TorchRunner(Runner):
         module = module_behind(function)
         borrower = self._borrower if module is None else None
         with ExitStack() as stack:
+            if not is_tf32_chosen():  # In the reference, it would excuse 1,000 times the error.
+                stack.enter_context(without_tf32())
             if call.differentiated is not None:
                 stack.enter_context(torch.enable_grad())
             if module is not None:

@@ -1,6 +1,7 @@
 """Runs JAX code in a wider float type, by tracing it and widening every type in its jaxpr."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -30,6 +31,12 @@ def widened(traced: core.ClosedJaxpr, dtype: Any) -> Callable[..., list[Any]]:
     Float8 is left alone. For float64, call it under ``jax.enable_x64``.
     """
     return partial(_evaluate, traced.jaxpr, traced.consts, np.dtype(dtype))
+
+
+def without_tf32() -> AbstractContextManager[Any]:
+    """On a GPU, JAX multiplies float32 in TF32 by default. A TPU keeps its own default."""
+    is_tpu = jax.default_backend() == "tpu"
+    return nullcontext() if is_tpu else jax.default_matmul_precision("highest")
 
 
 def called_jaxpr(equation: core.JaxprEqn) -> Any:

@@ -11,6 +11,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
+from tensormatch.kernels.running.torch_tf32 import without_tf32
+
 _FLOATS = torch.float16, torch.bfloat16, torch.float32
 _aten = torch.ops.aten
 _DRAWING = {
@@ -73,24 +75,6 @@ def uncompiled() -> Iterator[None]:
     with ExitStack() as stack:
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        yield
-
-
-@contextmanager
-def without_tf32() -> Iterator[None]:
-    """TF32 has the digits of float16, and cuDNN uses it by default. A CPU may use bfloat16 so.
-
-    Parents go first: a setting that follows its parent would stop following, if it were written.
-    """
-    backends = torch.backends
-    owners = backends.cudnn, backends.cuda, backends.mkldnn
-    kernels = [getattr(owner, name, None) for owner in owners for name in ("conv", "rnn", "matmul")]
-    scopes: list[Any] = [backends, backends.cudnn, *kernels]
-    with ExitStack() as stack:
-        for scope in scopes:
-            if (before := getattr(scope, "fp32_precision", "ieee")) != "ieee":
-                stack.callback(setattr, scope, "fp32_precision", before)
-                scope.fp32_precision = "ieee"
         yield
 
 

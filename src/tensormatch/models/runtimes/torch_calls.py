@@ -21,6 +21,7 @@ from tensormatch.core.paths import joined
 from tensormatch.core.view import View
 from tensormatch.kernels.running.generators import forked_generators
 from tensormatch.kernels.running.torch_state import restored
+from tensormatch.kernels.running.torch_tf32 import without_tf32
 
 Change = Callable[[str, Tensor], Tensor]
 Hook = Callable[[str, Any], Any]
@@ -48,7 +49,10 @@ def is_compiled(module: nn.Module) -> bool:
 
 @contextmanager
 def running(root: nn.Module | None, grad: bool = False) -> Iterator[None]:
-    """Leaves the module and the generators as they were, and refuses a run that is random."""
+    """Leaves the module and the generators as they were, and refuses a run that is random.
+
+    TF32 is off, since its noise would pass for a fault of each layer that has it on one side only.
+    """
     modules = dict(root.named_modules()) if root is not None else {}
     for path, module in modules.items():
         _require_repeatable(path or "the model", module)
@@ -56,6 +60,7 @@ def running(root: nn.Module | None, grad: bool = False) -> Iterator[None]:
         restored(modules.values()),
         forked_generators(device_of(root)) as drew,
         torch.set_grad_enabled(grad),
+        without_tf32(),
     ):
         yield
         trained = [m for m in modules.values() if not is_instance(m, "torch.fx", "GraphModule")]
