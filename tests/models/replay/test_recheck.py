@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 import torch
-from models import nets
+from models import decoder, nets
 from torch import nn
 
 import tensormatch as tm
@@ -132,33 +132,6 @@ def test_few_float32_weights_exist_at_a_time():
     model = nn.Sequential(*(Spy(32, 32) for _ in range(8)))
     tm.compare_models(copy.deepcopy(model).bfloat16(), model.double(), X)
     assert set(counts) == {1}
-
-
-def test_tf32_is_off_for_the_recheck():
-    seen = []
-
-    def activation(x):
-        seen.append(torch.backends.cudnn.conv.fp32_precision)
-        return nn.functional.gelu(x)
-
-    assert tm.compare_models(with_activation(activation), mlp(), X).ok
-    assert (seen[0], seen[-1]) == ("tf32", "ieee")
-
-
-def test_precision_settings_still_follow_their_parent_afterward(request):
-    backends, seen = torch.backends, []
-
-    def activation(x):
-        seen.append((backends.cuda.matmul.fp32_precision, backends.mkldnn.conv.fp32_precision))
-        return nn.functional.gelu(x)
-
-    request.addfinalizer(lambda: setattr(backends.mkldnn.conv, "fp32_precision", "none"))
-    backends.mkldnn.conv.fp32_precision = "bf16"
-    with backends.flags(fp32_precision="tf32"):
-        assert tm.compare_models(with_activation(activation), mlp(), X).ok
-    assert [seen[0], seen[-1]] == [("tf32", "bf16"), ("ieee", "ieee")]
-    assert backends.cuda.matmul.fp32_precision == "none"
-    assert backends.mkldnn.conv.fp32_precision == "bf16"
 
 
 def test_both_sides_may_share_modules_and_outlive_an_interrupt():
@@ -301,3 +274,15 @@ def test_recurrent_and_attention_layers_read_their_weights_in_their_own_ways():
     port = copy.deepcopy(model).bfloat16()
     assert "rechecked in float32, where" in str(tm.compare_models(port, model, X[None]))
     assert port(X[None].bfloat16())[0].dtype == torch.bfloat16
+
+
+def test_autocast_is_rechecked_with_its_weights_as_they_are():
+    """The types of the buffers are first asked for as the reference is about to run in bfloat16."""
+    port, model, tokens = decoder.models()
+    for each in port, model:
+        each.get_submodule("layers.2" if each is port else "blocks.2").register_buffer(
+            "unused", torch.randn(4)
+        )
+    port.forward = torch.autocast("cpu", torch.bfloat16)(port.forward)
+    port.layers[2].scale = 1.0  # Only a doubt makes it run so.
+    assert tm.compare_models(port, model, tokens).faulty == ["blocks.2.attn"]

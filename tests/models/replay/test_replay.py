@@ -181,6 +181,26 @@ def test_gradients():
     assert report.faulty == ["blocks.2.mlp.1", "blocks.0.attn.o"]
 
 
+@pytest.mark.parametrize(
+    ("dtype", "common", "factor"),
+    [(torch.bfloat16, 2, 0.75), (torch.float16, 2, 0.95), (torch.float32, 20, 0.99)],
+)
+def test_flash_attention_may_lose_what_the_keys_have_in_common(dtype, common, factor):
+    def eager(q, k, v):
+        return (q @ k.mT / 8).softmax(-1, torch.float32).to(v.dtype) @ v
+
+    torch.manual_seed(0)
+    q, k, v = torch.randn(3, 2, 4, 64, 64)
+    inputs = q + common / 2 * torch.randn(64), k + common * torch.randn(64), v + 2 * torch.randn(64)
+    flash = nets.Function(nn.functional.scaled_dot_product_attention)
+    narrow = tuple(x.to(dtype) for x in inputs)
+    wide = tuple(x.float() for x in narrow)
+    options = {"actual_inputs": narrow, "grad": True, "recheck": None}
+    assert tm.compare_models(flash, nets.Function(eager), wide, **options).ok
+    wrong = nets.Function(lambda q, k, v: flash(torch.lerp(q.detach(), q, factor), k, v))
+    assert not tm.compare_models(wrong, nets.Function(eager), wide, **options).ok
+
+
 def test_gradients_of_inputs_and_of_frozen_weights():
     model, x = nets.resnet()
     port = copy.deepcopy(model)

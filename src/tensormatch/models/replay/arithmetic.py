@@ -11,12 +11,16 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from tensormatch.kernels.running.torch_widening import widened
+from tensormatch.models.matching.precision import FILL, FLOAT32_ROUNDING
 from tensormatch.models.runtimes.torch_calls import is_computable, is_dense
 from tensormatch.models.runtimes.torch_flow import Flow, name_of
 from tensormatch.models.traces.trace import Quantized
 
 Convert = Callable[[Tensor], Tensor]
 
+NUDGE = 4 * FLOAT32_ROUNDING
+"""Enough to change how every later operation rounds."""
+_SOFTMAXES = {"_softmax", "_safe_softmax"}
 _PRODUCTS = {"mm": 0, "addmm": 1, "convolution": 0, "linear": 0, "conv1d": 0, "conv2d": 0}
 """The operations that apply weights, each with the place of its input among the arguments."""
 _BATCHED_PRODUCTS = {"bmm", "matmul"}
@@ -43,6 +47,8 @@ class Arithmetic:
     nudge: float = 0.0
     """The largest relative change that is made at random to each value between modules."""
     quantized: Quantized | None = None
+    saved: float = 0.0
+    """The relative error of what a fused kernel saves for its backward pass, beyond float32's."""
     _generator: torch.Generator = field(default_factory=lambda: torch.Generator().manual_seed(0))
     _noise: Tensor | None = None
 
@@ -86,6 +92,19 @@ class Arithmetic:
             args[:2] = map(_coded_input, args[:2])
         return args
 
+    def recomputed(self, func: Any, args: Any, result: Any) -> Any:
+        """An operation's result, as the backward pass of a right port may have it.
+
+        Flash attention computes its softmax again, from a rounded log-sum and a rounded output. So
+        each row is off by a factor, and what the keys have in common no longer cancels.
+        """
+        if not (self.nudge or self.saved) or name_of(func) not in _SOFTMAXES or not result.numel():
+            return result
+        top = args[0].amax(args[1], keepdim=True).abs().float()
+        size = self.saved + NUDGE * top.where(top < FILL, 0)
+        noise = self._nudged(torch.ones_like(top), 1.0) - 1
+        return (result * (1 + size * noise)).to(result.dtype)
+
     def _nudged(self, tensor: Tensor, size: float) -> Tensor:
         """Drawing numbers takes longer than most layers do, so each draw is used many times."""
         count = tensor.numel()
@@ -126,14 +145,15 @@ def _converted(root: nn.Module, convert: Convert) -> Iterator[None]:
         with _disable_current_modes():
             return convert(tensor)
 
+    # The model may write to its buffers, so those have to last. All are read before any module
+    # changes, because ``convert`` may look at the model.
+    modules = [m for m in root.modules() if not isinstance(m, torch.jit.ScriptModule)]
+    buffers = [{key: read(tensor) for key, tensor in m._buffers.items()} for m in modules]
     with ExitStack() as stack:
-        for module in root.modules():
+        for module, converted in zip(modules, buffers, strict=True):
             own = vars(module)
-            if not isinstance(module, torch.jit.ScriptModule):
-                stack.callback(own.update, {key: own[key] for key in ("_parameters", "_buffers")})
-                # The model may write to its buffers, so those have to last.
-                own["_buffers"] = {key: read(tensor) for key, tensor in module._buffers.items()}
-                own["_parameters"] = _Table(module._parameters, read)
+            stack.callback(own.update, {key: own[key] for key in ("_parameters", "_buffers")})
+            own.update(_buffers=converted, _parameters=_Table(own["_parameters"], read))
         yield
 
 

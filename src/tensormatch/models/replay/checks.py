@@ -27,7 +27,8 @@ from tensormatch.models.matching.mixed import SAVED_FINE, fine_sites
 from tensormatch.models.matching.precision import FLOAT32, Precision, coarsest, precision_of
 from tensormatch.models.matching.sites import Place, Site
 from tensormatch.models.replay import backward, partners, rechecking
-from tensormatch.models.replay.precisions import HALF, NUDGE, ways_for
+from tensormatch.models.replay.arithmetic import NUDGE
+from tensormatch.models.replay.precisions import HALF, ways_for
 from tensormatch.models.replay.rounds import Rounds, Ways
 from tensormatch.models.replay.running import Reference, Run
 from tensormatch.models.replay.visitors import Port

@@ -6,15 +6,13 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from tensormatch.models.matching.precision import FLOAT32_ROUNDING, Precision
-from tensormatch.models.replay.arithmetic import Arithmetic, coded_weight
+from tensormatch.models.matching.precision import Precision
+from tensormatch.models.replay.arithmetic import NUDGE, Arithmetic, coded_weight
 from tensormatch.models.replay.rounds import Ways
 from tensormatch.models.replay.running import Reference
 from tensormatch.models.runtimes.torch_calls import float_type
 
 HALF = torch.float16, torch.bfloat16
-NUDGE = 4 * FLOAT32_ROUNDING
-"""Enough to change how every later operation rounds."""
 
 BufferTypes = Callable[[], Mapping[Tensor, torch.dtype]]
 """Gives the type that the port has for each of the reference's buffers that it has too."""
@@ -46,8 +44,7 @@ def ways_for(
     # A batch norm's statistics need the type of its weights. A table of angles must keep its own.
     statistics = {b for m in root.modules() if m._parameters for b in m._buffers.values()}
     nudge = 0.0 if precision.is_half else NUDGE
-    direct = Arithmetic(dtype, narrowed, nudge=nudge, quantized=quantized)
-    simulated = Arithmetic(
-        torch.float32, narrowed, wide=True, nudge=2 * precision.unit(), quantized=quantized
-    )
+    noisy = partial(Arithmetic, weights=narrowed, quantized=quantized, saved=precision.unit())
+    direct = noisy(dtype, nudge=nudge)
+    simulated = noisy(torch.float32, wide=True, nudge=2 * precision.unit())
     return Ways(search, [direct, simulated], exact)

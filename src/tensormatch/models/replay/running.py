@@ -149,6 +149,8 @@ class Run(Flow):
 
     def compute(self, func: Any, args: Any, kwargs: Any, sources: frozenset[Any]) -> Any:
         result = func(*self.arithmetic.operands(func, args), **kwargs)
+        if self.reference.seeds is not None:
+            result = self.arithmetic.recomputed(func, args, result)
         indices = chosen_by(func, args, result)
         if indices is None or not indices.numel():
             return result
