@@ -277,12 +277,37 @@ def test_recurrent_and_attention_layers_read_their_weights_in_their_own_ways():
 
 
 def test_autocast_is_rechecked_with_its_weights_as_they_are():
-    """The types of the buffers are first asked for as the reference is about to run in bfloat16."""
     port, model, tokens = decoder.models()
     for each in port, model:
         each.get_submodule("layers.2" if each is port else "blocks.2").register_buffer(
             "unused", torch.randn(4)
         )
     port.forward = torch.autocast("cpu", torch.bfloat16)(port.forward)
-    port.layers[2].scale = 1.0  # Only a doubt makes it run so.
+    port.layers[2].scale = 1.0  # A doubt makes the reference run in bfloat16 too.
     assert tm.compare_models(port, model, tokens).faulty == ["blocks.2.attn"]
+
+
+def canceling():
+    """A layer with one channel whose terms cancel, on tokens that have much in common."""
+    torch.manual_seed(0)
+    model, common = nn.Sequential(nn.Linear(256, 64, bias=False)), torch.randn(256)
+    weight = model[0].weight.data
+    weight[:8] -= torch.outer(weight[:8] @ common, common) / (common @ common)
+    return model, (common + torch.randn(64, 256) / 64).bfloat16()
+
+
+def test_a_port_may_have_the_weights_that_the_reference_has_rounded():
+    port, x = canceling()
+    model = copy.deepcopy(port).bfloat16()
+    assert tm.compare_models(port, model, x).ok
+    port[0].weight.data[20] *= 1.05
+    assert tm.compare_models(port, model, x).faulty == ["0"]
+
+
+def test_a_channel_that_cancels_is_no_fault_against_a_recording():
+    model, x = canceling()
+    model[0].weight.data[:8] *= 6
+    port, recording = copy.deepcopy(model).bfloat16(), tm.record(model, x.float())
+    assert tm.compare_models(port, recording, x).ok
+    port[0].weight.data[20] *= 1.1
+    assert tm.compare_models(port, recording, x).faulty == ["0"]

@@ -40,6 +40,8 @@ from tensormatch.report.words import number
 
 _JUMP = 3.0
 """How many times the error of the values before it a value may have."""
+_TAIL = 2.0
+"""The room of one slice over the whole. In trained models, some channels mostly cancel."""
 _DRIFT = {"bfloat16": 1e-1, "float16": 2e-2, "float32": 1e-4, "float64": 1e-6}
 """The relative L2 error that a model's output may have, however slowly it builds up."""
 _HEADROOM = 3.0
@@ -257,6 +259,10 @@ def _verdict(
     mask = judge.mask(site.place.key, site.shape)
     actual = site.match.facing(site.shape)
     verdict = judge.verdict(site.place, actual, expected, mask, rounding)
+    margin = verdict.entry.margin
+    if precision.is_half and margin and not margin.passed and margin.test in ("slice", "value"):
+        rounding = Rounding(unit=_TAIL * unit, floor=_TAIL * unit * typical_size(expected))
+        verdict = judge.verdict(site.place, actual, expected, mask, rounding)
     refuse_trend(verdict.entry, site, actual, expected, mask, precision, inherits=inherits)
     limit = _DRIFT["bfloat16" if precision.quantized else precision.dtype.name]
     limit *= _HEADROOM if site.place.kind != "result" or precision.quantized else 1

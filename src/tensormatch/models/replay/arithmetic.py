@@ -101,7 +101,7 @@ class Arithmetic:
         if not (self.nudge or self.saved) or name_of(func) not in _SOFTMAXES or not result.numel():
             return result
         top = args[0].amax(args[1], keepdim=True).abs().float()
-        size = self.saved + NUDGE * top.where(top < FILL, 0)
+        size = self.saved + 2 * NUDGE * top.where(top < FILL, 0)
         noise = self._nudged(torch.ones_like(top), 1.0) - 1
         return (result * (1 + size * noise)).to(result.dtype)
 
@@ -145,15 +145,14 @@ def _converted(root: nn.Module, convert: Convert) -> Iterator[None]:
         with _disable_current_modes():
             return convert(tensor)
 
-    # The model may write to its buffers, so those have to last. All are read before any module
-    # changes, because ``convert`` may look at the model.
-    modules = [m for m in root.modules() if not isinstance(m, torch.jit.ScriptModule)]
-    buffers = [{key: read(tensor) for key, tensor in m._buffers.items()} for m in modules]
     with ExitStack() as stack:
-        for module, converted in zip(modules, buffers, strict=True):
+        for module in root.modules():
             own = vars(module)
-            stack.callback(own.update, {key: own[key] for key in ("_parameters", "_buffers")})
-            own.update(_buffers=converted, _parameters=_Table(own["_parameters"], read))
+            if not isinstance(module, torch.jit.ScriptModule):
+                stack.callback(own.update, {key: own[key] for key in ("_parameters", "_buffers")})
+                # The model may write to its buffers, so those have to last.
+                own["_buffers"] = {key: read(tensor) for key, tensor in module._buffers.items()}
+                own["_parameters"] = _Table(module._parameters, read)
         yield
 
 

@@ -28,7 +28,7 @@ from tensormatch.models.matching.precision import FLOAT32, Precision, coarsest, 
 from tensormatch.models.matching.sites import Place, Site
 from tensormatch.models.replay import backward, partners, rechecking
 from tensormatch.models.replay.arithmetic import NUDGE
-from tensormatch.models.replay.precisions import HALF, ways_for
+from tensormatch.models.replay.precisions import HALF, Twins, ways_for
 from tensormatch.models.replay.rounds import Rounds, Ways
 from tensormatch.models.replay.running import Reference, Run
 from tensormatch.models.replay.visitors import Port
@@ -89,10 +89,11 @@ class _Checks:
         precision = precision_of(trace, own and dtype_of(own))
         self.port = Port(trace, precision, self.judge, any_order=request.any_order)
         self.input_type = request.reference.input_type(request.port)
+        self.twins: Twins = {}
 
     @property
     def ways(self) -> Ways:
-        return ways_for(self.reference, self.port.precision, self.input_type, self._buffer_types)
+        return ways_for(self.reference, self.port.precision, self.input_type, self.twins)
 
     def layers(self) -> Findings:
         """Reading every weight takes long, so a right port is first tried without their help."""
@@ -102,6 +103,9 @@ class _Checks:
         if self.port_root is not None and not self._is_right(run, rounds):
             by_names = self.port.partners
             self._pair(self._by_weights(run.sites))
+            if self.port.precision.is_half or self.port.precision.quantized:
+                self.twins = self._alike[1].twins
+                rounds.ways = self.ways
             paths = _order(run.sites)
             if any(by_names.get(path) != self.port.partners.get(path) for path in paths):
                 rounds = self._rounds(self.port, self.ways)
@@ -145,7 +149,7 @@ class _Checks:
             return
         if not any(site.sources for site in fine_sites(findings.sites, trace, precision)):
             return
-        ways = ways_for(self.reference, FLOAT32, self.input_type, dict)
+        ways = ways_for(self.reference, FLOAT32, self.input_type, {})
         port = replace(self.port, precision=FLOAT32)
         sites = Rounds(self.reference, port, ways, self.progress, precision.noise).settled().sites
         faults = Blame(sites, trace).faults(set(sites) - fine_sites(sites, trace, precision))
@@ -298,9 +302,6 @@ class _Checks:
         backwards = {other: path for path, other in paired.items()}
         of_port = rechecking.Alike(port, reference, backwards)
         return of_port, rechecking.Alike(reference, port, paired)
-
-    def _buffer_types(self) -> dict[torch.Tensor, torch.dtype]:
-        return {} if self.port_root is None else self._alike[1].types
 
     def _repeats(self, bare: Trace) -> bool:
         """Whether the run without hooks gave what the watched one did, to within the floors."""

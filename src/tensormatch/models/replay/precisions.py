@@ -1,6 +1,6 @@
 """Chooses the arithmetic of the reference's runs, from the precision of the port."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 
 import torch
@@ -14,12 +14,12 @@ from tensormatch.models.runtimes.torch_calls import float_type
 
 HALF = torch.float16, torch.bfloat16
 
-BufferTypes = Callable[[], Mapping[Tensor, torch.dtype]]
-"""Gives the type that the port has for each of the reference's buffers that it has too."""
+Twins = Mapping[Tensor, Tensor]
+"""The port's tensor for each of the reference's weights and buffers that it has too."""
 
 
 def ways_for(
-    reference: Reference, precision: Precision, inputs: torch.dtype | None, types: BufferTypes
+    reference: Reference, precision: Precision, inputs: torch.dtype | None, twins: Twins
 ) -> Ways:
     """The search runs the reference as it is, with its float inputs in the type ``inputs``.
 
@@ -29,7 +29,8 @@ def ways_for(
     root = reference.root
     own, dtype = float_type(root) or inputs, getattr(torch, precision.dtype.name)
     search, quantized = Arithmetic(inputs), precision.quantized
-    exact = Arithmetic(torch.float32, Tensor.float, wide=True) if own in HALF else None
+    unrounded = partial(_unrounded, twins)
+    exact = Arithmetic(torch.float32, unrounded, wide=True) if own in HALF else None
     if not (precision.is_half or quantized):
         narrower = partial(Tensor.to, dtype=dtype) if own not in (None, dtype) else None
         return Ways(search, [Arithmetic(dtype if narrower else inputs, narrower, nudge=NUDGE)])
@@ -39,7 +40,9 @@ def ways_for(
             if quantized and weight not in reference.unquantized:
                 weight = coded_weight(weight, quantized.bits)
             return weight.to(dtype)
-        return weight.to(types().get(weight, dtype if weight in statistics else weight.dtype))
+        if weight in twins:
+            return weight.to(twins[weight].dtype)
+        return weight.to(dtype) if weight in statistics else weight
 
     # A batch norm's statistics need the type of its weights. A table of angles must keep its own.
     statistics = {b for m in root.modules() if m._parameters for b in m._buffers.values()}
@@ -48,3 +51,11 @@ def ways_for(
     direct = noisy(dtype, nudge=nudge)
     simulated = noisy(torch.float32, wide=True, nudge=2 * precision.unit())
     return Ways(search, [direct, simulated], exact)
+
+
+def _unrounded(twins: Twins, weight: Tensor) -> Tensor:
+    """In float32, and with the digits that it has lost if it is the port's weight, rounded."""
+    twin = twins.get(weight, weight).detach().to(weight.device)
+    if twin.dtype == weight.dtype or not torch.equal(twin.to(weight.dtype), weight):
+        return weight.float()
+    return weight.float() + (twin.float() - weight.detach().float())

@@ -45,14 +45,15 @@ class Alike:
         self.usual = float_type(other.root)
         by_value = {other.fingerprint(tensor): tensor for tensor in _floats(other.root)}
         by_name = dict(self._namesakes())
-        self.types: dict[Tensor, torch.dtype] = {}
-        """The other model's type for each weight that it has too."""
+        self.twins: dict[Tensor, Tensor] = {}
+        """The other model's tensor for each weight that it has too."""
         for tensor in _floats(own.root):
             namesake = by_name.get(tensor)
             if namesake is not None and _is_same_weight(tensor, namesake, own, other):
-                self.types[tensor] = self._type_of(namesake, tensor)
+                self.twins[tensor] = namesake
             elif (found := by_value.get(own.fingerprint(tensor))) is not None:
-                self.types[tensor] = self._type_of(found, tensor)
+                self.twins[tensor] = found
+        self.types = {tensor: self._type_of(twin, tensor) for tensor, twin in self.twins.items()}
 
     def arithmetic(self, coded: Iterable[Tensor] = ()) -> Arithmetic:
         """``coded`` has the weights that the other model may have quantized."""
