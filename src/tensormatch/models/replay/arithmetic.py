@@ -95,15 +95,15 @@ class Arithmetic:
     def recomputed(self, func: Any, args: Any, result: Any) -> Any:
         """An operation's result, as the backward pass of a right port may have it.
 
-        Flash attention computes its softmax again, from a rounded log-sum and a rounded output. So
-        each row is off by a factor, and what the keys have in common no longer cancels.
+        Flash attention computes its softmax again, from rounded scores, and takes each row's sum
+        from a rounded output. What the keys have in common then no longer cancels.
         """
         if not (self.nudge or self.saved) or name_of(func) not in _SOFTMAXES or not result.numel():
             return result
         top = args[0].amax(args[1], keepdim=True).abs().float()
-        size = self.saved + 2 * NUDGE * top.where(top < FILL, 0)
-        noise = self._nudged(torch.ones_like(top), 1.0) - 1
-        return (result * (1 + size * noise)).to(result.dtype)
+        of_scores = 2 * NUDGE * top.where(top < FILL, 0)
+        rows, each = (self._nudged(torch.ones_like(x).float(), 1.0) - 1 for x in (top, result))
+        return (result * (1 + (self.saved + of_scores) * rows + of_scores * each)).to(result.dtype)
 
     def _nudged(self, tensor: Tensor, size: float) -> Tensor:
         """Drawing numbers takes longer than most layers do, so each draw is used many times."""
