@@ -173,6 +173,64 @@ def test_attributes_are_compared(op, domain, actual, expected, paths):
     assert failures("a.onnx", "e.onnx") == paths
 
 
+def run_at(opset, op, attributes, shape, is_shape_stated):
+    """Save a model of one node, and return what ONNX Runtime makes of it."""
+    inputs = {"x": normal(*shape).astype("f4")}
+    if op == "RoiAlign":
+        inputs |= {"boxes": np.array([[0, 0, 2, 2]], "f4"), "images": np.array([0])}
+    values = [
+        onnx.helper.make_tensor_value_info(
+            name,
+            onnx.helper.np_dtype_to_tensor_dtype(array.dtype),
+            array.shape if is_shape_stated else None,
+        )
+        for name, array in inputs.items()
+    ]
+    nodes = [make_node(op, list(inputs), ["y"], **attributes), make_node("Mul", "yw", ["z"])]
+    result = onnx.helper.make_tensor_value_info("z", onnx.TensorProto.FLOAT, None)
+    weight = onnx.numpy_helper.from_array(np.array([2], "f4"), "w")
+    graph = onnx.helper.make_graph(nodes, "graph", values, [result], [weight])
+    imports = [onnx.helper.make_opsetid("", opset)]
+    onnx.save(onnx.helper.make_model(graph, opset_imports=imports, ir_version=8), f"{opset}.onnx")
+    return onnxruntime.InferenceSession(f"{opset}.onnx").run(None, inputs)[0]
+
+
+@pytest.mark.parametrize(
+    ("op", "early", "late", "shape", "ok"),
+    [
+        ("Softmax", {}, {}, (2, 3, 4), False),
+        ("Softmax", {}, {}, (2, 3), True),
+        ("LogSoftmax", {"axis": 1}, {"axis": 1}, (2, 3, 4), False),
+        ("Hardmax", {"axis": -2}, {"axis": -2}, (2, 3, 4), False),
+        ("Softmax", {"axis": 1}, {"axis": 1}, (2, 3, 1, 1), True),
+        ("Softmax", {"axis": 2}, {}, (2, 3, 4), True),
+        ("Softmax", {"axis": -1}, {"axis": 1}, (2, 3, 4), False),
+        ("RoiAlign", {}, {}, (1, 2, 4, 4), False),
+        (
+            "RoiAlign",
+            {},
+            {"coordinate_transformation_mode": "output_half_pixel"},
+            (1, 2, 4, 4),
+            True,
+        ),
+        ("Tanh", {}, {}, (2, 3, 4), True),
+    ],
+)
+def test_an_operator_may_mean_something_else_in_another_opset(op, early, late, shape, ok):
+    results = run_at(11, op, early, shape, False), run_at(16, op, late, shape, True)
+    assert np.allclose(*results) == diff("11.onnx", "16.onnx").ok == ok
+    assert diff("16.onnx", "11.onnx").ok == ok
+    run_at(12, op, early, shape, True)
+    assert diff("11.onnx", "12.onnx").ok
+
+
+@pytest.mark.parametrize(("axis", "paths"), [(-1, set()), (1, {"y@axis"})])
+def test_a_softmax_of_unknown_rank_agrees_across_opsets_only_on_the_last_axis(axis, paths):
+    for opset in (11, 13):
+        run_at(opset, "Softmax", {"axis": axis}, (2, 3, 4), False)
+    assert failures("11.onnx", "13.onnx") == paths
+
+
 def test_another_operator_on_the_same_inputs_differs():
     for name, op in (("a.onnx", "Add"), ("e.onnx", "Sub")):
         write_onnx(name, {"w": normal(2, 2)}, [make_node(op, ["x", "w"], ["y"])])

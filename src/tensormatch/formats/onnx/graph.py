@@ -15,6 +15,7 @@ from tensormatch.core.view import View
 from tensormatch.formats.contents import Contents
 from tensormatch.formats.onnx.dequantizing import join
 from tensormatch.formats.onnx.nodes import Graph
+from tensormatch.formats.onnx.opsets import Opset
 from tensormatch.formats.onnx.weights import Origins
 from tensormatch.tensor.tensor_map import Operator
 
@@ -26,10 +27,10 @@ _KIND = onnx.AttributeProto
 _PLAIN = (_KIND.INT, _KIND.INTS, _KIND.FLOAT, _KIND.STRING, _KIND.STRINGS)
 
 
-def interpret(contents: Contents, nodes: list[Any], values: list[Any], outputs: list[str]) -> None:
+def interpret(contents: Contents, model: Any, nodes: list[Any]) -> None:
     """Join each quantized tensor to its scales, and mark the weights that have lost their names.
 
-    ``values`` are the graph's notes on its values, and ``outputs`` the names of its results.
+    ``nodes`` are those of the model's graph, and of the graphs and functions in it.
     """
     views, graph = dict(contents.views), Graph(nodes)
     for node in nodes:
@@ -38,7 +39,7 @@ def interpret(contents: Contents, nodes: list[Any], values: list[Any], outputs: 
             views.setdefault(str(node.output[0]), views[node.input[0]])
     joins = {name: joined for name in views if (joined := join(name, views, graph))}
     absorbed = {term for joined in joins.values() for term in joined.terms}
-    origins = Origins(graph, values, views)
+    origins = Origins(graph, model.graph.value_info, views)
     contents.views = {}
     for name, view in views.items():
         key = name
@@ -49,8 +50,9 @@ def interpret(contents: Contents, nodes: list[Any], values: list[Any], outputs: 
             continue
         contents.add(key, origins.described(name, key, view))
     coded = {name for name, joined in joins.items() if joined.terms}
-    contents.graphs[""] = _operators(nodes, coded, views)
-    contents.graphs[""]["graph.output"] = Operator("Outputs", (*outputs,), {}, 0)
+    contents.graphs[""] = _operators(nodes, Opset(model), coded, views)
+    outputs = tuple(output.name for output in model.graph.output)
+    contents.graphs[""]["graph.output"] = Operator("Outputs", outputs, {}, 0)
 
 
 def inner_graphs(node: Any) -> Iterator[tuple[str, Any]]:
@@ -60,7 +62,9 @@ def inner_graphs(node: Any) -> Iterator[tuple[str, Any]]:
             yield attribute.name, graph
 
 
-def _operators(nodes: list[Any], coded: set[str], views: dict[str, View]) -> dict[str, Operator]:
+def _operators(
+    nodes: list[Any], opset: Opset, coded: set[str], views: dict[str, View]
+) -> dict[str, Operator]:
     """What makes each value. ``coded`` names the constants that are read as decoded values."""
     operators: dict[str, Operator] = {}
     latest: dict[str, str] = {}  # Two branches may use one name, and the later gets a number.
@@ -70,7 +74,7 @@ def _operators(nodes: list[Any], coded: set[str], views: dict[str, View]) -> dic
             continue
         is_decoder = "Quantize" in node.op_type or node.op_type == "MatMulNBits"
         decodes = is_decoder and not coded.isdisjoint(node.input)
-        attributes = _attributes(node, _IN_VALUES if decodes else set())
+        attributes = _attributes(node, opset, _IN_VALUES if decodes else set())
         inputs = [latest.get(name, name) for name in node.input]
         inputs += [result.name for _, graph in inner_graphs(node) for result in graph.output]
         for position, name in enumerate(map(str, node.output)):
@@ -100,12 +104,12 @@ def _is_idle(node: Any, views: dict[str, View]) -> bool:
     return False
 
 
-def _attributes(node: Any, left_out: set[str]) -> dict[str, Any]:
+def _attributes(node: Any, opset: Opset, left_out: set[str]) -> dict[str, Any]:
     """A node's attributes, with the defaults of those that it omits."""
     stated = {each.name: _plain(each) for each in node.attribute}
     if node.domain == "ai.onnx.ml":  # The reader adds these arrays as tensors.
         left_out = left_out | {each.name for each in node.attribute if each.ints or each.floats}
-    attributes = _defaults(node.op_type, node.domain) | stated
+    attributes = opset.restated(node, _defaults(node.op_type, node.domain), stated)
     return {name: value for name, value in attributes.items() if name not in left_out}
 
 

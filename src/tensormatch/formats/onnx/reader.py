@@ -46,8 +46,7 @@ def read(location: Location) -> Contents:
             nodes = list(reader.add_graph(message.graph, ""))
             for function in message.functions:
                 nodes += reader.add_nodes(function.node, function.name)
-            outputs = [output.name for output in message.graph.output]
-            interpret(reader.contents, nodes, message.graph.value_info, outputs)
+            interpret(reader.contents, message, nodes)
     for name, ranges in reader.ranges.items():
         refuse_overlap(reader.external[name], [(*at, key) for at, key in ranges.items()])
     return reader.contents
