@@ -80,7 +80,7 @@ def read_json(source: Source, what: str) -> dict[str, Any]:
     return parse_json(source, read_whole(source, what), what)
 
 
-def parse_any_json(source: Source, text: bytes | str, what: str) -> Any:
+def parse_any_json(source: Labeled, text: bytes | str, what: str) -> Any:
     """Parse JSON. A repeated name is refused, since parsers disagree on its meaning."""
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -99,7 +99,7 @@ def parse_any_json(source: Source, text: bytes | str, what: str) -> Any:
     return parsed
 
 
-def _require_few_values(source: Source, text: Any, what: str) -> None:
+def _require_few_values(source: Labeled, text: Any, what: str) -> None:
     """Refuse JSON whose values would fill the memory: each takes many times its size in text."""
     marks = ",[{" if isinstance(text, str) else b",[{"
     if len(text) > limits.JSON_VALUES < sum(map(text.count, marks)):

@@ -5,9 +5,7 @@ The `safetensors` package would copy each tensor whole, and cannot give NumPy ev
 
 import json
 import math
-import re
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +28,6 @@ from tensormatch.formats.limits import HEADER_BYTES, require_small
 from tensormatch.formats.location import Location
 
 _METADATA = "__metadata__"
-_SETTINGS = re.compile(r"config|lora_adapter_metadata")
-"""The entries of the metadata in which libraries keep a model's settings, as JSON."""
 _NAMES = {
     "BOOL": "bool",
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
@@ -63,10 +59,6 @@ def read(location: Location) -> Contents:
         raise source.error("the header's metadata is not all text")
     manifest_text = contents.metadata.pop(manifest.MARK, None)
     notes = manifest.read_manifest(source, manifest_text)["tensors"] if manifest_text else {}
-    for name, text in contents.metadata.items():
-        if _SETTINGS.fullmatch(name):
-            with suppress(Error):  # Then it is plain text.
-                contents.configs[f"{name}.json"] = parse_json(source, text, name)
     ranges = []
     for key, entry in header.items():
         view, stop = _tensor(source, start, key, entry)

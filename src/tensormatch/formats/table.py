@@ -20,6 +20,7 @@ from tensormatch.formats.location import Location
 from tensormatch.formats.onnx.wire import looks_like_onnx
 from tensormatch.formats.quantized.joining import join_weights
 from tensormatch.formats.text.arrays import is_text_array
+from tensormatch.formats.text.metadata import add_stated_numbers
 from tensormatch.formats.unreadable import is_unreadable
 
 Test = Callable[[Location], bool]
@@ -57,6 +58,7 @@ class Format:
         if self.extra:
             library(location, self.extra.module, self.extra.name)
         contents: Contents = resolve_name(f"{__package__}.{self.reader}")(location)
+        add_stated_numbers(contents)
         try:
             if location.config:
                 contents.configs[""] = location.config

@@ -2,10 +2,14 @@ import json
 import random
 from pathlib import Path
 
+import h5py
 import numpy as np
+import onnx
 import pytest
 import transformers
+from formats.writers import write_onnx
 from pairing.conventions.models import LLAMA, diff, failures, write_folder, write_model
+from safetensors.numpy import save_file
 
 import tensormatch as tm
 from tensormatch.cli import main
@@ -400,7 +404,49 @@ def test_an_adapters_settings_in_its_weights_file():
         metadata = {"lora_adapter_metadata": json.dumps({"unet.lora_alpha": alpha}), "config": name}
         tm.save({"w": np.ones(2)}, f"{name}.safetensors", metadata=metadata)
     differing = failures("a.safetensors", "e.safetensors")
-    assert differing == {"lora_adapter_metadata.json.unet.lora_alpha"}
+    assert differing == {"__metadata__.json.lora_adapter_metadata.unet.lora_alpha"}
+
+
+def with_metadata(name, suffix, metadata):
+    path, tensors = f"{name}/model.{suffix}", {"w": np.ones(2)}
+    Path(name).mkdir()
+    if suffix == "safetensors":
+        save_file(tensors, path, metadata)
+    elif suffix == "onnx":
+        write_onnx(path, tensors)
+        onnx.helper.set_model_props(model := onnx.load(path), metadata)
+        onnx.save(model, path)
+    else:
+        with h5py.File(path, "w") as file:
+            file.update(tensors)
+            file.attrs.update(metadata)
+    return path
+
+
+@pytest.mark.parametrize("suffix", ["safetensors", "onnx", "h5"])
+@pytest.mark.parametrize(
+    ("actual", "expected", "ok"),
+    [
+        ("8", "16", False),
+        ("16", "16.0", True),
+        ("None", "16", False),
+        ("False", "true", False),
+        ("True", "true", True),
+        ("inf", "1e-5", False),
+        ("1,2", "[1, 3]", False),
+        ("(1, 2)", "[1, 2]", True),
+        ("{'q': 8}", '{"q": 16}', False),
+        ("{'q': 8}", '{"k": 4, "q": 8}', True),
+        ("run 1", "run 2", True),
+        ("(" * 999, "1if", True),
+    ],
+    ids=lambda value: str(value)[:9],
+)
+def test_numbers_in_text_metadata(suffix, actual, expected, ok):
+    one = with_metadata("a", suffix, {"lora_alpha": actual, "rank": "4", "ss_started_at": "1.5"})
+    other = with_metadata("e", suffix, {"lora_alpha": expected, "ss_started_at": "2.5"})
+    assert diff(one, other).ok == diff("a", "e").ok == ok
+    assert diff(one, other, exclude="*.lora_alpha").ok and diff(one, other, exclude="config").ok
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,8 @@ from tensormatch.formats.io.source import Source
 YAML = (".yaml", ".yml")
 SUFFIXES = (".json", *YAML)
 STAMP = re.compile(
-    r"(.*_)?(version_*|date|timestamp|commit)|created|(created|saved|exported|updated)_(at|on|by)"
+    r"(.*_)?(version_*|date|timestamp|commit)|created|(created|saved|exported|updated)_(on|by)"
+    r"|(.*_)?(created|saved|exported|updated|converted|started|finished)_at"
 )
 """The keys that tell when and by what a file was written."""
 PLACE = re.compile(r"(.*_)?(path|filepath|dir|host|hostname)")

@@ -47,7 +47,7 @@ class Setting:
             return NotImplemented
         if self.value is None or other.value is None:  # Null, false and zero all mean off.
             return not (self.value or other.value)
-        return _is_same(self.value, other.value)
+        return bool(self.value == other.value) or _is_same(self.value, other.value)
 
     def faces(self, other: "Setting") -> bool:
         """A section is compared by its entries, or else whole with a value that has none of them.

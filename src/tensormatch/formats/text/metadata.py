@@ -1,0 +1,45 @@
+"""The numbers that a file keeps in its text metadata, such as an adapter's alpha, as settings."""
+
+import ast
+import json
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from tensormatch.core.errors import Error
+from tensormatch.formats.contents import Contents, parse_any_json
+
+_KEY = "__metadata__.json"
+_READ_ELSEWHERE = ("general.architecture", "keras_version", "recording")
+"""Each of these entries marks metadata that has a reader of its own."""
+_OF_TORCHAO = "_tensor_data_names"
+"""An entry with this text tells how one tensor is stored, which shows in its values."""
+_LONGEST_LITERAL = 1 << 16
+
+
+def add_stated_numbers(contents: Contents) -> None:
+    """Add the entries of the metadata that are more than text, as one file of settings."""
+    if contents.metadata.keys().isdisjoint(_READ_ELSEWHERE) and (stated := dict(_stated(contents))):
+        contents.configs[_KEY] = stated
+
+
+def _stated(contents: Contents) -> Iterator[tuple[str, Any]]:
+    for name, text in contents.metadata.items():
+        value = text if _OF_TORCHAO in text else _parsed(contents, name, text)
+        items = value if isinstance(value, list) else [value]
+        if not all(isinstance(item, str) for item in items):
+            yield name, value
+
+
+def _parsed(contents: Contents, name: str, text: str) -> Any:
+    """The value that JSON or Python's `str` turned into ``text``; else ``text``."""
+    with suppress(Error):
+        return parse_any_json(contents, text, name)
+    with suppress(ValueError):
+        return float(text)
+    if len(text) <= _LONGEST_LITERAL:
+        failures = ValueError, TypeError, SyntaxError, MemoryError, RecursionError, OverflowError
+        with suppress(*failures), warnings.catch_warnings(action="ignore"):
+            return json.loads(json.dumps(ast.literal_eval(text)))
+    return text
