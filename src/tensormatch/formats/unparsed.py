@@ -39,6 +39,7 @@ _TOKENIZER = re.compile(
     | ([0-9a-f]+_)?(tokenizer|spiece|spm|sentencepiece).*\.model.*
     | ([0-9a-f]+_)?(tokenizer(_config)?|vocab(ulary|-src|-tgt)?|merges|tekken)\.(json|txt)
     | (added_tokens|special_tokens_map|normalizer)\.json | chat_template\.(json|jinja)
+    | additional_chat_templates\..*\.jinja
     """,
     re.IGNORECASE | re.VERBOSE,
 )

@@ -1,5 +1,6 @@
 import json
 import shutil
+from itertools import permutations
 from pathlib import Path
 
 import gguf
@@ -205,6 +206,7 @@ def write_gguf(path, change):
     [
         (lambda tokens, _: tokens.pop(5), "tokens"),
         (lambda _, special: special.merges.pop(), "merges"),
+        (lambda _, special: setattr(special, "chat_template", "{{ b }}"), "chat_template"),
         (lambda _, special: special.special_token_ids.update(eos=0), "eos_token"),
         (lambda _, special: special.add_special_token.update(bos=False), "add_bos_token"),
     ],
@@ -217,3 +219,25 @@ def test_ggufs_tokenizer(change, name):
     assert failures("wrong.gguf", "e") == failures("e", "wrong.gguf") == {f"tokenizer.{name}"}
     assert len(failures("wrong.gguf", "right.gguf")) == 1
     assert diff("wrong.gguf", "right.gguf", exclude="tokenizer").ok
+
+
+def test_a_gguf_file_may_gain_a_chat_template_but_not_lose_it():
+    write_gguf("right.gguf", lambda *_: None)
+    write_gguf("lost.gguf", lambda _, special: setattr(special, "chat_template", None))
+    Path("e/tokenizer.json").unlink()
+    for original in ("e", "right.gguf"):
+        assert failures("lost.gguf", original) == {"tokenizer.chat_template"}
+        assert diff(original, "lost.gguf").ok
+
+
+def test_named_chat_templates_in_each_form():
+    named = {"default": "{{ a }}\r\n{{ b }}\n", "tool-use": "{{ tools }}\n", "rag": "{{ c }}"}
+    state("e", chat_template=[{"name": name, "template": text} for name, text in named.items()])
+    write_folder("saved", {}, WEIGHTS)
+    transformers.PreTrainedTokenizerFast.from_pretrained("e").save_pretrained("saved")
+    write_gguf("right.gguf", lambda *_: None)
+    assert all(diff(*pair).ok for pair in permutations(["e", "saved", "right.gguf"], 2))
+    shutil.copytree("saved", "copy")
+    Path("saved/additional_chat_templates/tool-use.jinja").write_text("{{ other }}")
+    for original in ("e", "copy", "right.gguf"):
+        assert failures("saved", original) == {"tokenizer.chat_template.tool_use"}

@@ -16,6 +16,7 @@ from tensormatch.formats.location import CONFIG, Location
 from tensormatch.formats.raw import read_dump, trtexec_name
 from tensormatch.formats.table import FORMATS, RAW, TEXT, UNREADABLE, Format, recognize
 from tensormatch.formats.text.arrays import read_in_folder
+from tensormatch.formats.text.tokenizers import TEMPLATES
 from tensormatch.formats.unparsed import Bytes, add_unparsed, is_left_out, is_text
 
 _DOCUMENTS = re.compile(r".*\.(json|jinja|md|txt|ya?ml|py|model)|LICENSE", re.IGNORECASE)
@@ -145,7 +146,9 @@ def _read_entry(entry: Location, kind: str, needs_hints: bool) -> Entry:
     if format is UNREADABLE and not is_text(entry.file):
         contents.add("", Bytes(entry.file))
     else:
-        add_unparsed(contents, entry.name, entry.file, key="")
+        is_named_template = os.path.basename(os.path.dirname(entry.path)) == TEMPLATES
+        name = f"{TEMPLATES}.{entry.name}" if is_named_template else entry.name
+        add_unparsed(contents, name, entry.file, key="")
     if is_left_out(entry.name) and _DOCUMENTS.fullmatch(entry.name):
         contents.skipped.clear()
     return Entry(contents, kind)

@@ -12,15 +12,17 @@ from tensormatch.formats.io.source import Source
 
 _CONFIGS = ("tokenizer_config.json", "special_tokens_map.json")
 FAST, _ADDED, _TEMPLATE = "tokenizer.json", "added_tokens.json", "chat_template.jinja"
-MERGED = (*_CONFIGS, FAST, _ADDED, _TEMPLATE)
+_PROCESSORS_TEMPLATE = "chat_template.json"
+TEMPLATES = "additional_chat_templates"
+"""The subfolder with a file for each named chat template."""
+MERGED = (*_CONFIGS, FAST, _ADDED, _TEMPLATE, _PROCESSORS_TEMPLATE, TEMPLATES)
 """The files among which versions of Transformers move what they state."""
 _OPTION = re.compile(
-    r".*_token|do_.*|add_prefix_space|legacy|strip_accents|tokenize_chinese_chars|chat_template"
+    r".*_token|do_.*|add_prefix_space|legacy|strip_accents|tokenize_chinese_chars"
     r"|split_special_tokens|padding_side|truncation_side"
 )
 _NO_LIMIT = 1e20
 """Transformers saves a length above this as a placeholder, when it was given none."""
-_PROCESSORS_TEMPLATE = "chat_template.json"
 _OVERRULED_BY = {"lowercase": "do_lower_case", "handle_chinese_chars": "tokenize_chinese_chars"}
 _MARKS_SPACES = ("Prepend", "Replace", "Strip", "Metaspace", "WhitespaceSplit")
 """Versions build SentencePiece's handling of spaces from different ones of these steps."""
@@ -46,15 +48,7 @@ class Tokenizer:
 
 def read_tokenizer(files: Mapping[str, Source]) -> Tokenizer:
     """The tokenizer that Transformers would load from a folder with these files."""
-    found, config = Tokenizer(), dict[str, Any]()
-    for name in filter(files.__contains__, _CONFIGS):
-        stated = {k: v for k, v in read_json(files[name], name).items() if v is not None}
-        # The map is the older file. It overrules only a config of its own age.
-        config = stated | config if "added_tokens_decoder" in config else config | stated
-    if _TEMPLATE in files:
-        config["chat_template"] = "\n".join(_lines(files[_TEMPLATE]))
-    elif _PROCESSORS_TEMPLATE in files:
-        config = read_json(files[_PROCESSORS_TEMPLATE], _PROCESSORS_TEMPLATE) | config
+    found, config = Tokenizer(), _config(files)
     with next(iter(files.values())).parsing("the tokenizer beside it"):
         added = [
             {"id": at, **token} for at, token in config.get("added_tokens_decoder", {}).items()
@@ -85,6 +79,32 @@ def read_tokenizer(files: Mapping[str, Source]) -> Tokenizer:
             if token["content"] not in reset
         }
     return found
+
+
+def read_templates(files: Mapping[str, Source]) -> dict[str, str]:
+    """The chat templates that Transformers would load, by their names."""
+    stated = _config(files).get("chat_template")
+    if _TEMPLATE in files:
+        stated = "\n".join(_lines(files[_TEMPLATE]))
+    elif stated is None and _PROCESSORS_TEMPLATE in files:
+        stated = read_json(files[_PROCESSORS_TEMPLATE], _PROCESSORS_TEMPLATE).get("chat_template")
+    with next(iter(files.values())).parsing("the chat template beside it"):
+        if isinstance(stated, list):
+            stated = {each["name"]: each["template"] for each in stated}
+        found = {"default": stated} if isinstance(stated, str) else dict(stated or {})
+    for name in files:
+        if name.startswith(TEMPLATES):
+            found[name.split(".", 1)[1].removesuffix(".jinja")] = "\n".join(_lines(files[name]))
+    return {str(name): str(text) for name, text in found.items()}
+
+
+def _config(files: Mapping[str, Source]) -> dict[str, Any]:
+    config: dict[str, Any] = {}
+    for name in filter(files.__contains__, _CONFIGS):
+        stated = {k: v for k, v in read_json(files[name], name).items() if v is not None}
+        # The map is the older file. It overrules only a config of its own age.
+        config = stated | config if "added_tokens_decoder" in config else config | stated
+    return config
 
 
 def content_of(name: str, source: Source) -> Any:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from tensormatch.formats.text.tokenizers import (
     Tokenizer,
     content_of,
     digest,
+    read_templates,
     read_tokenizer,
 )
 from tensormatch.pairing.conventions.setting import Setting
@@ -32,6 +34,8 @@ _NEMO_PREFIX = re.compile(r"^[0-9a-f]+_")
 """It is new at every save."""
 _COPIED = ("gpt2", "llama", "t5", "bert")
 """GGUF's kinds of tokenizer whose tokens are the original's."""
+_GGUF_TEMPLATE = re.compile(r"tokenizer\.chat_template(\.(?P<name>.+))?")
+_NO_NAME = re.compile(r"[^A-Za-z0-9]")
 _FILLER = re.compile(r"\[PAD\d+\]")
 """llama.cpp's converter fills a vocabulary up to the size of the embedding."""
 
@@ -50,25 +54,51 @@ def by_folder(loaded: Mapping[str, "TensorMap"]) -> dict[str, Files]:
 
 
 def paired_tokenizers(actual: Files, expected: Files) -> Iterator[tuple[Setting, Setting]]:
-    if _GGUF in actual and _GGUF in expected:
-        stated = _of_two_ggufs(read_entries(actual[_GGUF]), read_entries(expected[_GGUF]))
-    elif _GGUF in actual:
-        stated = _of_gguf(read_entries(actual[_GGUF]), expected)
-    elif _GGUF in expected:
-        stated = (
-            (n, one, other) for n, other, one in _of_gguf(read_entries(expected[_GGUF]), actual)
-        )
+    own, wanted = (read_entries(at[_GGUF]) if _GGUF in at else None for at in (actual, expected))
+    if own is not None:
+        stated = _of_gguf(own, expected) if wanted is None else _of_two_ggufs(own, wanted)
+    elif wanted is not None:
+        stated = ((name, one, other) for name, other, one in _of_gguf(wanted, actual))
     else:
         stated = _of_folders(actual, expected)
+    # A GGUF file without a tokenizer, such as an adapter, uses another file's.
+    has_tokenizer = own is None or any(key.startswith("tokenizer.") for key in own)
+    if has_tokenizer and (own or wanted):
+        stated = chain(stated, _of_templates(_templates(actual, own), _templates(expected, wanted)))
     for name, one, other in stated:
         yield Setting(name, name, one), Setting(name, name, other)
+
+
+def _templates(files: Files, entries: dict[str, Any] | None = None) -> dict[str, list[str]]:
+    """The lines of each chat template, under GGUF's name for it. ``entries`` are a GGUF file's."""
+    if entries is None:
+        texts = read_templates(files)
+    else:
+        keys = filter(None, map(_GGUF_TEMPLATE.fullmatch, entries))
+        texts = {key["name"] or "default": str(entries[key.string]) for key in keys}
+    return {
+        "chat_template" if name == "default" else f"chat_template.{_NO_NAME.sub('_', name)}": (
+            text.removeprefix("\ufeff").replace("\r\n", "\n").rstrip("\n").split("\n")
+        )
+        for name, text in texts.items()
+    }
+
+
+def _of_templates(actual: dict[str, list[str]], expected: dict[str, list[str]]) -> Stated:
+    """A template may be gained, but no default stands in for a lost one."""
+    for name, lines in expected.items():
+        sides = (
+            {f"line {at}": line for at, line in enumerate(side, 1)}
+            for side in (actual.get(name, ()), lines)
+        )
+        yield _first_difference(name, *sides)
 
 
 def _of_folders(actual: Files, expected: Files) -> Stated:
     shared = sorted(actual.keys() & expected.keys())
     changed = [name for name in shared if digest(actual[name]) != digest(expected[name])]
     for name in changed:
-        if name not in MERGED:
+        if not name.startswith(MERGED):
             yield _first_difference(
                 name, *(content_of(name, at[name]) for at in (actual, expected))
             )
@@ -82,9 +112,8 @@ def _of_folders(actual: Files, expected: Files) -> Stated:
         yield _of_tokens(own, wanted, (own.keys() - one.special) | wanted.keys())
     else:
         yield _of_tokens(own, wanted, own.keys() & wanted.keys())
-    if "chat_template" in other.settings:  # No default stands in for a lost one.
-        one.settings.setdefault("chat_template", None)
     yield from _of_tables(one, other)
+    yield from _of_templates(_templates(actual), _templates(expected))
 
 
 def _of_tables(one: Tokenizer, other: Tokenizer) -> Stated:
@@ -109,10 +138,10 @@ def _of_tables(one: Tokenizer, other: Tokenizer) -> Stated:
 
 
 def _of_two_ggufs(actual: dict[str, Any], expected: dict[str, Any]) -> Stated:
-    """Their lists. The single values are among the model's settings."""
+    """Their lists, except the templates' names. Single values are among the model's settings."""
     for key, wanted in expected.items():
         is_list = isinstance(wanted, list) and isinstance(actual.get(key), list)
-        if is_list and key.startswith("tokenizer."):
+        if is_list and key.startswith("tokenizer.") and key != "tokenizer.chat_templates":
             yield _first_difference(key.removeprefix("tokenizer."), actual[key], wanted)
 
 

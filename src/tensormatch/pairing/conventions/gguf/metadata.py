@@ -253,6 +253,8 @@ class Metadata:
 
 
 def _is_no_remark(setting: Setting) -> bool:
+    if setting.name.startswith("tokenizer.chat_template"):  # It is compared with the tokenizer.
+        return False
     return not isinstance(setting.value, str) or setting.name.startswith("tokenizer.")
 
 
