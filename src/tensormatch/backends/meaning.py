@@ -1,6 +1,7 @@
 """What an array's values mean, where ``__array__`` drops it: a unit, a palette, a scale."""
 
 import re
+import sys
 from collections.abc import Callable, Sequence
 from enum import Enum
 from functools import lru_cache
@@ -54,8 +55,8 @@ def meaning_of(array: Any) -> Members | None:
         return _of_xarray(array)
     if is_instance(array, "flax.nnx", "Variable"):
         return _of_variable(array)
-    if kind.__name__ == "PRNGKeyArray":  # JAX's key, whose dtype names its generator.
-        return array_extras({"generator": str(array.dtype)}, "")
+    if kind.__name__ == "PRNGKeyArray":
+        return key_extras(sys.modules["jax"].random.key_impl(array))
     if is_self_contained(array) or isinstance(array, np.memmap):
         return stated_members(array)
     if hasattr(kind, "chunks"):
@@ -73,6 +74,11 @@ def array_extras(attributes: dict[str, Any], form: str) -> Members | None:
         and not (bare in _ORIGINS and isinstance(held, str | None))
     ]
     return Members(extras=extras, form=form) if extras or form else None
+
+
+def key_extras(generator: object) -> Members:
+    """What tells one of JAX's random keys from another with the same bits."""
+    return Members(extras=[("@generator", str(generator))])
 
 
 def torchao_extras(attributes: dict[str, Any], is_tensor: Callable[[Any], bool]) -> Members | None:

@@ -1,11 +1,13 @@
 """Orbax, Zarr and Flax's msgpack, from their own writers."""
 
 import os
+import pickle
 import shutil
 import sys
 from pathlib import Path
 
 import flax.serialization
+import jax
 import jax.numpy as jnp
 import ml_dtypes
 import msgpack
@@ -186,3 +188,16 @@ def test_what_was_put_into_the_folder_counts(write, name):
         Path(folder, name).parent.mkdir(exist_ok=True)
         np.save(Path(folder, name), np.full(2, value))
     assert len(not_matching("a", "b")) == 1
+
+
+def save_pickle(path, state):
+    Path(path).write_bytes(pickle.dumps(state))
+
+
+@pytest.mark.parametrize("save", [save_orbax, save_pickle])
+def test_a_stored_random_key_keeps_its_generator(save):
+    one, other = ({"rng": {"key": jax.random.key(0, impl=name)}} for name in ("rbg", "unsafe_rbg"))
+    save("one", one), save("other", other), save_pickle("pickled", one)
+    assert not_matching("one", "other") == not_matching("one", other) == {"rng.key@generator"}
+    assert not not_matching("one", one) and not not_matching("one", "pickled")
+    assert not not_matching("one", jax.tree.map(jax.random.key_data, one))

@@ -11,6 +11,7 @@ from tensormatch.formats.location import Location
 from tensormatch.formats.table import RAW, recognize
 
 _TREE, _DATABASE, _STRINGS = "_METADATA", "manifest.ocdbt", "_strings.json"
+_NOTES = "array_metadatas"
 _AGGREGATE = "checkpoint"
 """The msgpack file in which early versions kept small leaves."""
 _OWN = re.compile(
@@ -69,7 +70,18 @@ def _read_tree(folder: Location) -> Contents:
             contents.add(key, array_in_database(manifest, key, version, complete))
         else:
             contents.add(key, array_in(_below(folder, key), complete))
+    _add_generators(contents, folder)
     return contents
+
+
+def _add_generators(contents: Contents, folder: Location) -> None:
+    """Add the generator of each random key, which each process notes beside its arrays."""
+    notes = folder.child(_NOTES)
+    for name in notes.names if _NOTES in folder.names else ():
+        with notes.parsing(name):
+            for array in (each["array_metadata"] for each in _json(notes, name)[_NOTES]):
+                if generator := (array.get("ext_metadata") or {}).get("random_key_impl"):
+                    contents.add_auxiliary(f"{array['param_name']}@generator", "str", generator)
 
 
 def _leaves(described: dict[str, Any]) -> Iterator[tuple[str, str, bool]]:

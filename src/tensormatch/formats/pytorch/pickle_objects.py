@@ -11,7 +11,7 @@ from fractions import Fraction
 from pathlib import PurePosixPath
 from typing import Any
 
-from tensormatch.backends.meaning import array_extras
+from tensormatch.backends.meaning import array_extras, key_extras
 from tensormatch.backends.members import (
     MODULE_PARTS,
     OBJECT,
@@ -74,8 +74,6 @@ def simplified(value: Any, depth: int = 0) -> Any:
         return [*args[0], *value.items] if args and args[0] else value.items
     if maker in ("builtins.range", "builtins.xrange") and not range(*args)[_LONGEST_RANGE:]:
         return list(range(*args))
-    if maker.endswith(".PRNGKeyArray") and maker.startswith("jax"):
-        return value.state["_base_array"]
     return value
 
 
@@ -107,6 +105,9 @@ def members_of(call: Call) -> Members:
         return (tensor_extras(call) or Members())._replace(items=[("", call.args[0])])
     if call.maker.startswith("torch._tensor._rebuild_from_type"):
         return _wrapper_members(call)
+    if call.maker.endswith(".PRNGKeyArray") and call.maker.startswith("jax"):
+        *_, name, _tag = call.state["_impl"].args
+        return key_extras(name)._replace(items=[("", call.state["_base_array"])])
     # What a partial returns has it as an argument. Protocol 2 passes keywords to a class that way.
     if call.maker == "functools.partial" and not isinstance(call.args[0], type(call)):
         parts = zip(("func", "args", "keywords"), call.state, strict=False)
