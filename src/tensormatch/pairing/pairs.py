@@ -60,6 +60,13 @@ def pair_up(actual_operand: Any, expected_operand: Any, selection: Selection) ->
 
         applied = apply_map(selection.map, actual, expected)
         actual, expected, notes = applied.actual, applied.expected, notes + applied.notes
+    if actual_walk.files and expected_walk.files and actual.keys() != expected.keys():
+        from tensormatch.pairing.conventions.unsaved import add_tied_heads, dropped_positions
+
+        notes += add_tied_heads(walks, actual, expected)
+        for path in dropped_positions(actual_walk, actual, expected):
+            del expected[path]
+            not_compared |= {path: "buffer that loading makes"} if selection.selects(path) else {}
     if actual.keys() != expected.keys():
         while _open_lists(actual, expected) | _open_lists(expected, actual):
             pass
@@ -77,6 +84,8 @@ def pair_up(actual_operand: Any, expected_operand: Any, selection: Selection) ->
         settings = pair_settings(*walks, selection)
         known_paths += [path for setting in settings for path in setting.paths]
         notes += add_settings(settings, actual, expected, selection)
+        for setting in settings:
+            not_compared.pop(setting.path, None)
         not_compared |= lone_settings(*walks, selection)
     if selection.include and (pattern := selection.include.idle(known_paths)) is not None:
         raise Error(f"the pattern {pattern!r} of include matches no path")

@@ -109,6 +109,59 @@ def test_the_config_must_say_how_codes_are_stored(format, bits, said_format, sai
     assert reason in str(report) and not report.ok if reason else report.ok
 
 
+@pytest.mark.parametrize(
+    ("config", "ok"),
+    [
+        (fp8()[1], False),
+        (q.fp8_rows(WEIGHT).config, False),
+        (q.gptq(WEIGHT).config, False),
+        (q.method("bitsandbytes", load_in_8bit=True), False),
+        (q.method("fp8", dequantize=True), True),
+        (q.method("compressed-tensors", kv_cache_scheme=STATIC), True),
+        (q.method("modelopt", quant_algo=None, kv_cache_quant_algo="FP8"), True),
+        ({"quantization": {"group_size": 32, "bits": 4}}, True),
+    ],
+)
+def test_a_dequantized_folder_must_drop_its_scheme(config, ok):
+    written("original", {"fc.weight": WEIGHT}, {})
+    model = written("model", {"fc.weight": WEIGHT}, config)
+    for original in ("original", "original/model.safetensors"):
+        report = tm.compare(model, tm.load(original))
+        assert report.ok == ok == ("no weight is stored so" not in str(report))
+        assert "not compared" not in str(report)
+    assert not not_matching("model", "model")
+    assert not not_matching("model", "original", exclude="config")
+
+
+@pytest.mark.parametrize(("status", "ok"), [("frozen", True), ("compressed", False)])
+def test_plain_weights_with_scales_are_not_compressed(status, ok):
+    tensors, config = fp8(None, quantization_status=status)
+    plain = {f"{i}.fc.weight": WEIGHT.clone() for i in range(2)}
+    model = written("model", tensors | plain, config)
+    assert tm.compare(model, written("original", plain, {})).ok == ok
+
+
+@pytest.mark.parametrize(
+    ("architecture", "ignore", "stored", "ok"),
+    [
+        ("LlamaForCausalLM", [], "", False),
+        ("LlamaForCausalLM", ["re:.*gate$", "embed"], "", False),
+        ("LlamaForCausalLM", ["lm_head"], "", True),
+        ("LlamaForCausalLM", ["re:.*lm_head"], "", True),
+        ("LlamaModel", [], "", True),
+        ("WhisperForConditionalGeneration", ["proj_out"], "", True),
+        ("WhisperForConditionalGeneration", ["proj_out"], "proj_out", True),
+    ],
+)
+def test_a_tied_output_layer_must_be_ignored(architecture, ignore, stored, ok):
+    tensors, config = fp8(ignore=ignore)
+    plain = {f"{name}.weight": q.weights(10, 128) for name in ("embed", *stored.split())}
+    config |= {"architectures": [architecture], "vocab_size": 10}
+    original = {f"{i}.fc.weight": WEIGHT for i in range(2)} | plain
+    report = tm.compare(written("model", tensors | plain, config), original, check_dtype=False)
+    assert report.ok == ok == ("quantizes lm_head too" not in str(report))
+
+
 def test_a_static_scheme_needs_its_scales():
     assert against_the_original(*fp8(STATIC | {"dynamic": True})).ok
     tensors, config = fp8(kv_cache_scheme=STATIC)

@@ -7,7 +7,7 @@ own, only what all of them say counts.
 
 from collections.abc import Iterator, Mapping
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 
 from tensormatch.core.boxes import Shape, leading
 from tensormatch.core.paths import last_key, parent_of
@@ -15,9 +15,11 @@ from tensormatch.core.quantization import Flaw
 from tensormatch.core.quantized.affine import Affine
 from tensormatch.core.view import View
 from tensormatch.formats.quantized.compressed_tensors import PACKS
-from tensormatch.formats.quantized.targets import Entries, misstated
+from tensormatch.formats.quantized.targets import Entries, misstated, tied_head
 from tensormatch.formats.quantized.weights import Settings, config_groups, own_settings
 
+UNFOLLOWED = "quantization that no weight follows"
+"""The kind of a config's scheme in a folder that was dequantized."""
 _EXCLUSIONS = (
     *("ignore", "ignored_layers", "exclude_modules"),
     *("modules_to_not_convert", "llm_int8_skip_modules"),
@@ -74,9 +76,12 @@ class Expectations:
             found += [partial(_unusable, *scale) for scale in self.scales.get(owner, {}).items()]
         return tuple(found)
 
-    def shared_flaws(self, views: Mapping[str, View]) -> tuple[Flaw, ...]:
+    def shared_flaws(self, views: Mapping[str, View], config: Settings) -> tuple[Flaw, ...]:
         """The first layer that is not stored as the config says. It spoils the whole model."""
-        return tuple(islice(misstated(self.targets, self.excluded, views), 1))
+        layers = misstated(self.targets, self.excluded, views)
+        return tuple(
+            islice(chain(layers, tied_head(self.targets, self.excluded, views, config)), 1)
+        )
 
     def _contradictions(self, key: str, parts: Affine) -> Iterator[str]:
         module, is_layer = parent_of(key), last_key(key) == "weight"
@@ -117,6 +122,14 @@ class Expectations:
         """Whether every layer's settings say this, in one of its ``spellings``."""
         says = [any(each.get(k) is v for k, v in spellings.items()) for each in self.options]
         return bool(says) and all(says)
+
+
+def needs_parts(settings: Settings) -> bool:
+    """Whether a loader takes the weights to be quantized. MLX's looks at what each layer has."""
+    if settings.get("quant_method") == "compressed-tensors":  # It may concern only the caches.
+        return any(each.get("weights") for each in config_groups(settings))
+    is_off = settings.get("dequantize") or not settings.get("quant_algo", True)
+    return settings.get("quant_method") != "mlx" and not is_off
 
 
 def _is_static(scheme: object) -> bool:

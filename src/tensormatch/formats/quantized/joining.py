@@ -17,7 +17,7 @@ from tensormatch.core.view import View
 from tensormatch.formats.contents import Contents, read_json
 from tensormatch.formats.location import Hints, Location
 from tensormatch.formats.quantized import bitsandbytes, compressed_tensors, floats, gptq, mlx
-from tensormatch.formats.quantized.flaws import Expectations
+from tensormatch.formats.quantized.flaws import UNFOLLOWED, Expectations, needs_parts
 from tensormatch.formats.quantized.torchao import join_flattened
 from tensormatch.formats.quantized.weights import Settings, Weight, replace_parts
 
@@ -79,7 +79,10 @@ def join_weights(contents: Contents, folder: Location) -> None:
         if _OF_ACTIVATIONS.fullmatch(key):
             contents.set_aside(key, RUN_TIME)
     with folder.parsing("the quantization config"):
-        _note_flaws(contents, settings)
+        _note_flaws(contents, settings, folder.config)
+        if _is_dequantized(contents, settings):
+            flaw = f"{_method(settings)}, but no weight is stored so"
+            contents.add_auxiliary("config.quantization_config", UNFOLLOWED, flaw)
 
 
 def quantized_folder(path: str, keys: Iterable[str]) -> str | None:
@@ -162,10 +165,23 @@ def _view(
             raise contents.error(f"the quantized weight {stored.key!r}: {error}") from error
 
 
-def _note_flaws(contents: Contents, settings: Settings) -> None:
+def _is_dequantized(contents: Contents, settings: Settings) -> bool:
+    """Whether a loader would look for quantized weights, and find none at all."""
+    if contents.format not in ("safetensors", "pytorch") or not needs_parts(settings):
+        return False
+    has_wrappers = any(holder.form == "wrapper" for holder in contents.holders.values())
+    # compressed-tensors can save plain weights with the scales by which it rounds them as it runs.
+    status = settings.get("quantization_status")
+    is_plain = settings.get("format") == "dense" or status != "compressed"
+    has_scales = is_plain and any(key.endswith("weight_scale") for key in contents.auxiliary)
+    has_codes = any(view.quantization for view in contents.views.values())
+    return not (has_codes or has_scales or has_wrappers)
+
+
+def _note_flaws(contents: Contents, settings: Settings, config: Settings) -> None:
     run_time = [key for key, kind in contents.skipped.items() if kind == RUN_TIME]
     expectations = Expectations(settings, {key: contents.auxiliary[key] for key in run_time})
-    shared = expectations.shared_flaws(contents.views)
+    shared = expectations.shared_flaws(contents.views, config)
     for key, view in contents.views.items():
         if isinstance(view, Dequantized) and (
             flaws := expectations.flaws(key, view.parts) + shared

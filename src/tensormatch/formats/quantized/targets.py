@@ -5,15 +5,17 @@ other may mean every layer that has its last word in its name, and a name's firs
 """
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set
 from contextlib import suppress
 from itertools import product
 
 from tensormatch.core.paths import last_key, parent_of
 from tensormatch.core.quantized.affine import Dequantized
 from tensormatch.core.view import View
+from tensormatch.formats.quantized.weights import Settings
 
 _WORD = re.compile(r"(?<!\\)[A-Za-z_]\w*\$?")
+_HAS_HEAD = re.compile("ForCausalLM|ForConditionalGeneration|LMHeadModel")
 
 
 class Entries:
@@ -32,12 +34,12 @@ class Entries:
     def __contains__(self, layer: str) -> bool:
         return layer in self.names or any(_fits(pattern, layer) for pattern in self.patterns)
 
-    def may_mean(self, layers: Mapping[str, View]) -> set[str]:
+    def may_mean(self, layers: Set[str]) -> set[str]:
         """The ``layers`` that the names and patterns may stand for."""
         if not self.is_understood:
             return set(layers)
-        renamed = {(last_key(name), _block(name)) for name in self.names - layers.keys()}
-        found, words = self.names & layers.keys(), set[str]()
+        renamed = {(last_key(name), _block(name)) for name in self.names - layers}
+        found, words = self.names.intersection(layers), set[str]()
         for pattern in self.patterns:
             found |= (fitting := {layer for layer in layers if _fits(pattern, layer)})
             for choice in () if fitting else pattern.pattern.split("|"):
@@ -54,13 +56,13 @@ def misstated(targets: Entries, excluded: Entries, views: Mapping[str, View]) ->
     layers = {parent_of(key): view for key, view in views.items() if last_key(key) == "weight"}
     quantized = [name for name, view in layers.items() if isinstance(view, Dequantized)]
     roles, names = set(map(_role, quantized)), {*map(last_key, quantized), "lm_head"}
-    spared = excluded.may_mean(layers)
+    spared = excluded.may_mean(layers.keys())
     for name, view in layers.items():
         if isinstance(view, Dequantized) or len(view.shape) != 2 or name in spared:
             continue
         # Only its name tells that a layer is linear.
         if name.endswith("lm_head"):
-            is_linear = not any("Head" in each for each in excluded.classes)
+            is_linear = not _spares_head(excluded)
         elif excluded.classes:
             is_linear = _role(name) in roles
         else:
@@ -69,9 +71,30 @@ def misstated(targets: Entries, excluded: Entries, views: Mapping[str, View]) ->
         if is_linear and is_target and not last_key(name).isdigit():
             yield f"has a config that quantizes {name} too, which is stored unquantized"
     if not targets.classes and (targets.names or targets.patterns):
-        taken = targets.may_mean(layers)
+        taken = targets.may_mean(layers.keys())
         for name in (name for name in quantized if name not in taken):
             yield f"has a config whose targets omit {name}, which is stored quantized"
+
+
+def tied_head(
+    targets: Entries, excluded: Entries, views: Mapping[str, View], config: Settings
+) -> Iterator[str]:
+    """The fault of a config that quantizes an output layer for which nothing is stored."""
+    own = {**config, **(config.get("text_config") or {})}
+    layers = {last_key(parent_of(key)) for key in views}
+    size = own.get("vocab_size")
+    tables = [view for view in views.values() if len(view.shape) == 2 and view.shape[0] == size]
+    has_head = _HAS_HEAD.search(str(config.get("architectures")))
+    is_stored = "lm_head" in layers or len(tables) > 1
+    # An entry for a layer that is not stored may be the output layer's, under another name.
+    is_spared = not layers.issuperset(map(last_key, excluded.names)) or _spares_head(excluded)
+    is_target = "Linear" in targets.classes or "lm_head" in targets
+    if has_head and is_target and not (is_stored or is_spared or excluded.may_mean({"lm_head"})):
+        yield "has a config that quantizes lm_head too, which is tied and has no scales"
+
+
+def _spares_head(excluded: Entries) -> bool:
+    return any("Head" in each for each in excluded.classes)
 
 
 def _block(layer: str) -> str:

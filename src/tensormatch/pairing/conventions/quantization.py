@@ -1,10 +1,15 @@
 """The settings in which two quantized models can differ, though their weights are equal."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from tensormatch.core.paths import joined
+from tensormatch.formats.quantized.flaws import UNFOLLOWED
 from tensormatch.formats.quantized.weights import config_groups
 from tensormatch.pairing.conventions.setting import Setting
+
+if TYPE_CHECKING:
+    from tensormatch.tensor.tensor_map import TensorMap
 
 _OF_WEIGHTS = ("quant_method", "bits", "weight_block_size", "weights")
 _IF_STATED = ("activation_scheme", "activation_scale_ub", "quant_algo", "llm_int8_threshold")
@@ -23,6 +28,24 @@ def paired_schemes(
         if name in other and name not in _OF_WEIGHTS and (one[name] or other[name]):
             key = f"quantization_config.{name}"
             yield Setting(key, key, one[name]), Setting(key, key, other[name])
+
+
+def unfollowed_schemes(
+    actual: Mapping[str, "TensorMap"], expected: Mapping[str, "TensorMap"]
+) -> Iterator[tuple[str, Setting, Setting]]:
+    """The schemes that dequantized folders still state. Each matches only the same fault."""
+    one, other = (
+        {
+            joined(root, key): file.auxiliary[key]
+            for root, file in files.items()
+            for key, kind in file.skipped.items()
+            if kind == UNFOLLOWED
+        }
+        for files in (actual, expected)
+    )
+    name = "quantization_config"
+    for path in one | other:
+        yield path, Setting(name, name, one.get(path)), Setting(name, name, other.get(path))
 
 
 def _schemes(config: Mapping[str, Any]) -> dict[str, Any]:

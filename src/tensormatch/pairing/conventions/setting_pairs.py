@@ -14,7 +14,7 @@ from tensormatch.pairing.conventions.config import Config
 from tensormatch.pairing.conventions.gguf import metadata
 from tensormatch.pairing.conventions.onnx.nodes import paired_nodes
 from tensormatch.pairing.conventions.other_settings import settings_in
-from tensormatch.pairing.conventions.quantization import paired_schemes
+from tensormatch.pairing.conventions.quantization import paired_schemes, unfollowed_schemes
 from tensormatch.pairing.conventions.setting import Setting
 from tensormatch.pairing.conventions.tokenizers import by_folder, paired_tokenizers
 from tensormatch.pairing.selection import Selection
@@ -75,6 +75,8 @@ def pair_settings(actual: Walk, expected: Walk, selection: Selection) -> list[Se
     for root, one, other in _facing(_models(actual.files), _models(expected.files), selection):
         compare = _of_other_files if _is_file(root) else _of_models
         pairs += compare(root, one, other, selection)
+    for path, own, wanted in unfollowed_schemes(actual.files, expected.files):
+        pairs.append(SettingPair(path, own, wanted, ("config",)))
     for root, graph, partner in _facing(_graphs(actual.files), _graphs(expected.files), selection):
         for path, own, wanted in paired_nodes(graph, partner):
             pairs.append(SettingPair(joined(root, path), own, wanted))
