@@ -125,11 +125,14 @@ class Expectations:
 
 
 def needs_parts(settings: Settings) -> bool:
-    """Whether a loader takes the weights to be quantized. MLX's looks at what each layer has."""
+    """Whether a loader takes the weights to be quantized.
+
+    MLX looks at what each layer has, and Transformers' FP8 layer also runs with a wider weight.
+    """
     if settings.get("quant_method") == "compressed-tensors":  # It may concern only the caches.
         return any(each.get("weights") for each in config_groups(settings))
     is_off = settings.get("dequantize") or not settings.get("quant_algo", True)
-    return settings.get("quant_method") != "mlx" and not is_off
+    return settings.get("quant_method") not in ("mlx", "fp8") and not is_off
 
 
 def _is_static(scheme: object) -> bool:
