@@ -87,3 +87,13 @@ def test_float8_codes_may_lean_only_by_a_rounded_scale():
     assert tm.check_kernel(codes, reference, **setup).ok
     report = failure(lambda x: codes(x.float(), 1.03), reference, **setup)
     assert "too small on average" in report.clues[0].text
+
+
+def test_chance_among_many_values_is_not_taken_for_a_tie():
+    def two_passes(x):
+        return (x - x.mean(-1, True)) * torch.rsqrt(x.var(-1, correction=0, keepdim=True) + 1e-5)
+
+    def fused(x):
+        return torch.nn.functional.layer_norm(x, x.shape[-1:])
+
+    assert tm.check_kernel(fused, two_passes, {"x": "R N"}, {"R": [64], "N": [1024]}).ok

@@ -86,9 +86,13 @@ class _Splits:
             swaps = swaps & (np.minimum(*(np.abs(result - x) for x in self._first)) < _SAME * gap)
         self._swaps = swaps
 
+    @property
+    def seen(self) -> bool:
+        return self._swaps is not None and bool(self._swaps.any())
+
     def miscounted(self, actual: np.ndarray) -> np.ndarray | bool:
         """The tied values whose sum the kernel has changed."""
-        if self._swaps is None or not self._swaps.any():
+        if self._swaps is None or not self.seen:
             return False
         growth = self._growth(actual, self._moved)
         least = _UNBALANCED * np.abs(growth).sum()
@@ -116,7 +120,7 @@ class Choices:
         self._step = unit * (np.abs(exact) + root_mean_square(exact))
         self._squares, self._pairs = np.zeros(exact.shape), 0
         self._errors = np.zeros(())
-        self._splits = _Splits(exact, self._step)
+        self.splits = _Splits(exact, self._step)
         self._barred: np.ndarray | bool = False
         """The values that get no room."""
 
@@ -134,8 +138,8 @@ class Choices:
 
     def add_fine(self, one: np.ndarray, other: np.ndarray) -> None:
         """Take in the results for two opposite nudges of a few float32 roundings."""
-        self._splits.add(one, other)
-        self._barred = self._splits.miscounted(self._actual)
+        self.splits.add(one, other)
+        self._barred = self.splits.miscounted(self._actual)
         moves = np.abs(one - self.exact), np.abs(other - self.exact)
         # Two nudges that lead to one place, as a test for equality does, show no sensitivity.
         smooth = np.minimum(np.minimum(*moves), np.abs(one - other))
@@ -222,7 +226,6 @@ def explore(
 ) -> None:
     """Add pairs of nudged results to ``choices``, for as long as they may explain more."""
     fewest, last_gain = unexplained(choices), 0
-    least_pairs = 2 * _SMOOTH_PAIRS if coarse else _SMOOTH_PAIRS
     for pair in range(1, _MOST_PAIRS + 1):
         results = draw(2 * pair - 2), draw(2 * pair - 1)
         for path, each in choices.items():
@@ -234,6 +237,9 @@ def explore(
             fewest, last_gain = left, pair
         hopeful = any(each.jumps and each.unexplained() for each in choices.values())
         patience = _PATIENCE * (4 if left <= _FEW else 1)
+        # Among thousands of smooth values, a few repeat their first moves by chance.
+        is_doubtful = coarse or any(each.splits.seen for each in choices.values())
+        least_pairs = 2 * _SMOOTH_PAIRS if is_doubtful else _SMOOTH_PAIRS
         if pair >= least_pairs and (not hopeful or pair >= last_gain + patience):
             return
 
