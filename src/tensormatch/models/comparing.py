@@ -1,6 +1,7 @@
 """The functions that users call. `docs/models.md` describes them."""
 
 import os
+from collections.abc import Mapping
 from typing import Any, Unpack
 
 from tensormatch.check.options import Keywords, parse
@@ -13,7 +14,7 @@ from tensormatch.models.request import NO_MODULES, Recheck, Request, Side
 from tensormatch.models.runtimes import trace_of
 from tensormatch.models.traces.recordings import is_recording
 from tensormatch.models.traces.store import store_in
-from tensormatch.models.traces.trace import Trace
+from tensormatch.models.traces.trace import Slot, Trace
 from tensormatch.report.layers import ModelReport
 from tensormatch.tensor.tensor_map import TensorMap
 
@@ -101,7 +102,7 @@ def _replayed(request: Request, port: Trace) -> Findings:
 
 def _against_a_record(request: Request) -> Findings:
     port, reference = request.run_port(), trace_of(*request.reference, request.store, "expected")
-    hooks_matter = _hooks_matter(port)
+    watched = port.outputs
     if port.unobserved is not None:
         port.outputs = port.unobserved.outputs
     findings = recorded.compare(port, reference, request.judge, request.any_order)
@@ -110,7 +111,7 @@ def _against_a_record(request: Request) -> Findings:
         from tensormatch.models.replay import guiding  # It imports PyTorch.
 
         guided = guiding.compare(request, reference, findings)
-        if guided and (guided.faults or not hooks_matter):
+        if guided and (guided.faults or not _hooks_matter(watched or {}, port.outputs or {})):
             return guided
     may_flip = port.choices and port.has_modules and not request.judge.options.has_criterion
     if findings.faults and may_flip and reference.has_modules:
@@ -118,11 +119,8 @@ def _against_a_record(request: Request) -> Findings:
     return findings
 
 
-def _hooks_matter(port: Trace) -> bool:
-    """Whether a quantized port's run without hooks gave other outputs."""
-    if not port.quantized or port.unobserved is None:
-        return False
-    watched, bare = port.outputs or {}, port.unobserved.outputs or {}
+def _hooks_matter(watched: Mapping[str, Slot], bare: Mapping[str, Slot]) -> bool:
+    """Whether a port's run without hooks gave other outputs."""
     pairs = ((slot.value.view, bare[part].value.view) for part, slot in watched.items())
     return watched.keys() != bare.keys() or not all(are_identical(*pair) for pair in pairs)
 

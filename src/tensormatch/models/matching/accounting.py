@@ -46,17 +46,14 @@ def require_accounted(sites: Sequence[Site], port: Trace, judge: Judge) -> None:
         if match and match.layout and end.is_public and isinstance(match.layout.picked, tuple):
             _refuse(end, f"{match.value.origin} has its values in another order")
             return
-        own = {end.place.key.part, str(end.place)} | (set() if place else _RESULTS)
-        if not (match or made in sound) and (origin := _meant_as(end, sites)):
-            _refuse(end, f"{origin} is an earlier value, as if the last step were left out")
-            return
-        for value in (spare if match else port.values) if end.is_public else ():
-            if value.origin not in own or _is_named(value, sites):
-                continue
-            if not match or _contradicts(value.view, match.value.view, end, judge):
-                _refuse(end, f"{value.origin!r} is named as the result, but does not match it")
+        is_lost = not (match or made in sound)
+        for value in _meant_as(end, sites, port, is_first=not place, is_lost=is_lost):
+            if not match or (
+                value in spare and _contradicts(value.view, match.value.view, end, judge)
+            ):
+                _refuse(end, _not_the_result(value, sites))
                 return
-        if match or made in sound:
+        if not is_lost:
             continue
         like = [made] if place else lost
         sizes, names = {site.size for site in like}, {str(site.place) for site in like}
@@ -112,26 +109,40 @@ def require_like_other_layers(sites: Sequence[Site], port: Trace, judge: Judge) 
                 return
 
 
-def _meant_as(end: Site, sites: Sequence[Site]) -> str | None:
-    """The value that stands for a result, though it matches a site on the way there.
+def _meant_as(
+    end: Site, sites: Sequence[Site], port: Trace, is_first: bool, is_lost: bool
+) -> list[Value]:
+    """The values that stand for a result.
 
-    It has the result's name. Or it lacks only what follows the last module, such as a cap on the
-    logits, and is not named after that module.
+    They have its key. Or they are not named after a module, and either have a usual name of results
+    or lack only what follows the last module, such as a cap on the logits.
     """
+    if not end.is_public:
+        return []
+    keyed = [value for value in port.values if value.origin in (end.place.key.part, str(end.place))]
+    if not is_first:
+        return keyed
+    values = [value for value in port.values if value.origin in _RESULTS]
     inner = [site for site in sites if site.place.kind == "output"]
     last = max((place for place, site in enumerate(inner) if site.match), default=None)
-    if last is None or not end.is_public:
-        return None
-    names = {end.place.key.part, str(end.place)}
-    values = (site.match.value for site in inner if site.match and not site.firm)
-    if named := next((value.origin for value in values if value.origin in names), None):
-        return named
-    site, module = inner[last], inner[last].place.key.module
-    is_last = all(encloses(each.place.key.module, module) for each in inner[last:])
-    is_first = end is next(each for each in sites if each.is_public)
-    if site.match and is_last and is_first and site.shape == end.shape:
-        return None if _is_named(site.match.value, inner) else site.match.value.origin
-    return None
+    if is_lost and last is not None:
+        site, module = inner[last], inner[last].place.key.module
+        is_last = all(encloses(each.place.key.module, module) for each in inner[last:])
+        values += [site.match.value] if site.match and is_last and site.shape == end.shape else []
+    named = {site.match.value for site in sites if site.firm and site.match}
+    return keyed + [value for value in values if value not in named]
+
+
+def _not_the_result(value: Value, sites: Sequence[Site]) -> str:
+    """Why a value cannot be the result, and the name under which a mapping may end with it."""
+    inner = (site for site in sites if site.place.kind == "output")
+    site = next((site for site in inner if site.match and site.match.value is value), None)
+    if site is None:
+        return f"{value.origin!r} is named as the result, but does not match it"
+    reason = f"{value.origin!r} is the output of {site.place}, as if the last step were left out"
+    if site.firm or site.place.key.call > 1:  # A name stands for a module's first call.
+        return reason
+    return f"{reason}; to end there on purpose, name it {site.place.key.module!r}"
 
 
 def _contradicts(named: View, matched: View, end: Site, judge: Judge) -> bool:
@@ -141,10 +152,6 @@ def _contradicts(named: View, matched: View, end: Site, judge: Judge) -> bool:
     rounding = Rounding(unit=FLOAT32.unit(named.dtype, matched.dtype))
     mask = judge.mask(end.place.key, end.shape) if named.shape == end.shape else None
     return not judge.verdict(end.place, named, matched, mask, rounding).passed
-
-
-def _is_named(value: Value, sites: Sequence[Site]) -> bool:
-    return any(site.firm and site.match and site.match.value is value for site in sites)
 
 
 def _is_as_wide(shape: Shape, end: Shape, others: set[Shape]) -> bool:
