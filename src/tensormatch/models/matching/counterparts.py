@@ -117,8 +117,16 @@ class Counterparts:
             for value in chain(whole, self._following(wanted, cursor)):
                 if best and best.score < _NEAR:
                     break
-                best = best_of([best, *self.pool.within(wanted, value)])
+                best = best_of([best, *filter(self._is_credible, self.pool.within(wanted, value))])
         return best if best and best.score < RELATED else None
+
+    def _is_credible(self, part: Match) -> bool:
+        """Of the many channels in a mapping, some few resemble any others by chance."""
+        if self.trace.outputs is not None or part.score < _NEAR:
+            return True
+        assert part.layout and part.layout.via and part.layout.picked
+        channels = len(part.layout.picked)
+        return channels >= FEW or channels * FEW > part.layout.via[1]
 
     def as_last_token(self, wanted: Wanted) -> Match | None:
         """As `by_value`, but among values that hold one token only."""
@@ -159,12 +167,22 @@ class Counterparts:
 
 
 def mutual(sites: Sequence[Site], score: Callable[[Site], Match | None]) -> set[Place]:
-    """The sites that are the nearest, or as near as any, to the value that is nearest to them."""
+    """The sites that are the nearest, or as near as any, to the value that is nearest to them.
+
+    A part that is not near also competes with the sites that take the whole value: one pixel
+    resembles the mean of a few.
+    """
     found = {site: match for site in sites if (match := score(site)) and not site.follows}
-    best: dict[tuple[Value, int], float] = defaultdict(lambda: math.inf)
-    for match in found.values():
+    best: dict[tuple[Value, int] | Value, float] = defaultdict(lambda: math.inf)
+    for site, match in found.items():
         best[match.part] = min(best[match.part], match.score)
-    return {site.place for site, match in found.items() if match.score <= _TIED * best[match.part]}
+        if match.value.view.size == site.size:
+            best[match.value] = min(best[match.value], max(match.score, _NEAR))
+    return {
+        site.place
+        for site, match in found.items()
+        if match.score <= _TIED * min(best[match.part], best[match.value])
+    }
 
 
 def _can_face(wanted: Wanted, value: Value) -> bool:
