@@ -1,7 +1,11 @@
 """Mappings of tensors that were saved from a port."""
 
+import copy
+import re
+
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import tensormatch as tm
@@ -29,3 +33,119 @@ def test_a_dump_that_ends_before_a_softmax_is_told_which_name_to_use(last, recor
     assert tm.compare_models({"h": hidden, "head": logits}, expected, x).ok
     report = tm.compare_models({"h": hidden, "logits": torch.randn(4, 20)}, expected, x)
     assert not report.ok and "name it" not in str(report)
+
+
+EVERYTHING, BLOCKS, NORMS = ".", r"layers\.\d$|logits", "norm$|logits"
+
+
+def language_model(family, seed, **settings):
+    """A float32 model, its copy in bfloat16, and tokens."""
+    torch.manual_seed(seed)
+    config = getattr(transformers, f"{family}Config")(
+        vocab_size=256,
+        hidden_size=128,
+        intermediate_size=256,
+        num_hidden_layers=3,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        initializer_range=0.05,
+        **settings,
+    )
+    model = getattr(transformers, f"{family}ForCausalLM")(config).eval()
+    port = copy.deepcopy(model)
+    for parameter in port.parameters():
+        parameter.data = parameter.data.bfloat16()
+    return port, model, torch.randint(256, (2, 24))
+
+
+def mixtral(seed):
+    return language_model("Mixtral", seed, num_local_experts=4)
+
+
+def dumped(port, tokens, pattern=EVERYTHING):
+    values = (value for key, value in tm.record(port, tokens).items() if re.search(pattern, key))
+    return {f"t{place}": value for place, value in enumerate(values)}
+
+
+def choices(model, tokens, layer):
+    return tm.record(model, tokens)[f"model.layers.{layer}.mlp.gate:2"].data
+
+
+def flips(port, model, tokens, layer):
+    """Whether some token has other experts, and whether some has them in another order."""
+    own, right = (choices(each, tokens, layer) for each in (port, model))
+    return not torch.equal(own.sort().values, right.sort().values), not torch.equal(own, right)
+
+
+def mixtral_with(layer, wanted):
+    """The first whose choices in one layer are as wanted, and in earlier ones are right."""
+    found = (mixtral(seed) for seed in range(40))
+    kinds = [(False, False)] * layer + [wanted]
+    return next(m for m in found if all(flips(*m, at) == kind for at, kind in enumerate(kinds)))
+
+
+@pytest.mark.parametrize("layer", [0, 1])
+def test_a_flipped_expert_is_an_error_and_no_modules_fault(layer):
+    port, model, tokens = mixtral_with(layer, (True, True))
+    recording = tm.record(model, tokens)
+    for pattern in EVERYTHING, BLOCKS, NORMS:
+        dump = dumped(port, tokens, pattern)
+        with pytest.raises(tm.Error, match=f"past model.layers.{layer}.mlp.gate:2: .* nearly tie"):
+            tm.compare_models(dump, recording, tokens)
+    assert tm.compare_models(dump, model, tokens).ok
+
+
+@pytest.mark.parametrize("reordered", [False, True])
+def test_near_ties_excuse_no_fault_in_other_tokens(reordered):
+    port, model, tokens = mixtral_with(0, (False, reordered))
+    recording, experts = tm.record(model, tokens), port.model.layers[1].mlp.experts
+    experts.down_proj.data = experts.down_proj.data[[1, 0, 2, 3]]
+    for pattern in EVERYTHING, BLOCKS:
+        [faulty] = tm.compare_models(dumped(port, tokens, pattern), recording, tokens).faulty
+        assert faulty.startswith("model.layers.1")
+
+
+def test_a_later_value_with_as_large_an_error_does_not_clear_a_wrong_one():
+    port, model, tokens = mixtral_with(0, (False, False))
+    port.model.layers[1].self_attn.scaling *= 1.3
+    report = tm.compare_models(dumped(port, tokens), tm.record(model, tokens), tokens)
+    assert report.faulty == ["model.layers.1.self_attn.o_proj"]
+
+
+@pytest.mark.parametrize(("module", "pattern"), [("", BLOCKS), (".input_layernorm", NORMS)])
+def test_half_precision_explains_no_factor_of_one_percent(module, pattern):
+    port, model, tokens = language_model("Llama", 0)
+    recording, path = tm.record(model, tokens), f"model.layers.1{module}"
+    assert tm.compare_models(dumped(port, tokens, pattern), recording, tokens).ok
+    port.get_submodule(path).register_forward_hook(lambda module, args, output: output * 1.01)
+    report = tm.compare_models(dumped(port, tokens, pattern), recording, tokens)
+    assert report.faulty == [path] and "1.01 times" in report.reason
+
+
+def test_a_cache_does_not_clear_a_wrong_layer():
+    port, model, tokens = language_model("Llama", 0)
+    port.model.layers[2].mlp.down_proj.weight.data *= 1.5
+    report = tm.compare_models(dumped(port, tokens), tm.record(model, tokens), tokens)
+    assert report.faulty == ["model.layers.2.mlp.down_proj"]
+    assert "nothing like" not in report.reason
+
+
+def test_a_part_of_a_layer_does_not_stand_for_a_later_one_that_it_resembles():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 32, 3), nn.AdaptiveAvgPool2d(1), nn.Conv2d(32, 5, 1))
+    x = torch.randn(2, 3, 4, 4) + 2
+    dump = {"features": model[0](x).detach(), "y": model(x).detach()}
+    assert tm.compare_models(dump, tm.record(model, x), x).ok
+    assert tm.compare_models({"features": dump["features"]}, tm.record(model, x), x).ok
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+def test_a_wrong_part_of_a_narrow_fused_value_is_found(recorded):
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(3)), nn.Linear(8, 50))
+    x = torch.randn(4, 10, 8)
+    expected = tm.record(model, x) if recorded else model
+    first, second, third = (model[: depth + 1](x).detach() for depth in range(3))
+    for factor, faulty in (1, []), (1.5, ["2"]):
+        dump = {"fused": torch.cat([first, second, third * factor], -1)}
+        assert tm.compare_models(dump, expected, x).faulty == faulty

@@ -116,6 +116,12 @@ def _against_a_record(request: Request) -> Findings:
     may_flip = port.choices and port.has_modules and not request.judge.options.has_criterion
     if findings.faults and may_flip and reference.has_modules:
         return _excusing_flips(request, reference, findings)
+    if findings.tie and request.port.root is None:
+        raise Error(
+            f"actual cannot be compared past {findings.tie.place}: it first differs in tokens "
+            "whose scores nearly tie there, so rounding may have flipped a choice of expert; give "
+            "expected as a PyTorch module, which follows such choices, or run both in float32"
+        )
     return findings
 
 

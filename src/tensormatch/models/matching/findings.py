@@ -23,6 +23,8 @@ class Findings:
     """Whether each error is a module's own, and not also what it inherits."""
     flips: int = 0
     """How many of the port's choices the reference followed against its own."""
+    tie: Site | None = None
+    """The reference's choice whose near ties explain the first fault, if it was not replayed."""
     unchecked: str | None = None
     """Why half precision was not rechecked in float32, if it was not."""
     notes: list[str] = field(default_factory=list)
