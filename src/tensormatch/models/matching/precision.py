@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensormatch.check.criteria.baseline import Rounding
 from tensormatch.check.criteria.tolerances import sum_rounding
 from tensormatch.core.dtypes import DTYPES, DType
 from tensormatch.core.sampling import sample_points
@@ -93,6 +94,11 @@ def typical_size(view: View) -> float:
     sizes = abs(_some_of(view))
     sizes = sizes[(sizes > 0) & (sizes < FILL)]
     return float(np.median(sizes)) if len(sizes) else 0.0
+
+
+def rounding_at(expected: View, unit: float) -> Rounding:
+    """A relative error of ``unit``, and as much of the typical size for the smaller values."""
+    return Rounding(unit=unit, floor=unit * typical_size(expected))
 
 
 @np.errstate(invalid="ignore")

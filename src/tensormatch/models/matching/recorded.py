@@ -4,19 +4,12 @@ Errors then accumulate, so only the first fault can be found. Noise grows by sma
 fault is a jump: each value may have a few times the error of those before it.
 """
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from itertools import accumulate, takewhile
-from operator import mul
+from itertools import takewhile
 from typing import NamedTuple
 
-import numpy as np
-
-from tensormatch.check.criteria.baseline import Rounding
-from tensormatch.core.boxes import Shape
-from tensormatch.core.dtypes import DTYPES
-from tensormatch.core.view import ArrayView, View
+from tensormatch.core.view import View
 from tensormatch.models.matching.accounting import (
     require_accounted,
     require_last_step,
@@ -27,21 +20,22 @@ from tensormatch.models.matching.counterparts import FEW, Counterparts, mutual, 
 from tensormatch.models.matching.findings import Findings, names_of
 from tensormatch.models.matching.judging import Judge, are_identical
 from tensormatch.models.matching.layouts import PLAIN
-from tensormatch.models.matching.lookup import Match, Wanted, kind_of
+from tensormatch.models.matching.lookup import Match, Wanted
 from tensormatch.models.matching.mixed import SAVED_FINE, before_hidden_products
 from tensormatch.models.matching.precision import (
     FLOAT32,
     Precision,
     before_rounding,
     precision_of,
-    typical_size,
+    rounding_at,
 )
 from tensormatch.models.matching.sites import Kind, Place, Site, Verdict, last_token
+from tensormatch.models.matching.ties import tie_behind
 from tensormatch.models.matching.trends import carries, refuse_trend
 from tensormatch.models.traces.keys import Key, lineage
 from tensormatch.models.traces.recordings import events
 from tensormatch.models.traces.samples import Sample
-from tensormatch.models.traces.trace import Quantized, Slot, Trace, Value
+from tensormatch.models.traces.trace import Slot, Trace, Value
 from tensormatch.report.words import number
 
 _JUMP = 3.0
@@ -103,7 +97,7 @@ def compare(
     precisions = defaultdict(lambda: precision, precisions)
     may_flip = bool(port.choices) or not port.has_modules
     units = _judge_in_order(views, judge, precisions, inherits=not guidance, may_flip=may_flip)
-    tie = _tie_behind(views, units, judge)
+    tie = tie_behind(views, units, judge)
     require_like_other_layers(sites, port, judge)
     if port.outputs is None or reference.outputs is None:
         results = port if port.outputs is None else Trace(values=_results(port))
@@ -274,15 +268,12 @@ def _verdict(
     assert site.match is not None
     mask = judge.mask(site.place.key, site.shape)
     actual = site.match.facing(site.shape)
-    verdict = judge.verdict(site.place, actual, expected, mask, _rounding(expected, unit))
+    verdict = judge.verdict(site.place, actual, expected, mask, rounding_at(expected, unit))
     margin = verdict.entry.margin
     if precision.is_half and margin and not margin.passed and margin.test in ("slice", "value"):
-        roomier = _rounding(expected, _TAIL * unit)
+        roomier = rounding_at(expected, _TAIL * unit)
         verdict = judge.verdict(site.place, actual, expected, mask, roomier)
-    # Half precision rounds each weight by itself, as codes do, so it explains no common factor.
-    half = Quantized(bits=16) if precision.is_half and inherits else None
-    coded = precision._replace(quantized=precision.quantized or half)
-    refuse_trend(verdict.entry, site, actual, expected, mask, coded, inherits=inherits)
+    refuse_trend(verdict.entry, site, actual, expected, mask, precision, inherits=inherits)
     limit = _DRIFT["bfloat16" if precision.quantized else precision.dtype.name]
     limit *= _HEADROOM if site.place.kind != "result" or precision.quantized else 1
     error = verdict.entry.rel_l2 or 0.0
@@ -290,81 +281,6 @@ def _verdict(
         verdict.entry.agreement = None
         verdict.entry.fail("values", f"its relative L2 error has drifted to {number(error)}")
     return verdict
-
-
-def _rounding(expected: View, unit: float) -> Rounding:
-    return Rounding(unit=unit, floor=unit * typical_size(expected))
-
-
-def _tie_behind(
-    views: Mapping[Site, View], units: Mapping[Site, float], judge: Judge
-) -> Site | None:
-    """The choice behind the first wrong value, if only tokens with a near tie are wrong there.
-
-    A tie that only reorders a choice leaves later values right, and is not blamed for their faults.
-    """
-    sites = list(views)
-    if not (judge.is_automatic and any(site.failed for site in sites)):
-        return None
-    gaps: dict[Site, np.ndarray] = {}  # Those of the choices that no right value has followed yet.
-    reordered: dict[Site, Site] = {}
-    for place, (site, expected) in enumerate(views.items()):
-        if (found := _gaps(expected, map(views.__getitem__, reversed(sites[:place])))) is not None:
-            gaps[site] = found
-        if site not in units or isinstance(expected, Sample):
-            continue
-        slack = 2 * _JUMP * units[site]  # Each of two scores may be off.
-        ties = {choice: rows <= slack for choice, rows in gaps.items() if rows.min() <= slack}
-        spread = {s: t for s, rows in ties.items() if (t := _spread(rows, site.shape)) is not None}
-        if site.passed:
-            gaps = {s: rows for s, rows in gaps.items() if _spread(rows, site.shape) is None}
-        elif spread and _is_right_beside(np.any([*spread.values()], 0), site, judge, units[site]):
-            if expected.dtype.grid:
-                return next(iter(spread))
-            reordered[site] = next(iter(spread))
-        elif site.failed and ties and not spread:  # Each expert takes its tokens together.
-            reordered[site] = next(iter(ties))
-        elif site.failed:
-            for each in (each for each, choice in reordered.items() if choice not in gaps):
-                if each.firm:
-                    return reordered[each]
-                each.match = each.verdict = None
-            return None
-    return next(iter(reordered.values()), None)
-
-
-def _is_right_beside(tied: np.ndarray, site: Site, judge: Judge, unit: float) -> bool:
-    """Whether a value that failed, or was passed over, is right wherever it is not ``tied``."""
-    if not ((match := site.match or site.candidate) and site.view):
-        return False
-    mask, rounding = judge.mask(site.place.key, site.shape), _rounding(site.view, unit)
-    kept = ~tied & (mask.read() if mask else True)
-    pair, rest = (match.facing(site.shape), site.view), ArrayView(kept, DTYPES["bool"])
-    return not kept.any() or judge.verdict(site.place, *pair, rest, rounding).passed
-
-
-def _gaps(choice: View, earlier: Iterable[View]) -> np.ndarray | None:
-    """If ``choice`` indexes the best of some earlier scores: how near each row is to a tie."""
-    if kind_of(choice) != "int" or len(choice.shape) < 2 or not choice.size:
-        return None
-    count, indices = choice.shape[-1], choice.read().reshape(-1, choice.shape[-1])
-    for view in earlier:
-        is_fitting = view.shape[:-1] == choice.shape[:-1] and view.shape[-1] > count
-        if not (is_fitting and view.dtype.grid) or isinstance(view, Sample):
-            continue
-        scores = view.values().reshape(len(indices), -1).astype(np.float64)
-        best = np.sort(scores)[:, -count - 1 :]
-        chosen = np.take_along_axis(scores, indices.astype(int) % view.shape[-1], 1)
-        if np.array_equal(np.sort(chosen), best[:, 1:]):
-            return np.diff(best).min(1) / (typical_size(view) or 1)
-    return None
-
-
-def _spread(rows: np.ndarray, shape: Shape) -> np.ndarray | None:
-    """One flag for each token, laid over a value that starts with the tokens' axes."""
-    if rows.size not in accumulate(shape, mul):
-        return None
-    return rows.repeat(math.prod(shape) // rows.size).reshape(shape)
 
 
 def _first_fault(sites: list[Site]) -> Iterator[Fault]:

@@ -37,15 +37,19 @@ def refuse_trend(
     noise: float | None = None,
     inherits: bool = False,
 ) -> None:
-    """Fail a value that the limit let pass. Without a simulated ``noise``, its own stands in."""
+    """Fail a trend that the limit let pass. Without a simulated ``noise``, its own stands in.
+
+    Quantization rounds each weight by itself, and so does half precision, so neither explains one.
+    """
     coded, views = precision.quantized, (actual, expected)
+    is_coarse = coded or (precision.is_half and inherits)
     is_real = all(view.dtype.kind == "float" and not isinstance(view, Sample) for view in views)
-    if not (coded and entry.ok and entry.margin and is_real and len(site.shape) > 1):
+    if not (is_coarse and entry.ok and entry.margin and is_real and len(site.shape) > 1):
         return
     share = 0.0 if noise is not None else _INHERITED if inherits else _SHARED
     noise = _USUAL * precision.noise if noise is None else noise
     least = max(_SHARED * noise, 2 * precision.unit(), _SCALE_ROUNDING)
-    least += _INPUT_STEPS if coded.inputs else 0.0
+    least += _INPUT_STEPS if coded and coded.inputs else 0.0
     if trend := _trend_in(actual, expected, mask, site, least, share):
         entry.agreement = None
         entry.fail("values", trend)
