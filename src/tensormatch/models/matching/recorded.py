@@ -41,7 +41,7 @@ from tensormatch.report.words import number
 _JUMP = 3.0
 """How many times the error of the values before it a value may have."""
 _TAIL = 2.0
-"""The room of one slice over the whole. In trained models, some channels mostly cancel."""
+"""The room of one channel over the whole. In trained models, some channels mostly cancel."""
 _DRIFT = {"bfloat16": 1e-1, "float16": 2e-2, "float32": 1e-4, "float64": 1e-6}
 """The relative L2 error that a model's output may have, however slowly it builds up."""
 _HEADROOM = 3.0
@@ -222,6 +222,8 @@ def _judge_in_order(
         unit = units.setdefault(precision, precision.noise * (2 if precision.is_half else 1))
         allowed[site] = unit
         site.verdict = _verdict(site, expected, judge, precision, unit, inherits)
+        if precision.is_half and not doubtful and _fails_in_a_channel(site, expected):
+            site.verdict = _verdict(site, expected, judge, precision, _TAIL * unit, inherits)
         is_whole = not isinstance(expected, Sample) and site.place.kind != "input"
         if is_settled:
             continue
@@ -269,10 +271,6 @@ def _verdict(
     mask = judge.mask(site.place.key, site.shape)
     actual = site.match.facing(site.shape)
     verdict = judge.verdict(site.place, actual, expected, mask, rounding_at(expected, unit))
-    margin = verdict.entry.margin
-    if precision.is_half and margin and not margin.passed and margin.test in ("slice", "value"):
-        roomier = rounding_at(expected, _TAIL * unit)
-        verdict = judge.verdict(site.place, actual, expected, mask, roomier)
     refuse_trend(verdict.entry, site, actual, expected, mask, precision, inherits=inherits)
     limit = _DRIFT["bfloat16" if precision.quantized else precision.dtype.name]
     limit *= _HEADROOM if site.place.kind != "result" or precision.quantized else 1
@@ -281,6 +279,15 @@ def _verdict(
         verdict.entry.agreement = None
         verdict.entry.fail("values", f"its relative L2 error has drifted to {number(error)}")
     return verdict
+
+
+def _fails_in_a_channel(site: Site, expected: View) -> bool:
+    """In a sample, a single value stands for its channel."""
+    if not (margin := site.verdict and site.verdict.entry.margin) or margin.passed:
+        return False
+    if isinstance(expected, Sample):
+        return margin.test == "value"
+    return margin.test == "slice" and margin.axis == site.channel_axis
 
 
 def _first_fault(sites: list[Site]) -> Iterator[Fault]:
