@@ -106,13 +106,9 @@ def _against_a_record(request: Request) -> Findings:
     if port.unobserved is not None:
         port.outputs = port.unobserved.outputs
     findings = recorded.compare(port, reference, request.judge, request.any_order)
-    is_coded = port.quantized and not port.quantized.everything and not reference.quantized
-    if is_coded and request.port.root is not None and request.judge.is_automatic:
-        from tensormatch.models.replay import guiding  # It imports PyTorch.
-
-        guided = guiding.compare(request, reference, findings)
-        if guided and (guided.faults or not _hooks_matter(watched or {}, port.outputs or {})):
-            return guided
+    guided = _guided(request, reference, findings)
+    if guided and (guided.faults or not _hooks_matter(watched or {}, port.outputs or {})):
+        return guided
     may_flip = port.choices and port.has_modules and not request.judge.options.has_criterion
     if findings.faults and may_flip and reference.has_modules:
         return _excusing_flips(request, reference, findings)
@@ -123,6 +119,17 @@ def _against_a_record(request: Request) -> Findings:
             "expected as a PyTorch module, which follows such choices, or run both in float32"
         )
     return findings
+
+
+def _guided(request: Request, reference: Trace, first: Findings) -> Findings | None:
+    """A second run of a coarse port, in which its layers inherit no noise."""
+    if request.port.root is None or reference.quantized or not request.judge.is_automatic:
+        return None
+    from tensormatch.models.replay import guiding  # It imports PyTorch.
+
+    if coded := first.port.quantized:
+        return None if coded.everything else guiding.of_quantized(request, reference, first)
+    return guiding.of_half(request, reference, first) if first.precision.is_half else None
 
 
 def _hooks_matter(watched: Mapping[str, Slot], bare: Mapping[str, Slot]) -> bool:

@@ -311,3 +311,16 @@ def test_a_channel_that_cancels_is_no_fault_against_a_recording():
     assert tm.compare_models(port, recording, x).ok
     port[0].weight.data[20] *= 1.1
     assert tm.compare_models(port, recording, x).faulty == ["0"]
+
+
+def test_a_deep_fault_does_not_hide_in_the_noise_that_has_built_up_against_a_recording():
+    torch.manual_seed(0)
+    model, norm = nn.Sequential(), nn.BatchNorm1d(128, track_running_stats=False)
+    for _ in range(12):
+        model.extend([nn.Linear(128, 128, bias=False), copy.deepcopy(norm), nn.ReLU()])
+    x, factors = torch.randn(64, 128), torch.ones(64, 1).bfloat16()
+    port, recording = copy.deepcopy(model).bfloat16(), tm.record(model, x)
+    assert tm.compare_models(port, recording, x.bfloat16()).ok
+    factors[5] = 1.1
+    port[30].register_forward_hook(lambda _, __, y: y * factors)
+    assert tm.compare_models(port, recording, x.bfloat16()).faulty == ["30"]

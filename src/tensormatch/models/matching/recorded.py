@@ -42,7 +42,7 @@ _JUMP = 3.0
 """How many times the error of the values before it a value may have."""
 _TAIL = 2.0
 """The room of one channel over the whole. In trained models, some channels mostly cancel."""
-_DRIFT = {"bfloat16": 1e-1, "float16": 2e-2, "float32": 1e-4, "float64": 1e-6}
+DRIFT = {"bfloat16": 1e-1, "float16": 2e-2, "float32": 1e-4, "float64": 1e-6}
 """The relative L2 error that a model's output may have, however slowly it builds up."""
 _HEADROOM = 3.0
 """Inner layers, and the outputs of quantized models, may have this many times as much."""
@@ -222,6 +222,7 @@ def _judge_in_order(
         unit = units.setdefault(precision, precision.noise * (2 if precision.is_half else 1))
         allowed[site] = unit
         site.verdict = _verdict(site, expected, judge, precision, unit, inherits)
+        site.excess = site.verdict.excess * unit / precision.noise
         if precision.is_half and not doubtful and _fails_in_a_channel(site, expected):
             site.verdict = _verdict(site, expected, judge, precision, _TAIL * unit, inherits)
         is_whole = not isinstance(expected, Sample) and site.place.kind != "input"
@@ -272,7 +273,7 @@ def _verdict(
     actual = site.match.facing(site.shape)
     verdict = judge.verdict(site.place, actual, expected, mask, rounding_at(expected, unit))
     refuse_trend(verdict.entry, site, actual, expected, mask, precision, inherits=inherits)
-    limit = _DRIFT["bfloat16" if precision.quantized else precision.dtype.name]
+    limit = DRIFT["bfloat16" if precision.quantized else precision.dtype.name]
     limit *= _HEADROOM if site.place.kind != "result" or precision.quantized else 1
     error = verdict.entry.rel_l2 or 0.0
     if verdict.passed and error > limit and judge.is_automatic and verdict.entry.count >= 16:

@@ -1,10 +1,14 @@
-"""Runs a quantized port again, with a recording's values in place of its quantized layers' own.
+"""Runs a coarse port again, with a recording's values in place of its layers' own.
 
-No noise of quantization then reaches another layer, so none needs room for it.
+No noise of quantization or half precision then reaches another layer, so none needs room for it.
 """
 
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from tensormatch.models.matching import recorded
 from tensormatch.models.matching.findings import Findings
@@ -12,26 +16,58 @@ from tensormatch.models.matching.judging import Judge
 from tensormatch.models.matching.layouts import PLAIN
 from tensormatch.models.matching.sites import Place, Site
 from tensormatch.models.request import Request
-from tensormatch.models.runtimes.torch_calls import modules_of, own_inputs, running, to_tensor
-from tensormatch.models.runtimes.torch_modules import Recorder, has_compiled_parts
+from tensormatch.models.runtimes.torch_calls import (
+    each_tensor,
+    modules_of,
+    own_inputs,
+    running,
+    to_tensor,
+)
+from tensormatch.models.runtimes.torch_flow import Flow
+from tensormatch.models.runtimes.torch_modules import Choices, Recorder, has_compiled_parts
 from tensormatch.models.runtimes.torch_quantized import holds_codes
-from tensormatch.models.traces.keys import encloses, lineage
-from tensormatch.models.traces.trace import Trace, Value
+from tensormatch.models.traces.keys import Key, encloses, lineage
+from tensormatch.models.traces.trace import Slot, Trace, Value
 
-Given = Mapping[tuple[str, int], Site]
-"""For each call of a quantized layer, the site whose value takes the place of its output."""
+Given = Mapping[Key, Site]
+"""For some of the port's outputs, the site whose value takes their place."""
 
 
-def compare(request: Request, reference: Trace, first: Findings) -> Findings | None:
-    """``first`` has the pairs of an ordinary run. Not every port can be guided."""
-    if has_compiled_parts(request.port.model) or not (given := _given(request, first)):
+def of_half(request: Request, reference: Trace, first: Findings) -> Findings | None:
+    """``first`` is of an ordinary run. It stands unless this finds another fault, or clears its."""
+    sites = {site.slot: site for site in first.sites if _is_namesake(site)}
+    given = {key: sites[slot] for key, slot in _outputs(first.port).items() if slot in sites}
+    if has_compiled_parts(request.port.model) or not given:
         return None
-    trace, root = Trace(request.store, quantized=first.port.quantized), request.port.root
-    model, inputs = request.port.beside(request.reference)
-    with running(root):
-        trace.finish(_Guide(trace, given, request.judge).watch(model, own_inputs(inputs, root)))
-    outputs = {(call.module, call.number): call.outputs.get("") for call in trace.finished}
-    coded = {site.place: slot.value for call, site in given.items() if (slot := outputs.get(call))}
+    trace = Trace(request.store)
+    _run(request, _Guide(trace, Choices(trace), given, request.judge))
+    second = recorded.compare(trace, reference, request.judge, request.any_order)
+    second.notes.append("the port's layers handed on the values of expected")
+    if not second.faults:
+        return second if first.faults and _is_inherited(first, second) else None
+    fault = second.faults[0]
+    may_have_flipped = any(choice.position <= fault.site.position for choice in trace.choices)
+    is_known = [each.module for each in first.faults] == [fault.module]
+    return None if may_have_flipped or is_known else second
+
+
+def _is_inherited(first: Findings, second: Findings) -> bool:
+    """Whether the failing value got most of its error from others, and the result is still near."""
+    failed = first.faults[0].site
+    again = next(site for site in second.sites if site.place == failed.place)
+    limit = recorded.DRIFT[first.precision.dtype.name]
+    is_near = all(site.error <= limit for site in first.sites if site.is_public)
+    return is_near and again.passed and again.excess < failed.excess / 2
+
+
+def of_quantized(request: Request, reference: Trace, first: Findings) -> Findings | None:
+    """``first`` has the pairs of an ordinary run. Not every port can be guided."""
+    if has_compiled_parts(request.port.model) or not (given := _quantized_outputs(request, first)):
+        return None
+    trace = Trace(request.store, quantized=first.port.quantized)
+    _run(request, _Guide(trace, None, given, request.judge))
+    outputs = _outputs(trace)
+    coded = {site.place: outputs[key].value for key, site in given.items() if key in outputs}
     if len(coded) < len(given) or any(coded[s.place].view.size != s.size for s in given.values()):
         return None  # It took another path, as to another expert.
     guidance = recorded.Guidance(coded, {site.place for site in first.sites if site.match})
@@ -47,18 +83,38 @@ def compare(request: Request, reference: Trace, first: Findings) -> Findings | N
     return second
 
 
+def _run(request: Request, guide: "_Guide") -> None:
+    (model, inputs), root = request.port.beside(request.reference), request.port.root
+    with running(root):
+        guide.trace.finish(guide.watch(model, own_inputs(inputs, root)))
+
+
+def _outputs(trace: Trace) -> dict[Key, Slot]:
+    return {
+        Key(call.module, call.number, part): slot
+        for call in trace.finished
+        for part, slot in call.outputs.items()
+    }
+
+
+def _is_namesake(site: Site) -> bool:
+    """Whether a float of the port's has this site's name and layout."""
+    is_float = site.view is not None and site.view.dtype.grid is not None
+    return is_float and site.firm and site.place.kind == "output" and _value_of(site) is not None
+
+
 def _are_sure(given: Given, first: Findings, failed: Collection[Place]) -> bool:
     """Whether each layer was paired by its values, and is right once it inherits no error."""
     matched = {site.match.value for site in first.sites if site.match}
-    calls = {(call.module, call.number): call for call in first.port.finished}
-    values = ((calls[call].outputs[""].value, site) for call, site in given.items())
+    outputs = _outputs(first.port)
+    values = ((outputs[key].value, site) for key, site in given.items())
     return all(
         value is _value_of(site) and (value in matched or site.place not in failed)
         for value, site in values
     )
 
 
-def _given(request: Request, first: Findings) -> Given:
+def _quantized_outputs(request: Request, first: Findings) -> Given:
     """Nothing, unless each quantized weight is in an innermost call whose output has a site."""
     ran = {call.module for call in first.port.calls}
     holders = (path for path, each in modules_of(request.port.root).items() if holds_codes(each))
@@ -73,12 +129,12 @@ def _given(request: Request, first: Findings) -> Given:
     # A caller that returns the same value may have left out a step, so the innermost site counts.
     for each in sorted(sites, key=lambda site: not site.match):
         found.setdefault(_value_of(each), each)
-    given: dict[tuple[str, int], Site] = {}
+    given: dict[Key, Site] = {}
     for call in calls:
         value = call.outputs[""].value
         if not (site := found.get(value) or _next_in_line(value, sites, set(given.values()))):
             return {}
-        given[call.module, call.number] = site
+        given[Key(call.module, call.number)] = site
     return given
 
 
@@ -100,18 +156,25 @@ def _next_in_line(value: Value, sites: Sequence[Site], taken: Collection[Site]) 
 
 
 class _Guide(Recorder):
-    """Records what a layer returns, and then puts the given value in its place."""
+    """Records what a layer returns, and then puts the given values in its place."""
 
-    def __init__(self, trace: Trace, given: Given, judge: Judge) -> None:
-        super().__init__(trace, None)
+    def __init__(self, trace: Trace, flow: Flow | None, given: Given, judge: Judge) -> None:
+        super().__init__(trace, flow)
         self.given, self.judge = given, judge
 
     def record(self, path: str, returning: bool, held: Any) -> Any:
         held = super().record(path, returning, held)
-        site = self.given.get((path, self.trace.finished[-1].number)) if returning else None
-        if site is None or site.view is None or site.size != held.numel():
+        if not returning:
             return held
-        right = to_tensor(site.view).reshape(held.shape).to(held, copy=True)
+        return each_tensor(held, partial(self._replaced, path, self.trace.finished[-1].number))
+
+    def _replaced(self, path: str, call: int, part: str, own: Tensor) -> Tensor:
+        """The padding stays the port's own, and so does a mask's fill that its type cannot hold."""
+        site = self.given.get(Key(path, call, part))
+        if site is None or site.view is None or site.size != own.numel():
+            return own
+        right = torch.empty_like(own).copy_(to_tensor(site.view).reshape(own.shape))
+        kept = right.isfinite()
         if mask := self.judge.mask(site.place.key, site.shape):
-            return right.where(to_tensor(mask).reshape(held.shape).to(held.device), held)
-        return right
+            kept &= to_tensor(mask).reshape(own.shape).to(own.device)
+        return right.copy_(right.where(kept, own))
