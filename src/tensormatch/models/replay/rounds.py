@@ -20,6 +20,7 @@ from tensormatch.models.replay.arithmetic import Arithmetic
 from tensormatch.models.replay.choices import Chooser, Repeater
 from tensormatch.models.replay.running import Opposite, Reference, Run, Visitor
 from tensormatch.models.replay.visitors import Plan, Port, Repeat, Search
+from tensormatch.models.traces.trace import Value
 
 _ROUNDS, _CLAIMING_ROUNDS = 10, 5
 _BETTER, _NO_BETTER, _WORSE = 0.5, 0.9, 1.5
@@ -143,6 +144,7 @@ class Rounds:
         later = _later(run.sites, failing)
         watched = {site for sites in later.values() for site in sites}
         without = self._excess_without(run, [*failing, *filter(_is_carrier, watched)], watched)
+        right = {site.match.part for site in run.sites if site.match and site.passed}
         dropped: set[Site] = set()
         for site in failing:
             if not dropped.isdisjoint(upstream(site)):
@@ -152,17 +154,24 @@ class Rounds:
                 dropped.add(site)
                 if site.firm and not site.reordered:
                     self.compensated.append(site)
-            elif not (self._is_certain(site, effects) or _is_confirmed(site, effects)):
+            elif not (self._is_certain(site, effects, right) or _is_confirmed(site, effects)):
                 dropped.add(site)
         for site in dropped:
             reordering = site.reordered and site.place not in self.plan.reordered
             (self.plan.reordered if reordering else self.plan.dismissed).add(site.place)
         return bool(dropped)
 
-    def _is_certain(self, site: Site, without: Mapping[Site, float]) -> bool:
-        """Whether the port must have this very value, even if nothing later shows it."""
+    def _is_certain(
+        self, site: Site, without: Mapping[Site, float], right: Collection[tuple[Value, int]]
+    ) -> bool:
+        """Whether the port must have this very value, even if nothing later shows it.
+
+        ``right`` has the values that pass at some site. A mapping may end with one of those, and
+        the next step may change it only a little.
+        """
         if self.port.trace.outputs is None and not without:  # It is where a mapping ends.
-            return True
+            match = None if site.firm else site.match
+            return not (match and match.part in right and self.port.is_near(match))
         roles = {each.place.role for each in self.compensated}
         is_product = site.place.kind in ("output", "state", "input gradient", "weight gradient")
         is_sure = (site.firm and is_product) or self._is_drowned(site, without)
