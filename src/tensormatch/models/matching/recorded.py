@@ -160,11 +160,24 @@ def _matched(port: Trace, reference: Trace, judge: Judge, any_order: bool) -> di
         if judge.selects(end.place.key) and (last := last_token(end, views[end])):
             site, views[site] = last
             site.match = counterparts.as_last_token(Wanted(views[site], None))
-    nearest = mutual(list(views), lambda site: site.match)
-    for site in views:
-        if not site.firm and site.place not in nearest:
-            site.match = None
+    _drop_rivals(views, {value.origin for value in port.values if port.outputs is None})
     return views
+
+
+def _drop_rivals(views: Mapping[Site, View], saved: Collection[str]) -> None:
+    """A value belongs to the site that it is named after or nearest to.
+
+    A site that repeats a named one shares it, if it is a result or its key is among those saved.
+    """
+    nearest = mutual(list(views), lambda site: site.match)
+    named: dict[Value, View] = {}
+    for site, view in views.items():
+        if site.match and site.firm and not isinstance(view, Sample):
+            named[site.match.value] = view
+        elif site.match and not site.firm and site.place not in nearest:
+            may_share = site.is_public or str(site.place) in saved
+            earlier = named.get(site.match.value) if may_share else None
+            site.match = site.match if earlier and are_identical(earlier, view) else None
 
 
 def _is_sought(site: Site, view: View, port: Trace) -> bool:
