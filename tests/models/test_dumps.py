@@ -149,3 +149,81 @@ def test_a_wrong_part_of_a_narrow_fused_value_is_found(recorded):
     for factor, faulty in (1, []), (1.5, ["2"]):
         dump = {"fused": torch.cat([first, second, third * factor], -1)}
         assert tm.compare_models(dump, expected, x).faulty == faulty
+
+
+def saved(port, tokens, pattern):
+    """By the keys of a recording, without the cache."""
+    recording = tm.record(port, tokens)
+    return {k: v for k, v in recording.items() if re.search(pattern, k) and "cache" not in k}
+
+
+def renamed(dump):
+    return {f"t{place}": value for place, value in enumerate(dump.values())}
+
+
+@pytest.fixture(params=["module", "recording"])
+def llama(request):
+    """A port in bfloat16, what it is compared with, and tokens."""
+    port, model, tokens = language_model("Llama", 0)
+    return port, model if request.param == "module" else tm.record(model, tokens), tokens
+
+
+ONE_IN_FULL, EVERY_SECOND, MLPS = r"layers\.(1\.|\d$)", r"layers\.[02]", r"layers\.\d(\.mlp)?$"
+
+
+@pytest.mark.parametrize("pattern", [ONE_IN_FULL, EVERY_SECOND])
+def test_a_value_that_two_modules_return_may_be_saved_twice(llama, pattern):
+    port, expected, tokens = llama
+    dump = renamed(saved(port, tokens, pattern))
+    assert tm.compare_models(dump, expected, tokens).ok
+    for wrong in torch.zeros(2, 24, 128), torch.randn(2, 24, 128):
+        assert not tm.compare_models(dump | {"t6": wrong.bfloat16()}, expected, tokens).ok
+
+
+def test_each_layers_output_may_be_saved_again_as_an_input_in_any_order(llama):
+    port, expected, tokens = llama
+    outputs = renamed(saved(port, tokens, r"layers\.\d$"))
+    inputs = {"in1": outputs["t0"], "in2": outputs["t1"]}
+    assert tm.compare_models(inputs | outputs, expected, tokens).ok
+
+
+@pytest.mark.parametrize("repeated", ["model.layers.1", "model.layers.2.mlp"])
+def test_a_copy_does_not_stand_for_a_step_that_was_left_out(llama, repeated):
+    port, expected, tokens = llama
+    dump = saved(port, tokens, MLPS)
+    dump["model.layers.2"] = dump[repeated]
+    report = tm.compare_models(renamed(dump), expected, tokens)
+    assert re.search(r"t5 only repeats t[34], .* save that value once", report.reason)
+
+
+def test_a_value_that_no_module_returns_is_named_with_the_remedy(llama):
+    port, expected, tokens = llama
+    dump = renamed(saved(port, tokens, MLPS)) | {"noise": torch.randn(2, 24, 128).bfloat16()}
+    report = tm.compare_models(dump, expected, tokens)
+    assert re.search("nothing in expected matches noise; .* leave it out", report.reason)
+
+
+def test_the_result_may_be_saved_under_its_modules_name_too(llama):
+    port, expected, tokens = llama
+    logits = saved(port, tokens, "lm_head")["lm_head"]
+    assert tm.compare_models({"lm_head": logits, "logits": logits}, expected, tokens).ok
+    assert not tm.compare_models({"lm_head": logits, "logits": logits * 2}, expected, tokens).ok
+
+
+def test_a_dump_may_end_before_a_step_that_changes_little():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Conv2d(8, 4, 3)).eval()
+    x = torch.randn(2, 3, 8, 8)
+    convolved = model[0](x).detach()
+    assert tm.compare_models({"conv": convolved}, model, x).ok
+    for wrong in convolved, convolved * 1.0001:
+        assert not tm.compare_models({"conv": convolved, "norm": wrong}, model, x).ok
+    assert tm.compare_models({"1": convolved}, model, x).faulty == ["1"]
+
+
+def test_a_right_copy_does_not_stand_for_a_wrong_value_under_its_key(llama):
+    port, expected, tokens = llama
+    dump = saved(port, tokens, r"o_proj|self_attn:0|logits")
+    assert tm.compare_models(dump, expected, tokens).ok
+    dump["model.layers.1.self_attn:0"] = torch.randn(2, 24, 128).bfloat16()
+    assert tm.compare_models(dump, expected, tokens).faulty == ["model.layers.1.self_attn"]

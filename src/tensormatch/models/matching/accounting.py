@@ -1,11 +1,12 @@
 """Fails a port for values that found no counterpart, where leaving them out would hide a fault."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tensormatch.check.criteria.baseline import Rounding
 from tensormatch.core.boxes import Shape
 from tensormatch.core.view import View
+from tensormatch.models.matching.copies import Copy, copies_in
 from tensormatch.models.matching.judging import Judge
 from tensormatch.models.matching.precision import FLOAT32
 from tensormatch.models.matching.sites import Site, Verdict, healed
@@ -36,6 +37,8 @@ def require_accounted(sites: Sequence[Site], port: Trace, judge: Judge) -> None:
     spare, sound = [value for value in port.values if value not in taken], healed(sites)
     whole = (site for site in sites if not site.is_last_token)
     lost = [s for s in whole if s.variable and not (s.match or s.echo_of or s in sound)]
+    if _refuse_misnamed(sites, spare, judge):
+        return
     widths = {site.shape[-1:] for site in sites if site.match}
     for place, end in enumerate(ends_of(sites)):
         if not judge.selects(end.place.key):
@@ -58,15 +61,16 @@ def require_accounted(sites: Sequence[Site], port: Trace, judge: Judge) -> None:
         like = [made] if place else lost
         sizes, names = {site.size for site in like}, {str(site.place) for site in like}
         suspects = [
-            value.origin
+            value
             for value in spare
             if value.view.size in sizes
             or value.origin in names
             or _is_as_wide(value.view.shape, end.shape, widths)
         ]
-        if suspects:
-            listed = ", ".join(suspects[:3])
-            _refuse(end, f"nothing in actual matches it, and nothing in expected matches {listed}")
+        copies = copies_in(sites, port) if suspects else {}
+        if suspects := _unexplained(suspects, copies):
+            left = list(dict.fromkeys([*suspects, *spare]))
+            _refuse(end, f"nothing in actual matches it, and {_left_over(left, copies)}")
             return
 
 
@@ -90,6 +94,9 @@ def require_like_other_layers(sites: Sequence[Site], port: Trace, judge: Judge) 
         return
     taken = {match.value for site in sites if (match := site.match or site.candidate)}
     taken |= {site.refused for site in sites if site.refused}
+    copies = copies_in(sites, port)
+    values = _unexplained(port.values, copies)
+    positions = {value: position for position, value in enumerate(values)}
     found: dict[object, tuple[int, Shape]] = {}
     absent: list[tuple[Site, object, int]] = []
     role, position = None, -1
@@ -97,16 +104,47 @@ def require_like_other_layers(sites: Sequence[Site], port: Trace, judge: Judge) 
         context = role, site.place.role, site.shape
         if site.match:
             value = site.match.value
-            found[context] = value.position - position, value.view.shape
-            role, position = site.place.role, value.position
+            found[context] = positions[value] - position, value.view.shape
+            role, position = site.place.role, positions[value]
         elif site.variable and len(site.shape) > 2 and not (site.candidate or site.refused):
             absent.append((site, context, position))
     for site, key, start in absent:
         step, shape = found.get(key, (0, ()))
-        for value in port.values[start + step :][:1] if step > 0 else ():
+        for value in values[start + step :][:1] if step > 0 else ():
             if value not in taken and value.view.shape == shape and judge.selects(site.place.key):
-                _refuse(site, f"{value.origin} lies in its place, but does not resemble it")
+                known = f"other layers have it, and {value.origin} lies in its place"
+                left = [value, *(each for each in values if not (each in taken or each is value))]
+                _refuse(site, f"{known}, but {_left_over(left, copies)}")
                 return
+
+
+def _refuse_misnamed(sites: Sequence[Site], spare: Sequence[Value], judge: Judge) -> bool:
+    """Fail a value with a key such as ``attn:0``, where another is that output and differs."""
+    named = {value.origin: value for value in spare}
+    for site in (site for site in sites if site.place.kind == "output" and site.place.key.part):
+        match = site.match or (site.echo_of and site.echo_of.match)
+        value = named.get(str(site.place)) if judge.selects(site.place.key) else None
+        if match and value and _contradicts(value.view, match.value.view, site, judge):
+            _refuse(site, f"{value.origin!r} is named after it, but does not match it")
+            return True
+    return False
+
+
+def _unexplained(values: Sequence[Value], copies: Mapping[Value, Copy]) -> list[Value]:
+    return [value for value in values if not (value in copies and copies[value].is_explained)]
+
+
+def _left_over(values: Sequence[Value], copies: Mapping[Value, Copy]) -> str:
+    """What is known of values without a counterpart, and how to show that they are right."""
+    if strangers := [value.origin for value in values if value not in copies]:
+        return (
+            f"nothing in expected matches {', '.join(strangers[:3])}; "
+            "if no module of expected returns such a value, leave it out"
+        )
+    return (
+        f"{values[0].origin} only repeats {copies[values[0]].original.origin}, as if a step were "
+        "left out; if it is meant to, save that value once"
+    )
 
 
 def _meant_as(

@@ -96,7 +96,7 @@ class Pool:
                 self._tables[wanted.kind, shape] = np.stack([self._sample(v) for v in values])
             for rank, layout in enumerate(rearrangements(shape, wanted.shape)):
                 scores = _scores(self._tables[wanted.kind, shape], *self._facing(wanted, layout))
-                best = int(scores.argmin())
+                best = int(scores.round(9).argmin())  # Equal values differ in the last digits.
                 # A wrong value resembles the right one in some unlikely layout by chance.
                 doubt = _UNLIKELY if rank and scores[best] >= _RESCALED else 0.0
                 if not (doubt and shape == wanted.shape):
