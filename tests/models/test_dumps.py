@@ -89,15 +89,11 @@ def test_a_flipped_expert_is_an_error_and_no_modules_fault(layer):
     port, model, tokens = mixtral_with(layer, (True, True))
     recording = tm.record(model, tokens)
     message = f"past model.layers.{layer}.mlp.gate:2: .* nearly tie"
-    for pattern in BLOCKS, NORMS:
+    for pattern in EVERYTHING, BLOCKS, NORMS:
         dump = dumped(port, tokens, pattern)
         with pytest.raises(tm.Error, match=message):
             tm.compare_models(dump, recording, tokens)
     assert tm.compare_models(dump, model, tokens).ok
-    try:  # Right values after a small flip clear it, and its size depends on the processor.
-        assert tm.compare_models(dumped(port, tokens), recording, tokens).ok
-    except tm.Error as error:
-        assert re.search(message, str(error))
 
 
 @pytest.mark.parametrize("reordered", [False, True])
