@@ -97,3 +97,16 @@ def test_chance_among_many_values_is_not_taken_for_a_tie():
         return torch.nn.functional.layer_norm(x, x.shape[-1:])
 
     assert tm.check_kernel(fused, two_passes, {"x": "R N"}, {"R": [64], "N": [1024]}).ok
+
+
+def attention(q, k, v):
+    weights = (q.float() @ k.float().mT / q.shape[-1] ** 0.5).softmax(-1)
+    return (weights @ v.float()).to(q.dtype)
+
+
+HEADS = dict.fromkeys("qkv", "1 2 S 32"), {"S": [128]}
+
+
+def test_what_cancels_in_float64_is_not_taken_for_a_tie():
+    setup = {"dtype": "float16", "grad": True, "seed": 7}
+    assert tm.check_kernel(F.scaled_dot_product_attention, attention, *HEADS, **setup).ok

@@ -109,15 +109,16 @@ class _Splits:
 class Choices:
     """The right values for one output that lie nearest to the kernel's."""
 
-    def __init__(self, actual: np.ndarray, exact: np.ndarray, unit: float) -> None:
-        """``unit`` is the relative error of a rounding of the output."""
+    def __init__(self, actual: np.ndarray, exact: np.ndarray, unit: float, floor: float) -> None:
+        """Any value may have the relative error ``unit``, or the absolute error ``floor``."""
         self._actual, self.exact = actual, exact
         self.nearest = self._offered = exact.copy()
         self._totals = _Totals(exact.ndim)
         self.jumps = False
         """Whether the output is known to hold choices."""
         self._unit = unit
-        self._step = unit * (np.abs(exact) + root_mean_square(exact))
+        # What cancels in float64 leaves one of a few remainders, which is no choice.
+        self._step = np.maximum(unit * (np.abs(exact) + root_mean_square(exact)), floor)
         self._squares, self._pairs = np.zeros(exact.shape), 0
         self._errors = np.zeros(())
         self.splits = _Splits(exact, self._step)
@@ -178,7 +179,7 @@ class IntegerChoices(Choices):
     """The same for indices, codes and flags, which are right only if they are equal."""
 
     def __init__(self, actual: np.ndarray, exact: np.ndarray) -> None:
-        super().__init__(actual, exact, 0.0)
+        super().__init__(actual, exact, 0.0, 0.0)
         self.jumps = True
         self._seen = actual == exact
         self._lowest, self._highest = exact, exact

@@ -61,7 +61,7 @@ class Leeway:
         self, case: Case, inputs: Inputs, sides: Sides, wrong: list[str], sizes: Mapping[str, float]
     ) -> "Room":
         """``sizes`` has the typical size of each result."""
-        return Room(self, case, inputs, sides, self._choices(case, sides, wrong), sizes)
+        return Room(self, case, inputs, sides, self._choices(case, sides, wrong, sizes), sizes)
 
     def rounds_before_choosing(self, dtype: DType, in_place: bool) -> bool:
         """Whether this type flips a choice of the reference in the typical case, as in a router."""
@@ -78,7 +78,9 @@ class Leeway:
             narrow, single = self.reference.narrow_and_single(case, inputs, amount, 2 * draw)
             yield from _paired(results_of(narrow, in_place), results_of(single, in_place))
 
-    def _choices(self, case: Case, sides: Sides, wrong: list[str]) -> dict[str, Choices]:
+    def _choices(
+        self, case: Case, sides: Sides, wrong: list[str], sizes: Mapping[str, float]
+    ) -> dict[str, Choices]:
         """A search for each wrong result that nudges could explain."""
         options, found = self.specification.options, {}
         renamed = {options.selection.renamed(path): x for path, x in sides.actual.items()}
@@ -87,8 +89,9 @@ class Leeway:
                 return {}  # No nudge explains it, so the case has failed.
             if actual.dtype == exact.dtype and not options.at(path).has_criterion:
                 unit = unit_of(sides.baseline.get(path), case.dtype)
+                floor = sum_rounding(case.dtype) * sizes.get(path, 0)
                 found[path] = (
-                    Choices(actual, exact, unit) if unit else IntegerChoices(actual, exact)
+                    Choices(actual, exact, unit, floor) if unit else IntegerChoices(actual, exact)
                 )
         return found
 
