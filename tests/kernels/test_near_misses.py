@@ -99,6 +99,13 @@ def test_chance_among_many_values_is_not_taken_for_a_tie():
     assert tm.check_kernel(fused, two_passes, {"x": "R N"}, {"R": [64], "N": [1024]}).ok
 
 
+def steeper_at(x, index, factor):
+    """``x``, with a gradient that is wrong by a factor in one place."""
+    more = torch.zeros_like(x)
+    more[index] = factor - 1
+    return x + more * (x - x.detach())
+
+
 def attention(q, k, v):
     weights = (q.float() @ k.float().mT / q.shape[-1] ** 0.5).softmax(-1)
     return (weights @ v.float()).to(q.dtype)
@@ -110,3 +117,12 @@ HEADS = dict.fromkeys("qkv", "1 2 S 32"), {"S": [128]}
 def test_what_cancels_in_float64_is_not_taken_for_a_tie():
     setup = {"dtype": "float16", "grad": True, "seed": 7}
     assert tm.check_kernel(F.scaled_dot_product_attention, attention, *HEADS, **setup).ok
+
+
+def test_a_row_whose_upstream_gradient_cancels_by_chance_keeps_its_room():
+    def wrong(q, k, v):
+        return F.scaled_dot_product_attention(steeper_at(q, (0, 0, 70), 1.1), k, v)
+
+    setup = {"dtype": "bfloat16", "grad": True}
+    assert tm.check_kernel(F.scaled_dot_product_attention, attention, *HEADS, **setup).ok
+    assert failure(wrong, attention, *HEADS, **setup).entries[0].path == "grad.q"

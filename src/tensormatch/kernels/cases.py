@@ -44,7 +44,7 @@ class Probe(NamedTuple):
 
 @dataclass(frozen=True)
 class Case:
-    """One run of the kernel. The fields after `attempt` serve only the experiments of clues."""
+    """One run of the kernel. The fields after `attempt` serve only to investigate a failure."""
 
     dtype: DType
     sizes: Sizes
@@ -63,11 +63,13 @@ class Case:
     """If not 0, the seed of a change of about 1% to every drawn value."""
     redraw: int = 0
     """If not 0, the seed of other random values altogether."""
+    signs: int = 0
+    """If not 0, the seed of other signs for the upstream gradients."""
 
     @property
     def content(self) -> tuple[Any, ...]:
         """What decides the values of the inputs, and so the right result."""
-        experiment = self.probe, self.jitter, self.redraw
+        experiment = self.probe, self.jitter, self.redraw, self.signs
         return self.dtype, self.sizes, self.values, self.constants, experiment
 
     @property

@@ -73,14 +73,21 @@ class Source:
 
         return Inputs(arrays, labels, arguments, tracked)
 
-    def upstream(self, shapes: Mapping[str, Shape], dtype: DType) -> Arrays:
-        """The gradients to feed to outputs. They are random, since ones would hide many faults."""
+    def upstream(self, shapes: Mapping[str, Shape], dtype: DType, signs: int = 0) -> Arrays:
+        """The gradients to feed to outputs. They are random, since ones would hide many faults.
+
+        ``signs``, if not 0, is the seed of other signs for the same values.
+        """
         selection, gradients = self._specification.options.selection, {}
         for path, shape in shapes.items():
             name = selection.renamed(path or LONE_OUTPUT)
             if selection.selects(name) or len(shapes) == 1:
                 use = f"{UPSTREAM} {name if len(shapes) > 1 else ''}"
-                gradients[path] = self._runner.cast(self._normal(use, shape, dtype), dtype)
+                values = self._normal(use, shape, dtype)
+                if signs:
+                    other = self._normal(f"{use} signs {signs}", shape, dtype, keep=False)
+                    values = values * (1 - 2 * (other < 0))
+                gradients[path] = self._runner.cast(values, dtype)
         return gradients
 
     def _weights(self, case: Case, of_kernel: bool) -> dict[str, np.ndarray]:
@@ -106,7 +113,7 @@ class Source:
             mutated=self._mutated,
             differentiated=inputs.tracked if specification.grad else None,
             unreturned=self.unreturned,
-            upstream=partial(self.upstream, dtype=case.dtype),
+            upstream=partial(self.upstream, dtype=case.dtype, signs=case.signs),
         )
 
     def _mutated(self, arguments: list[Any]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ Finding it costs many runs of the reference, so only a failure pays for it.
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -230,11 +231,19 @@ class Room:
         return lambda draw: results_of(nudged(self._case, self._inputs, amount, draw), in_place)
 
     def _rounded(self, amount: float, draws: int, paths: list[str]) -> Pairs:
-        """The results for inputs and saved activations that are off by ``amount``."""
-        exact = {path: self._sides.expected[path] for path in paths}
+        """The results for inputs and saved activations that are off by ``amount``.
+
+        Among many rows, some sum over the upstream gradient cancels by chance, but the roundings
+        of its terms do not. Every other draw therefore gives that gradient other signs.
+        """
+        reference, inputs, in_place = self._leeway.reference, self._inputs, self._sides.in_place
         for draw in range(draws):
-            outputs = self._leeway.reference.rounded(self._case, self._inputs, amount, draw)
-            yield from _paired(results_of(outputs, self._sides.in_place), exact)
+            case, exact = self._case, self._sides.expected
+            if draw % 2 and self._gradients():
+                case = replace(case, signs=draw)
+                exact = results_of(reference.exact(case, inputs), in_place)
+            results = results_of(reference.rounded(case, inputs, amount, draw), in_place)
+            yield from _paired(results, {path: exact.get(path) for path in paths})
 
     def _gradients(self) -> list[str]:
         return [path for path in self._choices if path.startswith(GRADIENT)]
