@@ -126,3 +126,28 @@ def test_a_row_whose_upstream_gradient_cancels_by_chance_keeps_its_room():
     setup = {"dtype": "bfloat16", "grad": True}
     assert tm.check_kernel(F.scaled_dot_product_attention, attention, *HEADS, **setup).ok
     assert failure(wrong, attention, *HEADS, **setup).entries[0].path == "grad.q"
+
+
+MAXIMA = [lambda x: x.amax(1), lambda x: x.max(1).values]
+
+
+@pytest.mark.parametrize("reference", MAXIMA)
+@pytest.mark.parametrize("kernel", MAXIMA)
+def test_ties_in_some_rows_excuse_no_gradient_in_another(kernel, reference):
+    setup = {"inputs": ROWS[0], "sizes": {"R": [256], "N": [16]}, "dtype": "bfloat16", "grad": True}
+    assert tm.check_kernel(kernel, reference, **setup).ok
+    report = failure(lambda x: kernel(steeper_at(x, 5, 1.3)), reference, **setup)
+    assert report.entries[0].path == "grad.x"
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_any_of_a_hundred_tied_indices_is_right_and_no_other(axis):
+    def first(x):
+        return x.argmax(axis)
+
+    def last(x):
+        return x.shape[axis] - 1 - first(x.flip(axis))
+
+    inputs = {"x": lambda: torch.randint(1, 9, (768, 16)).float().movedim(0, axis).contiguous()}
+    assert tm.check_kernel(last, first, inputs).ok
+    assert not failure(lambda x: torch.full_like(first(x), 3), first, inputs).ok

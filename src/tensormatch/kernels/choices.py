@@ -19,8 +19,6 @@ _FEW = 8
 """With so few values left to explain, a rare choice is likelier than a fault."""
 _GAIN = 0.95
 """A pair explains something new if it leaves less than this share of what was unexplained."""
-_SMALL_TIE, _SIZING_PAIRS = 12, 16
-"""A tie among fewer is drawn out. It takes this many pairs to tell that one is larger."""
 _JUMP = 8
 """A move is a jump if it is this many times the move under the opposite nudge."""
 _BALANCED, _UNBALANCED = 1e-3, 0.25
@@ -111,7 +109,7 @@ class Choices:
 
     def __init__(self, actual: np.ndarray, exact: np.ndarray, unit: float, floor: float) -> None:
         """Any value may have the relative error ``unit``, or the absolute error ``floor``."""
-        self._actual, self.exact = actual, exact
+        self.actual, self.exact = actual, exact
         self.nearest = self._offered = exact.copy()
         self._totals = _Totals(exact.ndim)
         self.jumps = False
@@ -130,17 +128,17 @@ class Choices:
         """How far each value may be off: by what nudges move it, or the reference errs there."""
         moves = np.sqrt(self._squares / max(self._pairs, 1))
         # Room that the kernel does not use at one value must not excuse it at others.
-        room = np.fmax(moves, np.minimum(self._errors, np.abs(self._actual - self.nearest)))
+        room = np.fmin(np.fmax(moves, self._errors), np.abs(self.actual - self.nearest))
         return np.where(self._barred, 0, room)
 
     def unexplained(self) -> int:
-        error = np.abs(self._actual - self.nearest)
-        return int(np.count_nonzero(error > 4 * (self._step + self.spread)))
+        error = np.abs(self.actual - self.nearest)
+        return int(np.count_nonzero(error > 4 * self._step + 2 * self.spread))
 
     def add_fine(self, one: np.ndarray, other: np.ndarray) -> None:
         """Take in the results for two opposite nudges of a few float32 roundings."""
         self.splits.add(one, other)
-        self._barred = self.splits.miscounted(self._actual)
+        self._barred = self.splits.miscounted(self.actual)
         moves = np.abs(one - self.exact), np.abs(other - self.exact)
         # Two nudges that lead to one place, as a test for equality does, show no sensitivity.
         smooth = np.minimum(np.minimum(*moves), np.abs(one - other))
@@ -148,14 +146,16 @@ class Choices:
         self._squares, self._pairs = self._squares + smooth**2, self._pairs + 1
         for result, move in zip((one, other), moves, strict=True):
             jumped = move > _JUMP * smooth + self._unit * np.abs(self.exact)
+            # A shared gradient jumps both ways. That shows where the kernel has the same result.
+            jumped |= (move > _JUMP * self._step) & (np.abs(result - self.actual) < self._step)
             self._totals.add(np.where(jumped, result - self.exact, 0))
-            self._offer(result, jumped)
+            self._offer(self._toward(result), jumped)
             self.jumps |= bool(np.any(move > _JUMP * smooth + 4 * self._step))
 
     def add_coarse(self, one: np.ndarray, other: np.ndarray) -> None:
         """Take in the results for two opposite nudges of a few of the kernel's own roundings."""
         jump = np.abs(one + other - 2 * self.exact)  # The smooth parts cancel.
-        error = self._actual - self.exact
+        error = self.actual - self.exact
         reached = self.exact + error * np.minimum(jump / np.abs(error), 1)
         self._totals = _Totals(0)  # These jumps have no sign.
         self._offer(reached, jump > self._step)
@@ -165,14 +165,27 @@ class Choices:
         """Take in the size of the errors that a right kernel may make."""
         self._errors = np.fmax(self._errors, errors)
 
+    def _toward(self, result: np.ndarray) -> np.ndarray:
+        """The value nearest to the kernel's that a jump to ``result`` shows to be right."""
+        return result
+
     def _offer(self, values: np.ndarray, where: np.ndarray) -> None:
-        nearer = np.abs(self._actual - values) < np.abs(self._actual - self._offered)
+        nearer = np.abs(self.actual - values) < np.abs(self.actual - self._offered)
         self._offered = np.where(where & nearer, values, self._offered)
         self._choose(self._offered)
 
     def _choose(self, values: np.ndarray) -> None:
         allowed = self._totals.allow(values - self.exact) & np.logical_not(self._barred)
         self.nearest = np.where(allowed, values, self.exact)
+
+
+class GradientChoices(Choices):
+    """The same for a gradient, which tied values may share in any proportions."""
+
+    def _toward(self, result: np.ndarray) -> np.ndarray:
+        jump = result - self.exact
+        share = np.clip(np.real((self.actual - self.exact) / jump), 0, 1)
+        return np.asarray(self.exact + share * jump)
 
 
 class IntegerChoices(Choices):
@@ -182,44 +195,31 @@ class IntegerChoices(Choices):
         super().__init__(actual, exact, 0.0, 0.0)
         self.jumps = True
         self._seen = actual == exact
-        self._lowest, self._highest = exact, exact
-        self._many = np.zeros(exact.shape, bool)
-        """Where three or more values were seen."""
-        self._last = exact, exact
-        self._recurrences = np.zeros(exact.shape, int)
-        """How often a draw gave what one of the pair before did: one time in n, if n are tied."""
         self._distinct = not _repeats(exact).any()
         """Whether no row has ever held a value twice, as with the indices of a sort."""
 
     def unexplained(self) -> int:
-        return int(np.count_nonzero(self._actual != self.nearest))
+        return int(np.count_nonzero(self.actual != self.nearest))
 
     def add_fine(self, one: np.ndarray, other: np.ndarray) -> None:
-        for result in (one, other):
-            is_new = (result != self._lowest) & (result != self._highest)
-            self._many |= is_new & (self._lowest != self._highest)
-            self._lowest = np.minimum(self._lowest, result)
-            self._highest = np.maximum(self._highest, result)
-            self._recurrences += np.add(*(result == last for last in self._last), dtype=int)
-        self._last, self._pairs = (one, other), self._pairs + 1
         self.add_coarse(one, other)
 
     def add_coarse(self, one: np.ndarray, other: np.ndarray) -> None:
-        actual = self._actual
+        actual = self.actual
         for result in (one, other):
             self._seen = self._seen | (actual == result)
             self._totals.add(result - self.exact)
             self._distinct = self._distinct and not _repeats(result).any()
-        # A tie among hundreds cannot be drawn out, so the range of the draws stands for it.
-        more = (self._highest - self._lowest) // 4
-        low = np.maximum(self._lowest - more, self.exact.min(initial=0))
-        high = np.minimum(self._highest + more, self.exact.max(initial=0))
-        is_rare = self._recurrences * _SMALL_TIE < 4 * self._pairs  # Of 4 comparisons a pair.
-        is_large = self._many & is_rare & (self._pairs >= _SIZING_PAIRS)
-        right = self._seen | (is_large & (low <= actual) & (actual <= high))
-        if self._distinct:
-            right = right & ~_repeats(actual)
+        right = self._seen & ~_repeats(actual) if self._distinct else self._seen
         self._choose(np.where(right, actual, self.exact))
+
+
+def add(choices: Mapping[str, Choices], pair: list[Results], coarse: bool = False) -> None:
+    """Add the results of two opposite nudges to ``choices``."""
+    for path, each in choices.items():
+        one, other = (on_host(results.get(path)) for results in pair)
+        if one is not None and other is not None and one.shape == other.shape == each.exact.shape:
+            (each.add_coarse if coarse else each.add_fine)(one, other)
 
 
 def explore(
@@ -228,12 +228,7 @@ def explore(
     """Add pairs of nudged results to ``choices``, for as long as they may explain more."""
     fewest, last_gain = unexplained(choices), 0
     for pair in range(1, _MOST_PAIRS + 1):
-        results = draw(2 * pair - 2), draw(2 * pair - 1)
-        for path, each in choices.items():
-            one, other = (on_host(result.get(path)) for result in results)
-            if one is None or other is None or not one.shape == other.shape == each.exact.shape:
-                continue
-            (each.add_coarse if coarse else each.add_fine)(one, other)
+        add(choices, [draw(2 * pair - 2), draw(2 * pair - 1)], coarse)
         if (left := unexplained(choices)) < _GAIN * fewest:
             fewest, last_gain = left, pair
         hopeful = any(each.jumps and each.unexplained() for each in choices.values())

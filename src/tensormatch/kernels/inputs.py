@@ -4,7 +4,7 @@ import copy
 import math
 import zlib
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import is_dataclass, replace
 from functools import partial
 from types import SimpleNamespace
@@ -143,6 +143,24 @@ class Source:
                 arrays[path] = self._runner.cast(product, wide)
         return arrays
 
+    def favoring(
+        self, inputs: Inputs, indices: np.ndarray, amount: float
+    ) -> Iterator[list[Arrays]]:
+        """Pairs of inputs whose values at ``indices`` are nudged up, and down, the first the most.
+
+        There is one for each axis that the indices could be those of. A tie among hundreds cannot
+        be drawn out, but these make a maximum or a sort choose the indices if they are tied.
+        """
+        runner, wide = self._runner, DTYPES["float64"]
+        for path, array in inputs.arrays.items():
+            if not is_computable(runner.dtype_of(array)):
+                continue
+            for shares in _ranks(indices, tuple(array.shape)):
+                values = runner.cast(array, wide)
+                away = values * (1 + amount)  # From zero, as in `nudged`.
+                step = abs(values) * runner.from_host(amount * shares, array)
+                yield [inputs.arrays | {path: each} for each in (away + step, away - step)]
+
     def seed(self, *use: object) -> int:
         """A seed for one use, which depends on nothing else but the user's seed."""
         return zlib.crc32(repr((self._specification.seed, *use)).encode())
@@ -233,6 +251,23 @@ def _shares(generator: np.random.Generator, shape: Shape) -> np.ndarray:
         along = generator.uniform(-0.5, 0.5, length) / len(shape)
         shares += along.reshape(-1, *[1] * (len(shape) - axis - 1))
     return shares
+
+
+def _ranks(indices: np.ndarray, shape: Shape) -> Iterator[np.ndarray]:
+    """Numbers that fall from 1 at ``indices`` and are 0 elsewhere, along each axis that fits."""
+    for lengths in dict.fromkeys([shape, (math.prod(shape),)]):
+        for axis, length in enumerate(lengths):
+            if indices.ndim not in (len(lengths), len(lengths) - 1):
+                break
+            rows = (
+                np.moveaxis(indices, axis, -1)
+                if indices.ndim == len(lengths)
+                else indices[..., None]
+            )
+            shares = np.zeros((*lengths[:axis], *lengths[axis + 1 :], length))
+            if rows.shape[:-1] == shares.shape[:-1] and np.all((rows >= 0) & (rows < length)):
+                np.put_along_axis(shares, rows, np.linspace(1, 0, rows.shape[-1], False), -1)
+                yield np.moveaxis(shares, -1, axis).reshape(shape)
 
 
 def _items(value: Any) -> Any:

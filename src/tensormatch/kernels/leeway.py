@@ -13,7 +13,14 @@ import numpy as np
 from tensormatch.check.criteria.tolerances import sum_rounding
 from tensormatch.core.dtypes import DTYPES, DType
 from tensormatch.kernels.cases import Case
-from tensormatch.kernels.choices import Choices, IntegerChoices, explore, unexplained
+from tensormatch.kernels.choices import (
+    Choices,
+    GradientChoices,
+    IntegerChoices,
+    add,
+    explore,
+    unexplained,
+)
 from tensormatch.kernels.inputs import Inputs, Source
 from tensormatch.kernels.outputs import (
     GRADIENT,
@@ -90,9 +97,10 @@ class Leeway:
                 return {}  # No nudge explains it, so the case has failed.
             if actual.dtype == exact.dtype and not options.at(path).has_criterion:
                 unit = unit_of(sides.baseline.get(path), case.dtype)
+                kind = GradientChoices if path.startswith(GRADIENT) else Choices
                 floor = sum_rounding(case.dtype) * sizes.get(path, 0)
                 found[path] = (
-                    Choices(actual, exact, unit, floor) if unit else IntegerChoices(actual, exact)
+                    kind(actual, exact, unit, floor) if unit else IntegerChoices(actual, exact)
                 )
         return found
 
@@ -134,7 +142,14 @@ class Room:
 
     def _nudge(self, excess: float) -> bool:
         """Move the inputs by the error of a float32 sum. That shows conditioning, and ties."""
-        explore(self._choices, self._nudged(2 * sum_rounding(self._case.dtype)))
+        amount = 2 * sum_rounding(self._case.dtype)
+        for path, each in self._choices.items():
+            if isinstance(each, IntegerChoices):
+                for pair in self._leeway.reference.favoring(
+                    self._case, self._inputs, each.actual, amount / 2
+                ):
+                    add({path: each}, [results_of(x, self._sides.in_place) for x in pair])
+        explore(self._choices, self._nudged(amount))
         return True
 
     def _round_inputs(self, excess: float) -> bool:

@@ -1,5 +1,6 @@
 """`Reference`: runs the trusted function in float64, in the case's type, and on nudged inputs."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -51,6 +52,13 @@ class Reference:
         """The exact results for inputs that are off by a share of up to ``amount``."""
         arrays = self._source.nudged(inputs, amount, draw, FLOAT64)
         return self._run(case, inputs, arrays, FLOAT64)[0]
+
+    def favoring(
+        self, case: Case, inputs: Inputs, indices: np.ndarray, amount: float
+    ) -> Iterator[list[Outputs]]:
+        """Pairs of exact results for inputs that are nudged toward choosing ``indices``."""
+        for pair in self._source.favoring(inputs, indices, amount):
+            yield [self._run(case, inputs, arrays, FLOAT64)[0] for arrays in pair]
 
     def rounded(self, case: Case, inputs: Inputs, amount: float, draw: int) -> Outputs:
         """Like `nudged`, and what the backward pass reads of the forward one is off by as much."""
