@@ -324,3 +324,27 @@ def test_a_deep_fault_does_not_hide_in_the_noise_that_has_built_up_against_a_rec
     factors[5] = 1.1
     port[30].register_forward_hook(lambda _, __, y: y * factors)
     assert tm.compare_models(port, recording, x.bfloat16()).faulty == ["30"]
+
+
+class Positioned(nn.Module):
+    in_place = False
+
+    def __init__(self):
+        super().__init__()
+        self.drop, self.fc = nn.Dropout(), nn.Linear(32, 32)
+        self.positions = nn.Parameter(torch.randn(16, 32) / 16)
+
+    def forward(self, x):
+        same = self.drop(x)
+        moved = same.add_(self.positions) if self.in_place else same + self.positions
+        return x + self.fc(moved)
+
+
+def test_a_write_through_an_alias_counts_against_a_recording():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(32, 32), Positioned(), nn.Linear(32, 32)).eval()
+    port, recording = copy.deepcopy(model).bfloat16(), tm.record(model, X)
+    port[1].in_place = True
+    assert tm.compare_models(port, recording, X).faulty == ["1"]
+    model[1].in_place = True
+    assert tm.compare_models(port, tm.record(model, X), X).ok

@@ -17,7 +17,10 @@ def is_tf32_chosen() -> bool:
 
 @contextmanager
 def without_tf32() -> Iterator[None]:
-    """PyTorch has an older and a newer set of switches. Reading one raises unless they agree."""
+    """PyTorch has an older and a newer set of switches. Reading one raises unless they agree.
+
+    As after ``torch.backends.cudnn.flags``, cuDNN's own then no longer follow the global one.
+    """
     backends = torch.backends
     owners = backends.cudnn, backends.cuda, backends.mkldnn
     kernels = [getattr(owner, name, None) for owner in owners for name in ("conv", "rnn", "matmul")]

@@ -3,7 +3,7 @@
 No noise of quantization or half precision then reaches another layer, so none needs room for it.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,6 @@ from torch import Tensor
 
 from tensormatch.models.matching import recorded
 from tensormatch.models.matching.findings import Findings
-from tensormatch.models.matching.judging import Judge
 from tensormatch.models.matching.layouts import PLAIN
 from tensormatch.models.matching.sites import Place, Site
 from tensormatch.models.request import Request
@@ -21,13 +20,14 @@ from tensormatch.models.runtimes.torch_calls import (
     modules_of,
     own_inputs,
     running,
+    tensors_in,
     to_tensor,
 )
 from tensormatch.models.runtimes.torch_flow import Flow
 from tensormatch.models.runtimes.torch_modules import Choices, Recorder, has_compiled_parts
 from tensormatch.models.runtimes.torch_quantized import holds_codes
 from tensormatch.models.traces.keys import Key, encloses, lineage
-from tensormatch.models.traces.trace import Slot, Trace, Value
+from tensormatch.models.traces.trace import Call, Slot, Trace, Value
 
 Given = Mapping[Key, Site]
 """For some of the port's outputs, the site whose value takes their place."""
@@ -40,7 +40,7 @@ def of_half(request: Request, reference: Trace, first: Findings) -> Findings | N
     if has_compiled_parts(request.port.model) or not given:
         return None
     trace = Trace(request.store)
-    _run(request, _Guide(trace, Choices(trace), given, request.judge))
+    _Guide(trace, Choices(trace), given, request).run()
     second = recorded.compare(trace, reference, request.judge, request.any_order)
     second.notes.append("the port's layers handed on the values of expected")
     if not second.faults:
@@ -65,7 +65,7 @@ def of_quantized(request: Request, reference: Trace, first: Findings) -> Finding
     if has_compiled_parts(request.port.model) or not (given := _quantized_outputs(request, first)):
         return None
     trace = Trace(request.store, quantized=first.port.quantized)
-    _run(request, _Guide(trace, None, given, request.judge))
+    _Guide(trace, None, given, request).run()
     outputs = _outputs(trace)
     coded = {site.place: outputs[key].value for key, site in given.items() if key in outputs}
     if len(coded) < len(given) or any(coded[s.place].view.size != s.size for s in given.values()):
@@ -81,12 +81,6 @@ def of_quantized(request: Request, reference: Trace, first: Findings) -> Finding
         return None  # Rounding may have flipped a choice of expert.
     second.notes.append("the port's quantized layers handed on the values of expected")
     return second
-
-
-def _run(request: Request, guide: "_Guide") -> None:
-    (model, inputs), root = request.port.beside(request.reference), request.port.root
-    with running(root):
-        guide.trace.finish(guide.watch(model, own_inputs(inputs, root)))
 
 
 def _outputs(trace: Trace) -> dict[Key, Slot]:
@@ -158,23 +152,37 @@ def _next_in_line(value: Value, sites: Sequence[Site], taken: Collection[Site]) 
 class _Guide(Recorder):
     """Records what a layer returns, and then puts the given values in its place."""
 
-    def __init__(self, trace: Trace, flow: Flow | None, given: Given, judge: Judge) -> None:
+    def __init__(self, trace: Trace, flow: Flow | None, given: Given, request: Request) -> None:
         super().__init__(trace, flow)
-        self.given, self.judge = given, judge
+        self.given, self.request = given, request
+        self._modules = modules_of(request.port.root)
+        self._arguments: dict[str, Any] = {}
+
+    def run(self) -> None:
+        (model, inputs), root = self.request.port.beside(self.request.reference), self._modules[""]
+        with running(root):
+            self.trace.finish(self.watch(model, own_inputs(inputs, root)))
 
     def record(self, path: str, returning: bool, held: Any) -> Any:
         held = super().record(path, returning, held)
         if not returning:
+            self._arguments[path] = held
             return held
-        return each_tensor(held, partial(self._replaced, path, self.trace.finished[-1].number))
+        known = tensors_in([self._arguments.pop(path, ()), vars(self._modules[path])]).values()
+        return each_tensor(held, partial(self._replaced, self.trace.finished[-1], known))
 
-    def _replaced(self, path: str, call: int, part: str, own: Tensor) -> Tensor:
-        """The padding stays the port's own, and so does a mask's fill that its type cannot hold."""
-        site = self.given.get(Key(path, call, part))
+    def _replaced(self, call: Call, known: Iterable[Tensor], part: str, own: Tensor) -> Tensor:
+        """A view of a ``known`` tensor stays, since the port may write through it.
+
+        So does the padding, and a mask's fill that the port's type cannot hold.
+        """
+        site = self.given.get(Key(call.module, call.number, part))
         if site is None or site.view is None or site.size != own.numel():
+            return own
+        if any(own.untyped_storage() is each.untyped_storage() for each in known):
             return own
         right = torch.empty_like(own).copy_(to_tensor(site.view).reshape(own.shape))
         kept = right.isfinite()
-        if mask := self.judge.mask(site.place.key, site.shape):
+        if mask := self.request.judge.mask(site.place.key, site.shape):
             kept &= to_tensor(mask).reshape(own.shape).to(own.device)
         return right.copy_(right.where(kept, own))
