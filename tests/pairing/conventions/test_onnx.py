@@ -1,5 +1,7 @@
 """Exports of one model, as ONNX Runtime's own optimizers and quantizers leave them."""
 
+from functools import partial
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -466,3 +468,15 @@ def test_weights_that_have_lost_every_name():
     query, key = (f"layers.1.self_attn.{name}_proj.weight" for name in "qk")
     assert failures("b.onnx", state | {query: state[key], key: state[query]}) == {query, key}
     assert not diff("b.onnx", {name: state[name] for name in state if name != key}).ok
+
+
+def test_a_stale_note_on_a_shape_excuses_no_axis_of_a_softmax():
+    note = partial(onnx.helper.make_tensor_value_info, elem_type=onnx.TensorProto.FLOAT)
+    for axis in (0, 1):
+        nodes = [make_node("Mul", "xw", "y"), make_node("Softmax", "y", "z", axis=axis)]
+        weight = onnx.numpy_helper.from_array(np.array([2], "f4"), "w")
+        ends = [note("x", shape=["b", "t", 4])], [note("z", shape=None)]
+        graph = onnx.helper.make_graph(nodes, "graph", *ends, [weight])
+        graph.value_info.append(note("y", shape=[1, 1, 4]))
+        onnx.save(onnx.helper.make_model(graph), f"{axis}.onnx")
+    assert failures("0.onnx", "1.onnx") == {"z@axis"}

@@ -456,3 +456,19 @@ def test_numbers_in_text_metadata(suffix, actual, expected, ok):
 def test_a_setting_that_is_named_for_training_may_count(model, key, computes_with_it):
     config = {"model_type": model if computes_with_it else "mixtral"}
     assert differing(config | {key: 0}, config | {key: 1}) == ({key} if computes_with_it else set())
+
+
+def test_metadata_that_tells_when_a_file_was_written_is_no_setting():
+    names = ["run", "step", "creation_time", "createdAt", "modelspec.date", "ss_session_id"]
+    one, other = (with_metadata(n, "safetensors", dict.fromkeys(names, n)) for n in "12")
+    assert diff(one, other).ok
+
+
+@pytest.mark.parametrize("stated", ['{"size": {"shortest_edge": 256}}', '{"eps": 2}'])
+def test_a_config_in_the_metadata_counts_whatever_stands_beside_it(stated):
+    configs = {"a": '{"size": 224, "eps": 1}', "e": stated}
+    sides = (
+        with_metadata(name, "safetensors", {"config": config, "general.architecture": "vit"})
+        for name, config in configs.items()
+    )
+    assert not diff(*sides).ok

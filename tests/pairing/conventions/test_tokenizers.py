@@ -241,3 +241,13 @@ def test_named_chat_templates_in_each_form():
     Path("saved/additional_chat_templates/tool-use.jinja").write_text("{{ other }}")
     for original in ("e", "copy", "right.gguf"):
         assert failures("saved", original) == {"tokenizer.chat_template.tool_use"}
+
+
+def test_a_processor_has_a_chat_template_of_its_own():
+    state("e", chat_template="{{ a }}")
+    state("a", chat_template="{{ a }}")
+    Path("e/chat_template.json").write_text(json.dumps({"chat_template": "{{ image }}"}))
+    assert failures("a", "e") == {"tokenizer.processor_chat_template"}
+    for text, ok in ("{{ image }}\n", True), ("{{ image }}\n\n", False), ("{{ a }}", False):
+        Path("a/chat_template.json").write_text(json.dumps({"chat_template": text}))
+        assert diff("a", "e").ok == ok

@@ -26,6 +26,7 @@ def test_a_copy_of_a_tied_weight_faces_the_embedding():
     [
         LLAMA,
         LLAMA | {"tie_word_embeddings": False},
+        LLAMA | {"text_config": {"tie_word_embeddings": True}},
         TIED | {"text_config": {"tie_word_embeddings": False}},
     ],
 )

@@ -25,7 +25,9 @@ class Axes(str):
     """The input's shape, with 0 for a size that varies. It is empty if the file omits it."""
 
     def __eq__(self, other: object) -> bool:
-        if isinstance(other, Axes) and (sizes := self.sizes or other.sizes):
+        if isinstance(other, Axes) and (self.sizes or other.sizes):
+            both = zip(self.sizes or other.sizes, other.sizes or self.sizes, strict=False)
+            sizes = [one if one == another else 0 for one, another in both]
             return self._among(sizes) == other._among(sizes)
         return super().__eq__(other)
 
@@ -44,6 +46,7 @@ class Opset:
         self.version: int = max(versions, default=1)
         values = (*model.graph.value_info, *model.graph.input, *model.graph.output)
         self._dims = {each.name: each.type.tensor_type.shape.dim for each in values}
+        self._varies = any(0 in _sizes(self._dims[each.name]) for each in model.graph.input)
 
     def restated(self, node: Any, defaults: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
         """All of a node's attributes, from its ``own`` and the latest opset's ``defaults``."""
@@ -60,5 +63,13 @@ class Opset:
         """An early softmax flattens its axis and all later ones into one."""
         axes = Axes(f"all axes from {first}" if takes_later else f"axis {first}")
         dims: Any = next(filter(None, map(self._dims.get, (*node.input, *node.output))), ())
-        axes.first, axes.takes_later, axes.sizes = first, takes_later, [d.dim_value for d in dims]
+        sizes = _sizes(dims)
+        # A note without a size that varies may be left from before the inputs were made to vary.
+        is_stale = self._varies and 0 not in sizes
+        axes.first, axes.takes_later = first, takes_later
+        axes.sizes = [0] * len(sizes) if is_stale else sizes
         return axes
+
+
+def _sizes(dims: Any) -> list[int]:
+    return [each.dim_value for each in dims]

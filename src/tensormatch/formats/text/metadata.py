@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,6 +14,17 @@ from tensormatch.formats.contents import Contents, parse_any_json
 _KEY = "__metadata__.json"
 _READ_ELSEWHERE = ("general.architecture", "keras_version", "recording")
 """Each of these entries marks metadata that has a reader of its own."""
+_CONFIGS = ("config", "lora_adapter_metadata")
+"""Libraries keep a model's settings in these, whatever else the metadata has."""
+_PROVENANCE = re.compile(
+    r"""
+    (.*[._-])? ( (creation|created|save|saved|start|end|m)?_?time(stamp)? | date | created_?at
+               | hash | sha\d* | pid | (run|job|session)(_?id)? | epoch | global_step )
+    | step
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
+"""The entries that tell when, and in which run, a file was written."""
 _OF_TORCHAO = "_tensor_data_names"
 """An entry with this text tells how one tensor is stored, which shows in its values."""
 _LONGEST_LITERAL = 1 << 16
@@ -20,12 +32,15 @@ _LONGEST_LITERAL = 1 << 16
 
 def add_stated_numbers(contents: Contents) -> None:
     """Add the entries of the metadata that are more than text, as one file of settings."""
-    if contents.metadata.keys().isdisjoint(_READ_ELSEWHERE) and (stated := dict(_stated(contents))):
+    if stated := dict(_stated(contents)):
         contents.configs[_KEY] = stated
 
 
 def _stated(contents: Contents) -> Iterator[tuple[str, Any]]:
+    has_reader = not contents.metadata.keys().isdisjoint(_READ_ELSEWHERE)
     for name, text in contents.metadata.items():
+        if _PROVENANCE.fullmatch(name) or (has_reader and name not in _CONFIGS):
+            continue
         value = text if _OF_TORCHAO in text else _parsed(contents, name, text)
         items = value if isinstance(value, list) else [value]
         if not all(isinstance(item, str) for item in items):

@@ -12,10 +12,10 @@ from tensormatch.formats.io.source import Source
 
 _CONFIGS = ("tokenizer_config.json", "special_tokens_map.json")
 FAST, _ADDED, _TEMPLATE = "tokenizer.json", "added_tokens.json", "chat_template.jinja"
-_PROCESSORS_TEMPLATE = "chat_template.json"
+PROCESSORS_TEMPLATE = "chat_template.json"
 TEMPLATES = "additional_chat_templates"
 """The subfolder with a file for each named chat template."""
-MERGED = (*_CONFIGS, FAST, _ADDED, _TEMPLATE, _PROCESSORS_TEMPLATE, TEMPLATES)
+MERGED = (*_CONFIGS, FAST, _ADDED, _TEMPLATE, PROCESSORS_TEMPLATE, TEMPLATES)
 """The files among which versions of Transformers move what they state."""
 _OPTION = re.compile(
     r".*_token|do_.*|add_prefix_space|legacy|strip_accents|tokenize_chinese_chars"
@@ -81,20 +81,22 @@ def read_tokenizer(files: Mapping[str, Source]) -> Tokenizer:
     return found
 
 
-def read_templates(files: Mapping[str, Source]) -> dict[str, str]:
-    """The chat templates that Transformers would load, by their names."""
+def read_templates(files: Mapping[str, Source], of_processor: bool = False) -> dict[str, str]:
+    """The chat templates that Transformers would load for a tokenizer, by their names.
+
+    A processor prefers a file of its own.
+    """
     stated = _config(files).get("chat_template")
-    if _TEMPLATE in files:
-        stated = "\n".join(_lines(files[_TEMPLATE]))
-    elif stated is None and _PROCESSORS_TEMPLATE in files:
-        stated = read_json(files[_PROCESSORS_TEMPLATE], _PROCESSORS_TEMPLATE).get("chat_template")
+    stated = _text(files[_TEMPLATE]) if _TEMPLATE in files else stated
+    if PROCESSORS_TEMPLATE in files and (of_processor or stated is None):
+        stated = read_json(files[PROCESSORS_TEMPLATE], PROCESSORS_TEMPLATE).get("chat_template")
     with next(iter(files.values())).parsing("the chat template beside it"):
         if isinstance(stated, list):
             stated = {each["name"]: each["template"] for each in stated}
         found = {"default": stated} if isinstance(stated, str) else dict(stated or {})
     for name in files:
         if name.startswith(TEMPLATES):
-            found[name.split(".", 1)[1].removesuffix(".jinja")] = "\n".join(_lines(files[name]))
+            found[name.split(".", 1)[1].removesuffix(".jinja")] = _text(files[name])
     return {str(name): str(text) for name, text in found.items()}
 
 
@@ -121,9 +123,12 @@ def digest(source: Source) -> str:
     return hashlib.file_digest(source.stream(), "sha256").hexdigest()
 
 
+def _text(source: Source) -> str:
+    return read_whole(source, "the text").decode("utf-8-sig", "backslashreplace")
+
+
 def _lines(source: Source) -> list[str]:
-    text = read_whole(source, "the text").decode("utf-8-sig", "backslashreplace")
-    return text.replace("\r\n", "\n").rstrip("\n").split("\n")
+    return _text(source).replace("\r\n", "\n").rstrip("\n").split("\n")
 
 
 def _content(value: Any) -> Any:

@@ -39,9 +39,10 @@ def _is_bookkeeping(key: str) -> bool:
     return is_listed and not _COUNTS_ELSEWHERE.fullmatch(key)
 
 
-def _with_sizes(parsed: Mapping[str, Any]) -> Mapping[str, Any]:
+def _with_sizes(parsed: Mapping[str, Any], depth: int = 0) -> Mapping[str, Any]:
     """``parsed``, where an image's size that is one number can face one that names its sides."""
-    sizes: dict[str, dict[str, Any]] = {}
+    sections = (key for key, value in parsed.items() if isinstance(value, dict) and depth < DEEPEST)
+    sizes = {key: _with_sizes(parsed[key], depth + 1) for key in sections}
     for key in ("size", "crop_size"):
         size = parsed.get(key)
         if isinstance(size, int):

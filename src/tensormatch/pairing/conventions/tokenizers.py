@@ -13,6 +13,7 @@ from tensormatch.formats.io.source import Source
 from tensormatch.formats.text.tokenizers import (
     FAST,
     MERGED,
+    PROCESSORS_TEMPLATE,
     Tokenizer,
     content_of,
     digest,
@@ -76,9 +77,14 @@ def _templates(files: Files, entries: dict[str, Any] | None = None) -> dict[str,
     else:
         keys = filter(None, map(_GGUF_TEMPLATE.fullmatch, entries))
         texts = {key["name"] or "default": str(entries[key.string]) for key in keys}
+    return _in_lines(texts, "chat_template")
+
+
+def _in_lines(texts: dict[str, str], prefix: str) -> dict[str, list[str]]:
+    """Jinja drops one final newline."""
     return {
-        "chat_template" if name == "default" else f"chat_template.{_NO_NAME.sub('_', name)}": (
-            text.removeprefix("\ufeff").replace("\r\n", "\n").rstrip("\n").split("\n")
+        prefix if name == "default" else f"{prefix}.{_NO_NAME.sub('_', name)}": (
+            text.replace("\r\n", "\n").removesuffix("\n").split("\n")
         )
         for name, text in texts.items()
     }
@@ -114,6 +120,9 @@ def _of_folders(actual: Files, expected: Files) -> Stated:
         yield _of_tokens(own, wanted, own.keys() & wanted.keys())
     yield from _of_tables(one, other)
     yield from _of_templates(_templates(actual), _templates(expected))
+    if PROCESSORS_TEMPLATE in actual.keys() | expected.keys():
+        texts = (read_templates(files, of_processor=True) for files in (actual, expected))
+        yield from _of_templates(*(_in_lines(each, "processor_chat_template") for each in texts))
 
 
 def _of_tables(one: Tokenizer, other: Tokenizer) -> Stated:

@@ -25,15 +25,18 @@ def add_tied_heads(walks: tuple[Walk, Walk], actual: Leaves, expected: Leaves) -
         {root: _ties(config) for root, config in _configs(walk).items()} for walk in walks
     )
     # Old versions omit the setting if it is true, and a later save of that model states it.
-    wanted = {root: ties or own.get(root, []) for root, ties in wanted.items()}
+    wanted = {root: ties or own.get(root, {}) for root, ties in wanted.items()}
     notes = []
     sides = ("actual", own, actual, expected), ("expected", wanted, expected, actual)
     for role, stated, side, other in sides:
-        for root in (root for root, ties in stated.items() if ties and all(ties)):
+        for root, ties in stated.items():
             heads = dict(_below(root, _HEAD, other))
-            if len(heads) != 1 or any(_below(root, _HEAD, side)):
+            if len(heads) != 1 or any(_below(root, _HEAD, side)) or not all(ties.values()):
                 continue
             ((path, head),) = heads.items()
+            is_nested = "language_model." in path  # Only then does its own config govern it.
+            if not (ties.get("") or (is_nested and ties)):
+                continue
             tables = [at for at, view in _below(root, _EMBEDDING, side) if view.shape == head.shape]
             if len(tables) == 1 and tables[0] in other and path not in side:
                 side[path] = side[tables[0]]
@@ -63,10 +66,10 @@ def _configs(walk: Walk) -> dict[str, dict[str, Any]]:
     }
 
 
-def _ties(config: dict[str, Any]) -> list[bool]:
+def _ties(config: dict[str, Any]) -> dict[str, bool]:
     """What a config and its language model's say. Which one counts depends on the version."""
-    name, sections = "tie_word_embeddings", (config, config.get("text_config"))
-    return [each[name] is True for each in sections if isinstance(each, dict) and name in each]
+    name, sections = "tie_word_embeddings", {"": config, "text": config.get("text_config")}
+    return {k: s[name] is True for k, s in sections.items() if isinstance(s, dict) and name in s}
 
 
 def _below(root: str, pattern: re.Pattern[str], side: Leaves) -> Iterator[tuple[str, View]]:
