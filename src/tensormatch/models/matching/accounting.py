@@ -37,8 +37,6 @@ def require_accounted(sites: Sequence[Site], port: Trace, judge: Judge) -> None:
     spare, sound = [value for value in port.values if value not in taken], healed(sites)
     whole = (site for site in sites if not site.is_last_token)
     lost = [s for s in whole if s.variable and not (s.match or s.echo_of or s in sound)]
-    if _refuse_misnamed(sites, spare, judge):
-        return
     widths = {site.shape[-1:] for site in sites if site.match}
     for place, end in enumerate(ends_of(sites)):
         if not judge.selects(end.place.key):
@@ -116,18 +114,6 @@ def require_like_other_layers(sites: Sequence[Site], port: Trace, judge: Judge) 
                 left = [value, *(each for each in values if not (each in taken or each is value))]
                 _refuse(site, f"{known}, but {_left_over(left, copies)}")
                 return
-
-
-def _refuse_misnamed(sites: Sequence[Site], spare: Sequence[Value], judge: Judge) -> bool:
-    """Fail a value with a key such as ``attn:0``, where another is that output and differs."""
-    named = {value.origin: value for value in spare}
-    for site in (site for site in sites if site.place.kind == "output" and site.place.key.part):
-        match = site.match or (site.echo_of and site.echo_of.match)
-        value = named.get(str(site.place)) if judge.selects(site.place.key) else None
-        if match and value and _contradicts(value.view, match.value.view, site, judge):
-            _refuse(site, f"{value.origin!r} is named after it, but does not match it")
-            return True
-    return False
 
 
 def _unexplained(values: Sequence[Value], copies: Mapping[Value, Copy]) -> list[Value]:

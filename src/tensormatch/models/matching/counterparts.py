@@ -27,8 +27,10 @@ _TIED = 1.05
 class Counterparts:
     """Searches one trace."""
 
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Trace, renamed: Callable[[str], str] = str) -> None:
         self.trace, self.pool = trace, Pool(trace.values)
+        values = trace.values if trace.outputs is None else ()
+        self._saved = {renamed(value.origin): value.slot for value in values if value.slot}
 
     def in_call(self, wanted: Mapping[str, Wanted], slots: Mapping[str, Slot]) -> dict[str, Slot]:
         """Pair the arguments, or the results, of two paired calls.
@@ -68,6 +70,19 @@ class Counterparts:
             paired |= dict.fromkeys(islice(alike, 1), slot)
         return paired
 
+    def by_key(self, place: Place, wanted: Mapping[str, Wanted]) -> dict[str, Slot]:
+        """Pair a mapping's values by the keys of a recording. Only a cache may differ in size."""
+        paired, public, saved = {}, public_parts(wanted), self._saved
+        for part, each in wanted.items():
+            slot = saved.get(str(place._replace(key=place.key._replace(part=part))))
+            if place.kind == "result" and part not in public:
+                slot = slot or (saved.get(part) if _is_name(part) else None)
+            elif slot and _group(slot.value.view) != _group(each.view):
+                continue
+            if slot and _can_face(each, slot.value):
+                paired[part] = slot
+        return paired
+
     def facing(self, wanted: Wanted, value: Value, site: Site, any_order: bool) -> Match:
         """A paired value as it stands if it has the wanted shape, and else in its best layout.
 
@@ -78,6 +93,8 @@ class Counterparts:
         is_inner = site.place.kind == "result" and not site.is_public
         if is_inner and (found := self.reordering(wanted, value) or self._padded(wanted, value)):
             return found
+        if is_inner and own == shape and self._saved and value.view.size:
+            return self.pool.scored(wanted, value, PLAIN)  # The layer that made it may be as near.
         if own == shape or value.view.size != wanted.view.size:
             return Match(value, PLAIN if own == shape else None, 0.0)
         matches = self.pool.rearranged(wanted, value)

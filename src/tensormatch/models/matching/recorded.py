@@ -95,8 +95,7 @@ def compare(
     fine = _fine_start(views, port, reference, precision)
     precisions = dict.fromkeys(floats, Precision(precision.dtype)) | dict.fromkeys(fine, FLOAT32)
     precisions = defaultdict(lambda: precision, precisions)
-    may_flip = bool(port.choices) or not port.has_modules
-    units = _judge_in_order(views, judge, precisions, inherits=not guidance, may_flip=may_flip)
+    units = _judge_in_order(views, port, judge, precisions, inherits=not guidance)
     tie = tie_behind(views, units, judge)
     require_like_other_layers(sites, port, judge)
     if port.outputs is None or reference.outputs is None:
@@ -127,7 +126,7 @@ def _matched(port: Trace, reference: Trace, judge: Judge, any_order: bool) -> di
     modules = {call.module for call in reference.calls}
     names = {} if port.inferred or reference.inferred else names_of(port, modules, judge.options)
     calls = {(call.module, call.number): call for call in port.finished}
-    counterparts, views, cursor = Counterparts(port), {}, -1
+    counterparts, views, cursor = Counterparts(port, judge.options.selection.renamed), {}, -1
     for key, kind, own in _crossings(reference):
         call = calls.get((names[key.module], key.call)) if key.module in names else None
         slots = port.outputs or {} if kind == "result" else getattr(call, f"{kind}s", {})
@@ -140,7 +139,7 @@ def _matched(port: Trace, reference: Trace, judge: Judge, any_order: bool) -> di
         if kind == "input":  # A recording keeps only the first argument.
             slots = dict(list(slots.items())[:1])
         pair = counterparts.in_result if kind == "result" else counterparts.in_call
-        paired = pair(selected, slots)
+        paired = pair(selected, slots) | counterparts.by_key(Place(key, kind), selected)
         public = public_parts(own) if kind == "result" else ()
         for part, each in wanted.items():
             site = Site(Place(keys[part], kind), _owner(key.module, kind, modules), each.shape)
@@ -160,14 +159,14 @@ def _matched(port: Trace, reference: Trace, judge: Judge, any_order: bool) -> di
         if judge.selects(end.place.key) and (last := last_token(end, views[end])):
             site, views[site] = last
             site.match = counterparts.as_last_token(Wanted(views[site], None))
-    _drop_rivals(views, {value.origin for value in port.values if port.outputs is None})
+    _drop_rivals(views)
     return views
 
 
-def _drop_rivals(views: Mapping[Site, View], saved: Collection[str]) -> None:
+def _drop_rivals(views: Mapping[Site, View]) -> None:
     """A value belongs to the site that it is named after or nearest to.
 
-    A site that repeats a named one shares it, if it is a result or its key is among those saved.
+    A result that repeats a named site shares it.
     """
     nearest = mutual(list(views), lambda site: site.match)
     named: dict[Value, View] = {}
@@ -175,8 +174,7 @@ def _drop_rivals(views: Mapping[Site, View], saved: Collection[str]) -> None:
         if site.match and site.firm and not isinstance(view, Sample):
             named[site.match.value] = view
         elif site.match and not site.firm and site.place not in nearest:
-            may_share = site.is_public or str(site.place) in saved
-            earlier = named.get(site.match.value) if may_share else None
+            earlier = named.get(site.match.value) if site.is_public else None
             site.match = site.match if earlier and are_identical(earlier, view) else None
 
 
@@ -217,17 +215,17 @@ def _fine_start(
 
 def _judge_in_order(
     views: Mapping[Site, View],
+    port: Trace,
     judge: Judge,
     precisions: Mapping[Site, Precision],
     inherits: bool,
-    may_flip: bool,
 ) -> dict[Site, float]:
     """Returns the relative error that was allowed at each site with a counterpart."""
     units: dict[Precision, float] = {}
     allowed: dict[Site, float] = {}
     doubtful: list[Site] = []  # These fail, but may only resemble their counterparts.
     passed_over: list[Site] = []
-    is_settled = False
+    is_settled, may_flip = False, bool(port.choices) or not port.has_modules
     for site, expected in views.items():
         if site.match is None:
             continue
@@ -245,6 +243,7 @@ def _judge_in_order(
             doubtful.append(site)
             is_within_noise = site.verdict.excess <= 1 and not precision.quantized
             is_settled = is_whole and (site.firm or site.match.score < _CERTAIN or is_within_noise)
+            is_settled |= site.firm and port.outputs is None  # It was saved under this very key.
             continue
         mask = judge.mask(site.place.key, site.shape) if doubtful else None
         if any(

@@ -57,7 +57,7 @@ class Port:
     weight_gradients: Mapping[Place, Match] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.counterparts = Counterparts(self.trace)
+        self.counterparts = Counterparts(self.trace, self.judge.options.selection.renamed)
         self.calls = {(call.module, call.number): call for call in self.trace.finished}
 
     def verdict(self, site: Site, expected: View, yardsticks: Sequence[View] = ()) -> Verdict:
@@ -140,7 +140,8 @@ class Search:
         wanted = {part: Wanted(a.view, self.port.mask(a.site)) for part, a in arrivals.items()}
         place = next(iter(arrivals.values())).site.place
         slots = self._slots(place)
-        paired = self._paired(place, wanted, slots)
+        keyed = self.port.counterparts.by_key(place, wanted)
+        paired = {**self._paired(place, wanted, slots), **keyed}
         replacements = {}
         for part, (site, view, forward) in arrivals.items():
             site.expected_in_port = place.kind == "output" and bool(slots) and len(wanted) == 1
