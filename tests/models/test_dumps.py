@@ -228,3 +228,88 @@ def test_a_right_copy_does_not_stand_for_a_wrong_value_under_its_key(llama):
     assert tm.compare_models(dump, expected, tokens).ok
     dump["model.layers.1.self_attn:0"] = torch.randn(2, 24, 128).bfloat16()
     assert tm.compare_models(dump, expected, tokens).faulty == ["model.layers.1.self_attn"]
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        ":cache.layers.2.keys",
+        "cache.layers.0.values",
+        "model.layers.1.self_attn:0",
+        "model.layers.1.mlp:<input>",
+    ],
+)
+def test_a_value_under_a_key_with_a_part_is_judged(llama, key):
+    port, expected, tokens = llama
+    recording = tm.record(port, tokens, layer_inputs=True)
+    right = recording[key if ":" in key else f":{key}"]
+    dump = saved(port, tokens, BLOCKS)
+    assert tm.compare_models(dump | {key: right}, expected, tokens).ok
+    report = tm.compare_models(dump | {key: torch.randn(right.shape).bfloat16()}, expected, tokens)
+    assert not report.ok and report.entries[0].path.endswith(key)
+
+
+def test_a_static_cache_may_be_longer_than_the_references(llama):
+    port, expected, tokens = llama
+    key = ":cache.layers.1.keys"
+    keys = port(tokens).past_key_values.layers[1].keys.detach()
+    dump = saved(port, tokens, BLOCKS)
+    assert tm.compare_models(dump | {key: nn.functional.pad(keys, (0, 0, 0, 8))}, expected, tokens)
+    assert not tm.compare_models(dump | {key: keys[:, :, 1:]}, expected, tokens)
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+def test_a_value_under_the_key_of_a_second_call_is_judged(recorded):
+    torch.manual_seed(0)
+    act, x = nn.Tanh(), torch.randn(4, 10, 8)
+    model = nn.Sequential(nn.Linear(8, 8), act, nn.Linear(8, 8), act, nn.Linear(8, 30))
+    recording = tm.record(model, x)
+    expected, dump = recording if recorded else model, dict(recording)
+    assert tm.compare_models(dump, expected, x).ok
+    assert tm.compare_models(dump | {"1#2": torch.randn(4, 10, 8)}, expected, x).faulty == ["1"]
+
+
+def test_a_copy_in_another_layer_does_not_explain_one_under_a_wrong_key(llama):
+    port, expected, tokens = llama
+    first, second, _ = saved(port, tokens, r"layers\.\d$").values()
+    dump = {"a": first, "b": first, "c": second}
+    assert tm.compare_models(dump | {"d": second}, expected, tokens).ok
+    assert not tm.compare_models(dump | {"model.layers.2.self_attn:0": second}, expected, tokens).ok
+
+
+@pytest.mark.parametrize("path", ["model.layers.1", "model.layers.1.mlp.up_proj"])
+@pytest.mark.parametrize("spoiled", [slice(None), slice(5, 6)])
+def test_right_values_after_it_do_not_excuse_a_wrong_one_under_its_name(path, spoiled):
+    port, model, tokens = language_model("Llama", 0)
+    dump = saved(port, tokens, rf"{path}$|down_proj|{BLOCKS}")
+    wrong = torch.tensor(dump[path].array.astype("float32")).bfloat16()
+    wrong[:, spoiled] = torch.randn_like(wrong[:, spoiled]) * wrong.std()
+    assert tm.compare_models(dump | {path: wrong}, model, tokens).faulty == [path]
+
+
+@pytest.mark.parametrize("path", ["model.layers.1.mlp", "model.layers.1.mlp.down_proj"])
+def test_a_scale_is_not_folded_if_the_same_tensor_is_right_under_another_name(path):
+    port, model, tokens = language_model("Llama", 0)
+    dump = saved(port, tokens, rf"mlp$|down_proj|{BLOCKS}")
+    assert tm.compare_models(dump | {path: dump[path] * 1.3}, model, tokens).faulty == [path]
+
+
+def test_a_named_value_may_have_folded_factors_and_reordered_channels():
+    port, model, tokens = language_model("Llama", 0)
+    mlp, factors, order = port.model.layers[1].mlp, torch.randn(256).exp(), torch.randperm(256)
+    mlp.gate_proj.weight.data = mlp.gate_proj.weight.data[order]
+    mlp.up_proj.weight.data = (mlp.up_proj.weight.data[order] * factors[:, None]).bfloat16()
+    mlp.down_proj.weight.data = (mlp.down_proj.weight.data[:, order] / factors).bfloat16()
+    report = tm.compare_models(saved(port, tokens, rf"up_proj|{BLOCKS}"), model, tokens)
+    assert report.ok and "as they do for folded weights" in str(report)
+
+
+def test_named_convolutions_may_have_their_batch_norms_folded_in():
+    torch.manual_seed(0)
+    stages = ((nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU()) for _ in range(6))
+    model, x = nn.Sequential(*(each for stage in stages for each in stage)), torch.randn(2, 8, 6, 6)
+    for norm in model[1::3]:
+        norm.weight.data, norm.bias.data = torch.rand(8) + 2, torch.randn(8)
+    model.eval().requires_grad_(False)
+    dump = {str(at): model[: at + 2](x) for at in range(0, 18, 3)}
+    assert tm.compare_models(dump | {"output": model(x)}, model, x).ok

@@ -99,6 +99,10 @@ class Site:
     """What would be its counterpart, had later values not shown that it is something else."""
     reordered: Match | None = None
     """For a firm counterpart that fails: the layout under which it has the right values."""
+    is_foldable: bool = True
+    """For a counterpart that fails: whether folded weights could explain it."""
+    is_stray: bool = False
+    """Whether its counterpart is wrong, though the port goes on with the right value."""
     verdict: Verdict | None = None
     excess: float = 0.0
     """The error as a multiple of the floors alone, so that those of two runs can be compared."""
@@ -187,7 +191,7 @@ def healed(sites: Iterable[Site]) -> set[Site]:
     """The unjudged sites that must be right, because a value that is made from them is."""
     found: set[Site] = set()
     for site in reversed(list(sites)):
-        if site.passed or site in found:
+        if site.passed or site.is_stray or site in found:
             found.update(source for source in site.sources if source.verdict is None)
     return found
 

@@ -69,6 +69,24 @@ def carries(later: Site, site: Site, mask: View | None, may_flip: bool) -> bool:
 
 
 @np.errstate(all="ignore")
+def misfit(actual: View, expected: View, mask: View | None, axis: int) -> float:
+    """The relative error of a typical channel, given its best factor, offset and place."""
+    own, right = (_by_channel(view, axis).astype(np.float64) for view in (actual, expected))
+    if mask:
+        kept = _by_channel(mask, axis).any(0)
+        own, right = own[:, kept], right[:, kept]
+    right = right[sample_points((len(right),), _ROWS)[0]]
+    own, right = (np.where(np.isfinite(each), each, 0) for each in (own, right))
+    if not len(right := right[right.any(1)]):
+        return 0.0
+    sizes = np.linalg.norm(right, axis=1, keepdims=True)
+    own, right = (each - each.mean(1, keepdims=True) for each in (own, right / sizes))
+    own = np.nan_to_num(own / np.linalg.norm(own, axis=1, keepdims=True))
+    left = np.einsum("ij,ij->i", right, right) - ((right @ own.T) ** 2).max(1)
+    return float(np.median(left.clip(0)) ** 0.5)
+
+
+@np.errstate(all="ignore")
 def _errors(site: Site, mask: View | None) -> np.ndarray | None:
     """Some of each channel, with zeros for those that do not count."""
     match, axis = site.match, site.channel_axis

@@ -7,7 +7,7 @@ So each run puts in only values that pass or that are reported, and no error goe
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -140,7 +140,7 @@ class Rounds:
 
     def _dismiss(self, run: Run) -> bool:
         """Drop the failing counterparts that later values speak against. Returns whether any."""
-        failing = [site for site in run.sites if site.failed and site.place.kind != "result"]
+        failing = [s for s in run.sites if s.failed and s.place.kind != "result" and not s.is_stray]
         later = _later(run.sites, failing)
         watched = {site for sites in later.values() for site in sites}
         without = self._excess_without(run, [*failing, *filter(_is_carrier, watched)], watched)
@@ -152,14 +152,29 @@ class Rounds:
             effects = {each: without[each] for each in later[site]}
             if _is_compensated(site, effects):
                 dropped.add(site)
-                if site.firm and not site.reordered:
+                if site.firm and not (site.reordered or self._is_stray(site, effects)):
                     self.compensated.append(site)
             elif not (self._is_certain(site, effects, right) or _is_confirmed(site, effects)):
                 dropped.add(site)
         for site in dropped:
-            reordering = site.reordered and site.place not in self.plan.reordered
-            (self.plan.reordered if reordering else self.plan.dismissed).add(site.place)
+            if site.reordered and site.place not in self.plan.reordered:
+                self.plan.reordered.add(site.place)
+            elif self._is_stray(site, later[site]):
+                self.plan.stray.add(site.place)
+            else:
+                self.plan.dismissed.add(site.place)
         return bool(dropped)
+
+    def _is_stray(self, site: Site, later: Iterable[Site]) -> bool:
+        """Whether a mapping has it under its key, and no folding explains that it differs.
+
+        None does if the mapping has the same tensor right under another module's name.
+        """
+        if self.port.trace.outputs is not None or not site.firm:
+            return False
+        is_right_before = site.echo_of is not None and site.echo_of.passed
+        is_right_after = any(each.echo_of is site and each.failed for each in later)
+        return is_right_before or is_right_after or not site.is_foldable
 
     def _is_certain(
         self, site: Site, without: Mapping[Site, float], right: Collection[tuple[Value, int]]
@@ -195,6 +210,8 @@ class Rounds:
         def watch(site: Site, view: View) -> None:
             if site in found:
                 found[site] = self.port.verdict(site, view).excess
+            if not site.is_foldable:  # An earlier folded value may have distorted it.
+                site.is_foldable = self.port.may_fold(site, view)
 
         if watched:
             self._repeat(run, self.ways.search, watch, set(withheld))

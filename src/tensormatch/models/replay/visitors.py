@@ -14,7 +14,7 @@ from tensormatch.models.matching.layouts import PLAIN
 from tensormatch.models.matching.lookup import Match, Wanted
 from tensormatch.models.matching.precision import Precision, typical_error, typical_size
 from tensormatch.models.matching.sites import Place, Site, Verdict, upstream
-from tensormatch.models.matching.trends import refuse_trend
+from tensormatch.models.matching.trends import misfit, refuse_trend
 from tensormatch.models.replay.partners import Partners
 from tensormatch.models.replay.running import Arrival
 from tensormatch.models.runtimes.torch_state import ARGUMENTS
@@ -38,6 +38,8 @@ class Plan:
     """These take that value even if it is not near, since no other site is nearer to it."""
     dismissed: set[Place] = field(default_factory=set)
     """These have none, though the port has a value that looks like it."""
+    stray: set[Place] = field(default_factory=set)
+    """These have a wrong one under their key, which must be reported but not put in."""
     reordered: set[Place] = field(default_factory=set)
     """These have theirs in another order, though its shape is the same."""
     plain: set[Place] = field(default_factory=set)
@@ -105,6 +107,18 @@ class Port:
     def is_near(self, match: Match, layers: int = 4) -> bool:
         return match.score < _SURELY + layers * self.precision.noise
 
+    def may_fold(self, site: Site, expected: View) -> bool:
+        """A mapping does not show what the port did with a value, so the value itself must tell."""
+        assert site.match is not None
+        if self.trace.outputs is not None:
+            return True
+        actual = site.match.facing(site.shape)
+        if not (site.is_float and site.shape and actual.shape == site.shape):
+            return False
+        axes = {site.channel_axis, len(site.shape) - 1}
+        score = min(misfit(actual, expected, self.mask(site), axis) for axis in axes)
+        return self.is_near(site.match._replace(score=score), 4 + site.depth)
+
     def mask(self, site: Site) -> View | None:
         if site.place.kind == "weight gradient":
             return None
@@ -114,7 +128,7 @@ class Port:
         """The port's value. The padding was not compared, so that stays the reference's own."""
         assert site.match is not None
         actual = site.match.facing(site.shape)
-        if isinstance(actual, Sample) or actual.shape != expected.shape:
+        if site.is_stray or isinstance(actual, Sample) or actual.shape != expected.shape:
             return None
         if are_identical(actual, expected):
             return None
@@ -186,7 +200,7 @@ class Search:
 
     def _take(self, site: Site, wanted: Wanted, slot: Slot) -> None:
         counterparts, value = self.port.counterparts, slot.value
-        site.firm, site.slot = True, slot
+        site.firm, site.slot, site.is_stray = True, slot, site.place in self.plan.stray
         site.match = counterparts.facing(wanted, value, site, self.port.any_order)
         if site.place.kind != "result" and self._is_reordered(site):
             site.match = counterparts.reordering(wanted, value) or site.match
@@ -250,6 +264,7 @@ class Search:
             site.view = self.port.trace.store.keep(wanted.view)
             if site.firm and site.place.kind != "result":
                 site.reordered = self.port.counterparts.reordering(wanted, match.value)
+                site.is_foldable = bool(site.reordered) or self.port.may_fold(site, wanted.view)
 
     def _may_be_padding(self, site: Site, verdict: Verdict) -> bool:
         """The mask does not fit tokens that were regrouped, as for an expert. Later values tell."""
