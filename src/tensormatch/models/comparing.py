@@ -127,9 +127,7 @@ def _guided(request: Request, reference: Trace, first: Findings) -> Findings | N
         return None
     from tensormatch.models.replay import guiding  # It imports PyTorch.
 
-    if coded := first.port.quantized:
-        return None if coded.everything else guiding.of_quantized(request, reference, first)
-    return guiding.of_half(request, reference, first) if first.precision.is_half else None
+    return guiding.compare(request, reference, first)
 
 
 def _hooks_matter(watched: Mapping[str, Slot], bare: Mapping[str, Slot]) -> bool:

@@ -102,17 +102,19 @@ class Arithmetic:
             return result
         top = args[0].amax(args[1], keepdim=True).abs().float()
         of_scores = 2 * NUDGE * top.where(top < FILL, 0)
-        rows, each = (self._nudged(torch.ones_like(x).float(), 1.0) - 1 for x in (top, result))
+        rows, each = (self._drawn(x.shape).to(top) for x in (top, result))
         return (result * (1 + (self.saved + of_scores) * rows + of_scores * each)).to(result.dtype)
 
-    def _nudged(self, tensor: Tensor, size: float) -> Tensor:
-        """Drawing numbers takes longer than most layers do, so each draw is used many times."""
-        count = tensor.numel()
+    def _drawn(self, shape: torch.Size) -> Tensor:
+        """From -1 to 1. Drawing takes longer than most layers do, so a draw is used many times."""
+        count = shape.numel()
         if self._noise is None or len(self._noise) < count + _GROUP:
             self._noise = torch.rand(count + _GROUP, generator=self._generator).mul_(2).sub_(1)
         start = int(torch.randint(_GROUP, (), generator=self._generator))
-        noise = self._noise[start : start + count].view(tensor.shape).to(tensor)
-        nudged = torch.addcmul(tensor, tensor, noise, value=size)
+        return self._noise[start : start + count].view(shape)
+
+    def _nudged(self, tensor: Tensor, size: float) -> Tensor:
+        nudged = torch.addcmul(tensor, tensor, self._drawn(tensor.shape).to(tensor), value=size)
         return nudged if nudged.sum().isfinite() else nudged.where(nudged.isfinite(), tensor)
 
 

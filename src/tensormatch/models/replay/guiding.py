@@ -33,11 +33,20 @@ Given = Mapping[Key, Site]
 """For some of the port's outputs, the site whose value takes their place."""
 
 
-def of_half(request: Request, reference: Trace, first: Findings) -> Findings | None:
-    """``first`` is of an ordinary run. It stands unless this finds another fault, or clears its."""
+def compare(request: Request, reference: Trace, first: Findings) -> Findings | None:
+    """``first`` has the pairs of an ordinary run. Not every port can be guided."""
+    if has_compiled_parts(request.port.model):
+        return None
+    if coded := first.port.quantized:
+        return None if coded.everything else _of_quantized(request, reference, first)
+    return _of_half(request, reference, first) if first.precision.is_half else None
+
+
+def _of_half(request: Request, reference: Trace, first: Findings) -> Findings | None:
+    """``first`` stands, unless this run finds another fault or clears the one that it found."""
     sites = {site.slot: site for site in first.sites if _is_namesake(site)}
     given = {key: sites[slot] for key, slot in _outputs(first.port).items() if slot in sites}
-    if has_compiled_parts(request.port.model) or not given:
+    if not given:
         return None
     trace = Trace(request.store)
     _Guide(trace, Choices(trace), given, request).run()
@@ -60,9 +69,8 @@ def _is_inherited(first: Findings, second: Findings) -> bool:
     return is_near and again.passed and again.excess < failed.excess / 2
 
 
-def of_quantized(request: Request, reference: Trace, first: Findings) -> Findings | None:
-    """``first`` has the pairs of an ordinary run. Not every port can be guided."""
-    if has_compiled_parts(request.port.model) or not (given := _quantized_outputs(request, first)):
+def _of_quantized(request: Request, reference: Trace, first: Findings) -> Findings | None:
+    if not (given := _quantized_outputs(request, first)):
         return None
     trace = Trace(request.store, quantized=first.port.quantized)
     _Guide(trace, None, given, request).run()

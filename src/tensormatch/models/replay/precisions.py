@@ -55,7 +55,10 @@ def ways_for(
 
 def _unrounded(twins: Twins, weight: Tensor) -> Tensor:
     """In float32, and with the digits that it has lost if it is the port's weight, rounded."""
-    twin = twins.get(weight, weight).detach().to(weight.device)
-    if twin.dtype == weight.dtype or not torch.equal(twin.to(weight.dtype), weight):
+    twin = twins.get(weight, weight)
+    if twin.dtype == weight.dtype:
+        return weight.float()
+    twin = twin.detach().to(weight.device)
+    if not torch.equal(twin.to(weight.dtype), weight):
         return weight.float()
     return weight.float() + (twin.float() - weight.detach().float())
