@@ -24,6 +24,11 @@ def last_key(path: str) -> str:
     return path.rpartition(".")[2]
 
 
+def uncompiled(path: str) -> str:
+    """A module's ``path`` without the keys under which `torch.compile` keeps what it wraps."""
+    return ".".join(key for key in path.split(".") if key != "_orig_mod")
+
+
 def path_pattern(path: str) -> str:
     """``path`` with ``*`` for its numbers, which is the same for like modules of every layer."""
     return re.sub(r"\d+", "*", path)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from itertools import islice
 
 
 def counted(count: int, noun: str) -> str:
@@ -19,6 +20,12 @@ def first_few(names: Sequence[str], most: int = 1) -> str:
     """Up to ``most`` names, and a count of the others: ``a, b and 7 more``."""
     shown = ", ".join(names[:most])
     return f"{shown} and {len(names) - most:,} more" if len(names) > most else shown
+
+
+def abridged(items: Iterable[object], most: int) -> str:
+    """Up to ``most`` items, and an ellipsis if there are others: ``a, b, ...``."""
+    shown = [str(item) for item in islice(items, most + 1)]
+    return ", ".join(shown if len(shown) <= most else [*shown[:most], "..."])
 
 
 def both_spellings(flags: str, options: str) -> str:

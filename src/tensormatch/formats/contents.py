@@ -96,7 +96,19 @@ def parse_any_json(source: Labeled, text: bytes | str, what: str) -> Any:
             parsed = json.loads(text, object_pairs_hook=unique)
         except RecursionError:
             limits.require_shallow(source, limits.NESTING + 1)
+    limits.require_shallow(source, _depth(parsed))
     return parsed
+
+
+def _depth(parsed: Any) -> int:
+    """How many levels of lists and objects a value of JSON has."""
+    depth, level = 0, [parsed]
+    while holders := [each for each in level if type(each) in (list, dict)]:
+        depth += 1
+        level = [
+            item for each in holders for item in (each.values() if type(each) is dict else each)
+        ]
+    return depth
 
 
 def _require_few_values(source: Labeled, text: Any, what: str) -> None:

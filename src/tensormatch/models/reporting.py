@@ -9,7 +9,7 @@ from tensormatch.check.entries import side_of
 from tensormatch.check.options import Options
 from tensormatch.check.reporting import severity
 from tensormatch.core.errors import Error, WeakCheckWarning
-from tensormatch.core.words import counted
+from tensormatch.core.words import abridged, counted
 from tensormatch.models.matching.blame import Fault
 from tensormatch.models.matching.findings import Findings
 from tensormatch.models.matching.judging import Judge
@@ -101,7 +101,7 @@ def _reason(fault: Fault) -> str:
     if value and value.origin and (is_a_graphs_result or not site.firm):
         parts.append(f"the port computes it at {value.origin}")
     if unseen := [each.place.key.module for each in fault.gap if each.has_weights]:
-        names = ", ".join(unseen if len(unseen) <= 3 else [*unseen[:3], "..."])
+        names = abridged(unseen, 3)
         parts.append(f"the fault may lie in {names}, whose output the port does not show")
     return "; ".join(filter(None, [*parts, fault.remark]))
 

@@ -7,7 +7,7 @@ from statistics import median_low
 from tensormatch.core.dtypes import DTYPES
 from tensormatch.core.grouping import grouped, largest_first
 from tensormatch.core.paths import path_pattern
-from tensormatch.core.words import counted
+from tensormatch.core.words import abridged, counted
 from tensormatch.report.details import closeness
 from tensormatch.report.entry import Entry
 
@@ -43,11 +43,7 @@ def names(entries: Sequence[Entry], among: int) -> str:
     is_part = len(paths) <= _NAMED < len(entries) <= among / 2
     if len(entries) >= _FEW * among and not is_part:
         return ""
-    return f" ({_first(paths)})"
-
-
-def _first(paths: Sequence[str]) -> str:
-    return ", ".join(paths[:_NAMED]) + (", ..." if len(paths) > _NAMED else "")
+    return f" ({abridged(paths, _NAMED)})"
 
 
 def _patterns(paths: Sequence[str]) -> list[str]:
@@ -67,7 +63,7 @@ def unquantized(entries: Sequence[Entry]) -> str:
         return ""
     usual = {path_pattern(path) for path, dtype in matrices if dtype not in DTYPES}
     plain.sort(key=lambda path: path_pattern(path) not in usual)  # A skipped layer comes first.
-    named = _first(_patterns(plain))
+    named = abridged(_patterns(plain), _NAMED)
     return f"not quantized: {len(plain):,} of {len(matrices):,} matrices ({named})"
 
 

@@ -10,7 +10,7 @@ from tensormatch.backends.containers import Holder
 from tensormatch.core.boxes import row_major_strides
 from tensormatch.core.errors import Error
 from tensormatch.core.view import View
-from tensormatch.core.words import counted
+from tensormatch.core.words import abridged, counted
 
 if TYPE_CHECKING:
     from tensormatch.tensor.tensor import Tensor
@@ -162,8 +162,7 @@ class TensorMap(Mapping[str, "Tensor"]):
         if near := get_close_matches(str(key), self._held):
             hint = f"did you mean {' or '.join(map(repr, near))}?"
         else:
-            more = ", ..." if len(self) > _SHOWN else ""
-            hint = f"the keys are [{', '.join(map(repr, list(self)[:_SHOWN]))}{more}]"
+            hint = f"the keys are [{abridged(map(repr, self), _SHOWN)}]"
         raise MissingKeyError(f"no tensor has the key {key!r}; {hint}")
 
     def __getitem__(self, key: str) -> "Tensor":

@@ -449,6 +449,17 @@ def test_numbers_in_text_metadata(suffix, actual, expected, ok):
     assert diff(one, other, exclude="*.lora_alpha").ok and diff(one, other, exclude="config").ok
 
 
+@pytest.mark.parametrize("depth", [101, 400, 5000])
+def test_settings_that_are_nested_too_deeply_are_refused(depth):
+    texts = ['{"a":' * depth + digit + "}" * depth for digit in "12"]
+    with pytest.raises(tm.Error, match="deeper than the limit of 100"):
+        beside_weights(PREPROCESSOR, *texts)
+    files = [with_metadata(str(n), "safetensors", {"x": text}) for n, text in enumerate(texts)]
+    with pytest.raises(tm.Error, match="deeper than the limit of 100"):
+        diff(*files)
+    assert diff(*files, exclude="config").ok
+
+
 @pytest.mark.parametrize(
     ("model", "key"), [("esm", "token_dropout"), ("phimoe", "router_jitter_noise")]
 )

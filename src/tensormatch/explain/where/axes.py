@@ -7,6 +7,7 @@ import numpy as np
 
 from tensormatch.core.boxes import Box, Shape, whole, with_range
 from tensormatch.core.names import Names
+from tensormatch.core.words import abridged
 
 Range = tuple[int, int]
 
@@ -49,10 +50,8 @@ def slab(shape: Shape, axis: int, start: int, stop: int) -> Box:
 
 def spelled(ranges: Sequence[Range], most: int = 8) -> str:
     """Ranges as text, such as ``0:4, 9``, cut off after ``most``."""
-    parts = [
-        str(start) if stop - start == 1 else f"{start}:{stop}" for start, stop in ranges[:most]
-    ]
-    return ", ".join([*parts, "..."] if len(ranges) > most else parts)
+    parts = (start if stop - start == 1 else f"{start}:{stop}" for start, stop in ranges)
+    return abridged(parts, most)
 
 
 def runs(indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -32,8 +32,11 @@ _LONGEST_LITERAL = 1 << 16
 
 def add_stated_numbers(contents: Contents) -> None:
     """Add the entries of the metadata that are more than text, as one file of settings."""
-    if stated := dict(_stated(contents)):
-        contents.configs[_KEY] = stated
+    try:
+        if stated := dict(_stated(contents)):
+            contents.configs[_KEY] = stated
+    except Error as error:  # It matters only once it is compared.
+        contents.configs[_KEY] = error
 
 
 def _stated(contents: Contents) -> Iterator[tuple[str, Any]]:
@@ -49,8 +52,11 @@ def _stated(contents: Contents) -> Iterator[tuple[str, Any]]:
 
 def _parsed(contents: Contents, name: str, text: str) -> Any:
     """The value that JSON or Python's `str` turned into ``text``; else ``text``."""
-    with suppress(Error):
-        return parse_any_json(contents, text, name)
+    try:
+        return parse_any_json(contents, text, f"the metadata {name!r}")
+    except Error as error:
+        if not isinstance(error.__cause__, ValueError):  # It is JSON, but ambiguous or too large.
+            raise
     with suppress(ValueError):
         return float(text)
     if len(text) <= _LONGEST_LITERAL:

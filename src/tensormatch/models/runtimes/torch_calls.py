@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_map
 from tensormatch.backends import view_of
 from tensormatch.core.errors import Error
 from tensormatch.core.imported import is_instance
-from tensormatch.core.paths import joined
+from tensormatch.core.paths import joined, uncompiled
 from tensormatch.core.view import View
 from tensormatch.kernels.running.generators import forked_generators
 from tensormatch.kernels.running.torch_state import restored
@@ -27,16 +27,10 @@ Change = Callable[[str, Tensor], Tensor]
 Hook = Callable[[str, Any], Any]
 """Takes a module's path and its arguments or its result, and returns them or their replacement."""
 
-_COMPILED = "_orig_mod"
-"""Where `torch.compile` keeps the module that it wraps."""
-
 
 def modules_of(root: nn.Module) -> dict[str, nn.Module]:
     """The modules by their paths, as if none were compiled."""
-    return {
-        ".".join(step for step in path.split(".") if step != _COMPILED): module
-        for path, module in root.named_modules()
-    }
+    return {uncompiled(path): module for path, module in root.named_modules()}
 
 
 def is_compiled(module: nn.Module) -> bool:

@@ -15,6 +15,7 @@ import numpy as np
 
 from tensormatch.core.boxes import row_major_strides
 from tensormatch.core.view import ArrayView, View
+from tensormatch.core.words import abridged
 from tensormatch.engine.pair import Pair
 from tensormatch.explain.causes.moves.anchors import Moves, with_actual
 from tensormatch.explain.claims import FEW_EVIDENCE_BITS, Claim, guess
@@ -240,10 +241,9 @@ def by_blocks(axis: Axis, order: np.ndarray) -> Cause:
         text = f"the halves of each {2 * block} of {axis.title} are swapped"
     else:
         what = axis.many if block == 1 else f"blocks of {block} along {axis.title}"
-        held = ", ".join(map(str, np.argsort(coarse)[moved[:8]].tolist()))
-        places, more = ", ".join(map(str, moved[:8])), ", ..." if len(moved) > 8 else ""
+        places, held = abridged(moved, 8), abridged(np.argsort(coarse)[moved], 8)
         text = (
             f"{len(moved):,} of the {len(coarse):,} {what} are in another order: "
-            f"actual's {places}{more} are expected's {held}{more}"
+            f"actual's {places} are expected's {held}"
         )
     return guess("reordered", text, None, axis=axis.number, **listed)
