@@ -357,6 +357,24 @@ def test_the_rule_of_sizes_and_the_smallest_case_that_repeats_it(is_right, words
     assert str(again.smallest) == str(report.smallest)
 
 
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("is_rare", [lambda x: x > 3.7, lambda x: abs(x) < 1e-3])
+def test_a_fault_that_needs_a_rare_value_gets_no_rule_of_sizes(is_rare, seed):
+    def kernel(x):
+        return torch.where(is_rare(x), 1, x * 2)
+
+    report = failure(kernel, double, {"x": "R N"}, {"R": 256, "N": 128}, seed=seed).report
+    assert "size" not in [clue.kind for clue in report.clues]
+
+
+def test_a_fault_that_is_faint_where_it_starts_gets_its_rule_of_sizes():
+    def kernel(x):
+        return x[:, :64].amax(-1)
+
+    report = failure(kernel, lambda x: x.amax(-1), {"x": "R N"}, {"R": [32], "N": 200}).report
+    assert report.clues[0].text.startswith("right for N <= 64, wrong from 65")
+
+
 def test_a_plain_wrong_factor_gets_its_cause_and_no_clue():
     report = failure(lambda x: x * 2.5, double, *ROWS, dtype="bfloat16").report
     assert report.clues == [] and report.entries[0].causes[0].kind == "scaled"

@@ -1,8 +1,9 @@
 """Tries sizes along one axis, and fits a rule to those that fail: the ``size`` clue."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 from tensormatch.core.words import listed
@@ -10,13 +11,14 @@ from tensormatch.kernels.cases import Case, next_power_of_two
 from tensormatch.kernels.trials import Harness, Trial
 from tensormatch.report.kernels import Clue
 
-_RESERVE = 70
-"""Runs that are left to the other experiments."""
+_RESERVE, _LEAST_RESERVE = 70, 50
+"""Runs that are left to the other experiments by the search for a rule, and by its test."""
 _CLEAR_FAILURE = 1.5
 """Errors that never get further beyond their limit pass or fail by chance, not by size."""
 _FEW = 3
 _SHOWN = 5
-_REDRAWS = 3
+_REDRAWS, _PER_MULTIPLE, _MOST_REDRAWS = 3, 4, 20
+"""How many other random values a size gets, and how many more for each time it fits a wrong one."""
 _PERIODIC: dict[str, Callable[[int, int], bool]] = {
     "right only when {name} is a multiple of {tile}: is the last, partial tile mishandled?": (
         lambda tile, size: size % tile == 0
@@ -47,6 +49,8 @@ class _Line:
         self.right: set[int] = set()
         self.wrong: set[int] = set()
         self.excess = 0.0
+        self._revealing = 0
+        """The random values that last showed a size to be wrong. New sizes get those."""
         for trial in harness.trials:
             on_line = base.resized(name, trial.case.sizes[name])
             if replace(trial.case, filler=base.filler) == on_line:
@@ -54,23 +58,37 @@ class _Line:
 
     def attempt(self, sizes: Iterable[int]) -> None:
         for size in sizes:
-            if size > 0 and self._harness.runs_left > _RESERVE:
-                self._add(self._harness.outcome(self._base.resized(self.name, size)))
+            is_new = size not in self.right and size not in self.wrong
+            if size > 0 and is_new and self._harness.runs_left > _RESERVE:
+                self._add(self._outcome(size, self._revealing))
 
-    def confirm(self, size: int) -> bool:
-        """Whether a size is right for other random values too. A few values may pass by luck."""
-        for redraw in range(1, _REDRAWS + 1):
-            if size in self.right and self._harness.runs_left > _RESERVE:
-                case = replace(self._base.resized(self.name, size), redraw=redraw)
-                self._add(self._harness.outcome(case))
-        return size in self.right
+    def decides(self, wrong: Collection[int]) -> bool:
+        """Whether the size decides, between these and the right size that is nearest to them.
 
-    def always_fails(self, size: int) -> bool:
-        """Whether a wrong size is so for other random values too. More values fail more often."""
-        case = self._base.resized(self.name, size)
-        redrawn = (replace(case, redraw=redraw) for redraw in range(1, _REDRAWS + 1))
-        affordable = (each for each in redrawn if self._harness.runs_left > _RESERVE)
-        return not any(self._harness.outcome(each).passed for each in affordable)
+        A fault that needs a rare value also starts at some size, since more values hold one more
+        often. So a wrong size must fail for most other values, and the right one must pass for
+        more values in all. A fault may be faint where it starts, so twice that size counts too.
+        """
+        right, first = min(product(self.right, wrong), key=lambda pair: max(pair) / min(pair))
+        further = min((size for size in wrong if size >= 2 * right), default=first)
+        for size in dict.fromkeys([first, further]):
+            redraws = _REDRAWS + (_PER_MULTIPLE * (size // right) if size >= 2 * right else 0)
+            if redraws <= min(_MOST_REDRAWS, self._harness.runs_left - _LEAST_RESERVE):
+                failures = sum(self._outcome(size, n + 1).failed for n in range(_REDRAWS))
+                if failures > _REDRAWS / 2:
+                    return self._stays_right(right, redraws)
+        return False
+
+    def _stays_right(self, size: int, redraws: int) -> bool:
+        for redraw in range(1, redraws + 1):
+            self._add(self._outcome(size, redraw))
+            if size in self.wrong:
+                self._revealing = redraw
+                return False
+        return True
+
+    def _outcome(self, size: int, redraw: int) -> Trial:
+        return self._harness.outcome(replace(self._base.resized(self.name, size), redraw=redraw))
 
     def _add(self, trial: Trial) -> None:
         size = trial.case.sizes[self.name]
@@ -100,11 +118,8 @@ def rules(harness: Harness, survey: list[Trial], telling: Trial) -> list[Rule]:
             line.attempt([1, power // 2, power // 8, power])
         if not (line.right and line.wrong) or line.excess < _CLEAR_FAILURE:
             continue
-        text = _enumerated(line) if name in specification.listed else _fitted(line, typical)
-        if text is None:
-            continue
-        strong = max(line.right) > min(_FEW, min(line.wrong))
-        if strong or line.always_fails(min(line.wrong)):
+        if text := _enumerated(line) if name in specification.listed else _fitted(line, typical):
+            strong = max(line.right) > min(_FEW, min(line.wrong))
             found.append((Rule(Clue("size", None, name, text), strong), line.excess))
     return [rule for rule, _ in sorted(found, key=lambda pair: pair[1] < 4 * _CLEAR_FAILURE)]
 
@@ -116,21 +131,23 @@ def _fitted(line: _Line, typical: int) -> str | None:
         # Tiles are powers of two, so each of those and its successor tell most rules apart.
         powers = [1 << bits for bits in range(1, min(typical.bit_length(), 9) + 1)]
         line.attempt(size + more for size in powers for more in (0, 1))
-    while line.right and max(line.right) < min(line.wrong):
-        _bisect(line)
-        if line.confirm(max(line.right)):
-            break
-    if not line.right:
-        return None
-    if _is_split(line):
+    while _is_split(line):
         _bisect(line)
         line.attempt([2 * max(line.right), next_power_of_two(max(line.wrong)) // 2])
-    return _threshold(line) or _periodic(line) or _trend(line) or _scattered(line)
+        seemed_right = set(line.right)
+        if _is_split(line) and line.decides(line.wrong):
+            return _threshold(line)
+        if line.right == seemed_right and _is_split(line):
+            return None
+    if not line.right:
+        return None
+    return _periodic(line) or _trend(line) or (_enumerated(line) if len(line.wrong) > 1 else None)
 
 
 def _is_split(line: _Line) -> bool:
-    """Whether all right sizes lie on one side of all wrong ones."""
-    return max(line.right) < min(line.wrong) or max(line.wrong) < min(line.right)
+    """Whether some sizes are right, and all those lie on one side of all wrong ones."""
+    right, wrong = line.right, line.wrong
+    return bool(right) and (max(right) < min(wrong) or max(wrong) < min(right))
 
 
 def _bisect(line: _Line) -> None:
@@ -151,7 +168,7 @@ def _bisect(line: _Line) -> None:
             return
 
 
-def _threshold(line: _Line) -> str | None:
+def _threshold(line: _Line) -> str:
     name, right, wrong = line.name, line.right, line.wrong
     if max(right) < min(wrong):
         last, first = max(right), min(wrong)
@@ -160,10 +177,8 @@ def _threshold(line: _Line) -> str | None:
         if tile >= 8 and tile <= last < first <= tile * 9 // 8:
             text += f": does the fault start with the second tile of {tile} along {name}?"
         return text
-    if max(wrong) < min(right):
-        last = max(wrong)
-        return f"wrong for {name} {'=' if last == 1 else '<='} {last}, right from {min(right)}"
-    return None
+    last = max(wrong)
+    return f"wrong for {name} {'=' if last == 1 else '<='} {last}, right from {min(right)}"
 
 
 def _periodic(line: _Line) -> str | None:
@@ -194,7 +209,7 @@ def _trend(line: _Line) -> str | None:
             continue
         beyond = [size for size in line.wrong if size > min(multiples)]
         is_usual = len(line.wrong) >= max(3, 2 * len(others))
-        if beyond and is_usual and line.always_fails(min(beyond)):
+        if beyond and is_usual and line.decides(beyond):
             return (
                 f"right whenever {name} is a multiple of {tile}, "
                 f"wrong at {name} = {_some(line.wrong)}"
@@ -202,14 +217,10 @@ def _trend(line: _Line) -> str | None:
     return None
 
 
-def _scattered(line: _Line) -> str | None:
-    """The sizes as they are, unless other random values show that luck decides."""
-    below = [size for size in line.right if size < max(line.wrong)]
-    holds = len(line.wrong) > 1 and all(map(line.confirm, sorted(below)[:2]))
-    return _enumerated(line) if holds else None
-
-
-def _enumerated(line: _Line) -> str:
+def _enumerated(line: _Line) -> str | None:
+    """The sizes as they are, unless luck decides."""
+    if not (line.right and line.decides(line.wrong)):
+        return None
     return f"wrong at {line.name} = {_some(line.wrong)}; right at {_some(line.right)}"
 
 
