@@ -1,6 +1,6 @@
 """Tries sizes along one axis, and fits a rule to those that fail: the ``size`` clue."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from functools import partial
 from itertools import product
