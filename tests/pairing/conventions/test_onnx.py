@@ -261,7 +261,10 @@ def rewired(actual, expected):
         ("h=Cos x; g=Sin h; y=Add g h", "h=Cos x; g=Sin h; y=Add x g", {"y@inputs"}),
         ("h=Cos x; y=MatMul h w", "h=Cos x; r=Elu h; y=MatMul r w", {"y@inputs"}),
         ("y=MatMul x w", "h=MatMul x w; y=Sigmoid h", {"graph@activations"}),
-        ("a=Tanh x; y=MatMul a w", "b=Relu x; y=MatMul b w", {"graph@activations"}),
+        ("a=Tanh x; y=MatMul a w", "b=Relu x; y=MatMul b w", {"graph@activations", "y@inputs"}),
+        ("a=Sub x w; y=Cos a", "b=Add w x; y=Cos b", {"y@inputs"}),
+        ("a=Relu x; y=Cos a", "a=Relu x; b=Relu a; y=Cos b", set()),
+        ("a=HardSwish x; y=Cos a", "s=HardSigmoid x; b=Mul x s; y=Cos b", set()),
         ("h=Cos x; g=Sin h; y=Neg g", "h=Cos x; g=Sin h; s=Add g h; y=Neg s", {"y@inputs"}),
         ("y=QuickGelu x", "s=Sigmoid x; y=Mul x s", set()),
         ("y=Clip x", "r=Relu x; y=Clip r", set()),
@@ -331,6 +334,56 @@ def test_a_renamed_node_keeps_the_order_of_its_inputs(op):
     for inputs in (["g", "w"], ["w", "g"]):
         write_onnx("a.onnx", {"w": normal(2, 2)}, [*start, make_node(op, inputs, ["z"])])
         assert diff("a.onnx", "e.onnx").ok == (inputs[0] == "g" or op == "Mul")
+
+
+class Block(nn.Module):
+    def __init__(self, act=nn.functional.gelu, join=torch.add, last=torch.clone):
+        super().__init__()
+        self.up, self.down, self.steps = nn.Linear(8, 8), nn.Linear(8, 8), (act, join, last)
+
+    def forward(self, x):
+        act, join, last = self.steps
+        return last(self.down(join(x, act(self.up(x)))))
+
+
+@pytest.mark.parametrize("dynamo", [False, True])
+@pytest.mark.parametrize("fault", [{"act": torch.relu}, {"join": torch.sub}, {"last": torch.neg}])
+def test_exports_of_two_functions_differ_though_their_nodes_are_renamed(fault, dynamo):
+    for path, model in ("a.onnx", Block(**fault)), ("e.onnx", Block()):
+        export(model, (torch.ones(2, 8),), path, dynamo=dynamo, output_names=["y"])
+    assert not diff("a.onnx", "e.onnx").ok and not diff("e.onnx", "a.onnx").ok
+
+
+@pytest.mark.parametrize("op", ["MatMul", "Gemm"])
+@pytest.mark.parametrize("width", [4, 6])
+def test_a_graph_that_was_built_by_hand_must_transpose_a_linear_weight(op, width):
+    state = {"a.weight": normal(4, 4), "b.weight": normal(width, 4, seed=1)}
+    nodes = [make_node(op, ["x", "a.weight"], ["h"]), make_node(op, ["h", "b.weight"], ["y"])]
+    stored = {key: weight.T.copy() for key, weight in state.items()}
+    write_onnx("right.onnx", stored, nodes)
+    write_onnx("wrong.onnx", stored | {"a.weight": state["a.weight"]}, nodes)
+    assert diff("right.onnx", state).ok and failures("wrong.onnx", state) == {"a.weight"}
+    assert failures("wrong.onnx", "right.onnx") == {"a.weight"}
+    assert diff("right.onnx", stored).ok == (width != 4)  # Only then do the shapes tell.
+
+
+def test_a_weight_that_a_model_multiplies_by_as_it_is():
+    class Plain(nn.Linear):
+        def forward(self, x):
+            return x @ self.weight
+
+    model = nn.Sequential(Plain(4, 4, bias=False))
+    assert diff(*export(model, (torch.ones(2, 4),), "a.onnx", dynamo=False)).ok
+
+
+def test_the_scales_of_activations_need_a_partner_only_in_a_quantized_graph(traced):
+    with_operators(traced[0], "b.onnx")
+    assert diff("b.onnx", traced[0]).ok
+    model = onnx.load("b.onnx")
+    scale = next(x for x in model.graph.initializer if x.name.endswith("output_0_scale"))
+    scale.CopyFrom(onnx.numpy_helper.from_array(np.float32(7), scale.name))
+    onnx.save(model, "c.onnx")
+    assert scale.name in failures("c.onnx", "b.onnx")
 
 
 def write_branches(path, then, otherwise, order=1):

@@ -39,7 +39,7 @@ def interpret(contents: Contents, model: Any, nodes: list[Any]) -> None:
             views.setdefault(str(node.output[0]), views[node.input[0]])
     joins = {name: joined for name in views if (joined := join(name, views, graph))}
     absorbed = {term for joined in joins.values() for term in joined.terms}
-    origins = Origins(graph, model.graph.value_info, views)
+    origins = Origins(graph, model, views)
     contents.views = {}
     for name, view in views.items():
         key = name

@@ -39,6 +39,7 @@ _KERNELS = {("Conv", 1), ("FusedConv", 1), ("ConvInteger", 1), ("QLinearConv", 3
 """The inputs that are a convolution's weight, with its output channels first."""
 _RESHAPED_BIAS = "_bias_reshape_output"
 """The end of the name under which a dynamically quantized convolution adds its bias."""
+_OF_QUANTIZERS = ("_scale", "_zero_point", "_bias_reshape_shape")
 _ADDENDS = {
     "Add": (0, 1),
     "QLinearAdd": (0, 3),
@@ -75,6 +76,8 @@ class Use(NamedTuple):
     """Whether the constant is another parameter's. Exporters store equal ones once."""
     tentative: bool = False
     """Whether it holds only if the original has that key. Not every added vector is a bias."""
+    presumed: bool = False
+    """Whether no exporter traced it, so that only the shapes tell how the original holds it."""
     fused: bool = False
     """Whether it joins a query, key and value. `key` is then of the projection after them."""
     turn: tuple[int, ...] = ()
@@ -86,6 +89,8 @@ class Constant(InOrder):
 
     is_operand: bool = False
     """Whether it is part of the graph rather than a parameter, as a shape or a scale is."""
+    is_of_quantizer: bool = False
+    """Whether it is an operand that a quantizer added, such as the scale of an activation."""
     convolution: int | None = None
     """If it is a convolution's weight: a number that orders it among the others as they run."""
     product: int | None = None
@@ -106,11 +111,12 @@ class Constant(InOrder):
 class Origins:
     """Finds the `Use` of each constant in one graph."""
 
-    def __init__(self, graph: Graph, values: list[Any], constants: Mapping[str, View]) -> None:
+    def __init__(self, graph: Graph, model: Any, constants: Mapping[str, View]) -> None:
         self._graph, self._constants = graph, constants
+        self._is_traced = model.producer_name == "pytorch"
         self._folded_from = {
             value.name: sources[0]
-            for value in values
+            for value in model.graph.value_info
             if len(sources := _noted(value, "pkg.onnxscript.optimizer.folded_from")) == 1
         }
 
@@ -119,8 +125,9 @@ class Origins:
         consumers = self._graph.consumers(name)
         uses = [use for each in consumers if (use := self._use(key, view, each, len(consumers)))]
         is_small = view.size == 1 or view.dtype.name in ("int64", "bool")
-        is_unnamed = _is_anonymous(key) or key.endswith(("_scale", "_zero_point"))
-        is_operand = is_small and is_unnamed and bool(self._graph.readers(name))
+        is_of_quantizer = key.endswith(_OF_QUANTIZERS)
+        is_in_use = bool(self._graph.readers(name)) or key.startswith("/")  # Or was, in a trace.
+        is_operand = is_small and is_in_use and (_is_anonymous(key) or is_of_quantizer)
         convolution = next((each.place for each in consumers if each.slot in _KERNELS), None)
         # Exporters number the values that they make up in the order of the calls.
         serial = _SERIAL.fullmatch(key) if any(map(_is_transposed, consumers)) else None
@@ -128,7 +135,12 @@ class Origins:
         if not (uses or is_operand) and convolution is None and product is None:
             return view
         constant = Constant(view, list(dict.fromkeys(uses)))
-        return constant.replace(is_operand=is_operand, convolution=convolution, product=product)
+        return constant.replace(
+            is_operand=is_operand,
+            is_of_quantizer=is_operand and is_of_quantizer,
+            convolution=convolution,
+            product=product,
+        )
 
     def _use(self, key: str, view: View, reading: Reading, consumers: int) -> Use | None:
         transposed = _is_transposed(reading)
@@ -151,6 +163,8 @@ class Origins:
         is_shared = consumers > 1 and key != f"{module}.{role}"
         if module and role and is_shared and not (transposed and "Gemm" not in reading.slot[0]):
             return Use(f"{module}.{role}", borrowed=True)
+        if transposed and key.endswith(".weight") and not (module or self._is_traced):
+            return Use(key, transposed=True, presumed=True)
         return None
 
     def _origin(self, key: str, view: View, reading: Reading) -> str | None:

@@ -39,21 +39,40 @@ def align(stored: Views, original: Views, *, both_are_onnx: bool) -> Aligned:
         "without a name, transposed and named in the order of a decoder's calls",
     )
     fold_batch_norms(aligned, _convolutions(stored))
-    if not both_are_onnx:
-        for key, view in aligned.stored.items():
-            if isinstance(view, Constant) and view.is_operand:
-                aligned.dispensable[key] = "operand in the ONNX graph"
+    # Another graph must have the same operands, unless only this one was quantized.
+    has_rivals = any(view.is_of_quantizer for view in _constants(original).values())
+    for key, view in _constants(aligned.stored).items():
+        if (view.is_of_quantizer and not has_rivals) if both_are_onnx else view.is_operand:
+            aligned.dispensable[key] = "operand in the ONNX graph"
     return aligned
+
+
+def _constants(views: Views) -> dict[str, Constant]:
+    return {key: view for key, view in views.items() if isinstance(view, Constant)}
 
 
 def _convolutions(stored: Views) -> list[str]:
     """The paths of the modules that the graph's convolutions were traced in, in running order."""
     places = {
         view.uses[0].key if view.uses else key: view.convolution
-        for key, view in stored.items()
-        if isinstance(view, Constant) and view.convolution is not None
+        for key, view in _constants(stored).items()
+        if view.convolution is not None
     }
     return [key.removesuffix(".weight") for key in sorted(places, key=places.__getitem__)]
+
+
+def _kept_orientation(aligned: Aligned) -> set[str]:
+    """The weights of a graph that was built by hand, which the original holds in the same way.
+
+    A square one is `nn.Linear`'s, unless the shape of some other shows that it need not be.
+    """
+    shapes = {
+        key: view.shape
+        for key, view in _constants(aligned.stored).items()
+        if key in aligned.original and any(use.presumed for use in view.uses)
+    }
+    alike = {key for key in shapes if shapes[key] == aligned.original[key].shape}
+    return alike if any(shapes[key] != shapes[key][::-1] for key in alike) else set()
 
 
 class _Export:
@@ -66,10 +85,11 @@ class _Export:
         widening = ("c_attn.weight", "c_fc.weight")
         shapes = [view.shape for key, view in self.original.items() if key.endswith(widening)]
         self.has_conv1d = bool(shapes) and all(shape[:1] < shape[1:] for shape in shapes)
+        self.kept = _kept_orientation(aligned)
 
     def run(self) -> None:
         stored = self.aligned.stored
-        uses = {key: view.uses for key, view in stored.items() if isinstance(view, Constant)}
+        uses = {key: view.uses for key, view in _constants(stored).items()}
         claims: dict[str, list[tuple[str, Use]]] = {}
         for key, own in uses.items():
             for use in own:
@@ -137,7 +157,8 @@ class _Export:
         changes["stored in ONNX once with an equal one"] += len(borrowed)
 
     def _is_transposed(self, use: Use) -> bool:
-        return use.transposed and not (self.has_conv1d and _CONV1D.fullmatch(use.key))
+        is_conv1d = self.has_conv1d and _CONV1D.fullmatch(use.key)
+        return use.transposed and not (is_conv1d or (use.presumed and use.key in self.kept))
 
     def _rule(self, key: str, use: Use, take: Take | None = None) -> Rule:
         pattern = _TRANSPOSE if self._is_transposed(use) else None

@@ -1,32 +1,29 @@
 """Pairs the nodes of two ONNX graphs by the names of their results.
 
 Optimizers rename, fuse and bypass nodes, and exporters number them in the order of their calls. So
-only a difference that none of these explains is reported. A renamed node is known by its inputs.
+only a difference that none of these explains is reported. `twins` follows renamed nodes.
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from graphlib import CycleError, TopologicalSorter
 from typing import TYPE_CHECKING
 
+from tensormatch.pairing.conventions.onnx.twins import (
+    ABSORBING,
+    COMMUTATIVE,
+    Edit,
+    Operators,
+    edits,
+    formula,
+    operands,
+)
 from tensormatch.pairing.conventions.setting import Setting
 
 if TYPE_CHECKING:
     from tensormatch.tensor.tensor_map import Operator
 
-Operators = Mapping[str, "Operator"]
-
-_COMMUTATIVE = {
-    *("Add", "Mul", "Sum", "Mean", "Max", "Min", "Equal", "And", "Or", "Xor"),
-    *("BitwiseAnd", "BitwiseOr", "BitwiseXor"),
-}
-_ACTIVATIONS = {
-    *("Relu", "LeakyRelu", "Elu", "Selu", "Gelu", "Mish", "Sigmoid", "HardSigmoid", "HardSwish"),
-    *("Tanh", "Softplus", "Softmax", "LogSoftmax", "Erf", "Exp", "Log", "Sqrt", "Abs", "Neg"),
-}
-_ABSORBING = {"Clip", "Relu", "QuantizeLinear", "ArgMax", "ArgMin"}
-"""The operators before which an optimizer may drop an activation."""
 _MOVING = {
     *("Identity", "Dropout", "Cast", "CastLike", "QuantizeLinear", "DequantizeLinear", "Pad"),
     *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Expand", "Transpose", "Slice", "Concat"),
@@ -63,9 +60,9 @@ def paired_nodes(actual: Operators, expected: Operators) -> Iterator[tuple[str, 
         used = (sorted(graph.kinds & _WHOLE) for graph in (wiring.actual, wiring.expected))
         own, wanted = (Setting("activations", "activations", kinds) for kinds in used)
         yield "graph@activations", own, wanted
-    for output, inputs in wiring.reordered().items():
-        own, wanted = (Setting("inputs", "inputs", at) for at in (inputs, expected[output].inputs))
-        yield f"{output}@inputs", own, wanted
+    for edit in wiring.edits():
+        own, wanted = (Setting("inputs", "inputs", at) for at in (edit.inputs, edit.twin_inputs))
+        yield f"{edit.twin}@inputs", own, wanted
     for output, operator in expected.items():
         partner = actual.get(output)
         if partner is None:
@@ -92,7 +89,7 @@ class _Graph:
     def __init__(self, operators: Operators, formulas: dict[object, int]) -> None:
         """``formulas`` numbers the distinct computations of the graphs that share it."""
         self.operators = operators = _in_order(operators)
-        self.calls = {(node.kind, _operands(node)) for node in operators.values()}
+        self.calls = {(node.kind, operands(node)) for node in operators.values()}
         read = {name for node in operators.values() for name in node.inputs}
         self.kinds = {node.kind for node in operators.values()}
         self.names = read | operators.keys()
@@ -108,7 +105,7 @@ class _Graph:
             if node.kind in ("Shape", "Size") or first in self.shapes:
                 self.shapes.add(name)
             inputs = [str(numbers.get(each, repr(each))) for each in node.inputs]
-            numbers[name] = formulas.setdefault(_formula(node, inputs), len(formulas))
+            numbers[name] = formulas.setdefault(formula(node, inputs), len(formulas))
         self.results = {name: number for name, number in numbers.items() if name not in read}
 
     def behind(self, other: "_Graph") -> set[str]:
@@ -131,7 +128,7 @@ class _Graph:
                 used.add(name)
                 pending += other.operators[name].inputs
         lost = {other.kind_of(name) for name in used} & (_WHOLE - self.kinds)
-        may_hide = (self.kinds - other.kinds - _PLAIN) | (self.kinds & _ABSORBING - _WHOLE)
+        may_hide = (self.kinds - other.kinds - _PLAIN) | (self.kinds & ABSORBING - _WHOLE)
         is_fused = any("activation" in node.attributes for node in self.operators.values())
         return bool(lost and not may_hide and not is_fused)
 
@@ -146,19 +143,15 @@ class _Graph:
         if node.kind == "Transpose" and [*gone].count("Transpose") > 1:  # Two may undo each other.
             return False
         # An operand that is gone too may have been folded to zeros.
-        has_operands = all(self.kind_of(each) == other.kind_of(each) for each in node.inputs)
+        has_inputs = all(self.kind_of(each) == other.kind_of(each) for each in node.inputs)
         has_no_new_node = (self.kind_of(each) == other.kind_of(each) for each in self.operators)
-        return has_operands and self.names <= other.names and all(has_no_new_node)
+        return has_inputs and self.names <= other.names and all(has_no_new_node)
 
     def origin(self, name: str) -> str:
         return self.origins.get(name, name)
 
     def kind_of(self, name: str) -> str | None:
         return self.operators[name].kind if name in self.operators else None
-
-    def activates(self, result: str, name: str) -> bool:
-        """Whether ``result`` is an activation function of the value called ``name``."""
-        return self.kind_of(result) in _ACTIVATIONS and self.operators[result].inputs == (name,)
 
 
 class _Wiring:
@@ -174,39 +167,19 @@ class _Wiring:
         )
         """If so, no optimizer has been at work."""
 
-    def reordered(self) -> dict[str, tuple[str, ...]]:
-        """The expected nodes whose inputs a node of any name takes in another order."""
+    def edits(self) -> list[Edit]:
+        """The nodes that one edit sets apart from a node of any name."""
         if self.actual.results == self.expected.results:
-            return {}
-        nodes = self.expected.operators
-        exact = {_formula(node, node.inputs): name for name, node in nodes.items()}
-        loose = {_formula(node, sorted(node.inputs)): name for name, node in nodes.items()}
-        twins: dict[str, str] = {}  # The expected name of each value that has been followed.
-        found, made = {}, set()
-        for name, node in self.actual.operators.items():
-            inputs = tuple(twins.get(each, each) for each in node.inputs)
-            made.add(formula := _formula(node, inputs))
-            if twin := exact.get(formula):
-                twins[name] = twin
-            elif twin := loose.get(_formula(node, sorted(inputs))):
-                twins[name], found[twin] = twin, inputs
-            elif node.kind in ("Cast", "Identity") and inputs:
-                twins[name] = inputs[0]
-            elif not self._is_shared(name):
-                twins[name] = f"{name} of actual"
-        return {
-            name: inputs
-            for name, inputs in found.items()
-            if _formula(nodes[name], nodes[name].inputs) not in made
-        }
+            return []
+        return edits(self.actual.operators, self.expected.operators, self._is_shared)
 
     def differs(self, one: "Operator", other: "Operator") -> bool:
-        if _operands(one) == _operands(other):
+        if operands(one) == operands(other):
             return False
         if len(one.inputs) != len(other.inputs):
             return self.has_same_nodes
         own = one.inputs
-        if one.kind in _COMMUTATIVE and len(own) == 2 and set(own) & set(other.inputs):
+        if one.kind in COMMUTATIVE and len(own) == 2 and set(own) & set(other.inputs):
             is_aligned = own[0] == other.inputs[0] or own[1] == other.inputs[1]
             own = own if is_aligned else own[::-1]
         changes = [pair for pair in zip(own, other.inputs, strict=True) if pair[0] != pair[1]]
@@ -223,7 +196,7 @@ class _Wiring:
     def _is_renumbered(self, one: "Operator", other: "Operator") -> bool:
         """Whether either graph makes the other's call too, under another name."""
         sides = (one, self.expected), (other, self.actual)
-        return any((node.kind, _operands(node)) in graph.calls for node, graph in sides)
+        return any((node.kind, operands(node)) in graph.calls for node, graph in sides)
 
     def _is_rewired(self, name: str, other: str) -> bool:
         """Whether the names are of two values, rather than two names for one constant or input."""
@@ -240,10 +213,6 @@ class _Wiring:
         if self._is_shared(name) and self._is_shared(other):
             graphs = self.actual, self.expected
             return all(graph.origin(name) != graph.origin(other) for graph in graphs)
-        is_dropped = self._is_shared(name) and self.expected.activates(other, name)
-        is_added = self._is_shared(other) and self.actual.activates(name, other)
-        if is_dropped or is_added:
-            return reader not in _ABSORBING
         return self._skips(name, other, self.expected) or self._skips(other, name, self.actual)
 
     def _skips(self, name: str, result: str, graph: _Graph) -> bool:
@@ -268,17 +237,3 @@ def _in_order(operators: Operators) -> Operators:
         order = TopologicalSorter({name: node.inputs for name, node in operators.items()})
         return {name: operators[name] for name in order.static_order() if name in operators}
     return operators
-
-
-def _formula(node: "Operator", inputs: Sequence[str]) -> object:
-    """What ``node`` computes from these inputs."""
-    operands = _operands(node._replace(inputs=tuple(inputs)))
-    return node.kind, operands, repr(sorted(node.attributes.items())), node.position
-
-
-def _operands(node: "Operator") -> tuple[str, ...]:
-    """A node's inputs, without their order if it makes no difference, or absent last ones."""
-    inputs = list(node.inputs)
-    while inputs and not inputs[-1]:
-        inputs.pop()
-    return tuple(sorted(inputs) if node.kind in _COMMUTATIVE else inputs)

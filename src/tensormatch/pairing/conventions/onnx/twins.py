@@ -1,0 +1,128 @@
+"""Follows two ONNX graphs from their inputs, to pair the nodes that compute the same by any names.
+
+Such nodes are twins. A node that would have a twin but for one edit, which no optimizer makes, is
+a fault: its inputs are in another order, or one of them has another operator or an extra one.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from tensormatch.core.grouping import grouped
+
+if TYPE_CHECKING:
+    from tensormatch.tensor.tensor_map import Operator
+
+Operators = Mapping[str, "Operator"]
+"""A graph's nodes by the names of their results, each after its inputs."""
+IsShared = Callable[[str], bool]
+"""Whether a name means one value in both graphs, though its node has no twin."""
+
+COMMUTATIVE = {
+    *("Add", "Mul", "Sum", "Mean", "Max", "Min", "Equal", "And", "Or", "Xor"),
+    *("BitwiseAnd", "BitwiseOr", "BitwiseXor"),
+}
+_ACTIVATIONS = {
+    *("Relu", "LeakyRelu", "Elu", "Selu", "Gelu", "Mish", "Sigmoid", "HardSigmoid", "HardSwish"),
+    *("Tanh", "Softplus", "Softmax", "LogSoftmax", "Erf", "Exp", "Log", "Sqrt", "Abs", "Neg"),
+}
+ABSORBING = {"Clip", "Relu", "QuantizeLinear", "ArgMax", "ArgMin"}
+"""The operators before which an optimizer may drop an activation."""
+_DISTINCT = {
+    *_ACTIVATIONS,
+    *("Add", "Sub", "Mul", "Div", "Pow", "Max", "Min", "Sin", "Cos", "Floor", "Ceil", "Round"),
+    *("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin", "MaxPool", "AveragePool"),
+    *("Less", "LessOrEqual", "Greater", "GreaterOrEqual", "ArgMax", "ArgMin"),
+}
+"""No two of these operators compute the same from the same inputs."""
+_LONE = " (no twin)"
+"""Marks a value that the other graph lacks, since its name may mean another one there."""
+
+
+class Edit(NamedTuple):
+    """A node and its near twin, with the inputs in which they differ."""
+
+    name: str
+    twin: str
+    inputs: Sequence[str]
+    twin_inputs: Sequence[str]
+
+
+def edits(actual: Operators, expected: Operators, is_shared: IsShared) -> list[Edit]:
+    """The edits that lead to ``expected``. Only a walk of that finds what ``actual`` has lost."""
+    backward = _Walk(expected, actual, is_shared).edits()
+    lost = [Edit(each.twin, each.name, each.twin_inputs, each.inputs) for each in backward]
+    both = [*lost, *_Walk(actual, expected, is_shared).edits()]
+    return list({edit.twin: edit for edit in both}.values())
+
+
+class _Walk:
+    """Finds a twin in ``theirs`` for each node of ``ours`` in turn."""
+
+    def __init__(self, ours: Operators, theirs: Operators, is_shared: IsShared) -> None:
+        self._ours, self._theirs, self._is_shared = ours, theirs, is_shared
+        self._exact = {formula(node, node.inputs): name for name, node in theirs.items()}
+        self._loose = {formula(node, sorted(node.inputs)): name for name, node in theirs.items()}
+        distinct = (name for name, node in theirs.items() if node.kind in _DISTINCT)
+        self._by_inputs = grouped(distinct, lambda name: tuple(sorted(theirs[name].inputs)))
+        self._twins: dict[str, str] = {}
+
+    def edits(self) -> list[Edit]:
+        found, made = [], set()
+        for name, node in self._ours.items():
+            inputs = self._inputs(node)
+            if twin := self._exact.get(formula(node, inputs)):
+                made.add(twin)
+            elif twin := self._loose.get(formula(node, sorted(inputs))):
+                found.append(Edit(name, twin, inputs, self._theirs[twin].inputs))
+            elif node.kind in ("Cast", "Identity") and inputs:
+                twin = inputs[0]
+            elif edit := next(self._with_one_input_replaced(name), None):
+                found.append(edit)
+                twin = edit.twin
+            self._twins[name] = twin or (name if self._is_shared(name) else name + _LONE)
+        return [edit for edit in found if edit.twin not in made]
+
+    def _inputs(self, node: "Operator") -> list[str]:
+        return [self._twins.get(each, each) for each in node.inputs]
+
+    def _with_one_input_replaced(self, name: str) -> Iterator[Edit]:
+        reader = self._ours[name]
+        inputs = self._inputs(reader)
+        for own, lone in zip(reader.inputs, inputs, strict=True):
+            if lone != own + _LONE:
+                continue
+            node = self._ours[own]
+            for other, words in self._stand_ins(node, reader):
+                replaced = [other if each == lone else each for each in inputs]
+                if twin := self._exact.get(formula(reader, replaced)):
+                    yield Edit(name, twin, [_in_words(node.kind, self._inputs(node))], [words])
+
+    def _stand_ins(self, node: "Operator", reader: "Operator") -> Iterator[tuple[str, str]]:
+        """Their values that another operator, or none, makes from the inputs of ``node``."""
+        inputs = self._inputs(node)
+        for name in self._by_inputs.get(tuple(sorted(inputs)), ()):
+            rival = self._theirs[name]
+            if node.kind in _DISTINCT and rival.kind != node.kind:
+                yield name, _in_words(rival.kind, rival.inputs)
+        if node.kind in _ACTIVATIONS and reader.kind not in ABSORBING and inputs:
+            before = self._theirs.get(inputs[0])
+            if not (before and before.kind == node.kind == "Relu"):  # A second one does nothing.
+                yield inputs[0], inputs[0]
+
+
+def _in_words(kind: str, inputs: Sequence[str]) -> str:
+    return f"{kind}({', '.join(inputs)})"
+
+
+def formula(node: "Operator", inputs: Sequence[str]) -> object:
+    """What ``node`` computes from these inputs."""
+    ordered = operands(node._replace(inputs=tuple(inputs)))
+    return node.kind, ordered, repr(sorted(node.attributes.items())), node.position
+
+
+def operands(node: "Operator") -> tuple[str, ...]:
+    """A node's inputs, without their order if it makes no difference, or absent last ones."""
+    inputs = list(node.inputs)
+    while inputs and not inputs[-1]:
+        inputs.pop()
+    return tuple(sorted(inputs) if node.kind in COMMUTATIVE else inputs)
