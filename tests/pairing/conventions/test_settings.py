@@ -338,6 +338,9 @@ SQUARE = {"height": 224, "width": 224}
         ("modules.json", [{"type": "a.Pooling"}], [{"type": "a.Normalize"}], "items"),
         ("original/params.json", {"norm_eps": 1e-5}, {"norm_eps": 1e-6}, "norm_eps"),
         ("model_config.yaml", "norm:\n  eps: 1e-5\n", "norm: {eps: 1e-6}", "norm.eps"),
+        ("hparams.yaml", "num_modules: [1, 4]", "num_modules: [4, 1]", "num_modules"),
+        ("hparams.yaml", "{scan_dir: 1, log_dir: a}", "{scan_dir: -1, log_dir: b}", "scan_dir"),
+        ("hparams.yaml", "act: GELUFast", "act: GELU", "act"),
         ("hparams.yaml", "size: !!python/tuple [1, 2]", "size: !!python/tuple [1, 3]", "size"),
     ],
 )
@@ -467,6 +470,18 @@ def test_settings_that_are_nested_too_deeply_are_refused(depth):
 def test_a_setting_that_is_named_for_training_may_count(model, key, computes_with_it):
     config = {"model_type": model if computes_with_it else "mixtral"}
     assert differing(config | {key: 0}, config | {key: 1}) == ({key} if computes_with_it else set())
+
+
+def test_the_kind_of_a_classifiers_problem_counts_once_it_is_set():
+    single, multi = ({"problem_type": f"{n}_label_classification"} for n in ("single", "multi"))
+    assert differing(single, multi) == {"problem_type"}
+    assert not differing(single, {"problem_type": None})
+
+
+@pytest.mark.parametrize(("part", "counts"), [("encoder", True), ("vision_config", False)])
+def test_the_class_of_a_part_counts_where_any_class_may_be_chosen(part, counts):
+    configs = ({part: {"model_type": name}} for name in ("bert", "roberta"))
+    assert differing(*configs) == ({f"{part}.model_type"} if counts else set())
 
 
 def test_metadata_that_tells_when_a_file_was_written_is_no_setting():

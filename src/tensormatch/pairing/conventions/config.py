@@ -56,7 +56,7 @@ _SYNONYMS = {
 }
 _DERIVED_IF_NULL = re.compile(
     r"head_dim|num_key_value_heads|intermediate_size|hidden_activation|layer_types|attention_factor"
-    r"|beta_(fast|slow)|rope_(scaling|parameters)|.*_(config(_dict)?|kwargs|token_id)"
+    r"|problem_type|beta_(fast|slow)|rope_(scaling|parameters)|.*_(config(_dict)?|kwargs|token_id)"
 )
 """For these, null leaves the value to the model. For any other setting it means off."""
 _OF_GENERATING = re.compile(
@@ -217,6 +217,8 @@ def _setting(key: str, value: Any) -> Setting:
 
 
 def _is_stated(setting: Setting) -> bool:
-    if setting.name.endswith(".model_type"):  # A part's class follows from the whole model's.
+    part, _, key = setting.name.rpartition(".")
+    # A part's class follows from the whole model's, unless that joins any encoder and decoder.
+    if key == "model_type" and part not in ("", "encoder", "decoder"):
         return False
-    return setting.value not in (None, {}) or not _DERIVED_IF_NULL.fullmatch(last_key(setting.name))
+    return setting.value not in (None, {}) or not _DERIVED_IF_NULL.fullmatch(key)

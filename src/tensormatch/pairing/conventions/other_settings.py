@@ -26,16 +26,23 @@ _OF_OTHER_FILES = re.compile(
 _COUNTS_ELSEWHERE = re.compile(r"_class_name|_target_|quantization(_config)?|compression_config")
 _NEMO_FILE = re.compile(r"^nemo:[0-9a-f]+_")
 """NeMo gives each file in its archive a new prefix at every save."""
-_CLASS = re.compile(r"(\w+\.)*(?P<name>[A-Z]\w+?)(Fast)?")
+_CLASS = re.compile(r"(\w+\.)*(?P<name>[A-Z]\w+?)((?<=Processor|Tokenizer)Fast)?")
 
 
 def settings_in(parsed: Mapping[str, Any]) -> list[Setting]:
     stated = flattened(_with_sizes(parsed), "", _is_bookkeeping)
-    return [Setting(key, key, _plainly(last_key(key), value)) for key, value in stated]
+    settings = (Setting(key, key, _plainly(last_key(key), value)) for key, value in stated)
+    return [setting for setting in settings if not _is_place(setting)]
+
+
+def _is_place(setting: Setting) -> bool:
+    """A number under such a key is something else, such as the direction of a scan."""
+    has_such_a_key = any(map(PLACE.fullmatch, setting.name.split(".")))
+    return has_such_a_key and not isinstance(setting.value, int | float)
 
 
 def _is_bookkeeping(key: str) -> bool:
-    is_listed = any(kind.fullmatch(key) for kind in (BOOKKEEPING, _OF_OTHER_FILES, STAMP, PLACE))
+    is_listed = any(kind.fullmatch(key) for kind in (BOOKKEEPING, _OF_OTHER_FILES, STAMP))
     return is_listed and not _COUNTS_ELSEWHERE.fullmatch(key)
 
 
@@ -67,4 +74,5 @@ def _plainly(key: str, value: Any, depth: int = 0) -> Any:
     items = [_plainly("", item, depth + 1) for item in value]
     if key.endswith("_token_id") and len(items) == 1:
         return items[0]
-    return sorted(items, key=str) if "modules" in key else items  # PEFT saves a set.
+    is_set = "modules" in key and all(isinstance(item, str) for item in items)  # As PEFT saves it.
+    return sorted(items) if is_set else items

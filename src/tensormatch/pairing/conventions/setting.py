@@ -18,7 +18,7 @@ BOOKKEEPING = re.compile(
     # How it was trained.
     | .*(dropout|pdrop|layerdrop|drop_path|initializer|_init_|loss_coef|jitter).* | init_.*
     | rescale_prenorm_residual | time_step_(floor|min|max|scale) | pretraining_tp
-    | gradient_checkpointing | problem_type | finetuning_task
+    | gradient_checkpointing | finetuning_task
     # How it is run.
     | use_(cache|flash.*|mambapy|mamba_kernels|associative_scan|bfloat16) | .*_implementation
     | output_(attentions|hidden_states|router_logits|scores|past) | return_dict.* | torchscript
