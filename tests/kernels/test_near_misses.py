@@ -75,6 +75,17 @@ def test_truncation_is_caught_in_a_vector():
     assert "truncated to bfloat16" in report.smallest.detail
 
 
+@pytest.mark.parametrize("factor", [0.9975, 0.9992])
+def test_a_factor_near_one_is_not_taken_for_rounding(factor):
+    def norm(x, factor=1.0):
+        return (F.normalize(x.float()) * factor).to(x.dtype)
+
+    setup = {"inputs": {"x": "R N"}, "sizes": {"R": [64], "N": [256]}, "dtype": "bfloat16"}
+    report = failure(lambda x: norm(x, factor), norm, **setup)
+    assert "a slightly wrong factor" in report.clues[0].text
+    assert "rounded" not in [cause.kind for cause in report.entries[0].causes]
+
+
 def test_float8_codes_may_lean_only_by_a_rounded_scale():
     def codes(x, factor=1.0):
         scale = x.abs().max() / 448 * factor

@@ -26,6 +26,8 @@ def rounding_hint(statistics: Statistics, rounding: float, criterion: Criterion)
         return None
     if statistics.max_abs > 12 * statistics.error_norm / math.sqrt(statistics.count):
         return None  # A few values hold the error.
+    if criterion.allowance is not None and error <= rounding:
+        return None  # These limits allow that much noise, so it is a bias.
     if error <= 8 * rounding:
         text = f"the error is only {number(error / rounding, 2)}x one rounding, as summing in "
         if not criterion.rtol and (not criterion.atol or criterion.max_ulp == 0):

@@ -207,9 +207,12 @@ def _described(evidence: Evidence, numbers: _Numbers) -> Cause:
         return _described_as_one(evidence, numbers)
     kind, noun = ("scaled", "factor") if numbers.are_factors else ("offset", "offset")
     first = zip(numbers.indices[:3].tolist(), values[:3].tolist(), strict=True)
-    listed = ", ".join(f"{number(value)} at {index}" for index, value in first)
+    reach = float(largest(abs(values - 1))) if numbers.are_factors else 1.0
+    digits = max(3, 2 - math.floor(math.log10(reach or 1)))  # Enough to tell factors from 1.
+    listed = ", ".join(f"{number(value, digits)} at {index}" for index, value in first)
     if len(values) > 3:
-        listed += f", ...; from {number(smallest(values))} to {number(largest(values))}"
+        low, high = number(smallest(values), digits), number(largest(values), digits)
+        listed += f", ...; from {low} to {high}"
     missed = "a scale or a normalization" if numbers.are_factors else "a bias"
     text = f"each {axis.one} has its own {noun} ({listed}), as when {missed} is wrong or missing"
     shown = {"indices": numbers.indices[:64].tolist(), f"{noun}s": values[:64].tolist()}

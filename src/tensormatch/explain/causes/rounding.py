@@ -123,9 +123,11 @@ def _claim(evidence: Evidence, side: str, steps: _Steps) -> Iterator[Claim]:
     verb = _verb(sample, narrow, wide, step, abs(off))
     if verb is None:
         return
-    # A few values could lie on the steps by chance, or on those of their own type anyway.
-    truncated_to_own = steps.name == dtype.name and verb == "truncated"
-    if len(changed) < 16 and (truncated_to_own or not all_true(abs(off) <= step / 16)):
+    # A few values could lie on the steps by chance, and all lie on those of their own type.
+    is_own = steps.name == dtype.name
+    if len(changed) < 16 and ((is_own and verb == "truncated") or np.any(abs(off) > step / 16)):
+        return
+    if is_own and not _holds_throughout(verb, narrow, wide, step):
         return
 
     text = _text(side, verb, steps, dtype)
@@ -203,6 +205,15 @@ def _verb(
         return "rounded"
     one_way = all_true(abs(narrow) <= abs(wide) + margin) or all_true(narrow <= wide + margin)
     return "truncated" if one_way and all_true(error <= step + margin) else None
+
+
+def _holds_throughout(verb: str, narrow: np.ndarray, wide: np.ndarray, step: np.ndarray) -> bool:
+    """Whether the values that match were treated so too, which a factor near 1 would not do."""
+    if verb == "rounded":
+        beyond = [abs(narrow - wide) - step / 2]
+    else:
+        beyond = [abs(narrow) - abs(wide), narrow - wide]
+    return any(np.mean(each > step / 64) < 0.02 for each in beyond)
 
 
 def truncated_alike(evidence: Evidence) -> Iterator[Claim]:

@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from tensormatch.core.dtypes import DTYPES, DType
+from tensormatch.kernels.leaning import is_truncated
 from tensormatch.kernels.outputs import Results, in_words, numeric_view, on_host
 from tensormatch.kernels.trials import Evidence, Harness
 from tensormatch.report.kernels import Clue
@@ -19,6 +20,7 @@ _LARGEST_ERROR = 0.15
 _LEAST_SHARE = 0.25
 """Rounding affects most values. A flipped choice is as erratic, but affects few."""
 _FEW_VALUES, _MORE_DRAWS = 64, 4
+_TRUNCATION = "truncation instead of rounding to nearest"
 _NARROW_TYPES = {"bfloat16": "bfloat16", "float16": "float16 or TF32", "float32": "float32"}
 
 
@@ -40,7 +42,8 @@ def clues(harness: Harness, telling: Evidence) -> Iterator[Clue]:
         return
     name, relative = in_words(path), float(np.linalg.norm(errors) / np.linalg.norm(exact))
     if trial.biased:
-        yield Clue("precision", None, None, _bias(name, errors, exact, rounding))
+        guess = _TRUNCATION if is_truncated(sides, path) else "a slightly wrong factor or epsilon"
+        yield Clue("precision", None, None, f"{_bias(name, errors, exact, rounding)}: {guess}?")
         return
     is_noise = relative <= _LARGEST_ERROR and _is_widespread(errors, exact, rounding)
     if is_noise and _is_erratic(harness, telling, path, errors):
@@ -66,10 +69,9 @@ def _errors(actual: Results, exact: Results, path: str) -> np.ndarray | None:
 def _bias(name: str, errors: np.ndarray, exact: np.ndarray, rounding: float) -> str:
     lean = float(np.vdot(exact, errors).real / np.vdot(exact, exact).real) / rounding
     direction = "toward zero" if lean < 0 else "away from zero"
-    guess = "truncation instead of rounding to nearest" if lean < 0 else "a slightly wrong factor"
     return (
         f"the errors of {name} are small but biased {direction}, "
-        f"by {number(abs(lean), 2)} roundings on average: {guess}?"
+        f"by {number(abs(lean), 2)} roundings on average"
     )
 
 

@@ -73,11 +73,14 @@ class _Line:
         further = min((size for size in wrong if size >= 2 * right), default=first)
         for size in dict.fromkeys([first, further]):
             redraws = _REDRAWS + (_PER_MULTIPLE * (size // right) if size >= 2 * right else 0)
-            if redraws <= min(_MOST_REDRAWS, self._harness.runs_left - _LEAST_RESERVE):
-                failures = sum(self._outcome(size, n + 1).failed for n in range(_REDRAWS))
-                if failures > _REDRAWS / 2:
-                    return self._stays_right(right, redraws)
+            is_affordable = redraws <= min(_MOST_REDRAWS, self._harness.runs_left - _LEAST_RESERVE)
+            if is_affordable and self.failing_share(size) > 1 / 2:
+                return self._stays_right(right, redraws)
         return False
+
+    def failing_share(self, size: int) -> float:
+        """How often a size fails for other random values."""
+        return sum(self._outcome(size, n + 1).failed for n in range(_REDRAWS)) / _REDRAWS
 
     def _stays_right(self, size: int, redraws: int) -> bool:
         for redraw in range(1, redraws + 1):
@@ -174,7 +177,8 @@ def _threshold(line: _Line) -> str:
         last, first = max(right), min(wrong)
         text = f"right for {name} {'=' if last == 1 else '<='} {last}, wrong from {first}"
         tile = next_power_of_two(first) // 2
-        if tile >= 8 and tile <= last < first <= tile * 9 // 8:
+        near = tile * 9 // 8
+        if tile >= 8 and tile <= last < first <= near and line.failing_share(near) == 1:
             text += f": does the fault start with the second tile of {tile} along {name}?"
         return text
     last = max(wrong)
