@@ -86,6 +86,38 @@ def test_a_factor_near_one_is_not_taken_for_rounding(factor):
     assert "rounded" not in [cause.kind for cause in report.entries[0].causes]
 
 
+def softmax_with_a_padded_peak(x):
+    powers = (x - F.pad(x, (0, -x.shape[1] % 32)).amax(-1, keepdim=True)).exp()
+    return powers / powers.sum(-1, keepdim=True)
+
+
+def softmax_without_its_corner(x):
+    out = x.softmax(-1)
+    out[len(x) // 8 * 8 :, x.shape[1] // 32 * 32 :] = 0
+    return out
+
+
+def softmax_with_a_slow_path(x):
+    out = x.softmax(-1)
+    if not x.is_contiguous():
+        out[:, x.shape[1] // 32 * 32 :] = 0
+    return out
+
+
+@pytest.mark.parametrize(
+    ("kernel", "kinds"),
+    [
+        (softmax_with_a_padded_peak, {"size", "values"}),
+        (softmax_without_its_corner, {"size"}),
+        (softmax_with_a_slow_path, {"size", "layout"}),
+    ],
+)
+def test_a_fault_that_needs_a_partial_tile_and_something_else(kernel, kinds):
+    report = failure(kernel, lambda x: x.softmax(-1), {"x": "R N"}, {"R": 16, "N": 128})
+    assert {clue.kind for clue in report.clues[:2]} == kinds
+    assert any("only when N is a multiple of 32" in clue.text for clue in report.clues)
+
+
 def test_float8_codes_may_lean_only_by_a_rounded_scale():
     def codes(x, factor=1.0):
         scale = x.abs().max() / 448 * factor

@@ -124,7 +124,7 @@ def planned(
 ) -> tuple[list[Case], int]:
     """The cases to try, in running order, and how many more did not fit into `MOST_CASES`.
 
-    Each differs from a dtype's typical case in one thing. ``ranks`` has the number of axes of each
+    Most differ from a dtype's typical case in one thing. ``ranks`` has the number of axes of each
     input whose strides may vary. Cases with the same values are adjacent, to share a reference.
     """
     ranked: list[tuple[int, Case]] = []
@@ -139,6 +139,8 @@ def planned(
         if constants:
             ranked.append((0, replace(typical, constants=constants)))
         for rank, case in _other_sizes(typical, specification):
+            ranked.append((rank + later, case))
+        for rank, case in _ragged(typical, specification, ranks):
             ranked.append((rank + later, case))
     kept = sorted(range(len(ranked)), key=lambda at: ranked[at][0])[:MOST_CASES]
     return [ranked[at][1] for at in sorted(kept)], len(ranked) - len(kept)
@@ -169,3 +171,23 @@ def _other_sizes(typical: Case, specification: Specification) -> Iterator[tuple[
             # A maximum can skip NaN, but not infinity. A sum shows either.
             filler: Filler = "inf" if other in (3, power + 1) else "nan"
             yield ranks[other], replace(typical.resized(name, other), filler=filler)
+
+
+def _ragged(
+    typical: Case, specification: Specification, ranks: Mapping[str, int]
+) -> Iterator[tuple[int, Case]]:
+    """Cases that end in a partial tile along every axis, as typical sizes seldom do.
+
+    Padding with zeros harms a maximum only if all values are negative, and a kernel's slow path
+    for strided inputs has a last tile of its own.
+    """
+    free = {name: size for name, size in typical.sizes.items() if name not in specification.listed}
+    if not (odd := {name: size - 1 for name, size in free.items() if size % 4 == 0}):
+        return
+    ragged = replace(typical, sizes={**typical.sizes, **odd})
+    if len(odd) > 1:  # Otherwise it is among the other sizes.
+        yield 1, ragged
+    for path in (path for path, axes in ranks.items() if axes >= STRIDINGS["strided"]):
+        yield 4, replace(ragged, strides=Strides(path, "strided"))
+    if specification.drawn and typical.dtype.bits > 8:
+        yield 2, replace(ragged, values=_FAR_BELOW)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from tensormatch.core.words import listed
 from tensormatch.kernels.cases import Case, next_power_of_two
+from tensormatch.kernels.specification import Sizes
 from tensormatch.kernels.trials import Harness, Trial
 from tensormatch.report.kernels import Clue
 
@@ -109,22 +110,33 @@ class _Line:
 def rules(harness: Harness, survey: list[Trial], telling: Trial) -> list[Rule]:
     """A rule for each axis that has one, starting with that of the telling case."""
     specification = harness.specification
-    base = Case(telling.case.dtype, specification.typical)
-    if not any(t.failed and t.case.is_plain and t.case.dtype is base.dtype for t in survey):
+    if (base := _start(specification.typical, survey, telling.case)) is None:
         return []
     names = sorted(base.sizes, key=lambda name: telling.case.sizes[name] == base.sizes[name])
     found = []
     for name in names:
-        line, typical = _Line(harness, base, name), base.sizes[name]
+        line, typical = _Line(harness, base, name), specification.typical[name]
         if name not in specification.listed and line.wrong and not line.right:
             power = next_power_of_two(typical)
             line.attempt([1, power // 2, power // 8, power])
         if not (line.right and line.wrong) or line.excess < _CLEAR_FAILURE:
             continue
         if text := _enumerated(line) if name in specification.listed else _fitted(line, typical):
+            text += "" if base.sizes == specification.typical else f" (at {base})"
             strong = max(line.right) > min(_FEW, min(line.wrong))
             found.append((Rule(Clue("size", None, name, text), strong), line.excess))
     return [rule for rule, _ in sorted(found, key=lambda pair: pair[1] < 4 * _CLEAR_FAILURE)]
+
+
+def _start(typical: Sizes, survey: list[Trial], telling: Case) -> Case | None:
+    """The case whose sizes to vary: the typical one, unless a fault needs more than one change."""
+    plain = (
+        t.case for t in survey if t.failed and t.case.is_plain and t.case.dtype is telling.dtype
+    )
+    changes = (sum(case.sizes[name] != typical[name] for name in typical) for case in plain)
+    if any(count <= 1 for count in changes):
+        return Case(telling.dtype, typical)
+    return None if telling.sizes == typical else replace(telling, attempt=0)
 
 
 def _fitted(line: _Line, typical: int) -> str | None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tensormatch.core.words import listed
-from tensormatch.kernels.cases import UPSTREAM
+from tensormatch.kernels.cases import UPSTREAM, Case
 from tensormatch.kernels.outputs import GRADIENT
 from tensormatch.kernels.trials import Harness, Trial
 from tensormatch.report.kernels import Clue
@@ -19,7 +19,7 @@ _MOST_WEIGHTS = 16
 
 def layouts(survey: list[Trial]) -> Iterator[Clue]:
     stridings: dict[str, list[str]] = {}
-    for trial in _against_a_right_typical_case(survey):
+    for trial in _against_a_right_plain_case(survey):
         if (strides := trial.case.strides) is not None:
             stridings.setdefault(strides.path, []).append(strides.striding)
     for path, ways in stridings.items():
@@ -31,7 +31,7 @@ def layouts(survey: list[Trial]) -> Iterator[Clue]:
 
 
 def values(harness: Harness, survey: list[Trial]) -> Iterator[Clue]:
-    failures = [trial for trial in _against_a_right_typical_case(survey) if trial.case.values]
+    failures = [trial for trial in _against_a_right_plain_case(survey) if trial.case.values]
     if not failures:
         return
     changes = dict.fromkeys(trial.case.values.text for trial in failures if trial.case.values)
@@ -49,7 +49,7 @@ def values(harness: Harness, survey: list[Trial]) -> Iterator[Clue]:
 
 
 def weights(harness: Harness, survey: list[Trial]) -> Iterator[Clue]:
-    cases = (t.case for t in _against_a_right_typical_case(survey) if t.case.constants)
+    cases = (t.case for t in _against_a_right_plain_case(survey) if t.case.constants)
     if (case := next(cases, None)) is None:
         return
     for each in case.constants[:_MOST_WEIGHTS]:
@@ -68,10 +68,10 @@ def gradients(telling: Trial) -> Iterator[Clue]:
             yield Clue("gradient", label, None, text)
 
 
-def _against_a_right_typical_case(survey: list[Trial]) -> Iterator[Trial]:
-    """The failures that are clearly worse than a passing typical case of their type."""
-    by_type: dict[str, Trial] = {}
+def _against_a_right_plain_case(survey: list[Trial]) -> Iterator[Trial]:
+    """The failures that are clearly worse than a passing plain case of their type and sizes."""
     for trial in survey:
-        typical = by_type.setdefault(trial.case.dtype.name, trial)
-        if typical.passed and trial.failed and trial.excess > _CONTRAST * (typical.margin or 0):
+        plain = Case(trial.case.dtype, trial.case.sizes)
+        control = next((t for t in survey if replace(t.case, filler=plain.filler) == plain), trial)
+        if control.passed and trial.failed and trial.excess > _CONTRAST * (control.margin or 0):
             yield trial
