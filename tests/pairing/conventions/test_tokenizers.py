@@ -72,6 +72,8 @@ def test_a_tokenizer_may_be_saved_again_or_dropped():
         ),
         ("tokenizer.json", lambda fast: fast.update(decoder={"type": "Fuse"}), "decoder"),
         ("tokenizer.json", lambda fast: fast["post_processor"]["pair"].reverse(), "pair"),
+        ("tokenizer.json", lambda fast: fast["added_tokens"][1].update(special=False), "special"),
+        ("tokenizer.json", lambda fast: fast["added_tokens"].pop(1), "special"),
         ("vocab.json", swap, "vocab.json"),
     ],
 )
@@ -79,6 +81,71 @@ def test_a_changed_tokenizer_fails_by_name(file, change, name):
     edit(f"a/{file}", change)
     assert failures("a", "e") == {f"tokenizer.{name}"}
     assert diff("a", "e", exclude="tokenizer").ok
+
+
+def rebuild(folder, **parts):
+    tokenizer = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json")
+    for name, part in parts.items():
+        setattr(tokenizer, name, part)
+    tokenizer.save(f"{folder}/tokenizer.json")
+
+
+def save_again():
+    transformers.PreTrainedTokenizerFast.from_pretrained("e").save_pretrained("a")
+
+
+def template(single, bos=0):
+    return tokenizers.processors.TemplateProcessing(single, None, [("<s>", bos), ("</s>", 1)])
+
+
+@pytest.mark.parametrize(
+    "processor",
+    [
+        lambda bos: template("<s> $A", bos),
+        lambda bos: tokenizers.processors.BertProcessing(("</s>", 1), ("<s>", bos)),
+    ],
+)
+def test_a_post_processor_adds_ids_and_not_names(processor):
+    rebuild("e", post_processor=processor(0))
+    save_again()
+    assert diff("a", "e").ok
+    rebuild("a", post_processor=processor(1))
+    assert failures("a", "e") == {"tokenizer.post_processor"}
+
+
+def test_a_decoders_options_count_where_it_reads_them():
+    kinds = tokenizers.decoders
+    for folder, mark, prefix in ("e", "_", True), ("a", "-", False):
+        steps = [kinds.ByteLevel(), kinds.Replace(mark, " ")]
+        rebuild(folder, decoder=kinds.Sequence(steps))
+        edit(
+            f"{folder}/tokenizer.json",
+            lambda fast, on=prefix: fast["decoder"]["decoders"][0].update(add_prefix_space=on),
+        )
+    assert failures("a", "e") == {"tokenizer.decoder.Replace_0.pattern"}
+
+
+@pytest.mark.parametrize("name", ["padding", "truncation"])
+def test_of_saved_padding_and_truncation_only_the_side_counts(name):
+    state("e", pad_token="</s>", **{f"{name}_side": "right"})
+    used = transformers.PreTrainedTokenizerFast.from_pretrained("e")
+    used("the cat", padding="max_length", truncation=True, max_length=2)
+    used.save_pretrained("a")
+    assert diff("a", "e").ok and diff("e", "a").ok
+    edit("a/tokenizer.json", lambda fast: fast[name].update(direction="Left"))
+    assert diff("a", "e").ok
+    edit("a/tokenizer_config.json", lambda config: config.pop(f"{name}_side"))
+    assert failures("a", "e") == {f"tokenizer.{name}_side"}
+
+
+@pytest.mark.parametrize(("token", "name"), [("<x>", "tokens"), ("cat", "special")])
+@pytest.mark.parametrize("key", ["additional_special_tokens", "extra_special_tokens"])
+def test_a_special_token_may_be_gained_only_if_the_original_names_it(token, name, key):
+    state("e", **{key: [token]})
+    save_again()
+    assert diff("a", "e").ok
+    state("e", **{key: []})
+    assert failures("a", "e") == {f"tokenizer.{name}"}
 
 
 def state(folder, **config):
@@ -97,7 +164,7 @@ def test_padding_and_truncation_count_where_both_state_them(name, actual, expect
     state("e", **{name: expected})
     write_gguf("right.gguf", lambda *_: None)
     assert diff("a", "e").ok and diff("right.gguf", "e").ok
-    transformers.PreTrainedTokenizerFast.from_pretrained("e").save_pretrained("a")
+    save_again()
     assert diff("a", "e").ok
     state("a", **{name: actual})
     assert failures("a", "e") == {f"tokenizer.{name}"}
@@ -129,9 +196,7 @@ OLD_STYLE = STEPS.Sequence([STEPS.Prepend(MARK), STEPS.Replace(" ", MARK)])
 
 
 def mark_spaces(folder, normalizer, pre_tokenizer, **config):
-    tokenizer = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json")
-    tokenizer.normalizer, tokenizer.pre_tokenizer = normalizer, pre_tokenizer
-    tokenizer.save(f"{folder}/tokenizer.json")
+    rebuild(folder, normalizer=normalizer, pre_tokenizer=pre_tokenizer)
     state(folder, **config)
 
 

@@ -39,8 +39,12 @@ class Tokenizer:
     added: dict[int, str] = field(default_factory=dict)
     """The tokens that are matched whole. They overrule the others."""
     special: set[int] = field(default_factory=set)
-    matching: dict[str, dict[str, bool]] = field(default_factory=dict)
-    """How each added token is found in a text, such as whether it takes the spaces beside it."""
+    named: set[str] = field(default_factory=set)
+    """The tokens that its configs call special. Loading may append them, or mark them so."""
+    is_generic: bool = False
+    """Whether it has a ``tokenizer.json``, and no class that builds on that."""
+    details: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Tables about single tokens. An entry counts only where both sides have it."""
     merges: list[str] = field(default_factory=list)
     scores: list[float] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
@@ -50,34 +54,21 @@ def read_tokenizer(files: Mapping[str, Source]) -> Tokenizer:
     """The tokenizer that Transformers would load from a folder with these files."""
     found, config = Tokenizer(), _config(files)
     with next(iter(files.values())).parsing("the tokenizer beside it"):
-        added = [
-            {"id": at, **token} for at, token in config.get("added_tokens_decoder", {}).items()
-        ]
         config = {key: _content(value) for key, value in config.items()}
-        found.settings = {key: value for key, value in config.items() if _OPTION.fullmatch(key)}
+        found.named = {token for stated in _configs(files) for token in _named(stated)}
+        found.is_generic = FAST in files and config.get("tokenizer_class") in _GENERIC
+        fast = read_json(files[FAST], FAST) if FAST in files else {}
+        if FAST in files:
+            _add_fast(found, fast, config)
+        else:
+            _add_slow(found, files)
+        found.settings |= {key: value for key, value in config.items() if _OPTION.fullmatch(key)}
         length = config.get("model_max_length", config.get("max_len"))
         if isinstance(length, int | float) and length <= _NO_LIMIT:
             found.settings["model_max_length"] = length
         if _ADDED in files:
             found.added = {at: token for token, at in read_json(files[_ADDED], _ADDED).items()}
-        if FAST in files:
-            fast = read_json(files[FAST], FAST)
-            added = [*fast.get("added_tokens", ()), *added]
-            _add_fast(found, fast, config)
-        else:
-            _add_slow(found, files)
-        found.added |= {int(token["id"]): token["content"] for token in added}
-        found.special = {int(token["id"]) for token in added if token.get("special")}
-        flags = ["lstrip", "rstrip", "single_word"]
-        flags += ["normalized"] if FAST in files and fast.get("normalizer") else []
-        is_generic = config.get("tokenizer_class") in _GENERIC
-        # A class of its own may set the flags of the tokens that the config names.
-        reset = [] if is_generic else [config[key] for key in config if key.endswith("_token")]
-        found.matching = {
-            token["content"]: {flag: token[flag] for flag in flags if flag in token}
-            for token in added
-            if token["content"] not in reset
-        }
+        _add_added(found, fast, config)
     return found
 
 
@@ -100,13 +91,26 @@ def read_templates(files: Mapping[str, Source], of_processor: bool = False) -> d
     return {str(name): str(text) for name, text in found.items()}
 
 
+def _configs(files: Mapping[str, Source]) -> Iterator[dict[str, Any]]:
+    for name in filter(files.__contains__, _CONFIGS):
+        yield {k: v for k, v in read_json(files[name], name).items() if v is not None}
+
+
 def _config(files: Mapping[str, Source]) -> dict[str, Any]:
     config: dict[str, Any] = {}
-    for name in filter(files.__contains__, _CONFIGS):
-        stated = {k: v for k, v in read_json(files[name], name).items() if v is not None}
+    for stated in _configs(files):
         # The map is the older file. It overrules only a config of its own age.
         config = stated | config if "added_tokens_decoder" in config else config | stated
     return config
+
+
+def _named(config: dict[str, Any]) -> Iterator[str]:
+    """The tokens that have a role, and those in a list or a table of special ones."""
+    tokens = [value for key, value in config.items() if key.endswith("_token")]
+    for key, group in config.items():
+        if key.endswith("_special_tokens") and isinstance(group, list | dict):
+            tokens += group.values() if isinstance(group, dict) else group
+    return (token for token in map(_content, tokens) if isinstance(token, str))
 
 
 def content_of(name: str, source: Source) -> Any:
@@ -137,6 +141,23 @@ def _content(value: Any) -> Any:
     return value.rstrip("\n") or value if isinstance(value, str) else value
 
 
+def _add_added(found: Tokenizer, fast: dict[str, Any], config: dict[str, Any]) -> None:
+    listed = {int(at): token for at, token in config.get("added_tokens_decoder", {}).items()}
+    added = {int(token["id"]): token for token in fast.get("added_tokens", ())} | listed
+    found.added |= {at: token["content"] for at, token in added.items()}
+    # A class of its own may read only the config's list, and set the flags of tokens with a role.
+    read = added if found.is_generic else listed or added
+    found.special = {at for at, token in read.items() if token.get("special")}
+    roles = [config[key] for key in config if key.endswith("_token")]
+    flags = ["lstrip", "rstrip", "single_word", *(["normalized"] if fast.get("normalizer") else [])]
+    found.details["added_tokens"] = {
+        f"{token['content']} {flag}": token[flag]
+        for token in added.values()
+        for flag in flags
+        if flag in token and (found.is_generic or token["content"] not in roles)
+    }
+
+
 def _add_slow(found: Tokenizer, files: Mapping[str, Source]) -> None:
     stated = {
         name: content_of(name, files[name])
@@ -165,19 +186,33 @@ def _add_fast(found: Tokenizer, fast: dict[str, Any], config: dict[str, Any]) ->
     for stage in ("normalizer", "pre_tokenizer"):
         found.settings |= _of_stage(stage, fast.get(stage), config)
     found.settings |= _of_spaces(fast, config)
-    if config.get("tokenizer_class") in _GENERIC:
-        found.settings["decoder"] = [step["type"] for step in _steps(fast.get("decoder"))]
-        is_rebuilt = "add_bos_token" in config or "add_eos_token" in config
-        for step in _steps(fast.get("post_processor")):
-            if step.get("special_tokens") and "pair" in step and not is_rebuilt:
-                pieces = (piece for each in step["pair"] for piece in each.values())
-                found.settings["pair"] = " ".join(f"{p['id']}:{p['type_id']}" for p in pieces)
+    if found.is_generic:
+        _add_generic(found, fast, config)
     before, after = _around(fast.get("post_processor"))
     for kind, tokens in (("bos", before), ("eos", after)):
         token = config.get(f"{kind}_token")
         if config.get(f"add_{kind}_token") and token and token not in tokens:
             tokens.append(token)
     found.settings |= {"before_text": before, "after_text": after}
+
+
+def _add_generic(found: Tokenizer, fast: dict[str, Any], config: dict[str, Any]) -> None:
+    """What a class of its own would build anew."""
+    decoder = list(_steps(fast.get("decoder")))
+    # As a decoder, ByteLevel reads none of its options.
+    decoder = [{"type": "ByteLevel"} if step["type"] == "ByteLevel" else step for step in decoder]
+    found.settings |= _of_steps("decoder", decoder, {})
+    for name in filter(fast.get, ("padding", "truncation")):
+        # Transformers sets both anew for each call, and keeps only their side, as a default.
+        found.settings[f"{name}_side"] = fast[name].get("direction", "Right").lower()
+    is_rebuilt = "add_bos_token" in config or "add_eos_token" in config
+    ids = found.details["post_processor"] = {}
+    for step in _steps(fast.get("post_processor")):
+        ids |= {step[role][0]: step[role][1:] for role in ("cls", "sep") if role in step}
+        ids |= {name: token["ids"] for name, token in step.get("special_tokens", {}).items()}
+        if step.get("special_tokens") and "pair" in step and not is_rebuilt:
+            pieces = (piece for each in step["pair"] for piece in each.values())
+            found.settings["pair"] = " ".join(f"{p['id']}:{p['type_id']}" for p in pieces)
 
 
 def _steps(stage: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
@@ -189,9 +224,13 @@ def _steps(stage: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
 
 
 def _of_stage(name: str, stage: dict[str, Any] | None, config: dict[str, Any]) -> dict[str, Any]:
-    """A stage's steps and their options, which the tokenizer's config overrules."""
+    """A stage, without the steps that mark spaces."""
     steps = [step for step in _steps(stage) if step["type"] not in _MARKS_SPACES]
-    steps = [step for step in steps if step.get("pattern") != _SPACE]
+    return _of_steps(name, [step for step in steps if step.get("pattern") != _SPACE], config)
+
+
+def _of_steps(name: str, steps: list[dict[str, Any]], config: dict[str, Any]) -> dict[str, Any]:
+    """The steps' kinds and their options, which ``config`` overrules."""
     found: dict[str, Any] = {name: [step["type"] for step in steps]}
     seen: Counter[str] = Counter()
     for step in steps:

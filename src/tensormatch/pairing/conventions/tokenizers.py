@@ -114,8 +114,14 @@ def _of_folders(actual: Files, expected: Files) -> Stated:
     one, other = read_tokenizer(actual), read_tokenizer(expected)
     own, wanted = one.tokens | one.added, other.tokens | other.added
     if one.tokens and other.tokens:
-        # Loading appends any special token that a config or a class names, and a save keeps it.
-        yield _of_tokens(own, wanted, (own.keys() - one.special) | wanted.keys())
+        gained = _gained_by_loading(one, other)
+        yield _of_tokens(own, wanted, (own.keys() - gained) | wanted.keys())
+        if one.is_generic and other.is_generic:
+            ids = sorted(
+                at for at in (one.special - gained) | other.special if at in own and at in wanted
+            )
+            marks = ({wanted[at]: at in side.special for at in ids} for side in (one, other))
+            yield _first_difference("special", *marks)
     else:
         yield _of_tokens(own, wanted, own.keys() & wanted.keys())
     yield from _of_tables(one, other)
@@ -125,6 +131,18 @@ def _of_folders(actual: Files, expected: Files) -> Stated:
         yield from _of_templates(*(_in_lines(each, "processor_chat_template") for each in texts))
 
 
+def _gained_by_loading(actual: Tokenizer, expected: Tokenizer) -> set[int]:
+    """The special tokens that a load and save may have added, since a class or a config names them.
+
+    A role such as ``pad_token`` may be gained too, like any setting that only one side states.
+    """
+    if not (actual.is_generic and expected.is_generic):
+        return actual.special
+    roles = [value for name, value in actual.settings.items() if name.endswith("_token")]
+    named = [*expected.named, *roles]
+    return {at for at in actual.special if actual.added[at] in named}
+
+
 def _of_tables(one: Tokenizer, other: Tokenizer) -> Stated:
     if one.merges and other.merges:
         yield _first_difference("merges", one.merges, other.merges)
@@ -132,15 +150,10 @@ def _of_tables(one: Tokenizer, other: Tokenizer) -> Stated:
         count = min(len(one.scores), len(other.scores))
         scores = (np.array(side.scores[:count], np.float32).tolist() for side in (one, other))
         yield _first_difference("scores", *scores)
-    stated = [
-        (token, flag)
-        for token, flags in other.matching.items()
-        for flag in flags
-        if flag in one.matching.get(token, ())
-    ]
-    if stated:
-        sides = ({f"{t} {flag}": at.matching[t][flag] for t, flag in stated} for at in (one, other))
-        yield _first_difference("added_tokens", *sides)
+    for name, table in other.details.items():
+        if keys := [key for key in table if key in one.details.get(name, ())]:
+            sides = ({key: side.details[name][key] for key in keys} for side in (one, other))
+            yield _first_difference(name, *sides)
     for name, value in other.settings.items():
         if name in one.settings:
             yield name, one.settings[name], value
