@@ -162,7 +162,7 @@ def state(folder, **config):
 )
 def test_padding_and_truncation_count_where_both_state_them(name, actual, expected):
     state("e", **{name: expected})
-    write_gguf("right.gguf", lambda *_: None)
+    write_gguf("right.gguf")
     assert diff("a", "e").ok and diff("right.gguf", "e").ok
     save_again()
     assert diff("a", "e").ok
@@ -249,15 +249,17 @@ def test_a_damaged_tokenizer_is_an_error_until_it_is_excluded(text):
     assert diff("a", "e", exclude="tokenizer").ok
 
 
-def write_gguf(path, change):
+def write_gguf(path, change=lambda *_: None, kind="gpt2", special_type=gguf.TokenType.CONTROL):
     tokenizer = tokenizers.Tokenizer.from_file("e/tokenizer.json")
     tokens = [*map(tokenizer.id_to_token, range(tokenizer.get_vocab_size())), "[PAD99]"]
     special = gguf.SpecialVocab("e", load_merges=True)
-    special.add_special_token["bos"] = True
+    special.add_special_token["bos"] = tokenizer.encode("cat").tokens[0] == "<s>"
     change(tokens, special)
     writer = gguf.GGUFWriter(path, "any")
-    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_model(kind)
     writer.add_token_list(tokens)
+    added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    writer.add_token_types([special_type if token in added else 1 for token in tokens])
     special.add_to_gguf(writer, quiet=True)
     writer.add_tensor("w", WEIGHTS["w"])
     writer.write_header_to_file()
@@ -269,7 +271,7 @@ def write_gguf(path, change):
 @pytest.mark.parametrize(
     ("change", "name"),
     [
-        (lambda tokens, _: tokens.pop(5), "tokens"),
+        (lambda tokens, _: tokens.insert(5, tokens.pop(6)), "tokens"),
         (lambda _, special: special.merges.pop(), "merges"),
         (lambda _, special: setattr(special, "chat_template", "{{ b }}"), "chat_template"),
         (lambda _, special: special.special_token_ids.update(eos=0), "eos_token"),
@@ -277,7 +279,7 @@ def write_gguf(path, change):
     ],
 )
 def test_ggufs_tokenizer(change, name):
-    write_gguf("right.gguf", lambda *_: None)
+    write_gguf("right.gguf")
     write_gguf("wrong.gguf", change)
     assert diff("right.gguf", "e").ok and diff("e", "right.gguf").ok
     assert diff("right.gguf", "right.gguf").ok
@@ -286,8 +288,45 @@ def test_ggufs_tokenizer(change, name):
     assert diff("wrong.gguf", "right.gguf", exclude="tokenizer").ok
 
 
+def test_gguf_needs_the_originals_algorithm_merges_and_special_tokens():
+    write_gguf("model.gguf", kind="llama")
+    write_gguf("merges.gguf", lambda _, special: special.merges.clear())
+    write_gguf("special.gguf", special_type=gguf.TokenType.NORMAL)
+    for name in ("model", "merges", "special"):
+        assert failures(f"{name}.gguf", "e") == {f"tokenizer.{name}"}
+
+
+def test_ggufs_sentencepiece_needs_no_merges_and_no_marks():
+    rebuild("e", pre_tokenizer=METASPACE())
+    write_gguf("a.gguf", lambda _, special: special.merges.clear(), "llama", gguf.TokenType.NORMAL)
+    assert diff("a.gguf", "e").ok
+
+
+@pytest.mark.parametrize(
+    ("role", "single", "config", "right"),
+    [
+        ("bos", "$A", {}, [False]),
+        ("eos", "$A", {}, [False]),
+        ("eos", "$A </s>", {}, [True]),
+        ("eos", "$A </s>", {"add_eos_token": True}, [True]),
+        ("bos", "<s> $A", {"bos_token": None, "cls_token": "<s>"}, [True]),
+        ("bos", "</s> <s> $A", {}, [False, True]),
+        ("bos", "$A", {"add_bos_token": True}, [False, True]),
+        ("bos", "<s> $A", {"add_bos_token": False}, [False, True]),
+    ],
+)
+def test_gguf_adds_to_a_text_what_the_original_does(role, single, config, right):
+    rebuild("e", post_processor=template(single))
+    state("e", **config)
+    for adds in (False, True):
+        flag = {role: adds}
+        write_gguf("a.gguf", lambda _, special, flag=flag: special.add_special_token.update(flag))
+        wrong = set() if adds in right else {f"tokenizer.add_{role}_token"}
+        assert failures("a.gguf", "e") == wrong
+
+
 def test_a_gguf_file_may_gain_a_chat_template_but_not_lose_it():
-    write_gguf("right.gguf", lambda *_: None)
+    write_gguf("right.gguf")
     write_gguf("lost.gguf", lambda _, special: setattr(special, "chat_template", None))
     Path("e/tokenizer.json").unlink()
     for original in ("e", "right.gguf"):
@@ -300,7 +339,7 @@ def test_named_chat_templates_in_each_form():
     state("e", chat_template=[{"name": name, "template": text} for name, text in named.items()])
     write_folder("saved", {}, WEIGHTS)
     transformers.PreTrainedTokenizerFast.from_pretrained("e").save_pretrained("saved")
-    write_gguf("right.gguf", lambda *_: None)
+    write_gguf("right.gguf")
     assert all(diff(*pair).ok for pair in permutations(["e", "saved", "right.gguf"], 2))
     shutil.copytree("saved", "copy")
     Path("saved/additional_chat_templates/tool-use.jinja").write_text("{{ other }}")

@@ -47,6 +47,8 @@ class Tokenizer:
     """Tables about single tokens. An entry counts only where both sides have it."""
     merges: list[str] = field(default_factory=list)
     scores: list[float] = field(default_factory=list)
+    around: tuple[list[str], list[str]] = field(default_factory=lambda: ([], []))
+    """The tokens that the post-processor puts before a text and after it, whatever the config."""
     settings: dict[str, Any] = field(default_factory=dict)
 
 
@@ -188,12 +190,11 @@ def _add_fast(found: Tokenizer, fast: dict[str, Any], config: dict[str, Any]) ->
     found.settings |= _of_spaces(fast, config)
     if found.is_generic:
         _add_generic(found, fast, config)
-    before, after = _around(fast.get("post_processor"))
-    for kind, tokens in (("bos", before), ("eos", after)):
+    found.around = before, after = _around(fast.get("post_processor"))
+    for name, kind, tokens in (("before_text", "bos", before), ("after_text", "eos", after)):
         token = config.get(f"{kind}_token")
-        if config.get(f"add_{kind}_token") and token and token not in tokens:
-            tokens.append(token)
-    found.settings |= {"before_text": before, "after_text": after}
+        is_lacking = config.get(f"add_{kind}_token") and token and token not in tokens
+        found.settings[name] = [*tokens, token] if is_lacking else tokens
 
 
 def _add_generic(found: Tokenizer, fast: dict[str, Any], config: dict[str, Any]) -> None:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from itertools import chain
+from itertools import chain, starmap
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,7 +11,6 @@ from tensormatch.core.paths import joined
 from tensormatch.formats.gguf.header import read_entries
 from tensormatch.formats.io.source import Source
 from tensormatch.formats.text.tokenizers import (
-    FAST,
     MERGED,
     PROCESSORS_TEMPLATE,
     Tokenizer,
@@ -20,6 +19,7 @@ from tensormatch.formats.text.tokenizers import (
     read_templates,
     read_tokenizer,
 )
+from tensormatch.pairing.conventions.gguf.tokenizer import Stated, copied
 from tensormatch.pairing.conventions.setting import Setting
 
 if TYPE_CHECKING:
@@ -27,18 +27,12 @@ if TYPE_CHECKING:
 
 Files = Mapping[str, Source]
 """One folder's files by name. A GGUF file has the name `_GGUF`, and overrules the others."""
-Stated = Iterator[tuple[str, Any, Any]]
-"""Names, each with its value on both sides."""
 
 _GGUF = ""
 _NEMO_PREFIX = re.compile(r"^[0-9a-f]+_")
 """It is new at every save."""
-_COPIED = ("gpt2", "llama", "t5", "bert")
-"""GGUF's kinds of tokenizer whose tokens are the original's."""
 _GGUF_TEMPLATE = re.compile(r"tokenizer\.chat_template(\.(?P<name>.+))?")
 _NO_NAME = re.compile(r"[^A-Za-z0-9]")
-_FILLER = re.compile(r"\[PAD\d+\]")
-"""llama.cpp's converter fills a vocabulary up to the size of the embedding."""
 
 
 def by_folder(loaded: Mapping[str, "TensorMap"]) -> dict[str, Files]:
@@ -168,45 +162,7 @@ def _of_two_ggufs(actual: dict[str, Any], expected: dict[str, Any]) -> Stated:
 
 
 def _of_gguf(entries: dict[str, Any], files: Files) -> Stated:
-    """What the converter copies from the original's files, with GGUF's value first."""
-    stated = {key.removeprefix("tokenizer.ggml."): value for key, value in entries.items()}
-    tokens, kind = stated.get("tokens"), stated.get("model")
-    is_patched = entries.get("general.architecture") == "internlm2"
-    if not isinstance(tokens, list) or kind not in _COPIED or is_patched or FAST not in files:
-        return
-    original = read_tokenizer(files)
-    wanted = original.tokens | original.added
-    own = {at: _as_original(str(token), kind, wanted.get(at)) for at, token in enumerate(tokens)}
-    # SentencePiece's own file, from which the other kinds come, lacks some of the tokens.
-    filled = {
-        at for at in own if _FILLER.fullmatch(own[at]) and (kind != "gpt2" or at not in wanted)
-    }
-    yield _of_tokens(own, wanted, (own.keys() | original.tokens.keys()) - filled)
-    settings = original.settings
-    # The converter takes the last token of a text for the end, whatever the config calls so.
-    ends = settings["after_text"] or [settings.get("eos_token")]
-    for name, token in (("bos_token", settings.get("bos_token")), ("eos_token", ends[-1])):
-        if token in original.added.values() and (at := str(stated.get(f"{name}_id"))).isdigit():
-            yield name, own.get(int(at)), token
-    if "add_bos_token" in stated and settings["before_text"] == [settings.get("bos_token")]:
-        yield (
-            "add_bos_token",
-            stated["add_bos_token"] == "True",
-            settings.get("add_bos_token", True),
-        )
-    yield from _of_tables(Tokenizer(merges=stated.get("merges", [])), original)
-
-
-def _as_original(token: str, kind: str, original: str | None) -> str:
-    """Undo the converter's changes: it marks where BERT's words start, and unmarks some spaces."""
-    if original is None or token == original:
-        return token
-    marked = original[2:] if original.startswith("##") else f"\u2581{original}"
-    return (
-        original
-        if token == (marked if kind == "bert" else original.replace("\u2581", " "))
-        else token
-    )
+    return starmap(_first_difference, copied(entries, files))
 
 
 def _of_tokens(one: dict[int, str], other: dict[int, str], ids: set[int]) -> tuple[str, Any, Any]:
