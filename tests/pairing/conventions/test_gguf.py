@@ -3,7 +3,9 @@
 ``benchmarks/gguf_families.py`` runs the converter itself.
 """
 
+import json
 import pickle
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -240,6 +242,39 @@ def test_only_what_the_converter_drops_may_be_absent():
     report = diff("a.gguf", dict.fromkeys(keys, normal(4)))
     assert [entry.path for entry in report.entries if not entry.ok] == [lost]
     assert list(report.not_compared) == dropped
+
+
+def test_a_classifier_without_its_pooler_passes_with_a_warning():
+    table, head = normal(8, 4), normal(1, 4)
+    stored = {"token_embd.weight": table}
+    original = {"bert.embeddings.word_embeddings.weight": table, "bert.pooler.dense.weight": table}
+    assert "scores" not in str(diff(write_model("a.gguf", "bert", stored), original))
+    write_model("b.gguf", "bert", stored | {"cls.output.weight": head})
+    report = diff("b.gguf", original | {"classifier.weight": head})
+    assert report.ok and "scores will differ" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "pooling", "right"),
+    [
+        ("bert", {"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False}, "CLS RANK"),
+        ("qwen3", {"pooling_mode": "lasttoken"}, "LAST RANK"),
+        ("bert", {"pooling_mode": "max"}, "RANK"),
+        ("bert", {"pooling_mode": ["cls", "mean"]}, "NONE MEAN CLS LAST RANK"),
+        ("neo-bert", {"pooling_mode": "mean"}, "NONE MEAN CLS LAST RANK"),
+    ],
+)
+def test_pooling_faces_the_folders_module(architecture, pooling, right):
+    table = {"token_embd.weight": normal(4, 4)}
+    Path(write_folder("e", CONFIG, table), "1_Pooling").mkdir()
+    Path("e/1_Pooling/config.json").write_text(json.dumps(pooling))
+    modules = [{"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}]
+    Path("e/modules.json").write_text(json.dumps(modules))
+    for kind in gguf.PoolingType:
+        write_model("a.gguf", architecture, table, {"pooling_type": kind.value})
+        wrong = set() if kind.name in right else {"config.pooling_type"}
+        assert failures("a.gguf", "e") == failures("e", "a.gguf") == wrong
+        assert diff("a.gguf", "e", exclude="config").ok
 
 
 def test_an_embedding_may_lose_its_padding_but_no_more():

@@ -12,6 +12,7 @@ from tensormatch.core.words import counted
 from tensormatch.formats.text.settings import SUFFIXES
 from tensormatch.pairing.conventions.config import Config
 from tensormatch.pairing.conventions.gguf import metadata
+from tensormatch.pairing.conventions.gguf.pooling import poolings
 from tensormatch.pairing.conventions.onnx.nodes import paired_nodes
 from tensormatch.pairing.conventions.other_settings import settings_in
 from tensormatch.pairing.conventions.quantization import paired_schemes, unfollowed_schemes
@@ -72,9 +73,14 @@ def add_settings(
 def pair_settings(actual: Walk, expected: Walk, selection: Selection) -> list[SettingPair]:
     """The settings of the models that face each other among two sides' files."""
     pairs: list[SettingPair] = []
-    for root, one, other in _facing(_models(actual.files), _models(expected.files), selection):
+    models, originals = _models(actual.files), _models(expected.files)
+    for root, one, other in _facing(models, originals, selection):
         compare = _of_other_files if _is_file(root) else _of_models
         pairs += compare(root, one, other, selection)
+    for root, own, wanted in _facing(poolings(models), poolings(originals), selection):
+        if own.spelling != wanted.spelling:  # Those of one format are paired above.
+            aliases = joined(root, own.name), "config"
+            pairs.append(SettingPair(joined(root, f"config.{own.name}"), own, wanted, aliases))
     for path, own, wanted in unfollowed_schemes(actual.files, expected.files):
         pairs.append(SettingPair(path, own, wanted, ("config",)))
     for root, graph, partner in _facing(_graphs(actual.files), _graphs(expected.files), selection):

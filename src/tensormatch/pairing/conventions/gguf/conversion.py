@@ -184,6 +184,12 @@ class _Conversion:
             kinds = (kind for kind, pattern in _DROPPED.items() if re.fullmatch(pattern, key))
             if kind := next(kinds, None) or self._predictor(key):
                 aligned.dispensable[key] = kind
+        has_classifier = "classifier.weight" in aligned.stored
+        if has_classifier and "bert.pooler.dense.weight" in aligned.dispensable:
+            aligned.remarks.append(
+                "the converter drops the pooler that this classifier reads, so llama.cpp's scores "
+                "will differ from the original's"
+            )
 
     def _predictor(self, key: str) -> str | None:
         """DeepSeek numbers the layers that predict further tokens on from the others."""
