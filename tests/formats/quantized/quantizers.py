@@ -105,7 +105,8 @@ def bnb_4bit(weight, **settings):
     codes, state = bitsandbytes().quantize_4bit(weight, **settings)
     tensors = {f"weight.{key}": value for key, value in state.as_dict(packed=True).items()}
     decoded = bitsandbytes().dequantize_4bit(codes, state)
-    return Quantized({"weight": codes, **tensors}, method("bitsandbytes"), decoded)
+    config = method("bitsandbytes", load_in_4bit=True)
+    return Quantized({"weight": codes, **tensors}, config, decoded)
 
 
 def bnb_8bit(weight):

@@ -182,6 +182,12 @@ def test_a_static_scheme_needs_its_scales():
         (q.gptq(WEIGHT, group_size=-1), {"group_size": 32}, "group_size is 32"),
         (q.fp8_rows(WEIGHT), {"modules_to_not_convert": ["fc"]}, "excludes it"),
         (q.fp8_rows(WEIGHT), {"weight_block_size": [64, 32]}, "no blocks"),
+        (
+            q.bnb_4bit(WEIGHT, quant_type="nf4"),
+            {"load_in_4bit": False, "load_in_8bit": True},
+            "says load_in_8bit",
+        ),
+        (q.bnb_8bit(WEIGHT), {"load_in_4bit": True, "load_in_8bit": False}, "says load_in_4bit"),
     ],
 )
 def test_a_config_that_contradicts_the_parts(made, settings, reason):
@@ -189,6 +195,64 @@ def test_a_config_that_contradicts_the_parts(made, settings, reason):
     report = tm.compare(model, {"fc.weight": WEIGHT}, check_dtype=False, max_rel_l2=0.5)
     assert not report.ok and reason in str(report)
     assert tm.all_equal(model, tm.load("model"))
+
+
+@pytest.mark.parametrize(
+    ("name", "block", "layer", "ok"),
+    [
+        ("fp8", (32, 64), "fc", False),
+        ("fp8", None, "fc", True),
+        ("fp8", (1, 32), "fc", True),
+        ("fp8", (32, 64), "embed", True),
+        ("fbgemm_fp8", (32, 64), "fc", True),
+    ],
+)
+def test_fp8_tiles_need_their_scales_under_the_name_that_loaders_read(name, block, layer, ok):
+    tensors, config, _ = q.fp8_blocks(WEIGHT, block)
+    config, prefix = stating(config, quant_method=name), f"{layer}."
+    q.write_model("right", tensors, config, prefix)
+    tensors["weight_scale"] = tensors.pop("weight_scale_inv")
+    model = tm.load(q.write_model("model", tensors, config, prefix))
+    report = tm.compare(model, {f"{layer}.weight": WEIGHT}, check_dtype=False)
+    assert report.ok == ok == ("loaders read weight_scale_inv" not in str(report))
+    assert tm.all_equal(model, tm.load("right")) == ok
+
+
+@pytest.mark.parametrize(
+    ("made", "setting"),
+    [
+        (q.bnb_4bit(WEIGHT, quant_type="nf4"), "llm_int8_skip_modules"),
+        (q.fp8_blocks(WEIGHT), "modules_to_not_convert"),
+    ],
+)
+@pytest.mark.parametrize(
+    ("entry", "others", "ok"),
+    [
+        ("up_proj", {}, False),
+        ("layers.10", {}, False),
+        ("layers.10.mlp", {}, False),
+        ("layers.1", {}, True),
+        ("up", {}, True),
+        ("mlp.up_proj", {}, True),  # Transformers 4 writes this, and loads it.
+        ("layers.10", {"vision_config": {"depth": 2}}, True),
+        ("up_proj", {"vision_config": {"depth": 2}}, False),
+    ],
+)
+def test_a_skip_list_may_name_a_layer_by_its_last_word_or_an_ancestor(
+    made, setting, entry, others, ok
+):
+    config = stating(made.config, **{setting: ["lm_head", entry]}) | others
+    model = tm.load(q.write_model("model", made.tensors, config, "layers.10.mlp.up_proj."))
+    report = tm.compare(model, {"layers.10.mlp.up_proj.weight": WEIGHT}, check_dtype=False)
+    assert report.ok == ok == ("excludes it" not in str(report))
+
+
+def test_a_module_may_be_listed_for_its_own_tensors():
+    tensors, config, _ = q.fp8_blocks(WEIGHT)
+    own = {"attn.sinks": torch.ones(4)}
+    tensors = {f"attn.out.{key}": part for key, part in tensors.items()} | own
+    model = written("model", tensors, stating(config, modules_to_not_convert=["attn"]))
+    assert tm.compare(model, {"attn.out.weight": WEIGHT} | own, check_dtype=False).ok
 
 
 @pytest.mark.parametrize(("stored", "stated"), [("tensor", "channel"), ("channel", "tensor")])

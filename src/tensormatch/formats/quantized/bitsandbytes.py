@@ -1,4 +1,4 @@
-"""The layouts of bitsandbytes. Its tensors describe themselves, so the config is not needed."""
+"""The layouts of bitsandbytes. Its tensors describe themselves, so decoding needs no config."""
 
 import json
 import math

@@ -5,7 +5,7 @@ no comparison of values can show their faults. Where a config gives some layers 
 own, only what all of them say counts.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from functools import partial
 from itertools import chain, islice
 
@@ -15,15 +15,14 @@ from tensormatch.core.quantization import Flaw
 from tensormatch.core.quantized.affine import Affine
 from tensormatch.core.view import View
 from tensormatch.formats.quantized.compressed_tensors import PACKS
-from tensormatch.formats.quantized.targets import Entries, misstated, tied_head
+from tensormatch.formats.quantized.targets import Entries, misstated, skipped, tied_head
 from tensormatch.formats.quantized.weights import Settings, config_groups, own_settings
 
 UNFOLLOWED = "quantization that no weight follows"
 """The kind of a config's scheme in a folder that was dequantized."""
-_EXCLUSIONS = (
-    *("ignore", "ignored_layers", "exclude_modules"),
-    *("modules_to_not_convert", "llm_int8_skip_modules"),
-)
+_SKIP_LISTS = ("modules_to_not_convert", "llm_int8_skip_modules")
+"""Transformers' lists of unquantized layers, in which an entry may stand for many."""
+_EXCLUSIONS = ("ignore", "ignored_layers", "exclude_modules", *_SKIP_LISTS)
 _GROUPING = ("gptq", "awq", "auto-round", "compressed-tensors")
 _OF_INPUTS = {"input_scale", "input_global_scale", "activation_scale"}
 _OF_CACHES = {"k_scale", "kv_scale"}
@@ -32,9 +31,12 @@ _READ = 64
 
 
 class Expectations:
-    """What a loader expects of each weight, from the config and the ``run_time`` scales."""
+    """What a loader expects of each weight, given the ``stored`` keys and ``run_time`` scales."""
 
-    def __init__(self, settings: Settings, run_time: Mapping[str, View]) -> None:
+    def __init__(
+        self, settings: Settings, config: Settings, stored: Set[str], run_time: Mapping[str, View]
+    ) -> None:
+        self.config, self.stored = config, stored
         self.method, groups = settings.get("quant_method"), config_groups(settings)
         weighted = [each for each in groups if each.get("weights")]
         self.options: list[Settings] = []
@@ -42,10 +44,9 @@ class Expectations:
         if self.method in _GROUPING:
             self.options = [each["weights"] for each in weighted] or own_settings(settings)
         self.block = settings.get("weight_block_size")
-        lists = (settings.get(name) for name in _EXCLUSIONS)
-        self.excluded = Entries(
-            name for names in lists if isinstance(names, list) for name in names
-        )
+        self.load_in = [bits for bits in (4, 8) if settings.get(f"load_in_{bits}bit")]
+        self.excluded = Entries(_listed(settings, _EXCLUSIONS))
+        self.skipped = skipped(_listed(settings, _SKIP_LISTS), stored, config)
         own = weighted if self.method == "compressed-tensors" else []
         self.targets = Entries(name for each in own for name in each.get("targets") or ())
         self.formats = {str(each.get("format") or settings.get("format")) for each in own}
@@ -76,17 +77,18 @@ class Expectations:
             found += [partial(_unusable, *scale) for scale in self.scales.get(owner, {}).items()]
         return tuple(found)
 
-    def shared_flaws(self, views: Mapping[str, View], config: Settings) -> tuple[Flaw, ...]:
+    def shared_flaws(self, views: Mapping[str, View]) -> tuple[Flaw, ...]:
         """The first layer that is not stored as the config says. It spoils the whole model."""
         layers = misstated(self.targets, self.excluded, views)
-        return tuple(
-            islice(chain(layers, tied_head(self.targets, self.excluded, views, config)), 1)
-        )
+        head = tied_head(self.targets, self.excluded, views, self.config)
+        return tuple(islice(chain(layers, head), 1))
 
     def _contradictions(self, key: str, parts: Affine) -> Iterator[str]:
         module, is_layer = parent_of(key), last_key(key) == "weight"
-        if is_layer and module in self.excluded:
+        if is_layer and (module in self.excluded or module in self.skipped):
             yield "is quantized, but its config excludes it"
+        if self.load_in and (bits := parts.codes.dtype.bits) not in self.load_in:
+            yield f"has codes of {bits} bits, but its config says load_in_{self.load_in[0]}bit"
         if parts.groups.of_column is not None and self._all(desc_act=False):
             yield "has reordered groups, but its config says desc_act is false"
         is_packed = parts.codes.dtype.kind == "uint" or parts.codes.dtype.bits < 8
@@ -101,6 +103,8 @@ class Expectations:
         may_have_inputs = is_layer and "embed" not in module
         if may_have_inputs and len(parts.scale.shape) == len(parts.codes.shape) == 2:
             yield from self._other_granularity(parts.codes.shape, parts.scale.shape)
+        if may_have_inputs and self._has_fp8_tiles(parts) and f"{key}_scale_inv" not in self.stored:
+            yield "has a weight_scale, but with a weight_block_size loaders read weight_scale_inv"
         if self.needs_input_scale and may_have_inputs and not self._has_input_scale(module):
             yield "has no scale for its inputs, which its config says are static"
         if self.lacks_cache_scales:
@@ -114,6 +118,11 @@ class Expectations:
             yield "has one scale, but its config says the strategy is channel"
         if self.block and scales[1] == 1 and 0 < self.block[-1] < codes[1]:
             yield f"has no blocks within its rows, but its config says they are {self.block}"
+
+    def _has_fp8_tiles(self, parts: Affine) -> bool:
+        """Whether this is DeepSeek's layout. MXFP8 and FP4, with blocks of one row, vary more."""
+        is_tiled = bool(self.block and self.block[0] > 1)
+        return self.method == "fp8" and is_tiled and parts.codes.dtype.bits == 8
 
     def _has_input_scale(self, module: str) -> bool:
         return not _OF_INPUTS.isdisjoint(self.scales.get(module, ()))
@@ -133,6 +142,12 @@ def needs_parts(settings: Settings) -> bool:
         return any(each.get("weights") for each in config_groups(settings))
     is_off = settings.get("dequantize") or not settings.get("quant_algo", True)
     return settings.get("quant_method") not in ("mlx", "fp8") and not is_off
+
+
+def _listed(settings: Settings, names: tuple[str, ...]) -> set[str]:
+    """The entries of the lists with these ``names``."""
+    lists = (settings.get(name) for name in names)
+    return {str(entry) for entries in lists if isinstance(entries, list) for entry in entries}
 
 
 def _is_static(scheme: object) -> bool:

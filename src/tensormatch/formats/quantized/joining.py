@@ -5,7 +5,7 @@ To add a library, write a function from a `Weight` to an `Affine`, and give it a
 
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 from typing import Any, NamedTuple
 
 from tensormatch.core.boxes import Shape
@@ -73,13 +73,14 @@ def join_weights(contents: Contents, folder: Location) -> None:
         if unknown := _unknown_scheme(settings):
             remedy = "to compare the tensors as they are stored, give the weights' file or index"
             raise folder.error(f"{unknown} cannot be read; {remedy}")
+    stored = set(contents.views)
     for layout in METHODS[_method(settings)]:
         _join_all(contents, layout, settings, _model_types(folder.config))
     for key in list(contents.views):
         if _OF_ACTIVATIONS.fullmatch(key):
             contents.set_aside(key, RUN_TIME)
     with folder.parsing("the quantization config"):
-        _note_flaws(contents, settings, folder.config)
+        _note_flaws(contents, settings, folder.config, stored)
         if _is_dequantized(contents, settings):
             flaw = f"{_method(settings)}, but no weight is stored so"
             contents.add_auxiliary("config.quantization_config", UNFOLLOWED, flaw)
@@ -178,10 +179,12 @@ def _is_dequantized(contents: Contents, settings: Settings) -> bool:
     return not (has_codes or has_scales or has_wrappers)
 
 
-def _note_flaws(contents: Contents, settings: Settings, config: Settings) -> None:
-    run_time = [key for key, kind in contents.skipped.items() if kind == RUN_TIME]
-    expectations = Expectations(settings, {key: contents.auxiliary[key] for key in run_time})
-    shared = expectations.shared_flaws(contents.views, config)
+def _note_flaws(contents: Contents, settings: Settings, config: Settings, stored: Set[str]) -> None:
+    run_time = {
+        k: contents.auxiliary[k] for k, kind in contents.skipped.items() if kind == RUN_TIME
+    }
+    expectations = Expectations(settings, config, stored, run_time)
+    shared = expectations.shared_flaws(contents.views)
     for key, view in contents.views.items():
         if isinstance(view, Dequantized) and (
             flaws := expectations.flaws(key, view.parts) + shared

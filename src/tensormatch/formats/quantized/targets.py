@@ -7,7 +7,7 @@ other may mean every layer that has its last word in its name, and a name's firs
 import re
 from collections.abc import Iterable, Iterator, Mapping, Set
 from contextlib import suppress
-from itertools import product
+from itertools import accumulate, product
 
 from tensormatch.core.paths import last_key, parent_of
 from tensormatch.core.quantized.affine import Dequantized
@@ -15,6 +15,7 @@ from tensormatch.core.view import View
 from tensormatch.formats.quantized.weights import Settings
 
 _WORD = re.compile(r"(?<!\\)[A-Za-z_]\w*\$?")
+_OF_A_SUBMODEL = re.compile(r"(?!quantization|compression)\w+_config")
 _HAS_HEAD = re.compile("ForCausalLM|ForConditionalGeneration|LMHeadModel")
 
 
@@ -49,6 +50,23 @@ class Entries:
             if not renamed.isdisjoint(marks) or any(word in f"{layer}$" for word in words):
                 found.add(layer)
         return found
+
+
+def skipped(entries: Set[str], keys: Iterable[str], config: Settings) -> set[str]:
+    """The layers that every release of Transformers skips, for their last word or an ancestor.
+
+    It moves the parts of a composite model as it loads them, which gives them other ancestors.
+    """
+    layers = set(map(parent_of, keys))
+    is_composite = any(_OF_A_SUBMODEL.fullmatch(name) for name in config if config[name])
+    # A writer may list a module for its own tensors alone, which is how vLLM reads it.
+    ancestors = set() if is_composite else entries - layers
+    return {
+        layer
+        for layer in layers
+        if last_key(layer) in entries
+        or not ancestors.isdisjoint(accumulate(layer.split("."), "{}.{}".format))
+    }
 
 
 def misstated(targets: Entries, excluded: Entries, views: Mapping[str, View]) -> Iterator[str]:
