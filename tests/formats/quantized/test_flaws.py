@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 from formats.quantized import quantizers as q
-from formats.writers import not_matching
+from formats.writers import not_matching, refused
 
 import tensormatch as tm
 
@@ -259,6 +259,55 @@ def test_a_module_may_be_listed_for_its_own_tensors():
 def test_the_config_must_state_the_strategy_of_the_scales(stored, stated):
     report = against_the_original(fp8(None, stored)[0], fp8(None, stated)[1])
     assert not report.ok and f"the strategy is {stated}" in str(report)
+
+
+def mixed(schemes, targets):
+    """A folder with the layers ``0.attn`` and ``0.mlp`` in two schemes, which have ``targets``."""
+    tensors, groups = {}, {}
+    for layer, made, target in zip(("0.attn", "0.mlp"), schemes, targets, strict=True):
+        tensors |= {f"{layer}.{key}": part.clone() for key, part in made.tensors.items()}
+        settings = made.config["quantization_config"]
+        own = {"targets": [target], "format": settings["format"]}
+        groups[layer] = settings["config_groups"]["group_0"] | own
+    config = q.method("compressed-tensors", format="mixed-precision", config_groups=groups)
+    return q.write_model("model", tensors, config, prefix="")
+
+
+def ints(bits, format="pack-quantized"):
+    return q.compressed(WEIGHT, format, num_bits=bits, strategy="channel")
+
+
+BOTH = {"0.attn.weight": WEIGHT, "0.mlp.weight": WEIGHT}
+
+
+@pytest.mark.parametrize(
+    "targets",
+    [
+        ("re:.*attn", "re:.*mlp"),
+        ("0.attn", "Linear"),
+        ("Linear", "re:.*mlp"),
+        ("re:.*", "0.mlp"),
+        ("re:.*", "renamed.0.mlp"),
+        ("re:.*", "re:(.*)*mlp"),
+        ("Linear", "re:.*ffn"),
+        ("Attention", "Linear"),
+    ],
+)
+def test_each_layer_may_take_any_group_that_can_mean_it(targets):
+    assert not not_matching(mixed([ints(8), ints(4)], targets), BOTH, check_dtype=False)
+
+
+@pytest.mark.parametrize("targets", [("re:.*mlp", "re:.*attn"), ("Linear", "0.attn")])
+def test_a_layer_must_fit_the_group_that_names_it(targets):
+    refused(mixed([ints(8), ints(4)], targets), "'0.attn.weight'")
+    folder = mixed([ints(8, "int-quantized"), ints(4, "int-quantized")], targets)
+    assert "0.attn.weight" in not_matching(folder, BOTH, check_dtype=False)
+
+
+@pytest.mark.parametrize("targets", [("0.attn", "Linear"), ("Linear", "re:.*mlp")])
+def test_the_targets_tell_groups_apart_that_the_shapes_cannot(targets):
+    folder = mixed([ints(8, "int-quantized"), ints(4, "int-quantized")], targets)
+    assert not not_matching(folder, BOTH, check_dtype=False)
 
 
 def test_one_layer_may_overrule_the_config():

@@ -1,8 +1,8 @@
 """Finds why a loader would go wrong with a quantized weight, though its values decode correctly.
 
 A loader trusts the config, and divides by the scales for activations. The original has neither, so
-no comparison of values can show their faults. Where a config gives some layers settings of their
-own, only what all of them say counts.
+no comparison of values can show their faults. Where several of a config's settings may be a
+layer's, only what all of them say counts.
 """
 
 from collections.abc import Iterator, Mapping, Set

@@ -6,6 +6,7 @@ To add a library, write a function from a `Weight` to an `Affine`, and give it a
 import os
 import re
 from collections.abc import Callable, Iterable, Set
+from itertools import product
 from typing import Any, NamedTuple
 
 from tensormatch.core.boxes import Shape
@@ -18,6 +19,7 @@ from tensormatch.formats.contents import Contents, read_json
 from tensormatch.formats.location import Hints, Location
 from tensormatch.formats.quantized import bitsandbytes, compressed_tensors, floats, gptq, mlx
 from tensormatch.formats.quantized.flaws import UNFOLLOWED, Expectations, needs_parts
+from tensormatch.formats.quantized.targets import by_scheme
 from tensormatch.formats.quantized.torchao import join_flattened
 from tensormatch.formats.quantized.weights import Settings, Weight, replace_parts
 
@@ -73,9 +75,10 @@ def join_weights(contents: Contents, folder: Location) -> None:
         if unknown := _unknown_scheme(settings):
             remedy = "to compare the tensors as they are stored, give the weights' file or index"
             raise folder.error(f"{unknown} cannot be read; {remedy}")
+        schemes = list(by_scheme(settings, contents.views))
     stored = set(contents.views)
-    for layout in METHODS[_method(settings)]:
-        _join_all(contents, layout, settings, _model_types(folder.config))
+    for (own, keys), layout in product(schemes, METHODS[_method(settings)]):
+        _join_all(contents, keys, layout, own, _model_types(folder.config))
     for key in list(contents.views):
         if _OF_ACTIVATIONS.fullmatch(key):
             contents.set_aside(key, RUN_TIME)
@@ -138,11 +141,15 @@ def _model_types(config: dict[str, Any]) -> tuple[DType, ...]:
 
 
 def _join_all(
-    contents: Contents, layout: Layout, settings: Settings, casts: tuple[DType, ...]
+    contents: Contents,
+    keys: list[str],
+    layout: Layout,
+    settings: Settings,
+    casts: tuple[DType, ...],
 ) -> None:
     marker = re.compile(f"(?:{layout.marker})$")
     joined = []
-    marked = filter(None, map(marker.search, contents.views))
+    marked = filter(None, map(marker.search, keys))
     for stem in dict.fromkeys(found.string[: found.start()] for found in marked):
         stored = Weight(contents.views, stem, stem + layout.original)
         if view := _view(contents, stored, layout, settings, casts):
@@ -180,17 +187,16 @@ def _is_dequantized(contents: Contents, settings: Settings) -> bool:
 
 
 def _note_flaws(contents: Contents, settings: Settings, config: Settings, stored: Set[str]) -> None:
-    run_time = {
-        k: contents.auxiliary[k] for k, kind in contents.skipped.items() if kind == RUN_TIME
-    }
-    expectations = Expectations(settings, config, stored, run_time)
-    shared = expectations.shared_flaws(contents.views)
-    for key, view in contents.views.items():
-        if isinstance(view, Dequantized) and (
-            flaws := expectations.flaws(key, view.parts) + shared
-        ):
-            assert view.quantization is not None
-            contents.views[key] = view.replace(quantization=view.quantization._replace(flaws=flaws))
+    views, kinds = contents.views, contents.skipped
+    run_time = {key: contents.auxiliary[key] for key, kind in kinds.items() if kind == RUN_TIME}
+    shared = Expectations(settings, config, stored, run_time).shared_flaws(views)
+    for own, keys in by_scheme(settings, views):
+        wanted = Expectations(own, config, stored, run_time)
+        for key in keys:
+            view = views[key]
+            if isinstance(view, Dequantized) and (flaws := wanted.flaws(key, view.parts) + shared):
+                assert view.quantization is not None
+                views[key] = view.replace(quantization=view.quantization._replace(flaws=flaws))
 
 
 def _set_aside_zeros(contents: Contents, key: str, shape: Shape) -> None:

@@ -5,14 +5,15 @@ other may mean every layer that has its last word in its name, and a name's firs
 """
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Collection, Iterable, Iterator, Mapping, Set
 from contextlib import suppress
 from itertools import accumulate, product
 
+from tensormatch.core.grouping import grouped
 from tensormatch.core.paths import last_key, parent_of
 from tensormatch.core.quantized.affine import Dequantized
 from tensormatch.core.view import View
-from tensormatch.formats.quantized.weights import Settings
+from tensormatch.formats.quantized.weights import Settings, config_groups
 
 _WORD = re.compile(r"(?<!\\)[A-Za-z_]\w*\$?")
 _OF_A_SUBMODEL = re.compile(r"(?!quantization|compression)\w+_config")
@@ -50,6 +51,29 @@ class Entries:
             if not renamed.isdisjoint(marks) or any(word in f"{layer}$" for word in words):
                 found.add(layer)
         return found
+
+
+def by_scheme(settings: Settings, keys: Collection[str]) -> Iterator[tuple[Settings, list[str]]]:
+    """The ``keys`` in parts, each with only the config's groups that a loader may pick for it.
+
+    A name or a pattern goes before a class. For a layer that none fits, any group may be right.
+    """
+    groups = [each for each in config_groups(settings) if each.get("weights")]
+    if settings.get("quant_method") != "compressed-tensors" or len(groups) < 2:
+        yield settings, list(keys)
+        return
+    layers = {parent_of(key) for key in keys if last_key(key).startswith("weight")}
+    targets = [Entries(each.get("targets") or ()) for each in groups]
+    named = {layer for layer in layers if any(layer in each for each in targets)}
+    meant = [each.may_mean(layers) for each in targets]
+    classes_first = sorted(range(len(groups)), key=lambda at: not targets[at].classes)
+
+    def choices(key: str) -> tuple[int, ...]:
+        by_name = [at for at, own in enumerate(meant) if parent_of(key) in own]
+        return tuple(by_name if parent_of(key) in named else dict.fromkeys(by_name + classes_first))
+
+    for chosen, part in grouped(keys, choices).items():
+        yield {**settings, "config_groups": {at: groups[at] for at in chosen}}, part
 
 
 def skipped(entries: Set[str], keys: Iterable[str], config: Settings) -> set[str]:

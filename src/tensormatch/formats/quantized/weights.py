@@ -93,7 +93,7 @@ def first_fitting(options: Iterable[Option], join: Callable[[Option], Affine]) -
     """The weight under the first of a config's ``options`` that fits its tensors.
 
     A config gives some layers settings of their own by class or by regular expression. A file does
-    not record classes, and a pattern could run for ever, so the shapes choose instead.
+    not record classes, and a pattern could run for ever, so the shapes choose among those left.
     """
     errors = []
     for option in options:
