@@ -418,6 +418,22 @@ def test_modules_under_automatic_names_must_keep_their_order(pair):
 rotary = by_head(lambda heads: heads[:, [0, 4, 1, 5, 2, 6, 3, 7]])
 
 
+def doubled(value):
+    return value + value
+
+
+def reshaped(value):
+    return value.reshape(value.shape[::-1])
+
+
+def kernels(tensors):
+    return renamed(tensors, {r"proj\.weight": "proj.kernel"})
+
+
+def square_attention():
+    return without(without(decoder(), "k_proj"), "v_proj")
+
+
 def twice(part, count):
     """Every layer or expert once more, under the next numbers."""
     later = {rf"{part}\.(\d)": lambda found: f"{part}.{int(found[1]) + count}"}
@@ -435,10 +451,44 @@ def twice(part, count):
         (decoder, each("embed", lambda v: np.concatenate([0 * v[:8], v])), "padding comes before"),
         (biased, each("[qk]_proj.weight", rotary), "are permuted, but not"),
         (decoder, each("q_proj", rotary), "are permuted, but not"),
+        (biased, each("q_proj.weight", doubled), "is scaled, but not"),
+        (biased, each("q_proj.bias", doubled), "is scaled, but not"),
+        (decoder, each("([kv]|gate|up|down)_proj", np.transpose), "square and left as it is"),
+        (square_attention, chain(each("mlp", np.transpose), kernels), "square and left as it is"),
+        (decoder, chain(each("gate|up", np.transpose), each("down", reshaped)), "only reshaped"),
     ],
 )
 def test_some_faults_show_though_every_layer_has_them(build, convert, reason):
     assert reason in " ".join(tm.infer_map(convert(build()), build()).problems)
+
+
+@pytest.mark.parametrize(
+    ("build", "convert"),
+    [
+        (decoder, each("lm_head", doubled)),
+        (partial(decoder, dtype=np.float32), each("layernorm", lambda v: v + 1)),
+        (biased, each("[qkv]_proj.weight", doubled)),
+        (biased, each("(o|down)_proj.bias", lambda v: v / to.BF16(2))),
+        (lambda: to.untrained(biased()), each("q_proj.weight", doubled)),
+        (square_attention, each("mlp", np.transpose)),
+        (decoder, each("down_proj", np.transpose)),
+        (lambda: changed(decoder(), "[qo]_proj", lambda v: v + v.T), each("_proj", np.transpose)),
+        (decoder, chain(each("_proj", np.transpose), each("[qk]_proj", lambda v: rotary(v.T).T))),
+    ],
+    ids=[
+        "a logit scale",
+        "a final norm of another kind",
+        "a scale of the input",
+        "a bias that ranks add up",
+        "a bias of zeros",
+        "Conv1D in the MLP alone",
+        "one matrix for a sparse kernel",
+        "symmetric matrices",
+        "transposed and permuted",
+    ],
+)
+def test_a_step_that_only_some_tensors_need_is_not_suspect(build, convert):
+    assert_explained(convert(build()), build())
 
 
 @pytest.mark.parametrize(

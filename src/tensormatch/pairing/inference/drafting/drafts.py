@@ -32,6 +32,8 @@ class Evidence(NamedTuple):
     """The sources whose values stand more than once within one of actual's tensors."""
     shuffled: frozenset[str]
     """The sources whose slices change their order along an axis, as rotary halves do."""
+    scaled: frozenset[str]
+    """The sources that are multiplied or divided by a constant."""
     way: Hashable
     """How the values are arranged, whichever layer they come from."""
     flaw: str | None
@@ -89,6 +91,10 @@ class Draft(NamedTuple):
         numbers = map(str, self.numbers)
         for parts, widths in self.stems:
             yield interleaved([literal(part) for part in parts], islice(numbers, len(widths)))
+
+
+Suspect = tuple[Draft, str]
+"""A draft for a single layer, and the reason to doubt it."""
 
 
 def frozen(rule: Rule) -> Hashable:

@@ -7,7 +7,8 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 import numpy as np
 
 from tensormatch.core.grouping import grouped, largest_first
-from tensormatch.pairing.inference.drafting.drafts import Draft, Evidence
+from tensormatch.pairing.inference.drafting.drafts import Draft, Evidence, Suspect
+from tensormatch.pairing.inference.drafting.siblings import unlike_siblings
 from tensormatch.pairing.inference.search.copies import Tensors
 from tensormatch.pairing.maps.applying import in_ranges
 from tensormatch.pairing.maps.rules import Take, Zeros
@@ -25,9 +26,6 @@ from tensormatch.pairing.names import (
     part_of_a_model,
     serial_name,
 )
-
-Suspect = tuple[Draft, str]
-"""A draft for a single layer, and the reason to doubt it."""
 
 
 def suspects(tensors: Tensors, drafts: list[Draft]) -> dict[Evidence, str]:
@@ -48,7 +46,7 @@ def suspects(tensors: Tensors, drafts: list[Draft]) -> dict[Evidence, str]:
         _repeated(tensors, singles),
         _on_fewer_ranks(tensors, firsts),
         _moved_tokens(firsts),
-        _partly_shuffled(tensors, singles),
+        unlike_siblings(tensors, singles),
         _unlike_other_ranks(tensors, singles),
         _shaped_otherwise(tensors, singles),
     )
@@ -149,7 +147,7 @@ def _unlike_other_ranks(tensors: Tensors, singles: list[Draft]) -> Iterator[Susp
     for shards in largest_first(
         singles, lambda each: (each.stems[0], frozenset(each.evidence.sources))
     ):
-        if _varies(tensors, shards[0].evidence.sources[0]):
+        if tensors.varies(shards[0].evidence.sources[0]):
             yield from _minority(shards, _manner, "it is not made in the same way as")
 
 
@@ -305,7 +303,7 @@ def _repeated(tensors: Tensors, singles: list[Draft]) -> Iterator[Suspect]:
     """One rule that copies values, other than to ranks or to fill up the key and value heads."""
     for single in singles:
         evidence, own_roles = single.evidence, module_roles(single.evidence.actual[0])
-        if not ((evidence.repeated or evidence.replicas) and _varies(tensors, evidence.sources[0])):
+        if not ((evidence.repeated or evidence.replicas) and tensors.varies(evidence.sources[0])):
             continue
         for source in sorted(evidence.repeated):
             if {"key", "value"}.isdisjoint(module_roles(source) or own_roles):
@@ -313,10 +311,6 @@ def _repeated(tensors: Tensors, singles: list[Draft]) -> Iterator[Suspect]:
         for at, count in sorted(evidence.replicas):
             if what := part_of_a_model(single.stems[0].parts[at]):
                 yield single, f"used twice: {count} {what}s hold {evidence.sources[0]}"
-
-
-def _varies(tensors: Tensors, source: str) -> bool:
-    return tensors.constant(tensors.expected[source]) is None
 
 
 def _moved_tokens(singles: list[Draft]) -> Iterator[Suspect]:
@@ -330,21 +324,6 @@ def _moved_tokens(singles: list[Draft]) -> Iterator[Suspect]:
             yield single, f"out of order: it holds a later part of {source} before an earlier one"
         elif any(isinstance(each, Zeros) for each in single.body.sources[:-1]):
             yield single, f"its padding comes before values of {source}, and so moves them"
-
-
-def _partly_shuffled(tensors: Tensors, singles: list[Draft]) -> Iterator[Suspect]:
-    """A rotary permutation that a query's or a key's weight or bias lacks, and another has."""
-    makers = {source: single for single in singles for source in single.evidence.sources}
-    projections = [key for key in makers if module_roles(key) in (["query"], ["key"])]
-    for keys in grouped(projections, lambda key: module_of(module_of(key)[:-1])).values():
-        matrices = [key for key in keys if len(tensors.expected[key].shape) > 1]
-        if sorted(module_roles(key)[0] for key in matrices) != ["key", "query"]:
-            continue  # Latent attention rotates only some of its projections.
-        keys = [key for key in keys if module_of(key) in map(module_of, matrices)]
-        shuffled = [key for key in keys if key in makers[key].evidence.shuffled]
-        for key in (key for key in keys if shuffled and key not in shuffled):
-            if _varies(tensors, key):
-                yield makers[key], f"the rows of {shuffled[0]} are permuted, but not those of {key}"
 
 
 def _share_key_heads(source: str, one: Draft, other: Draft) -> bool:

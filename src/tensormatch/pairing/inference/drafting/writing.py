@@ -98,6 +98,7 @@ def _evidence(tensors: Tensors, keys: list[str], parts: list["_Part"]) -> Eviden
         shuffled=frozenset(
             key for part in parts if _shuffles(part.copy.block) for key in part.keys
         ),
+        scaled=frozenset(key for part in parts if _scales(part.source) for key in part.keys),
         way=tuple(_way(part.name.stem, part.copy) for part in parts),
         flaw=flaw_in(tensors, [part.copy for part in parts]),
     )
@@ -116,6 +117,10 @@ def _shuffles(block: Block) -> bool:
         and (one.source.by < other.source.by) != (one.actual.by < other.actual.by)
         for one, other in itertools.combinations(digits, 2)
     )
+
+
+def _scales(source: Source) -> bool:
+    return source.multiply != source.divide
 
 
 def _way(stem: Stem, copy: Copy) -> Hashable:

@@ -85,6 +85,10 @@ class Tensors:
         held = fingerprints(actual, dtype, places)
         return float(np.mean(held == fingerprints(source, dtype, source_places)))
 
+    def varies(self, source: str) -> bool:
+        """Whether one of expected's tensors is no constant, and so shows what was done to it."""
+        return self.constant(self.expected[source]) is None
+
     def constant(self, view: View) -> complex | None:
         """The one value that ``view`` holds everywhere, if it holds only one."""
         if view not in self._constants:
