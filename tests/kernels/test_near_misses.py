@@ -118,6 +118,15 @@ def test_a_fault_that_needs_a_partial_tile_and_something_else(kernel, kinds):
     assert any("only when N is a multiple of 32" in clue.text for clue in report.clues)
 
 
+def test_a_refusal_along_one_axis_leaves_the_partial_tile_of_another():
+    def kernel(x):
+        assert len(x) % 16 == 0
+        return softmax_with_a_padded_peak(x)
+
+    report = failure(kernel, lambda x: x.softmax(-1), {"x": "R N"}, {"R": 16, "N": 128})
+    assert report.telling.sizes == {"R": 16, "N": 127}
+
+
 def test_float8_codes_may_lean_only_by_a_rounded_scale():
     def codes(x, factor=1.0):
         scale = x.abs().max() / 448 * factor

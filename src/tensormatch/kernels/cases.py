@@ -91,6 +91,10 @@ class Case:
     def __str__(self) -> str:
         return case_in_words(self.sizes, self.dtype.name, *self.variation)
 
+    def repeats(self, other: "Case") -> bool:
+        """Whether the two differ at most in what lies around the inputs."""
+        return replace(self, filler=other.filler) == other
+
     def resized(self, name: str, size: int) -> "Case":
         return replace(self, sizes={**self.sizes, name: size})
 

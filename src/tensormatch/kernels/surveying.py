@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tensormatch.core.errors import Error
 from tensormatch.core.words import listed
-from tensormatch.kernels.cases import UPSTREAM, planned
+from tensormatch.kernels.cases import UPSTREAM, Case, planned
 from tensormatch.kernels.constants import Constant
 from tensormatch.kernels.outputs import GRADIENT, numeric_view, unreturned
 from tensormatch.kernels.sharing import constants_of
@@ -44,10 +44,11 @@ def survey(harness: Harness, advance: Callable[[int, int], None]) -> Survey:
     if isinstance(telling.trial.error, REFUSALS):
         return Survey(trials, telling, 0)
     draws_numbers = telling.truth is not None and telling.truth.is_random
-    for case in cases[1:]:
+    for wanted in cases[1:]:
         if harness.broken:
             break
-        if not harness.growth.allows(case.sizes):
+        case = _without_refused_sizes(wanted, trials)
+        if case is None or not harness.growth.allows(case.sizes):
             continue
         if draws_numbers and case.strides is not None:  # Dropout draws in the order of memory.
             continue
@@ -61,6 +62,16 @@ def survey(harness: Harness, advance: Callable[[int, int], None]) -> Survey:
     if harness.judge.doubt and not telling.trial.failed:
         raise Error(harness.judge.doubt)
     return Survey(trials, telling, left_out, constants.unshared)
+
+
+def _without_refused_sizes(case: Case, trials: list[Trial]) -> Case | None:
+    """The case with typical sizes for those that the kernel has refused, unless that has run."""
+    refused = (t.case for t in trials if t.status == "refused" and t.case.dtype is case.dtype)
+    barred = {item for each in refused if each.is_plain for item in each.sizes.items()}
+    typical = trials[0].case.sizes
+    sizes = {name: typical[name] if (name, n) in barred else n for name, n in case.sizes.items()}
+    case = replace(case, sizes=sizes)
+    return None if any(trial.case.repeats(case) for trial in trials) else case
 
 
 def failing_without_gradients(harness: Harness) -> Harness | None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -153,7 +153,7 @@ class Harness:
 
     def outcome(self, case: Case) -> Trial:
         """The trial of a case, which is run only if it has not been."""
-        known = (trial for trial in self.trials if replace(trial.case, filler=case.filler) == case)
+        known = (trial for trial in self.trials if trial.case.repeats(case))
         return next(known, None) or self.experiment(case).trial
 
     def observe(self, case: Case) -> tuple[Results, Results] | None:

@@ -244,14 +244,14 @@ def test_only_what_the_converter_drops_may_be_absent():
     assert list(report.not_compared) == dropped
 
 
-def test_a_classifier_without_its_pooler_passes_with_a_warning():
+def test_a_classifier_needs_the_pooler_that_it_reads():
     table, head = normal(8, 4), normal(1, 4)
     stored = {"token_embd.weight": table}
     original = {"bert.embeddings.word_embeddings.weight": table, "bert.pooler.dense.weight": table}
-    assert "scores" not in str(diff(write_model("a.gguf", "bert", stored), original))
+    assert diff(write_model("a.gguf", "bert", stored), original).ok
     write_model("b.gguf", "bert", stored | {"cls.output.weight": head})
     report = diff("b.gguf", original | {"classifier.weight": head})
-    assert report.ok and "scores will differ" in str(report)
+    assert not report.ok and "scores will differ" in str(report)
 
 
 @pytest.mark.parametrize(

@@ -53,8 +53,7 @@ class _Line:
         self._revealing = 0
         """The random values that last showed a size to be wrong. New sizes get those."""
         for trial in harness.trials:
-            on_line = base.resized(name, trial.case.sizes[name])
-            if replace(trial.case, filler=base.filler) == on_line:
+            if trial.case.repeats(base.resized(name, trial.case.sizes[name])):
                 self._add(trial)
 
     def attempt(self, sizes: Iterable[int]) -> None:

@@ -72,6 +72,6 @@ def _against_a_right_plain_case(survey: list[Trial]) -> Iterator[Trial]:
     """The failures that are clearly worse than a passing plain case of their type and sizes."""
     for trial in survey:
         plain = Case(trial.case.dtype, trial.case.sizes)
-        control = next((t for t in survey if replace(t.case, filler=plain.filler) == plain), trial)
+        control = next((t for t in survey if t.case.repeats(plain)), trial)
         if control.passed and trial.failed and trial.excess > _CONTRAST * (control.margin or 0):
             yield trial

@@ -31,6 +31,7 @@ _DROPPED = {
     ),
 }
 """What the converter leaves out, by the words for it."""
+_POOLER = "bert.pooler.dense.weight", "bert.pooler.dense.bias"
 _EMBEDDING, _OUTPUT = "token_embd.weight", "output.weight"
 
 
@@ -185,7 +186,9 @@ class _Conversion:
             if kind := next(kinds, None) or self._predictor(key):
                 aligned.dispensable[key] = kind
         has_classifier = "classifier.weight" in aligned.stored
-        if has_classifier and "bert.pooler.dense.weight" in aligned.dispensable:
+        if has_classifier and (read := [key for key in _POOLER if key in aligned.dispensable]):
+            for key in read:
+                del aligned.dispensable[key]
             aligned.remarks.append(
                 "the converter drops the pooler that this classifier reads, so llama.cpp's scores "
                 "will differ from the original's"
