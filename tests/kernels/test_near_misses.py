@@ -127,6 +127,14 @@ def test_a_refusal_along_one_axis_leaves_the_partial_tile_of_another():
     assert report.telling.sizes == {"R": 16, "N": 127}
 
 
+def test_a_reference_may_fail_where_all_sizes_are_odd():
+    def in_pairs(x):
+        return x.reshape(-1, 2).sum(-1)
+
+    report = tm.check_kernel(in_pairs, in_pairs, {"x": "R N"}, {"R": 16, "N": 32})
+    assert "skipped  R=15 N=31" in str(report)
+
+
 def test_float8_codes_may_lean_only_by_a_rounded_scale():
     def codes(x, factor=1.0):
         scale = x.abs().max() / 448 * factor

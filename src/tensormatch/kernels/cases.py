@@ -91,6 +91,9 @@ class Case:
     def __str__(self) -> str:
         return case_in_words(self.sizes, self.dtype.name, *self.variation)
 
+    def resized_axes(self, typical: Sizes) -> list[str]:
+        return [name for name, size in self.sizes.items() if size != typical[name]]
+
     def repeats(self, other: "Case") -> bool:
         """Whether the two differ at most in what lies around the inputs."""
         return replace(self, filler=other.filler) == other

@@ -101,7 +101,7 @@ class Reference:
         how = "" if wide is None else f" when run in {wide}"
         text = f"the reference fails{how} at {case}: {raised(error)}"
         typical, listed = self._specification.typical, self._specification.listed
-        varied = [name for name, size in case.sizes.items() if size != typical[name]]
+        varied = case.resized_axes(typical)
         if varied and varied[0] not in listed:
             name = varied[0]
             text += f"; to allow only some sizes, list them, as in {name!r}: [{typical[name]}, ...]"

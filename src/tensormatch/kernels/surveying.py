@@ -52,8 +52,10 @@ def survey(harness: Harness, advance: Callable[[int, int], None]) -> Survey:
             continue
         if draws_numbers and case.strides is not None:  # Dropout draws in the order of memory.
             continue
-        # The user cannot rule out values as they can sizes, so a reference may refuse those.
-        found = harness.experiment(case) if case.values or case.constants else harness.run(case)
+        # The user can rule out single sizes only, so a reference may refuse any other change.
+        is_mixed = len(case.resized_axes(specification.typical)) > 1
+        may_be_refused = case.values or case.constants or is_mixed
+        found = harness.experiment(case) if may_be_refused else harness.run(case)
         trials.append(found.trial)
         # On a broken device, the tensors of an earlier failure cannot be read any more.
         if harness.broken or _interest(harness, found) > _interest(harness, telling):

@@ -132,8 +132,7 @@ def _start(typical: Sizes, survey: list[Trial], telling: Case) -> Case | None:
     plain = (
         t.case for t in survey if t.failed and t.case.is_plain and t.case.dtype is telling.dtype
     )
-    changes = (sum(case.sizes[name] != typical[name] for name in typical) for case in plain)
-    if any(count <= 1 for count in changes):
+    if any(len(case.resized_axes(typical)) <= 1 for case in plain):
         return Case(telling.dtype, typical)
     return None if telling.sizes == typical else replace(telling, attempt=0)
 
