@@ -375,6 +375,15 @@ def test_a_fault_that_is_faint_where_it_starts_gets_its_rule_of_sizes():
     assert report.clues[0].text.startswith("right for N <= 64, wrong from 65")
 
 
+@pytest.mark.parametrize("sizes", [[8, 256], [0, 256]])
+def test_listed_sizes_that_lie_far_apart_get_their_rule(sizes):
+    def kernel(x):
+        return x * (3 if x.shape[1] > 8 else 2)
+
+    report = failure(kernel, double, {"x": "R N"}, {"R": [4], "N": sizes[::-1]}).report
+    assert report.clues[0].text == f"wrong at N = 256; right at {sizes[0]}"
+
+
 def test_a_plain_wrong_factor_gets_its_cause_and_no_clue():
     report = failure(lambda x: x * 2.5, double, *ROWS, dtype="bfloat16").report
     assert report.clues == [] and report.entries[0].causes[0].kind == "scaled"
