@@ -135,6 +135,55 @@ def test_a_reference_may_fail_where_all_sizes_are_odd():
     assert "skipped  R=15 N=31" in str(report)
 
 
+@pytest.mark.parametrize("alignment", [2, 8, 16, 64])
+def test_a_kernel_that_needs_aligned_sizes_is_tried_at_others(alignment):
+    def kernel(x, tile=128):
+        assert x.shape[1] % alignment == 0
+        return x[:, : x.shape[1] // tile * tile].sum(1)
+
+    setup = lambda x: x.sum(1), {"x": "R N"}, {"R": 4, "N": 256}
+    assert "N is a multiple of 128" in failure(kernel, *setup).clues[0].text
+    assert tm.check_kernel(lambda x: kernel(x, 1), *setup).runs <= 60
+
+
+def test_a_kernel_that_takes_one_size_only_is_a_weak_check():
+    def kernel(x):
+        assert x.shape[1] == 128
+        return x * 2
+
+    with pytest.warns(tm.WeakCheckWarning, match="every other size of N,"):
+        tm.check_kernel(kernel, kernel, {"x": "R N"}, {"R": 4, "N": 128})
+
+
+def test_listed_sizes_end_in_a_partial_tile_too():
+    sizes = {"R": 16, "N": [128, 96, 77]}
+    report = failure(softmax_with_a_padded_peak, lambda x: x.softmax(-1), {"x": "R N"}, sizes)
+    assert report.telling.sizes == {"R": 15, "N": 77}
+
+
+def test_a_plan_that_is_cached_by_shape_is_caught():
+    plans = {}
+
+    def kernel(x, lengths):
+        return reference(x, plans.setdefault(x.shape, lengths.clone()))
+
+    def reference(x, lengths):
+        return (x * (torch.arange(x.shape[1]) < lengths[:, None])).sum(1)
+
+    inputs = {"x": "R N", "lengths": lambda R, N: torch.randint(N + 1, (R,))}
+    report = failure(kernel, reference, inputs, {"R": 16, "N": 32})
+    assert "kept from an earlier call" in report.clues[0].text
+
+
+def test_a_backward_pass_that_overwrites_its_upstream_gradient_is_a_weak_check():
+    class Double(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x * 2)
+        backward = staticmethod(lambda context, upstream: upstream.mul_(2))
+
+    with pytest.warns(tm.WeakCheckWarning, match="overwrites its upstream gradient"):
+        tm.check_kernel(Double.apply, lambda x: x * 2, *ROWS, grad=True)
+
+
 def test_float8_codes_may_lean_only_by_a_rounded_scale():
     def codes(x, factor=1.0):
         scale = x.abs().max() / 448 * factor

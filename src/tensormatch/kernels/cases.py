@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from tensormatch.core.dtypes import DType
 from tensormatch.kernels.constants import Constant
 from tensormatch.kernels.memory.guarded import STRIDINGS, Filler, Striding
-from tensormatch.kernels.specification import Sizes, Specification
+from tensormatch.kernels.specification import Built, Sizes, Specification
 from tensormatch.report.kernels import case_in_words
 
 MOST_CASES = 60
@@ -44,7 +44,7 @@ class Probe(NamedTuple):
 
 @dataclass(frozen=True)
 class Case:
-    """One run of the kernel. The fields after `attempt` serve only to investigate a failure."""
+    """One run of the kernel. The fields after `redraw` serve only to investigate a failure."""
 
     dtype: DType
     sizes: Sizes
@@ -56,13 +56,13 @@ class Case:
     """What lies around the inputs."""
     attempt: int = 0
     """Tells reruns of the same inputs apart."""
+    redraw: int = 0
+    """If not 0, the seed of other random values altogether."""
     cleared: frozenset[str] = frozenset()
     """The inputs that have zeros around them instead, and `ALLOCATIONS` if those start as zeros."""
     probe: Probe | None = None
     jitter: int = 0
     """If not 0, the seed of a change of about 1% to every drawn value."""
-    redraw: int = 0
-    """If not 0, the seed of other random values altogether."""
     signs: int = 0
     """If not 0, the seed of other signs for the upstream gradients."""
 
@@ -86,7 +86,9 @@ class Case:
         strides = {} if self.strides is None else {self.strides.path: str(self.strides.striding)}
         if self.constants:
             return "with random weights", strides
-        return None if self.values is None else self.values.text, strides
+        if self.values is None:
+            return "drawn again" if self.redraw else None, strides
+        return self.values.text, strides
 
     def __str__(self) -> str:
         return case_in_words(self.sizes, self.dtype.name, *self.variation)
@@ -126,6 +128,11 @@ def next_power_of_two(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
 
+def alignment_of(size: int) -> int:
+    """The largest power of two that divides a size."""
+    return size & -size
+
+
 def planned(
     specification: Specification, ranks: Mapping[str, int], constants: tuple[Constant, ...]
 ) -> tuple[list[Case], int]:
@@ -141,6 +148,9 @@ def planned(
         ranked.append((0, typical))
         for rank, case in _same_values(typical, ranks):
             ranked.append((rank + later, case))
+        if any(isinstance(each, Built) for each in specification.inputs.values()):
+            # No other case gives such an input new values, which a stale cache would miss.
+            ranked.append((1 + later, replace(typical, redraw=1)))
         for at, values in enumerate(value_changes(dtype) if specification.drawn else ()):
             ranked.append((1 + at // 3 + later // 2, replace(typical, values=values)))
         if constants:
@@ -188,13 +198,17 @@ def _ragged(
     Padding with zeros harms a maximum only if all values are negative, and a kernel's slow path
     for strided inputs has a last tile of its own.
     """
-    free = {name: size for name, size in typical.sizes.items() if name not in specification.listed}
-    if not (odd := {name: size - 1 for name, size in free.items() if size % 4 == 0}):
+    sizes = dict(typical.sizes)
+    for name, size in typical.sizes.items():
+        allowed = specification.listed.get(name, [size, size - 1])
+        near = (other for other in allowed if 1 < other <= 2 * size)
+        sizes[name] = min(near, key=alignment_of) if alignment_of(size) >= 4 else size
+    ragged = replace(typical, sizes=sizes)
+    if not (axes := ragged.resized_axes(typical.sizes)):
         return
-    ragged = replace(typical, sizes={**typical.sizes, **odd})
-    if len(odd) > 1:  # Otherwise it is among the other sizes.
+    if len(axes) > 1:  # Otherwise it is among the other sizes.
         yield 1, ragged
-    for path in (path for path, axes in ranks.items() if axes >= STRIDINGS["strided"]):
-        yield 4, replace(ragged, strides=Strides(path, "strided"))
+    for path in (path for path, rank in ranks.items() if rank >= STRIDINGS["strided"]):
+        yield 3, replace(ragged, strides=Strides(path, "strided"))
     if specification.drawn and typical.dtype.bits > 8:
         yield 2, replace(ragged, values=_FAR_BELOW)

@@ -115,8 +115,8 @@ def check_kernel(
         # A gradient may rightly vanish, as that of a bias before a norm does.
         outputs = (entry for entry in report.entries if not entry.path.startswith(GRADIENT))
         weak = [(entry.path, entry.weak) for entry in outputs if entry.weak]
-        if reason := blind_spot(harness, found.unshared):
-            weak.append(("", reason))
+        reasons = blind_spot(harness, found.unshared), found.blind_spot, harness.caution
+        weak += [("", reason) for reason in reasons if reason]
         if weak:
             warn_of(weak)
         return report

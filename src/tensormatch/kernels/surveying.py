@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 from tensormatch.core.errors import Error
 from tensormatch.core.words import listed
-from tensormatch.kernels.cases import UPSTREAM, Case, planned
+from tensormatch.kernels.cases import UPSTREAM, planned
 from tensormatch.kernels.constants import Constant
 from tensormatch.kernels.outputs import GRADIENT, numeric_view, unreturned
+from tensormatch.kernels.refusals import Refusals
 from tensormatch.kernels.sharing import constants_of
 from tensormatch.kernels.specification import Given
 from tensormatch.kernels.trials import REFUSALS, Evidence, Harness, Trial
@@ -26,6 +28,8 @@ class Survey(NamedTuple):
     """How many more cases there would be without a limit."""
     unshared: tuple[Constant, ...] = ()
     """The reference's constant weights that no case varies."""
+    blind_spot: str | None = None
+    """What the kernel's refusals have left untried."""
 
 
 def survey(harness: Harness, advance: Callable[[int, int], None]) -> Survey:
@@ -44,11 +48,11 @@ def survey(harness: Harness, advance: Callable[[int, int], None]) -> Survey:
     if isinstance(telling.trial.error, REFUSALS):
         return Survey(trials, telling, 0)
     draws_numbers = telling.truth is not None and telling.truth.is_random
-    for wanted in cases[1:]:
-        if harness.broken:
+    refusals = Refusals(specification, trials)
+    for case in chain.from_iterable(map(refusals.in_place_of, cases[1:])):
+        if not harness.runs_left:
             break
-        case = _without_refused_sizes(wanted, trials)
-        if case is None or not harness.growth.allows(case.sizes):
+        if not harness.growth.allows(case.sizes):
             continue
         if draws_numbers and case.strides is not None:  # Dropout draws in the order of memory.
             continue
@@ -63,17 +67,7 @@ def survey(harness: Harness, advance: Callable[[int, int], None]) -> Survey:
         del found  # Its tensors go before the next case makes its own.
     if harness.judge.doubt and not telling.trial.failed:
         raise Error(harness.judge.doubt)
-    return Survey(trials, telling, left_out, constants.unshared)
-
-
-def _without_refused_sizes(case: Case, trials: list[Trial]) -> Case | None:
-    """The case with typical sizes for those that the kernel has refused, unless that has run."""
-    refused = (t.case for t in trials if t.status == "refused" and t.case.dtype is case.dtype)
-    barred = {item for each in refused if each.is_plain for item in each.sizes.items()}
-    typical = trials[0].case.sizes
-    sizes = {name: typical[name] if (name, n) in barred else n for name, n in case.sizes.items()}
-    case = replace(case, sizes=sizes)
-    return None if any(trial.case.repeats(case) for trial in trials) else case
+    return Survey(trials, telling, left_out, constants.unshared, refusals.blind_spot())
 
 
 def failing_without_gradients(harness: Harness) -> Harness | None:

@@ -25,6 +25,10 @@ from tensormatch.report.kernels import Status
 
 MOST_RUNS = 200
 REFUSALS = AssertionError, ValueError, NotImplementedError
+_OVERWRITES_UPSTREAM = (
+    "the backward pass overwrites its upstream gradient, which is wrong wherever another branch "
+    "shares that, as a residual connection does"
+)
 
 
 class Overrun(NamedTuple):
@@ -114,6 +118,8 @@ class Harness:
         self.on_run: Callable[[int], None] = lambda runs: None
         self.broken: Trial | None = None
         """The run that left the device unusable, as an illegal address does."""
+        self.caution: str | None = None
+        """What the kernel was seen to do that is right alone, but may be wrong in a model."""
         self.judge = Judge(specification, self.source, self.reference)
         self._latest: _Latest | None = None
         self.growth = Growth(specification)
@@ -237,6 +243,8 @@ class Harness:
             mutated=self._snapshots(outputs.mutated),
             gradients=self._snapshots(outputs.gradients),
         )
+        if outputs.overwrote_upstream:
+            self.caution = _OVERWRITES_UPSTREAM
         trial.overruns = [Overrun(None, text) for text in strays]
         changed = self._inspect(trial, inputs, copies, guards, call.mutable)
         return kept, changed

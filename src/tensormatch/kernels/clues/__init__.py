@@ -23,6 +23,7 @@ def investigate(harness: Harness, survey: list[Trial], telling: Evidence) -> lis
         *variations.gradients(trial),
         *(rule.clue for rule in rules if rule.strong),
         *variations.values(harness, survey),
+        *variations.redrawn(survey),
         *precision.clues(harness, telling),
         *(reach.clues(harness, telling) if repeats.steady else ()),
         *(rule.clue for rule in rules if not rule.strong),

@@ -71,7 +71,7 @@ class SizeLine:
         right, first = min(product(self.right, wrong), key=lambda pair: _ratio(*pair))
         further = min((size for size in wrong if size >= 2 * right), default=first)
         for size in dict.fromkeys([first, further]):
-            times = int(_ratio(size, right)) if size >= 2 * right else 0
+            times = int(_ratio(size, right)) if size >= 2 * right else int(size < right)
             redraws = min(_REDRAWS + _PER_MULTIPLE * times, _MOST_REDRAWS)
             is_affordable = redraws <= self._harness.runs_left - _LEAST_RESERVE
             if is_affordable and self.failing_share(size) > 1 / 2:

@@ -48,6 +48,15 @@ def values(harness: Harness, survey: list[Trial]) -> Iterator[Clue]:
     yield Clue("values", alone[0] if len(alone) == 1 else None, None, text)
 
 
+def redrawn(survey: list[Trial]) -> Iterator[Clue]:
+    if any(trial.case.redraw for trial in _against_a_right_plain_case(survey)):
+        text = (
+            "right for the first random values, wrong for others of the same sizes: "
+            "does it take a rare value, or is something kept from an earlier call?"
+        )
+        yield Clue("values", None, None, text)
+
+
 def weights(harness: Harness, survey: list[Trial]) -> Iterator[Clue]:
     cases = (t.case for t in _against_a_right_plain_case(survey) if t.case.constants)
     if (case := next(cases, None)) is None:

@@ -62,6 +62,8 @@ class Outputs(NamedTuple):
     """A module's parameters, under the paths that their gradients have."""
     detached: bool = False
     """Whether gradients were wanted, and autograd could reach no output."""
+    overwrote_upstream: bool = False
+    """Whether the backward pass changed a gradient that it was given."""
 
 
 class Runner(ABC):

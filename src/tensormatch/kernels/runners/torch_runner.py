@@ -167,14 +167,15 @@ class TorchRunner(Runner):
             for path in filter(mutated.__contains__, call.unreturned):
                 ends[joined("input", path) if path in returned else path] = mutated[path]
             lent = borrower.leaves(call) if borrower else {}
-            found = self._gradients(ends, leaves | lent, call)
+            found, overwrote = self._gradients(ends, leaves | lent, call)
             gradients = {
                 path: found[path] if path in found else torch.zeros_like(leaf.detach())
                 for path, leaf in leaves.items()
             }
             gradients |= borrower.gradients(found, call) if borrower else {}
             detached = not any(getattr(end, "requires_grad", False) for end in ends.values())
-            return Outputs(kept, kept_inputs | state, gradients, _detached(parameters), detached)
+            weights = _detached(parameters)
+            return Outputs(kept, kept_inputs | state, gradients, weights, detached, overwrote)
 
     def _computing(self, call: Call) -> Any:
         """The context of the user's code alone: in a wide type, or with guarded allocations."""
@@ -183,8 +184,10 @@ class TorchRunner(Runner):
         half = torch.float16 if call.dtype.name == "float16" else torch.bfloat16
         return widened(self.own_dtype(call.wide), half, self._draws[call.dtype])
 
-    def _gradients(self, outputs: dict[str, Any], leaves: Arrays, call: Call) -> Arrays:
-        """The gradient of each leaf that some output depends on."""
+    def _gradients(
+        self, outputs: dict[str, Any], leaves: Arrays, call: Call
+    ) -> tuple[Arrays, bool]:
+        """The gradient of each leaf that an output depends on, and whether a seed changed."""
         shapes = {p: tuple(t.shape) for p, t in outputs.items() if isinstance(t, torch.Tensor)}
         ends, seeds = [], []
         for path, seed in call.upstream(shapes).items():
@@ -192,10 +195,12 @@ class TorchRunner(Runner):
                 ends.append(outputs[path])
                 seeds.append(_cast_in_place_of(seed, outputs[path]))
         if not (ends and leaves):
-            return {}
+            return {}, False
+        before = [seed.clone() for seed in seeds] if call.wide is None else []
         with self._computing(call):
             every = torch.autograd.grad(ends, list(leaves.values()), seeds, allow_unused=True)
-        return {p: x.detach() for p, x in zip(leaves, every, strict=True) if x is not None}
+        found = {p: x.detach() for p, x in zip(leaves, every, strict=True) if x is not None}
+        return found, not all(map(self.same_bits, seeds, before))
 
 
 def create(framework: Framework, device: Any, specification: Specification) -> Runner:
