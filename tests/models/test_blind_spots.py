@@ -71,12 +71,6 @@ def test_an_output_that_both_return_must_match(name):
         assert not tm.compare_models(port, expected, X).ok
 
 
-@pytest.mark.parametrize("store", [lambda h: functional.pad(h, (0, 0, 0, 4)), lambda h: h.flip(2)])
-def test_a_cache_may_be_padded_or_reordered(store):
-    port = returning(lambda h: (h, (store(h.sin()), store(h.cos()))))
-    assert tm.compare_models(port, returning(with_cache), X).ok
-
-
 def test_each_model_may_have_side_outputs_of_its_own():
     reference = returning(lambda h: (h, h.sin(), h.argmax(-1)))
     assert tm.compare_models(returning(lambda h: (h, h.sum())), reference, X).ok
@@ -552,3 +546,41 @@ def test_a_mapping_may_end_early_only_under_a_name_that_is_not_the_results(last)
 def test_a_layer_of_zeros_or_nan_is_not_taken_for_folded_weights(fill):
     model, x, dump = _two_layers()
     assert tm.compare_models(dump | {"0": torch.full((4, 8), fill)}, model, x).faulty == ["0"]
+
+
+class Packed(nn.Module):
+    def __init__(self, pack):
+        super().__init__()
+        torch.manual_seed(0)
+        self.body, self.head, self.pack = nn.Linear(16, 16), nn.Linear(16, 10), pack
+
+    def forward(self, x):
+        hidden = self.body(x).tanh()
+        return self.pack(self.head(hidden), hidden)
+
+
+@pytest.mark.parametrize(
+    ("change", "ok"),
+    [
+        (lambda keys: keys.flip(0), False),
+        (lambda keys: keys.flip(1), False),
+        (lambda keys: keys.roll(1, 2), False),
+        (lambda keys: keys.flip(3), False),
+        (lambda keys: nn.functional.pad(keys.roll(1, 2), (0, 0, 0, 4)), False),
+        (lambda keys: nn.functional.pad(keys, (0, 0, 0, 4)), True),
+        (lambda keys: keys.transpose(1, 2), True),
+        (lambda keys: keys.unflatten(3, (2, 8)).mT.flatten(3), True),
+        (lambda keys: keys.unflatten(3, (8, 2)).mT.flatten(3), True),
+        (lambda keys: keys[..., [0, 4, 1, 5, 2, 6, 3, 7, *range(8, 16)]], True),
+    ],
+)
+def test_a_cache_keeps_its_rows_heads_and_tokens_in_order(change, ok):
+    port = Packed(lambda logits, keys: (logits, [change(keys)]))
+    reference = Packed(lambda logits, keys: (logits, [keys]))
+    assert tm.compare_models(port, reference, torch.randn(8, 9, 12, 16)).ok == ok
+
+
+def test_outputs_in_another_order_are_reported():
+    port, reference = Packed(lambda *outputs: outputs[::-1]), Packed(lambda *outputs: outputs)
+    report = tm.compare_models(port, reference, torch.randn(4, 12, 16))
+    assert report.ok and "returned in another order" in str(report)

@@ -192,7 +192,7 @@ def _seen_through(sites: Sequence[Site]) -> Iterator[str]:
     counts: Counter[str] = Counter()
     examples: dict[str, Site] = {}
     for site in sites:
-        if site.match and site.match.layout and not site.follows:
+        if site.match and site.match.layout and (site.moved or not site.follows):
             words = site.match.layout.in_words(site.match.value.view.shape, site.shape)
             for each in filter(None, [words, "returned in another order" if site.moved else None]):
                 counts[each] += 1

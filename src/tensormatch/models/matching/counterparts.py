@@ -9,7 +9,12 @@ import numpy as np
 
 from tensormatch.core.grouping import grouped
 from tensormatch.core.view import View
-from tensormatch.models.matching.layouts import PLAIN, is_channels_last, regroups_tokens
+from tensormatch.models.matching.layouts import (
+    PLAIN,
+    is_channels_last,
+    keeps_positions,
+    regroups_tokens,
+)
 from tensormatch.models.matching.lookup import RELATED, Match, Pool, Wanted, best_of, kind_of
 from tensormatch.models.matching.sites import Place, Site
 from tensormatch.models.traces.samples import Sample
@@ -87,11 +92,14 @@ class Counterparts:
         """A paired value as it stands if it has the wanted shape, and else in its best layout.
 
         A model's own outputs may only have their tokens flattened or their channels last, unless
-        ``any_order`` is set. What lies deeper in its result, as in a cache, is its own affair.
+        ``any_order`` is set. What lies deeper, as in a cache, may also be transposed or padded.
         """
         own, shape = value.view.shape, wanted.shape
         is_inner = site.place.kind == "result" and not site.is_public
-        if is_inner and (found := self.reordering(wanted, value) or self._padded(wanted, value)):
+        found = (
+            (self.reordering(wanted, value) or self._padded(wanted, value)) if is_inner else None
+        )
+        if found and found.layout and keeps_positions(found.layout):
             return found
         if is_inner and own == shape and self._saved and value.view.size:
             return self.pool.scored(wanted, value, PLAIN)  # The layer that made it may be as near.

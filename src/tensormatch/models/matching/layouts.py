@@ -59,6 +59,20 @@ def is_channels_last(layout: Layout, own: Shape, wanted: Shape) -> bool:
     return rank > 3 and len(own) == rank and layout.order == (0, rank - 1, *range(1, rank - 1))
 
 
+def keeps_positions(layout: Layout) -> bool:
+    """Whether no axis is shuffled, except the last as between the two layouts of rotary pairs."""
+    if not isinstance(layout.picked, tuple):
+        return True
+    assert layout.via is not None
+    order = np.array(layout.picked)
+    moved = np.flatnonzero(order != np.arange(len(order)))
+    if layout.via[2] > 1 or not len(moved) or moved[0] == 0:
+        return False
+    part = order[moved[0] - 1 : moved[-1] + 2] - (moved[0] - 1)  # Its ends stay in their places.
+    interleaved = np.argsort(np.arange(len(part)) % 2, kind="stable")
+    return any(np.array_equal(part, each) for each in (interleaved, np.argsort(interleaved)))
+
+
 def regroups_tokens(own: Shape, wanted: Shape) -> bool:
     """Whether two shapes differ only by merging, or only by splitting, the axes before the last."""
     return len(own) > 1 < len(wanted) and own[-1] == wanted[-1] and _regroups(own, wanted)
