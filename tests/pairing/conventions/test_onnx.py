@@ -1,6 +1,7 @@
 """Exports of one model, as ONNX Runtime's own optimizers and quantizers leave them."""
 
 from functools import partial
+from itertools import combinations
 
 import numpy as np
 import onnx
@@ -264,6 +265,7 @@ def rewired(actual, expected):
         ("a=Tanh x; y=MatMul a w", "b=Relu x; y=MatMul b w", {"graph@activations", "y@inputs"}),
         ("a=Sub x w; y=Cos a", "b=Add w x; y=Cos b", {"y@inputs"}),
         ("a=Relu x; y=Cos a", "a=Relu x; b=Relu a; y=Cos b", set()),
+        ("y=Mul x w", "a=Elu x; b=Abs w; y=Mul a b", {"y@inputs"}),
         ("a=HardSwish x; y=Cos a", "s=HardSigmoid x; b=Mul x s; y=Cos b", set()),
         ("h=Cos x; g=Sin h; y=Neg g", "h=Cos x; g=Sin h; s=Add g h; y=Neg s", {"y@inputs"}),
         ("y=QuickGelu x", "s=Sigmoid x; y=Mul x s", set()),
@@ -384,6 +386,42 @@ def test_the_scales_of_activations_need_a_partner_only_in_a_quantized_graph(trac
     scale.CopyFrom(onnx.numpy_helper.from_array(np.float32(7), scale.name))
     onnx.save(model, "c.onnx")
     assert scale.name in failures("c.onnx", "b.onnx")
+    scale.CopyFrom(onnx.numpy_helper.from_array(np.float32(0), scale.name))
+    onnx.save(model, "c.onnx")
+    assert failures("c.onnx", traced[0]) == failures("c.onnx", traced[1]) == {scale.name}
+
+
+@pytest.mark.parametrize(
+    ("own", "right"), [(nn.Tanh, nn.Tanh), (nn.ReLU, nn.ReLU), (nn.Identity, nn.Tanh)]
+)
+def test_nodes_are_followed_through_a_static_quantization(own, right):
+    for path, kind in ("a.onnx", own), ("e.onnx", right):
+        layers = nn.Embedding(20, 8), nn.Linear(8, 8), kind(), nn.Linear(8, 8), nn.Tanh()
+        export(nn.Sequential(*layers), (TOKENS,), path, dynamo=False, output_names=["y"])
+    quantization.quantize_static("a.onnx", "b.onnx", OneBatch())
+    assert diff("b.onnx", "e.onnx").ok == (own is right)
+
+
+def test_any_two_products_that_swap_their_weights_differ(traced):
+    model = onnx.load(traced[0])
+    shapes = {weight.name: tuple(weight.dims) for weight in model.graph.initializer}
+    products = [n for n in model.graph.node if n.op_type == "MatMul" and n.input[1] in shapes]
+    pairs = [
+        (a, b) for a, b in combinations(products, 2) if shapes[a.input[1]] == shapes[b.input[1]]
+    ]
+    assert len(pairs) > 2
+    for one, other in pairs:
+        one.input[1], other.input[1] = other.input[1], one.input[1]
+        onnx.save(model, "b.onnx")
+        assert not diff("b.onnx", traced[0]).ok
+        one.input[1], other.input[1] = other.input[1], one.input[1]
+
+
+def test_a_learned_scale_is_no_quantizers():
+    write_onnx("a.onnx", {"w": normal(2)}, [make_node("Mul", "xw", "y")])
+    nodes = [make_node("Mul", "xw", "h"), make_node("Mul", ["h", "logit_scale"], "y")]
+    write_onnx("e.onnx", {"w": normal(2), "logit_scale": normal(1)}, nodes)
+    assert "logit_scale" in failures("a.onnx", "e.onnx")
 
 
 def write_branches(path, then, otherwise, order=1):

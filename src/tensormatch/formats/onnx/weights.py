@@ -39,7 +39,10 @@ _KERNELS = {("Conv", 1), ("FusedConv", 1), ("ConvInteger", 1), ("QLinearConv", 3
 """The inputs that are a convolution's weight, with its output channels first."""
 _RESHAPED_BIAS = "_bias_reshape_output"
 """The end of the name under which a dynamically quantized convolution adds its bias."""
-_OF_QUANTIZERS = ("_scale", "_zero_point", "_bias_reshape_shape")
+_QUANTIZING = re.compile(r".*(Quantize|Integer).*|Q[A-Z].*")
+"""The operators that take scales and zero points."""
+_TRACED_BY = ("pytorch", "onnx.quantize", "onnxruntime.transformers")
+"""PyTorch's exporter, and the tools that put their own name in its place."""
 _ADDENDS = {
     "Add": (0, 1),
     "QLinearAdd": (0, 3),
@@ -113,7 +116,7 @@ class Origins:
 
     def __init__(self, graph: Graph, model: Any, constants: Mapping[str, View]) -> None:
         self._graph, self._constants = graph, constants
-        self._is_traced = model.producer_name == "pytorch"
+        self._is_traced = model.producer_name in _TRACED_BY
         self._folded_from = {
             value.name: sources[0]
             for value in model.graph.value_info
@@ -125,9 +128,13 @@ class Origins:
         consumers = self._graph.consumers(name)
         uses = [use for each in consumers if (use := self._use(key, view, each, len(consumers)))]
         is_small = view.size == 1 or view.dtype.name in ("int64", "bool")
-        is_of_quantizer = key.endswith(_OF_QUANTIZERS)
-        is_in_use = bool(self._graph.readers(name)) or key.startswith("/")  # Or was, in a trace.
-        is_operand = is_small and is_in_use and (_is_anonymous(key) or is_of_quantizer)
+        is_unnamed = _is_anonymous(key) or key.endswith(("_scale", "_zero_point"))
+        readers = self._graph.readers(name)
+        # A tool may leave a traced constant behind, which no node reads any more.
+        is_operand = is_small and is_unnamed and (bool(readers) or key.startswith("/"))
+        is_of_quantizer = key.endswith("_bias_reshape_shape") or any(
+            _QUANTIZING.fullmatch(reading.node.op_type) for reading in readers
+        )
         convolution = next((each.place for each in consumers if each.slot in _KERNELS), None)
         # Exporters number the values that they make up in the order of the calls.
         serial = _SERIAL.fullmatch(key) if any(map(_is_transposed, consumers)) else None

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator
 
+import numpy as np
+
 from tensormatch.core.paths import parent_of
 from tensormatch.formats.onnx.weights import Constant, Use
 from tensormatch.pairing.conventions.aligned import Aligned
@@ -39,12 +41,20 @@ def align(stored: Views, original: Views, *, both_are_onnx: bool) -> Aligned:
         "without a name, transposed and named in the order of a decoder's calls",
     )
     fold_batch_norms(aligned, _convolutions(stored))
-    # Another graph must have the same operands, unless only this one was quantized.
-    has_rivals = any(view.is_of_quantizer for view in _constants(original).values())
-    for key, view in _constants(aligned.stored).items():
-        if (view.is_of_quantizer and not has_rivals) if both_are_onnx else view.is_operand:
-            aligned.dispensable[key] = "operand in the ONNX graph"
+    _excuse_operands(aligned, both_are_onnx)
     return aligned
+
+
+def _excuse_operands(aligned: Aligned, both_are_onnx: bool) -> None:
+    """Another graph must have the same operands, unless only this one was quantized."""
+    if any(view.is_of_quantizer for view in _constants(aligned.original).values()):
+        return
+    for key, view in _constants(aligned.stored).items():
+        is_scale = view.is_of_quantizer and key.endswith("_scale")
+        if is_scale and not np.all((view.values() > 0) & np.isfinite(view.values())):
+            aligned.remark_once("scale", f"{key} is not a positive number, as a scale must be")
+        elif view.is_of_quantizer or (view.is_operand and not both_are_onnx):
+            aligned.dispensable[key] = "operand in the ONNX graph"
 
 
 def _constants(views: Views) -> dict[str, Constant]:

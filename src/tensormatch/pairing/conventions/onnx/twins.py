@@ -1,10 +1,11 @@
 """Follows two ONNX graphs from their inputs, to pair the nodes that compute the same by any names.
 
 Such nodes are twins. A node that would have a twin but for one edit, which no optimizer makes, is
-a fault: its inputs are in another order, or one of them has another operator or an extra one.
+a fault: its inputs are in another order, or some have another operator or an extra one.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import islice, product
 from typing import TYPE_CHECKING, NamedTuple
 
 from tensormatch.core.grouping import grouped
@@ -34,6 +35,9 @@ _DISTINCT = {
     *("Less", "LessOrEqual", "Greater", "GreaterOrEqual", "ArgMax", "ArgMin"),
 }
 """No two of these operators compute the same from the same inputs."""
+_CONVERSIONS = {"Cast", "Identity", "QuantizeLinear", "DequantizeLinear"}
+_MOST_TRIED = 64
+"""How many mixes of stand-ins for a node's inputs are tried."""
 _LONE = " (no twin)"
 """Marks a value that the other graph lacks, since its name may mean another one there."""
 
@@ -49,10 +53,23 @@ class Edit(NamedTuple):
 
 def edits(actual: Operators, expected: Operators, is_shared: IsShared) -> list[Edit]:
     """The edits that lead to ``expected``. Only a walk of that finds what ``actual`` has lost."""
+    actual, expected = _without_conversions(actual), _without_conversions(expected)
     backward = _Walk(expected, actual, is_shared).edits()
     lost = [Edit(each.twin, each.name, each.twin_inputs, each.inputs) for each in backward]
     both = [*lost, *_Walk(actual, expected, is_shared).edits()]
     return list({edit.twin: edit for edit in both}.values())
+
+
+def _without_conversions(graph: Operators) -> Operators:
+    """Each node reads past those that only change a type. They stay in the graph, unread."""
+    sources: dict[str, str] = {}
+    nodes = {}
+    for name, node in graph.items():
+        inputs = tuple(sources.get(each, each) for each in node.inputs)
+        nodes[name] = node._replace(inputs=inputs)
+        if node.kind in _CONVERSIONS and inputs:
+            sources[name] = inputs[0]
+    return nodes
 
 
 class _Walk:
@@ -64,6 +81,8 @@ class _Walk:
         self._loose = {formula(node, sorted(node.inputs)): name for name, node in theirs.items()}
         distinct = (name for name, node in theirs.items() if node.kind in _DISTINCT)
         self._by_inputs = grouped(distinct, lambda name: tuple(sorted(theirs[name].inputs)))
+        quantizers = (node for node in theirs.values() if node.kind == "QuantizeLinear")
+        self._quantized = {name for node in quantizers for name in node.inputs[:1]}
         self._twins: dict[str, str] = {}
 
     def edits(self) -> list[Edit]:
@@ -74,9 +93,7 @@ class _Walk:
                 made.add(twin)
             elif twin := self._loose.get(formula(node, sorted(inputs))):
                 found.append(Edit(name, twin, inputs, self._theirs[twin].inputs))
-            elif node.kind in ("Cast", "Identity") and inputs:
-                twin = inputs[0]
-            elif edit := next(self._with_one_input_replaced(name), None):
+            elif node.kind not in _CONVERSIONS and (edit := self._with_stand_ins(name)):
                 found.append(edit)
                 twin = edit.twin
             self._twins[name] = twin or (name if self._is_shared(name) else name + _LONE)
@@ -85,17 +102,19 @@ class _Walk:
     def _inputs(self, node: "Operator") -> list[str]:
         return [self._twins.get(each, each) for each in node.inputs]
 
-    def _with_one_input_replaced(self, name: str) -> Iterator[Edit]:
+    def _with_stand_ins(self, name: str) -> Edit | None:
+        """The twin that a node has once each of its lone inputs is replaced."""
         reader = self._ours[name]
-        inputs = self._inputs(reader)
-        for own, lone in zip(reader.inputs, inputs, strict=True):
-            if lone != own + _LONE:
-                continue
-            node = self._ours[own]
-            for other, words in self._stand_ins(node, reader):
-                replaced = [other if each == lone else each for each in inputs]
-                if twin := self._exact.get(formula(reader, replaced)):
-                    yield Edit(name, twin, [_in_words(node.kind, self._inputs(node))], [words])
+        lone = {x + _LONE: self._ours[x] for x in reader.inputs if self._twins.get(x) == x + _LONE}
+        choices = [list(self._stand_ins(node, reader)) for node in lone.values()]
+        for chosen in islice(product(*choices), _MOST_TRIED if lone else 0):
+            others, words = zip(*chosen, strict=True)
+            replacing = dict(zip(lone, others, strict=True))
+            inputs = [replacing.get(each, each) for each in self._inputs(reader)]
+            if twin := self._exact.get(formula(reader, inputs)):
+                own = [_in_words(node.kind, self._inputs(node)) for node in lone.values()]
+                return Edit(name, twin, own, words)
+        return None
 
     def _stand_ins(self, node: "Operator", reader: "Operator") -> Iterator[tuple[str, str]]:
         """Their values that another operator, or none, makes from the inputs of ``node``."""
@@ -106,7 +125,9 @@ class _Walk:
                 yield name, _in_words(rival.kind, rival.inputs)
         if node.kind in _ACTIVATIONS and reader.kind not in ABSORBING and inputs:
             before = self._theirs.get(inputs[0])
-            if not (before and before.kind == node.kind == "Relu"):  # A second one does nothing.
+            is_idle = before is not None and before.kind == "Relu"
+            # The range of a quantized value may do a ReLU's work.
+            if node.kind != "Relu" or not (is_idle or inputs[0] in self._quantized):
                 yield inputs[0], inputs[0]
 
 
