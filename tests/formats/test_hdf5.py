@@ -202,3 +202,28 @@ def test_a_keras_files_binary_assets_count():
             archive.write("w.h5", "model.weights.h5")
             archive.writestr("assets/lookup/table", bytes([value]))
     assert not_matching("1.keras", "2.keras") == {"assets/lookup/table"}
+
+
+LEAKY = {"class_name": "LeakyReLU", "config": {"negative_slope": 0.1}}
+
+
+@pytest.mark.parametrize(
+    ("kind", "actual", "expected"),
+    [
+        ("BatchNormalization", {"training": True}, {"training": False}),
+        ("Dropout", {"training": True}, {"training": False}),
+        ("Dense", {"activation": "relu"}, {"activation": LEAKY}),
+        ("RandomCrop", {"height": 6}, {"height": 12}),
+        ("Cast", {"dtype": "int32"}, {"dtype": "float32"}),
+    ],
+)
+def test_what_a_keras_layer_does_when_it_predicts_counts(kind, actual, expected):
+    for name, config in ("a", actual), ("e", expected):
+        call = {"args": [], "kwargs": {"training": config.get("training")}}
+        own = {key: value for key, value in config.items() if key != "training"}
+        layer = {"class_name": kind, "name": name, "config": own, "inbound_nodes": [call]}
+        with h5py.File(f"{name}.h5", "w") as file:
+            file["w"] = np.ones(2)
+            text = json.dumps({"config": {"layers": [layer]}})
+            file.attrs.update(model_config=text, keras_version="3")
+    assert not_matching("a.h5", "e.h5") and not not_matching("e.h5", "e.h5")

@@ -201,3 +201,12 @@ def test_a_stored_random_key_keeps_its_generator(save):
     assert not_matching("one", "other") == not_matching("one", other) == {"rng.key@generator"}
     assert not not_matching("one", one) and not not_matching("one", "pickled")
     assert not not_matching("one", jax.tree.map(jax.random.key_data, one))
+
+
+def test_the_numbers_in_orbaxs_custom_metadata_are_settings():
+    for name, alpha, step in ("a", 16, 1), ("same", 16, 2), ("other", 32, 1):
+        with ocp.StandardCheckpointer() as checkpointer:
+            custom = {"lora_alpha": alpha, "step": step, "by": name}
+            checkpointer.save(os.path.abspath(name), {"w": np.ones(2)}, custom_metadata=custom)
+    assert not not_matching("a", "same")
+    assert set(not_matching("a", "other")) == {"__metadata__.json.lora_alpha"}

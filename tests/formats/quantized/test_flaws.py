@@ -178,6 +178,7 @@ def test_a_static_scheme_needs_its_scales():
     [
         (q.gptq(WEIGHT, desc_act=True), {"desc_act": False}, "desc_act is false"),
         (q.gptq(WEIGHT, sym=False), {"sym": True}, "symmetric"),
+        (q.gptq(WEIGHT), {"dynamic": {"-:.*fc": {}}}, "excludes it"),
         (q.awq(WEIGHT), {"zero_point": False}, "symmetric"),
         (q.gptq(WEIGHT, group_size=-1), {"group_size": 32}, "group_size is 32"),
         (q.fp8_rows(WEIGHT), {"modules_to_not_convert": ["fc"]}, "excludes it"),
@@ -355,3 +356,10 @@ def test_one_row_that_is_nearly_all_zeros(factor, passes):
     codes = (WEIGHT.float() / tensors["weight_scale"]).round().clamp(-128, 127)
     q.write_model("model", tensors | {"weight": codes.to(torch.int8)}, config)
     assert bool(not_matching("model", {"fc.weight": WEIGHT}, check_dtype=False)) != passes
+
+
+def test_mlx_may_not_switch_off_a_layer_that_is_quantized():
+    tensors, config, _ = q.mlx(WEIGHT, bits=4, group_size=64)
+    config = {"quantization": config["quantization"] | {"fc": False}}
+    model = tm.load(q.write_model("model", tensors, config))
+    assert "excludes it" in str(tm.compare(model, {"fc.weight": WEIGHT}, check_dtype=False))

@@ -320,7 +320,7 @@ def beside_weights(name, actual, expected, config=True):
     return {path.rpartition(Path(name).suffix + ".")[2] for path in failures("a", "e")}
 
 
-PREPROCESSOR = "preprocessor_config.json"
+PREPROCESSOR, ADAPTER = "preprocessor_config.json", "adapter_config.json"
 SQUARE = {"height": 224, "width": 224}
 
 
@@ -340,6 +340,8 @@ SQUARE = {"height": 224, "width": 224}
         ("model_config.yaml", "norm:\n  eps: 1e-5\n", "norm: {eps: 1e-6}", "norm.eps"),
         ("hparams.yaml", "num_modules: [1, 4]", "num_modules: [4, 1]", "num_modules"),
         ("hparams.yaml", "{scan_dir: 1, log_dir: a}", "{scan_dir: -1, log_dir: b}", "scan_dir"),
+        (ADAPTER, {"init_lora_weights": True}, {"init_lora_weights": "pissa"}, "init_lora_weights"),
+        (ADAPTER, {"layers_to_transform": 0}, {"layers_to_transform": None}, "layers_to_transform"),
         ("hparams.yaml", "act: GELUFast", "act: GELU", "act"),
         ("hparams.yaml", "size: !!python/tuple [1, 2]", "size: !!python/tuple [1, 3]", "size"),
     ],
@@ -360,6 +362,8 @@ def test_other_files_of_settings(name, actual, expected, key, config):
         (PREPROCESSOR, '\ufeff{"a": 1,\r\n"b": 0.5}', {"b": 0.5, "a": 1.0, "new": 3}),
         ("head_config.json", {"a": 1, "created_at": 5}, {"a": 1, "created_at": 6, "new": 3}),
         ("generation_config.json", {"eos_token_id": 2}, {"eos_token_id": [2]}),
+        (ADAPTER, {"init_lora_weights": True}, {"init_lora_weights": "gaussian"}),
+        ("training_args.json", {"overwrite_output_dir": True}, {"overwrite_output_dir": False}),
         (
             "adapter_config.json",
             {"target_modules": ["q", "v"], "base_model_name_or_path": "a", "peft_version": "0.1"},

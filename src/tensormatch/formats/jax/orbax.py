@@ -1,5 +1,6 @@
 """Orbax's checkpoints. ``_METADATA`` lists the tree, and each leaf is a Zarr array."""
 
+import json
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +12,7 @@ from tensormatch.formats.location import Location
 from tensormatch.formats.table import RAW, recognize
 
 _TREE, _DATABASE, _STRINGS = "_METADATA", "manifest.ocdbt", "_strings.json"
-_NOTES = "array_metadatas"
+_STEP, _NOTES = "_CHECKPOINT_METADATA", "array_metadatas"
 _AGGREGATE = "checkpoint"
 """The msgpack file in which early versions kept small leaves."""
 _OWN = re.compile(
@@ -27,6 +28,9 @@ _UNNAMED = ("default", "pytree")
 def read(folder: Location) -> Contents:
     """Read the checkpoint, and anything else that was put into its folder."""
     contents = _read_checkpoint(folder)
+    for name in (_TREE, _STEP):
+        if isinstance(custom := _json(folder, name).get("custom_metadata"), dict):
+            contents.metadata |= {key: json.dumps(value) for key, value in custom.items()}
     if _TREE in folder.names or _DATABASE in folder.names:
         done = {key.partition("/")[0] for key in contents.views}
     else:

@@ -7,7 +7,7 @@ layer's, only what all of them say counts.
 
 from collections.abc import Iterator, Mapping, Set
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 
 from tensormatch.core.boxes import Shape, leading
 from tensormatch.core.paths import last_key, parent_of
@@ -45,7 +45,7 @@ class Expectations:
             self.options = [each["weights"] for each in weighted] or own_settings(settings)
         self.block = settings.get("weight_block_size")
         self.load_in = [bits for bits in (4, 8) if settings.get(f"load_in_{bits}bit")]
-        self.excluded = Entries(_listed(settings, _EXCLUSIONS))
+        self.excluded = Entries([*_listed(settings, _EXCLUSIONS), *_switched_off(settings)])
         self.skipped = skipped(_listed(settings, _SKIP_LISTS), stored, config)
         own = weighted if self.method == "compressed-tensors" else []
         self.targets = Entries(name for each in own for name in each.get("targets") or ())
@@ -148,6 +148,14 @@ def _listed(settings: Settings, names: tuple[str, ...]) -> set[str]:
     """The entries of the lists with these ``names``."""
     lists = (settings.get(name) for name in names)
     return {str(entry) for entries in lists if isinstance(entries, list) for entry in entries}
+
+
+def _switched_off(settings: Settings) -> list[str]:
+    """The layers that MLX sets to false, and those of GPTQ's first rules, if these exclude."""
+    if settings.get("quant_method") == "mlx":
+        return [layer for layer, own in settings.items() if own is False]
+    rules = takewhile(lambda rule: rule.startswith("-:"), settings.get("dynamic") or ())
+    return [f"re:{rule[2:]}" for rule in rules]
 
 
 def _is_static(scheme: object) -> bool:

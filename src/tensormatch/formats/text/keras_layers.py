@@ -1,5 +1,6 @@
 """The settings of the layers in a Keras model, and their wiring, whatever their names."""
 
+import json
 import re
 from collections import Counter
 from typing import Any
@@ -13,7 +14,7 @@ _OF_ONE_BUILD = re.compile(
     r"|inbound_nodes|(input|output)_layers|dtype|trainable|seed"
     r"|.*_(initializer|regularizer|constraint)"
 )
-_IDLE = re.compile(r"InputLayer|\w*Dropout\w*|GaussianNoise|Random\w+")
+_IDLE = re.compile(r"InputLayer|\w*Dropout\w*|GaussianNoise|Random(?!Crop)\w+")
 """The layers that do nothing outside of training."""
 _COMMUTATIVE = ("Add", "Multiply", "Average", "Maximum", "Minimum")
 
@@ -38,6 +39,23 @@ def _plain(value: Any, source: Source, depth: int) -> Any:
     return {key: _plain(item, source, depth + 1) for key, item in stated.items()}
 
 
+def _is_in_training(layer: dict[str, Any]) -> bool:
+    """Whether the model calls a layer with ``training=True``, even when it predicts."""
+    return '"training": true' in json.dumps(layer.get("inbound_nodes"))
+
+
+def _own_settings(layer: dict[str, Any]) -> dict[str, Any]:
+    """A layer's config, in which an activation that is an object can face one that is a word."""
+    config = dict(layer["config"])
+    if isinstance(used := config.get("activation"), dict):
+        own = used.get("config")
+        name = own if isinstance(own, str) else used.get("class_name")
+        config |= {"activation": name, "activation_config": own}
+    if layer["class_name"] == "Cast":  # Any other layer's dtype is only its precision.
+        config["to"] = config.get("dtype")
+    return config
+
+
 class _Graph:
     """A model's layers, each known by its class and a count. Its name varies between builds."""
 
@@ -47,7 +65,7 @@ class _Graph:
         self.labeled: dict[str, Any] = {}
         seen: Counter[str] = Counter()
         for layer in model["layers"]:
-            if not _IDLE.fullmatch(kind := layer["class_name"]):
+            if not _IDLE.fullmatch(kind := layer["class_name"]) or _is_in_training(layer):
                 self.labeled[f"{kind}_{seen[kind]}"] = layer
                 seen[kind] += 1
         self.labels = {layer.get("name"): label for label, layer in self.labeled.items()}
@@ -57,7 +75,7 @@ class _Graph:
     def settings(self) -> dict[str, Any]:
         found: dict[str, Any] = {"layers": list(self.labeled)}
         for label, layer in self.labeled.items():
-            found[label] = layer["config"]
+            found[label] = _own_settings(layer)
             if calls := layer.get("inbound_nodes"):
                 is_unordered = layer["class_name"] in _COMMUTATIVE
                 # Keras 2 wrote a call as a list, in other terms, so the two are never paired.
@@ -91,7 +109,7 @@ class _Graph:
             return label + (f"[{output}]" if output else "") + self._text(keywords)
         if isinstance(value, dict):
             stated = [k for k in sorted(value) if value[k] is not None and value[k] is not False]
-            texts = {k: self._text(value[k], is_unordered) for k in stated if k != "training"}
+            texts = {k: self._text(value[k], is_unordered) for k in stated}
             return ", ".join(
                 text if key in ("args", "kwargs") else f"{key}={text}"
                 for key, text in texts.items()

@@ -23,7 +23,11 @@ _OF_OTHER_FILES = re.compile(
     """,
     re.VERBOSE,
 )
-_COUNTS_ELSEWHERE = re.compile(r"_class_name|_target_|quantization(_config)?|compression_config")
+_COUNTS_ELSEWHERE = re.compile(
+    r"_class_name|_target_|quantization(_config)?|compression_config|init_lora_weights"
+)
+_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq")
+"""PEFT repeats these initializations as it loads an adapter, which changes the model's weights."""
 _NEMO_FILE = re.compile(r"^nemo:[0-9a-f]+_")
 """NeMo gives each file in its archive a new prefix at every save."""
 _CLASS = re.compile(r"(\w+\.)*(?P<name>[A-Z]\w+?)((?<=Processor|Tokenizer)Fast)?")
@@ -38,7 +42,7 @@ def settings_in(parsed: Mapping[str, Any]) -> list[Setting]:
 def _is_place(setting: Setting) -> bool:
     """A number under such a key is something else, such as the direction of a scan."""
     has_such_a_key = any(map(PLACE.fullmatch, setting.name.split(".")))
-    return has_such_a_key and not isinstance(setting.value, int | float)
+    return has_such_a_key and type(setting.value) not in (int, float)
 
 
 def _is_bookkeeping(key: str) -> bool:
@@ -63,6 +67,10 @@ def _plainly(key: str, value: Any, depth: int = 0) -> Any:
     """``value`` without what varies from one save to the next, or with a library's version."""
     if depth > DEEPEST or isinstance(value, Section):
         return value
+    if key == "init_lora_weights":
+        return value if str(value).startswith(_CHANGE_THE_BASE) else True
+    if key == "layers_to_transform" and isinstance(value, int):  # 0 does not mean off here.
+        return [value]
     if isinstance(value, str) and (named := _CLASS.fullmatch(value)):  # Classes move.
         return named["name"].replace("FeatureExtractor", "ImageProcessor")
     if isinstance(value, str):

@@ -51,7 +51,9 @@ def _unpermuted(makers: dict[str, Draft], keys: list[str]) -> Iterator[tuple[str
 def _unscaled(
     tensors: Tensors, makers: dict[str, Draft], keys: list[str]
 ) -> Iterator[tuple[str, str]]:
-    """A factor that only the query's weight or its bias has. One of the input scales keys too."""
+    """A factor that only the query's weight or its bias has. If the keys have one too, it may
+    belong to their common input, which leaves the biases as they are.
+    """
     keys = [key for key in keys if len(tensors.expected[key].shape) > 1 or leaf_of(key) == "bias"]
     queries = [key for key in keys if module_roles(key) == ["query"]]
     scaled = [key for key in keys if key in makers[key].evidence.scaled]
