@@ -86,9 +86,17 @@ class SizeLine:
         for redraw in range(1, redraws + 1):
             self._add(self._outcome(size, redraw))
             if size in self.wrong:
-                self._revealing = redraw
+                self._reconsider(size, redraw)
                 return False
         return True
+
+    def _reconsider(self, refuted: int, redraw: int) -> None:
+        """Values that showed one size to be wrong may do so for the right ones nearest to it."""
+        self._revealing = redraw
+        for size in sorted(self.right, key=lambda size: _ratio(size, refuted)):
+            self._add(self._outcome(size, redraw))
+            if size in self.right:
+                return
 
     def _outcome(self, size: int, redraw: int) -> Trial:
         return self._harness.outcome(replace(self._base.resized(self.name, size), redraw=redraw))

@@ -76,7 +76,9 @@ def _fitted(line: SizeLine, typical: int) -> str | None:
         line.attempt(size + more for size in powers for more in (0, 1))
     while line.is_split:
         line.bisect()
-        line.attempt([2 * max(line.right), next_power_of_two(max(line.wrong)) // 2])
+        twice = 2 * max(line.right)
+        known = (size for size in line.wrong if twice <= size <= twice * 9 // 8)
+        line.attempt([min(known, default=twice), next_power_of_two(max(line.wrong)) // 2])
         seemed_right = set(line.right)
         if line.is_split and line.decides(line.wrong):
             return _threshold(line)
