@@ -31,8 +31,8 @@ class Refusals:
         """A warning, if the kernel ran at only one size of an axis that should have varied."""
         refused = (trial.case for trial in self._trials if trial.status == "refused")
         tried = {name for case in refused for name in case.resized_axes(self._typical)}
-        stuck = [name for name in self._typical if name in tried and not self._taken(name)]
-        if not (stuck := [name for name in stuck if name not in self._listed]):
+        free = (name for name in self._typical if name not in self._listed)
+        if not (stuck := [name for name in free if name in tried and not self._taken(name)]):
             return None
         return (
             f"the kernel refused every other size of {listed(stuck)}, so a fault at another would "
@@ -45,7 +45,7 @@ class Refusals:
             yield wanted
             yield from (wanted.resized(axes[0], n) for n in self._aligned(axes[0], wanted))
             return
-        case = wanted
+        case = wanted  # Each size of a mix gives way to the nearest that the kernel takes alone.
         for name in axes:
             smaller = (size for size in self._taken(name) if size <= wanted.sizes[name])
             case = case.resized(name, max(smaller, default=self._typical[name]))
@@ -62,6 +62,7 @@ class Refusals:
         """The nearest multiples of each alignment, on the same side of the typical size."""
         size, typical = case.sizes[name], self._typical[name]
         steps = [*_ALIGNMENTS, alignment_of(typical)]
+        # A size that the kernel takes shows its alignment, unless it is a power of two.
         if telling := [alignment_of(n) for n in self._taken(name) if n.bit_count() > 1]:
             steps = [min(telling)]
         for step in () if name in self._listed else steps:

@@ -252,6 +252,7 @@ def test_a_classifier_needs_the_pooler_that_it_reads():
     write_model("b.gguf", "bert", stored | {"cls.output.weight": head})
     report = diff("b.gguf", original | {"classifier.weight": head})
     assert not report.ok and "scores will differ" in str(report)
+    assert diff("b.gguf", original | {"classifier.weight": head}, exclude="bert.pooler").ok
 
 
 @pytest.mark.parametrize(
