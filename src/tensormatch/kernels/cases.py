@@ -158,7 +158,7 @@ def planned(
         for rank, case in _other_sizes(typical, specification):
             ranked.append((rank + later, case))
         for rank, case in _ragged(typical, specification, ranks):
-            ranked.append((rank + later, case))
+            ranked.append((rank if case.is_plain else rank + later, case))
     kept = sorted(range(len(ranked)), key=lambda at: ranked[at][0])[:MOST_CASES]
     return [ranked[at][1] for at in sorted(kept)], len(ranked) - len(kept)
 
@@ -166,7 +166,7 @@ def planned(
 def _same_values(typical: Case, ranks: Mapping[str, int]) -> Iterator[tuple[int, Case]]:
     """Reruns and other strides, each with its rank. A lower rank is kept longer."""
     yield 1, replace(typical, attempt=1, filler="inf")
-    yield 2, replace(typical, attempt=2)
+    yield 4, replace(typical, attempt=2)
     yield 5, replace(typical, attempt=3)
     for path, axes in ranks.items():
         possible = [striding for striding, least in STRIDINGS.items() if axes >= least]
@@ -198,10 +198,11 @@ def _ragged(
     Padding with zeros harms a maximum only if all values are negative, and a kernel's slow path
     for strided inputs has a last tile of its own.
     """
-    sizes = dict(typical.sizes)
+    sizes, choices = dict(typical.sizes), sum(len(x) > 1 for x in specification.listed.values())
+    growth = 2 ** (1 / max(choices, 1))  # The listed sizes together may double a tensor.
     for name, size in typical.sizes.items():
         allowed = specification.listed.get(name, [size, size - 1])
-        near = (other for other in allowed if 1 < other <= 2 * size)
+        near = (other for other in allowed if 1 < other <= growth * size)
         sizes[name] = min(near, key=alignment_of) if alignment_of(size) >= 4 else size
     ragged = replace(typical, sizes=sizes)
     if not (axes := ragged.resized_axes(typical.sizes)):
@@ -209,6 +210,6 @@ def _ragged(
     if len(axes) > 1:  # Otherwise it is among the other sizes.
         yield 1, ragged
     for path in (path for path, rank in ranks.items() if rank >= STRIDINGS["strided"]):
-        yield 3, replace(ragged, strides=Strides(path, "strided"))
+        yield 5, replace(ragged, strides=Strides(path, "strided"))
     if specification.drawn and typical.dtype.bits > 8:
         yield 2, replace(ragged, values=_FAR_BELOW)

@@ -41,9 +41,9 @@ def check_kernel(
 ) -> KernelReport:
     """Assert that a kernel computes what a reference does, with no inputs or tolerance to choose.
 
-    The kernel runs on up to 60 cases that vary its sizes, values and strides, in guarded memory.
-    Its error against the reference in float64 may be a few times what rounding explains, unless an
-    option gives another criterion. After a failure, experiments look for clues to the fault.
+    The kernel is judged on up to 60 cases that vary its sizes, values and strides, in guarded
+    memory. Its error against the reference in float64 may be a few times what rounding explains,
+    unless an option gives another criterion. After a failure, experiments look for clues.
 
     A kernel may refuse a varied case by raising `AssertionError`, `ValueError` or
     `NotImplementedError`. The report lists that, and the check goes on.

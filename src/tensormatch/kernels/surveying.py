@@ -56,9 +56,9 @@ def survey(harness: Harness, advance: Callable[[int, int], None]) -> Survey:
             continue
         if draws_numbers and case.strides is not None:  # Dropout draws in the order of memory.
             continue
-        # The user can rule out single sizes only, so a reference may refuse any other change.
+        # The user can foresee and rule out single sizes only, so a reference may refuse the rest.
         is_mixed = len(case.resized_axes(specification.typical)) > 1
-        may_be_refused = case.values or case.constants or is_mixed
+        may_be_refused = case.values or case.constants or is_mixed or case not in cases
         found = harness.experiment(case) if may_be_refused else harness.run(case)
         trials.append(found.trial)
         # On a broken device, the tensors of an earlier failure cannot be read any more.
