@@ -571,6 +571,7 @@ class Packed(nn.Module):
         (lambda keys: keys.transpose(1, 2), True),
         (lambda keys: keys.unflatten(3, (2, 8)).mT.flatten(3), True),
         (lambda keys: keys.unflatten(3, (8, 2)).mT.flatten(3), True),
+        (lambda keys: keys.unflatten(3, (2, 2, 4)).mT.flatten(3), True),
         (lambda keys: keys[..., [0, 4, 1, 5, 2, 6, 3, 7, *range(8, 16)]], True),
     ],
 )

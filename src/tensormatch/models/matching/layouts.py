@@ -65,12 +65,20 @@ def keeps_positions(layout: Layout) -> bool:
         return True
     assert layout.via is not None
     order = np.array(layout.picked)
+    widths = (width for width in range(4, len(order) + 1) if len(order) % width == 0)
+    # The last axis may hold every head.
+    heads = (order.reshape(-1, n) - np.arange(0, len(order), n)[:, None] for n in widths)
+    return layout.via[2] == 1 and any((x == x[0]).all() and _interleaves(x[0]) for x in heads)
+
+
+def _interleaves(order: np.ndarray) -> bool:
+    """Whether ``order`` only interleaves the two halves of some range, or undoes that."""
     moved = np.flatnonzero(order != np.arange(len(order)))
-    if layout.via[2] > 1 or not len(moved) or moved[0] == 0:
+    if not len(moved) or moved[0] == 0:
         return False
     part = order[moved[0] - 1 : moved[-1] + 2] - (moved[0] - 1)  # Its ends stay in their places.
-    interleaved = np.argsort(np.arange(len(part)) % 2, kind="stable")
-    return any(np.array_equal(part, each) for each in (interleaved, np.argsort(interleaved)))
+    halves = np.argsort(np.arange(len(part)) % 2, kind="stable")
+    return any(np.array_equal(part, each) for each in (halves, np.argsort(halves)))
 
 
 def regroups_tokens(own: Shape, wanted: Shape) -> bool:
