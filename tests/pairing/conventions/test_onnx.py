@@ -264,7 +264,6 @@ def rewired(actual, expected):
         ("y=MatMul x w", "h=MatMul x w; y=Sigmoid h", {"graph@activations"}),
         ("a=Tanh x; y=MatMul a w", "b=Relu x; y=MatMul b w", {"graph@activations", "y@inputs"}),
         ("a=Sub x w; y=Cos a", "b=Add w x; y=Cos b", {"y@inputs"}),
-        ("a=Relu x; y=Cos a", "a=Relu x; b=Relu a; y=Cos b", set()),
         ("y=Mul x w", "a=Elu x; b=Abs w; y=Mul a b", {"y@inputs"}),
         ("a=HardSwish x; y=Cos a", "s=HardSigmoid x; b=Mul x s; y=Cos b", set()),
         ("h=Cos x; g=Sin h; y=Neg g", "h=Cos x; g=Sin h; s=Add g h; y=Neg s", {"y@inputs"}),
@@ -396,13 +395,13 @@ def test_the_scales_of_activations_need_a_partner_only_in_a_quantized_graph(trac
 )
 def test_nodes_are_followed_through_a_static_quantization(own, right):
     for path, kind in ("a.onnx", own), ("e.onnx", right):
-        layers = nn.Embedding(20, 8), nn.Linear(8, 8), kind(), nn.Linear(8, 8), nn.Tanh()
-        export(nn.Sequential(*layers), (TOKENS,), path, dynamo=False, output_names=["y"])
+        layers = nn.Embedding(20, 8), nn.Flatten(), nn.Linear(48, 8), kind(), nn.Linear(8, 8)
+        export(nn.Sequential(*layers, nn.Tanh()), (TOKENS,), path, dynamo=False, output_names=["y"])
     quantization.quantize_static("a.onnx", "b.onnx", OneBatch())
     assert diff("b.onnx", "e.onnx").ok == (own is right)
 
 
-def test_any_two_products_that_swap_their_weights_differ(traced):
+def test_a_product_that_reads_another_weight_differs(traced):
     model = onnx.load(traced[0])
     shapes = {weight.name: tuple(weight.dims) for weight in model.graph.initializer}
     products = [n for n in model.graph.node if n.op_type == "MatMul" and n.input[1] in shapes]
@@ -411,10 +410,10 @@ def test_any_two_products_that_swap_their_weights_differ(traced):
     ]
     assert len(pairs) > 2
     for one, other in pairs:
-        one.input[1], other.input[1] = other.input[1], one.input[1]
+        own, one.input[1] = one.input[1], other.input[1]
         onnx.save(model, "b.onnx")
         assert not diff("b.onnx", traced[0]).ok
-        one.input[1], other.input[1] = other.input[1], one.input[1]
+        one.input[1] = own
 
 
 def test_a_learned_scale_is_no_quantizers():

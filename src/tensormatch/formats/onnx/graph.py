@@ -16,7 +16,7 @@ from tensormatch.formats.contents import Contents
 from tensormatch.formats.onnx.dequantizing import join
 from tensormatch.formats.onnx.nodes import Graph
 from tensormatch.formats.onnx.opsets import Opset
-from tensormatch.formats.onnx.weights import Constant, Origins
+from tensormatch.formats.onnx.weights import Origins
 from tensormatch.tensor.tensor_map import Operator
 
 _QUANTIZED = re.compile(r"(_quantized|_Q\d|_DQ_Q\d)$")
@@ -40,7 +40,7 @@ def interpret(contents: Contents, model: Any, nodes: list[Any]) -> None:
     joins = {name: joined for name in views if (joined := join(name, views, graph))}
     absorbed = {term for joined in joins.values() for term in joined.terms}
     origins = Origins(graph, model, views)
-    contents.views, spellings = {}, {}
+    contents.views = {}
     for name, view in views.items():
         key = name
         if name in joins:
@@ -48,20 +48,11 @@ def interpret(contents: Contents, model: Any, nodes: list[Any]) -> None:
             key = name if stem in views or stem in contents.views else stem
         elif name in absorbed:
             continue
-        contents.add(key, view := origins.described(name, key, view))
-        spellings[name] = _lasting_name(key, view)
-    claims = Counter(spellings.values())
-    spellings = {name: own for name, own in spellings.items() if claims[own] == 1}
+        contents.add(key, origins.described(name, key, view))
     coded = {name for name, joined in joins.items() if joined.terms}
-    contents.graphs[""] = _operators(nodes, Opset(model), coded, views, spellings)
+    contents.graphs[""] = _operators(nodes, Opset(model), coded, views)
     outputs = tuple(output.name for output in model.graph.output)
     contents.graphs[""]["graph.output"] = Operator("Outputs", outputs, {}, 0)
-
-
-def _lasting_name(key: str, view: View) -> str:
-    """A name that another export gives the constant too, whatever it numbers or quantizes."""
-    uses = view.uses if isinstance(view, Constant) else []
-    return uses[0].key if len(uses) == 1 and not (uses[0].tentative or uses[0].borrowed) else key
 
 
 def inner_graphs(node: Any) -> Iterator[tuple[str, Any]]:
@@ -72,15 +63,11 @@ def inner_graphs(node: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _operators(
-    nodes: list[Any],
-    opset: Opset,
-    coded: set[str],
-    views: dict[str, View],
-    spellings: dict[str, str],
+    nodes: list[Any], opset: Opset, coded: set[str], views: dict[str, View]
 ) -> dict[str, Operator]:
     """What makes each value. ``coded`` names the constants that are read as decoded values."""
     operators: dict[str, Operator] = {}
-    latest = dict(spellings)  # Two branches may use one name, and the later gets a number.
+    latest: dict[str, str] = {}  # Two branches may use one name, and the later gets a number.
     uses: Counter[str] = Counter()
     for node in nodes:
         if node.op_type == "Constant":

@@ -34,7 +34,7 @@ _PARTS = {2: ("q", "kv"), 3: ("q", "k", "v")}
 def align(stored: Views, original: Views, *, both_are_onnx: bool) -> Aligned:
     """The file's weights under the keys of ``original``, and in its orientation."""
     aligned = Aligned(stored, original)
-    _Export(aligned).run()
+    _Export(aligned, _kept_orientation(aligned, both_are_onnx)).run()
     calls = by_order_of_calls(aligned)
     aligned.rebuild_stored(
         [Rule(literal(calls[key]), (Source(literal(key), rearrange=_TRANSPOSE),)) for key in calls],
@@ -71,10 +71,11 @@ def _convolutions(stored: Views) -> list[str]:
     return [key.removesuffix(".weight") for key in sorted(places, key=places.__getitem__)]
 
 
-def _kept_orientation(aligned: Aligned) -> set[str]:
+def _kept_orientation(aligned: Aligned, both_are_onnx: bool) -> set[str]:
     """The weights of a graph that was built by hand, which the original holds in the same way.
 
-    A square one is `nn.Linear`'s, unless the shape of some other shows that it need not be.
+    A square one is `nn.Linear`'s, unless the original is a graph too or the shape of some other
+    weight shows that it need not be.
     """
     shapes = {
         key: view.shape
@@ -82,20 +83,20 @@ def _kept_orientation(aligned: Aligned) -> set[str]:
         if key in aligned.original and any(use.presumed for use in view.uses)
     }
     alike = {key for key in shapes if shapes[key] == aligned.original[key].shape}
-    return alike if any(shapes[key] != shapes[key][::-1] for key in alike) else set()
+    is_shown = both_are_onnx or any(shapes[key] != shapes[key][::-1] for key in alike)
+    return alike if is_shown else set()
 
 
 class _Export:
     """One pass over the file's constants."""
 
-    def __init__(self, aligned: Aligned) -> None:
-        self.aligned, self.original = aligned, aligned.original
+    def __init__(self, aligned: Aligned, kept: set[str]) -> None:
+        self.aligned, self.original, self.kept = aligned, aligned.original, kept
         # These layers have more outputs than inputs, so their shapes tell Conv1D (inputs, outputs)
         # from Linear (outputs, inputs). The model's square weights are of the same kind.
         widening = ("c_attn.weight", "c_fc.weight")
         shapes = [view.shape for key, view in self.original.items() if key.endswith(widening)]
         self.has_conv1d = bool(shapes) and all(shape[:1] < shape[1:] for shape in shapes)
-        self.kept = _kept_orientation(aligned)
 
     def run(self) -> None:
         stored = self.aligned.stored

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from tensormatch.pairing.conventions.onnx.twins import (
     ABSORBING,
+    ACTIVATIONS,
     COMMUTATIVE,
     Edit,
     Operators,
@@ -153,6 +154,10 @@ class _Graph:
     def kind_of(self, name: str) -> str | None:
         return self.operators[name].kind if name in self.operators else None
 
+    def activates(self, result: str, name: str) -> bool:
+        """Whether ``result`` is an activation function of the value called ``name``."""
+        return self.kind_of(result) in ACTIVATIONS and self.operators[result].inputs == (name,)
+
 
 class _Wiring:
     """Judges whether a node takes other inputs in one graph than in the other."""
@@ -213,6 +218,10 @@ class _Wiring:
         if self._is_shared(name) and self._is_shared(other):
             graphs = self.actual, self.expected
             return all(graph.origin(name) != graph.origin(other) for graph in graphs)
+        is_dropped = self._is_shared(name) and self.expected.activates(other, name)
+        is_added = self._is_shared(other) and self.actual.activates(name, other)
+        if is_dropped or is_added:
+            return reader not in ABSORBING
         return self._skips(name, other, self.expected) or self._skips(other, name, self.actual)
 
     def _skips(self, name: str, result: str, graph: _Graph) -> bool:

@@ -22,14 +22,14 @@ COMMUTATIVE = {
     *("Add", "Mul", "Sum", "Mean", "Max", "Min", "Equal", "And", "Or", "Xor"),
     *("BitwiseAnd", "BitwiseOr", "BitwiseXor"),
 }
-_ACTIVATIONS = {
+ACTIVATIONS = {
     *("Relu", "LeakyRelu", "Elu", "Selu", "Gelu", "Mish", "Sigmoid", "HardSigmoid", "HardSwish"),
     *("Tanh", "Softplus", "Softmax", "LogSoftmax", "Erf", "Exp", "Log", "Sqrt", "Abs", "Neg"),
 }
 ABSORBING = {"Clip", "Relu", "QuantizeLinear", "ArgMax", "ArgMin"}
 """The operators before which an optimizer may drop an activation."""
 _DISTINCT = {
-    *_ACTIVATIONS,
+    *ACTIVATIONS,
     *("Add", "Sub", "Mul", "Div", "Pow", "Max", "Min", "Sin", "Cos", "Floor", "Ceil", "Round"),
     *("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin", "MaxPool", "AveragePool"),
     *("Less", "LessOrEqual", "Greater", "GreaterOrEqual", "ArgMax", "ArgMin"),
@@ -68,7 +68,7 @@ def _without_conversions(graph: Operators) -> Operators:
         inputs = tuple(sources.get(each, each) for each in node.inputs)
         nodes[name] = node._replace(inputs=inputs)
         if node.kind in _CONVERSIONS and inputs:
-            sources[name] = inputs[0]
+            sources[name] = inputs[0].removesuffix("_quantized")
     return nodes
 
 
@@ -123,12 +123,10 @@ class _Walk:
             rival = self._theirs[name]
             if node.kind in _DISTINCT and rival.kind != node.kind:
                 yield name, _in_words(rival.kind, rival.inputs)
-        if node.kind in _ACTIVATIONS and reader.kind not in ABSORBING and inputs:
-            before = self._theirs.get(inputs[0])
-            is_idle = before is not None and before.kind == "Relu"
-            # The range of a quantized value may do a ReLU's work.
-            if node.kind != "Relu" or not (is_idle or inputs[0] in self._quantized):
-                yield inputs[0], inputs[0]
+        # The range of a quantized value may do a ReLU's work.
+        may_vanish = node.kind == "Relu" and not self._quantized.isdisjoint(inputs)
+        if node.kind in ACTIVATIONS and reader.kind not in ABSORBING and not may_vanish:
+            yield from ((name, name) for name in inputs[:1])
 
 
 def _in_words(kind: str, inputs: Sequence[str]) -> str:
