@@ -24,7 +24,7 @@ def last_key(path: str) -> str:
     return path.rpartition(".")[2]
 
 
-def uncompiled(path: str) -> str:
+def uncompiled_path(path: str) -> str:
     """A module's ``path`` without the keys under which `torch.compile` keeps what it wraps."""
     return ".".join(key for key in path.split(".") if key != "_orig_mod")
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from tensormatch.core.words import listed
 from tensormatch.kernels.cases import Case, alignment_of
 from tensormatch.kernels.specification import Specification
-from tensormatch.kernels.trials import Trial
+from tensormatch.kernels.trials import Trial, trial_of
 
 _ALIGNMENTS = 8, 16, 32, 64
 """What vector loads and tensor cores ask of a size."""
@@ -22,7 +22,7 @@ class Refusals:
     def in_place_of(self, wanted: Case) -> Iterator[Case]:
         """The cases to run, up to the first that the kernel takes. It skips those that have run."""
         for case in self._choices(wanted):
-            if self._trial_of(case) is None:
+            if trial_of(case, self._trials) is None:
                 yield case
             if not self._is_refused(case):
                 return
@@ -74,9 +74,6 @@ class Refusals:
         ran = (trial.case for trial in self._trials if trial.passed or trial.failed)
         return {case.sizes[name] for case in ran} - {self._typical[name]}
 
-    def _trial_of(self, case: Case) -> Trial | None:
-        return next((trial for trial in self._trials if trial.case.repeats(case)), None)
-
     def _is_refused(self, case: Case) -> bool:
-        trial = self._trial_of(case)
+        trial = trial_of(case, self._trials)
         return trial is not None and trial.status == "refused"

@@ -1,7 +1,7 @@
 """`Harness`: runs the kernel on one case in guarded memory, and keeps a `Trial` of each run."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -76,6 +76,11 @@ class Trial:
             or set(self.mutated) & set(other.mutated)
             or (self.overruns and other.overruns)
         )
+
+
+def trial_of(case: Case, trials: Iterable[Trial]) -> Trial | None:
+    """The first of the trials that ran this case."""
+    return next((trial for trial in trials if trial.case.repeats(case)), None)
 
 
 class Evidence(NamedTuple):
@@ -159,8 +164,7 @@ class Harness:
 
     def outcome(self, case: Case) -> Trial:
         """The trial of a case, which is run only if it has not been."""
-        known = (trial for trial in self.trials if trial.case.repeats(case))
-        return next(known, None) or self.experiment(case).trial
+        return trial_of(case, self.trials) or self.experiment(case).trial
 
     def observe(self, case: Case) -> tuple[Results, Results] | None:
         """The kernel's results and the exact ones, unjudged; or ``None`` if either fails."""

@@ -125,7 +125,8 @@ def _claim(evidence: Evidence, side: str, steps: _Steps) -> Iterator[Claim]:
         return
     # A few values could lie on the steps by chance, and all lie on those of their own type.
     is_own = steps.name == dtype.name
-    if len(changed) < 16 and ((is_own and verb == "truncated") or np.any(abs(off) > step / 16)):
+    truncated_to_own = is_own and verb == "truncated"
+    if len(changed) < 16 and (truncated_to_own or not all_true(abs(off) <= step / 16)):
         return
     if is_own and not _holds_throughout(verb, narrow, wide, step):
         return

@@ -28,9 +28,7 @@ _UNNAMED = ("default", "pytree")
 def read(folder: Location) -> Contents:
     """Read the checkpoint, and anything else that was put into its folder."""
     contents = _read_checkpoint(folder)
-    for name in (_TREE, _STEP):
-        if isinstance(custom := _json(folder, name).get("custom_metadata"), dict):
-            contents.metadata |= {key: json.dumps(value) for key, value in custom.items()}
+    contents.metadata |= _custom_metadata(_json(folder, _STEP))
     if _TREE in folder.names or _DATABASE in folder.names:
         done = {key.partition("/")[0] for key in contents.views}
     else:
@@ -56,6 +54,7 @@ def _read_checkpoint(folder: Location) -> Contents:
 
 def _read_tree(folder: Location) -> Contents:
     contents, described = Contents("orbax", folder.label), _json(folder, _TREE)
+    contents.metadata |= _custom_metadata(described)
     in_database = described.get("use_ocdbt", _DATABASE in folder.names)
     manifest = folder.child(_DATABASE).file if in_database else None
     version = 3 if described.get("use_zarr3") else 2
@@ -76,6 +75,11 @@ def _read_tree(folder: Location) -> Contents:
             contents.add(key, array_in(_below(folder, key), complete))
     _add_generators(contents, folder)
     return contents
+
+
+def _custom_metadata(described: dict[str, Any]) -> dict[str, str]:
+    custom = described.get("custom_metadata")
+    return {key: json.dumps(x) for key, x in custom.items()} if isinstance(custom, dict) else {}
 
 
 def _add_generators(contents: Contents, folder: Location) -> None:

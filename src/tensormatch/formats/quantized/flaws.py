@@ -6,7 +6,7 @@ layer's, only what all of them say counts.
 """
 
 from collections.abc import Iterator, Mapping, Set
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain, islice, takewhile
 
 from tensormatch.core.boxes import Shape, leading
@@ -46,7 +46,7 @@ class Expectations:
         self.block = settings.get("weight_block_size")
         self.load_in = [bits for bits in (4, 8) if settings.get(f"load_in_{bits}bit")]
         self.excluded = Entries([*_listed(settings, _EXCLUSIONS), *_switched_off(settings)])
-        self.skipped = skipped(_listed(settings, _SKIP_LISTS), stored, config)
+        self._skip_list = _listed(settings, _SKIP_LISTS)
         own = weighted if self.method == "compressed-tensors" else []
         self.targets = Entries(name for each in own for name in each.get("targets") or ())
         self.formats = {str(each.get("format") or settings.get("format")) for each in own}
@@ -64,6 +64,11 @@ class Expectations:
             and _is_static(settings.get("kv_cache_scheme"))
             and _OF_CACHES.isdisjoint(map(last_key, run_time))
         )
+
+    @cached_property
+    def skipped(self) -> set[str]:
+        """It takes a pass over every key, which `shared_flaws` does not need."""
+        return skipped(self._skip_list, self.stored, self.config)
 
     def flaws(self, key: str, parts: Affine) -> tuple[Flaw, ...]:
         """The flaws of the weight at ``key``. Those that need values are read on demand."""

@@ -54,10 +54,11 @@ class Tokenizer:
 
 def read_tokenizer(files: Mapping[str, Source]) -> Tokenizer:
     """The tokenizer that Transformers would load from a folder with these files."""
-    found, config = Tokenizer(), _config(files)
+    configs = _configs(files)
+    found, config = Tokenizer(), _merged(configs)
     with next(iter(files.values())).parsing("the tokenizer beside it"):
         config = {key: _content(value) for key, value in config.items()}
-        found.named = {token for stated in _configs(files) for token in _named(stated)}
+        found.named = {token for stated in configs for token in _named(stated)}
         found.is_generic = FAST in files and config.get("tokenizer_class") in _GENERIC
         fast = read_json(files[FAST], FAST) if FAST in files else {}
         if FAST in files:
@@ -79,7 +80,7 @@ def read_templates(files: Mapping[str, Source], of_processor: bool = False) -> d
 
     A processor prefers a file of its own.
     """
-    stated = _config(files).get("chat_template")
+    stated = _merged(_configs(files)).get("chat_template")
     stated = _text(files[_TEMPLATE]) if _TEMPLATE in files else stated
     if PROCESSORS_TEMPLATE in files and (of_processor or stated is None):
         stated = read_json(files[PROCESSORS_TEMPLATE], PROCESSORS_TEMPLATE).get("chat_template")
@@ -93,14 +94,14 @@ def read_templates(files: Mapping[str, Source], of_processor: bool = False) -> d
     return {str(name): str(text) for name, text in found.items()}
 
 
-def _configs(files: Mapping[str, Source]) -> Iterator[dict[str, Any]]:
-    for name in filter(files.__contains__, _CONFIGS):
-        yield {k: v for k, v in read_json(files[name], name).items() if v is not None}
+def _configs(files: Mapping[str, Source]) -> list[dict[str, Any]]:
+    parsed = (read_json(files[name], name) for name in _CONFIGS if name in files)
+    return [{key: value for key, value in each.items() if value is not None} for each in parsed]
 
 
-def _config(files: Mapping[str, Source]) -> dict[str, Any]:
+def _merged(configs: list[dict[str, Any]]) -> dict[str, Any]:
     config: dict[str, Any] = {}
-    for stated in _configs(files):
+    for stated in configs:
         # The map is the older file. It overrules only a config of its own age.
         config = stated | config if "added_tokens_decoder" in config else config | stated
     return config
@@ -187,7 +188,7 @@ def _add_fast(found: Tokenizer, fast: dict[str, Any], config: dict[str, Any]) ->
     found.settings |= {f"model.{key}": value for key, value in model.items() if value is not None}
     for stage in ("normalizer", "pre_tokenizer"):
         found.settings |= _of_stage(stage, fast.get(stage), config)
-    found.settings |= _of_spaces(fast, config)
+    found.settings |= _of_spaces(fast, config, found.is_generic)
     if found.is_generic:
         _add_generic(found, fast, config)
     found.around = before, after = _around(fast.get("post_processor"))
@@ -244,7 +245,7 @@ def _of_steps(name: str, steps: list[dict[str, Any]], config: dict[str, Any]) ->
     return found
 
 
-def _of_spaces(fast: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+def _of_spaces(fast: dict[str, Any], config: dict[str, Any], is_generic: bool) -> dict[str, Any]:
     """How spaces are marked. The options are below the kind of step that marks them."""
     steps = [*_steps(fast.get("normalizer")), *_steps(fast.get("pre_tokenizer"))]
     steps = [step for step in steps if step["type"] in _MARKS_SPACES]
@@ -254,7 +255,7 @@ def _of_spaces(fast: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
     if kind == "Metaspace":
         prepends |= marker.get("add_prefix_space", marker.get("prepend_scheme") != "never")
     found = {"space_mark": marker.get("replacement", marker.get("content"))}
-    if config.get("tokenizer_class") not in _GENERIC:  # Its class builds the steps anew.
+    if not is_generic:  # Its class builds the steps anew.
         prepends = config.get("add_prefix_space", prepends)
         return found | ({f"{kind}.prepends": prepends} if marker else {})
     found |= {

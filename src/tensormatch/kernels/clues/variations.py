@@ -6,7 +6,7 @@ from dataclasses import replace
 from tensormatch.core.words import listed
 from tensormatch.kernels.cases import UPSTREAM, Case
 from tensormatch.kernels.outputs import GRADIENT
-from tensormatch.kernels.trials import Harness, Trial
+from tensormatch.kernels.trials import Harness, Trial, trial_of
 from tensormatch.report.kernels import Clue
 
 _CONTRAST = 2
@@ -79,8 +79,7 @@ def gradients(telling: Trial) -> Iterator[Clue]:
 
 def _against_a_right_plain_case(survey: list[Trial]) -> Iterator[Trial]:
     """The failures that are clearly worse than a passing plain case of their type and sizes."""
-    for trial in survey:
-        plain = Case(trial.case.dtype, trial.case.sizes)
-        control = next((t for t in survey if t.case.repeats(plain)), trial)
-        if control.passed and trial.failed and trial.excess > _CONTRAST * (control.margin or 0):
+    for trial in (trial for trial in survey if trial.failed):
+        control = trial_of(Case(trial.case.dtype, trial.case.sizes), survey)
+        if control and control.passed and trial.excess > _CONTRAST * (control.margin or 0):
             yield trial

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from tensormatch.core.dtypes import DType, dtype_of
-from tensormatch.core.paths import uncompiled
+from tensormatch.core.paths import uncompiled_path
 from tensormatch.kernels.runners.runner import (
     Arrays,
     Call,
@@ -44,7 +44,7 @@ def lend_in_place(stack: ExitStack, module: nn.Module, call: Call) -> None:
 def parameters_of(module: nn.Module, call: Call) -> Arrays:
     """By their paths, without the prefix under which `torch.compile` keeps a module."""
     return {
-        parameter_path(uncompiled(name), call): weight
+        parameter_path(uncompiled_path(name), call): weight
         for name, weight in module.named_parameters()
         if is_plain(weight)
     }

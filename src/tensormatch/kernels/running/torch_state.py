@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from tensormatch.check.assertions import same_bits
-from tensormatch.core.paths import joined, uncompiled
+from tensormatch.core.paths import joined, uncompiled_path
 
 _CONTAINERS = {dict, OrderedDict, defaultdict, set, list, deque}
 BOOKKEEPING = "num_batches_tracked"
@@ -48,7 +48,7 @@ def saved_tensors(root: nn.Module | None, repeats: bool = False) -> dict[str, Te
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             is_saved = name != BOOKKEEPING and name not in module._non_persistent_buffers_set
             if is_saved and type(tensor) in (Tensor, nn.Parameter) and _is_dense(tensor):
-                found[uncompiled(joined(path, name))] = tensor
+                found[uncompiled_path(joined(path, name))] = tensor
     return found
 
 

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_map
 from tensormatch.backends import view_of
 from tensormatch.core.errors import Error
 from tensormatch.core.imported import is_instance
-from tensormatch.core.paths import joined, uncompiled
+from tensormatch.core.paths import joined, uncompiled_path
 from tensormatch.core.view import View
 from tensormatch.kernels.running.generators import forked_generators
 from tensormatch.kernels.running.torch_state import restored
@@ -30,7 +30,7 @@ Hook = Callable[[str, Any], Any]
 
 def modules_of(root: nn.Module) -> dict[str, nn.Module]:
     """The modules by their paths, as if none were compiled."""
-    return {uncompiled(path): module for path, module in root.named_modules()}
+    return {uncompiled_path(path): module for path, module in root.named_modules()}
 
 
 def is_compiled(module: nn.Module) -> bool:

@@ -183,16 +183,14 @@ class _Conversion:
         aligned = self.aligned
         for key in filterfalse(aligned.stored.__contains__, aligned.original):
             kinds = (kind for kind, pattern in _DROPPED.items() if re.fullmatch(pattern, key))
-            if kind := next(kinds, None) or self._predictor(key):
+            if key in _POOLER and "classifier.weight" in aligned.stored:
+                aligned.remark_once(
+                    "pooler",
+                    "the converter drops the pooler that this classifier reads, so llama.cpp's "
+                    "scores will differ from the original's",
+                )
+            elif kind := next(kinds, None) or self._predictor(key):
                 aligned.dispensable[key] = kind
-        has_classifier = "classifier.weight" in aligned.stored
-        if has_classifier and (read := [key for key in _POOLER if key in aligned.dispensable]):
-            for key in read:
-                del aligned.dispensable[key]
-            aligned.remarks.append(
-                "the converter drops the pooler that this classifier reads, so llama.cpp's scores "
-                "will differ from the original's"
-            )
 
     def _predictor(self, key: str) -> str | None:
         """DeepSeek numbers the layers that predict further tokens on from the others."""

@@ -51,7 +51,7 @@ def _excuse_operands(aligned: Aligned, both_are_onnx: bool) -> None:
         return
     for key, view in _constants(aligned.stored).items():
         is_scale = view.is_of_quantizer and key.endswith("_scale")
-        if is_scale and not np.all((view.values() > 0) & np.isfinite(view.values())):
+        if is_scale and not np.all(((scale := view.values()) > 0) & np.isfinite(scale)):
             aligned.remark_once("scale", f"{key} is not a positive number, as a scale must be")
         elif view.is_of_quantizer or (view.is_operand and not both_are_onnx):
             aligned.dispensable[key] = "operand in the ONNX graph"
